@@ -1,0 +1,18 @@
+"""Makes `import ttnn` give meshtwin."""
+
+import os
+import sys
+from importlib import import_module
+
+# Holds a `ttnn.py` that calls `install`, for child processes, which inherit a path but no modules.
+PATH_ENTRY = os.path.join(os.path.dirname(__file__), "path")
+
+
+def install() -> None:
+    sys.modules["ttnn"] = import_module("meshtwin")
+    sys.modules["ttnn.experimental"] = import_module("meshtwin.experimental")
+
+
+def install_for_children() -> None:
+    sys.path.insert(1, PATH_ENTRY)  # multiprocessing copies this list, other programs read the variable
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PATH_ENTRY, os.environ.get("PYTHONPATH")]))

@@ -1,0 +1,1 @@
+"""The `meshtwin` command: one module per subcommand, each with a function named `command`."""

@@ -1,0 +1,54 @@
+"""Gathers the commands, and reports a user's mistake in one line."""
+
+import functools
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+
+from meshtwin.cli import run
+
+# What bad input, a missing file or a missing feature raises. Refusals are RuntimeErrors.
+_MISTAKES = (ValueError, OSError, RuntimeError, MemoryError)
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def _one_line(error: BaseException) -> str:
+    words = " ".join(str(error).split()) or type(error).__name__
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in words)
+
+
+def _register(name: str, command: Callable[..., None], **context_settings: Any) -> None:
+    @functools.wraps(command)
+    def reporting(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except (typer.Exit, typer.Abort, BrokenPipeError):
+            raise
+        except _MISTAKES as error:
+            typer.echo(f"meshtwin {name}: {_one_line(error)}", err=True)
+            raise typer.Exit(1) from error
+
+    app.command(name, context_settings=context_settings)(reporting)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"meshtwin {version('meshtwin')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Run TTNN mesh programs on this machine, with Wormhole's arithmetic."""
+
+
+_register("run", run.command, allow_interspersed_args=False)  # what follows the script is the script's
+
+
+def main() -> None:
+    app(prog_name="meshtwin")
