@@ -1,0 +1,188 @@
+"""Compute and program configs, and activations. As in TTNN, a config's fields can be assigned."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypeAlias, TypeVar
+
+from meshtwin.spec.cores import CoreCoord, CoreRangeSet, core_coord
+from meshtwin.spec.enums import Arch, MathFidelity, ThrottleLevel, UnaryOpType
+from meshtwin.spec.value import Value, flag, instance, integer, optional, shown
+
+
+class UnaryWithParam(Value):
+    op_type: UnaryOpType
+    params: tuple[float, ...]
+
+    def __init__(self, op_type: UnaryOpType | tuple[Any, ...], /, *params: float) -> None:
+        kind, *values = op_type if isinstance(op_type, (tuple, list)) and op_type and not params else (op_type, *params)
+        if len(values) > 2 or not all(isinstance(each, Real) for each in values):
+            raise TypeError(f"an activation takes up to two numbers as parameters, not {shown(values)}")
+        self._freeze(op_type=instance("an activation", kind, UnaryOpType), params=tuple(map(float, values)))
+
+    def __repr__(self) -> str:
+        return f"UnaryWithParam({', '.join(map(repr, (self.op_type, *self.params)))})"
+
+
+def unary(name: str, value: Any) -> UnaryWithParam:
+    """TTNN takes a bare UnaryOpType, or a pair with its parameter, wherever it takes a UnaryWithParam."""
+    if isinstance(value, UnaryWithParam):
+        return value
+    if not isinstance(value, (UnaryOpType, tuple, list)):
+        raise TypeError(f"{name} must be a UnaryOpType or a UnaryWithParam, not {shown(value)}")
+    return UnaryWithParam(value)  # type: ignore[arg-type]
+
+
+# A field's annotation chooses its check.
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "int": integer,
+    "bool": flag,
+    "int | None": lambda name, value: None if value is None else integer(name, value),
+    "CoreCoord | tuple[int, int]": core_coord,
+    "CoreRangeSet | None": lambda name, value: optional(name, None if value in ({}, ()) else value, CoreRangeSet),
+    "UnaryWithParam | None": lambda name, value: None if value is None else unary(name, value),
+    "MathFidelity": lambda name, value: instance(name, value, MathFidelity),
+    "ThrottleLevel": lambda name, value: instance(name, value, ThrottleLevel),
+}
+
+
+class _Config:
+    """Checks every assignment, so that a config is always hashable."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        kind = type(self).__annotations__.get(name)
+        if kind is None:
+            raise AttributeError(f"{type(self).__name__} has no {name}; it has {', '.join(type(self).__annotations__)}")
+        self.__dict__[name] = _CHECKS[kind](name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+
+C = TypeVar("C", bound=_Config)
+
+
+def snapshot(config: C) -> C:
+    """A copy for a cache to keep, which the caller's later assignments cannot reach."""
+    return copy.copy(config)
+
+
+@dataclass(kw_only=True, eq=False)
+class WormholeComputeKernelConfig(_Config):
+    math_fidelity: MathFidelity = MathFidelity.Invalid
+    math_approx_mode: bool = True
+    fp32_dest_acc_en: bool = False
+    packer_l1_acc: bool = False
+    dst_full_sync_en: bool = False
+    throttle_level: ThrottleLevel = ThrottleLevel.NO_THROTTLE
+
+
+DeviceComputeKernelConfig = WormholeComputeKernelConfig
+
+
+def init_device_compute_kernel_config(
+    arch: Arch,
+    device_kernel_config: WormholeComputeKernelConfig | None = None,
+    *,
+    math_fidelity: MathFidelity = MathFidelity.LoFi,
+    math_approx_mode: bool = True,
+    fp32_dest_acc_en: bool = False,
+    packer_l1_acc: bool = False,
+    dst_full_sync_en: bool = False,
+    throttle_level: ThrottleLevel = ThrottleLevel.NO_THROTTLE,
+) -> WormholeComputeKernelConfig:
+    """A copy of `device_kernel_config`, or without one, a config of the other arguments."""
+    if instance("arch", arch, Arch) is not Arch.WORMHOLE_B0:
+        raise NotImplementedError(f"{arch} is not implemented; every mesh here is Arch.WORMHOLE_B0")
+    if device_kernel_config is not None:
+        return snapshot(instance("device_kernel_config", device_kernel_config, WormholeComputeKernelConfig))
+    return WormholeComputeKernelConfig(
+        math_fidelity=math_fidelity,
+        math_approx_mode=math_approx_mode,
+        fp32_dest_acc_en=fp32_dest_acc_en,
+        packer_l1_acc=packer_l1_acc,
+        dst_full_sync_en=dst_full_sync_en,
+        throttle_level=throttle_level,
+    )
+
+
+class _Multicast(_Config):
+    out_block_h: int | None
+    out_block_w: int | None
+    per_core_M: int
+    per_core_N: int
+
+    def __post_init__(self) -> None:
+        self.out_block_h = self.per_core_M if self.out_block_h is None else self.out_block_h
+        self.out_block_w = self.per_core_N if self.out_block_w is None else self.out_block_w
+
+
+@dataclass(kw_only=True, eq=False)
+class MatmulMultiCoreReuseMultiCast1DProgramConfig(_Multicast):
+    compute_with_storage_grid_size: CoreCoord | tuple[int, int]
+    in0_block_w: int
+    out_subblock_h: int
+    out_subblock_w: int
+    out_block_h: int | None = None
+    out_block_w: int | None = None
+    per_core_M: int
+    per_core_N: int
+    fuse_batch: bool
+    fused_activation: UnaryWithParam | None = None
+    mcast_in0: bool
+    gather_in0: bool = False
+    hop_cores: CoreRangeSet | None = None
+    num_global_cb_receivers: int = 1
+    untilize_out: bool = False
+    allowed_worker_cores: CoreRangeSet | None = None
+    stream_in1: bool = False
+
+
+@dataclass(kw_only=True, eq=False)
+class MatmulMultiCoreReuseMultiCastProgramConfig(_Multicast):
+    compute_with_storage_grid_size: CoreCoord | tuple[int, int]
+    in0_block_w: int
+    out_subblock_h: int
+    out_subblock_w: int
+    out_block_h: int | None = None
+    out_block_w: int | None = None
+    per_core_M: int
+    per_core_N: int
+    transpose_mcast: bool
+    fused_activation: UnaryWithParam | None = None
+    fuse_batch: bool = True
+    allowed_worker_cores: CoreRangeSet | None = None
+
+
+@dataclass(kw_only=True, eq=False)
+class MatmulMultiCoreReuseProgramConfig(_Config):
+    compute_with_storage_grid_size: CoreCoord | tuple[int, int]
+    in0_block_w: int
+    out_subblock_h: int
+    out_subblock_w: int
+    per_core_M: int
+    per_core_N: int
+    allowed_worker_cores: CoreRangeSet | None = None
+
+
+@dataclass(kw_only=True, eq=False)
+class MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig(_Config):
+    in0_block_w: int
+    per_core_M: int
+    per_core_N: int
+    fused_activation: UnaryWithParam | None = None
+    num_workers_per_dram_bank: int = 1
+
+
+ProgramConfig: TypeAlias = (
+    MatmulMultiCoreReuseMultiCast1DProgramConfig
+    | MatmulMultiCoreReuseMultiCastProgramConfig
+    | MatmulMultiCoreReuseProgramConfig
+    | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig
+)

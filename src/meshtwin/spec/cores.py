@@ -1,0 +1,140 @@
+"""Cores of one chip, and sets of them. x is the column and y the row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from meshtwin.spec.errors import Refusal
+from meshtwin.spec.limits import MAX_CORE
+from meshtwin.spec.value import Value, flag, instance, integer, items, shown
+
+
+class CoreCoord(Value):
+    x: int
+    y: int
+
+    def __init__(self, x: int | tuple[int, int], y: int | None = None, /) -> None:
+        if y is None and isinstance(x, (tuple, list)) and len(x) == 2:
+            x, y = x
+        self._freeze(x=integer("a core's x", x, high=MAX_CORE), y=integer("a core's y", y, high=MAX_CORE))
+
+    def __iter__(self) -> Iterator[int]:
+        return iter((self.x, self.y))
+
+    def __repr__(self) -> str:
+        return f"CoreCoord({self.x}, {self.y})"
+
+
+def core_coord(name: str, value: Any) -> CoreCoord:
+    """TTNN takes a pair wherever it takes a CoreCoord."""
+    if isinstance(value, CoreCoord):
+        return value
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise TypeError(f"{name} must be a CoreCoord or a pair (x, y), not {shown(value)}")
+    return CoreCoord(*value)
+
+
+class CoreGrid(Value):
+    x: int
+    y: int
+
+    def __init__(self, *, x: int, y: int) -> None:
+        self._freeze(x=integer("a grid's x", x, 1, MAX_CORE), y=integer("a grid's y", y, 1, MAX_CORE))
+
+    @property
+    def num_cores(self) -> int:
+        return self.x * self.y
+
+
+class CoreRange(Value):
+    """A rectangle of cores, with both corners included."""
+
+    start: CoreCoord
+    end: CoreCoord
+
+    def __init__(self, start: CoreCoord | tuple[int, int], end: CoreCoord | tuple[int, int]) -> None:
+        start, end = core_coord("start", start), core_coord("end", end)
+        if end.x < start.x or end.y < start.y:
+            raise Refusal(f"a CoreRange cannot end at {end}, before its start {start}; swap the corners")
+        self._freeze(start=start, end=end)
+
+    def grid_size(self) -> CoreCoord:
+        return CoreCoord(self.end.x - self.start.x + 1, self.end.y - self.start.y + 1)
+
+    def contains(self, core: CoreCoord | tuple[int, int]) -> bool:
+        x, y = core_coord("core", core)
+        return self.start.x <= x <= self.end.x and self.start.y <= y <= self.end.y
+
+    def __repr__(self) -> str:
+        return f"({self.start.x},{self.start.y})-({self.end.x},{self.end.y})"
+
+
+class CoreRangeSet(Value):
+    """Rectangles that do not overlap. Two sets are equal if they hold the same cores."""
+
+    _ranges: tuple[CoreRange, ...]
+    _cores: frozenset[tuple[int, int]]
+
+    def __init__(self, core_ranges: Iterable[CoreRange]) -> None:
+        given = () if core_ranges == {} else items("core_ranges", core_ranges)
+        ranges = [instance("each of core_ranges", each, CoreRange) for each in given]
+        if isinstance(core_ranges, (set, frozenset)):
+            ranges.sort(key=lambda each: (each.start.y, each.start.x))
+        cores: set[tuple[int, int]] = set()
+        for each in ranges:
+            more = {(x, y) for x in range(each.start.x, each.end.x + 1) for y in range(each.start.y, each.end.y + 1)}
+            if not cores.isdisjoint(more):
+                raise Refusal(f"core_ranges {ranges} overlap; name each core once")
+            cores |= more
+        self._freeze(_cores=frozenset(cores))
+        self.__dict__["_ranges"] = tuple(ranges)
+
+    def ranges(self) -> list[CoreRange]:
+        return list(self._ranges)
+
+    def size(self) -> int:
+        return len(self._ranges)
+
+    def num_cores(self) -> int:
+        return len(self._cores)
+
+    def empty(self) -> bool:
+        return not self._cores
+
+    def contains(self, core: CoreCoord | tuple[int, int]) -> bool:
+        return tuple(core_coord("core", core)) in self._cores
+
+    def bounding_box(self) -> CoreRange:
+        if not self._cores:
+            raise Refusal("an empty CoreRangeSet has no bounding box; give it at least one CoreRange")
+        xs, ys = zip(*self._cores, strict=True)
+        return CoreRange((min(xs), min(ys)), (max(xs), max(ys)))
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(map(repr, self._ranges)) + "}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CoreRangeSet, (self._ranges,)
+
+
+def cores_of(cores: CoreRangeSet) -> frozenset[tuple[int, int]]:
+    """Every (x, y) in the set."""
+    return cores._cores
+
+
+def rectangle(columns: int, rows: int, start: tuple[int, int] = (0, 0)) -> CoreRangeSet:
+    return CoreRangeSet([CoreRange(start, (start[0] + columns - 1, start[1] + rows - 1))])
+
+
+def num_cores_to_corerangeset(
+    target_num_cores: int, grid_size: CoreCoord | tuple[int, int], row_wise: bool = False
+) -> CoreRangeSet:
+    """The first cores of a grid, counted column by column, or row by row if `row_wise`."""
+    count, grid = integer("target_num_cores", target_num_cores, low=1), core_coord("grid_size", grid_size)
+    if count > grid.x * grid.y:
+        raise Refusal(f"target_num_cores is {count}, but a grid of {grid.x}x{grid.y} has only {grid.x * grid.y} cores")
+    length = grid.x if flag("row_wise", row_wise) else grid.y
+    lines, rest = divmod(count, length)
+    corners = [((0, 0), (length - 1, lines - 1))] * (lines > 0) + [((0, lines), (rest - 1, lines))] * (rest > 0)
+    return CoreRangeSet([CoreRange(a, b) if row_wise else CoreRange(a[::-1], b[::-1]) for a, b in corners])

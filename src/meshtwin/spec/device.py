@@ -1,0 +1,73 @@
+"""Values that configure a mesh device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from meshtwin.spec.cores import CoreRangeSet
+from meshtwin.spec.enums import DispatchCoreAxis, DispatchCoreType, FabricTensixConfig
+from meshtwin.spec.value import Value, instance, integer, items, optional
+
+
+class DispatchCoreConfig(Value):
+    type: DispatchCoreType | None
+    axis: DispatchCoreAxis | None
+    fabric_tensix_config: FabricTensixConfig | None
+
+    def __init__(
+        self,
+        type: DispatchCoreType | None = None,
+        axis: DispatchCoreAxis | None = None,
+        fabric_tensix_config: FabricTensixConfig | None = None,
+    ) -> None:
+        self._freeze(
+            type=optional("type", type, DispatchCoreType),
+            axis=optional("axis", axis, DispatchCoreAxis),
+            fabric_tensix_config=optional("fabric_tensix_config", fabric_tensix_config, FabricTensixConfig),
+        )
+
+
+class FabricRouterConfig(Value):
+    max_packet_payload_size_bytes: int | None
+
+    def __init__(self, max_packet_payload_size_bytes: int | None = None) -> None:
+        size = max_packet_payload_size_bytes
+        self._freeze(
+            max_packet_payload_size_bytes=None if size is None else integer("max_packet_payload_size_bytes", size)
+        )
+
+
+class SubDevice(Value):
+    cores: tuple[CoreRangeSet, ...]
+
+    def __init__(self, cores: Sequence[CoreRangeSet]) -> None:
+        self._freeze(cores=tuple(instance("each of cores", each, CoreRangeSet) for each in items("cores", cores)))
+
+
+class _Id(Value):
+    id: int
+
+    def __init__(self, id: int) -> None:
+        self._freeze(id=integer("id", id))
+
+    def __int__(self) -> int:
+        return self.id
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.id})"
+
+
+class SubDeviceId(_Id):
+    pass
+
+
+class SubDeviceManagerId(_Id):
+    pass
+
+
+class QueueId(_Id):
+    pass
+
+
+class MeshTraceId(_Id):
+    pass

@@ -1,0 +1,33 @@
+"""Facts about the data types."""
+
+from meshtwin.spec.enums import DataType
+
+TILE_SIZE = 32
+
+TILE_BYTES = {
+    DataType.FLOAT32: 4096,
+    DataType.BFLOAT16: 2048,
+    DataType.BFLOAT8_B: 1088,
+    DataType.BFLOAT4_B: 576,
+    DataType.INT32: 4096,
+    DataType.UINT32: 4096,
+    DataType.UINT16: 2048,
+    DataType.UINT8: 1024,
+}
+BLOCK_FLOATS = frozenset({DataType.BFLOAT8_B, DataType.BFLOAT4_B})
+FLOATS = BLOCK_FLOATS | {DataType.FLOAT32, DataType.BFLOAT16}
+INTEGERS = frozenset(TILE_BYTES) - FLOATS
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def tiles(size: int) -> int:
+    """How many tiles cover `size` elements."""
+    return ceil_div(size, TILE_SIZE)
+
+
+def whole_tiles(size: int) -> int:
+    """`size`, rounded up to whole tiles."""
+    return tiles(size) * TILE_SIZE

@@ -1,0 +1,84 @@
+"""Shapes of tensors and of meshes. They are tuples, and also equal lists with the same entries."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from meshtwin.spec.errors import Refusal
+from meshtwin.spec.limits import MAX_DEVICES, MAX_RANK
+from meshtwin.spec.value import integer, integers
+
+
+class _Integers(tuple[int, ...]):
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return tuple.__eq__(self, tuple(other) if isinstance(other, list) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self)})"
+
+
+class Shape(_Integers):
+    __slots__ = ()
+
+    def __new__(cls, shape: Iterable[int]) -> Shape:
+        if type(shape) is cls:
+            return shape
+        sizes = integers("shape", shape)
+        if len(sizes) > MAX_RANK:
+            raise Refusal(f"shape has {len(sizes)} dims, and the limit is {MAX_RANK}; merge some of the leading dims")
+        return super().__new__(cls, sizes)
+
+    @property
+    def rank(self) -> int:
+        return len(self)
+
+    def to_rank(self, new_rank: int) -> Shape:
+        """The same shape with leading 1s added or removed."""
+        spare = len(self) - integer("new_rank", new_rank, 0, MAX_RANK)
+        if any(size != 1 for size in self[: max(spare, 0)]):
+            raise Refusal(f"{self} cannot have rank {new_rank}: only leading dims of size 1 can be dropped")
+        return Shape(self[spare:] if spare >= 0 else (1,) * -spare + self)
+
+
+def _spread(arguments: tuple[Any, ...]) -> Any:
+    """TTNN takes the entries one by one, or in one sequence."""
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Iterable) else arguments
+
+
+class MeshShape(_Integers):
+    __slots__ = ()
+
+    def __new__(cls, *shape: int | Iterable[int]) -> MeshShape:
+        sizes = integers("a mesh shape", _spread(shape), low=1)
+        if not 1 <= len(sizes) <= MAX_RANK:
+            raise ValueError(f"a mesh shape has 1 to {MAX_RANK} axes, as in MeshShape(8, 4), not {len(sizes)}")
+        if math.prod(sizes) > MAX_DEVICES:
+            raise Refusal(
+                f"mesh shape {list(sizes)} has {math.prod(sizes):,} devices, and the limit is {MAX_DEVICES:,}"
+            )
+        return super().__new__(cls, sizes)
+
+    def dims(self) -> int:
+        return len(self)
+
+    def mesh_size(self) -> int:
+        return math.prod(self)
+
+
+class MeshCoordinate(_Integers):
+    __slots__ = ()
+
+    def __new__(cls, *coords: int | Iterable[int]) -> MeshCoordinate:
+        return super().__new__(cls, integers("a mesh coordinate", _spread(coords), high=MAX_DEVICES))
+
+    def dims(self) -> int:
+        return len(self)

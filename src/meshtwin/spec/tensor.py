@@ -1,0 +1,118 @@
+"""All that is known of one device's part of a tensor, but for its values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, TILE_SIZE, whole_tiles
+from meshtwin.spec.enums import BufferType, DataType, Layout, TensorMemoryLayout
+from meshtwin.spec.errors import Refusal
+from meshtwin.spec.limits import MAX_ELEMENTS, MAX_SIZE
+from meshtwin.spec.memory import DRAM_MEMORY_CONFIG, MemoryConfig, ShardSpec
+from meshtwin.spec.shapes import Shape
+from meshtwin.spec.value import Value, flag, instance, integers, optional
+
+
+class Tile(Value):
+    """The one tile that is implemented: 32 x 32, not transposed."""
+
+    tile_shape: Shape
+
+    def __init__(self, tile_shape: Sequence[int] = (TILE_SIZE, TILE_SIZE), transpose_tile: bool = False) -> None:
+        shape = integers("tile_shape", tile_shape)
+        if shape != (TILE_SIZE, TILE_SIZE) or flag("transpose_tile", transpose_tile):
+            raise NotImplementedError(
+                f"a tile of {list(shape)} with transpose_tile={transpose_tile} is not implemented; use Tile([32, 32])"
+            )
+        self._freeze(tile_shape=Shape(shape))
+
+    def get_tile_size(self, dtype: DataType) -> int:
+        return TILE_BYTES[storable("dtype", dtype)]
+
+
+def storable(name: str, dtype: Any) -> DataType:
+    """`dtype`, if tensors can have it."""
+    if instance(name, dtype, DataType) is DataType.INVALID:
+        raise Refusal(f"{name} is DataType.INVALID; choose one such as bfloat16")
+    if dtype not in TILE_BYTES:
+        known = ", ".join(each.name.lower() for each in TILE_BYTES)
+        raise NotImplementedError(f"{name} {dtype} is not implemented; there are {known}")
+    return dtype
+
+
+class TensorSpec(Value):
+    """Takes TTNN's forms, `(shape, dtype, layout, buffer_type)` and `(shape, dtype, layout, memory_layout,
+    shard_spec, buffer_type)`, and also a whole MemoryConfig after the layout.
+    """
+
+    shape: Shape
+    dtype: DataType
+    layout: Layout
+    memory_config: MemoryConfig
+    padded_shape: Shape
+    tile = Tile()
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: DataType,
+        layout: Layout,
+        memory_layout: TensorMemoryLayout | BufferType | MemoryConfig | None = None,
+        shard_spec: ShardSpec | None = None,
+        buffer_type: BufferType | None = None,
+        tile: Tile | None = None,
+        *,
+        memory_config: MemoryConfig | None = None,
+    ) -> None:
+        shape = Shape(shape)
+        storable("dtype", dtype)
+        optional("tile", tile, Tile)
+        if instance("layout", layout, Layout) is Layout.INVALID:
+            raise Refusal("layout is Layout.INVALID; choose TILE_LAYOUT or ROW_MAJOR_LAYOUT")
+        if dtype in BLOCK_FLOATS and layout is not Layout.TILE:
+            raise Refusal(f"{dtype} exists only in tiles, not in {layout}; pass layout=TILE_LAYOUT")
+        padded: Sequence[int] = shape
+        if layout is Layout.TILE:
+            *batch, height, width = (1,) * (2 - len(shape)) + shape
+            padded = (*batch, whole_tiles(height), whole_tiles(width))
+        _check_size(shape, padded)
+        memory = _memory(memory_config, memory_layout, shard_spec, buffer_type)
+        self._freeze(shape=shape, dtype=dtype, layout=layout, memory_config=memory, padded_shape=Shape(padded))
+
+    def replace(self, **changes: Any) -> TensorSpec:
+        """A copy with another shape, dtype, layout or memory_config."""
+        kept = {"shape": self.shape, "dtype": self.dtype, "layout": self.layout, "memory_config": self.memory_config}
+        return TensorSpec(**kept | changes)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        return f"TensorSpec({list(self.shape)}, {self.dtype.name}, {self.layout.name}, {self.memory_config})"
+
+
+def _check_size(shape: Shape, padded: Sequence[int]) -> None:
+    # A zero must not hide absurd sizes in the other dims.
+    *leading, width = (max(size, 1) for size in (1, *padded))
+    rows = math.prod(leading)
+    if max(rows, width) > MAX_SIZE or rows * whole_tiles(width) > MAX_ELEMENTS:
+        raise Refusal(
+            f"shape {list(shape)} is past the limit for one device: {MAX_ELEMENTS:,} elements with padding, "
+            f"in at most {MAX_SIZE:,} rows or columns; split the tensor"
+        )
+
+
+def _memory(whole: Any, layout: Any, shard_spec: Any, buffer_type: Any) -> MemoryConfig:
+    if whole is None and isinstance(layout, MemoryConfig):
+        whole, layout = layout, None
+    if layout is None and shard_spec is None and buffer_type is None:
+        return optional("memory_config", whole, MemoryConfig) or DRAM_MEMORY_CONFIG
+    if whole is not None:
+        raise TypeError("give a TensorSpec either a memory_config or its parts, not both")
+    if isinstance(layout, BufferType) and buffer_type is None:
+        layout, buffer_type = None, layout
+        shard_spec = None if isinstance(shard_spec, Tile) else shard_spec  # in this form, the tile comes fifth
+    return MemoryConfig(
+        TensorMemoryLayout.INTERLEAVED if layout is None else layout,
+        BufferType.DRAM if buffer_type is None else buffer_type,
+        shard_spec,
+    )

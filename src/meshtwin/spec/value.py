@@ -1,0 +1,88 @@
+"""What all values share: checked arguments, and immutability with a hash that is worked out once."""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from meshtwin.spec.limits import MAX_SIZE
+
+T = TypeVar("T")
+
+
+def shown(value: object) -> str:
+    """A wrong argument as an error message quotes it: short, whatever its size."""
+    simple = value is None or isinstance(value, (int, float, str, list, tuple))
+    return reprlib.repr(value) if simple else f"a value of type {type(value).__name__}"
+
+
+def integer(name: str, value: Any, low: int = 0, high: int = MAX_SIZE) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {shown(value)}") from None
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {number}")
+    return int(number)
+
+
+def items(name: str, values: Any) -> tuple[Any, ...]:
+    if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a sequence, not {shown(values)}")
+    return tuple(values)
+
+
+def integers(name: str, values: Any, low: int = 0, high: int = MAX_SIZE) -> tuple[int, ...]:
+    return tuple(integer(f"each entry of {name}", each, low, high) for each in items(name, values))
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {shown(value)}")
+    return bool(value)
+
+
+def instance(name: str, value: Any, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, not {shown(value)}")
+    return value
+
+
+def optional(name: str, value: Any, kind: type[T]) -> T | None:
+    return None if value is None else instance(name, value, kind)
+
+
+class Value:
+    """An immutable record. A subclass checks its arguments and passes its fields to `_freeze`."""
+
+    _fields: dict[str, Any]
+    _hash: int
+
+    def _freeze(self, **fields: Any) -> None:
+        self.__dict__.update(fields, _fields=fields, _hash=hash(tuple(fields.values())))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"a {type(self).__name__} cannot be changed; make a new one with the {name} you want")
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Value) and type(other) is type(self) and other._fields == self._fields
+        )
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._fields.items())})"
+
+    # Hashes differ between processes, so a copy works out its own.
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (type(self), self._fields)
+
+
+def _restore(kind: type[Value], fields: dict[str, Any]) -> Value:
+    value = object.__new__(kind)
+    value._freeze(**fields)
+    return value
