@@ -1,0 +1,24 @@
+"""Writing a file so that no reader, and no crash, ever sees half of it."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields a path to fill, which then takes the place of `path`. Of two writers at once, the later one wins."""
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise OSError(f"cannot write {str(path)!r}: it is a folder or a device, not a file")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        yield draft
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)

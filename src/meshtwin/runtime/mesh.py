@@ -1,0 +1,192 @@
+"""The mesh device: its shape, its memory, and what is loaded on it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+from weakref import WeakSet
+
+from meshtwin import fabric
+from meshtwin.runtime.allocator import Allocator
+from meshtwin.runtime.buffer import Buffer
+from meshtwin.runtime.hazards import Tracker
+from meshtwin.runtime.subdevices import SubDevices
+from meshtwin.spec import (
+    Arch,
+    BufferType,
+    CoreCoord,
+    CoreGrid,
+    FabricConfig,
+    Machine,
+    MeshCoordinate,
+    MeshShape,
+    MeshTraceId,
+    Refusal,
+    SubDevice,
+    SubDeviceId,
+    SubDeviceManagerId,
+)
+from meshtwin.spec.dtypes import ceil_div
+from meshtwin.spec.value import instance, optional
+
+if TYPE_CHECKING:
+    from meshtwin.runtime.trace import Trace
+
+_ids = itertools.count(1)
+
+
+class MeshDevice:
+    """A mesh of Wormhole chips, from `open_mesh_device`. The methods are TTNN's; plain attributes are internal."""
+
+    def __init__(
+        self,
+        shape: MeshShape,
+        machine: Machine,
+        fabric_config: FabricConfig,
+        device_ids: Sequence[int],
+        l1_small_size: int = 0,
+        trace_region_size: int = 0,
+        num_command_queues: int = 1,
+    ) -> None:
+        self.shape, self.machine, self.fabric_config = shape, machine, fabric_config
+        self.devices = tuple(range(shape.mesh_size()))
+        self.fabric = fabric.current()
+        self.owners = fabric.owners(*shape, self.fabric.size)
+        self.hazards = Tracker()
+        self.closed = False
+        self.queues = num_command_queues
+        self.traces: dict[MeshTraceId, Trace] = {}
+        self.capture: Trace | None = None
+        self.after_capture: WeakSet[Buffer] = WeakSet()  # allocated while a trace exists, which may overwrite them
+        self.sub_devices = SubDevices(machine)
+        self._id, self._device_ids = next(_ids), list(device_ids)
+        self._options = l1_small_size, trace_region_size, num_command_queues
+        self._submeshes: list[MeshDevice] = []
+
+        step = machine.allocation_alignment
+        top = machine.l1_size - ceil_div(l1_small_size, step) * step
+        dram = machine.dram_bank_size - ceil_div(trace_region_size, machine.dram_banks * step) * step
+        self.l1 = Allocator(
+            "L1", machine.l1_reserved, top, True, "Deallocate L1 tensors, shard over more cores or use DRAM."
+        )
+        self.memories = {
+            BufferType.L1: self.l1,
+            BufferType.L1_SMALL: Allocator(
+                "L1_SMALL", top, machine.l1_size, True, "Open the mesh with a larger l1_small_size."
+            ),
+            BufferType.DRAM: Allocator(
+                "DRAM", 0, dram, False, "Deallocate tensors, choose a smaller dtype or split over more devices."
+            ),
+            BufferType.TRACE: Allocator(
+                "TRACE", dram, machine.dram_bank_size, False, "Open the mesh with a larger trace_region_size."
+            ),
+        }
+
+    def __repr__(self) -> str:
+        return f"MeshDevice({self.shape[0]}x{self.shape[1]} grid, {len(self.devices)} devices)"
+
+    def id(self) -> int:
+        return self._id
+
+    def arch(self) -> Arch:
+        return Arch.WORMHOLE_B0
+
+    def get_num_devices(self) -> int:
+        return len(self.devices)
+
+    def get_device_ids(self) -> list[int]:
+        return list(self._device_ids)
+
+    def get_device_id(self, coord: MeshCoordinate) -> int:
+        return self._device_ids[self._block("coord", coord, MeshShape(1, 1))[0]]
+
+    def compute_with_storage_grid_size(self) -> CoreCoord:
+        return self.machine.grid
+
+    @property
+    def core_grid(self) -> CoreGrid:
+        return CoreGrid(x=self.machine.grid.x, y=self.machine.grid.y)
+
+    def dram_grid_size(self) -> CoreCoord:
+        return CoreCoord(self.machine.dram_banks, 1)
+
+    def enable_program_cache(self) -> None:
+        """The program cache affects only speed on hardware."""
+
+    def clear_program_cache(self) -> None:
+        """The program cache affects only speed on hardware."""
+
+    def disable_and_clear_program_cache(self) -> None:
+        """The program cache affects only speed on hardware."""
+
+    def reshape(self, new_shape: MeshShape) -> None:
+        """Arrange the same devices, in the same order, in other rows and columns."""
+        shape = rows_and_columns("new_shape", new_shape)
+        if shape.mesh_size() != len(self.devices):
+            raise Refusal(f"new_shape {list(shape)} must have the {len(self.devices)} devices of {self}")
+        owners = fabric.owners(*shape, self.fabric.size)
+        if owners != self.owners and any(each.used() for each in self.memories.values()):
+            raise Refusal(f"new_shape {list(shape)} moves devices to other ranks; reshape before allocating anything")
+        self.shape, self.owners = shape, owners
+
+    def create_submesh(self, submesh_shape: MeshShape, offset: MeshCoordinate | None = None) -> MeshDevice:
+        """A block of this mesh, with the same chips and memory of its own. It closes with its parent."""
+        open_mesh("the mesh", self)
+        shape = rows_and_columns("submesh_shape", submesh_shape)
+        block = self._block("offset", optional("offset", offset, MeshCoordinate) or MeshCoordinate(0, 0), shape)
+        ids = [self._device_ids[each] for each in block]
+        self._submeshes.append(MeshDevice(shape, self.machine, self.fabric_config, ids, *self._options))
+        return self._submeshes[-1]
+
+    def create_submeshes(self, submesh_shape: MeshShape) -> list[MeshDevice]:
+        height, width = shape = rows_and_columns("submesh_shape", submesh_shape)
+        if self.shape[0] % height or self.shape[1] % width:
+            raise Refusal(f"submesh_shape {list(shape)} must divide the mesh's shape {list(self.shape)}")
+        corners = itertools.product(range(0, self.shape[0], height), range(0, self.shape[1], width))
+        return [self.create_submesh(shape, MeshCoordinate(corner)) for corner in corners]
+
+    def get_submeshes(self) -> list[MeshDevice]:
+        return [each for each in self._submeshes if not each.closed]
+
+    def create_sub_device_manager(self, sub_devices: Sequence[SubDevice], local_l1_size: int) -> SubDeviceManagerId:
+        return open_mesh("the mesh", self).sub_devices.create(sub_devices, local_l1_size)
+
+    def load_sub_device_manager(self, sub_device_manager_id: SubDeviceManagerId) -> None:
+        open_mesh("the mesh", self).sub_devices.load(sub_device_manager_id, self.l1)
+
+    def clear_loaded_sub_device_manager(self) -> None:
+        self.sub_devices.clear(self.l1)
+
+    def remove_sub_device_manager(self, sub_device_manager_id: SubDeviceManagerId) -> None:
+        self.sub_devices.remove(sub_device_manager_id)
+
+    def set_sub_device_stall_group(self, sub_device_ids: Sequence[SubDeviceId]) -> None:
+        """Ops finish before they return here, so this only checks the ids."""
+        self.sub_devices.check_all("sub_device_ids", sub_device_ids)
+
+    def reset_sub_device_stall_group(self) -> None:
+        """Ops finish before they return here, so there is nothing to stall on."""
+
+    def _block(self, name: str, corner: MeshCoordinate, shape: MeshShape) -> list[int]:
+        """The devices of the rectangle of `shape` that starts at `corner`."""
+        if len(instance(name, corner, MeshCoordinate)) != 2 or any(
+            start + size > whole for start, size, whole in zip(corner, shape, self.shape, strict=True)
+        ):
+            raise Refusal(f"{list(shape)} devices at {name} {list(corner)} do not lie within {self}")
+        rows, columns = (range(start, start + size) for start, size in zip(corner, shape, strict=True))
+        return [row * self.shape[1] + column for row in rows for column in columns]
+
+
+def rows_and_columns(name: str, shape: MeshShape) -> MeshShape:
+    if len(instance(name, shape, MeshShape)) != 2:
+        raise NotImplementedError(f"{name} {list(shape)} is not implemented; give rows and columns, as MeshShape(1, 8)")
+    return shape
+
+
+def open_mesh(name: str, mesh: object) -> MeshDevice:
+    """The argument, if it is a mesh that is still open."""
+    checked = instance(name, mesh, MeshDevice)
+    if checked.closed:
+        raise Refusal(f"{name} is {checked}, which has been closed; open a new one")
+    return checked

@@ -1,0 +1,145 @@
+"""What each op cost: its source line, program config, peak L1, link traffic and time on this host."""
+
+from __future__ import annotations
+
+import csv
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass, fields
+from typing import Any
+
+from meshtwin import fabric
+from meshtwin.runtime import exchange
+from meshtwin.runtime.files import replacing
+
+FORMAT_VERSION = 1
+
+running: list[Profile] = []  # profiles may nest, and each sees every op
+
+
+@dataclass(frozen=True)
+class ProfiledOp:
+    """One execution of one op."""
+
+    op: str
+    line: str  # file:number
+    operands: str
+    results: str
+    program_config: str
+    peak_l1_bytes: int  # per core: tensors, semaphores and the op's circular buffers
+    link_bytes: int  # on the busiest link, in one direction
+    start: float  # seconds since the profile began
+    seconds: float  # of the host that simulates; no estimate of hardware
+
+
+class Profile:
+    """The ops that ran inside `with meshtwin.profile()`, in order."""
+
+    def __init__(self) -> None:
+        self.ops: list[ProfiledOp] = []
+        self._began = time.perf_counter()
+        self._spans: list[tuple[str, str, float, float, dict[str, Any]]] = []  # lane, name, start, end, details
+        self._ranks: list[tuple[float, Any]] | None = None  # each rank's clock offset and spans
+
+    def table(self) -> str:
+        """Plain text, with one row for all the calls that differ only in time and memory."""
+        groups: dict[tuple[str, ...], list[ProfiledOp]] = {}
+        for each in self.ops:
+            groups.setdefault((each.op, each.line, each.results, each.program_config), []).append(each)
+        rows = [("op", "line", "calls", "host ms", "peak L1", "bytes/link", "result", "program config")]
+        for (op, line, results, config), calls in groups.items():
+            milliseconds = 1000 * sum(each.seconds for each in calls)
+            peak, traffic = max(each.peak_l1_bytes for each in calls), max(each.link_bytes for each in calls)
+            figures = str(len(calls)), f"{milliseconds:.2f}", f"{peak:,}", f"{traffic:,}"
+            rows.append((op, _printable(os.path.basename(line)), *figures, results, config))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join(
+            "  ".join(
+                f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>>><<", widths, strict=True)
+            ).rstrip()
+            for row in rows
+        )
+
+    def write_csv(self, path: str | os.PathLike[str]) -> None:
+        """One row per op. Among several ranks, only the first writes."""
+        if fabric.current().rank == 0:
+            with replacing(path) as draft, open(draft, "w", newline="", encoding="utf-8", errors="replace") as file:
+                writer = csv.writer(file)
+                writer.writerow([*(each.name for each in fields(ProfiledOp)), "format_version"])
+                writer.writerows([*map(_no_formula, astuple(op)), FORMAT_VERSION] for op in self.ops)
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """A timeline for ui.perfetto.dev, with a process for each rank. Among several ranks, only the first writes."""
+        if fabric.current().rank == 0:
+            trace = {"traceEvents": list(self._events()), "metadata": {"meshtwin_format_version": FORMAT_VERSION}}
+            with replacing(path) as draft:
+                draft.write_text(json.dumps(trace), encoding="utf-8")
+
+    def _events(self) -> Iterator[dict[str, Any]]:
+        ranks = self._ranks or [(0.0, self._spans)]
+        origin = self._began + ranks[0][0]
+        for rank, (offset, spans) in enumerate(ranks):
+            yield {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
+            threads: dict[tuple[str, int], int] = {}
+            for (lane, name, start, end, details), level in _stacked(spans):
+                where = {"pid": rank, "tid": threads.get((lane, level), len(threads) + 1)}
+                if (lane, level) not in threads:
+                    threads[lane, level] = where["tid"]
+                    yield {"ph": "M", "name": "thread_name", **where, "args": {"name": lane}}
+                begins = 1e6 * (start + offset - origin)
+                yield {"ph": "X", "name": name, **where, "ts": begins, "dur": 1e6 * (end - start), "args": details}
+                if "peak_l1_bytes" in details:
+                    yield {
+                        "ph": "C",
+                        "name": "L1",
+                        "pid": rank,
+                        "ts": begins,
+                        "args": {"bytes": details["peak_l1_bytes"]},
+                    }
+
+
+@contextmanager
+def profile() -> Iterator[Profile]:
+    """Record every op that runs inside a `with` block."""
+    result = Profile()
+    running.append(result)
+    try:
+        yield result
+    finally:
+        running.remove(result)
+    result._ranks = exchange.from_every_rank(result._spans)
+
+
+def record(op: str, start: float, end: float, **facts: Any) -> None:
+    """Add an op, timed by `time.perf_counter`, with the other fields of a ProfiledOp."""
+    for each in running:
+        each.ops.append(ProfiledOp(op, start=start - each._began, seconds=end - start, **facts))
+    span("ops", op, start, end, **facts)
+
+
+def span(lane: str, name: str, start: float, end: float, **details: Any) -> None:
+    """Add a bar to the timeline of every running profile. Any thread may call this."""
+    for each in tuple(running):
+        each._spans.append((lane, name, start, end, details))
+
+
+def _stacked(spans: list[Any]) -> Iterator[tuple[Any, int]]:
+    """Each span with the first level of its lane that is free: Perfetto drops bars that overlap on one thread."""
+    busy_until: dict[str, list[float]] = {}
+    for each in sorted(spans, key=lambda each: each[2]):
+        lane, _, start, end, _ = each
+        levels = busy_until.setdefault(lane, [])
+        level = next((index for index, until in enumerate(levels) if until <= start), len(levels))
+        levels[level : level + 1] = [end]
+        yield each, level
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def _no_formula(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

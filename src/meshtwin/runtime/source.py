@@ -1,0 +1,49 @@
+"""The user's line: the innermost frame outside this package."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from types import CodeType, FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Line:
+    """A place in the user's code. Taking one is cheap; the line number is worked out on demand."""
+
+    __slots__ = ("_code", "_offset")
+
+    def __init__(self, code: CodeType, offset: int) -> None:
+        self._code, self._offset = code, offset
+
+    @property
+    def file(self) -> str:
+        return self._code.co_filename
+
+    @property
+    def number(self) -> int:
+        spans = self._code.co_lines()
+        return next((n for start, end, n in spans if start <= self._offset < end and n), self._code.co_firstlineno)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+def _user_frame() -> tuple[FrameType, int]:
+    """The frame, and how far it lies above this function's caller."""
+    frame, depth = sys._getframe(2), 1
+    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
+def user_line() -> Line:
+    frame, _ = _user_frame()
+    return Line(frame.f_code, frame.f_lasti)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Issue a warning that points at the user's line."""
+    warnings.warn(message, category, stacklevel=_user_frame()[1] + 1)

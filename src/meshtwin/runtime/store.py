@@ -1,0 +1,133 @@
+"""The values of a tensor: one packed array, and which of its slots each device uses."""
+
+from __future__ import annotations
+
+import weakref
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from meshtwin.backends.protocol import NONE, Backend, Format, Indices, Packed
+
+Slots: TypeAlias = tuple[int, ...]  # per device of the mesh: a slot, or NONE
+Devices: TypeAlias = tuple[int, ...]  # indices into the mesh, row by row
+
+
+class Geometry(NamedTuple):
+    """The size of one slot."""
+
+    panels: int
+    rows: int
+    format: Format
+
+
+class Jobs(NamedTuple):
+    """The distinct combinations of operand slots. Job i fills slot i of the result."""
+
+    slots: Slots  # of the result
+    size: int  # how many jobs
+    table: Indices  # [jobs, operands]
+
+
+@lru_cache(maxsize=4096)
+def jobs(devices: Devices, *operands: Slots) -> Jobs:
+    """The work of `devices`, numbered by first appearance. A device where an operand has no slot has none."""
+    numbers: dict[tuple[int, ...], int] = {}
+    slots = [NONE] * len(operands[0])
+    for device in devices:
+        job = tuple(operand[device] for operand in operands)
+        if NONE not in job:
+            slots[device] = numbers.setdefault(job, len(numbers))
+    return Jobs(tuple(slots), len(numbers), np.array(list(numbers), dtype=np.int32).reshape(-1, len(operands)))
+
+
+@lru_cache(maxsize=1024)
+def replicas(devices: Devices, owners: tuple[int, ...], rank: int) -> Slots:
+    """Slot 0 for each of `devices` that `rank` owns."""
+    covered = set(devices)
+    return tuple(0 if device in covered and owner == rank else NONE for device, owner in enumerate(owners))
+
+
+class Store:
+    """Ops close over stores, not over their arrays or slots, so that a replayed trace sees the values of the day.
+
+    `owners` gives each device's rank, or is None if every rank holds everything.
+    `data` and `slots` exist from the first `claim` or `share` on.
+    """
+
+    __slots__ = ("__weakref__", "_sharers", "data", "geometry", "owners", "slots")
+    data: Packed
+
+    def __init__(self, geometry: Geometry, owners: tuple[int, ...] | None = None) -> None:
+        self.geometry, self.owners = geometry, owners
+        self.slots: Slots = ()
+        self._sharers: list[weakref.ref[Store]] | None = None
+
+    def claim(self, backend: Backend, slots: Slots, size: int, operands: tuple[Store, ...] = ()) -> Packed:
+        """The array of `size` slots into which an op writes its result, for the devices that `slots` names.
+
+        This is the one way to write a store. It is the store's own array wherever that is safe. Take the `data` and
+        `slots` of the `operands` first: if this store is one of them, it may be given a new array.
+        """
+        before = self.slots
+        if before:
+            if before != slots and self._holds_others(slots):
+                return self._claim_part(backend, slots, size)
+            if self.data.shape[0] == size and (before == slots or self not in operands) and self._is_private(backend):
+                self.slots = slots
+                return self.data
+            self._leave_sharers()
+        self.data = data = backend.empty(size, *self.geometry)
+        self.slots = slots
+        return data
+
+    def share(self, source: Store, slots: Slots, data: Packed | None = None) -> None:
+        """Take the array of `source`, or the view of it in `data`, until either store is written."""
+        self.data, self.slots = source.data if data is None else data, slots
+        if source is self:
+            return
+        self._leave_sharers()
+        sharers = source._sharers
+        if sharers is None:
+            sharers = source._sharers = [weakref.ref(source)]
+        else:
+            sharers[:] = [each for each in sharers if each() is not None]
+        sharers.append(weakref.ref(self))
+        self._sharers = sharers
+
+    def assign(self, backend: Backend, source: Store, slots: Slots) -> None:
+        """Give each device that `slots` names the values in that slot of `source`, by sharing if it can."""
+        if self.slots and self._holds_others(slots):
+            data, work = source.data, jobs(tuple(range(len(slots))), slots)
+            self._claim_part(backend, work.slots, work.size).copy_(data[work.table[:, 0].tolist()])
+        else:
+            self.share(source, slots)
+
+    def bring(self, backend: Backend) -> None:
+        """Move the array to where this back end computes."""
+        if self.data.device != backend.device:
+            self.data = self.data.to(backend.device)
+
+    def _holds_others(self, slots: Slots) -> bool:
+        return NONE in slots and any(new == NONE != old for new, old in zip(slots, self.slots, strict=True))
+
+    def _is_private(self, backend: Backend) -> bool:
+        if self._sharers is not None and sum(each() is not None for each in self._sharers) > 1:
+            return False
+        return self.data.device == backend.device and self.data.is_contiguous()
+
+    def _leave_sharers(self) -> None:
+        if self._sharers is not None:
+            self._sharers[:] = [each for each in self._sharers if each() is not self]
+            self._sharers = None
+
+    def _claim_part(self, backend: Backend, slots: Slots, size: int) -> Packed:
+        """Devices that the op leaves out keep their values, in slots after the op's own."""
+        kept = jobs(tuple(device for device, slot in enumerate(slots) if slot == NONE), self.slots)
+        data = backend.empty(size + kept.size, *self.geometry)
+        data[size:] = self.data[kept.table[:, 0].tolist()]
+        self._leave_sharers()
+        self.data = data
+        self.slots = tuple(new if old == NONE else size + old for new, old in zip(slots, kept.slots, strict=True))
+        return data[:size]

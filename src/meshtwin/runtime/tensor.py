@@ -1,0 +1,214 @@
+"""A tensor: a spec and a placement, on some devices of a buffer."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from meshtwin.runtime.buffer import Buffer
+from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.source import user_line, warn
+from meshtwin.runtime.store import Devices
+from meshtwin.spec import (
+    DataType,
+    HazardWarning,
+    Layout,
+    MemoryConfig,
+    MeshCoordinate,
+    MeshShape,
+    Placement,
+    Refusal,
+    Shape,
+    StorageType,
+    TensorSpec,
+    Tile,
+)
+from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, TILE_SIZE
+from meshtwin.spec.value import flag, shown
+
+
+class TensorTopology:
+    """How a tensor is labelled as spread over its mesh."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._placements, self._devices = tensor.placements, tensor.devices
+        self._mesh_shape = tensor.buffer.mesh_shape or MeshShape(1, 1)
+
+    def placements(self) -> list[Placement]:
+        return list(self._placements)
+
+    def mesh_coords(self) -> list[MeshCoordinate]:
+        return [MeshCoordinate(divmod(each, self._mesh_shape[1])) for each in self._devices]
+
+    def distribution_shape(self) -> MeshShape:
+        """The devices in a row for a flat placement, else the rows and columns of the mesh that they span."""
+        if len(self._placements) == 1:
+            return MeshShape([len(self._devices)])
+        return MeshShape([len(set(axis)) for axis in zip(*self.mesh_coords(), strict=True)])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorTopology) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"TensorTopology({self.distribution_shape()}, {self.placements()})"
+
+
+class Tensor:
+    """One part for each of some devices, on a mesh or on the host. Shapes are those of one part.
+
+    `spec` and the methods are TTNN's; `buffer`, `placements` and `devices` are internal. The constructor and the
+    methods that are ops come from `ops/methods.py`.
+    """
+
+    __slots__ = ("__weakref__", "buffer", "devices", "placements", "spec")
+    spec: TensorSpec
+    buffer: Buffer
+    placements: tuple[Placement, ...]
+    devices: Devices
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, index: Any) -> Tensor: ...
+        def __add__(self, other: Tensor | float) -> Tensor: ...
+        def __mul__(self, other: Tensor | float) -> Tensor: ...
+        def __matmul__(self, other: Tensor) -> Tensor: ...
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def padded_shape(self) -> Shape:
+        return self.spec.padded_shape
+
+    @property
+    def dtype(self) -> DataType:
+        return self.spec.dtype
+
+    @property
+    def layout(self) -> Layout:
+        return self.spec.layout
+
+    @property
+    def tile(self) -> Tile:
+        return self.spec.tile
+
+    def get_dtype(self) -> DataType:
+        return self.spec.dtype
+
+    def get_layout(self) -> Layout:
+        return self.spec.layout
+
+    def get_tile(self) -> Tile:
+        return self.spec.tile
+
+    def memory_config(self) -> MemoryConfig:
+        return self.spec.memory_config
+
+    def is_sharded(self) -> bool:
+        return self.buffer.mesh is not None and self.spec.memory_config.is_sharded()
+
+    def logical_volume(self) -> int:
+        return math.prod(self.spec.shape)
+
+    def volume(self) -> int:
+        return math.prod(self.spec.padded_shape)
+
+    def element_size(self) -> int:
+        return 1 if self.dtype in BLOCK_FLOATS else TILE_BYTES[self.dtype] // TILE_SIZE**2
+
+    def device(self) -> MeshDevice | None:
+        return self.buffer.mesh
+
+    def storage_type(self) -> StorageType:
+        return StorageType.HOST if self.buffer.mesh is None else StorageType.DEVICE
+
+    def tensor_topology(self) -> TensorTopology:
+        return TensorTopology(self)
+
+    def device_coords(self) -> list[MeshCoordinate]:
+        return TensorTopology(self).mesh_coords()
+
+    def is_allocated(self) -> bool:
+        return self.buffer.freed_at is None and not (self.buffer.mesh is not None and self.buffer.mesh.closed)
+
+    def buffer_address(self) -> int:
+        if allocated("the tensor", self).buffer.mesh is None:
+            raise Refusal("a host tensor has no address; move it to a mesh with to_device")
+        return self.buffer.address
+
+    def deallocate(self, force: bool = False) -> None:
+        """Free the device memory. Without `force`, only if no other tensor is a view of it. Host tensors stay."""
+        buffer = self.buffer
+        if not flag("force", force) and buffer.views and sum(each() is not None for each in buffer.views) > 1:
+            return
+        if buffer.mesh is not None:
+            buffer.free(user_line())
+
+
+def new_tensor(spec: TensorSpec, buffer: Buffer, placements: tuple[Placement, ...], devices: Devices) -> Tensor:
+    tensor = object.__new__(Tensor)
+    tensor.spec, tensor.buffer, tensor.placements, tensor.devices = spec, buffer, placements, devices
+    return tensor
+
+
+def view(of: Tensor, spec: TensorSpec, devices: Devices) -> Tensor:
+    """Another tensor on the same buffer, which sees its later writes and its deallocation."""
+    buffer = of.buffer
+    tensor = new_tensor(spec, buffer, of.placements, devices)
+    alive = [weakref.ref(of)] if buffer.views is None else [each for each in buffer.views if each() is not None]
+    buffer.views = [*alive, weakref.ref(tensor)]
+    return tensor
+
+
+def allocated(name: str, tensor: object) -> Tensor:
+    """The argument, if it is a tensor whose memory is still there."""
+    if not isinstance(tensor, Tensor):
+        remedy = "; convert it with from_torch" if type(tensor).__name__ in ("Tensor", "Parameter", "ndarray") else ""
+        raise TypeError(f"{name} must be a meshtwin Tensor, not {shown(tensor)}{remedy}")
+    buffer = tensor.buffer
+    if buffer.freed_at is not None:
+        raise Refusal(
+            f"{name} {list(tensor.shape)} was deallocated at {buffer.freed_at}, itself or through a tensor that "
+            "shares its buffer; deallocate it after its last use"
+        )
+    if buffer.mesh is not None and buffer.mesh.closed:
+        raise Refusal(
+            f"{name} {list(tensor.shape)} was on {buffer.mesh}, which has been closed; read it before closing"
+        )
+    return tensor
+
+
+def readable(name: str, tensor: object) -> Tensor:
+    """The argument, if it is a tensor that an op may read."""
+    checked = allocated(name, tensor)
+    if checked.buffer.spoiled is not None:
+        warn(f"{name} {list(checked.shape)} {checked.buffer.spoiled}", HazardWarning)
+    return checked
+
+
+def on_device(name: str, tensor: object) -> MeshDevice:
+    """The mesh of an op's operand."""
+    mesh = readable(name, tensor).buffer.mesh
+    if mesh is None:
+        raise Refusal(f"{name} is on the host; move it with to_device, or pass device= to from_torch")
+    return mesh
+
+
+def alongside(name: str, tensor: Tensor, mesh: MeshDevice, devices: Devices) -> Devices:
+    """Checks a further operand. The op runs on the devices of the operand that covers the fewest."""
+    other = on_device(name, tensor)
+    if other is not mesh:
+        raise Refusal(
+            f"{name} is on another mesh: expected {mesh} with id {mesh.id()}, got {other} with id {other.id()}"
+        )
+    if tensor.devices == devices or set(devices) <= set(tensor.devices):
+        return devices
+    if set(tensor.devices) <= set(devices):
+        return tensor.devices
+    raise Refusal(
+        f"{name} is on devices {list(tensor.devices)} and an earlier operand on {list(devices)}; "
+        "one must cover the other"
+    )

@@ -1,0 +1,106 @@
+"""A trace: ops that were recorded instead of run, with the addresses that they use."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from meshtwin.backends.protocol import NONE
+from meshtwin.runtime.allocator import Allocator
+from meshtwin.runtime.buffer import Buffer
+from meshtwin.runtime.launch import Facts, Work
+from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.settings import current_backend
+from meshtwin.runtime.source import Line, user_line, warn
+from meshtwin.runtime.store import Store, replicas
+from meshtwin.runtime.tensor import Tensor
+from meshtwin.spec import HazardWarning
+
+
+class _Use(NamedTuple):
+    """A trace remembers an address, as on hardware, and does not keep it allocated."""
+
+    buffer: weakref.ref[Buffer]
+    memory: Allocator | None
+    address: int
+    size: int
+    line: Line | None
+
+    def live(self) -> Buffer | None:
+        buffer = self.buffer()
+        return buffer if buffer is not None and buffer.freed_at is None else None
+
+
+class Trace:
+    def __init__(self, mesh: MeshDevice) -> None:
+        self._mesh, self._line = mesh, user_line()
+        self._steps: list[tuple[Work, Facts, list[tuple[Store, weakref.ref[Buffer]]]]] = []
+        self._inputs: dict[Store, _Use] = {}  # read before the trace writes them
+        self._outputs: dict[Store, _Use] = {}
+        self._unwritten: list[weakref.ref[Buffer]] = []
+
+    def record(self, work: Work, facts: Facts, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
+        def use(buffer: Buffer) -> _Use:
+            return _Use(weakref.ref(buffer), buffer.memory, buffer.address, buffer.size, facts.line)
+
+        for each in reads:
+            if each.buffer.store not in self._outputs:
+                self._inputs.setdefault(each.buffer.store, use(each.buffer))
+        for each in writes:
+            store = each.buffer.store
+            self._outputs[store] = use(each.buffer)
+            if not store.slots:
+                slots = replicas(each.devices, self._mesh.owners, self._mesh.fabric.rank)
+                store.claim(current_backend(), slots, int(max(slots) != NONE)).zero_()
+                self._unwritten.append(weakref.ref(each.buffer))
+        self._steps.append((work, facts, [(each.buffer.store, weakref.ref(each.buffer)) for each in reads]))
+
+    def end(self) -> None:
+        for each in self._unwritten:
+            if (buffer := each()) is not None:
+                buffer.spoiled = f"has no values yet: capture runs nothing. Execute the trace of {self._line} first"
+
+    def replay(self) -> None:
+        self._find_inputs()
+        backend = current_backend()
+        for work, facts, reads in self._steps:
+            for store, reference in reads:
+                store.bring(backend)
+                if (buffer := reference()) is not None and buffer.watch is not None:
+                    buffer.watch.read()
+            facts.run(work, backend)
+        self._mark_outputs()
+
+    def _find_inputs(self) -> None:
+        """An input that was freed is whatever tensor of the same size now lies at its address."""
+        for store, use in self._inputs.items():
+            buffer = use.live()
+            if buffer is None:
+                buffer = next((each for each in self._mesh.after_capture if _replaces(each, store, use)), None)
+                if buffer is not None:
+                    store.share(buffer.store, buffer.store.slots)
+            if buffer is None or buffer.spoiled is not None:
+                problem = (
+                    "has been freed since; keep it while the trace is in use" if buffer is None else buffer.spoiled
+                )
+                warn(f"the op traced at {use.line} reads a tensor that {problem}", HazardWarning)
+
+    def _mark_outputs(self) -> None:
+        own = {use.live() for use in self._outputs.values()}
+        freed = {use[1:4]: use.line for use in self._outputs.values() if use.live() is None}
+        for buffer in own:
+            if buffer is not None:
+                buffer.spoiled = None
+        for buffer in set(self._mesh.after_capture) - own:
+            for (memory, address, size), line in freed.items():
+                if buffer.memory is memory and address - buffer.size < buffer.address < address + size:
+                    buffer.spoiled = (
+                        f"lies where the op traced at {line} puts a temporary, so executing that trace overwrites it "
+                        "on hardware. Allocate it before the capture, or write it again after the trace"
+                    )
+                    break
+
+
+def _replaces(buffer: Buffer, store: Store, use: _Use) -> bool:
+    return buffer.memory is use.memory and buffer.address == use.address and buffer.store.geometry == store.geometry
