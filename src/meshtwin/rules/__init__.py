@@ -1,0 +1,1 @@
+"""Pure functions from specs to refusals, output specs and plans. They see no data and no mesh."""

@@ -1,0 +1,60 @@
+"""Output specs of the elementwise ops. With a destination, the result takes its spec."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import lru_cache
+
+from meshtwin.rules.destination import check_destination, requested
+from meshtwin.rules.memory import matrix, refit
+from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal, Shape, TensorSpec
+from meshtwin.spec.dtypes import BLOCK_FLOATS
+
+
+def broadcast(a: Sequence[int], b: Sequence[int], names: str = "input_tensor_a and input_tensor_b") -> Shape:
+    pairs = list(itertools.zip_longest(reversed(a), reversed(b), fillvalue=1))
+    for dim, (one, other) in enumerate(pairs, start=1):
+        if one != other and 1 not in (one, other):
+            raise Refusal(
+                f"{names} do not broadcast: {list(a)} and {list(b)} have {one} and {other} at dim {-dim}; "
+                "make the two equal, or one of them 1"
+            )
+    return Shape(other if one == 1 else one for one, other in reversed(pairs))
+
+
+@lru_cache(maxsize=4096)
+def elementwise_spec(
+    a: TensorSpec,
+    b: TensorSpec | None = None,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    destination: TensorSpec | None = None,
+) -> TensorSpec:
+    """The result of an op on `a` alone, or on `a` and `b`. It follows `a`, but for the shards of a sharded `b`."""
+    operands = [a] if b is None else [a, b]
+    dtype, memory = requested("output_tensor", destination, dtype, memory_config)
+    dtype = dtype or a.dtype
+    tiled = dtype in BLOCK_FLOATS or any(each.layout is Layout.TILE for each in operands)
+    result = TensorSpec(broadcast(a.shape, operands[-1].shape), dtype, Layout.TILE if tiled else Layout.ROW_MAJOR)
+    result = result.replace(memory_config=_memory(memory, operands, result))
+    if destination is None:
+        return result
+    check_destination("output_tensor", destination, result)
+    return destination
+
+
+def _memory(asked: MemoryConfig | None, operands: list[TensorSpec], result: TensorSpec) -> MemoryConfig:
+    if asked is not None and (asked.shard_spec is not None or not asked.is_sharded()):
+        return asked
+    sharded = [
+        each
+        for each in operands
+        if each.memory_config.shard_spec is not None
+        and (asked is None or asked.memory_layout is each.memory_config.memory_layout)
+    ]
+    if not sharded:
+        return asked or operands[0].memory_config
+    model = sharded[0]
+    memory = (asked or model.memory_config).with_shard_spec(model.memory_config.shard_spec)
+    return memory if (matrix(model), model.layout) == (matrix(result), result.layout) else refit(memory, result)

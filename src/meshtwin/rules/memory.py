@@ -1,0 +1,122 @@
+"""Whether a tensor can be sharded as asked, and how much of each bank it takes."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+from meshtwin.spec import (
+    TILE_SIZE,
+    BufferType,
+    Layout,
+    Machine,
+    MemoryConfig,
+    Refusal,
+    ShardOrientation,
+    ShardSpec,
+    TensorMemoryLayout,
+    TensorSpec,
+)
+from meshtwin.spec.dtypes import TILE_BYTES, ceil_div, whole_tiles
+
+WIDTH = TensorMemoryLayout.WIDTH_SHARDED
+HEIGHT = TensorMemoryLayout.HEIGHT_SHARDED
+BLOCK = TensorMemoryLayout.BLOCK_SHARDED
+
+
+def matrix(spec: TensorSpec) -> tuple[int, int]:
+    """The padded height (all dims but the last) and width that shards divide."""
+    *leading, width = (1, *spec.padded_shape)
+    return math.prod(leading), width
+
+
+def check_shards(spec: TensorSpec, name: str = "memory_config") -> None:
+    """What holds on any machine, and so on the host too."""
+    memory, (height, width) = spec.memory_config, matrix(spec)
+    if not memory.is_sharded():
+        return
+    if (shards := memory.shard_spec) is None:
+        raise Refusal(
+            f"{name} is {memory}, which has no shard spec, and this call cannot choose one; "
+            "make the config with create_sharded_memory_config"
+        )
+    problem = f"{name} {memory} does not suit a tensor of {list(spec.shape)}, which pads to {height} x {width}"
+    kind, (shard_height, shard_width) = memory.memory_layout, shards.shape
+    if spec.layout is Layout.TILE and (shard_height % TILE_SIZE or shard_width % TILE_SIZE):
+        rounded = [whole_tiles(shard_height), whole_tiles(shard_width)]
+        raise Refusal(f"{problem}: shards must be whole tiles, such as {rounded}")
+    if kind is WIDTH and shard_height != height:
+        raise Refusal(f"{problem}: WIDTH shards span the height, so the shard height must be {height}")
+    if kind is HEIGHT and shard_width != width:
+        raise Refusal(f"{problem}: HEIGHT shards span the width, so the shard width must be {width}")
+    down, across = ceil_div(height, shard_height), ceil_div(width, shard_width)
+    if shards.grid.empty() or (kind is not BLOCK and down * across > shards.num_cores()):
+        raise Refusal(
+            f"{problem}: it makes {down * across} shards for {shards.num_cores()} cores; use more cores or larger shards"
+        )
+    if kind is BLOCK:
+        box = shards.grid.bounding_box().grid_size()
+        if box.x * box.y != shards.num_cores():
+            raise Refusal(f"{problem}: the cores of BLOCK shards must be one full rectangle")
+        columns, rows = (across, down) if shards.orientation is ShardOrientation.ROW_MAJOR else (down, across)
+        if columns > box.x or rows > box.y:
+            raise Refusal(
+                f"{problem}: its shards need {columns} columns and {rows} rows of cores, and the grid has "
+                f"{box.x} and {box.y}; use a larger grid or larger shards"
+            )
+
+
+@lru_cache(maxsize=4096)
+def check_placeable(spec: TensorSpec, machine: Machine, name: str = "memory_config") -> None:
+    """Refuse a spec that no tensor on `machine` can have, however much memory is free."""
+    check_shards(spec, name)
+    memory = spec.memory_config
+    if memory.shard_spec is None:
+        return
+    in_dram = memory.buffer_type in (BufferType.DRAM, BufferType.TRACE)
+    columns, rows = (machine.dram_banks, 1) if in_dram else machine.grid
+    end = memory.shard_spec.grid.bounding_box().end
+    if end.x >= columns or end.y >= rows:
+        raise Refusal(
+            f"{name} {memory} reaches ({end.x},{end.y}), but the {memory.buffer_type.name} banks of a {machine.name} "
+            f"are (0,0)-({columns - 1},{rows - 1}); keep the shard grid within them"
+        )
+
+
+@lru_cache(maxsize=4096)
+def bank_bytes(spec: TensorSpec, machine: Machine) -> int:
+    """The bytes that the tensor reserves in every bank of its memory. Refuses as `check_placeable` does."""
+    check_placeable(spec, machine)
+    memory = spec.memory_config
+    in_dram = memory.buffer_type in (BufferType.DRAM, BufferType.TRACE)
+    height, width = memory.shard_spec.shape if memory.shard_spec else matrix(spec)
+    if 0 in spec.shape:
+        return 0
+    if spec.layout is Layout.TILE:
+        pages, page = height * width // TILE_SIZE**2, TILE_BYTES[spec.dtype]
+    else:
+        pages, page = height, width * TILE_BYTES[spec.dtype] // TILE_SIZE**2
+    if not memory.is_sharded():
+        pages = ceil_div(pages, machine.dram_banks if in_dram else machine.cores)
+    page = _align(page, machine.dram_alignment if in_dram else machine.l1_alignment)
+    return _align(pages * page, machine.allocation_alignment)
+
+
+def _align(size: int, alignment: int) -> int:
+    return ceil_div(size, alignment) * alignment
+
+
+def refit(memory: MemoryConfig, result: TensorSpec) -> MemoryConfig:
+    """`memory` on the same cores, with shards that cover `result`: for a result that inherits its input's config."""
+    if (shards := memory.shard_spec) is None:
+        return memory
+    box = shards.grid.bounding_box().grid_size()
+    down, across = {
+        WIDTH: (1, shards.num_cores()),
+        HEIGHT: (shards.num_cores(), 1),
+        BLOCK: (box.y, box.x) if shards.orientation is ShardOrientation.ROW_MAJOR else (box.x, box.y),
+    }[memory.memory_layout]
+    shape = [max(ceil_div(size, parts), 1) for size, parts in zip(matrix(result), (down, across), strict=True)]
+    if result.layout is Layout.TILE:
+        shape = [whole_tiles(size) for size in shape]
+    return memory.with_shard_spec(ShardSpec(shards.grid, shape, shards.orientation))

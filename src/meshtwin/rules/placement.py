@@ -1,0 +1,150 @@
+"""Which part of a tensor goes to which device, how parts are joined again, and the labels that say so.
+
+Devices are numbered row by row in the mesh.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from meshtwin.spec import (
+    MeshComposerConfig,
+    MeshMapperConfig,
+    MeshShape,
+    Placement,
+    PlacementReplicate,
+    PlacementShard,
+    Refusal,
+    Shape,
+)
+from meshtwin.spec.dtypes import ceil_div
+
+
+class Labels(NamedTuple):
+    """What `tensor_topology()` reports: a distribution shape, and a placement for each of its axes."""
+
+    shape: MeshShape
+    placements: tuple[Placement, ...]
+
+
+class Split(NamedTuple):
+    part_shape: Shape
+    cuts: tuple[tuple[int, int], ...]  # (dim from 0, parts) for each dim that is cut; parts count row by row over these
+    devices: tuple[int, ...]  # those that get a part, in the order of the distribution
+    picks: tuple[int, ...]  # the part that each of `devices` gets
+    labels: Labels
+
+
+class Join(NamedTuple):
+    shape: Shape
+    cuts: tuple[tuple[int, int], ...]  # (dim from 0, parts) for each axis of the composer
+    devices: tuple[int, ...]  # whose parts are joined, row by row over `cuts`
+
+
+def replicated(devices: int) -> Labels:
+    return Labels(MeshShape(devices), (PlacementReplicate(),))
+
+
+@lru_cache(maxsize=1024)
+def distribution(config: MeshMapperConfig | MeshComposerConfig, mesh: MeshShape) -> tuple[MeshShape, tuple[int, ...]]:
+    """The config's distribution shape, and the device at each of its points. Refuses a config that cannot suit `mesh`."""
+    shape, offset = config.mesh_shape_override or mesh, config.mesh_offset_override
+    name, axes = ("placements", config.placements) if isinstance(config, MeshMapperConfig) else ("dims", config.dims)
+    if shape.mesh_size() > mesh.mesh_size():
+        raise Refusal(
+            f"mesh shape {list(shape)} has {shape.mesh_size()} devices, but the mesh is {list(mesh)} with "
+            f"{mesh.mesh_size()}; use a shape with at most that many"
+        )
+    if len(axes) != len(shape):
+        raise Refusal(
+            f"{name} {list(axes)} has {len(axes)} entries for the {len(shape)} axes of mesh shape {list(shape)}; "
+            "give one for each axis, or a mesh_shape_override with as many axes"
+        )
+    start = offset or (0,) * len(shape)
+    if len(shape) == len(mesh) == len(start) and all(a + n <= m for a, n, m in zip(start, shape, mesh, strict=True)):
+        points = itertools.product(*(range(a, a + n) for a, n in zip(start, shape, strict=True)))
+        return shape, tuple(_flat(point, mesh) for point in points)
+    if any(offset):
+        raise Refusal(
+            f"mesh shape {list(shape)} at mesh_offset_override {list(offset)} does not lie within the mesh "
+            f"{list(mesh)}; use a smaller shape or offset, each with {len(mesh)} entries"
+        )
+    return shape, tuple(range(shape.mesh_size()))
+
+
+def _flat(point: Sequence[int], shape: Sequence[int]) -> int:
+    index = 0
+    for position, size in zip(point, shape, strict=True):
+        index = index * size + position
+    return index
+
+
+def _from_zero(dims: Sequence[int], shape: Shape) -> list[int]:
+    for dim in dims:
+        if not -len(shape) <= dim < len(shape):
+            raise Refusal(
+                f"dim {dim} is out of range for a tensor of {list(shape)}; use {-len(shape)} to {len(shape) - 1}"
+            )
+    counted = [dim % len(shape) for dim in dims]
+    if len(set(counted)) < len(counted):
+        raise Refusal(
+            f"dims {list(dims)} name one dim of a tensor of {list(shape)} twice; give each mesh axis a dim of its own"
+        )
+    return counted
+
+
+@lru_cache(maxsize=4096)
+def split(shape: Shape, config: MeshMapperConfig, mesh: MeshShape) -> Split:
+    grid, devices = distribution(config, mesh)
+    sharded = {axis: each.dim for axis, each in enumerate(config.placements) if isinstance(each, PlacementShard)}
+    part, cuts = list(shape), []
+    for axis, dim in zip(sharded, _from_zero(list(sharded.values()), shape), strict=True):
+        size, wanted = shape[dim], grid[axis]
+        part[dim] = ceil_div(size, wanted)
+        parts = size // part[dim] if size else wanted
+        if parts * part[dim] != size or (parts != wanted and len(grid) > 1):
+            raise Refusal(
+                f"dim {sharded[axis]} of {list(shape)} does not split into equal parts for {wanted} devices; "
+                f"pad it from {size} to {part[dim] * wanted}"
+            )
+        cuts.append((dim, parts))
+    if len(grid) == 1 and cuts:  # a flat split may fill fewer devices
+        grid = MeshShape(cuts[0][1])
+    counts = [parts for _, parts in cuts]
+    picks = tuple(_flat([point[axis] for axis in sharded], counts) for point in itertools.product(*map(range, grid)))
+    return Split(Shape(part), tuple(cuts), devices[: len(picks)], picks, Labels(grid, config.placements))
+
+
+@lru_cache(maxsize=4096)
+def join(part_shape: Shape, held: tuple[int, ...], config: MeshComposerConfig, mesh: MeshShape) -> Join:
+    """`held` are the devices that have a part of the tensor."""
+    grid, wanted = distribution(config, mesh)
+    present = set(held)
+    devices = tuple(device for device in wanted if device in present)
+    counts = (len(devices),) if len(grid) == 1 else tuple(grid)
+    if not devices or len(devices) != math.prod(counts):
+        raise Refusal(
+            f"the composer joins the {len(wanted)} devices of mesh shape {list(grid)}, but only {len(devices)} of them "
+            "hold the tensor; give the composer the mesh shape that the tensor was split with"
+        )
+    cuts = tuple(zip(_from_zero(config.dims, part_shape), counts, strict=True))
+    factors = dict(cuts)
+    return Join(Shape(size * factors.get(dim, 1) for dim, size in enumerate(part_shape)), cuts, devices)
+
+
+@lru_cache(maxsize=4096)
+def propagate(*operands: Labels) -> Labels:
+    """A result's labels: on each axis, the first operand's dim that no other axis has. 3 and -1 count as different."""
+    sharded = [each for each in operands if any(isinstance(label, PlacementShard) for label in each.placements)]
+    rank = max(len(each.shape) for each in sharded or operands)
+    deciding = [each for each in sharded or operands if len(each.shape) == rank]
+    placements: list[Placement] = [PlacementReplicate()] * rank
+    for each in deciding:
+        for axis, label in enumerate(each.placements):
+            if isinstance(placements[axis], PlacementReplicate) and label not in placements:
+                placements[axis] = label
+    return Labels(deciding[0].shape, tuple(placements))
