@@ -1,0 +1,155 @@
+"""A tensor-parallel linear layer that multiplies while its input is still being gathered."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from meshtwin.nn.layer import Activations, find_mesh, flatten_rows, hifi2, like, line_axis, matrix_shape, split
+from meshtwin.nn.lazy_weight import TILE, LazyWeight, also_padded, resolve_lazy_weight
+from meshtwin.nn.pools import TT_CCL, TUNING, get_tt_ccl
+from meshtwin.nn.target import ttnn
+
+# The matmul has these cores, and the gather those below them.
+_GRID_COLUMNS, _GRID_ROWS = 8, 4
+_MAX_K_BLOCK = 8
+_MAX_SUBBLOCK = 4  # tiles that the 32-bit register holds
+# Circular buffers get about half of a core's L1, which leaves the rest to the caller's tensors.
+_L1_BUDGET = 700_000
+_FLOAT32_TILE = 4096
+_TILE_BYTES = {ttnn.float32: _FLOAT32_TILE, ttnn.bfloat16: 2048, ttnn.bfloat8_b: 1088, ttnn.bfloat4_b: 576}
+
+
+class AllGatherLinear:
+    """activation(x @ weight + bias) on a ring of chips, by one `all_gather_matmul_async`.
+
+    `weight` is [inputs, outputs] and `bias` is [outputs]. Input and output are both split on their last dim.
+    By default the result has the input's dtype, lies in DRAM, and is computed at HiFi2 in the 32-bit register.
+    """
+
+    def __init__(
+        self,
+        weight: LazyWeight,
+        bias: LazyWeight | None = None,
+        *,
+        activation: str | None = None,
+        mesh_device: ttnn.MeshDevice | None = None,
+        tt_ccl: TT_CCL | None = None,
+        num_links: int = 1,
+        dtype: ttnn.DataType | None = None,
+        memory_config: ttnn.MemoryConfig | None = None,
+        compute_kernel_config: ttnn.WormholeComputeKernelConfig | None = None,
+        program_config: Any = None,
+    ) -> None:
+        mesh = find_mesh(mesh_device, weight=weight, **({} if bias is None else {"bias": bias}))
+        rows, columns = mesh.shape
+        if (rows == 1) == (columns == 1):
+            raise ValueError(f"AllGatherLinear needs a ring of 2 or more chips, such as 1x8, not {rows}x{columns}")
+        inputs, outputs = matrix_shape("weight", weight)
+        if bias is not None and list(bias.source.shape) != [1] * (bias.source.ndim - 1) + [outputs]:
+            raise ValueError(f"bias has shape {list(bias.source.shape)}; it must be [{outputs}], one per column")
+        axis = line_axis(mesh)
+        self._weight = also_padded(_place(weight, mesh, axis), -2)
+        self._bias = None if bias is None else _place(bias, mesh, axis)
+        self._inputs, self._outputs = Activations(mesh, inputs, axis), Activations(mesh, outputs, axis)
+        self._pools = tt_ccl or get_tt_ccl(mesh)
+        self._program_config, self._dtype = program_config, dtype
+        self._options: dict[str, Any] = {
+            "activation": activation,
+            "num_links": num_links,
+            "memory_config_mm": memory_config or ttnn.DRAM_MEMORY_CONFIG,
+            "compute_kernel_config": compute_kernel_config or hifi2(fp32_dest_acc_en=True),
+        }
+
+    def forward(self, x: ttnn.Tensor | LazyWeight) -> ttnn.Tensor:
+        """The product as [1, 1, rows, width] on each device. `x` stays allocated."""
+        x = flatten_rows(self._inputs.take(x, ttnn.DRAM_MEMORY_CONFIG))
+        weight = self._weight.get_device_weight()
+        _, product = ttnn.experimental.all_gather_matmul_async(
+            x,
+            weight,
+            persistent_output_buffer=None,
+            dim=3,
+            multi_device_global_semaphore=self._pools.get_and_cycle_ag_semaphore_handles(),
+            barrier_semaphore=self._pools.get_and_cycle_barrier_semaphore_handle(),
+            all_gather_core_grid_offset=ttnn.CoreCoord(0, _GRID_ROWS),
+            topology=ttnn.Topology.Ring,
+            bias=None if self._bias is None else self._bias.get_device_weight(),
+            memory_config_ag=ttnn.DRAM_MEMORY_CONFIG,
+            dtype=self._dtype,
+            program_config=self._program_config or _choose_program(x, weight, self._dtype or x.dtype),
+            **self._options,
+            **TUNING,
+        )
+        return product
+
+    def __call__(self, x: ttnn.Tensor | LazyWeight) -> ttnn.Tensor:
+        return self.forward(x)
+
+    def from_torch(self, x: torch.Tensor, *, dtype: ttnn.DataType = ttnn.bfloat16) -> ttnn.Tensor:
+        """`x`, of shape [..., inputs], padded and split as `forward` needs it."""
+        return self._inputs.from_torch(x, dtype, ttnn.DRAM_MEMORY_CONFIG)
+
+    def to_torch(self, out: ttnn.Tensor) -> torch.Tensor:
+        """A result of `forward` on the host, as [1, 1, rows, outputs], without its padding."""
+        return self._outputs.to_torch(out)
+
+    def run_torch(self, x: torch.Tensor, *, dtype: ttnn.DataType = ttnn.bfloat16) -> torch.Tensor:
+        """From a host tensor [..., inputs] to one of the same type, [..., outputs]."""
+        return like(self.to_torch(self.forward(self.from_torch(x, dtype=dtype))), x)
+
+
+def _place(weight: LazyWeight, mesh: ttnn.MeshDevice, axis: int) -> LazyWeight:
+    """Split on its columns, and of rank 4, as the fused op demands."""
+    return resolve_lazy_weight(
+        replace(weight, source=weight.source[(None,) * (4 - weight.source.ndim)]),
+        dtype=ttnn.bfloat16,
+        device=mesh,
+        mesh_mapper_config=split(mesh, {axis: -1}),
+        memory_config=ttnn.DRAM_MEMORY_CONFIG,
+        layout=ttnn.TILE_LAYOUT,
+    )
+
+
+def _choose_program(x: ttnn.Tensor, weight: ttnn.Tensor, dtype: ttnn.DataType) -> Any:
+    tiles = (math.ceil(size / TILE) for size in (x.shape[-2], x.shape[-1], weight.shape[-1]))
+    return _program(*tiles, *(_TILE_BYTES.get(each, _FLOAT32_TILE) for each in (x.dtype, weight.dtype, dtype)))
+
+
+@lru_cache(maxsize=256)
+def _program(rows: int, slice_width: int, columns: int, x_tile: int, weight_tile: int, out_tile: int) -> Any:
+    """The largest blocks that fit in L1, for sizes in tiles and tiles in bytes.
+
+    The K block divides a slice, so that none spans two, and does not depend on the rows, so neither do the bits.
+    """
+    k = max(_divisors(slice_width, _MAX_K_BLOCK))
+    m = math.ceil(rows / _GRID_ROWS)
+    n = math.ceil(columns / (_GRID_COLUMNS * _GRID_ROWS if rows == 1 else _GRID_COLUMNS))
+
+    def l1_bytes(h: int, w: int) -> int:
+        double_buffered_inputs, partial_sums_and_bias = 2 * k * (h * x_tile + w * weight_tile), (h + 1) * w
+        return double_buffered_inputs + h * w * out_tile + partial_sums_and_bias * _FLOAT32_TILE
+
+    fitting = [(h, w) for h in _divisors(m, m) for w in _divisors(n, n) if l1_bytes(h, w) <= _L1_BUDGET]
+    h, w = max(fitting, key=math.prod)
+    blocks: dict[str, Any] = {
+        "compute_with_storage_grid_size": ttnn.CoreCoord(_GRID_COLUMNS, _GRID_ROWS),
+        "in0_block_w": k,
+        "per_core_M": m,
+        "per_core_N": n,
+        "out_block_h": h,
+        "out_block_w": w,
+        "out_subblock_h": 1,
+        "out_subblock_w": max(_divisors(w, _MAX_SUBBLOCK)),
+    }
+    if rows == 1:
+        return ttnn.MatmulMultiCoreReuseMultiCast1DProgramConfig(fuse_batch=True, mcast_in0=True, **blocks)
+    return ttnn.MatmulMultiCoreReuseMultiCastProgramConfig(fuse_batch=False, transpose_mcast=False, **blocks)
+
+
+def _divisors(number: int, limit: int) -> list[int]:
+    return [each for each in range(1, limit + 1) if number % each == 0]

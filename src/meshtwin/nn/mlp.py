@@ -1,0 +1,202 @@
+"""The gated MLP, (activation(x @ w1) * (x @ w3)) @ w2, spread over a mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from meshtwin.nn import model_args, modes
+from meshtwin.nn.collectives import Line
+from meshtwin.nn.layer import Activations, count_rows, like
+from meshtwin.nn.lazy_weight import LazyWeight, release_source
+from meshtwin.nn.mlp_config import MLP1DConfig, MLP2DConfig, MLPConfig, mesh_axes, resolve, settings_of
+from meshtwin.nn.pools import TT_CCL
+from meshtwin.nn.stages import SPREADS_1D, SPREADS_2D, Spread, Stage
+from meshtwin.nn.target import ttnn
+
+Observer = Callable[[Stage], object]
+Layer = TypeVar("Layer", bound="GatedMLP")
+
+
+class GatedMLP:
+    """One mesh axis splits `hidden`, and on a 2D mesh the other splits `dim`."""
+
+    _config_type: ClassVar[type[MLPConfig]]
+    _spreads: ClassVar[dict[str, Spread]]
+
+    def __init__(self, w1: LazyWeight, w2: LazyWeight, w3: LazyWeight, **settings: Any) -> None:
+        """`w1` (gate) and `w3` (up) are [dim, hidden], and `w2` (down) is [hidden, dim]. Settings are config fields."""
+        self.config: Any = resolve(self._config_type(w1, w2, w3, **settings))
+        mesh, dim = self.config.mesh_device, self.config.dim
+        self._hidden_axis, self._dim_axis = mesh_axes(self.config, mesh)
+        self._inputs = Activations(mesh, dim, self._dim_axis)
+        self._outputs = Activations(mesh, dim, self._hidden_axis) if self._dim_axis is None else self._inputs
+        self._one_chip = mesh.get_num_devices() == 1
+        self._loaded = False
+
+    @classmethod
+    def from_config(cls: type[Layer], config: MLPConfig) -> Layer:
+        """The layer that `config` describes. `config` itself is left as it is."""
+        if not isinstance(config, cls._config_type):
+            raise TypeError(f"{cls.__name__} takes an {cls._config_type.__name__}, not {type(config).__name__}")
+        return cls(**settings_of(config))
+
+    def forward(self, x: ttnn.Tensor | LazyWeight, mode: str, *, observer: Observer | None = None) -> ttnn.Tensor:
+        """The MLP of each row of `x`, as [1, 1, rows, width] on each device. `mode` is "decode" or "prefill".
+
+        A device tensor `x` is deallocated, to make room in L1. A LazyWeight can be used again.
+        `observer` is called with each Stage in turn.
+        """
+        config = self.config
+        memory = modes.input_memory(config, mode)
+        self.load_device_weights()
+        given = self._inputs.take(x, memory)
+        rows = count_rows(given.shape)
+        x, plan = modes.prepare(config, mode, given)
+        over_dim = Line(config, self._dim_axis, config.row_topology or config.topology)
+        over_hidden = Line(config, None if self._one_chip else self._hidden_axis, config.topology)
+        seen = _unobserved if observer is None else self._reporter(observer, rows)
+        seen("input", x)
+
+        # 1. Each device multiplies its share of dim by its block of w1 and of w3.
+        gate_compute = config.ff1_3_compute_kernel_cfg
+        up_compute = config.ff3_compute_kernel_cfg or gate_compute
+        gate = seen("gate_partial", _project(x, self.w1, plan, plan.up_program, gate_compute, ttnn.bfloat8_b))
+        up = seen("up_partial", _project(x, self.w3, plan, plan.up_program, up_compute, ttnn.bfloat8_b))
+        ttnn.deallocate(given)
+        del x
+
+        # 2. Those partial sums are added up over dim, and each device keeps a slice.
+        whole = gate.memory_config()
+        gate = seen("gate", over_dim.reduce_scatter(gate, plan.gate_memory))
+        up = seen("up", over_dim.reduce_scatter(up, plan.gate_memory))
+
+        # 3. The gate acts on the slices, so no device repeats another's work.
+        activation, memory = [config.mlp_activation_type], gate.memory_config()
+        hidden = ttnn.mul(gate, up, input_tensor_a_activations=activation, dtype=config.mul_dtype, memory_config=memory)
+        seen("gated", hidden)
+        del gate, up
+
+        # 4. The slices are put together again.
+        hidden = over_dim.all_gather(hidden, whole)
+        hidden = seen("hidden", modes.move(hidden, plan.hidden_memory))
+
+        # 5. Each device multiplies its share of hidden by its block of w2.
+        out = _project(hidden, self.w2, plan, plan.down_program, config.ff2_compute_kernel_cfg, config.ccl_dtype)
+        del hidden
+        out = seen("down_partial", modes.unfold(out, rows))
+
+        # 6. Those partial sums are added up over hidden. A line leaves the result split; a 2D mesh gathers it.
+        whole = out.memory_config()
+        out = seen("down", over_hidden.reduce_scatter(out, plan.down_memory))
+        if self._dim_axis is not None:
+            out = over_hidden.all_gather(out, whole)
+        return seen("out", modes.move(out, plan.out_memory))
+
+    def __call__(self, x: ttnn.Tensor | LazyWeight, mode: str, **options: Any) -> ttnn.Tensor:
+        return self.forward(x, mode, **options)
+
+    def decode_forward(self, x: ttnn.Tensor | LazyWeight) -> ttnn.Tensor:
+        """`forward` for up to `max_batch_size` rows, which stay in L1."""
+        return self.forward(x, "decode")
+
+    def prefill_forward(self, x: ttnn.Tensor | LazyWeight) -> ttnn.Tensor:
+        """`forward` for any number of rows, which stay in DRAM."""
+        return self.forward(x, "prefill")
+
+    def from_torch(self, x: torch.Tensor, mode: str, *, dtype: ttnn.DataType = ttnn.bfloat16) -> ttnn.Tensor:
+        """`x`, of shape [..., dim], padded and placed as `forward` needs it in this mode."""
+        return self._inputs.from_torch(x, dtype, modes.input_memory(self.config, mode))
+
+    def to_torch(self, out: ttnn.Tensor) -> torch.Tensor:
+        """A result of `forward` on the host, as [1, 1, rows, dim], without its padding."""
+        return self._outputs.to_torch(out)
+
+    def run_torch(
+        self,
+        x: torch.Tensor,
+        mode: str | None = None,
+        *,
+        dtype: ttnn.DataType = ttnn.bfloat16,
+        observer: Observer | None = None,
+    ) -> torch.Tensor:
+        """From a host tensor to a host tensor of the same shape and type. On the mesh, the input has `dtype`.
+
+        Without a `mode`, up to `max_batch_size` rows are a decode, and more are a prefill.
+        """
+        if mode is None:
+            mode = "decode" if count_rows(getattr(x, "shape", ())) <= self.config.max_batch_size else "prefill"
+        return like(self.to_torch(self.forward(self.from_torch(x, mode, dtype=dtype), mode, observer=observer)), x)
+
+    def load_device_weights(self, *, release_sources: bool = False) -> None:
+        """Upload the weights, unless that is done. With `release_sources`, let go of their host tensors."""
+        if not self._loaded:
+            self.w1, self.w2, self.w3 = (weight.get_device_weight() for weight in self._weights())
+            self._loaded = True
+        if release_sources:
+            for weight in self._weights():
+                release_source(weight)
+
+    def deallocate(self) -> None:
+        """Free the weights on the mesh. The next pass uploads them again, unless their sources were released."""
+        if self._loaded:
+            self._loaded = False
+            for tensor in (self.w1, self.w2, self.w3):
+                ttnn.deallocate(tensor)
+
+    def _weights(self) -> tuple[LazyWeight, ...]:
+        return self.config.w1, self.config.w2, self.config.w3
+
+    def _reporter(self, observer: Observer, rows: int) -> Callable[[str, ttnn.Tensor], ttnn.Tensor]:
+        def report(name: str, tensor: ttnn.Tensor) -> ttnn.Tensor:
+            if spread := self._spreads.get(name):
+                width = getattr(self.config, spread.width)
+                observer(Stage(name, tensor, spread, self.config.mesh_device, self._hidden_axis, rows, width))
+            return tensor
+
+        return report
+
+
+class MLP2D(GatedMLP):
+    """The gated MLP on an R×C mesh. Input and output are split on dim over axis 1, and replicated over axis 0."""
+
+    _config_type = MLP2DConfig
+    _spreads = SPREADS_2D
+
+    @classmethod
+    def from_model_args(
+        cls,
+        mesh_device: ttnn.MeshDevice,
+        tt_ccl: TT_CCL | None,
+        args: Any,
+        state_dict: Mapping[str, torch.Tensor],
+        weight_cache_path: Path | str | None,
+        layer_num: int,
+        state_dict_prefix: str | None = None,
+    ) -> MLP2D:
+        """One layer of a model that tt-metal's `ModelArgs` describes, on a Galaxy."""
+        settings = model_args.read_settings(args, layer_num)
+        weights = model_args.read_weights(args, state_dict, weight_cache_path, layer_num, state_dict_prefix)
+        return cls(*weights, mesh_device=mesh_device, tt_ccl=tt_ccl, **settings)
+
+
+class MLP1D(GatedMLP):
+    """The gated MLP on a line of chips, or on one. The input is replicated, and the output is split on dim."""
+
+    _config_type = MLP1DConfig
+    _spreads = SPREADS_1D
+
+
+def _project(
+    x: ttnn.Tensor, weight: ttnn.Tensor, plan: modes.Plan, program: Any, compute: Any, dtype: ttnn.DataType
+) -> ttnn.Tensor:
+    return ttnn.linear(
+        x, weight, program_config=program, compute_kernel_config=compute, dtype=dtype, memory_config=plan.product_memory
+    )
+
+
+def _unobserved(name: str, tensor: ttnn.Tensor) -> ttnn.Tensor:
+    return tensor
