@@ -12,6 +12,7 @@ from meshtwin.fabric.protocol import Fabric, Parcel
 __all__ = ["Fabric", "Parcel", "current", "launched", "owners", "timeout"]
 
 DEFAULT_TIMEOUT = 300.0
+JOINED = "_MESHTWIN_RANK_PID"  # tells a rank's child processes that the launcher's variables are not for them
 _TIMEOUT_RANGE = 1, 7 * 24 * 3600
 
 
@@ -29,6 +30,8 @@ def timeout() -> float:
 
 def launched() -> bool:
     """Whether a launcher such as torchrun started this process as one of several ranks."""
+    if os.environ.get(JOINED, str(os.getpid())) != str(os.getpid()):
+        return False
     return "RANK" in os.environ and "MASTER_ADDR" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
@@ -39,4 +42,5 @@ def current() -> Fabric:
         return LocalFabric(timeout())
     from meshtwin.fabric.distributed import DistributedFabric
 
+    os.environ[JOINED] = str(os.getpid())
     return DistributedFabric(timeout())

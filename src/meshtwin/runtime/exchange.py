@@ -1,0 +1,73 @@
+"""Traffic between ranks on behalf of tensors and profiles."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from meshtwin import fabric
+from meshtwin.backends.protocol import NONE, Packed
+from meshtwin.fabric import Fabric, Parcel, documents
+from meshtwin.runtime.store import Devices, Slots, jobs
+
+
+def swap(transport: Fabric, name: str, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> None:
+    """Exchange parcels, and show that on the timeline."""
+    start = time.perf_counter()
+    transport.exchange(sends, receives)
+    show_transfer(name, start, sends, receives)
+
+
+def show_transfer(name: str, start: float, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> None:
+    """Put a transfer that has just ended on the timeline."""
+    from meshtwin.runtime import profile  # which imports this module, to collect every rank's timeline
+
+    if profile.running and (sends or receives):
+        sent, received = (sum(each.data.nbytes for each in side if each.data is not None) for side in (sends, receives))
+        profile.span("transfers", name, start, time.perf_counter(), sent_bytes=sent, received_bytes=received)
+
+
+def runs(data: Packed, counts: Sequence[tuple[int, int]]) -> list[Parcel]:
+    """Consecutive slots of a contiguous array as parcels: so many for each rank."""
+    parcels, start = [], 0
+    for peer, count in counts:
+        parcels.append(Parcel(peer, data[start : start + count]))
+        start += count
+    return parcels
+
+
+def whole(data: Packed, slots: Slots, devices: Devices, owners: tuple[int, ...]) -> tuple[Packed, Slots]:
+    """An array and slots that hold all of `devices`, wherever they live. Every rank must call this."""
+    transport = fabric.current()
+    transport.note(f"reading {'x'.join(map(str, data.shape[1:]))} bytes from each of devices {list(devices)}")
+    transport.agree()
+    ours = jobs(tuple(device for device in devices if owners[device] == transport.rank), slots)
+    tables = documents.from_every_rank(transport, ours.slots)
+    sizes = [max(table) + 1 for table in tables]
+    starts = [sum(sizes[:rank]) for rank in range(transport.size)]
+    result = data.new_empty(sum(sizes), *data.shape[1:])
+    parts = runs(result, list(enumerate(sizes)))
+    mine = result.narrow(0, starts[transport.rank], ours.size)
+    torch.index_select(data, 0, torch.tensor(ours.table[:, 0], device=data.device), out=mine)
+    others = [part for part in parts if part.peer != transport.rank]
+    sends = [Parcel(part.peer, mine) for part in others if ours.size]
+    swap(transport, "read", sends, [part for part in others if sizes[part.peer]])
+    found = (tables[owner][device] for device, owner in enumerate(owners))
+    return result, tuple(
+        NONE if slot == NONE else starts[owner] + slot for owner, slot in zip(owners, found, strict=True)
+    )
+
+
+def from_every_rank(value: Any) -> list[tuple[float, Any]]:
+    """Each rank's JSON value, with what to add to its `perf_counter` to get this rank's. Every rank must call this."""
+    transport = fabric.current()
+    if transport.size == 1:
+        return [(0.0, value)]
+    transport.note("collecting a profile")
+    transport.agree()
+    transport.agree()  # the ranks arrive at this one together, so they leave it within a message's latency
+    now = time.perf_counter()
+    return [(now - then, each) for then, each in documents.from_every_rank(transport, [now, value])]

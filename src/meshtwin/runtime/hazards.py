@@ -1,0 +1,118 @@
+"""Races between the chips of a line, which cannot show here but corrupt data or hang on hardware.
+
+Each chip runs its own queue and writes straight into its neighbours' memory, so a fast chip can be a whole collective
+ahead of a slow one. A barrier semaphore makes the chips of a line meet before any of them writes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import ref
+
+from meshtwin.runtime.source import Line, user_line, warn
+from meshtwin.spec import HazardWarning
+
+if TYPE_CHECKING:
+    from meshtwin.runtime.buffer import Buffer
+    from meshtwin.runtime.semaphore import GlobalSemaphore
+
+
+class Collective(NamedTuple):
+    """One call. It holds semaphores and buffers weakly, so that it keeps no L1 in use."""
+
+    op: str
+    axis: int
+    line: Line
+    semaphores: tuple[ref[GlobalSemaphore], ...]
+    meets_first: bool
+    buffers: tuple[ref[Buffer], ...]
+
+
+class Watch:
+    """When a device op last read a collective's result. Reading on the host waits for the chips, and cannot race."""
+
+    __slots__ = ("_tracker", "line", "time")
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self.time = -1
+        self.line: Line | None = None
+
+    def read(self, line: Line | None = None) -> None:
+        self.time, self.line = self._tracker.time, line or user_line()
+
+
+class Tracker:
+    """The recent past of one mesh. Its time advances with each collective and each synchronisation."""
+
+    def __init__(self) -> None:
+        self.time = 0
+        self.last_op: Line | None = None
+        self._synchronized = 0
+        self._previous: dict[int, tuple[int, Collective]] = {}  # by axis
+
+    def synchronize(self) -> None:
+        self._synchronized = self.time = self.time + 1
+
+    def check_call(
+        self, op: str, counters: Sequence[GlobalSemaphore], barrier: GlobalSemaphore | None, persistent: bool
+    ) -> None:
+        """Warn of what is wrong with a call whatever came before it."""
+        roles = [*counters] if barrier is None else [*counters, barrier]
+        if len(set(roles)) < len(roles):
+            names = [
+                *(f"multi_device_global_semaphore[{index}]" for index in range(len(counters))),
+                "barrier_semaphore",
+            ]
+            shared = [name for name, each in zip(names, roles, strict=False) if roles.count(each) > 1]
+            warn(
+                f"{op} has one semaphore in more than one role: {', '.join(shared)}. On hardware the signals of one "
+                "role count for the other, and the call reads too early or hangs. Create a semaphore for each role",
+                HazardWarning,
+            )
+        if barrier is None and not persistent:
+            earlier = "an earlier op" if self.last_op is None else f"the op at {self.last_op}"
+            warn(
+                f"{op} has neither a barrier_semaphore nor a persistent buffer, and races with {earlier}. On hardware "
+                "a fast chip writes its part where a slow one may still keep another tensor. "
+                "Pass a barrier_semaphore, or two persistent buffers in turn",
+                HazardWarning,
+            )
+
+    def run(self, call: Collective) -> None:
+        """Warn of what races with the past, and add the call to it. A traced call comes here at each replay."""
+        if not call.meets_first:
+            time, previous = self._previous.get(call.axis, (0, None))
+            if previous is not None and time > self._synchronized:
+                self._check_semaphores(call, previous)
+            self._check_buffers(call, max(time, self._synchronized))
+        self.time += 1
+        self._previous[call.axis] = self.time, call
+        for each in call.buffers:
+            if (buffer := each()) is not None:
+                buffer.watch = Watch(self)
+
+    def _check_buffers(self, call: Collective, last_meeting: int) -> None:
+        for each in call.buffers:
+            watch = getattr(each(), "watch", None)
+            if watch is not None and watch.time >= last_meeting:
+                warn(
+                    f"{call.op} at {call.line} reuses a persistent buffer without a barrier_semaphore, and races with "
+                    f"the op at {watch.line}, which reads it. On hardware a fast chip overwrites what a slow one is "
+                    "still reading. Pass a barrier_semaphore, use two buffers in turn, or call synchronize_device "
+                    "after that read",
+                    HazardWarning,
+                )
+                return
+
+    def _check_semaphores(self, call: Collective, previous: Collective) -> None:
+        used = [each() for each in previous.semaphores]
+        if any(each() is not None and each() in used for each in call.semaphores):
+            warn(
+                f"{call.op} at {call.line} has no barrier_semaphore, and races with {previous.op} at {previous.line}, "
+                "which used the same semaphores. On hardware a slow chip's reset wipes out a fast chip's signals, "
+                "and the mesh hangs. Use two sets of semaphores in turn, pass a barrier_semaphore, or call "
+                "synchronize_device in between",
+                HazardWarning,
+            )
