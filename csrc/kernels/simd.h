@@ -1,0 +1,110 @@
+// Vectors of the native width, and the few operations that an instruction set does better than plain code.
+//
+// Everything under kernels/ has internal linkage and uses no library templates. The linker could otherwise keep the
+// AVX-512 copy of a shared function for every CPU.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace meshtwin {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using F = float __attribute__((vector_size(kLanes * 4)));
+using I = int32_t __attribute__((vector_size(kLanes * 4)));
+using U = uint32_t __attribute__((vector_size(kLanes * 4)));  // mostly float32 bit patterns
+using Bytes = uint8_t __attribute__((vector_size(kLanes * 4)));
+
+template <class T>
+INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <class T>
+INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+INLINE F splat(float x) { return x - F{}; }
+INLINE I splat(int32_t x) { return x + I{}; }
+INLINE U splat(uint32_t x) { return x + U{}; }
+INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
+INLINE I truncate(F x) { return __builtin_convertvector(x, I); }
+INLINE I abs(I x) { return x < 0 ? -x : x; }
+
+INLINE bool any(U x) {
+  uint32_t all = 0;
+  for (int lane = 0; lane < kLanes; ++lane) all |= x[lane];
+  return all != 0;
+}
+
+}  // namespace
+}  // namespace meshtwin
+
+#if defined(__AVX512F__)
+#include "simd_avx512.h"
+#elif defined(__AVX2__)
+#include "simd_avx2.h"
+#elif defined(__aarch64__)
+#include "simd_neon.h"
+#else
+#include "simd_plain.h"
+#endif
+
+namespace meshtwin {
+namespace {
+
+// While one lives, this thread reads and writes denormals as zero, and rounds to nearest.
+class FlushDenormals {
+ public:
+#if defined(__SSE2__)
+  FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(0x9FC0); }
+  ~FlushDenormals() { _mm_setcsr(uint32_t(saved_)); }
+#elif defined(__aarch64__)
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    asm volatile("msr fpcr, %0" : : "r"(uint64_t{1} << 24) : "memory");
+  }
+  ~FlushDenormals() { asm volatile("msr fpcr, %0" : : "r"(saved_) : "memory"); }
+#else
+#error "meshtwin's core supports x86-64 and 64-bit Arm"
+#endif
+
+ private:
+  uint64_t saved_;
+};
+
+}  // namespace
+}  // namespace meshtwin

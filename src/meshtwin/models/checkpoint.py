@@ -1,0 +1,225 @@
+"""Hugging Face checkpoints, opened so that the MLPs' weights stay on disk."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from meshtwin.models.progress import Progress, silent
+from meshtwin.models.sites import Site, StoredMLP, check_config, check_dtype, find_sites, set_module
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+
+
+def load_model(name: str | os.PathLike[str]) -> Any:
+    """The causal language model of this Hugging Face name or folder, in float32, for `on_mesh`.
+
+    Its MLPs hold no weights. Each reads its own from the safetensors files when it is called or put on a mesh.
+    """
+    return Checkpoint(name).load_model()
+
+
+class Checkpoint:
+    """A model's files. A model that cannot run is refused by its config, before any weights are downloaded."""
+
+    def __init__(self, name: str | os.PathLike[str], progress: Progress = silent) -> None:
+        self.name = os.fspath(name)
+        progress(f"Opening {self.name}", 0, 1)
+        config_file = self._fetch("config.json")
+        if config_file is None:
+            raise ValueError(f"{self.name} has no config.json; give a Hugging Face model's name or folder")
+        self._folder = config_file.parent
+        with _quiet():
+            self._config = self._read_config(config_file)
+            skeleton = self._build_skeleton()
+        self._model_class = type(skeleton)
+        sites = find_sites(skeleton)
+        self._files = self._fetch_weights(progress)
+        self.sites = [self._on_disk(site, skeleton) for site in sites]
+
+    def load_model(self, layers: int | None = None) -> Any:
+        """The model in float32 with stored MLPs; only its first `layers` layers, if given."""
+        sites = self.sites[:layers]
+        config = copy.deepcopy(self._config)
+        if len(self.sites) == config.get_text_config().num_hidden_layers:
+            config.get_text_config().num_hidden_layers = len(sites)
+        base: Any = self._model_class
+
+        # transformers loads the tensors that the instance has room for, and passes over the rest.
+        def without_mlps(model: Any, *args: Any, **kwargs: Any) -> None:
+            base.__init__(model, *args, **kwargs)
+            for site in sites:
+                set_module(model, site.path, StoredMLP(site))
+
+        hollow: Any = type(base.__name__, (base,), {"__init__": without_mlps, "__module__": base.__module__})
+        self._fetch("generation_config.json")
+        with _quiet():
+            model, report = hollow.from_pretrained(
+                self._folder,
+                config=config,
+                dtype=torch.float32,
+                use_safetensors=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        if faulty := [*report["missing_keys"], *report["mismatched_keys"]]:
+            raise ValueError(f"{self.name}: the weights do not match config.json, starting with {min(faulty, key=str)}")
+        model.name_or_path = self.name
+        return model
+
+    def load_plain_model(self) -> Any:
+        """The whole model in float32, as transformers alone would load it."""
+        with _quiet():
+            return self._model_class.from_pretrained(self._folder, dtype=torch.float32, use_safetensors=True)
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        advice = "put the model's tokenizer.json and tokenizer_config.json beside its weights"
+        try:
+            with _quiet():
+                tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise ValueError(f"{self.name} has no usable tokenizer ({error}); {advice}") from error
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ValueError(f"{self.name} has no tokenizer; {advice}")
+        return tokenizer
+
+    def _fetch(self, filename: str) -> Path | None:
+        """A file of the checkpoint, downloaded if need be, or None if it has no such file."""
+        if Path(self.name).is_dir():
+            path = Path(self.name, filename)
+            return path if path.is_file() else None
+        if Path(self.name).exists():
+            raise ValueError(f"{self.name} is a file; give the folder that holds config.json and the safetensors files")
+
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        missing = f"{self.name} is neither a folder nor a model that Hugging Face will serve you"
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, filename))
+        except errors.GatedRepoError as error:
+            raise ValueError(
+                f"{self.name} is gated; accept its licence on Hugging Face, then run `hf auth login` or set HF_TOKEN"
+            ) from error
+        except errors.HFValidationError as error:
+            raise ValueError(f"{self.name} is neither a folder nor a Hugging Face name such as owner/model") from error
+        except errors.LocalEntryNotFoundError as error:
+            if filename != "config.json" and self._is_optional(filename):
+                return None
+            if isinstance(error.__cause__, errors.HfHubHTTPError):
+                status = error.__cause__.response.status_code
+                raise ValueError(f"{missing} (HTTP {status}); check the name, and HF_TOKEN if it is gated") from error
+            raise ValueError(
+                f"{self.name} is not a folder, its {filename} is not in the cache, and Hugging Face cannot be reached"
+            ) from error
+        except errors.EntryNotFoundError:
+            return None
+        except errors.HfHubHTTPError as error:
+            status = error.response.status_code
+            raise ValueError(f"{missing} (HTTP {status}); check the name, and HF_TOKEN if it is private") from error
+
+    @staticmethod
+    def _is_optional(filename: str) -> bool:
+        """Offline, the cache cannot tell a file that does not exist from one that was never downloaded."""
+        return filename in (_INDEX, "generation_config.json")
+
+    def _read_config(self, path: Path) -> Any:
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        kind = _read_json(path).get("model_type")
+        if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+            raise ValueError(
+                f"{self.name} has the model_type {kind!r}, which transformers does not know, "
+                "and meshtwin never runs a checkpoint's own code"
+            )
+        try:
+            config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+        except Exception as error:  # config validators raise exceptions of their own
+            raise ValueError(f"{path} is not a valid {kind} config: {error}") from error
+        check_config(self.name, config)
+        return config
+
+    def _build_skeleton(self) -> Any:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+        if type(self._config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(f"{self.name} is a {self._config.model_type} model, not a causal language model")
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(self._config), trust_remote_code=False)
+        skeleton.name_or_path = self.name
+        return skeleton.eval()
+
+    def _fetch_weights(self, progress: Progress) -> dict[str, Path]:
+        """The file that holds each tensor."""
+        index = self._fetch(_INDEX)
+        filenames = sorted(set(_read_json(index).get("weight_map", {}).values())) if index else [_SINGLE]
+        files = {}
+        for done, filename in enumerate(filenames):
+            progress(f"Opening {self.name}", done, len(filenames))
+            path = self._fetch(filename)
+            if path is None:
+                raise ValueError(f"{self.name} has no {filename}; meshtwin reads safetensors only, never pickles")
+            try:
+                with safe_open(path, "pt") as tensors:
+                    files.update(dict.fromkeys(tensors.keys(), path))
+            except SafetensorError as error:
+                raise ValueError(f"{path} is damaged ({error}); download it again") from error
+        return files
+
+    def _on_disk(self, site: Site, skeleton: Any) -> Site:
+        # Checkpoints differ in what comes before "layers.N.mlp".
+        tail = ".".join(site.path.split(".")[-3:])
+        places = {}
+        for projection in site.projections:
+            wanted = f"{site.path}.{projection}.weight"
+            similar = [key for key in self._files if f".{key}".endswith(f".{tail}.{projection}.weight")]
+            if wanted not in similar and len(similar) != 1:
+                raise ValueError(f"{self.name} lacks the tensor {wanted}")
+            key = wanted if wanted in similar else similar[0]
+            places[projection] = self._files[key].absolute(), key
+            weight, expected = _read_tensor(*places[projection]), skeleton.get_parameter(wanted).shape
+            check_dtype(f"{self.name}: {key}", weight)
+            if weight.shape != expected:
+                raise ValueError(f"{self.name}: {key} is {list(weight.shape)}, but config.json says {list(expected)}")
+        return replace(site, read_weight=lambda projection: _read_tensor(*places[projection]))
+
+
+def _read_tensor(path: Path, key: str) -> torch.Tensor:
+    """A view of the mapped file, which is unmapped when the last view goes."""
+    with safe_open(path, "pt") as tensors:
+        return tensors.get_tensor(key)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is not a JSON object: {error}") from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep transformers from drawing bars, and from listing the MLP weights that we told it to pass over."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

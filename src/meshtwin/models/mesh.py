@@ -1,0 +1,115 @@
+"""Opening a mesh, and building the layer that suits it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+import meshtwin as ttnn
+from meshtwin import nn
+from meshtwin.models.precision import LayerPrecision, Setting
+from meshtwin.models.weights import GatedMLP
+
+# Weights are padded to a multiple of 32 times the device count both ways, so memory grows with its square.
+MAX_DEVICES = 256
+DECODE_ROWS = 32
+
+# The mesh has one GELU, a six-piece approximation, for both of PyTorch's.
+_ACTIVATION_OPS = {"silu": "SILU", "gelu": "GELU", "gelu_pytorch_tanh": "GELU", "relu": "RELU"}
+
+
+def parse_mesh(mesh: str | Sequence[int]) -> tuple[int, int]:
+    """The rows and columns that "8x4" or (8, 4) names."""
+    text = "x".join(map(repr, mesh)) if isinstance(mesh, tuple | list) else str(mesh)
+    match = re.fullmatch(r"\s*([1-9][0-9]{0,8})\s*[xX×]\s*([1-9][0-9]{0,8})\s*", text)
+    if match is None:
+        raise ValueError(f"{mesh!r} is not a mesh; give rows x columns, each 1 or more, such as 8x4 or 1x8")
+    rows, columns = int(match[1]), int(match[2])
+    if rows * columns > MAX_DEVICES:
+        raise ValueError(f"mesh {rows}x{columns} has {rows * columns} chips; models run on at most {MAX_DEVICES}")
+    return rows, columns
+
+
+@contextmanager
+def opened(mesh: ttnn.MeshDevice | str | Sequence[int]) -> Iterator[ttnn.MeshDevice]:
+    """The caller's own open mesh, or a new one of the given shape that is closed afterwards."""
+    if isinstance(mesh, ttnn.MeshDevice):
+        yield mesh
+        return
+    shape = ttnn.MeshShape(*parse_mesh(mesh))
+    earlier = ttnn.get_fabric_config()
+    ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D)
+    try:
+        device = ttnn.open_mesh_device(shape)
+    finally:
+        ttnn.set_fabric_config(earlier)
+    try:
+        yield device
+    finally:
+        ttnn.close_mesh_device(device)
+
+
+def mesh_name(mesh: ttnn.MeshDevice) -> str:
+    return "x".join(map(str, mesh.shape))
+
+
+def is_line(mesh: ttnn.MeshDevice) -> bool:
+    return min(mesh.shape) == 1
+
+
+def _compute_config(setting: Setting) -> ttnn.WormholeComputeKernelConfig:
+    return ttnn.WormholeComputeKernelConfig(
+        math_fidelity=getattr(ttnn.MathFidelity, setting.fidelity),
+        math_approx_mode=False,
+        fp32_dest_acc_en=False,
+        packer_l1_acc=True,
+    )
+
+
+def build_layer(mlp: GatedMLP, mesh: ttnn.MeshDevice, precision: LayerPrecision) -> nn.MLP1D | nn.MLP2D:
+    """MLP2D, or MLP1D on a line, with its weights on the mesh. It keeps no reference to `mlp`."""
+
+    def weight(source: torch.Tensor, setting: Setting) -> nn.LazyWeight:
+        return nn.LazyWeight(source, dtype=getattr(ttnn, setting.dtype))
+
+    fields: dict[str, Any] = {
+        "w1": weight(mlp.gate, precision.gate),
+        "w2": weight(mlp.down, precision.down),
+        "w3": weight(mlp.up, precision.up),
+        "mesh_device": mesh,
+        "max_batch_size": DECODE_ROWS,
+        "mlp_activation_type": getattr(ttnn.UnaryOpType, _ACTIVATION_OPS[mlp.activation]),
+        "ff1_3_compute_kernel_cfg": _compute_config(precision.gate),
+        "ff2_compute_kernel_cfg": _compute_config(precision.down),
+        "ff3_compute_kernel_cfg": _compute_config(precision.up),
+    }
+    layer: nn.MLP1D | nn.MLP2D
+    if is_line(mesh):
+        layer = nn.MLP1D.from_config(nn.MLP1DConfig(**fields))
+    else:
+        layer = nn.MLP2D.from_config(nn.MLP2DConfig(**fields))
+    layer.load_device_weights(release_sources=True)
+    return layer
+
+
+@contextmanager
+def placed(mlp: GatedMLP, mesh: ttnn.MeshDevice, precision: LayerPrecision) -> Iterator[nn.MLP1D | nn.MLP2D]:
+    """The layer of `build_layer`, taken off the mesh afterwards."""
+    layer = build_layer(mlp, mesh, precision)
+    try:
+        yield layer
+    finally:
+        layer.deallocate()
+
+
+def with_rounded_weights(mlp: GatedMLP, precision: LayerPrecision) -> GatedMLP:
+    """The usual stand-in for a mesh: the weights as it stores them, to be multiplied in float32."""
+    gate, up, down = (
+        ttnn.to_torch(ttnn.from_torch(matrix, dtype=getattr(ttnn, setting.dtype), layout=ttnn.TILE_LAYOUT))
+        for matrix, setting in zip(mlp.matrices, precision, strict=True)
+    )
+    return GatedMLP(gate, up, down, mlp.activation)

@@ -1,0 +1,102 @@
+"""`on_mesh`: a model whose MLPs stay on a mesh until the swap is undone."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+import meshtwin as ttnn
+from meshtwin.models.checkpoint import load_model
+from meshtwin.models.mesh import mesh_name, opened, placed
+from meshtwin.models.plan import Precision, identify
+from meshtwin.models.progress import Progress, silent
+from meshtwin.models.sites import find_sites, model_name, swapped
+
+SCOPE = "Only the MLPs run on the mesh; attention, norms and embeddings stay in PyTorch."
+
+
+class Swap:
+    """What `on_mesh` returns. At the end of a `with` block it is undone.
+
+    `model` is the model itself, `mesh` the open mesh, and `weight_bytes` the size of the packed MLP weights without
+    the mesh's padding.
+    """
+
+    def __init__(self, model: Any, mesh: ttnn.MeshDevice, weight_bytes: int, label: str, cleanup: ExitStack) -> None:
+        self.model = model
+        self.mesh = mesh
+        self.weight_bytes = weight_bytes
+        self._label = label
+        self._cleanup = cleanup
+
+    def undo(self) -> None:
+        """Give the model its own MLPs back, free their copies, and close the mesh if `on_mesh` opened it."""
+        self._cleanup.close()
+
+    def __enter__(self) -> Swap:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+    def __repr__(self) -> str:
+        return f"<{self._label}. {SCOPE}>"
+
+
+def on_mesh(
+    model: torch.nn.Module | str | os.PathLike[str],
+    mesh: ttnn.MeshDevice | str | Sequence[int] = "8x4",
+    precision: str | os.PathLike[str] = "accuracy",
+) -> Swap:
+    """Swap every gated MLP of a Hugging Face causal language model, in place, for MLP2D, or MLP1D on a line.
+
+    Attention, norms and embeddings stay in PyTorch. A call with up to 32 rows in all is a decode, and any other a
+    prefill. If anything is refused, the model stays as it was.
+
+    Args:
+        model: a loaded model, or a name or folder for `load_model`.
+        mesh: an open mesh, or a shape such as "8x4" or (8, 4).
+        precision: "accuracy", "performance", or the path of a plan from `meshtwin tune`.
+    """
+    return swap_mlps(model, mesh, Precision.read(precision), silent)
+
+
+def swap_mlps(
+    model: torch.nn.Module | str | os.PathLike[str],
+    mesh: ttnn.MeshDevice | str | Sequence[int],
+    precision: Precision,
+    progress: Progress,
+) -> Swap:
+    with ExitStack() as cleanup:
+        device = cleanup.enter_context(opened(mesh))
+        loaded = model if isinstance(model, torch.nn.Module) else load_model(model)
+        sites = find_sites(loaded)
+        plan = precision.plan_for(identify(model_name(loaded), sites))
+        layers: list[Any] = []
+        for site, settings in zip(sites, plan.layers, strict=True):
+            progress("Placing weights", len(layers), len(sites))
+            layers.append(cleanup.enter_context(placed(site.read(), device, settings)))
+        cleanup.enter_context(swapped(loaded, sites, [partial(_forward, layer) for layer in layers]))
+        label = f"{model_name(loaded)} on mesh {mesh_name(device)}, precision {plan.name}"
+        return Swap(loaded, device, plan.weight_bytes, label, cleanup.pop_all())
+
+
+def _forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    return _WithoutGradient.apply(layer, x) if x.requires_grad else layer.run_torch(x).to(x.device)
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Lets a forward pass run outside `no_grad`, and stops a backward pass that would skip the MLPs in silence."""
+
+    @staticmethod
+    def forward(context: Any, layer: Any, x: torch.Tensor) -> torch.Tensor:
+        return _forward(layer, x.detach())
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> NoReturn:
+        raise NotImplementedError("an MLP on the mesh has no gradient; undo on_mesh before calling backward")
