@@ -10,7 +10,7 @@ import typer
 from meshtwin.cli import run
 
 # What bad input, a missing file or a missing feature raises. Refusals are RuntimeErrors.
-_MISTAKES = (ValueError, OSError, RuntimeError, MemoryError)
+_MISTAKES = (ValueError, OSError, RuntimeError, MemoryError, ImportError)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 

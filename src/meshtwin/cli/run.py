@@ -1,23 +1,30 @@
 """`meshtwin run`: Python's own command line, with `import ttnn` giving meshtwin."""
 
 import os
+import pkgutil
 import runpy
 import signal
 import sys
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import ModuleType
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import meshtwin
 from meshtwin import _stand_in
 from meshtwin.cli.options import BackendOption, NumericsOption, RanksOption, settings
+from meshtwin.cli.ranks import relaunch
 
-_NO_SUCH_SCRIPT = 2  # Python's exit code
+_CANNOT_OPEN = 2  # Python's exit code
+
+
+def _file_option(name: str, help: str) -> Any:
+    return typer.Option(name, metavar="FILE", dir_okay=False, writable=True, resolve_path=True, help=help)
 
 
 def command(
@@ -25,23 +32,63 @@ def command(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to the script.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Make every HazardWarning an error.")] = False,
+    table: Annotated[bool, typer.Option("--profile", help="Print a table of the ops to standard error.")] = False,
+    csv: Annotated[Path | None, _file_option("--profile-csv", "Write one row for each op.")] = None,
+    trace: Annotated[Path | None, _file_option("--profile-trace", "Write a timeline that Perfetto opens.")] = None,
     backend: BackendOption = None,
     numerics: NumericsOption = None,
     ranks: RanksOption = None,
 ) -> None:
-    """Run an unchanged TTNN script, with `import ttnn` giving meshtwin."""
-    if not module and not os.path.exists(script):
-        typer.echo(f"meshtwin run: there is no file {script!r}; to run a module, put -m before its name", err=True)
-        raise typer.Exit(_NO_SUCH_SCRIPT)
+    """Run an unchanged TTNN script, with `import ttnn` giving meshtwin. Options go before the script's name."""
+    if not module and not os.access(script, os.R_OK):
+        cause = "it may not be read" if os.path.exists(script) else "no such file (a module's name goes after -m)"
+        typer.echo(f"meshtwin run: cannot open {script!r}: {cause}", err=True)
+        raise typer.Exit(_CANNOT_OPEN)
+    _check_reports(script, {"--profile-csv": csv, "--profile-trace": trace})
     with settings(backend, numerics):
-        # The script's own threads and child processes take their defaults from the environment.
+        relaunch(ranks)
+        # Exit handlers and child processes outlive this block, and take their settings from the environment.
         os.environ.update(MESHTWIN_BACKEND=meshtwin.get_backend(), MESHTWIN_NUMERICS=meshtwin.get_numerics())
         if strict:
-            warnings.simplefilter("error", meshtwin.HazardWarning)
+            os.environ["MESHTWIN_STRICT"] = "1"
         _stand_in.install()
         _stand_in.install_for_children()
         sys.argv = [script, *(arguments or [])]
-        _as_main(partial(_run_module if module else _run_script, script))
+        with _profiled(table, csv, trace) if table or csv or trace else nullcontext():
+            _as_main(partial(_run_module if module else _run_script, script))
+
+
+def _check_reports(script: str, reports: dict[str, Path | None]) -> None:
+    """Refuse now what would lose a file, or the profile of a long run."""
+    taken = {Path(script).resolve(): "the script"}
+    for option, path in reports.items():
+        if path is None:
+            continue
+        if path in taken or path.suffix == ".py":
+            raise ValueError(f"{option} would overwrite {taken.get(path, 'a Python file')}, {path}; name another file")
+        folder = next(each for each in path.parents if each.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise ValueError(f"{option} cannot write {path}: {folder} is not a folder that may be written")
+        taken[path] = f"the file of {option}"
+
+
+@contextmanager
+def _profiled(table: bool, csv: Path | None, trace: Path | None) -> Iterator[None]:
+    """Report the ops however the script ends: those before a failure often explain it."""
+    try:
+        with meshtwin.profile() as profile:
+            try:
+                yield
+            except SystemExit as end:
+                if end.code not in (None, 0):
+                    raise  # other ranks may have gone, so the profile must not wait for their part
+    finally:
+        if table:
+            print(profile.table(), file=sys.stderr)
+        if csv:
+            profile.write_csv(csv)
+        if trace:
+            profile.write_trace(trace)
 
 
 def _put_first_on_path(folder: str) -> None:
@@ -51,16 +98,11 @@ def _put_first_on_path(folder: str) -> None:
 
 def _run_module(name: str) -> None:
     _put_first_on_path(os.getcwd())
-    try:
-        runpy.run_module(name, run_name="__main__", alter_sys=True)
-    except ImportError as error:
-        if _drop_our_frames(error).__traceback__ is None:
-            sys.exit(f"meshtwin run: {error}")
-        raise
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
 def _run_script(path: str) -> None:
-    if os.path.isdir(path):
+    if pkgutil.get_importer(path) is not None:  # a folder or a zip file, which holds a __main__.py
         _put_first_on_path(os.path.abspath(path))
         runpy.run_path(path, run_name="__main__")
         return
@@ -77,12 +119,10 @@ def _as_main(program: Callable[[], None]) -> None:
     try:
         program()
     except (Exception, KeyboardInterrupt) as error:
-        sys.excepthook(type(error), _drop_our_frames(error), error.__traceback__)
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, runpy.__name__):
+            frames = frames.tb_next
+        if frames is None and isinstance(error, ImportError):  # there was no module to run
+            sys.exit(f"meshtwin run: {error}")
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
-
-
-def _drop_our_frames(error: BaseException) -> BaseException:
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, runpy.__name__):
-        frames = frames.tb_next
-    return error.with_traceback(frames)

@@ -1,0 +1,151 @@
+"""tt-metal's device fixtures, so that a test written for hardware runs unchanged: `pytest -p meshtwin.pytest_plugin`.
+
+Loading the plugin makes `import ttnn` give meshtwin.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+
+import meshtwin as ttnn
+from meshtwin import _stand_in
+
+# Now and not in a hook: a conftest.py imports ttnn before pytest is configured.
+_stand_in.install()
+
+_SEED = 213919  # tt-metal's, so that a test draws the values that it draws on hardware
+
+# The keys of device_params that are for set_fabric_config, and its name for each.
+_FABRIC_KEYS = {
+    "reliability_mode": "reliability_mode",
+    "fabric_tensix_config": "fabric_tensix_config",
+    "fabric_manager": "fabric_manager_mode",
+    "fabric_router_config": "router_config",
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("meshtwin").addoption(
+        "--meshtwin-mesh", metavar="RxC", default="1x8", help="the mesh_device of a test that names none (1x8)"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "use_module_device(device_params): the module's tests share one device")
+    _default_shape(config)
+
+
+def pytest_report_header() -> str:
+    return f"meshtwin stands in for ttnn: {ttnn.get_backend()} back end, {ttnn.get_numerics()} numerics"
+
+
+@pytest.fixture
+def device_params(request: pytest.FixtureRequest) -> dict[str, Any]:
+    """The options of `device` and `mesh_device`. Parametrise it indirectly."""
+    return dict(getattr(request, "param", {}))
+
+
+@pytest.fixture
+def device(request: pytest.FixtureRequest, device_params: dict[str, Any]) -> Iterator[ttnn.MeshDevice]:
+    """One chip, which is also the default device."""
+    if request.node.get_closest_marker("use_module_device") is None:
+        with _one_chip(device_params) as chip:
+            yield chip
+    elif device_params:
+        raise ValueError("a device shared by use_module_device cannot follow device_params; give them to the marker")
+    else:
+        yield request.getfixturevalue("_module_device")
+
+
+@pytest.fixture(scope="module")
+def _module_device(request: pytest.FixtureRequest) -> Iterator[ttnn.MeshDevice]:
+    marker = request.node.get_closest_marker("use_module_device") or pytest.mark.use_module_device
+    with _one_chip(marker.args[0] if marker.args else marker.kwargs.get("device_params", {})) as chip:
+        yield chip
+
+
+@pytest.fixture
+def mesh_device(request: pytest.FixtureRequest, device_params: dict[str, Any]) -> Iterator[ttnn.MeshDevice]:
+    """A mesh. Parametrise it indirectly, with (rows, columns) or with the length of one row."""
+    with _mesh(getattr(request, "param", None) or _default_shape(request.config), device_params) as mesh:
+        yield mesh
+
+
+@pytest.fixture(scope="module")
+def ttnn_mesh_device(request: pytest.FixtureRequest) -> Iterator[ttnn.MeshDevice]:
+    """A mesh for a whole module, with its fabric on: (rows, columns), or device_params that hold a `mesh_shape`."""
+    asked = getattr(request, "param", None) or _default_shape(request.config)
+    params = dict(asked) if isinstance(asked, dict) else {"mesh_shape": asked}
+    rows, columns = params.pop("mesh_shape")
+    fabric = ttnn.FabricConfig.FABRIC_1D_RING if rows == 1 and columns >= 8 else ttnn.FabricConfig.FABRIC_1D
+    with _mesh((rows, columns), {"fabric_config": fabric} | params) as mesh:
+        yield mesh
+
+
+@pytest.fixture
+def reset_seeds() -> None:
+    """Seeds PyTorch, NumPy and `random`."""
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(_SEED)
+
+
+@pytest.fixture
+def function_level_defaults(reset_seeds: None) -> None:
+    """Another name for `reset_seeds`."""
+
+
+@pytest.fixture(scope="session")
+def silicon_arch_name() -> str:
+    """The chip: "wormhole_b0"."""
+    return ttnn.get_arch_name()
+
+
+def _default_shape(config: pytest.Config) -> ttnn.MeshShape:
+    text = config.getoption("--meshtwin-mesh")
+    try:
+        rows, columns = map(int, text.lower().split("x"))
+        return ttnn.MeshShape(rows, columns)
+    except (ValueError, ttnn.Refusal) as error:
+        raise pytest.UsageError(f"--meshtwin-mesh {text!r} is not a mesh such as 8x4: {error}") from None
+
+
+@contextmanager
+def _one_chip(params: dict[str, Any]) -> Iterator[ttnn.MeshDevice]:
+    with _opened(partial(ttnn.open_device, device_id=0), params) as chip:
+        earlier = ttnn.GetDefaultDevice()
+        ttnn.SetDefaultDevice(chip)
+        try:
+            yield chip
+        finally:
+            ttnn.SetDefaultDevice(earlier)
+
+
+def _mesh(shape: int | tuple[int, ...], params: dict[str, Any]) -> Any:
+    mesh_shape = ttnn.MeshShape(1, shape) if isinstance(shape, int) else ttnn.MeshShape(shape)
+    return _opened(partial(ttnn.open_mesh_device, mesh_shape), params)
+
+
+@contextmanager
+def _opened(open_it: Callable[..., ttnn.MeshDevice], params: dict[str, Any]) -> Iterator[ttnn.MeshDevice]:
+    """Sort device_params into those of the fabric, the dispatch cores and the device, and undo it all afterwards."""
+    options = {name: value for name, value in params.items() if value is not None}
+    options.pop("require_exact_physical_num_devices", None)  # every mesh is a machine of just its size
+    dispatch = {name: options.pop(f"dispatch_core_{name}", None) for name in ("type", "axis")}
+    options.setdefault("dispatch_core_config", ttnn.DispatchCoreConfig(**dispatch))
+    fabric = {name: options.pop(key) for key, name in _FABRIC_KEYS.items() if key in options}
+    with ExitStack() as undo:
+        if config := options.pop("fabric_config", None):
+            undo.callback(ttnn.set_fabric_config, ttnn.get_fabric_config())
+            # tt-transformers' tests say True, and leave the choice to the machine.
+            ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D if config is True else config, **fabric)
+        mesh = open_it(**options)
+        undo.callback(ttnn.close_mesh_device, mesh)
+        yield mesh
