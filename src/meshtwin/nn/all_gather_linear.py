@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from meshtwin.nn.layer import Activations, find_mesh, flatten_rows, hifi2, like, line_axis, matrix_shape, split
-from meshtwin.nn.lazy_weight import TILE, LazyWeight, also_padded, resolve_lazy_weight
+from meshtwin.nn.lazy_weight import TILE, LazyWeight, adopt, also_padded, resolve_lazy_weight
 from meshtwin.nn.pools import TT_CCL, TUNING, get_tt_ccl
 from meshtwin.nn.target import ttnn
 
@@ -45,6 +45,7 @@ class AllGatherLinear:
         compute_kernel_config: ttnn.WormholeComputeKernelConfig | None = None,
         program_config: Any = None,
     ) -> None:
+        weight, bias = adopt("weight", weight), None if bias is None else adopt("bias", bias)
         mesh = find_mesh(mesh_device, weight=weight, **({} if bias is None else {"bias": bias}))
         rows, columns = mesh.shape
         if (rows == 1) == (columns == 1):

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from meshtwin.nn.lazy_weight import TILE, LazyWeight, grow, resolve_lazy_weight, round_up, upload
+from meshtwin.nn.lazy_weight import TILE, LazyWeight, grow, is_lazy_weight, resolve_lazy_weight, round_up, upload
 from meshtwin.nn.target import ttnn
 
 
 def find_mesh(mesh_device: ttnn.MeshDevice | None, **weights: LazyWeight) -> ttnn.MeshDevice:
     """The mesh that was given, or else the weights' own, or else the default device."""
+    if mesh_device is not None and not isinstance(mesh_device, ttnn.MeshDevice):
+        raise TypeError(f"mesh_device must be an open mesh, from open_mesh_device, not {mesh_device!r}")
     for name, weight in weights.items():
-        if not isinstance(weight, LazyWeight):
-            raise TypeError(f"{name} must be a LazyWeight, not {type(weight).__name__}; write LazyWeight({name})")
         if mesh_device is None:
             mesh_device = weight.device
         elif weight.device is not None and weight.device.id() != mesh_device.id():
@@ -98,11 +98,12 @@ class Activations:
 
     def to_torch(self, tensor: ttnn.Tensor) -> torch.Tensor:
         self._check_on_device(tensor)
-        return ttnn.to_torch(flatten_rows(tensor), mesh_composer=self._composer)[..., : self._width]
+        whole = ttnn.to_torch(flatten_rows(tensor), mesh_composer=self._composer)
+        return whole if self._width == self._padded_width else whole[..., : self._width].contiguous()
 
-    def take(self, x: ttnn.Tensor | LazyWeight, memory_config: ttnn.MemoryConfig | None) -> ttnn.Tensor:
+    def take(self, x: Any, memory_config: ttnn.MemoryConfig | None) -> ttnn.Tensor:
         """A layer's input as a device tensor. A LazyWeight is uploaded afresh, so that the layer may free it."""
-        if isinstance(x, LazyWeight):
+        if not isinstance(x, ttnn.Tensor) and is_lazy_weight(x):
             self._check_host_shape(x.source.shape)
             place = {"device": self._mesh, "mesh_mapper_config": self._config, "layout": ttnn.TILE_LAYOUT}
             x = upload(resolve_lazy_weight(x, memory_config=memory_config, **place))
@@ -129,4 +130,4 @@ class Activations:
 
 def like(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """The rows of `result` with the leading dims, dtype and device of `x`."""
-    return result.reshape(*x.shape[:-1], -1).to(x.device, x.dtype)
+    return result.reshape(*x.shape[:-1], -1).to(device=x.device, dtype=x.dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,10 @@ def round_up(size: int, step: int) -> int:
 
 def grow(tensor: torch.Tensor, sizes: Sequence[int], fill: float = 0.0) -> torch.Tensor:
     """`tensor` with its last dims padded at their ends to `sizes`. No copy is made if they already have them."""
+    if tensor.shape[-len(sizes) :] == tuple(sizes):
+        return tensor
     margins = [margin for back, size in enumerate(reversed(sizes), 1) for margin in (0, size - tensor.shape[-back])]
-    return torch.nn.functional.pad(tensor, margins, value=fill) if any(margins) else tensor
+    return torch.nn.functional.pad(tensor, margins, value=fill)
 
 
 @dataclass(eq=False)
@@ -75,8 +77,26 @@ class LazyWeight:
         return self._loaded
 
 
+_FIELDS = [each.name for each in fields(LazyWeight) if not each.name.startswith("_")]
+
+
+def is_lazy_weight(value: object) -> bool:
+    """Ours, or tt-metal's class of the same name, which has the same fields."""
+    return hasattr(type(value), "get_device_weight")
+
+
+def adopt(name: str, weight: Any) -> LazyWeight:
+    """An argument as one of our LazyWeights."""
+    if not is_lazy_weight(weight):
+        raise TypeError(f"{name} must be a LazyWeight, not {type(weight).__name__}; write LazyWeight({name})")
+    return weight if isinstance(weight, LazyWeight) else LazyWeight(*(getattr(weight, each) for each in _FIELDS))
+
+
 def resolve_lazy_weight(weight: LazyWeight, **defaults: Any) -> LazyWeight:
     """A copy of `weight` in which each field that was None has the value given here."""
+    weight = adopt("weight", weight)
+    if unknown := [name for name in defaults if name not in _FIELDS]:
+        raise TypeError(f"a LazyWeight has no field {unknown[0]!r}; its fields are {', '.join(_FIELDS)}")
     unset = {name: value for name, value in defaults.items() if getattr(weight, name) is None and value is not None}
     resolved = replace(weight, **unset)
     if not unset:

@@ -61,17 +61,18 @@ class GatedMLP:
         seen = _unobserved if observer is None else self._reporter(observer, rows)
         seen("input", x)
 
-        # 1. Each device multiplies its share of dim by its block of w1 and of w3.
+        # 1. Each device multiplies its share of dim by its block of w1, and of w3.
+        # 2. Those partial sums are added up over dim, and each device keeps a slice.
+        # They are the pass's largest tensors, so the gate's are gone before the next are made.
         gate_compute = config.ff1_3_compute_kernel_cfg
-        up_compute = config.ff3_compute_kernel_cfg or gate_compute
         gate = seen("gate_partial", _project(x, self.w1, plan, plan.up_program, gate_compute, ttnn.bfloat8_b))
+        whole = gate.memory_config()
+        gate = seen("gate", over_dim.reduce_scatter(gate, plan.gate_memory))
+
+        up_compute = config.ff3_compute_kernel_cfg or gate_compute
         up = seen("up_partial", _project(x, self.w3, plan, plan.up_program, up_compute, ttnn.bfloat8_b))
         ttnn.deallocate(given)
         del x
-
-        # 2. Those partial sums are added up over dim, and each device keeps a slice.
-        whole = gate.memory_config()
-        gate = seen("gate", over_dim.reduce_scatter(gate, plan.gate_memory))
         up = seen("up", over_dim.reduce_scatter(up, plan.gate_memory))
 
         # 3. The gate acts on the slices, so no device repeats another's work.
@@ -178,6 +179,7 @@ class MLP2D(GatedMLP):
         state_dict_prefix: str | None = None,
     ) -> MLP2D:
         """One layer of a model that tt-metal's `ModelArgs` describes, on a Galaxy."""
+        model_args.check_mesh(args, mesh_device)
         settings = model_args.read_settings(args, layer_num)
         weights = model_args.read_weights(args, state_dict, weight_cache_path, layer_num, state_dict_prefix)
         return cls(*weights, mesh_device=mesh_device, tt_ccl=tt_ccl, **settings)

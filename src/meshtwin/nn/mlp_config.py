@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from meshtwin.nn.layer import find_mesh, hifi2, line_axis, matrix_shape, split
-from meshtwin.nn.lazy_weight import LazyWeight, also_padded, resolve_lazy_weight
+from meshtwin.nn.lazy_weight import LazyWeight, adopt, also_padded, resolve_lazy_weight
 from meshtwin.nn.pools import TT_CCL, default_topology, get_tt_ccl
 from meshtwin.nn.target import ttnn
 
@@ -108,6 +109,7 @@ def mesh_axes(config: MLPConfig, mesh: ttnn.MeshDevice) -> tuple[int, int | None
 
 def resolve(config: Config) -> Config:
     """A checked copy of `config`, with its defaults filled in."""
+    config = replace(config, w1=adopt("w1", config.w1), w2=adopt("w2", config.w2), w3=adopt("w3", config.w3))
     mesh = find_mesh(config.mesh_device, w1=config.w1, w2=config.w2, w3=config.w3)
     sizes, weights = _sizes(config), _placed_weights(config, mesh)
     defaults = {
@@ -170,10 +172,16 @@ def _placed_weights(config: MLPConfig, mesh: ttnn.MeshDevice) -> dict[str, Any]:
                 warnings.warn(
                     f"{setting}={asked} has no effect, because the weight has its own {attribute}, {used[0]}; "
                     f"make the LazyWeight with {attribute}=None",
-                    stacklevel=4,
+                    stacklevel=_callers_level(),
                 )
             resolved[setting] = used[0]
     return resolved
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside the layers, whichever constructor was used."""
+    modules = (each.frame.f_globals.get("__name__", "") for each in inspect.stack(context=0))
+    return next((level for level, name in enumerate(modules) if not name.startswith("meshtwin.nn.")), 1)
 
 
 def _check_values(config: MLPConfig) -> None:

@@ -28,12 +28,18 @@ _NARROW_KEYS = {name: key for name, key in _KEYS.items() if not name.startswith(
 }
 
 
-def read_settings(args: Any, layer_num: int) -> dict[str, Any]:
-    if sorted(args.cluster_shape) != [4, 8]:
+def check_mesh(args: Any, mesh: ttnn.MeshDevice) -> None:
+    shape = list(args.cluster_shape)
+    if sorted(shape) != [4, 8]:
         raise ValueError(
-            f"from_model_args: MLP2D requires Galaxy settings, for 8x4 or 4x8, but args.cluster_shape is "
-            f"{list(args.cluster_shape)}; build the layer from an MLP2DConfig, or on a line use MLP1D"
+            f"from_model_args reads the settings of a Galaxy, 8x4 or 4x8, but args.cluster_shape is {shape}; "
+            "build the layer from an MLP2DConfig, or on a line use MLP1D"
         )
+    if mesh is not None and shape != list(mesh.shape):
+        raise ValueError(f"args.cluster_shape is {shape}, but the mesh is {list(mesh.shape)}; make args for this mesh")
+
+
+def read_settings(args: Any, layer_num: int) -> dict[str, Any]:
     # These enums are the keys of the model's precision tables, so they must be tt-metal's own.
     from models.tt_transformers.tt.model_config import OpGroup, TensorGroup
 
@@ -71,13 +77,14 @@ def read_weights(
         key = f"{prefix}.{name}.weight"
         if key not in state_dict:
             raise KeyError(f"state_dict has no {key!r}; check layer_num and state_dict_prefix")
-        source = state_dict[key].mT
-        if any(have > room for have, room in zip(source.shape[-2:], shape, strict=True)):
+        stored = state_dict[key]
+        dim, hidden = stored.shape[-2:] if name == "w2" else reversed(stored.shape[-2:])
+        if dim != args.dim or hidden > args.hidden_dim:
             raise ValueError(
-                f"{key} has shape {list(state_dict[key].shape)}, more than args.dim={args.dim} and "
-                f"args.hidden_dim={args.hidden_dim} allow; the state dict is another model's"
+                f"{key} has shape {list(stored.shape)}, which does not suit args.dim={args.dim} and "
+                f"args.hidden_dim={args.hidden_dim}; the state dict is another model's"
             )
-        return LazyWeight(grow(source, shape), folder and (folder, name), dtype=None)
+        return LazyWeight(grow(stored.mT, shape), folder and (folder, name), dtype=None)
 
     up = args.dim, args.hidden_dim
     return read("w1", *up), read("w2", *reversed(up)), read("w3", *up)
