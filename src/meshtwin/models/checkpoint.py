@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,13 +40,21 @@ class Checkpoint:
         if config_file is None:
             raise ValueError(f"{self.name} has no config.json; give a Hugging Face model's name or folder")
         self._folder = config_file.parent
-        with _quiet():
+        with quiet():
             self._config = self._read_config(config_file)
-            skeleton = self._build_skeleton()
-        self._model_class = type(skeleton)
-        sites = find_sites(skeleton)
-        self._files = self._fetch_weights(progress)
-        self.sites = [self._on_disk(site, skeleton) for site in sites]
+            self._skeleton = self._build_skeleton()
+        self._model_class = type(self._skeleton)
+        self._empty_sites = find_sites(self._skeleton)
+        self.layers = len(self._empty_sites)
+        self.vocabulary: int = self._config.get_text_config().vocab_size
+        self.max_positions: int | None = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        progress(f"Opening {self.name}", 1, 1)  # downloads draw their own bars
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        """The MLPs, as readers of the weight files. Those are downloaded now, if need be."""
+        files = self._fetch_weights()
+        return [self._on_disk(site, files) for site in self._empty_sites]
 
     def load_model(self, layers: int | None = None) -> Any:
         """The model in float32 with stored MLPs; only its first `layers` layers, if given."""
@@ -63,7 +72,7 @@ class Checkpoint:
 
         hollow: Any = type(base.__name__, (base,), {"__init__": without_mlps, "__module__": base.__module__})
         self._fetch("generation_config.json")
-        with _quiet():
+        with quiet():
             model, report = hollow.from_pretrained(
                 self._folder,
                 config=config,
@@ -79,7 +88,8 @@ class Checkpoint:
 
     def load_plain_model(self) -> Any:
         """The whole model in float32, as transformers alone would load it."""
-        with _quiet():
+        self._fetch_weights()
+        with quiet():
             return self._model_class.from_pretrained(self._folder, dtype=torch.float32, use_safetensors=True)
 
     def load_tokenizer(self) -> Any:
@@ -87,7 +97,7 @@ class Checkpoint:
 
         advice = "put the model's tokenizer.json and tokenizer_config.json beside its weights"
         try:
-            with _quiet():
+            with quiet():
                 tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise ValueError(f"{self.name} has no usable tokenizer ({error}); {advice}") from error
@@ -161,13 +171,12 @@ class Checkpoint:
         skeleton.name_or_path = self.name
         return skeleton.eval()
 
-    def _fetch_weights(self, progress: Progress) -> dict[str, Path]:
+    def _fetch_weights(self) -> dict[str, Path]:
         """The file that holds each tensor."""
-        index = self._fetch(_INDEX)
+        index = None if (self._folder / _SINGLE).is_file() else self._fetch(_INDEX)
         filenames = sorted(set(_read_json(index).get("weight_map", {}).values())) if index else [_SINGLE]
         files = {}
-        for done, filename in enumerate(filenames):
-            progress(f"Opening {self.name}", done, len(filenames))
+        for filename in filenames:
             path = self._fetch(filename)
             if path is None:
                 raise ValueError(f"{self.name} has no {filename}; meshtwin reads safetensors only, never pickles")
@@ -178,18 +187,18 @@ class Checkpoint:
                 raise ValueError(f"{path} is damaged ({error}); download it again") from error
         return files
 
-    def _on_disk(self, site: Site, skeleton: Any) -> Site:
+    def _on_disk(self, site: Site, files: dict[str, Path]) -> Site:
         # Checkpoints differ in what comes before "layers.N.mlp".
         tail = ".".join(site.path.split(".")[-3:])
         places = {}
         for projection in site.projections:
             wanted = f"{site.path}.{projection}.weight"
-            similar = [key for key in self._files if f".{key}".endswith(f".{tail}.{projection}.weight")]
+            similar = [key for key in files if f".{key}".endswith(f".{tail}.{projection}.weight")]
             if wanted not in similar and len(similar) != 1:
                 raise ValueError(f"{self.name} lacks the tensor {wanted}")
             key = wanted if wanted in similar else similar[0]
-            places[projection] = self._files[key].absolute(), key
-            weight, expected = _read_tensor(*places[projection]), skeleton.get_parameter(wanted).shape
+            places[projection] = files[key].absolute(), key
+            weight, expected = _read_tensor(*places[projection]), self._skeleton.get_parameter(wanted).shape
             check_dtype(f"{self.name}: {key}", weight)
             if weight.shape != expected:
                 raise ValueError(f"{self.name}: {key} is {list(weight.shape)}, but config.json says {list(expected)}")
@@ -210,7 +219,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Keep transformers from drawing bars, and from listing the MLP weights that we told it to pass over."""
     from transformers.utils import logging
 

@@ -58,10 +58,7 @@ class Plan:
         """One layer to a line, to be read and edited by hand."""
         head = {"format": FORMAT, "version": VERSION, "model": self.model._asdict(), "search": search}
         lines = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in head.items())
-        layers = ",\n".join(
-            "    " + json.dumps({name: setting._asdict() for name, setting in layer._asdict().items()})
-            for layer in self.layers
-        )
+        layers = ",\n".join(f"    {json.dumps(layer.to_dict())}" for layer in self.layers)
         return f'{{\n{lines}  "layers": [\n{layers}\n  ]\n}}\n'
 
 

@@ -24,6 +24,9 @@ class LayerPrecision(NamedTuple):
     up: Setting  # w3
     down: Setting  # w2
 
+    def to_dict(self) -> dict[str, dict[str, str]]:
+        return {projection: setting._asdict() for projection, setting in self._asdict().items()}
+
     def weight_bytes(self, dim: int, hidden_dim: int) -> int:
         """The size of the three packed matrices, without the mesh's padding."""
         return round(sum(BYTES_PER_WEIGHT[setting.dtype] for setting in self) * dim * hidden_dim)

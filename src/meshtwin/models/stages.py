@@ -10,7 +10,6 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin import nn
-from meshtwin.models.checkpoint import Checkpoint
 from meshtwin.models.mesh import placed
 from meshtwin.models.precision import LayerPrecision
 from meshtwin.models.progress import Progress
@@ -44,16 +43,6 @@ def pcc(actual: torch.Tensor, expected: torch.Tensor) -> float:
     if torch.equal(actual.flatten(), expected.flatten()):
         return 1.0
     return float(torch.corrcoef(torch.stack([actual.flatten(), expected.flatten()]).double())[0, 1].nan_to_num(0))
-
-
-def layer_input(checkpoint: Checkpoint, layer: int, tokens: list[int]) -> torch.Tensor:
-    """The rows that reach this layer's MLP when the float32 model reads the tokens."""
-    model = checkpoint.load_model(layers=layer + 1)
-    inputs: list[torch.Tensor] = []
-    model.get_submodule(checkpoint.sites[layer].path).register_forward_pre_hook(lambda _, given: inputs.extend(given))
-    with torch.no_grad():
-        model.base_model(torch.tensor([tokens]), use_cache=False)
-    return inputs[0].reshape(len(tokens), -1)
 
 
 def compare_stages(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 if TYPE_CHECKING:
     import weakref
 
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from meshtwin.runtime.tensor import Tensor
     from meshtwin.spec import MeshShape
 
+HOST = torch.device("cpu")
+
 
 class Buffer:
     """A tensor's values and their place, shared by its views. On the host there is no mesh and no address."""
@@ -22,6 +26,7 @@ class Buffer:
         "__weakref__",
         "address",
         "freed_at",
+        "home",
         "memory",
         "mesh",
         "mesh_shape",
@@ -44,6 +49,7 @@ class Buffer:
         self.memory, self.address, self.size = memory, address, size
         self.store, self.mesh = store, mesh
         self.mesh_shape = mesh_shape  # None for a host tensor that belongs to no device in particular
+        self.home = HOST  # where to_torch puts the values: where the first operand's came from
         self.freed_at: Line | None = None
         self.views: list[weakref.ref[Tensor]] | None = None  # every tensor on this buffer, once there are two
         self.watch: Any = None  # the hazard tracker's

@@ -15,7 +15,7 @@ from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.source import Line, user_line
 from meshtwin.runtime.tensor import Tensor
-from meshtwin.spec import TensorSpec
+from meshtwin.spec import Refusal, TensorSpec
 
 Work: TypeAlias = Callable[[Backend], None]
 
@@ -36,6 +36,10 @@ def launch(
     The keywords are for the profile: the program config, the circular buffers' bytes per core, and the bytes on the
     busiest link.
     """
+    mesh.hazards.last_op = user_line()
+    if reads:
+        for each in writes:
+            each.buffer.home = reads[0].buffer.home
     if mesh.capture is not None or profile.running or mesh.fabric.size > 1:
         facts = Facts(op, mesh, reads, writes, config, circular_bytes, link_bytes)
         if mesh.capture is not None:
@@ -45,6 +49,23 @@ def launch(
         facts.run(work, backend)
     else:
         work(_prepared(reads))
+
+
+def between_traces(op: str, mesh: MeshDevice) -> None:
+    """Refuse what involves the host while a trace is being captured."""
+    if mesh.capture is not None:
+        raise Refusal(
+            f"{op} involves the host, which a trace cannot record; call it before begin_trace_capture or after "
+            "end_trace_capture"
+        )
+
+
+def transfer(op: str, mesh: MeshDevice | None, work: Work, tensor: Tensor) -> None:
+    """Run work that moves `tensor` to or from the host. Without a mesh, it is the host's own work."""
+    if mesh is not None and (profile.running or mesh.fabric.size > 1):
+        Facts(op, mesh, (), (tensor,)).run(work, current_backend())
+    else:
+        work(current_backend())
 
 
 def _prepared(reads: Sequence[Tensor]) -> Backend:

@@ -7,11 +7,12 @@ from functools import lru_cache
 
 from meshtwin.backends.protocol import Format
 from meshtwin.rules import memory as memory_rules
+from meshtwin.rules.placement import Labels
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.store import Devices, Geometry, Store
 from meshtwin.runtime.tensor import Tensor, allocated, new_tensor
-from meshtwin.spec import DataType, Machine, MeshShape, Placement, Refusal, TensorSpec
+from meshtwin.spec import DataType, Machine, MeshShape, Refusal, TensorSpec
 from meshtwin.spec.dtypes import tiles
 
 _NARROW = {DataType.BFLOAT16: Format.BF16, DataType.BFLOAT8_B: Format.BF8, DataType.BFLOAT4_B: Format.BF4}
@@ -29,25 +30,25 @@ def _footprint(spec: TensorSpec, machine: Machine) -> tuple[TensorSpec, int, Geo
     return spec, memory_rules.bank_bytes(spec, machine), geometry(spec)
 
 
-def allocate(spec: TensorSpec, mesh: MeshDevice, placements: tuple[Placement, ...], devices: Devices) -> Tensor:
+def allocate(spec: TensorSpec, mesh: MeshDevice, labels: Labels, devices: Devices) -> Tensor:
     """A tensor with an address, and a store that the op has yet to fill."""
     spec, size, shape = _footprint(spec, mesh.machine)
     memory = mesh.memories[spec.memory_config.buffer_type]
     buffer = Buffer(Store(shape, mesh.owners), mesh, mesh.shape, memory, memory.allocate(size, spec), size)
     if mesh.traces:
         mesh.after_capture.add(buffer)
-    return new_tensor(spec, buffer, placements, devices)
+    return new_tensor(spec, buffer, labels, devices)
 
 
 def on_host(
     spec: TensorSpec,
-    placements: tuple[Placement, ...],
+    labels: Labels,
     devices: Devices,
     mesh_shape: MeshShape | None,
     owners: tuple[int, ...] | None,
 ) -> Tensor:
     """A host tensor with a store that the caller has yet to fill."""
-    return new_tensor(spec, Buffer(Store(geometry(spec), owners), None, mesh_shape), placements, devices)
+    return new_tensor(spec, Buffer(Store(geometry(spec), owners), None, mesh_shape), labels, devices)
 
 
 def destination(name: str, into: Tensor | None, mesh: MeshDevice, devices: Devices) -> TensorSpec | None:
@@ -64,12 +65,12 @@ def destination(name: str, into: Tensor | None, mesh: MeshDevice, devices: Devic
 
 
 def result(
-    spec: TensorSpec, mesh: MeshDevice, placements: tuple[Placement, ...], devices: Devices, into: Tensor | None
+    spec: TensorSpec, mesh: MeshDevice, labels: Labels, devices: Devices, into: Tensor | None
 ) -> Tensor:
     """The op's result, once nothing can refuse it any more: the checked destination itself, or a new tensor."""
     if into is None:
-        return allocate(spec, mesh, placements, devices)
+        return allocate(spec, mesh, labels, devices)
     if into.devices == devices:
-        into.placements = placements
+        into.labels = labels
     into.buffer.spoiled = None
     return into

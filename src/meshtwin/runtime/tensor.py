@@ -6,6 +6,7 @@ import math
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from meshtwin.rules.placement import Labels
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.source import user_line, warn
@@ -32,20 +33,17 @@ class TensorTopology:
     """How a tensor is labelled as spread over its mesh."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._placements, self._devices = tensor.placements, tensor.devices
+        self._labels, self._devices = tensor.labels, tensor.devices
         self._mesh_shape = tensor.buffer.mesh_shape or MeshShape(1, 1)
 
     def placements(self) -> list[Placement]:
-        return list(self._placements)
+        return list(self._labels.placements)
 
     def mesh_coords(self) -> list[MeshCoordinate]:
         return [MeshCoordinate(divmod(each, self._mesh_shape[1])) for each in self._devices]
 
     def distribution_shape(self) -> MeshShape:
-        """The devices in a row for a flat placement, else the rows and columns of the mesh that they span."""
-        if len(self._placements) == 1:
-            return MeshShape([len(self._devices)])
-        return MeshShape([len(set(axis)) for axis in zip(*self.mesh_coords(), strict=True)])
+        return self._labels.shape
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TensorTopology) and vars(self) == vars(other)
@@ -57,14 +55,14 @@ class TensorTopology:
 class Tensor:
     """One part for each of some devices, on a mesh or on the host. Shapes are those of one part.
 
-    `spec` and the methods are TTNN's; `buffer`, `placements` and `devices` are internal. The constructor and the
+    `spec` and the methods are TTNN's; `buffer`, `labels` and `devices` are internal. The constructor and the
     methods that are ops come from `ops/methods.py`.
     """
 
-    __slots__ = ("__weakref__", "buffer", "devices", "placements", "spec")
+    __slots__ = ("__weakref__", "buffer", "devices", "labels", "spec")
     spec: TensorSpec
     buffer: Buffer
-    placements: tuple[Placement, ...]
+    labels: Labels
     devices: Devices
 
     if TYPE_CHECKING:
@@ -148,16 +146,16 @@ class Tensor:
             buffer.free(user_line())
 
 
-def new_tensor(spec: TensorSpec, buffer: Buffer, placements: tuple[Placement, ...], devices: Devices) -> Tensor:
+def new_tensor(spec: TensorSpec, buffer: Buffer, labels: Labels, devices: Devices) -> Tensor:
     tensor = object.__new__(Tensor)
-    tensor.spec, tensor.buffer, tensor.placements, tensor.devices = spec, buffer, placements, devices
+    tensor.spec, tensor.buffer, tensor.labels, tensor.devices = spec, buffer, labels, devices
     return tensor
 
 
 def view(of: Tensor, spec: TensorSpec, devices: Devices) -> Tensor:
     """Another tensor on the same buffer, which sees its later writes and its deallocation."""
     buffer = of.buffer
-    tensor = new_tensor(spec, buffer, of.placements, devices)
+    tensor = new_tensor(spec, buffer, of.labels, devices)
     alive = [weakref.ref(of)] if buffer.views is None else [each for each in buffer.views if each() is not None]
     buffer.views = [*alive, weakref.ref(tensor)]
     return tensor

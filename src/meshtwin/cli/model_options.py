@@ -1,0 +1,35 @@
+"""What the commands that take a Hugging Face model share."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
+PrecisionOption = Annotated[
+    str, typer.Option("--precision", metavar="accuracy|performance|PLAN", help="A preset, or a plan from `tune`.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
+TextFileOption = Annotated[
+    Path | None, typer.Option("--text-file", metavar="FILE", help="UTF-8 text. Default: a short built-in text.")
+]
+MaxTokensOption = Annotated[
+    int | None, typer.Option("--max-tokens", metavar="N", help="Use only the text's first N tokens.")
+]
+ContextOption = Annotated[
+    int | None,
+    typer.Option("--context", metavar="N", help="Tokens read at a time. Default: 512, or the model's limit if less."),
+]
+
+
+def check_output(option: str, path: Path, *inputs: Path | None) -> None:
+    """Refuse now a file that could not, or should not, be written after minutes of work."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{option} {path} is a folder or a device; give a file's name")
+    if not path.resolve().parent.is_dir():
+        raise ValueError(f"{option} {path}: there is no folder {path.parent}; create it first")
+    if not os.access(path.resolve().parent, os.W_OK):
+        raise ValueError(f"{option} {path}: the folder {path.parent} is not writable; choose another")
+    if path.exists() and any(given is not None and given.exists() and path.samefile(given) for given in inputs):
+        raise ValueError(f"{option} {path} is also an input, and would be overwritten; give another name")

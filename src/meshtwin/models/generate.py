@@ -1,0 +1,49 @@
+"""Generating text, handed over as it comes, and timed."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from meshtwin.models.checkpoint import quiet
+
+
+class Timing(NamedTuple):
+    tokens: int
+    seconds: float  # from the prompt to the last token
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
+
+
+def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
+    if not (chat and tokenizer.chat_template):
+        return tokenizer(prompt, verbose=False)["input_ids"]
+    from jinja2 import TemplateError
+
+    try:
+        turns = [{"role": "user", "content": prompt}]
+        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    except TemplateError as error:
+        raise ValueError(f"the model's chat template fails ({error}); pass --no-chat to do without it") from error
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def generate(model: Any, tokenizer: Any, prompt: list[int], write: Callable[[str], object], **options: Any) -> Timing:
+    """`options` are those of transformers' `generate`."""
+    from transformers import TextStreamer
+
+    class Streamer(TextStreamer):
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            write(text)
+
+    ids = torch.tensor([prompt])
+    streamer = Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    with quiet(), torch.no_grad():
+        start = time.perf_counter()
+        out = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, num_beams=1, **options)
+        return Timing(out.shape[-1] - len(prompt), time.perf_counter() - start)
