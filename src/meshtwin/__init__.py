@@ -1,0 +1,156 @@
+"""TTNN's API on any machine, with Wormhole's arithmetic: `import meshtwin as ttnn`. docs/api.md lists every name."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+from meshtwin import experimental, spec
+from meshtwin.ops.collectives.gather import all_gather
+from meshtwin.ops.collectives.scatter import all_reduce, reduce_scatter
+from meshtwin.ops.conversion import (
+    clone,
+    interleaved_to_sharded,
+    sharded_to_interleaved,
+    to_layout,
+    to_memory_config,
+    typecast,
+)
+from meshtwin.ops.creation import allocate_tensor_on_device, deallocate, empty, full, ones, zeros
+from meshtwin.ops.device import (
+    GetDefaultDevice,
+    SetDefaultDevice,
+    close_device,
+    close_mesh_device,
+    create_global_semaphore,
+    get_arch_name,
+    get_fabric_config,
+    get_num_devices,
+    open_device,
+    open_mesh_device,
+    reset_global_semaphore_value,
+    set_fabric_config,
+    synchronize_device,
+)
+from meshtwin.ops.download import from_device, is_tensor_storage_on_device, to_torch
+from meshtwin.ops.eltwise import add, gelu, mul, relu, silu
+from meshtwin.ops.files import as_tensor, dump_tensor, load_tensor
+from meshtwin.ops.matmul import MatmulExplanation, explain_matmul, linear, matmul, matmul_output_spec
+from meshtwin.ops.methods import attach as _attach_methods
+from meshtwin.ops.missing import missing as _missing
+from meshtwin.ops.movement import concat, pad, permute, reshape, slice, transpose
+from meshtwin.ops.placement import (
+    ConcatMesh2dToTensor,
+    ConcatMeshToTensor,
+    MeshToTensor,
+    ReplicateTensorToMesh,
+    ShardTensor2dMesh,
+    ShardTensorToMesh,
+    TensorToMesh,
+    create_mesh_composer,
+    create_mesh_mapper,
+    get_device_tensors,
+)
+from meshtwin.ops.traces import begin_trace_capture, end_trace_capture, execute_trace, release_trace
+from meshtwin.ops.upload import copy_host_to_device_tensor, from_torch, to_device
+from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.profile import Profile, ProfiledOp, profile
+from meshtwin.runtime.semaphore import GlobalSemaphore as global_semaphore
+from meshtwin.runtime.settings import backend, get_backend, get_numerics, numerics
+from meshtwin.runtime.tensor import Tensor, TensorTopology
+from meshtwin.spec import *  # noqa: F403
+
+Device = MeshDevice
+multiply = mul
+
+__all__ = [
+    "ConcatMesh2dToTensor",
+    "ConcatMeshToTensor",
+    "Device",
+    "GetDefaultDevice",
+    "MatmulExplanation",
+    "MeshDevice",
+    "MeshToTensor",
+    "Profile",
+    "ProfiledOp",
+    "ReplicateTensorToMesh",
+    "SetDefaultDevice",
+    "ShardTensor2dMesh",
+    "ShardTensorToMesh",
+    "Tensor",
+    "TensorToMesh",
+    "TensorTopology",
+    "add",
+    "all_gather",
+    "all_reduce",
+    "allocate_tensor_on_device",
+    "as_tensor",
+    "backend",
+    "begin_trace_capture",
+    "clone",
+    "close_device",
+    "close_mesh_device",
+    "concat",
+    "copy_host_to_device_tensor",
+    "create_global_semaphore",
+    "create_mesh_composer",
+    "create_mesh_mapper",
+    "deallocate",
+    "dump_tensor",
+    "empty",
+    "end_trace_capture",
+    "execute_trace",
+    "experimental",
+    "explain_matmul",
+    "from_device",
+    "from_torch",
+    "full",
+    "gelu",
+    "get_arch_name",
+    "get_backend",
+    "get_device_tensors",
+    "get_fabric_config",
+    "get_num_devices",
+    "get_numerics",
+    "global_semaphore",
+    "interleaved_to_sharded",
+    "is_tensor_storage_on_device",
+    "linear",
+    "load_tensor",
+    "matmul",
+    "matmul_output_spec",
+    "mul",
+    "multiply",
+    "numerics",
+    "ones",
+    "open_device",
+    "open_mesh_device",
+    "pad",
+    "permute",
+    "profile",
+    "reduce_scatter",
+    "release_trace",
+    "relu",
+    "reset_global_semaphore_value",
+    "reshape",
+    "set_fabric_config",
+    "sharded_to_interleaved",
+    "silu",
+    "slice",
+    "synchronize_device",
+    "to_device",
+    "to_layout",
+    "to_memory_config",
+    "to_torch",
+    "transpose",
+    "typecast",
+    "zeros",
+]
+__all__ += spec.__all__
+
+_attach_methods()
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("nn", "models", "ranks"):
+            return _import_module(f"meshtwin.{name}")
+        raise _missing("ttnn", name, [*__all__, *(f"experimental.{each}" for each in experimental.__all__)])

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from importlib import import_module
 
 # Holds a `ttnn.py` that calls `install`, for child processes, which inherit a path but no modules.
@@ -11,6 +12,8 @@ PATH_ENTRY = os.path.join(os.path.dirname(__file__), "path")
 def install() -> None:
     sys.modules["ttnn"] = import_module("meshtwin")
     sys.modules["ttnn.experimental"] = import_module("meshtwin.experimental")
+    if os.environ.get("MESHTWIN_STRICT"):
+        warnings.simplefilter("error", sys.modules["ttnn"].HazardWarning)
 
 
 def install_for_children() -> None:

@@ -63,13 +63,15 @@ class Activation(IntEnum):
 
 
 class Arithmetic(IntEnum):
-    """The binary operations. A float32 operand is first chopped to 11 significant bits, but in MUL_EXACT."""
+    """The binary operations. A float32 operand is first chopped to 11 significant bits, unless it says EXACT."""
 
     ADD = 0  # matrix unit, 16-bit register
     ADD_WIDE = 1  # matrix unit, 32-bit register
     MUL_VECTOR = 2  # vector unit, 16-bit register
     MUL_MATRIX = 3  # matrix unit at HiFi4, 16-bit register
     MUL_EXACT = 4  # 32-bit register: fit of the product of the flushed operands, rounded to even
+    ADD_VECTOR = 5  # vector unit: fit of the sum of the flushed operands, rounded to even at 8 bits
+    ADD_EXACT = 6  # the same at 24 bits
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,9 @@ from meshtwin.models.stages import compare_stages
 def command(
     model: Annotated[
         str,
-        typer.Argument(metavar="MODEL", help="A Hugging Face name or folder, or llama-8b or llama-70b (random weights)."),
+        typer.Argument(
+            metavar="MODEL", help="A Hugging Face name or folder, or llama-8b or llama-70b (random weights)."
+        ),
     ],
     mesh: MeshOption = "8x4",
     layer: Annotated[int, typer.Option(metavar="N", help="Which layer, counted from 0.")] = 0,

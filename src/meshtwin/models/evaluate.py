@@ -126,7 +126,9 @@ class _Tally:
         plan = self.variant.plan
         agreement = (self._shared[best] / (best * count) for best in (1, 5))
         perplexity, errors = _perplexity(self._surprise, count), (self._errors / count).tolist()
-        return Score(plan.name, self.variant.where, plan.weight_bytes, perplexity, self._kl / count, *agreement, *errors)
+        return Score(
+            plan.name, self.variant.where, plan.weight_bytes, perplexity, self._kl / count, *agreement, *errors
+        )
 
 
 def _row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -51,6 +51,15 @@ def launch(
         work(_prepared(reads))
 
 
+def run_op(op: str, work: Work, reads: Sequence[Tensor], result: Tensor) -> None:
+    """`launch`, for an op with one result that may also be on the host."""
+    if result.buffer.mesh is None:
+        result.buffer.home = reads[0].buffer.home
+        work(_prepared(reads))
+    else:
+        launch(op, result.buffer.mesh, work, reads, (result,))
+
+
 def between_traces(op: str, mesh: MeshDevice) -> None:
     """Refuse what involves the host while a trace is being captured."""
     if mesh.capture is not None:

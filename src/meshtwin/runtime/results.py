@@ -51,6 +51,14 @@ def on_host(
     return new_tensor(spec, Buffer(Store(geometry(spec), owners), None, mesh_shape), labels, devices)
 
 
+def beside(x: Tensor, spec: TensorSpec, labels: Labels, devices: Devices, into: Tensor | None = None) -> Tensor:
+    """The result of an op that works wherever `x` is: on its mesh, or on the host."""
+    buffer = x.buffer
+    if buffer.mesh is None:
+        return on_host(spec, labels, devices, buffer.mesh_shape, buffer.store.owners)
+    return result(spec, buffer.mesh, labels, devices, into)
+
+
 def destination(name: str, into: Tensor | None, mesh: MeshDevice, devices: Devices) -> TensorSpec | None:
     """The spec of the caller's destination, if there is one, for the rules to hold against the result's."""
     if into is None:
@@ -64,9 +72,7 @@ def destination(name: str, into: Tensor | None, mesh: MeshDevice, devices: Devic
     return into.spec
 
 
-def result(
-    spec: TensorSpec, mesh: MeshDevice, labels: Labels, devices: Devices, into: Tensor | None
-) -> Tensor:
+def result(spec: TensorSpec, mesh: MeshDevice, labels: Labels, devices: Devices, into: Tensor | None) -> Tensor:
     """The op's result, once nothing can refuse it any more: the checked destination itself, or a new tensor."""
     if into is None:
         return allocate(spec, mesh, labels, devices)

@@ -29,6 +29,11 @@ class Jobs(NamedTuple):
     size: int  # how many jobs
     table: Indices  # [jobs, operands]
 
+    def of(self, operand: int) -> Slots:
+        """An operand's slots, for only the devices that have a job."""
+        column = [*self.table[:, operand].tolist(), NONE]
+        return tuple(column[job] for job in self.slots)
+
 
 @lru_cache(maxsize=4096)
 def jobs(devices: Devices, *operands: Slots) -> Jobs:

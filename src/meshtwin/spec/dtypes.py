@@ -1,5 +1,7 @@
 """Facts about the data types."""
 
+import math
+
 from meshtwin.spec.enums import DataType
 
 TILE_SIZE = 32
@@ -31,3 +33,9 @@ def tiles(size: int) -> int:
 def whole_tiles(size: int) -> int:
     """`size`, rounded up to whole tiles."""
     return tiles(size) * TILE_SIZE
+
+
+def divisors(number: int) -> list[int]:
+    """In rising order."""
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})

@@ -46,6 +46,10 @@ def combine(a: Values, b: Values, arithmetic: Arithmetic) -> Values:
         return _multiply_on_matrix_unit(operand(a), operand(b))
     if arithmetic is Arithmetic.MUL_EXACT:
         return fit(rounded_even(flush(a) * flush(b), 24))
+    if arithmetic is Arithmetic.ADD_EXACT:
+        return fit(rounded_even(flush(a) + flush(b), 24))
+    if arithmetic is Arithmetic.ADD_VECTOR:
+        return fit(rounded_even(rounded_even(operand(a) + operand(b), 24), 8))
     return add(a, b, wide=arithmetic is Arithmetic.ADD_WIDE)
 
 

@@ -1,0 +1,181 @@
+"""Opening and closing meshes, and what belongs to a mesh as a whole."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from meshtwin.ops import arguments
+from meshtwin.runtime.launch import between_traces, wait_for
+from meshtwin.runtime.mesh import MeshDevice, open_mesh, rows_and_columns
+from meshtwin.runtime.semaphore import GlobalSemaphore
+from meshtwin.runtime.settings import current_backend
+from meshtwin.spec import (
+    BufferType,
+    CoreRangeSet,
+    DispatchCoreConfig,
+    FabricConfig,
+    FabricManagerMode,
+    FabricReliabilityMode,
+    FabricRouterConfig,
+    FabricTensixConfig,
+    FabricUDMMode,
+    MeshCoordinate,
+    MeshShape,
+    QueueId,
+    Refusal,
+    SubDeviceId,
+)
+from meshtwin.spec.cores import cores_of
+from meshtwin.spec.limits import MAX_DEVICES
+from meshtwin.spec.machines import machine_for
+from meshtwin.spec.value import instance, integer, integers, optional
+
+_MAX_SEMAPHORE = 2**32 - 1
+
+
+@dataclass
+class _Process:
+    fabric_config: FabricConfig = FabricConfig.DISABLED
+    default_device: MeshDevice | None = None
+
+
+_process = _Process()
+
+
+def set_fabric_config(
+    config: FabricConfig,
+    reliability_mode: FabricReliabilityMode = FabricReliabilityMode.STRICT_INIT,
+    num_planes: int | None = None,
+    fabric_tensix_config: FabricTensixConfig = FabricTensixConfig.DISABLED,
+    fabric_udm_mode: FabricUDMMode = FabricUDMMode.DISABLED,
+    fabric_manager_mode: FabricManagerMode = FabricManagerMode.DEFAULT,
+    router_config: FabricRouterConfig | None = None,
+) -> None:
+    """Choose the fabric of the meshes that are opened from now on. The other arguments change no result."""
+    instance("reliability_mode", reliability_mode, FabricReliabilityMode)
+    integer("num_planes", 1 if num_planes is None else num_planes, low=1)
+    instance("fabric_tensix_config", fabric_tensix_config, FabricTensixConfig)
+    instance("fabric_udm_mode", fabric_udm_mode, FabricUDMMode)
+    instance("fabric_manager_mode", fabric_manager_mode, FabricManagerMode)
+    optional("router_config", router_config, FabricRouterConfig)
+    _process.fabric_config = instance("config", config, FabricConfig)
+
+
+def get_fabric_config() -> FabricConfig:
+    return _process.fabric_config
+
+
+def open_mesh_device(
+    mesh_shape: MeshShape | None = None,
+    l1_small_size: int = 0,
+    trace_region_size: int = 0,
+    num_command_queues: int = 1,
+    dispatch_core_config: DispatchCoreConfig | None = None,
+    offset: MeshCoordinate | None = None,
+    physical_device_ids: Sequence[int] = (),
+    worker_l1_size: int = 0,
+) -> MeshDevice:
+    """A mesh of fresh chips. Without a shape, it is the whole machine that MESHTWIN_MESH names."""
+    shape = _system_shape() if mesh_shape is None else rows_and_columns("mesh_shape", mesh_shape)
+    machine = machine_for(shape.mesh_size())
+    optional("dispatch_core_config", dispatch_core_config, DispatchCoreConfig)
+    optional("offset", offset, MeshCoordinate)
+    arguments.not_implemented(worker_l1_size=integer("worker_l1_size", worker_l1_size) or None)
+    ids = integers("physical_device_ids", physical_device_ids) or range(shape.mesh_size())
+    if len(set(ids)) != len(ids) or len(ids) != shape.mesh_size():
+        raise Refusal(f"physical_device_ids is {list(ids)}; name {shape.mesh_size()} different chips, or none")
+    options = (
+        integer("l1_small_size", l1_small_size, high=machine.l1_size - machine.l1_reserved),
+        integer("trace_region_size", trace_region_size, high=machine.dram_banks * machine.dram_bank_size),
+        integer("num_command_queues", num_command_queues, 1, 2),
+    )
+    return MeshDevice(shape, machine, _process.fabric_config, ids, *options)
+
+
+def open_device(
+    *,
+    device_id: int,
+    l1_small_size: int = 0,
+    trace_region_size: int = 0,
+    num_command_queues: int = 1,
+    dispatch_core_config: DispatchCoreConfig | None = None,
+    worker_l1_size: int = 0,
+) -> MeshDevice:
+    """A mesh of one chip."""
+    ids = [integer("device_id", device_id, high=MAX_DEVICES - 1)]
+    options = l1_small_size, trace_region_size, num_command_queues, dispatch_core_config
+    return open_mesh_device(MeshShape(1, 1), *options, None, ids, worker_l1_size)
+
+
+def close_mesh_device(mesh_device: MeshDevice) -> None:
+    """Close a mesh and its submeshes. Their tensors can no longer be used."""
+    for submesh in instance("mesh_device", mesh_device, MeshDevice).get_submeshes():
+        close_mesh_device(submesh)
+    mesh_device.closed, mesh_device.capture = True, None
+    mesh_device.traces.clear()
+    if _process.default_device is mesh_device:
+        _process.default_device = None
+
+
+def close_device(device: MeshDevice) -> None:
+    close_mesh_device(device)
+
+
+def synchronize_device(
+    device: MeshDevice, cq_id: QueueId | int | None = None, sub_device_ids: Sequence[SubDeviceId] = ()
+) -> None:
+    """Wait for every chip, which ends any race with what came before."""
+    mesh = open_mesh("device", device)
+    arguments.queue("cq_id", cq_id, mesh)
+    mesh.sub_devices.check_all("sub_device_ids", sub_device_ids)
+    between_traces("synchronize_device", mesh)
+    wait_for(current_backend())
+    mesh.hazards.synchronize()
+
+
+def SetDefaultDevice(device: MeshDevice | None = None) -> None:
+    _process.default_device = None if device is None else open_mesh("device", device)
+
+
+def GetDefaultDevice() -> MeshDevice | None:
+    return _process.default_device
+
+
+def get_num_devices() -> int:
+    """How many chips the machine has that MESHTWIN_MESH names. Larger meshes open all the same."""
+    return _system_shape().mesh_size()
+
+
+def get_arch_name() -> str:
+    return "wormhole_b0"
+
+
+def create_global_semaphore(
+    mesh_device: MeshDevice, cores: CoreRangeSet, initial_value: int, buffer_type: BufferType = BufferType.L1
+) -> GlobalSemaphore:
+    mesh = open_mesh("mesh_device", mesh_device)
+    integer("initial_value", initial_value, high=_MAX_SEMAPHORE)
+    grid, named = mesh.machine.grid, cores_of(instance("cores", cores, CoreRangeSet))
+    if not named or any(x >= grid.x or y >= grid.y for x, y in named):
+        raise Refusal(f"cores is {cores}; name one or more within (0,0)-({grid.x - 1},{grid.y - 1})")
+    if instance("buffer_type", buffer_type, BufferType) not in (BufferType.L1, BufferType.L1_SMALL):
+        raise Refusal(f"buffer_type is {buffer_type}; a semaphore lives in L1 or L1_SMALL")
+    between_traces("create_global_semaphore", mesh)
+    return GlobalSemaphore(mesh, cores, buffer_type)
+
+
+def reset_global_semaphore_value(global_semaphore: GlobalSemaphore, reset_value: int) -> None:
+    """Checks its arguments. A semaphore's value has no effect here."""
+    open_mesh("the semaphore's mesh", instance("global_semaphore", global_semaphore, GlobalSemaphore).mesh)
+    integer("reset_value", reset_value, high=_MAX_SEMAPHORE)
+
+
+def _system_shape() -> MeshShape:
+    text = os.environ.get("MESHTWIN_MESH") or "8x4"
+    try:
+        rows, columns = map(int, text.lower().split("x"))
+        return MeshShape(rows, columns)
+    except ValueError:
+        raise ValueError(f"MESHTWIN_MESH is {text!r}; set it to rows x columns, such as 8x4") from None

@@ -1,0 +1,59 @@
+"""The circular buffers that a matmul keeps at the bottom of each core's L1."""
+
+from __future__ import annotations
+
+from meshtwin.rules.matmul.defaults import blocks_by_size
+from meshtwin.rules.matmul.problem import Blocking, Problem
+from meshtwin.spec import Refusal
+from meshtwin.spec.dtypes import divisors
+
+
+def circular_buffers(problem: Problem, blocking: Blocking) -> dict[str, int]:
+    """Bytes per core, by what they hold."""
+    p, k, (height, width) = problem, blocking.in0_block_w, blocking.block
+    if blocking.family == "plain":
+        return {"A": 2 * p.a_tile, "B": 2 * p.b_tile, "output": 2 * p.out_tile}
+    several_blocks = p.depth > k
+    batched = max(p.a_batch, p.b_batch) > 1 and not blocking.fuse_batch
+    a = (2 if several_blocks or batched else 1) * k * height * p.a_tile
+    if blocking.family == "tall" and p.a_memory.is_sharded():
+        a = height * p.depth * p.a_tile * several_blocks
+    b_copies = 2 if several_blocks or (batched and blocking.family == "2d") else 1
+    partial = 4096 if p.wide_register else 2048 if p.packer_l1_acc and several_blocks else p.out_tile
+    sharded = p.out_memory.is_sharded()
+    in_the_output = partial == p.out_tile and not (sharded and blocking.block != blocking.per_core)
+    return {
+        "A": a,
+        "B": b_copies * k * width * p.b_tile,
+        "output": 0 if sharded else height * width * p.out_tile,
+        "partial sums": 0 if in_the_output else height * width * partial,
+        "bias": width * p.bias_tile,
+    }
+
+
+def overflow(problem: Problem, blocking: Blocking, lowest_tensor: int) -> Refusal:
+    """The refusal of buffers that do not fit below the lowest tensor in L1."""
+    machine, sizes = problem.machine, circular_buffers(problem, blocking)
+    room = lowest_tensor - machine.l1_reserved
+    where = "L1 has" if lowest_tensor == machine.l1_size else f"below the L1 tensor at {lowest_tensor:,} there are"
+    each = ", ".join(f"{name} {size:,}" for name, size in sizes.items() if size)
+    return Refusal(
+        f"the matmul's circular buffers need {sum(sizes.values()):,} bytes of L1 on each core ({each}), but {where} "
+        f"{room:,}. The blocking is {blocking}. {_remedy(problem, blocking, room)}"
+    )
+
+
+def _remedy(problem: Problem, blocking: Blocking, room: int) -> str:
+    """Smaller blocks come before a smaller in0_block_w, which changes the bits."""
+    sharded = problem.out_memory.is_sharded()
+    blocks = [
+        (h, w) for h, w in blocks_by_size(blocking.per_core) if not sharded or h == 1 or w == blocking.per_core[1]
+    ]
+    for k in reversed(divisors(blocking.in0_block_w)):
+        for height, width in blocks:
+            if sum(circular_buffers(problem, blocking._replace(in0_block_w=k, block=(height, width))).values()) <= room:
+                return (
+                    f"This would fit: in0_block_w={k}, out_block_h={height}, out_block_w={width}, "
+                    "out_subblock_h=1, out_subblock_w=1."
+                )
+    return "No blocking fits: deallocate L1 tensors, or keep them in DRAM."

@@ -1,0 +1,123 @@
+"""A matmul reduced to what the rules look at. Sizes are in tiles."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from meshtwin.rules.activations import Function, function_of
+from meshtwin.spec import (
+    DRAM_MEMORY_CONFIG,
+    CoreCoord,
+    Machine,
+    MatmulMultiCoreReuseMultiCast1DProgramConfig,
+    MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig,
+    MatmulMultiCoreReuseMultiCastProgramConfig,
+    MatmulMultiCoreReuseProgramConfig,
+    MemoryConfig,
+    ProgramConfig,
+)
+from meshtwin.spec.value import shown
+
+# wide and tall are the 1D configs with and without mcast_in0. reuse gives each core whole matrices of a batch.
+# plain is the kernel that has no config.
+Family: TypeAlias = Literal["wide", "tall", "2d", "reuse", "plain"]
+
+_NOT_IMPLEMENTED = ("gather_in0", "untilize_out", "stream_in1", "allowed_worker_cores")
+
+
+class Problem(NamedTuple):
+    machine: Machine
+    a_batch: int
+    b_batch: int
+    rows: int  # of one matrix
+    depth: int
+    columns: int
+    a_memory: MemoryConfig
+    b_memory: MemoryConfig
+    out_memory: MemoryConfig
+    a_tile: int  # bytes
+    b_tile: int
+    out_tile: int
+    bias_tile: int  # 0 unless a bias is fused
+    wide_register: bool
+    packer_l1_acc: bool
+
+    @property
+    def all_dram(self) -> bool:
+        return self.a_memory == self.b_memory == self.out_memory == DRAM_MEMORY_CONFIG
+
+    @property
+    def register_tiles(self) -> int:
+        return 4 if self.wide_register else 8
+
+
+class Blocking(NamedTuple):
+    """A program config as a value. Pairs are (height, width)."""
+
+    family: Family
+    grid: CoreCoord
+    in0_block_w: int
+    per_core: tuple[int, int] = (1, 1)
+    block: tuple[int, int] = (1, 1)
+    subblock: tuple[int, int] = (1, 1)
+    fuse_batch: bool = False
+    transpose_mcast: bool = False
+    activation: Function | None = None
+
+    def rows(self, problem: Problem) -> int:
+        """The rows of tiles that the cores share out."""
+        return problem.rows * problem.a_batch if self.fuse_batch else problem.rows
+
+    def __str__(self) -> str:
+        if self.family == "plain":
+            return "plain"
+        pairs = {"grid": self.grid, "per_core": self.per_core, "block": self.block, "subblock": self.subblock}
+        name = {"wide": "1D wide", "tall": "1D tall", "2d": "2D"}.get(self.family, self.family)
+        return f"{name} in0_block_w={self.in0_block_w} " + " ".join(f"{key}={x}x{y}" for key, (x, y) in pairs.items())
+
+
+def blocking_of(config: Any) -> Blocking:
+    family: Family
+    if isinstance(config, MatmulMultiCoreReuseMultiCast1DProgramConfig):
+        family = "wide" if config.mcast_in0 else "tall"
+    elif isinstance(config, MatmulMultiCoreReuseMultiCastProgramConfig):
+        family = "2d"
+    elif isinstance(config, MatmulMultiCoreReuseProgramConfig):
+        family = "reuse"
+    elif isinstance(config, MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig):
+        raise NotImplementedError("the DRAM-sharded program_config is not implemented; use a 1D or 2D config")
+    else:
+        raise TypeError(f"program_config must be one of the Matmul...ProgramConfig classes, not {shown(config)}")
+    fields = vars(config)
+    for name in _NOT_IMPLEMENTED:
+        if fields.get(name):
+            raise NotImplementedError(f"program_config.{name} is not implemented; leave it at its default")
+    m, n = per_core = config.per_core_M, config.per_core_N
+    height, width, activation = fields.get("out_block_h"), fields.get("out_block_w"), fields.get("fused_activation")
+    return Blocking(
+        family,
+        fields["compute_with_storage_grid_size"],
+        config.in0_block_w,
+        per_core,
+        (m if height is None else height, n if width is None else width),
+        (config.out_subblock_h, config.out_subblock_w),
+        fields.get("fuse_batch", True),
+        fields.get("transpose_mcast", False),
+        activation and function_of("program_config.fused_activation", activation),
+    )
+
+
+def config_of(blocking: Blocking) -> ProgramConfig | None:
+    """The config that asks for this blocking, without its activation. The plain kernel has none."""
+    if blocking.family == "plain":
+        return None
+    fields: dict[str, Any] = {"compute_with_storage_grid_size": blocking.grid, "in0_block_w": blocking.in0_block_w}
+    fields["per_core_M"], fields["per_core_N"] = blocking.per_core
+    fields["out_subblock_h"], fields["out_subblock_w"] = blocking.subblock
+    if blocking.family == "reuse":
+        return MatmulMultiCoreReuseProgramConfig(**fields)
+    fields["out_block_h"], fields["out_block_w"] = blocking.block
+    fields["fuse_batch"] = blocking.fuse_batch
+    if blocking.family == "2d":
+        return MatmulMultiCoreReuseMultiCastProgramConfig(transpose_mcast=blocking.transpose_mcast, **fields)
+    return MatmulMultiCoreReuseMultiCast1DProgramConfig(mcast_in0=blocking.family == "wide", **fields)

@@ -1,0 +1,126 @@
+"""The file that holds one tensor: safetensors, with the packed array and a description in JSON.
+
+The format is versioned. docs/memory.md specifies it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from meshtwin.backends.protocol import NONE, Packed
+from meshtwin.rules.placement import Labels
+from meshtwin.runtime.files import replacing
+from meshtwin.runtime.results import geometry
+from meshtwin.runtime.store import Devices, Slots
+from meshtwin.spec import (
+    BufferType,
+    CoreRange,
+    CoreRangeSet,
+    DataType,
+    Layout,
+    MemoryConfig,
+    MeshShape,
+    ShardOrientation,
+    ShardSpec,
+    TensorMemoryLayout,
+    TensorSpec,
+)
+from meshtwin.spec.placement import placement_of
+from meshtwin.spec.value import integers
+
+VERSION = 1
+_KEY = "meshtwin.tensor"
+
+
+class Contents(NamedTuple):
+    spec: TensorSpec
+    labels: Labels
+    mesh_shape: MeshShape | None
+    devices: Devices
+    slots: Slots
+    data: Packed
+    cache_key: str | None = None
+
+
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    spec, memory = contents.spec, contents.spec.memory_config
+    shards = memory.shard_spec
+    description = {
+        "version": VERSION,
+        "shape": spec.shape,
+        "dtype": spec.dtype.name,
+        "layout": spec.layout.name,
+        "memory_layout": memory.memory_layout.name,
+        "buffer_type": memory.buffer_type.name,
+        "shards": shards
+        and {
+            "cores": [[[*each.start], [*each.end]] for each in shards.grid.ranges()],
+            "shape": shards.shape,
+            "orientation": shards.orientation.name,
+        },
+        "distribution": contents.labels.shape,
+        "placements": [getattr(each, "dim", None) for each in contents.labels.placements],
+        "mesh_shape": contents.mesh_shape,
+        "devices": contents.devices,
+        "slots": contents.slots,
+        "cache_key": contents.cache_key,
+    }
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors would make the file private, whatever the umask
+        try:
+            save_file({"packed": contents.data.cpu().contiguous()}, draft, {_KEY: json.dumps(description)})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {str(path)!r}: {error}") from None
+        draft.chmod(mode)
+
+
+def read(path: str | os.PathLike[str]) -> Contents:
+    """The array is mapped, not read. Anything but a whole file of ours is a ValueError."""
+    name = repr(os.fspath(path))
+    with open(path, "rb"):  # for an OSError that names the file and the cause
+        pass
+    try:
+        with safe_open(path, framework="pt") as file:
+            text = (file.metadata() or {}).get(_KEY)
+            data = None if text is None else file.get_tensor("packed")
+    except SafetensorError as error:
+        raise ValueError(f"{name} is cut off, or is not a meshtwin tensor file ({error}); write it again") from None
+    if text is None or data is None:
+        raise ValueError(f"{name} is a safetensors file, but not one of dump_tensor's; load it with safetensors")
+    try:
+        description = json.loads(text)
+        if (version := description["version"]) == VERSION:
+            return _checked(description, data)
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        raise ValueError(f"{name} has a damaged description ({error!r}); write it again") from None
+    raise ValueError(f"{name} has format version {version!r}, and this meshtwin reads {VERSION}; upgrade meshtwin")
+
+
+def _checked(given: dict[str, Any], data: torch.Tensor) -> Contents:
+    shards = given["shards"]
+    if shards is not None:
+        cores = CoreRangeSet([CoreRange(*corners) for corners in shards["cores"]])
+        shards = ShardSpec(cores, shards["shape"], ShardOrientation[shards["orientation"]])
+    memory = MemoryConfig(TensorMemoryLayout[given["memory_layout"]], BufferType[given["buffer_type"]], shards)
+    spec = TensorSpec(given["shape"], DataType[given["dtype"]], Layout[given["layout"]], memory)
+    labels = Labels(MeshShape(given["distribution"]), tuple(map(placement_of, given["placements"])))
+    mesh_shape = None if given["mesh_shape"] is None else MeshShape(given["mesh_shape"])
+    count = 1 if mesh_shape is None else mesh_shape.mesh_size()
+    devices, slots = (
+        integers("devices", given["devices"], 0, count - 1),
+        integers("slots", given["slots"], NONE, len(data) - 1),
+    )
+    if data.dtype != torch.uint8 or data.shape[1:] != geometry(spec) or len(slots) != count or not devices:
+        raise ValueError(f"an array of {list(data.shape)} in {len(slots)} slots cannot hold {spec}")
+    if len(labels.shape) != len(labels.placements) or len(mesh_shape or (1, 1)) != 2:
+        raise ValueError(f"{labels} is no placement on {mesh_shape}")
+    if given["cache_key"] is None and any(slots[device] == NONE for device in devices):
+        raise ValueError("a device has no slot")
+    return Contents(spec, labels, mesh_shape, devices, slots, data, given["cache_key"])
