@@ -11,7 +11,7 @@ constexpr int kNone = -1;
 
 enum class Format { F32 = 128, BF16 = 64, BF8 = 34, BF4 = 18 };
 enum class Rounding { Host, HostViaBf16, HostThenFit, Pack, Typecast, Move };
-enum class Arithmetic { Add, AddWide, MulVector, MulMatrix, MulExact };
+enum class Arithmetic { Add, AddWide, MulVector, MulMatrix, MulExact, AddVector, AddExact };
 
 struct Packed {
   uint8_t* data;

@@ -54,14 +54,9 @@ INLINE U scale(U x, I power) {
 
 // An integer below 2^30, rounded to 24 bits with ties away.
 INLINE F to_float_away(I x) {
-#if defined(__AVX512F__)
-  I dropped = x - truncate(_mm512_cvt_roundepi32_ps(__m512i(x), kRoundToZero));
-  return _mm512_cvt_roundepi32_ps(__m512i(x + dropped), kRoundToZero);
-#else
   I magnitude = abs(x);
   I past_the_tie = magnitude + magnitude - (magnitude >= (1 << 24));
   return F(U(to_float(past_the_tie) * 0.5f) | (U(x) & kSign));
-#endif
 }
 
 // The register's value for `units` multiples of 2^(top - 10). The 32-bit register holds such a sum whole.
@@ -116,14 +111,15 @@ INLINE U multiply_vector(U a, U b) {
 }
 
 INLINE U multiply_matrix(U a, U b) {
-  I whole_a = significand_of<11>(a) >> 1, whole_b = significand_of<11>(b);
-  const I parts_a[2] = {whole_a >> 5, whole_a & 31}, parts_b[2] = {whole_b >> 4, (whole_b & 15) * 8};
+  I whole_a = significand_of<11>(a), whole_b = significand_of<11>(b);
+  // The parts of `a` are in halves of their unit, since the low one has six bits.
+  const I parts_a[2] = {(whole_a >> 6) * 2, whole_a & 63}, parts_b[2] = {whole_b >> 4, (whole_b & 15) * 8};
   const int offsets[4] = {0, 5, 7, 12};
   I nominal = (whole_a == 0) | (whole_b == 0) ? splat(kAbsent) : exponent_of(a) + exponent_of(b) - kBias;
   U sum{};
   UNROLL for (int term = 0; term < 4; ++term) {
     I term_top = nominal - offsets[term], top = max(term_top, exponent_of(sum));
-    I units = shift_up(with_sign_of(a ^ b, parts_a[term & 1] * parts_b[term >> 1]), top - term_top);
+    I units = shift_up(with_sign_of(a ^ b, parts_a[term & 1] * parts_b[term >> 1]), top - term_top + 1);
     sum = term_top <= 0 ? sum : from_units(units + units_away<11>(sum, top), top, false);
   }
   return sum;
@@ -138,8 +134,12 @@ INLINE U combine(Arithmetic arithmetic, U a, U b) {
       return multiply_vector(a, b);
     case Arithmetic::MulMatrix:
       return multiply_matrix(a, b);
-    default:
+    case Arithmetic::MulExact:
       return multiply_exact(a, b);
+    case Arithmetic::AddVector:
+      return add_even(chop<11>(a), chop<11>(b), false);
+    default:
+      return add_even(a, b, true);
   }
 }
 

@@ -54,7 +54,8 @@ void binary(const BinaryCall& given, int64_t begin, int64_t end) {
 template <Format format>
 class TileSum {
  public:
-  TileSum(const ReduceCall& call, int64_t panel, int64_t row, int rows) : call_(call), panel_(panel), row_(row), rows_(rows) {}
+  TileSum(const ReduceCall& call, int64_t panel, int64_t row, int rows)
+      : call_(call), panel_(panel), row_(row), rows_(rows) {}
 
   void write(int64_t job, const int32_t* chains) {
     Segment left[kTile], right[kTile];
@@ -74,7 +75,9 @@ class TileSum {
   }
 
  private:
-  INLINE Segment read(int32_t slot, int i) const { return load_segment(format, segment_at(call_.pool, slot, panel_, row_ + i)); }
+  INLINE Segment read(int32_t slot, int i) const {
+    return load_segment(format, segment_at(call_.pool, slot, panel_, row_ + i));
+  }
 
   // False, and zeros, if the chain is empty.
   bool chain(Segment* sums, const int32_t* slots) const {
@@ -101,7 +104,8 @@ void reduce_as(const ReduceCall& call, int64_t begin, int64_t end) {
       const int64_t in_matrix = row % call.matrix_rows, tile = in_matrix / kTile * call.out.panels + panel;
       const int64_t rows = min(min(end_row - row, call.matrix_rows - in_matrix), kTile - in_matrix % kTile);
       const int64_t variant = tile / (call.wide ? 4 : 8) % call.variants;
-      TileSum<format>(call, panel, row, int(rows)).write(job, call.chains + (job * call.variants + variant) * 2 * call.longest);
+      TileSum<format>(call, panel, row, int(rows))
+          .write(job, call.chains + (job * call.variants + variant) * 2 * call.longest);
       row += rows;
     }
   });

@@ -147,7 +147,8 @@ INLINE void round_into(Format format, uint8_t* to, Segment x, Format from, Round
     case Rounding::Host:
     case Rounding::HostViaBf16:
     case Rounding::HostThenFit:
-      if (from_f32 && (format == Format::BF16 || rounding == Rounding::HostViaBf16)) apply([](U v) { return host_bf16(v); });
+      if (from_f32 && (format == Format::BF16 || rounding == Rounding::HostViaBf16))
+        apply([](U v) { return host_bf16(v); });
       if (is_block(format)) return store_blocks(format, to, host_blocks(format, x));
       if (rounding == Rounding::HostThenFit) apply([](U v) { return fit(v); });
       return store_segment(format, to, x);

@@ -16,6 +16,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace meshtwin {
 namespace {
@@ -64,6 +65,16 @@ INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
 INLINE I truncate(F x) { return __builtin_convertvector(x, I); }
 INLINE I abs(I x) { return x < 0 ? -x : x; }
 
+// Has the compiler compute `x` here and hold it in a register, where it would regroup the work and spill it.
+template <class Vector>
+INLINE void keep(Vector& x) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#else
+  asm volatile("" : "+v"(x));
+#endif
+}
+
 INLINE bool any(U x) {
   uint32_t all = 0;
   for (int lane = 0; lane < kLanes; ++lane) all |= x[lane];
@@ -85,6 +96,12 @@ INLINE bool any(U x) {
 
 namespace meshtwin {
 namespace {
+
+// Byte g of each lane is the exponent field of words[g].
+INLINE Bytes exponent_bytes(const U (&words)[4]) {
+  const U even = join_halves(words[0], words[2]), odd = join_halves(words[1], words[3]);
+  return Bytes(((even >> 7) & 0x00FF00FF) | ((odd + odd) & 0xFF00FF00));
+}
 
 // While one lives, this thread reads and writes denormals as zero, and rounds to nearest.
 class FlushDenormals {

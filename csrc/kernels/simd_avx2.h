@@ -7,6 +7,7 @@ namespace {
 INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE I floor_to_int(F x) { return truncate(_mm256_floor_ps(x)); }
 INLINE Bytes saturating_sub(Bytes a, Bytes b) { return Bytes(_mm256_subs_epu8(__m256i(a), __m256i(b))); }
+INLINE U join_halves(U low, U high) { return U(_mm256_blend_epi16(__m256i(low >> 16), __m256i(high), 0xAA)); }
 
 INLINE I spread_max(I x) {
   x = max(x, I(_mm256_permute4x64_epi64(__m256i(x), 0x4E)));
@@ -19,7 +20,9 @@ INLINE __m128i narrow_to_words(I x) {
 }
 
 INLINE I load_bytes(const uint8_t* from) { return I(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }
-INLINE void store_bytes(uint8_t* to, I x) { store(to, _mm_cvtsi128_si64(_mm_packs_epi16(narrow_to_words(x), __m128i{}))); }
+INLINE void store_bytes(uint8_t* to, I x) {
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(narrow_to_words(x), __m128i{})));
+}
 INLINE U load_halves(const uint8_t* from) { return U(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16; }
 INLINE void store_halves(uint8_t* to, U x) { store(to, narrow_to_words(I(x) >> 16)); }
 

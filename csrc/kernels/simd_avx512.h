@@ -5,12 +5,11 @@ namespace meshtwin {
 namespace {
 
 constexpr int kRoundDown = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
-constexpr int kRoundUp = _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC;
-constexpr int kRoundToZero = _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC;
 
 INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE I floor_to_int(F x) { return I(_mm512_cvt_roundps_epi32(x, kRoundDown)); }
 INLINE Bytes saturating_sub(Bytes a, Bytes b) { return Bytes(_mm512_subs_epu8(__m512i(a), __m512i(b))); }
+INLINE U join_halves(U low, U high) { return (low >> 16) | (high & 0xFFFF0000); }
 
 INLINE I spread_max(I x) {
   x = max(x, I(_mm512_shuffle_i32x4(__m512i(x), __m512i(x), 0x4E)));

@@ -7,6 +7,7 @@ namespace {
 INLINE F fma(F a, F b, F c) { return F(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
 INLINE I floor_to_int(F x) { return I(vcvtmq_s32_f32(float32x4_t(x))); }
 INLINE Bytes saturating_sub(Bytes a, Bytes b) { return Bytes(vqsubq_u8(uint8x16_t(a), uint8x16_t(b))); }
+INLINE U join_halves(U low, U high) { return U(vtrn2q_u16(uint16x8_t(low), uint16x8_t(high))); }
 INLINE I spread_max(I x) { return splat(vmaxvq_s32(int32x4_t(x))); }
 
 INLINE I load_bytes(const uint8_t* from) {

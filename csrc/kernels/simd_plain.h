@@ -14,6 +14,9 @@ INLINE I floor_to_int(F x) {
 
 INLINE Bytes saturating_sub(Bytes a, Bytes b) { return Bytes(_mm_subs_epu8(__m128i(a), __m128i(b))); }
 
+// The top half of each lane of `low`, below the top half of that of `high`.
+INLINE U join_halves(U low, U high) { return (low >> 16) | (high & 0xFFFF0000); }
+
 // The largest lane, in every lane.
 INLINE I spread_max(I x) {
   x = max(x, I(_mm_shuffle_epi32(__m128i(x), 0x4E)));

@@ -83,7 +83,7 @@ class _Chooser:
             family, n = "tall" if p.b_batch == 1 else "reuse", p.columns
         else:
             family, n = "2d", ceil_div(p.columns, grid.y if transposed else grid.x)
-        subblocks = _one_high_or_whole(n) if p.out_memory.is_sharded() else _SUBBLOCKS
+        subblocks = ((1, n), (1, 1)) if p.out_memory.is_sharded() else _SUBBLOCKS
         chosen = self._blocked(family, grid, k, (m, n), subblocks)
         return chosen._replace(fuse_batch=True, transpose_mcast=transposed and family == "2d")
 

@@ -1,0 +1,136 @@
+// A tile of each operand, unpacked into the floats and exponent bytes that the multiplying loops read.
+#pragma once
+
+#include "formats.h"
+
+namespace meshtwin {
+namespace {
+
+constexpr int kGroup = 8, kGroups = kTile / kGroup;
+
+// The float kernel is exact while nonzero operands have these biased exponents. Products then have exponents from -78
+// to 64, and nothing that it forms from them leaves float32's normal range.
+constexpr int kLowestA = kBias - 43, kLowestW = kBias - 35, kHighest = kBias + 32;
+
+// weight byte - distance byte = the biased exponent of 2^(e(a) + e(w) + 13). A pair with a zero comes to at most
+// kFloor.
+constexpr int kWeightOffset = 64, kDistanceOrigin = 178, kFloor = 49;
+
+enum class Kind : uint8_t { Unread, Zero, Ordinary, Extreme };
+
+// Some rows of one tile of A. Byte g of a row's distance j belongs to k = 8g + j, as in the weights' exponents.
+struct ATile {
+  float (*high)[kTile];
+  float (*low)[kTile];
+  uint32_t (*distances)[kGroup];
+};
+
+struct WTile {
+  F high[kTile][kVectors], low[kTile][kVectors];
+  U exponents[kGroup][kVectors];
+};
+
+INLINE U column_numbers(int i) {
+  U numbers;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = uint32_t(i * kLanes + lane);
+  return numbers;
+}
+
+// What the matrix unit reads of a row of A. Columns past K count as zero.
+INLINE Segment load_a(Format format, const uint8_t* from, int columns) {
+  Segment x = load_segment(format, from);
+  return map([&](int i) { return column_numbers(i) < uint32_t(columns) ? chop<11>(flush(x.v[i])) : U{}; });
+}
+
+// How A is cut. Exact numerics also nudge each part outward, which turns an FMA's ties to even into ties away.
+struct ACut {
+  bool has_low, keep_whole, exact;
+};
+
+NOINLINE Kind read_a(const Packed& a, const uint8_t* from, int rows, int columns, ACut cut, const ATile& tile) {
+  const F nudge = splat(cut.exact ? 1 + 0x1p-15f : 1);
+  U seen{}, extreme{};
+  for (int row = 0; row < rows; ++row) {
+    const Segment x = load_a(a.format, from + row * a.row_stride, columns);
+    uint32_t distances[kTile];
+    UNROLL for (int i = 0; i < kVectors; ++i) {
+      const I exponent = exponent_of(x.v[i]);
+      const F high = F(cut.keep_whole ? x.v[i] : chop<7>(x.v[i]));
+      store(tile.high[row] + i * kLanes, high * nudge);
+      if (cut.has_low) store(tile.low[row] + i * kLanes, (F(x.v[i]) - high) * nudge);
+      store(distances + i * kLanes, exponent == 0 ? splat(255) : kDistanceOrigin - exponent);
+      seen |= x.v[i];
+      extreme |= U((exponent != 0) & ((exponent < kLowestA) | (exponent > kHighest)));
+    }
+    if (!cut.exact) continue;
+    for (int j = 0; j < kGroup; ++j) {
+      tile.distances[row][j] = distances[j] | distances[j + 8] << 8 | distances[j + 16] << 16 | distances[j + 24] << 24;
+    }
+  }
+  return !any(seen) ? Kind::Zero : cut.exact && any(extreme) ? Kind::Extreme : Kind::Ordinary;
+}
+
+// 2^(E - 127 - bits + 1) for each exponent byte. Where that is denormal, the smallest normal marks the tile as extreme.
+template <int Bits>
+struct BlockScales {
+  uint32_t of[256];
+  constexpr BlockScales() : of() {
+    for (int exponent = 0; exponent < 256; ++exponent)
+      of[exponent] = uint32_t(exponent < Bits ? 1 : exponent - Bits + 1) << 23;
+  }
+};
+
+template <Format format>
+INLINE F block_scale(const uint8_t* segment, int i) {
+  static constexpr BlockScales<block_bits(format)> scales;
+  return F(splat(scales.of[load_exponent(format, segment, i)]));
+}
+
+// What the matrix unit reads of a vector of weights.
+template <Format format>
+INLINE F load_weights(const uint8_t* segment, int i) {
+  if constexpr (is_block(format)) return to_float(load_integers(format, segment, i)) * block_scale<format>(segment, i);
+  if constexpr (format == Format::BF16) return F(load_halves(segment + i * sizeof(U) / 2));
+  return F(chop<10>(load<U>(segment + i * sizeof(U))));
+}
+
+template <Format format>
+INLINE F high_part(F weights) {
+  return format == Format::BF4 ? weights : F(chop<5>(U(weights)));
+}
+
+template <Format format>
+INLINE bool is_zero_tile(const uint8_t* from) {
+  constexpr int kBytes = kTile * int(format);
+  if (load<uint64_t>(from) != 0) return false;
+  U seen{};
+  for (int offset = 0; offset < kBytes; offset += sizeof(U)) seen |= load<U>(from + offset);
+  return !any(seen);
+}
+
+// False if the tile has a weight that is too large or too small for the float kernel.
+template <Format format, bool HasLow>
+INLINE bool read_exact_w(const uint8_t* from, WTile& tile) {
+  Bytes below_lowest = Bytes(~U{}), highest{};
+  for (int j = 0; j < kGroup; ++j) {
+    UNROLL for (int i = 0; i < kVectors; ++i) {
+      U words[kGroups];
+      UNROLL for (int g = 0; g < kGroups; ++g) {
+        const int k = kGroup * g + j;
+        const F weights = load_weights<format>(from + k * int(format), i), high = high_part<format>(weights);
+        tile.high[k][i] = high;
+        if constexpr (HasLow) tile.low[k][i] = weights - high;
+        words[g] = U(weights);
+      }
+      const Bytes exponents = exponent_bytes(words);
+      below_lowest = min(below_lowest, Bytes(exponents - 1));  // zeros wrap round, out of the way
+      highest = max(highest, exponents);
+      tile.exponents[j][i] = U(exponents + uint8_t{kWeightOffset});
+    }
+  }
+  const Bytes too_small = saturating_sub(Bytes{} + uint8_t{kLowestW - 1}, below_lowest);
+  return !any(U(too_small | saturating_sub(highest, Bytes{} + uint8_t{kHighest})));
+}
+
+}  // namespace
+}  // namespace meshtwin

@@ -1,0 +1,217 @@
+// meshtwin._native: the kernels of one instruction set, checked, threaded, and run without the GIL.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "arguments.h"
+#include "dispatch.h"
+#include "schedule.h"
+
+namespace meshtwin {
+namespace {
+
+constexpr int kMaxThreads = 4096;
+constexpr int64_t kTileGrain = 16, kSegmentGrain = 256, kSumGrain = 64;
+
+template <class Work>
+void without_gil(int threads, Work work) {
+  const Team team{std::clamp(threads, 1, kMaxThreads), [] {
+                    nb::gil_scoped_acquire held;
+                    return PyErr_CheckSignals() != 0;
+                  }};
+  bool finished;
+  {
+    nb::gil_scoped_release released;
+    finished = work(team);
+  }
+  if (!finished) throw nb::python_error();
+}
+
+int64_t segments(const Packed& x) { return x.slots * x.panels * x.rows; }
+
+struct Core {
+  const Kernels* kernels;
+
+  explicit Core(const std::string& name) : kernels(nullptr) {
+    for (const Kernels* each : usable_kernels()) kernels = name == each->name ? each : kernels;
+    require(kernels, "an instruction set that this CPU has");
+  }
+
+  void encode(Output out, nb::ndarray<nb::ro, nb::device::cpu> source, Indices picks, int rounding, uint32_t pad_bits,
+              int threads) const {
+    const EncodeCall call{packed(out), dense(source), picks.data(), choice(rounding, Rounding::Move), pad_bits};
+    const int64_t* shape = call.source.shape;
+    require(call.out.rows == shape[2] * shape[3] && call.out.panels == ceil_div(shape[4], kTile),
+            "a source of the result's size");
+    require_size(picks, call.out.slots);
+    require_within(picks, 0, shape[0] * shape[1]);
+    const int64_t tiles = call.out.slots * call.out.panels * ceil_div(call.out.rows, kTile);
+    without_gil(threads,
+                [&](const Team& team) { return run_units(team, kernels->encode, call, tiles, tile_grain(call.out)); });
+  }
+
+  void decode(nb::ndarray<nb::c_contig, nb::ndim<3>, nb::device::cpu> out, Input from, Indices picks,
+              int threads) const {
+    DecodeCall call{dense(out), packed(from), picks.data()};
+    const int64_t* shape = call.out.shape;
+    call.out.strides[4] = int(call.out.format) / kTile;  // that of a dim of size 1 may be anything
+    require(call.packed.rows == shape[3] && call.packed.panels == ceil_div(shape[4], kTile),
+            "a result of the source's size");
+    require_size(picks, shape[2]);
+    require_within(picks, 0, call.packed.slots);
+    const int64_t tiles = shape[2] * call.packed.panels * ceil_div(call.packed.rows, kTile);
+    without_gil(threads, [&](const Team& team) {
+      return run_units(team, kernels->decode, call, tiles, tile_grain(call.packed));
+    });
+  }
+
+  void convert(Output out, Input x, Indices jobs, int rounding, nb::handle function, int threads) const {
+    const ConvertCall call{packed(out), packed(x), jobs.data(), choice(rounding, Rounding::Move), activation(function)};
+    require_alike(call.out, call.x);
+    require_size(jobs, call.out.slots);
+    require_within(jobs, 0, call.x.slots);
+    without_gil(threads, [&](const Team& team) {
+      return run_units(team, kernels->convert, call, segments(call.out), kSegmentGrain);
+    });
+  }
+
+  void binary(Output out, Input a, Input b, Indices jobs, int arithmetic, nb::handle before_a, nb::handle before_b,
+              nb::handle after, int threads) const {
+    const BinaryCall call{packed(out),
+                          packed(a),
+                          packed(b),
+                          jobs.data(),
+                          choice(arithmetic, Arithmetic::AddExact),
+                          activation(before_a),
+                          activation(before_b),
+                          activation(after)};
+    require_alike(call.out, call.a);
+    require_alike(call.out, call.b);
+    require_size(jobs, 2 * call.out.slots);
+    require_within(jobs, 0, call.a.slots, 0, 2);
+    require_within(jobs, 0, call.b.slots, 1, 2);
+    without_gil(threads, [&](const Team& team) {
+      return run_units(team, kernels->binary, call, segments(call.out), kSegmentGrain);
+    });
+  }
+
+  void reduce(Output out, Input pool, Indices chains, Indices own, bool wide, int64_t matrix_rows, int threads) const {
+    require(chains.ndim() == 4 && chains.shape(1) > 0 && chains.shape(2) == 2 && matrix_rows > 0,
+            "two chains per variant");
+    const ReduceCall call{
+        packed(out), packed(pool), chains.data(), own.data(), int64_t(chains.shape(1)), int64_t(chains.shape(3)),
+        matrix_rows, wide};
+    require_alike(call.out, call.pool);
+    require(call.out.format == call.pool.format && chains.shape(0) == own.size(), "a pool in the result's format");
+    require_size(own, call.out.slots);
+    require_within(chains, kNone, call.pool.slots);
+    require_within(own, kNone, call.pool.slots);
+    without_gil(threads, [&](const Team& team) {
+      return run_units(team, kernels->reduce, call, segments(call.out), kSumGrain);
+    });
+  }
+
+  void matmul(Output out, Input a, Input w, std::optional<Input> bias, Indices jobs, int32_t k, int32_t block_tiles,
+              int phases, bool wide, bool packer_l1_acc, int32_t a_batches, int32_t w_batches, nb::handle function,
+              bool fast, std::optional<Indices> order, std::optional<Indices> spans, std::optional<Output> carry,
+              int threads) const {
+    require(jobs.ndim() == 2 && jobs.shape(1) == 4 && order.has_value() == spans.has_value() &&
+                (!order || order->ndim() == 2),
+            "four slots per job");
+    const MatmulCall call{packed(out),
+                          packed(a),
+                          packed(w),
+                          bias ? packed(*bias) : Packed{},
+                          carry ? packed(*carry) : Packed{},
+                          reinterpret_cast<const MatmulJob*>(jobs.data()),
+                          int64_t(jobs.shape(0)),
+                          order ? order->data() : nullptr,
+                          spans ? spans->data() : nullptr,
+                          order ? int64_t(order->shape(1)) : 1,
+                          k,
+                          block_tiles,
+                          a_batches,
+                          w_batches,
+                          phases,
+                          wide,
+                          packer_l1_acc,
+                          fast,
+                          activation(function)};
+    check_sizes(call, bias.has_value());
+    require_within(jobs, 0, call.out.slots, 0, 4);
+    require_within(jobs, 0, call.a.slots, 1, 4);
+    require_within(jobs, 0, call.w.slots, 2, 4);
+    require_within(jobs, kNone, call.bias.slots, 3, 4);
+    if (order) check_instalments(call, *order, *spans, carry.has_value());
+    without_gil(threads, [&](const Team& team) { return run_matmul(team, *kernels, call); });
+  }
+
+  // Keeps every thread's FMA units full for a while, and returns how many products that took.
+  double multiply_adds(int32_t rounds, int threads) const {
+    std::atomic<double> each{0};
+    threads = std::clamp(threads, 1, kMaxThreads);
+    without_gil(threads, [&](const Team& team) {
+      return run_tasks(team, threads, [&](int64_t, int) { each = kernels->multiply_adds(rounds); });
+    });
+    return each * threads;
+  }
+
+ private:
+  static int64_t tile_grain(const Packed& x) { return kTileGrain * kTile / std::clamp<int64_t>(x.rows, 1, kTile); }
+
+  static void check_sizes(const MatmulCall& call, bool has_bias) {
+    require(call.k > 0 && call.block_tiles > 0 && call.slices > 0 && 1 <= call.phases && call.phases <= 4,
+            "a positive K, block and fidelity");
+    require(call.a.panels == ceil_div(call.k, kTile) && call.a.panels % call.block_tiles == 0 &&
+                call.a.panels / call.block_tiles % call.slices == 0,
+            "K in whole slices of whole blocks");
+    const int64_t fewer = std::min(call.a_batches, call.w_batches), batches = std::max(call.a_batches, call.w_batches);
+    require(fewer > 0 && (fewer == 1 || fewer == batches) && call.out.rows % batches == 0, "batches that broadcast");
+    require(call.a.rows == call.out.rows / batches * call.a_batches && call.w.rows == call.k * call.w_batches &&
+                call.w.panels == call.out.panels,
+            "operands of the result's size");
+    require(!has_bias || (call.bias.rows > 0 && call.bias.panels == call.out.panels), "a bias of the result's width");
+  }
+
+  static void check_instalments(const MatmulCall& call, const Indices& order, const Indices& spans, bool has_carry) {
+    require_size(order, call.job_count * call.slices);
+    require_size(spans, call.job_count * 2);
+    require_within(order, 0, call.slices);
+    require_within(spans, 0, call.slices + 1);
+    if (has_carry) {
+      require_alike(call.out, call.carry);
+      return require(call.carry.format == Format::F32 && call.carry.slots == call.out.slots,
+                     "a float32 carry like the result");
+    }
+    for (int64_t job = 0; job < call.job_count; ++job) {
+      const int32_t first = call.spans[2 * job], end = call.spans[2 * job + 1];
+      require(first >= end || (first == 0 && end == call.slices), "a carry for a product in instalments");
+    }
+  }
+};
+
+}  // namespace
+}  // namespace meshtwin
+
+NB_MODULE(_native, module) {
+  using namespace meshtwin;
+  // No argument is converted, because a converted array would be a copy. Those marked so may be None.
+  const auto array = nb::arg().noconvert();
+  const auto maybe = nb::arg().noconvert().none();
+  const auto value = nb::arg();
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* each : usable_kernels()) names.push_back(each->name);
+    return names;
+  });
+  nb::class_<Core>(module, "Core")
+      .def(nb::init<std::string>())
+      .def("encode", &Core::encode, array, array, array, value, value, value)
+      .def("decode", &Core::decode, array, array, array, value)
+      .def("convert", &Core::convert, array, array, array, value, maybe, value)
+      .def("binary", &Core::binary, array, array, array, array, value, maybe, maybe, maybe, value)
+      .def("reduce", &Core::reduce, array, array, array, array, value, value, value)
+      .def("matmul", &Core::matmul, array, array, array, maybe, array, value, value, value, value, value, value, value,
+           maybe, value, maybe, maybe, maybe, value)
+      .def("multiply_adds", &Core::multiply_adds);
+}

@@ -1,0 +1,106 @@
+// Sharing a call among threads. No result depends on how it is shared.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "calls.h"
+
+namespace meshtwin {
+
+struct Team {
+  int threads;
+  std::function<bool()> interrupted;  // asked now and then, on the calling thread alone
+};
+
+inline int64_t ceil_div(int64_t size, int64_t step) { return (size + step - 1) / step; }
+
+// Runs task(index, thread) for each index, on OpenMP's threads, which are PyTorch's. False if it was interrupted.
+template <class Task>
+bool run_tasks(const Team& team, int64_t count, Task task) {
+  using Clock = std::chrono::steady_clock;
+  constexpr auto kPollInterval = std::chrono::milliseconds(100);
+  std::atomic<int64_t> next{0};
+  bool finished = true;
+  [[maybe_unused]] const int threads = int(std::clamp<int64_t>(count, 1, team.threads));
+#pragma omp parallel num_threads(team.threads) if (threads > 1)
+  {
+#ifdef _OPENMP
+    const int thread = omp_get_thread_num();
+#else
+    const int thread = 0;
+#endif
+    auto polled = Clock::now();
+    for (int64_t index; thread < threads && (index = next.fetch_add(1, std::memory_order_relaxed)) < count;) {
+      task(index, thread);
+      if (thread == 0 && Clock::now() - polled > kPollInterval) {
+        if (team.interrupted()) finished = false, next = count;
+        polled = Clock::now();
+      }
+    }
+  }
+  return finished;
+}
+
+// An elementwise kernel over `units`, of which `grain` are worth waking a thread for.
+template <class Call>
+bool run_units(const Team& team, void (*kernel)(const Call&, int64_t, int64_t), const Call& call, int64_t units,
+               int64_t grain) {
+  const int64_t step = std::clamp(units / (8 * team.threads), grain, 64 * grain);
+  return run_tasks(team, ceil_div(units, step),
+                   [&](int64_t index, int) { kernel(call, index * step, std::min(units, (index + 1) * step)); });
+}
+
+// A task is a band of one job's rows, over a run of panels. Unpacking a tile of weights is shared by the band's rows,
+// and unpacking the band by the panels that a thread goes on to.
+inline bool run_matmul(const Team& team, const Kernels& kernels, const MatmulCall& call) {
+  constexpr int64_t kBandRows = 132, kRowMultiple = 12, kBandElements = 1 << 21, kTaskProducts = 1 << 26;
+  constexpr int64_t kSmallestTask = 1 << 16, kAlignment = 64;
+  std::vector<int64_t> jobs;
+  for (int64_t job = 0; job < call.job_count; ++job) {
+    if (!call.spans || call.spans[2 * job] < call.spans[2 * job + 1]) jobs.push_back(job);
+  }
+  const int64_t batches = std::max(call.a_batches, call.w_batches), rows = call.out.rows / batches,
+                panels = call.out.panels;
+  if (jobs.empty() || rows == 0 || panels == 0) return true;
+
+  const int64_t most_rows = std::clamp(kBandElements / call.k, kRowMultiple, kBandRows);
+  const int64_t band = std::min(rows, ceil_div(ceil_div(rows, ceil_div(rows, most_rows)), kRowMultiple) * kRowMultiple);
+  const int64_t bands = ceil_div(rows, band), strips = int64_t(jobs.size()) * batches * bands;
+  const int64_t panel_products = band * call.k * kTile, for_balance = panels * strips / (16 * team.threads);
+  const int64_t longest =
+      std::max(std::min(kTaskProducts / panel_products, for_balance), ceil_div(kSmallestTask, panel_products));
+  const int64_t run = ceil_div(panels, ceil_div(panels, longest)), runs = ceil_div(panels, run);
+
+  const int64_t threads = std::min<int64_t>(team.threads, strips * runs);
+  const int64_t bytes = ceil_div(kernels.matmul_scratch_bytes(call, band), kAlignment) * kAlignment;
+  const std::unique_ptr<uint8_t[]> memory(new uint8_t[threads * bytes + kAlignment]);
+  uint8_t* const scratch = memory.get() + (kAlignment - reinterpret_cast<uintptr_t>(memory.get()) % kAlignment);
+  std::vector<std::pair<int64_t, int64_t>> unpacked(threads, {kNone, 0});  // each thread's slot and first row of A
+
+  return run_tasks(team, strips * runs, [&](int64_t index, int thread) {
+    const int64_t strip = index / runs, job = jobs[strip / bands / batches], batch = strip / bands % batches;
+    const int64_t row = strip % bands * band, first_panel = index % runs * run;
+    const std::pair<int64_t, int64_t> a{call.jobs[job].a, batch % call.a_batches * rows + row};
+    const MatmulTask task{job,
+                          batch * rows + row,
+                          a.second,
+                          batch % call.w_batches * call.k,
+                          std::min(band, rows - row),
+                          first_panel,
+                          std::min(panels, first_panel + run),
+                          unpacked[thread] == a};
+    unpacked[thread] = a;
+    kernels.matmul(call, task, scratch + thread * bytes);
+  });
+}
+
+}  // namespace meshtwin
