@@ -62,7 +62,7 @@ bool run_units(const Team& team, void (*kernel)(const Call&, int64_t, int64_t), 
 // A task is a band of one job's rows, over a run of panels. Unpacking a tile of weights is shared by the band's rows,
 // and unpacking the band by the panels that a thread goes on to.
 inline bool run_matmul(const Team& team, const Kernels& kernels, const MatmulCall& call) {
-  constexpr int64_t kBandRows = 132, kRowMultiple = 12, kBandElements = 1 << 21, kTaskProducts = 1 << 26;
+  constexpr int64_t kBandRows = 144, kRowMultiple = 24, kBandElements = 1 << 21, kTaskProducts = 1 << 26;
   constexpr int64_t kSmallestTask = 1 << 16, kAlignment = 64;
   std::vector<int64_t> jobs;
   for (int64_t job = 0; job < call.job_count; ++job) {

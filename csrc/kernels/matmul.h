@@ -101,7 +101,7 @@ class Product {
     const ExactPlan plan{call_.phases, cut_.has_low, call_.phases > 1 && format != Format::BF4};
     if (ordinary_ && kind == Kind::Ordinary &&
         (plan.w_has_low ? read_exact_w<format, true>(w, w_tile_) : read_exact_w<format, false>(w, w_tile_))) {
-      (call_.wide ? exact_tile<true> : exact_tile<false>)(a, rows_, w_tile_, registers_, plan);
+      (call_.wide ? exact_tile<true> : exact_tile<false>)(a, 0, rows_, w_tile_, registers_, plan);
     } else {
       general_tile(call_, a_from, rows_, depth, w, registers_);
       ordinary_ = are_ordinary(registers_, 2 * rows_);

@@ -30,86 +30,107 @@ INLINE F group_anchor(U tops, int group) {
 // Floats that are positive compare as their bits do, and integer units have time to spare.
 INLINE F larger(F a, F b) { return F(max(I(a), I(b))); }
 
-INLINE F step_narrow(F d, F sum0, F anchor0, F sum1, F anchor1) {
-  const F anchor = larger(larger(anchor0, anchor1), F((U(d) & kExponent) + (13 << 23 | kHalfSignificand)));
-  // A little of a sum's own last place makes its ties go up; a little of the step's does what rounding twice does.
-  auto nudged = [anchor](F sum, F own) { return fma(anchor, splat(0x1.8p-38f), fma(own, splat(0x1p-26f), sum)); };
-  const F total = fma(d, splat(1 + 0x1p-20f), anchor) + nudged(sum0, anchor0) + nudged(sum1, anchor1);
-  return F(round_away<8>(U(total - anchor)));
+// A patch is `Rows` rows by `Vectors` vectors, so many that their sums fill the vector registers.
+template <int Rows, int Vectors>
+using Patch = F[Rows][Vectors];
+
+// Each line of work runs over a whole patch before the next begins, so that no instruction waits for the one before.
+#define EACH UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vectors; ++v)
+#define ALL(x, value) EACH x[r][v] = value, keep(x[r][v])
+
+template <int Rows, int Vectors>
+INLINE void find_anchors(const uint32_t (*distances)[kGroup], const U* exponents, Patch<Rows, Vectors>* anchors) {
+  Bytes tops[Rows][Vectors];
+  EACH tops[r][v] = Bytes{} + uint8_t{kFloor};
+  UNROLL for (int j = 0; j < kGroup; ++j) {
+    ALL(tops, max(tops[r][v], saturating_sub(Bytes(exponents[j * kVectors + v]), Bytes(splat(distances[r][j])))));
+  }
+  EACH UNROLL for (int g = 0; g < kGroups; ++g) anchors[g][r][v] = group_anchor(U(tops[r][v]), g);
 }
 
-INLINE F step_wide(F d, F sum0, F anchor0, F sum1, F anchor1) {
-  const U top = U(larger(F(U(larger(anchor0, anchor1)) - (13 << 23)), F(U(d) & ~kSign))) & kExponent;
-  const F per_unit = F(uint32_t((2 * kBias + 23) * (uint64_t{1} << 23)) - top);
-  const F just_under_half = F((U(d) & kSign) | U(splat(0x1.fffffep-2f)));
-  const I units = floor_to_int(fma(sum0, per_unit, splat(0.5f))) + floor_to_int(fma(sum1, per_unit, splat(0.5f))) +
-                  truncate(fma(d, per_unit, just_under_half));
-  return to_float_away(units == -1 ? splat(-(1 << 27)) : units) * F(top - (23 << 23));
+// The sums of one group's rounded products. For the 16-bit register, a little of their last place makes ties go up.
+template <int Rows, int Vectors, bool Wide>
+INLINE void sum_group(const float* a, const F* w, const Patch<Rows, Vectors>& anchors, Patch<Rows, Vectors>& result) {
+  Patch<Rows, Vectors> sums;
+  EACH sums[r][v] = anchors[r][v];
+  UNROLL for (int k = 0; k < kGroup; ++k) ALL(sums, fma(splat(a[r * kTile + k]), w[k * kVectors + v], sums[r][v]));
+  asm volatile("" ::: "memory");  // or the anchors would be held in registers, which have no room for them
+  EACH result[r][v] = Wide ? sums[r][v] - anchors[r][v] : fma(anchors[r][v], splat(0x1p-26f), sums[r][v] - anchors[r][v]);
 }
 
-// One tile of K into `Rows` rows and `Vectors` vectors of the register.
+// Two groups' sums, which are 2^offset times too large, as are their anchors.
+struct Step {
+  const F *sums[2], *anchors[2];
+  int offset;
+};
+
+template <int Rows, int Vectors>
+INLINE void step_narrow(U* d, const Step& step) {
+  const U lower = splat(uint32_t(step.offset) << 23);
+  const F scale = F(U(splat(1.0f)) - lower), nudge = F(U(splat(0x1.8p-38f)) + lower);
+  Patch<Rows, Vectors> anchor, total;
+  ALL(anchor, F(U(larger(step.anchors[0][r * Vectors + v], step.anchors[1][r * Vectors + v])) - lower));
+  ALL(anchor, larger(anchor[r][v], F((d[r * kVectors + v] & kExponent) + (13 << 23 | kHalfSignificand))));
+  ALL(total, fma(F(d[r * kVectors + v]), splat(1 + 0x1p-20f), anchor[r][v]));
+  UNROLL for (const F* sums : step.sums) {
+    // A little of the step's last place does what rounding twice does.
+    ALL(total, fma(fma(anchor[r][v], nudge, sums[r * Vectors + v]), scale, total[r][v]));
+  }
+  EACH d[r * kVectors + v] = round_away<8>(U(total[r][v] - anchor[r][v]));
+}
+
+template <int Rows, int Vectors>
+INLINE void step_wide(U* d, const Step& step) {
+  const U lower = splat(uint32_t(step.offset) << 23);
+  Patch<Rows, Vectors> per_unit;
+  I units[Rows][Vectors];
+  ALL(per_unit, F(U(larger(step.anchors[0][r * Vectors + v], step.anchors[1][r * Vectors + v])) - (lower + (13 << 23))));
+  ALL(per_unit, F((2u * kBias + 23) * (1u << 23) - (U(larger(per_unit[r][v], F(d[r * kVectors + v] & ~kSign))) & kExponent)));
+  ALL(units, truncate(fma(F(d[r * kVectors + v]), per_unit[r][v], F((d[r * kVectors + v] & kSign) | U(splat(0x1.fffffep-2f))))));
+  UNROLL for (const F* sums : step.sums) {
+    ALL(units, units[r][v] + floor_to_int(fma(sums[r * Vectors + v], F(U(per_unit[r][v]) - lower), splat(0.5f))));
+  }
+  ALL(units, I(to_float_away(units[r][v] == -1 ? splat(-(1 << 27)) : units[r][v])));
+  EACH d[r * kVectors + v] = U(F(units[r][v]) * F((2u * kBias << 23) - U(per_unit[r][v])));
+}
+
+#undef ALL
+#undef EACH
+
+// One tile of K into a patch of the register.
 template <int Rows, int Vectors, bool Wide>
 NOINLINE void exact_patch(const ATile& a, int row, const WTile& w, int vector, Segment* registers, ExactPlan plan) {
-#define EACH UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vectors; ++v)
-  F anchors[kGroups][Rows][Vectors];
-  {
-    Bytes tops[Rows][Vectors];
-    EACH tops[r][v] = Bytes{} + uint8_t{kFloor};
-    const uint32_t (*distances)[kGroup] = a.distances + row;
-    UNROLL for (int j = 0; j < kGroup; ++j) {
-      EACH {
-        tops[r][v] = max(tops[r][v], saturating_sub(Bytes(w.exponents[j][vector + v]), Bytes(splat(distances[r][j]))));
-        keep(tops[r][v]);
-      }
-    }
-    UNROLL for (int g = 0; g < kGroups; ++g) EACH anchors[g][r][v] = group_anchor(U(tops[r][v]), g);
-  }
-  U* d = registers[row].v + vector;
+  constexpr int kStepRows = Rows > 1 ? Rows / 2 : 1;
+  Patch<Rows, Vectors> anchors[kGroups], sums[kGroups];
+  find_anchors<Rows, Vectors>(a.distances + row, w.exponents[0] + vector, anchors);
   for (int index = 0; index < plan.phases; ++index) {
     const Phase phase = kPhases[index];
-    const bool has_products = (plan.a_has_low || !phase.low_a) && (plan.w_has_low || !phase.low_w);
     const float* left = (phase.low_a ? a.low : a.high)[row];
     const F* right = (phase.low_w ? w.low : w.high)[0] + vector;
-    if (index > 0) {
-      const U lower = splat(uint32_t(phase.offset - kPhases[index - 1].offset) << 23);
-      UNROLL for (int g = 0; g < kGroups; ++g) EACH anchors[g][r][v] = F(U(anchors[g][r][v]) - lower);
-    }
-    NO_UNROLL for (int first = 0; first < kGroups; first += 2) {
-      F sums[2][Rows][Vectors];
-      UNROLL for (int g = 0; g < 2; ++g) {
-        F running[Rows][Vectors];
-        EACH running[r][v] = anchors[first + g][r][v];
-        if (has_products) {
-          UNROLL for (int j = 0; j < kGroup; ++j) {
-            const int k = kGroup * (first + g) + j;
-            EACH running[r][v] = fma(splat(left[r * kTile + k]), right[k * kVectors + v], running[r][v]);
-          }
-        }
-        EACH sums[g][r][v] = running[r][v] - anchors[first + g][r][v];
+    if ((plan.a_has_low || !phase.low_a) && (plan.w_has_low || !phase.low_w)) {
+      NO_UNROLL for (int g = 0; g < kGroups; ++g) {
+        sum_group<Rows, Vectors, Wide>(left + g * kGroup, right + g * kGroup * kVectors, anchors[g], sums[g]);
       }
-      EACH {
-        U& to = d[r * kVectors + v];
-        const auto step = Wide ? step_wide : step_narrow;
-        to = U(step(F(to), sums[0][r][v], anchors[first][r][v], sums[1][r][v], anchors[first + 1][r][v]));
+    } else {
+      std::memset(sums, 0, sizeof sums);
+    }
+    NO_UNROLL for (int g = 0; g < kGroups; g += 2) {
+      NO_UNROLL for (int r = 0; r < Rows; r += kStepRows) {
+        const Step step{{sums[g][r], sums[g + 1][r]}, {anchors[g][r], anchors[g + 1][r]}, phase.offset};
+        (Wide ? step_wide<kStepRows, Vectors> : step_narrow<kStepRows, Vectors>)(registers[row + r].v + vector, step);
       }
     }
   }
-#undef EACH
 }
 
-#ifndef ER
-#define ER 4
-#define EV 2
-#endif
-
-template <bool Wide>
-INLINE void exact_tile(const ATile& a, int rows, const WTile& w, Segment* registers, ExactPlan plan) {
-  constexpr int kRows = ER, kAcross = EV, kAcrossOneRow = kVectors;
-  int row = 0;
-  for (; row + kRows <= rows; row += kRows) {
-    for (int v = 0; v < kVectors; v += kAcross) exact_patch<kRows, kAcross, Wide>(a, row, w, v, registers, plan);
+// As many rows at a time as the vector registers allow, and then what is left over.
+template <bool Wide, int Rows = kRegisters == 32 ? 8 : 6>
+INLINE void exact_tile(const ATile& a, int row, int rows, const WTile& w, Segment* registers, ExactPlan plan) {
+  constexpr int kAcross = Rows > 2 || kVectors < 4 ? 2 : 4;
+  for (; row + Rows <= rows; row += Rows) {
+    for (int v = 0; v < kVectors; v += kAcross) exact_patch<Rows, kAcross, Wide>(a, row, w, v, registers, plan);
   }
-  for (; row < rows; ++row) exact_patch<1, kAcrossOneRow, Wide>(a, row, w, 0, registers, plan);
+  if constexpr (Rows > 1) exact_tile<Wide, (Rows > 4 ? 4 : Rows / 2)>(a, row, rows, w, registers, plan);
 }
 
 }  // namespace

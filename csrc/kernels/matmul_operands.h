@@ -18,6 +18,8 @@ constexpr int kWeightOffset = 64, kDistanceOrigin = 178, kFloor = 49;
 
 enum class Kind : uint8_t { Unread, Zero, Ordinary, Extreme };
 
+// Low parts are scaled up by their phase's offset, so that all phases share their anchors.
+
 // Some rows of one tile of A. Byte g of a row's distance j belongs to k = 8g + j, as in the weights' exponents.
 struct ATile {
   float (*high)[kTile];
@@ -57,7 +59,7 @@ NOINLINE Kind read_a(const Packed& a, const uint8_t* from, int rows, int columns
       const I exponent = exponent_of(x.v[i]);
       const F high = F(cut.keep_whole ? x.v[i] : chop<7>(x.v[i]));
       store(tile.high[row] + i * kLanes, high * nudge);
-      if (cut.has_low) store(tile.low[row] + i * kLanes, (F(x.v[i]) - high) * nudge);
+      if (cut.has_low) store(tile.low[row] + i * kLanes, (F(x.v[i]) - high) * (cut.exact ? nudge * 0x1p7f : nudge));
       store(distances + i * kLanes, exponent == 0 ? splat(255) : kDistanceOrigin - exponent);
       seen |= x.v[i];
       extreme |= U((exponent != 0) & ((exponent < kLowestA) | (exponent > kHighest)));
@@ -119,7 +121,7 @@ INLINE bool read_exact_w(const uint8_t* from, WTile& tile) {
         const int k = kGroup * g + j;
         const F weights = load_weights<format>(from + k * int(format), i), high = high_part<format>(weights);
         tile.high[k][i] = high;
-        if constexpr (HasLow) tile.low[k][i] = weights - high;
+        if constexpr (HasLow) tile.low[k][i] = (weights - high) * 0x1p5f;
         words[g] = U(weights);
       }
       const Bytes exponents = exponent_bytes(words);

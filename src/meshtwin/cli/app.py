@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from meshtwin.cli import run
+from meshtwin.cli import acceptance, bench, evaluate, generate, mlp, run, tune
 
 # What bad input, a missing file or a missing feature raises. Refusals are RuntimeErrors.
 _MISTAKES = (ValueError, OSError, RuntimeError, MemoryError, ImportError)
@@ -48,6 +48,12 @@ def _options(
 
 
 _register("run", run.command, allow_interspersed_args=False)  # what follows the script is the script's
+_register("mlp", mlp.command)
+_register("generate", generate.command)
+_register("eval", evaluate.command)
+_register("tune", tune.command)
+_register("bench", bench.command)
+_register("acceptance", acceptance.command)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""Measurements of speed, and the fused op's acceptance cases."""

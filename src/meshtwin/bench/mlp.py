@@ -1,0 +1,89 @@
+"""The MLP from host tensor to host tensor, with its weights loaded, beside its peers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+import meshtwin as ttnn
+from meshtwin.bench import peers
+from meshtwin.bench.machine import Machine
+from meshtwin.bench.timing import interleaved
+from meshtwin.models.mesh import build_layer
+from meshtwin.models.precision import PRESETS
+from meshtwin.models.progress import Progress
+from meshtwin.models.weights import GatedMLP
+
+BASELINE = "PyTorch float32"
+# Without bfloat16 instructions, PyTorch takes minutes for one pass of many rows. Its time is then not measured.
+_SLOWEST_PEER_SECONDS = 20
+
+
+class Contestant(NamedTuple):
+    forward: peers.Forward
+    weight_bytes: int
+
+
+class Result(NamedTuple):
+    name: str
+    rows: int
+    median_seconds: float
+    fastest_seconds: float
+    slowest_seconds: float
+    ratio: float  # of the median to PyTorch float32's
+    fma_share: float  # the MLP's products a second, one FMA each, over the machine's peak
+    memory_share: float  # the weights' bytes a second, each read once, over the machine's peak
+
+
+def contestants(mlp: GatedMLP, mesh: ttnn.MeshDevice, device: torch.device, jax: bool) -> dict[str, Contestant]:
+    weights = 3 * mlp.dim * mlp.hidden_dim
+    field = {
+        BASELINE: Contestant(peers.dense(mlp, torch.float32, device), 4 * weights),
+        "PyTorch bfloat16": Contestant(peers.dense(mlp, torch.bfloat16, device), 2 * weights),
+    }
+    if jax:
+        field["JAX shard_map float32"] = Contestant(peers.shard_map(mlp, *mesh.shape), 4 * weights)
+    layers = {name: build_layer(mlp, mesh, precision) for name, precision in PRESETS.items()}
+    for numerics, name in (("exact", "accuracy"), ("exact", "performance"), ("fast", "accuracy")):
+        size = PRESETS[name].weight_bytes(mlp.dim, mlp.hidden_dim)
+        field[f"meshtwin {numerics}, {name}"] = Contestant(partial(_on_mesh, layers[name], numerics), size)
+    return field
+
+
+def race(
+    field: dict[str, Contestant],
+    mlp: GatedMLP,
+    row_counts: Sequence[int],
+    repeats: int,
+    device: torch.device,
+    machine: Machine,
+    progress: Progress,
+) -> list[Result]:
+    results: list[Result] = []
+    for rows in sorted(set(row_counts)):
+        x = torch.randn(rows, mlp.dim, generator=torch.Generator().manual_seed(rows)).to(device)
+        latest = {each.name: each for each in results}
+        too_slow = {
+            name
+            for name, each in latest.items()
+            if "bfloat16" in name and each.rows > 1 and each.median_seconds * rows / each.rows > _SLOWEST_PEER_SECONDS
+        }
+        work = {name: partial(each.forward, x) for name, each in field.items() if name not in too_slow}
+        times = interleaved(work, repeats, partial(_report, progress, rows, repeats + 1))
+        for name, timing in times.items():
+            fma_share = 3 * rows * mlp.dim * mlp.hidden_dim / timing.median / machine.products_per_second
+            memory_share = field[name].weight_bytes / timing.median / machine.bytes_per_second
+            results.append(Result(name, rows, *timing, timing.median / times[BASELINE].median, fma_share, memory_share))
+    return results
+
+
+def _report(progress: Progress, rows: int, rounds: int, turn: int) -> None:
+    progress(f"Timing {rows} rows", turn, rounds)
+
+
+def _on_mesh(layer: Any, numerics: str, x: torch.Tensor) -> torch.Tensor:
+    with ttnn.numerics(numerics):
+        return layer.run_torch(x)

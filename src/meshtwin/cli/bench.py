@@ -1,0 +1,110 @@
+"""`meshtwin bench`: the MLP's time beside that of PyTorch and JAX."""
+
+import json
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import meshtwin
+from meshtwin import backends
+from meshtwin import ranks as all_ranks
+from meshtwin.bench.machine import measure_machine
+from meshtwin.bench.mlp import BASELINE, Result, contestants, race
+from meshtwin.cli.charts import chart, check_chart
+from meshtwin.cli.display import print_table, progress_bar, say
+from meshtwin.cli.model_options import check_output
+from meshtwin.cli.options import BackendOption, MeshOption, RanksOption, settings
+from meshtwin.cli.ranks import relaunch
+from meshtwin.models.mesh import opened, parse_mesh
+from meshtwin.models.sample import MAX_ROWS
+from meshtwin.models.weights import NAMED_SHAPES, NamedShape
+from meshtwin.runtime.files import replacing
+
+_MAX_SIZE = 65536
+
+
+def command(
+    shape: Annotated[
+        str, typer.Argument(metavar="[SHAPE]", help="llama-8b, llama-70b, or DIMxHIDDEN such as 1024x4096.")
+    ] = "llama-8b",
+    mesh: MeshOption = "8x4",
+    rows: Annotated[
+        list[int] | None,
+        typer.Option(metavar="N", min=1, max=MAX_ROWS, help="Repeat it for several. Default: 1, 32 and 512."),
+    ] = None,
+    repeats: Annotated[int, typer.Option(metavar="N", min=1, help="Timed rounds, after one to warm up.")] = 5,
+    jax: Annotated[bool, typer.Option(help="Include JAX, if it is installed.")] = True,
+    json_file: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the results.")] = None,
+    chart_file: Annotated[Path | None, typer.Option("--chart", metavar="FILE", help="A .png, .svg or .pdf.")] = None,
+    backend: BackendOption = None,
+    ranks: RanksOption = None,
+) -> None:
+    """Time the MLP on a mesh beside dense PyTorch and sharded JAX, taking turns."""
+    sizes, (height, width) = _sizes(shape), parse_mesh(mesh)
+    if json_file is not None:
+        check_output("--json", json_file)
+    if chart_file is not None:
+        check_chart("--chart", chart_file)
+    relaunch(ranks)
+    with settings(backend, None), progress_bar() as progress, opened((height, width)) as device:
+        progress("Making and placing weights", 0, 1)
+        name, mlp = meshtwin.get_backend(), sizes.random_mlp()
+        where = backends.load(name).device
+        even = sizes.dim % width == sizes.hidden_dim % (height * width) == 0
+        with_jax = jax and even and where.type == "cpu" and all_ranks.count() == 1 and find_spec("jax") is not None
+        machine, field = measure_machine(where), contestants(mlp, device, where, with_jax)
+        results = race(field, mlp, rows or [1, 32, 512], repeats, where, machine, progress)
+    title = f"MLP {sizes.dim} x {sizes.hidden_dim} on mesh {height}x{width}, {name} back end, {machine.processor}"
+    title += f", {machine.threads} threads" + f" on each of {all_ranks.count()} ranks" * (all_ranks.count() > 1)
+    say(title, f"Peaks: {machine.products_per_second / 1e9:.0f} G FMA/s, {machine.bytes_per_second / 1e9:.1f} GB/s", "")
+    _print_results(results)
+    if len(results) < len(field) * len({each.rows for each in results}):
+        say("", "PyTorch bfloat16 is left out where it would take over 20 s a pass.")
+    if json_file is not None and all_ranks.rank() == 0:
+        report = {"version": 1, "dim": sizes.dim, "hidden_dim": sizes.hidden_dim, "mesh": f"{height}x{width}"}
+        report |= {"backend": name, "ranks": all_ranks.count(), "repeats": repeats, "torch": version("torch")}
+        report |= {"machine": machine._asdict(), "results": [each._asdict() for each in results]}
+        with replacing(json_file) as draft:
+            draft.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+    if chart_file is not None and all_ranks.rank() == 0:
+        _draw(results, title, chart_file)
+
+
+def _sizes(shape: str) -> NamedShape:
+    if shape in NAMED_SHAPES:
+        return NAMED_SHAPES[shape]
+    sizes = [int(each) if each.isdecimal() else 0 for each in shape.lower().split("x")]
+    if len(sizes) != 2 or not all(0 < each <= _MAX_SIZE for each in sizes):
+        raise ValueError(
+            f"SHAPE is {shape!r}; give {', '.join(NAMED_SHAPES)}, or DIMxHIDDEN with each up to {_MAX_SIZE}"
+        )
+    return NamedShape(1, *sizes)
+
+
+def _print_results(results: list[Result]) -> None:
+    def cells(each: Result) -> list[str]:
+        spread = f"{1000 * each.fastest_seconds:.1f}-{1000 * each.slowest_seconds:.1f}"
+        times = f"{1000 * each.median_seconds:.1f}", spread, f"{each.ratio:.2f}"
+        return [each.name, str(each.rows), *times, f"{each.fma_share:.0%}", f"{each.memory_share:.0%}"]
+
+    print_table(["", "rows", "median ms", "range", "x float32", "of FMA peak", "of memory peak"], map(cells, results))
+
+
+def _draw(results: list[Result], title: str, path: Path) -> None:
+    names, counts = list(dict.fromkeys(each.name for each in results)), sorted({each.rows for each in results})
+    with chart(path, title, len(counts)) as panels:
+        for axes, rows in zip(panels, counts, strict=True):
+            shown = [each for each in results if each.rows == rows]
+            for each in shown:
+                scale, color = each.ratio / each.median_seconds, "C0" if "meshtwin" in each.name else "0.7"
+                spread = [[each.ratio - each.fastest_seconds * scale], [each.slowest_seconds * scale - each.ratio]]
+                bars = axes.barh(names.index(each.name), each.ratio, xerr=[[max(0, x[0])] for x in spread], color=color)
+                axes.bar_label(bars, labels=[f"{each.ratio:.2f}"], padding=3)
+            axes.axvline(1, color="0.4", linewidth=0.8)
+            axes.set_yticks(range(len(names)), names if rows == counts[0] else [""] * len(names))
+            axes.set(title=f"{rows} row{'s' * (rows > 1)}", xlabel=f"time, with {BASELINE} as 1")
+            axes.set_ylim(len(names) - 0.5, -0.5)
+            axes.margins(x=0.18)

@@ -1,0 +1,48 @@
+"""The file in which a search keeps its results so far, so that an interrupted one resumes."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from meshtwin.cli.display import note
+from meshtwin.runtime.files import replacing
+
+_VERSION = 1
+
+
+class Journal:
+    """Named JSON values that hold for one `subject`. A file for another subject, or a damaged one, is started anew."""
+
+    def __init__(self, path: Path, subject: object) -> None:
+        self._path, self._subject = path, repr((_VERSION, subject))
+        self._values: dict[str, Any] = {}
+        if not path.exists():
+            return
+        try:
+            stored = json.loads(path.read_bytes())
+            intact = stored["digest"] == self._digest(stored["values"])
+        except (ValueError, TypeError, KeyError):
+            intact = False
+        if intact:
+            self._values = stored["values"]
+            note(f"Resuming from {path}, which holds {len(self._values)} results.")
+        else:
+            note(f"Starting afresh: {path} is damaged, or is for another model, text, mesh or numerics.")
+
+    def remember(self, name: str, work_out: Callable[[], Any]) -> Any:
+        if name not in self._values:
+            self._values[name] = work_out()
+            document = {"version": _VERSION, "digest": self._digest(self._values), "values": self._values}
+            with replacing(self._path) as draft:
+                draft.write_text(json.dumps(document), encoding="utf-8")
+        return self._values[name]
+
+    def remove(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    def _digest(self, values: object) -> str:
+        return hashlib.sha256(json.dumps([self._subject, values]).encode()).hexdigest()
