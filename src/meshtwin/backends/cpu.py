@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from meshtwin.backends.protocol import (
     ReducePlan,
     Rounding,
     Slices,
+    pad_bits,
 )
 
 _BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}
@@ -40,7 +41,7 @@ class Cpu:
         return torch.from_numpy(np.empty((slots, panels, rows, format), dtype=np.uint8))
 
     def encode(self, out: Packed, source: torch.Tensor, picks: Indices, rounding: Rounding, pad_value: float) -> None:
-        bits, padding = source.view(_BITS[source.dtype]).numpy(), _pad_bits(pad_value, source.dtype)
+        bits, padding = source.view(_BITS[source.dtype]).numpy(), pad_bits(pad_value, source.dtype)
         self.core.encode(out.numpy(), bits, picks, rounding, padding, torch.get_num_threads())
 
     def decode(self, out: torch.Tensor, packed: Packed, picks: Indices) -> None:
@@ -85,13 +86,6 @@ def _function(activation: Activation) -> Any:
     if activation in (Activation.NONE, Activation.RELU):
         return activation is Activation.RELU or None
     return table(activation).astype(np.uint32) << 16
-
-
-@lru_cache(maxsize=64)
-def _pad_bits(value: float, dtype: torch.dtype) -> int:
-    if value != value:  # PyTorch's bfloat16 NaN has a sign that varies by CPU
-        return 0x7FC00000
-    return int(torch.tensor(value, dtype=torch.float64).float().to(dtype).float().view(torch.int32)) & 0xFFFFFFFF
 
 
 def instruction_sets() -> list[str]:

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import lru_cache
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -134,6 +135,14 @@ class Slices:
     order: Indices  # [jobs, slices]
     spans: Indices  # [jobs, 2]
     carry: Packed | None  # F32
+
+
+@lru_cache(maxsize=64)
+def pad_bits(value: float, dtype: torch.dtype) -> int:
+    """The float32 bits of a pad value, once it is in the source's dtype."""
+    if value != value:  # PyTorch's bfloat16 NaN has a sign that varies by CPU
+        return 0x7FC00000
+    return int(torch.tensor(value, dtype=torch.float64).float().to(dtype).float().view(torch.int32)) & 0xFFFFFFFF
 
 
 class Backend(Protocol):

@@ -130,5 +130,4 @@ def run_case(case: Case, mesh: ttnn.MeshDevice) -> Outcome:
     exact = all(torch.equal(ttnn.to_torch(part), setup.x) for part in ttnn.get_device_tensors(gathered))
     actual = ttnn.to_torch(product, mesh_composer=ttnn.ConcatMeshToTensor(mesh, 3))
     expected = setup.x.float() @ setup.weight + (0 if setup.bias is None else setup.bias)
-    del setup
     return Outcome(exact, pcc(actual, expected), relative_error(actual, expected), elapsed)

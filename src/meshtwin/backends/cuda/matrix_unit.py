@@ -1,0 +1,199 @@
+"""One tile of K into the register, in three ways: exactly in floats, exactly in integers, and on the tensor cores.
+
+Each takes the tile as a tuple: A's first value, W's first segment, how many of the 32 rows W has, and each thread's
+column. Both operands are contiguous along K, so that every load has a constant offset.
+"""
+
+import triton
+import triton.language as tl
+
+from meshtwin.backends.cuda.arithmetic import (
+    ABSENT,
+    BIAS,
+    EXPONENT,
+    SIGN,
+    Block,
+    as_bits,
+    as_float,
+    chop,
+    exponent_of,
+    flush,
+    from_units,
+    round_away,
+    scale,
+    shift_up,
+    significand_of,
+    to_float_away,
+    units_away,
+    with_sign_of,
+)
+from meshtwin.backends.cuda.formats import BF4, BF8, BF16, F32, load, load_block
+
+Tile = tl.tuple
+
+# The float kernel is that of csrc/kernels/matmul_exact.h, and holds for the same biased exponents.
+LOWEST_A, LOWEST_W, HIGHEST = tl.constexpr(127 - 43), tl.constexpr(127 - 35), tl.constexpr(127 + 32)
+NUDGE = tl.constexpr(1 + 2.0**-15)
+
+
+@triton.jit
+def _weight(tile: Tile, k: Block, W: tl.constexpr, RAGGED: tl.constexpr) -> Block:
+    """Past K's end, A is zero, so any finite weight will do."""
+    x = load(tile[1] + (tl.minimum(k, tile[2] - 1) if RAGGED else k) * W, tile[3], W)
+    return chop(x, 10) if W == F32 else x
+
+
+@triton.jit
+def _ordinary_weight(tile: Tile, k: Block, W: tl.constexpr, RAGGED: tl.constexpr) -> Block:
+    """`_weight` in fewer instructions. A block value that it gets wrong is too small to be ordinary."""
+    if W < BF16:
+        q, exponent = load_block(tile[1] + (tl.minimum(k, tile[2] - 1) if RAGGED else k) * W, tile[3], W)
+        x = as_bits(q.to(tl.float32) * as_float(tl.maximum(exponent - (6 if W == BF8 else 2), 1) << 23))
+    else:
+        x = flush(_weight(tile, k, W, RAGGED))
+    return x
+
+
+@triton.jit
+def _float_group(
+    tile: Tile,
+    first: tl.constexpr,
+    W: tl.constexpr,
+    PHASES: tl.constexpr,
+    A_HAS_LOW: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tuple[Block, ...]:
+    """A group's anchor, the sum of each phase in the anchor's scale, and how far its weights stray from ordinary."""
+    top = tl.full((1,), (2 * BIAS - 91) << 23, tl.uint32)
+    lowest, highest = tl.full((1,), 2**32 - 1, tl.uint32), tl.zeros((1,), tl.uint32)
+    for j in tl.static_range(8):
+        power = (_ordinary_weight(tile, first + j, W, RAGGED) & EXPONENT).to(tl.uint32)
+        top = tl.maximum(top, (tl.load(tile[0] + first + j) & EXPONENT).to(tl.uint32) + power)
+        lowest, highest = tl.minimum(lowest, power - 1), tl.maximum(highest, power)  # zeros wrap round, out of the way
+    anchor = as_float(top - ((BIAS - 13 << 23) - (1 << 22)))
+    sum0, sum1, sum2, sum3 = anchor, anchor, anchor, anchor
+    for j in tl.static_range(8):
+        a, w = tl.load(tile[0] + first + j), _ordinary_weight(tile, first + j, W, RAGGED)
+        a_high, w_high = as_float(chop(a, 7)) * NUDGE if A_HAS_LOW else as_float(a), as_float(chop(w, 5))
+        w_low = (as_float(w) - w_high) * 32.0
+        sum0 = _multiply_add(a_high, w_high, sum0)
+        if PHASES > 1 and W != BF4:
+            sum1 = _multiply_add(a_high, w_low, sum1)
+        if A_HAS_LOW:
+            a_low = (as_float(a) - as_float(chop(a, 7))) * (128 * NUDGE)
+            sum2 = _multiply_add(a_low, w_high, sum2)
+            if PHASES > 3 and W != BF4:
+                sum3 = _multiply_add(a_low, w_low, sum3)
+    strays = (lowest < (LOWEST_W << 23) - 1) | (highest > HIGHEST << 23)
+    return anchor, (sum0 - anchor, sum1 - anchor, sum2 - anchor, sum3 - anchor), strays
+
+
+@triton.jit
+def _multiply_add(a: Block, b: Block, c: Block) -> Block:
+    """Every use gives the same result whether or not the product is rounded first, as the interpreter rounds it."""
+    return tl.fma(tl.broadcast_to(a, c.shape), tl.broadcast_to(b, c.shape), c)
+
+
+@triton.jit
+def _times(x: Block, FACTOR: tl.constexpr, c: Block) -> Block:
+    return tl.fma(x, tl.full(c.shape, FACTOR, tl.float32), c)
+
+
+@triton.jit
+def _float_step(d: Block, first: tl.tuple, second: tl.tuple, PHASE: tl.constexpr, WIDE: tl.constexpr) -> Block:
+    OFFSET: tl.constexpr = 5 * (PHASE % 2) + 7 * (PHASE // 2)
+    sum0, sum1 = first[1][PHASE], second[1][PHASE]
+    top = tl.maximum(as_bits(first[0]), as_bits(second[0])) - (OFFSET << 23)
+    if WIDE:
+        unit = (tl.maximum(top - (13 << 23), d & EXPONENT) & EXPONENT) - (23 << 23)
+        per_unit = (2 * BIAS << 23) - unit
+        held = _multiply_add(as_float(d), as_float(per_unit), as_float((d & SIGN) | 0x3EFFFFFF))  # just under a half
+        per_sum, half = as_float(per_unit - (OFFSET << 23)), tl.full(d.shape, 0.5, tl.float32)
+        units = held.to(tl.int32) + tl.floor(tl.fma(sum0, per_sum, half)).to(tl.int32)
+        units += tl.floor(tl.fma(sum1, per_sum, half)).to(tl.int32)
+        d = as_bits(as_float(to_float_away(tl.where(units == -1, -(1 << 27), units))) * as_float(unit))
+    else:
+        anchor = as_float(tl.maximum(top, (d & EXPONENT) + (13 << 23 | 1 << 22)))
+        total = _times(as_float(d), 1 + 2.0**-20, anchor)
+        STEP_NUDGE: tl.constexpr = 1.5 * 2.0 ** (OFFSET - 38)
+        total = _times(_times(anchor, STEP_NUDGE, _times(first[0], 2.0**-26, sum0)), 2.0**-OFFSET, total)
+        total = _times(_times(anchor, STEP_NUDGE, _times(second[0], 2.0**-26, sum1)), 2.0**-OFFSET, total)
+        d = round_away(as_bits(total - anchor), 8)
+    return d
+
+
+@triton.jit
+def float_tile(
+    d: Block,
+    tile: Tile,
+    W: tl.constexpr,
+    PHASES: tl.constexpr,
+    A_HAS_LOW: tl.constexpr,
+    WIDE: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tuple[Block, Block]:
+    """Also returns where a weight is not ordinary, which makes the register meaningless."""
+    group0 = _float_group(tile, 0, W, PHASES, A_HAS_LOW, RAGGED)
+    group1 = _float_group(tile, 8, W, PHASES, A_HAS_LOW, RAGGED)
+    d = _float_step(d, group0, group1, 0, WIDE)
+    group2 = _float_group(tile, 16, W, PHASES, A_HAS_LOW, RAGGED)
+    group3 = _float_group(tile, 24, W, PHASES, A_HAS_LOW, RAGGED)
+    d = _float_step(d, group2, group3, 0, WIDE)
+    for phase in tl.static_range(1, PHASES):
+        d = _float_step(_float_step(d, group0, group1, phase, WIDE), group2, group3, phase, WIDE)
+    return d, group0[2] | group1[2] | group2[2] | group3[2]
+
+
+@triton.jit
+def _pair(tile: Tile, k: Block, phase: Block, W: tl.constexpr, A_HAS_LOW: tl.constexpr) -> tuple[Block, ...]:
+    """The two operands, and the biased exponent that their product has in this phase."""
+    a, w = tl.load(tile[0] + k), _weight(tile, k, W, True)
+    exponent = exponent_of(a) + exponent_of(w) - (BIAS + 5 * (phase % 2) + 7 * (phase // 2))
+    return a if A_HAS_LOW else chop(a, 7), w, tl.where((exponent_of(a) == 0) | (exponent_of(w) == 0), ABSENT, exponent)
+
+
+@triton.jit
+def _integer_group(
+    d: Block, tile: Tile, first: Block, phase: Block, W: tl.constexpr, A_HAS_LOW: tl.constexpr
+) -> tuple[Block, Block]:
+    """A group's sum in units of 2^(top - 23), and `top`. Both are 0 where the group is absent."""
+    top, units = tl.full(d.shape, ABSENT, tl.int32), tl.zeros_like(d)
+    for j in range(8):
+        top = tl.maximum(top, _pair(tile, first + j, phase, W, A_HAS_LOW)[2])
+    for j in range(8):
+        a, w, exponent = _pair(tile, first + j, phase, W, A_HAS_LOW)
+        whole_a, whole_w = significand_of(a, 11), significand_of(w, 10)
+        of_a = tl.where(phase // 2 == 1, (whole_a & 15) * 8, whole_a >> 4)
+        of_w = tl.where(phase % 2 == 1, whole_w & 31, whole_w >> 5)
+        units += with_sign_of(a ^ w, shift_up(of_a * of_w, top - exponent))
+    return tl.where(top > 0, units << 13, 0), tl.maximum(top, 0)
+
+
+@triton.jit
+def integer_tile(
+    d: Block, tile: Tile, W: tl.constexpr, PHASES: tl.constexpr, A_HAS_LOW: tl.constexpr, WIDE: tl.constexpr
+) -> Block:
+    for step in range(2 * PHASES):
+        sum0, top0 = _integer_group(d, tile, step % 2 * 16, step // 2, W, A_HAS_LOW)
+        sum1, top1 = _integer_group(d, tile, step % 2 * 16 + 8, step // 2, W, A_HAS_LOW)
+        top = tl.maximum(tl.maximum(top0, top1), exponent_of(d))
+        sum0, sum1, held = shift_up(sum0, top - top0), shift_up(sum1, top - top1), units_away(d, top, 24)
+        if WIDE:
+            units = sum0 + sum1 + held
+            d = scale(to_float_away(tl.where(units == -1, -(1 << 27), units)), top - (BIAS + 23))
+        else:
+            units = ((sum0 + 4096) >> 13) + ((sum1 + 4096) >> 13) + with_sign_of(d, (tl.abs(held) + 4096) >> 13)
+            d = from_units(units, top, False)
+    return d
+
+
+@triton.jit
+def tensor_core_tile(d: Block, tile: Tile, W: tl.constexpr, PHASES: tl.constexpr, A_HAS_LOW: tl.constexpr) -> Block:
+    """TF32 has 11 significant bits, so it holds every operand exactly."""
+    k = tl.arange(0, 32)
+    a, w = tl.load(tile[0] + k[None, None, :]), flush(_weight(tile, k[None, :, None], W, True))
+    a_first = a if PHASES == 4 else chop(a, 7)
+    total = tl.dot(as_float(a_first), as_float(chop(w, 5) if PHASES == 1 else w), as_float(d), input_precision="tf32")
+    if PHASES == 3 and A_HAS_LOW:
+        total = tl.dot(as_float(a) - as_float(a_first), as_float(chop(w, 5)), total, input_precision="tf32")
+    return as_bits(total)
