@@ -115,8 +115,14 @@ def ladder():
     yield "into-bias", {"into": True, "bias": True}
     yield "ragged", {"m": 5, "k": 70, "n": 50}
     yield "defaults", {"family": None, "fidelity": None}
-    yield "defaults-bf8", {"family": None, "fidelity": None, "a": "bf8", "b": "bf8", "out": "bf8", "m": 64, "k": 512, "n": 128}
-    yield "special-minus-one-unit", {"k": 32, "fidelity": "LoFi", "fp32": True, "out": "f32", "edit": cancel_to_one_unit}
+    yield (
+        "defaults-bf8",
+        {"family": None, "fidelity": None, "a": "bf8", "b": "bf8", "out": "bf8", "m": 64, "k": 512, "n": 128},
+    )
+    yield (
+        "special-minus-one-unit",
+        {"k": 32, "fidelity": "LoFi", "fp32": True, "out": "f32", "edit": cancel_to_one_unit},
+    )
     yield "special-not-finite", {"k": 64, "edit": not_finite}
     for power in (-64, -58, 55, 63):
         yield f"special-scale{power:+}", {"k": 64, "kind": "wide", "scale": 2.0**power}

@@ -30,7 +30,14 @@ def project(x, weight, program_config, memory, fidelity="HiFi2"):
 
 def blocking(decode, columns):
     """One output tile per core, and K in blocks of two tiles."""
-    blocks = {"in0_block_w": 2, "out_subblock_h": 1, "out_subblock_w": 1, "per_core_M": 1, "per_core_N": 1, "fused_activation": None}
+    blocks = {
+        "in0_block_w": 2,
+        "out_subblock_h": 1,
+        "out_subblock_w": 1,
+        "per_core_M": 1,
+        "per_core_N": 1,
+        "fused_activation": None,
+    }
     if decode:
         return ttnn.MatmulMultiCoreReuseMultiCast1DProgramConfig(
             compute_with_storage_grid_size=(columns, 1), fuse_batch=True, mcast_in0=True, **blocks

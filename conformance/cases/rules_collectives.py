@@ -41,7 +41,13 @@ def operand(mesh, spec):
 
 def common(mesh, count, barrier, options):
     *handles, spare = semaphores(mesh, count + 1)
-    defaults = {"dim": 3, "cluster_axis": 1, "num_links": 1, "topology": LINEAR, "multi_device_global_semaphore": handles}
+    defaults = {
+        "dim": 3,
+        "cluster_axis": 1,
+        "num_links": 1,
+        "topology": LINEAR,
+        "multi_device_global_semaphore": handles,
+    }
     return defaults | {"barrier_semaphore": spare if barrier else None} | options
 
 

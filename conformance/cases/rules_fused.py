@@ -77,7 +77,10 @@ def reference_shapes():
         config = config_2d(GRID, block_w, (max(1, m // 128), n // 256), fuse_batch=False)
         yield f"2d-{m}x{k}x{n}", {"m": m, "k": k, "n": n, "bias": ([1, 1, 1, n],), "program_config": config}
     for k, n, dtype in [(512, 1024, BF16), (8192, 4096, BF4), (8192, 1280, BF4)]:
-        yield f"1d-32x{k}x{n}", {"k": k, "w": ([1, 1, k, n], dtype), "program_config": config_1d(GRID, 2, (1, n // 256))}
+        yield (
+            f"1d-32x{k}x{n}",
+            {"k": k, "w": ([1, 1, k, n], dtype), "program_config": config_1d(GRID, 2, (1, n // 256))},
+        )
     for block_w in (8, 32):
         yield f"selfout-{block_w}", selfout(block_w)
 

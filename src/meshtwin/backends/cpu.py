@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 
-from meshtwin import _native  # type: ignore[attr-defined]
 from meshtwin.backends.activations import table
 from meshtwin.backends.protocol import (
     Activation,
@@ -25,6 +25,7 @@ from meshtwin.backends.protocol import (
     pad_bits,
 )
 
+_native = import_module("meshtwin._native")
 _BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}
 
 

@@ -51,7 +51,7 @@ def command(
         )
         say(
             "",
-            f"{passed} of {len(cases)} pass: every device gathers the input exactly, and the PCC is at least {MIN_PCC}.",
+            f"{passed} of {len(cases)} pass: each device gathers the input exactly, and PCC is at least {MIN_PCC}.",
         )
     if passed < len(cases):
         raise typer.Exit(1)

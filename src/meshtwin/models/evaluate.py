@@ -124,10 +124,10 @@ class _Tally:
 
     def score(self, count: int) -> Score:
         plan = self.variant.plan
-        agreement = (self._shared[best] / (best * count) for best in (1, 5))
+        top1, top5 = (self._shared[best] / (best * count) for best in (1, 5))
         perplexity, errors = _perplexity(self._surprise, count), (self._errors / count).tolist()
         return Score(
-            plan.name, self.variant.where, plan.weight_bytes, perplexity, self._kl / count, *agreement, *errors
+            plan.name, self.variant.where, plan.weight_bytes, perplexity, self._kl / count, top1, top5, *errors
         )
 
 

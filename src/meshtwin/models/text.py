@@ -92,10 +92,8 @@ class Passage:
 
     def windows(self) -> list[torch.Tensor]:
         """Runs of tokens, in each of which all but the first are predicted. No token is predicted twice."""
-        return [
-            torch.tensor(
-                [self.tokens[at - 1] if self.start_token is None else self.start_token]
-                + self.tokens[at : at + self.context]
-            )
-            for at in range(len(self.tokens) - self.predictions, len(self.tokens), self.context)
-        ]
+        starts = range(len(self.tokens) - self.predictions, len(self.tokens), self.context)
+        return [torch.tensor([self._before(at), *self.tokens[at : at + self.context]]) for at in starts]
+
+    def _before(self, position: int) -> int:
+        return self.tokens[position - 1] if self.start_token is None else self.start_token

@@ -29,8 +29,8 @@ class GatedMLP:
 
     def __init__(self, w1: LazyWeight, w2: LazyWeight, w3: LazyWeight, **settings: Any) -> None:
         """`w1` (gate) and `w3` (up) are [dim, hidden], and `w2` (down) is [hidden, dim]. Settings are config fields."""
-        self.config: Any = resolve(self._config_type(w1, w2, w3, **settings))
-        mesh, dim = self.config.mesh_device, self.config.dim
+        config: Any = resolve(self._config_type(w1, w2, w3, **settings))
+        self.config, mesh, dim = config, config.mesh_device, config.dim
         self._hidden_axis, self._dim_axis = mesh_axes(self.config, mesh)
         self._inputs = Activations(mesh, dim, self._dim_axis)
         self._outputs = Activations(mesh, dim, self._hidden_axis) if self._dim_axis is None else self._inputs

@@ -112,7 +112,7 @@ def resolve(config: Config) -> Config:
     config = replace(config, w1=adopt("w1", config.w1), w2=adopt("w2", config.w2), w3=adopt("w3", config.w3))
     mesh = find_mesh(config.mesh_device, w1=config.w1, w2=config.w2, w3=config.w3)
     sizes, weights = _sizes(config), _placed_weights(config, mesh)
-    defaults = {
+    defaults: dict[str, Any] = {
         "mesh_device": mesh,
         "tt_ccl": config.tt_ccl or get_tt_ccl(mesh),
         "topology": default_topology(mesh),

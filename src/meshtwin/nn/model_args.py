@@ -84,7 +84,7 @@ def read_weights(
                 f"{key} has shape {list(stored.shape)}, which does not suit args.dim={args.dim} and "
                 f"args.hidden_dim={args.hidden_dim}; the state dict is another model's"
             )
-        return LazyWeight(grow(stored.mT, shape), folder and (folder, name), dtype=None)
+        return LazyWeight(grow(stored.mT, shape), None if folder is None else (folder, name), dtype=None)
 
     up = args.dim, args.hidden_dim
     return read("w1", *up), read("w2", *reversed(up)), read("w3", *up)

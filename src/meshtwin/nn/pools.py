@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from meshtwin.nn.target import ttnn
 
 CCL_CHUNKS_PER_SYNC = 10
 CCL_NUM_WORKERS_PER_LINK = 2
 CCL_NUM_BUFFERS_PER_CHANNEL = 2
 
-TUNING = {
+TUNING: dict[str, Any] = {
     "chunks_per_sync": CCL_CHUNKS_PER_SYNC,
     "num_workers_per_link": CCL_NUM_WORKERS_PER_LINK,
     "num_buffers_per_channel": CCL_NUM_BUFFERS_PER_CHANNEL,

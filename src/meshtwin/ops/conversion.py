@@ -74,7 +74,7 @@ def typecast(
     output_tensor: Tensor | None = None,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Tensor:
-    """`(input_tensor, dtype)` or `(input_tensor, input_dtype, output_dtype)`. A host tensor rounds as in `from_torch`."""
+    """`(input_tensor, dtype)` or `(input_tensor, input_dtype, output_dtype)`. On the host it rounds as `from_torch`."""
     x = readable("input_tensor", input_tensor)
     named = [each for each in (*dtypes, input_dtype, dtype, output_dtype) if each is not None]
     if not 1 <= len(named) <= 2:
@@ -175,9 +175,7 @@ def interleaved_to_sharded(
         arguments.output_options(output_dtype, None)
         on_device("input_tensor", input_tensor)
         if input_tensor.is_sharded() or memory.interleaved:
-            raise Refusal(
-                f"interleaved_to_sharded cannot go from {input_tensor.memory_config()} to {memory}; use to_memory_config"
-            )
+            raise Refusal(f"this op cannot go from {input_tensor.memory_config()} to {memory}; use to_memory_config")
         op = "interleaved_to_sharded"
         return _move(op, input_tensor, memory, output_dtype, "preallocated_output", preallocated_output)
 

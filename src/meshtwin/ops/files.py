@@ -110,7 +110,7 @@ def _cached(path: Path, key: str, how: upload.Conversion) -> Tensor | None:
 
 def _cache_key(source: torch.Tensor, how: upload.Conversion) -> str:
     """The bytes are hashed in the order of memory, so that a transposed source needs no copy."""
-    order = sorted(range(source.ndim), key=lambda dim: -source.stride(dim))
+    order = sorted(range(source.ndim), key=lambda dim: -source.stride()[dim])
     spec, parts = how.spec, how.work.table.tolist()
     facts = source.shape, source.dtype, order, spec.shape, spec.dtype, spec.layout, how.rounding.name, how.cuts
     digest = hashlib.sha256(

@@ -52,7 +52,7 @@ def check_shards(spec: TensorSpec, name: str = "memory_config") -> None:
     down, across = ceil_div(height, shard_height), ceil_div(width, shard_width)
     if shards.grid.empty() or (kind is not BLOCK and down * across > shards.num_cores()):
         raise Refusal(
-            f"{problem}: it makes {down * across} shards for {shards.num_cores()} cores; use more cores or larger shards"
+            f"{problem}: it makes {down * across} shards for {shards.num_cores()} cores; add cores, or enlarge shards"
         )
     if kind is BLOCK:
         box = shards.grid.bounding_box().grid_size()

@@ -51,7 +51,7 @@ def replicated(devices: int) -> Labels:
 
 @lru_cache(maxsize=1024)
 def distribution(config: MeshMapperConfig | MeshComposerConfig, mesh: MeshShape) -> tuple[MeshShape, tuple[int, ...]]:
-    """The config's distribution shape, and the device at each of its points. Refuses a config that cannot suit `mesh`."""
+    """The config's distribution shape, and the device at each of its points. Refuses one unfit for `mesh`."""
     shape, offset = config.mesh_shape_override or mesh, config.mesh_offset_override
     name, axes = ("placements", config.placements) if isinstance(config, MeshMapperConfig) else ("dims", config.dims)
     if shape.mesh_size() > mesh.mesh_size():

@@ -42,7 +42,7 @@ class Allocator:
             largest = max([0, *(end - max(start, self._floor) for start, end in zip(starts, ends, strict=True))])
             raise Refusal(
                 f"Out of Memory in {self.name}: {purpose} needs {size:,} bytes in each bank, but "
-                f"{self._used:,} of {self.limit - self._floor:,} are in use and the largest free block has {largest:,}. "
+                f"{self._used:,} of {self.limit - self._floor:,} are in use, and the largest gap has {largest:,}. "
                 f"{self.remedy}"
             )
 

@@ -18,7 +18,9 @@ class UnaryWithParam(Value):
     params: tuple[float, ...]
 
     def __init__(self, op_type: UnaryOpType | tuple[Any, ...], /, *params: float) -> None:
-        kind, *values = op_type if isinstance(op_type, (tuple, list)) and op_type and not params else (op_type, *params)
+        packed = isinstance(op_type, (tuple, list)) and op_type and not params
+        given: Any = op_type if packed else (op_type, *params)
+        kind, *values = given
         if len(values) > 2 or not all(isinstance(each, Real) for each in values):
             raise TypeError(f"an activation takes up to two numbers as parameters, not {shown(values)}")
         self._freeze(op_type=instance("an activation", kind, UnaryOpType), params=tuple(map(float, values)))

@@ -4,12 +4,14 @@ They hold for every input, whatever the GPU does with denormals: exponent 255 is
 count as zero. csrc/kernels/arithmetic.h has the same functions for the CPU.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 from meshtwin.backends.protocol import Arithmetic
 
-Block = tl.tensor
+Block: TypeAlias = tl.tensor
 
 SIGN = tl.constexpr(-(2**31))
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)

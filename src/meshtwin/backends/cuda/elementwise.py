@@ -1,5 +1,7 @@
 """Kernels in which a program takes a run of the result's segments: transfers, conversions, products and sums."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -16,7 +18,7 @@ from meshtwin.backends.cuda.formats import (
     store,
 )
 
-Sizes = tl.tuple  # slots, panels and rows
+Sizes: TypeAlias = tl.tuple  # slots, panels and rows
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """Reading values from each format, and rounding them into it. A block's last dim runs over whole segments."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -23,7 +25,7 @@ F32, BF16, BF8, BF4 = (tl.constexpr(int(each)) for each in Format)
 HOST, HOST_VIA_BF16, HOST_THEN_FIT, PACK, TYPECAST, MOVE = (tl.constexpr(int(each)) for each in Rounding)
 
 # A packed buffer is passed as a tuple: its bytes, and the strides of its slots, panels and rows.
-Buffer = tl.tuple
+Buffer: TypeAlias = tl.tuple
 
 
 @triton.jit
@@ -49,7 +51,7 @@ def load_block(segment: Block, column: Block, FORMAT: tl.constexpr) -> tuple[Blo
 
 @triton.jit
 def load(segment: Block, column: Block, FORMAT: tl.constexpr) -> Block:
-    """The bits of these columns. Every address must exist: callers clamp their indices, which is cheaper than a mask."""
+    """The bits of these columns. Every address must exist, so callers clamp their indices."""
     if FORMAT == F32:
         x = tl.load(segment.to(tl.pointer_type(tl.int32)) + column)
     elif FORMAT == BF16:

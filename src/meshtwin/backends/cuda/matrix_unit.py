@@ -4,6 +4,8 @@ Each takes the tile as a tuple: A's first value, W's first segment, how many of 
 column. Both operands are contiguous along K, so that every load has a constant offset.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -29,7 +31,7 @@ from meshtwin.backends.cuda.arithmetic import (
 )
 from meshtwin.backends.cuda.formats import BF4, BF8, BF16, F32, load, load_block
 
-Tile = tl.tuple
+Tile: TypeAlias = tl.tuple
 
 # The float kernel is that of csrc/kernels/matmul_exact.h, and holds for the same biased exponents.
 LOWEST_A, LOWEST_W, HIGHEST = tl.constexpr(127 - 43), tl.constexpr(127 - 35), tl.constexpr(127 + 32)

@@ -76,7 +76,7 @@ class Reference:
 
 def _values(tensor: torch.Tensor) -> Values:
     if tensor.dtype == torch.bfloat16:
-        return from_bits(tensor.view(torch.int16).numpy().view(np.uint16).astype(np.uint32) << 16)
+        return from_bits(tensor.view(torch.int16).numpy().view(np.uint16).astype(np.uint32) << np.uint32(16))
     return from_bits(tensor.view(torch.int32).numpy().view(np.uint32))
 
 

@@ -25,7 +25,7 @@ def read(packed: Packed) -> Values:
     if format is Format.F32:
         x = from_bits(segments.view(np.uint32))
     elif format is Format.BF16:
-        x = from_bits(segments.view(np.uint16).astype(np.uint32) << 16)
+        x = from_bits(segments.view(np.uint16).astype(np.uint32) << np.uint32(16))
     else:
         q = segments[..., :-2].view(np.int8)
         if format is Format.BF4:
@@ -47,6 +47,6 @@ def write(packed: Packed, x: Values) -> None:
         top = block_power(x)
         q = (x / np.where(top > 0, top, 1.0) * 2.0 ** (BLOCK_BITS[format] - 1)).astype(np.int8).view(np.uint8)
         if format is Format.BF4:
-            q = q[..., :BLOCK] & 15 | q[..., BLOCK:] << 4
+            q = (q[..., :BLOCK] & 15 | q[..., BLOCK:] << 4).astype(np.uint8)
         segments = np.concatenate([q, (to_bits(top[..., ::BLOCK]) >> 23).astype(np.uint8)], axis=-1)
     packed.numpy()[...] = segments.swapaxes(-2, -3)

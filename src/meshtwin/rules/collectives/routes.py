@@ -106,7 +106,8 @@ def sum_route(lines: tuple[Chain, ...], ring: bool, owners: Owners, rank: int) -
 
     def cut(variants: list[Chain], slice_: int, home: int) -> list[Chain]:
         """Add the legs of one side of a sum, and return what is left for its home rank."""
-        runs = [(owner, set(run)) for owner, run in groupby(max(variants, key=len), owners.__getitem__)]
+        longest = max(variants, key=len)
+        runs = [(owner, set(run)) for owner, run in groupby(longest, owners.__getitem__)]
         terms: list[Chain] = [() for _ in variants]
         for step, (owner, run) in enumerate(runs):
             terms = [

@@ -66,7 +66,8 @@ def _check_sizes(problem: Problem, blocking: Blocking) -> None:
         )
     if not k or problem.depth % k:
         raise Refusal(f"in0_block_w is {k}, but K has {problem.depth} tiles; use one of {divisors(problem.depth)}")
-    for share, block, subblock, (letter, side) in zip(*blocking[3:6], ("Mh", "Nw"), strict=True):
+    sizes = blocking.per_core, blocking.block, blocking.subblock
+    for letter, side, share, block, subblock in zip("MN", "hw", *sizes, strict=True):
         if not share:
             raise Refusal(f"per_core_{letter} is 0; give each core at least one tile")
         if not block or share % block:

@@ -71,7 +71,7 @@ class Blocking(NamedTuple):
     def __str__(self) -> str:
         if self.family == "plain":
             return "plain"
-        pairs = {"grid": self.grid, "per_core": self.per_core, "block": self.block, "subblock": self.subblock}
+        pairs = {"grid": tuple(self.grid), "per_core": self.per_core, "block": self.block, "subblock": self.subblock}
         name = {"wide": "1D wide", "tall": "1D tall", "2d": "2D"}.get(self.family, self.family)
         return f"{name} in0_block_w={self.in0_block_w} " + " ".join(f"{key}={x}x{y}" for key, (x, y) in pairs.items())
 
