@@ -77,7 +77,9 @@ Choice choice(int value, Choice last) {
 // None, True for RELU, or a table.
 inline Activation activation(nb::handle given) {
   if (given.is_none() || given.is(nb::bool_(true))) return {!given.is_none(), nullptr};
-  return {false, nb::cast<Table>(given, false).data()};
+  Table table;
+  require(nb::try_cast(given, table, false), "a table of 65,536 words");
+  return {false, table.data()};
 }
 
 }  // namespace meshtwin

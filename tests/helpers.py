@@ -15,7 +15,9 @@ TILE, ROW_MAJOR = ttnn.TILE_LAYOUT, ttnn.ROW_MAJOR_LAYOUT
 
 def python(*arguments, env=None, cwd=None, timeout=3000):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=os.environ | (env or {}), cwd=cwd, capture_output=True, text=True, timeout=timeout)
+    return subprocess.run(
+        command, env=os.environ | (env or {}), cwd=cwd, capture_output=True, text=True, timeout=timeout
+    )
 
 
 def meshtwin(*arguments, **options):
@@ -73,4 +75,6 @@ def config_2d(grid, k, m, n, **fields):
 
 def width_sharded(shard, columns, rows=1):
     grid = ttnn.CoreGrid(x=columns, y=rows)
-    return ttnn.create_sharded_memory_config(shard, grid, ttnn.ShardStrategy.WIDTH, use_height_and_width_as_shard_shape=True)
+    return ttnn.create_sharded_memory_config(
+        shard, grid, ttnn.ShardStrategy.WIDTH, use_height_and_width_as_shard_shape=True
+    )

@@ -55,7 +55,9 @@ def test_three_ranks(reference):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates on x86-64")
 def test_emulated_instruction_sets(tmp_path):
     """NEON under qemu-user, and AVX-512 with SIMDe's portable intrinsics, against SSE2."""
-    if not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-g++") and Path("/usr/include/simde").exists()):
+    if not (
+        shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-g++") and Path("/usr/include/simde").exists()
+    ):
         pytest.skip("needs qemu-user, g++-aarch64-linux-gnu and libsimde-dev")
     native = ROOT / "tests" / "native"
     builds = {
@@ -74,7 +76,11 @@ def test_emulated_instruction_sets(tmp_path):
 
 
 def test_results_do_not_depend_on_threads(chip):
-    a, b, before = put(chip, torch.randn(333, 700)), put(chip, torch.randn(700, 500), ttnn.bfloat8_b), torch.get_num_threads()
+    a, b, before = (
+        put(chip, torch.randn(333, 700)),
+        put(chip, torch.randn(700, 500), ttnn.bfloat8_b),
+        torch.get_num_threads(),
+    )
     results = []
     try:
         for threads in (1, 2, 7):

@@ -44,7 +44,9 @@ def test_two_ranks():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "groups"), [(2, ["*"]), (3, [*MESH_VALUES, "mlp2d_llama"]), (4, [*MESH_VALUES, "mlp2d_llama"])])
+@pytest.mark.parametrize(
+    ("ranks", "groups"), [(2, ["*"]), (3, [*MESH_VALUES, "mlp2d_llama"]), (4, [*MESH_VALUES, "mlp2d_llama"])]
+)
 def test_ranks_in_full(ranks, groups):
     assert replay([each for each in groups if each != "*"], ["--ranks", ranks]) == len(recorded(groups))
 

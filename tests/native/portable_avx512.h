@@ -9,7 +9,7 @@
 #include <simde/x86/avx512.h>
 
 // Those that SIMDe 0.7 lacks.
-enum { _MM_PERM_BADC = 0x4E, _MM_PERM_CDAB = 0xB1 };
+enum { _MM_FROUND_NO_EXC = 8, _MM_PERM_BADC = 0x4E, _MM_PERM_CDAB = 0xB1 };
 using Words = int32_t __attribute__((vector_size(64)));
 using Halves = uint16_t __attribute__((vector_size(32)));
 using Chars = int8_t __attribute__((vector_size(16)));

@@ -15,7 +15,9 @@ CHIP, RING = (ttnn.open_mesh_device(ttnn.MeshShape(1, columns)) for columns in (
 
 def data(*shape):
     """Exponents narrow or wide, at the float kernel's limits or float32's; short significands, which tie; zeros."""
-    centre, spread = random.choice([(127, 2)] * 4 + [(127, 9)] * 4 + [(127, 30), (90, 3), (96, 3), (156, 3), (60, 9), (127, 128)])
+    centre, spread = random.choice(
+        [(127, 2)] * 4 + [(127, 9)] * 4 + [(127, 30), (90, 3), (96, 3), (156, 3), (60, 9), (127, 128)]
+    )
     exponent = torch.randint(centre - spread, centre + spread + 1, shape).clamp(0, 255)
     fraction = torch.randint(1 << 23, shape) & -(1 << random.choice([0, 0, 16, 20, 22]))
     bits = exponent << 23 | fraction | torch.randint(random.choice([1, 2, 2]), shape) << 31
@@ -101,7 +103,9 @@ def scatter():
 
 
 def fused():
-    barrier, *counters = (ttnn.create_global_semaphore(RING, ttnn.num_cores_to_corerangeset(1, (8, 8)), 0) for _ in range(3))
+    barrier, *counters = (
+        ttnn.create_global_semaphore(RING, ttnn.num_cores_to_corerangeset(1, (8, 8)), 0) for _ in range(3)
+    )
     operands = put(1, 1, size(), 128, mesh=RING, dim=3), put(1, 1, 128, 4 * size(), mesh=RING, dim=3)
     options = {"barrier_semaphore": barrier, "program_config": config(1), "compute_kernel_config": compute()}
     return ttnn.experimental.all_gather_matmul_async(*operands, None, 3, counters, (0, 4), **options)[1]

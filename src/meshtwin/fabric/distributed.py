@@ -86,7 +86,9 @@ class DistributedFabric:
         self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), self.rank, self.size, 2 * start)
         self._nccl: Any = None
         if all(from_every_rank(self, dist.is_nccl_available() and torch.cuda.device_count() >= local_ranks)):
-            self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), self.rank, self.size, dist.ProcessGroupNCCL.Options())
+            self._nccl = dist.ProcessGroupNCCL(
+                dist.PrefixStore("nccl", store), self.rank, self.size, dist.ProcessGroupNCCL.Options()
+            )
 
     def _move(
         self, sends: Sequence[Parcel], receives: Sequence[Parcel], landed: Callable[[int], None], tag: int

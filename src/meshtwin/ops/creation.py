@@ -18,7 +18,7 @@ from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import replicas
 from meshtwin.runtime.tensor import Tensor, on_device
 from meshtwin.spec import DRAM_MEMORY_CONFIG, DataType, Layout, MemoryConfig, Shape, TensorSpec
-from meshtwin.spec.value import instance
+from meshtwin.spec.value import instance, optional
 
 
 def full(
@@ -33,6 +33,7 @@ def full(
     """`fill_value` everywhere, in bfloat16 unless told otherwise. It is rounded as `from_torch` rounds."""
     value = torch.tensor(arguments.number("fill_value", fill_value), dtype=torch.float64)
     arguments.output_options(dtype, memory_config)
+    optional("layout", layout, Layout)
     into = optional_tensor
     if into is not None:
         mesh = on_device("optional_tensor", into)
@@ -43,7 +44,7 @@ def full(
         )
         layout, device = into.layout, None
     dtype = dtype or DataType.BFLOAT16
-    # Shard shapes and limits are checked before a size that is too large reaches torch.
+    # The limits come first, so that no absurd size reaches torch.
     shape = TensorSpec(shape, dtype, Layout.TILE).shape
     source = (value if dtype in arguments.TORCH_INTEGERS else value.float()).expand(tuple(shape))
     result = convert(source, conversion(source, dtype, layout, device, memory_config, None), device)

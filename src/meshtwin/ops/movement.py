@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import builtins
-import operator
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -164,9 +164,9 @@ def getitem(x: Tensor, index: Any) -> Tensor:
         if isinstance(entry, builtins.slice):
             kept.append(range(size)[entry] or range(0))
             shape.append(len(kept[-1]))
-        elif not hasattr(type(entry), "__index__"):
+        elif not isinstance(entry, Integral):
             raise TypeError(f"an index must be an integer, a slice or one ellipsis, not {shown(entry)}")
-        elif -size <= (position := operator.index(entry)) < size:
+        elif -size <= (position := int(entry)) < size:
             kept.append(range(position % size, position % size + 1))
         else:
             raise IndexError(f"index {position} is outside dim {dim} of {list(x.shape)}; use {-size} to {size - 1}")

@@ -29,7 +29,9 @@ def integer(name: str, value: Any, low: int = 0, high: int = MAX_SIZE) -> int:
 
 
 def items(name: str, values: Any) -> tuple[Any, ...]:
-    if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
+    if type(values) not in (tuple, list) and (
+        isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0
+    ):
         raise TypeError(f"{name} must be a sequence, not {shown(values)}")
     return tuple(values)
 

@@ -53,6 +53,7 @@ def reduce_scatter_minimal_async(
     x = input_tensor
     mesh, way = call.route_of(x, cluster_axis, topology, num_links, subdevice_id)
     call.check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
+    arguments.output_options(None, memory_config)
     counters = call.semaphores(mesh, multi_device_global_semaphore, barrier_semaphore)
     buffers = () if persistent_output_buffers is None else items(_BUFFERS, persistent_output_buffers)
     if len(buffers) > 2:
@@ -99,6 +100,7 @@ def reduce_scatter(
     """`reduce_scatter_minimal_async` with semaphores of its own. Without an axis, a 2D mesh sums over both."""
     call.check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
     flag("use_l1_small_for_semaphores", use_l1_small_for_semaphores)
+    arguments.output_options(None, memory_config)
     x, routes = input_tensor, call.plain_routes(input_tensor, cluster_axis, topology, num_links, subdevice_id)
     options = intermediate_memory_config, compute_kernel_config
     memory = memory_config or (x.memory_config() if output_tensor is None else None)
@@ -147,7 +149,6 @@ def _scatter(
     counters: Sequence[GlobalSemaphore] | None = None,
     barrier: GlobalSemaphore | None = None,
 ) -> Tensor:
-    arguments.output_options(None, memory_config)
     optional("intermediate_memory_config", staging_memory, MemoryConfig)
     optional("compute_kernel_config", compute, WormholeComputeKernelConfig)
     destination = results.destination(name, into, mesh, x.devices)

@@ -1,0 +1,52 @@
+# Each target sets up what it needs, in .venv.
+BOOTSTRAP ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+CORE := CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+VALUE_GROUPS := formats eltwise matmul collectives collectives_ring mlp2d mlp2d_llama fused
+
+.PHONY: demo test test-all lint bench fuzz gpu-check study
+
+demo: $(READY)
+	$(BIN)/meshtwin mlp $(DEMO_MODEL) --mesh 8x4
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+test-all: $(READY)
+	$(BIN)/python -m pytest -m 'not gpu'
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run -Werror $(filter csrc/%,$(CORE)) tests/native/*
+
+bench: $(READY)
+	$(BIN)/meshtwin bench
+
+FUZZ_CALLS ?= 100000
+fuzz: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \
+		-Ccmake.define.MESHTWIN_SANITIZE=ON -Cbuild-dir=build/sanitized-objects
+	ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/python tests/fuzz.py --calls $(FUZZ_CALLS) --core build/sanitized/meshtwin/_native*.so
+
+gpu-check: $(READY)
+	$(BIN)/meshtwin run --backend cuda conformance/harness.py check $(VALUE_GROUPS)
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/meshtwin bench llama-70b --backend cuda --rows 1 --rows 32 --rows 512 --repeats 20
+
+study: $(READY)
+	PATH="$(abspath $(BIN)):$$PATH" sh benchmarks/study.sh
+
+# An exact PyTorch first, so that no other requirement pulls in another build.
+$(READY): pyproject.toml $(CORE)
+	test -x $(BIN)/python || $(BOOTSTRAP) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

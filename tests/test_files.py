@@ -1,0 +1,132 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+
+import meshtwin as ttnn
+from helpers import DRAM, ROOT, TILE, parts, put, width_sharded
+from meshtwin.nn import LazyWeight
+
+
+def cached(values, mesh, folder, dtype=ttnn.bfloat8_b, dims=(0, 1)):
+    config = ttnn.MeshMapperConfig(*dims)
+    return LazyWeight(
+        values, (folder, "w"), dtype=dtype, device=mesh, mesh_mapper_config=config, memory_config=DRAM, layout=TILE
+    ).get_device_weight()
+
+
+def same(one, other):
+    return one.spec == other.spec and all(map(torch.equal, parts(one), parts(other)))
+
+
+def fresh(values, mesh, dtype=ttnn.bfloat8_b, dims=(0, 1)):
+    return ttnn.from_torch(
+        values, dtype, layout=TILE, device=mesh, mesh_mapper=ttnn.ShardTensor2dMesh(mesh, mesh.shape, dims)
+    )
+
+
+def test_a_second_load_reads_the_file(open_mesh, tmp_path):
+    mesh, values = open_mesh(2, 2), torch.randn(128, 128)
+    first = cached(values, mesh, tmp_path / "new")
+    (file,) = (tmp_path / "new").iterdir()
+    stamp = file.stat().st_ino, file.stat().st_mtime_ns
+    second = cached(values.clone(), mesh, tmp_path / "new")
+    assert same(second, first) and same(second, fresh(values, mesh))
+    if sys.platform == "linux":
+        with open("/proc/self/maps") as maps:
+            assert file.name in maps.read()
+    ttnn.relu(second, output_tensor=second)
+    assert same(cached(values, mesh, tmp_path / "new"), first)
+    assert (file.stat().st_ino, file.stat().st_mtime_ns) == stamp
+
+
+def test_the_cache_is_never_stale(open_mesh, tmp_path):
+    values = torch.randn(256, 256)
+    edited = values.clone()
+    edited[200, 17] = 5
+    cases = [(values, (2, 4), {}), (values, (4, 2), {}), (edited, (2, 4), {}), (values.T, (2, 4), {})]
+    cases += [(values, (2, 4), {"dims": (1, 0)}), (values, (2, 4), {"dtype": ttnn.bfloat4_b})]
+    for source, shape, options in cases * 2:
+        mesh = open_mesh(*shape)
+        assert same(cached(source, mesh, tmp_path, **options), fresh(source, mesh, **options))
+    assert len(list(tmp_path.iterdir())) == len(cases)
+
+
+DAMAGE = {
+    "cut off": lambda file: file.write_bytes(file.read_bytes()[:-100]),
+    "empty": lambda file: file.write_bytes(b""),
+    "text": lambda file: file.write_text("not a tensor at all"),
+    "foreign": lambda file: safetensors.torch.save_file({"packed": torch.ones(3)}, file),
+    "another tensor": lambda file: ttnn.dump_tensor(file, ttnn.ones([3])),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_file_is_rebuilt(open_mesh, tmp_path, kind):
+    mesh, values = open_mesh(2, 2), torch.randn(128, 128)
+    cached(values, mesh, tmp_path)
+    (file,) = tmp_path.iterdir()
+    whole = file.read_bytes()
+    DAMAGE[kind](file)
+    with pytest.warns(UserWarning, match="rebuilding a cached weight"):
+        assert same(cached(values, mesh, tmp_path), fresh(values, mesh))
+    assert file.read_bytes() == whole
+
+
+def test_a_cache_that_cannot_be_written_only_warns(open_mesh, tmp_path):
+    mesh, values = open_mesh(2, 2), torch.randn(128, 128)
+    (tmp_path / "file").touch()
+    with pytest.warns(UserWarning, match="converted but not cached"):
+        assert same(cached(values, mesh, tmp_path / "file"), fresh(values, mesh))
+
+
+def test_two_processes_fill_one_cache(tmp_path):
+    program = """
+import sys, torch, meshtwin as ttnn
+print(flush=True), input()
+for seed in range(60):
+    values = torch.randn(256, 256, generator=torch.Generator().manual_seed(seed))
+    assert torch.equal(ttnn.to_torch(ttnn.as_tensor(values, cache_file_name=sys.argv[1])), values)
+"""
+    command = [sys.executable, "-W", "error::UserWarning", "-c", program, tmp_path / "w"]
+    writers = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(2)]
+    for each in writers:
+        each.stdout.readline()
+    for each in writers:
+        each.stdin.write(b"\n")
+        each.stdin.flush()
+    assert [each.communicate() and each.returncode for each in writers] == [0, 0]
+    assert len(list(tmp_path.iterdir())) == 60
+
+
+@pytest.mark.parametrize("dtype", [ttnn.float32, ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b, ttnn.int32])
+def test_dump_and_load(ring, open_mesh, tmp_path, dtype):
+    x = put(ring, 9 * torch.randn(20, 8 * 40), dtype, width_sharded([32, 32], 2), dim=1)
+    ttnn.dump_tensor(tmp_path / "x.tensorbin", x)
+    loaded = ttnn.load_tensor(tmp_path / "x.tensorbin", device=ring)
+    assert same(loaded, x) and loaded.tensor_topology() == x.tensor_topology()
+    with pytest.raises(ttnn.Refusal, match=r"made for a mesh of \[1, 8\]"):
+        ttnn.load_tensor(tmp_path / "x.tensorbin", device=open_mesh(2, 4))
+
+
+def test_format_version_1_opens():
+    loaded = ttnn.load_tensor(ROOT / "tests" / "fixtures" / "tensor-v1.safetensors")
+    assert loaded.spec == ttnn.TensorSpec([3, 40], ttnn.bfloat8_b, TILE, width_sharded([32, 32], 2))
+    assert torch.equal(torch.cat(parts(loaded)), torch.arange(-120.0, 120).reshape(6, 40) / 4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"version": 2}, "version 2.*upgrade"), ({"shape": [3, 99]}, "damaged"), ({"slots": [0, 7]}, "damaged")],
+)
+def test_a_file_that_cannot_be_trusted_is_refused(tmp_path, change, message):
+    with safetensors.safe_open(ROOT / "tests" / "fixtures" / "tensor-v1.safetensors", "pt") as file:
+        description = json.loads(file.metadata()["meshtwin.tensor"]) | change
+        safetensors.torch.save_file(
+            {"packed": file.get_tensor("packed")}, tmp_path / "x", {"meshtwin.tensor": json.dumps(description)}
+        )
+    with pytest.raises(ValueError, match=message):
+        ttnn.load_tensor(tmp_path / "x")

@@ -1,0 +1,132 @@
+import re
+import sys
+
+import pytest
+import torch
+
+import meshtwin as ttnn
+from helpers import L1, TILE, config_2d, parts, put, read, semaphores, small_integers
+
+L1_TOP = 1_499_136
+
+
+def tiles_per_core(mesh, count):
+    return ttnn.empty([32 * count, 32 * 64], ttnn.bfloat16, TILE, mesh, L1)
+
+
+def test_l1_stacks_down_and_reuses_holes(chip):
+    first, second = tiles_per_core(chip, 3), tiles_per_core(chip, 1)
+    assert [first.buffer_address(), second.buffer_address()] == [L1_TOP - 3 * 2048, L1_TOP - 4 * 2048]
+    del first
+    held = semaphores(chip, 1)
+    assert tiles_per_core(chip, 2).buffer_address() == L1_TOP - 32 - 2 * 2048
+    assert tiles_per_core(chip, 3).buffer_address() == L1_TOP - 7 * 2048
+    assert len(held) == 1
+
+
+def test_out_of_memory_ends_with_deallocate(chip):
+    large = tiles_per_core(chip, 400)
+    with pytest.raises(ttnn.Refusal, match="Out of Memory in L1.*819,200 bytes in each bank"):
+        tiles_per_core(chip, 400)
+    ttnn.deallocate(large)
+    assert tiles_per_core(chip, 400).is_allocated()
+
+
+def test_use_after_deallocate_names_the_line(chip):
+    x = put(chip, torch.ones(64, 32))
+    view = ttnn.reshape(x, [2, 32, 32])
+    x.deallocate()  # without force, a view keeps it
+    assert read(view).eq(1).all()
+    line = sys._getframe().f_lineno + 1
+    ttnn.deallocate(x)
+    with pytest.raises(ttnn.Refusal, match=f"deallocated at .*test_memory.py:{line}"):
+        ttnn.silu(view)
+
+
+def test_a_closed_mesh(chip):
+    x = put(chip, torch.ones(32, 32))
+    ttnn.close_mesh_device(chip)
+    with pytest.raises(ttnn.Refusal, match="has been closed"):
+        ttnn.to_torch(x)
+
+
+def test_overflowing_buffers_list_their_bytes_and_a_blocking_that_fits(chip):
+    a, b, held = put(chip, torch.ones(512, 64)), put(chip, torch.ones(64, 512)), tiles_per_core(chip, 500)
+    with pytest.raises(
+        ttnn.Refusal, match=r"\(A 65,536, B 65,536, output 524,288\), but below the L1 tensor"
+    ) as refusal:
+        ttnn.matmul(a, b, program_config=config_2d((1, 1), 1, 16, 16), memory_config=L1)
+    advice = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", str(refusal.value).split("would fit")[1])}
+    assert tiles_per_core(chip, 1).buffer_address() == held.buffer_address() - 2048  # the refused output is gone
+    config = config_2d((1, 1), advice.pop("in0_block_w"), 16, 16, **advice)
+    assert read(ttnn.matmul(a, b, program_config=config, memory_config=L1)).eq(64).all()
+
+
+def test_the_default_config_depends_on_free_l1(chip):
+    a, b = put(chip, torch.randn(256, 4096)), put(chip, torch.randn(4096, 1024))
+    with ttnn.profile() as profile:
+        roomy = read(a @ b)
+        held = tiles_per_core(chip, 620)
+        assert not torch.equal(read(a @ b), roomy)
+    assert held.is_allocated()
+    assert [op.program_config.split()[1] for op in profile.ops if op.op == "matmul"] == [
+        "in0_block_w=16",
+        "in0_block_w=4",
+    ]
+
+
+def test_sub_devices(chip):
+    x, halves = put(chip, torch.ones(32, 32)), [ttnn.CoreRangeSet([ttnn.CoreRange((0, y), (7, y + 3))]) for y in (0, 4)]
+    with pytest.raises(ttnn.Refusal, match="load_sub_device_manager"):
+        ttnn.matmul(x, x, sub_device_id=ttnn.SubDeviceId(1))
+    with pytest.raises(ttnn.Refusal, match="overlaps"):
+        chip.create_sub_device_manager([ttnn.SubDevice(halves[:1])] * 2, 0)
+    chip.load_sub_device_manager(chip.create_sub_device_manager([ttnn.SubDevice([each]) for each in halves], 2048))
+    chip.set_sub_device_stall_group([ttnn.SubDeviceId(1)])
+    assert read(ttnn.matmul(x, x, sub_device_id=ttnn.SubDeviceId(1))).eq(32).all()
+    with pytest.raises(ttnn.Refusal, match="Out of Memory"):
+        tiles_per_core(chip, 680)
+    chip.reset_sub_device_stall_group()
+    chip.clear_loaded_sub_device_manager()
+    assert tiles_per_core(chip, 680).is_allocated()
+
+
+def test_a_trace_replays_on_new_values(ring):
+    weights, x = small_integers(32, 32, largest=1), put(ring, torch.zeros(8, 32, 32), dim=0)
+    w = put(ring, weights)
+    trace = ttnn.begin_trace_capture(ring)
+    out = ttnn.all_gather(ttnn.relu(x @ w), 0)
+    with pytest.raises(ttnn.Refusal, match="involves the host"):
+        ttnn.to_torch(ttnn.get_device_tensors(x)[0])
+    ttnn.end_trace_capture(ring, trace)
+    with pytest.warns(ttnn.HazardWarning, match="has no values yet"):
+        parts(out)
+    for _ in range(2):
+        values = small_integers(8, 32, 32)
+        host = ttnn.from_torch(values, ttnn.bfloat16, layout=TILE, mesh_mapper=ttnn.ShardTensorToMesh(ring, 0))
+        ttnn.copy_host_to_device_tensor(host, x)
+        ttnn.execute_trace(ring, trace)
+        assert torch.equal(parts(out)[5], (values @ weights).relu())
+    ttnn.release_trace(ring, trace)
+    with pytest.raises(ttnn.Refusal, match="has no MeshTraceId"):
+        ttnn.execute_trace(ring, trace)
+
+
+def test_a_trace_overwrites_what_lies_where_its_temporaries_were(chip):
+    x = put(chip, torch.ones(32, 32))
+    trace = ttnn.begin_trace_capture(chip)
+    out = ttnn.relu(ttnn.relu(x))
+    ttnn.end_trace_capture(chip, trace)
+    later = put(chip, torch.ones(32, 32))
+    ttnn.execute_trace(chip, trace)
+    assert read(out).eq(1).all()
+    with pytest.warns(ttnn.HazardWarning, match="puts a temporary"):
+        read(later)
+
+
+@pytest.mark.parametrize(("shape", "grid", "links"), [((1, 2), (8, 8), 2), ((2, 4), (8, 8), 2), ((3, 3), (8, 9), 4)])
+def test_the_size_of_the_mesh_chooses_the_machine(open_mesh, shape, grid, links):
+    mesh = open_mesh(*shape)
+    assert tuple(mesh.compute_with_storage_grid_size()) == grid
+    with pytest.raises(ttnn.Refusal, match=f"use 1 to {links}"):
+        ttnn.all_gather(put(mesh, torch.ones(32, 32)), 0, cluster_axis=1, num_links=links + 1)
