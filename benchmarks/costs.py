@@ -84,9 +84,8 @@ def growth(mesh: ttnn.MeshDevice) -> None:
     times = interleaved(work, repeats=2)
     for name, (shape, rows) in cases.items():
         products = rows * shape.dim * shape.hidden_dim / (512 * SMALL.dim * SMALL.hidden_dim)
-        print(
-            f"{name}: {times[name].median / times['8B, 512 rows'].median:.1f} x the time for {products:.0f} x the products"
-        )
+        ratio = times[name].median / times["8B, 512 rows"].median
+        print(f"{name}: {ratio:.1f} x the time for {products:.0f} x the products")
 
 
 def resident_bytes(field: str = "VmRSS") -> int:
@@ -109,7 +108,7 @@ def memory(mesh: ttnn.MeshDevice) -> None:
             resident_bytes("VmHWM") - before,
         )
         print(
-            f"{name}, {rows} rows: {peak / 1e6:.0f} MB at the peak, {peak / needed:.2f} x the packed weights and activations"
+            f"{name}, {rows} rows: {peak / 1e6:.0f} MB at the peak, {peak / needed:.2f} x the weights and activations"
         )
 
 

@@ -34,7 +34,7 @@ def measure(trace: str) -> None:
         steps["apart"] = lambda: setup.linear(setup.gather())
         # A tiny collective ends each step, so that its time is that of the slower rank.
         work = {name: lambda step=step: (step(), ttnn.all_gather(tiny, 0)) for name, step in steps.items()}
-        times = interleaved(work, repeats=7)
+        times = interleaved(work, repeats=11)
         with ttnn.profile() as profile:
             work["apart"]()
             work["fused"]()

@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 import torch
-from costs import SMALL, resident_bytes
 
+from costs import SMALL, resident_bytes
 from meshtwin.bench.timing import seconds
 from meshtwin.models.mesh import build_layer, opened
 from meshtwin.models.precision import PRESETS
@@ -30,9 +30,7 @@ def compare() -> None:
         command = [sys.executable, "-m", "meshtwin", "run", "--ranks", str(ranks), __file__, "measure"]
         runs[ranks].append(json.loads(subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"})))
     one, two = ({key: statistics.median(run[key] for run in each) for key in each[0]} for each in runs.values())
-    print(
-        f"{one['seconds']:.1f} s on one rank and {two['seconds']:.1f} s on two: {one['seconds'] / two['seconds']:.2f} x as fast"
-    )
+    print(f"{one['seconds']:.1f} s, then {two['seconds']:.1f} s: {one['seconds'] / two['seconds']:.2f} x as fast")
     print(f"rank 0 of two holds {two['weights'] / one['weights']:.0%} of the weights' memory")
 
 

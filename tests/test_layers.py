@@ -170,7 +170,7 @@ def test_from_model_args(galaxy, tmp_path, monkeypatch):
         x = torch.randn(rows, 1024)
         assert 0.1 < error(layer.run_torch(x), dense(x, *matrices)) < 0.2
     assert len(list((tmp_path / "layers.3.feed_forward").iterdir())) == 3
-    with pytest.raises(ValueError, match="cluster_shape is .1, 8."):
+    with pytest.raises(ValueError, match=r"cluster_shape is \[1, 8\]"):
         MLP2D.from_model_args(galaxy, None, ModelArgs(1024, 2048, (1, 8)), state, None, 3)
 
 

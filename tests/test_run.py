@@ -69,7 +69,7 @@ import pytest, torch, ttnn
 def test_chip(device):
     assert ttnn.GetDefaultDevice() is device and device.get_num_devices() == 1
 
-@pytest.mark.parametrize("device_params", [{"fabric_config": ttnn.FabricConfig.FABRIC_1D, "l1_small_size": 64}], indirect=True)
+@pytest.mark.parametrize("device_params", [{"fabric_config": ttnn.FabricConfig.FABRIC_1D}], indirect=True)
 @pytest.mark.parametrize("mesh_device", [(8, 4), 8], indirect=True)
 def test_mesh(mesh_device):
     x = ttnn.from_torch(torch.ones(32, 32), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=mesh_device)

@@ -55,7 +55,8 @@ INLINE void sum_group(const float* a, const F* w, const Patch<Rows, Vectors>& an
   EACH sums[r][v] = anchors[r][v];
   UNROLL for (int k = 0; k < kGroup; ++k) ALL(sums, fma(splat(a[r * kTile + k]), w[k * kVectors + v], sums[r][v]));
   asm volatile("" ::: "memory");  // or the anchors would be held in registers, which have no room for them
-  EACH result[r][v] = Wide ? sums[r][v] - anchors[r][v] : fma(anchors[r][v], splat(0x1p-26f), sums[r][v] - anchors[r][v]);
+  EACH result[r][v] =
+      Wide ? sums[r][v] - anchors[r][v] : fma(anchors[r][v], splat(0x1p-26f), sums[r][v] - anchors[r][v]);
 }
 
 // Two groups' sums, which are 2^offset times too large, as are their anchors.
@@ -84,9 +85,12 @@ INLINE void step_wide(U* d, const Step& step) {
   const U lower = splat(uint32_t(step.offset) << 23);
   Patch<Rows, Vectors> per_unit;
   I units[Rows][Vectors];
-  ALL(per_unit, F(U(larger(step.anchors[0][r * Vectors + v], step.anchors[1][r * Vectors + v])) - (lower + (13 << 23))));
-  ALL(per_unit, F((2u * kBias + 23) * (1u << 23) - (U(larger(per_unit[r][v], F(d[r * kVectors + v] & ~kSign))) & kExponent)));
-  ALL(units, truncate(fma(F(d[r * kVectors + v]), per_unit[r][v], F((d[r * kVectors + v] & kSign) | U(splat(0x1.fffffep-2f))))));
+  ALL(per_unit,
+      F(U(larger(step.anchors[0][r * Vectors + v], step.anchors[1][r * Vectors + v])) - (lower + (13 << 23))));
+  ALL(per_unit,
+      F((2u * kBias + 23) * (1u << 23) - (U(larger(per_unit[r][v], F(d[r * kVectors + v] & ~kSign))) & kExponent)));
+  ALL(units, truncate(fma(F(d[r * kVectors + v]), per_unit[r][v],
+                          F((d[r * kVectors + v] & kSign) | U(splat(0x1.fffffep-2f))))));
   UNROLL for (const F* sums : step.sums) {
     ALL(units, units[r][v] + floor_to_int(fma(sums[r * Vectors + v], F(U(per_unit[r][v]) - lower), splat(0.5f))));
   }

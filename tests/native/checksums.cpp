@@ -27,7 +27,8 @@ struct Buffer {
 
   // Filled through `encode`, with exponents that are mostly ordinary.
   Buffer(int slots, int panels, int rows, Format format) : bytes(size_t(slots) * panels * rows * int(format)) {
-    const int segment = int(format), spreads[] = {2, 2, 9, 9, 30, 127}, spread = spreads[below(6)], columns = panels * 32 - below(9);
+    const int segment = int(format), spreads[] = {2, 2, 9, 9, 30, 127}, spread = spreads[below(6)],
+              columns = panels * 32 - below(9);
     packed = {bytes.data(), slots, panels, rows, panels * rows * segment, rows * segment, segment, format};
     std::vector<uint32_t> values(size_t(slots) * rows * columns);
     for (uint32_t& bits : values) {
@@ -36,7 +37,10 @@ struct Buffer {
       bits |= uint32_t(below(2)) << 31;
       bits *= below(9) > 0;
     }
-    const Dense source{reinterpret_cast<uint8_t*>(values.data()), {slots, 1, 1, rows, columns}, {4 * rows * columns, 0, 0, 4 * columns, 4}, Format::F32};
+    const Dense source{reinterpret_cast<uint8_t*>(values.data()),
+                       {slots, 1, 1, rows, columns},
+                       {4 * rows * columns, 0, 0, 4 * columns, 4},
+                       Format::F32};
     const int32_t picks[] = {0, 1, 2, 3};
     kernels.encode({packed, source, picks, Rounding(below(6)), 0}, 0, slots * panels * ((rows + 31) / 32));
   }
@@ -60,7 +64,9 @@ void call_one(int kind, const Packed& out) {
     const int block = 1 + below(2), depth = block * (1 + below(3)), k = 32 * depth - below(2) * 5;
     Buffer a(1, depth, rows, any_format()), w(1, panels, k, any_format()), bias(1, panels, 1, any_format());
     const MatmulJob job{0, 0, 0, below(3) ? kNone : 0};
-    const MatmulCall call{out, a.packed, w.packed, bias.packed, {}, &job, 1, nullptr, nullptr, 1, k, block, 1, 1, 1 + below(4), below(2) == 0, below(2) == 0, false, relu};
+    const MatmulCall call{
+        out, a.packed,     w.packed,      bias.packed,   {},    &job, 1, nullptr, nullptr, 1, k, block, 1,
+        1,   1 + below(4), below(2) == 0, below(2) == 0, false, relu};
     alignas(64) static uint8_t scratch[1 << 20];
     kernels.matmul(call, {0, 0, 0, 0, rows, 0, panels, false}, scratch);
   }
@@ -75,7 +81,10 @@ int main() {
     call_one(number % 5, out.packed);
     std::vector<uint32_t> values(32 * panels * rows);
     const int32_t first = 0;
-    const Dense dense{reinterpret_cast<uint8_t*>(values.data()), {1, 1, 1, rows, 32 * panels}, {0, 0, 0, 128 * panels, 4}, Format::F32};
+    const Dense dense{reinterpret_cast<uint8_t*>(values.data()),
+                      {1, 1, 1, rows, 32 * panels},
+                      {0, 0, 0, 128 * panels, 4},
+                      Format::F32};
     kernels.decode({dense, out.packed, &first}, 0, panels);
     uint64_t sum = 0;
     for (uint32_t bits : values) sum = sum * 1099511628211 + bits + 1;

@@ -39,7 +39,7 @@ class Cpu:
 
     def empty(self, slots: int, panels: int, rows: int, format: Format) -> Packed:
         # NumPy asks for huge pages, which makes the first touch of a large array several times cheaper.
-        return torch.from_numpy(np.empty((slots, panels, rows, format), dtype=np.uint8))
+        return torch.from_numpy(np.empty((slots, panels, rows, int(format)), np.uint8))
 
     def encode(self, out: Packed, source: torch.Tensor, picks: Indices, rounding: Rounding, pad_value: float) -> None:
         bits, padding = source.view(_BITS[source.dtype]).numpy(), pad_bits(pad_value, source.dtype)

@@ -10,14 +10,16 @@ import torch
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.spec import CoreRangeSet, DataType, MemoryConfig, QueueId, Refusal
 from meshtwin.spec.tensor import storable
-from meshtwin.spec.value import integer, optional, shown
+from meshtwin.spec.value import instance, integer, shown
 
 
 def output_options(dtype: Any, memory_config: Any, sub_core_grids: Any = None) -> None:
     if dtype is not None:
         storable("dtype", dtype)
-    optional("memory_config", memory_config, MemoryConfig)
-    optional("sub_core_grids", sub_core_grids, CoreRangeSet)
+    if memory_config is not None and type(memory_config) is not MemoryConfig:
+        instance("memory_config", memory_config, MemoryConfig)
+    if sub_core_grids is not None:
+        instance("sub_core_grids", sub_core_grids, CoreRangeSet)
 
 
 def number(name: str, value: Any) -> float:

@@ -242,7 +242,7 @@ def _multiply(
     def work(backend: Backend) -> None:
         slots, table = product_jobs(devices, *(store.slots for store in stores))
         out = target.claim(backend, slots, len(table))
-        if not plan.k or not out.numel():
+        if not plan.k or 0 in plan.product.shape:
             out.zero_()
             return
         left = transposed(backend, stores[0].data, call.a.shape) if call.transpose_a else stores[0].data
@@ -275,6 +275,11 @@ def finish(plan: Plan, product: Tensor, bias: Tensor | None, into: Tensor | None
 
 
 def arithmetic(plan: Plan) -> MatmulPlan:
+    return _arithmetic(plan, get_numerics())
+
+
+@lru_cache(maxsize=4096)
+def _arithmetic(plan: Plan, numerics: str) -> MatmulPlan:
     problem, blocking = plan.problem, plan.blocking
     return MatmulPlan(
         k=plan.k,
@@ -285,7 +290,7 @@ def arithmetic(plan: Plan) -> MatmulPlan:
         a_batches=problem.a_batch if problem.b_batch > 1 else 1,
         w_batches=problem.b_batch,
         activation=Activation[blocking.activation or "NONE"],
-        fast=get_numerics() == "fast",
+        fast=numerics == "fast",
     )
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeVar
 
 from meshtwin.rules.placement import distribution
 from meshtwin.runtime.mesh import MeshDevice, open_mesh, rows_and_columns
@@ -29,6 +31,9 @@ class MeshToTensor:
     mesh_shape: MeshShape
 
 
+Placer = TypeVar("Placer", TensorToMesh, MeshToTensor)
+
+
 def create_mesh_mapper(
     mesh_device: MeshDevice | MeshShape | None = None,
     config: MeshMapperConfig | None = None,
@@ -39,15 +44,19 @@ def create_mesh_mapper(
     shape = (
         rows_and_columns("mesh_shape", mesh) if isinstance(mesh, MeshShape) else open_mesh("mesh_device", mesh).shape
     )
-    mapper = TensorToMesh(instance("config", config, MeshMapperConfig), shape)
-    distribution(mapper.config, shape)
-    return mapper
+    return _checked(TensorToMesh(instance("config", config, MeshMapperConfig), shape))
 
 
 def create_mesh_composer(mesh_device: MeshDevice, config: MeshComposerConfig) -> MeshToTensor:
     shape = open_mesh("mesh_device", mesh_device).shape
-    distribution(instance("config", config, MeshComposerConfig), shape)
-    return MeshToTensor(config, shape)
+    return _checked(MeshToTensor(instance("config", config, MeshComposerConfig), shape))
+
+
+@lru_cache(maxsize=1024)
+def _checked(placer: Placer) -> Placer:
+    """Equal ones come back as one object, which later caches then find by identity."""
+    distribution(placer.config, placer.mesh_shape)
+    return placer
 
 
 def ReplicateTensorToMesh(mesh_device: MeshDevice) -> TensorToMesh:

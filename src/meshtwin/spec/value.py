@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from meshtwin.spec.limits import MAX_SIZE
@@ -19,6 +19,8 @@ def shown(value: object) -> str:
 
 
 def integer(name: str, value: Any, low: int = 0, high: int = MAX_SIZE) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
     try:
         number = operator.index(value)
     except TypeError:
@@ -53,17 +55,17 @@ def instance(name: str, value: Any, kind: type[T]) -> T:
 
 
 def optional(name: str, value: Any, kind: type[T]) -> T | None:
-    return None if value is None else instance(name, value, kind)
+    return value if value is None or isinstance(value, kind) else instance(name, value, kind)
 
 
 class Value:
     """An immutable record. A subclass checks its arguments and passes its fields to `_freeze`."""
 
     _fields: dict[str, Any]
-    _hash: int
+    _hash: Callable[[], int]
 
     def _freeze(self, **fields: Any) -> None:
-        self.__dict__.update(fields, _fields=fields, _hash=hash(tuple(fields.values())))
+        self.__dict__.update(fields, _fields=fields, _hash=hash(tuple(fields.values())).__index__)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} cannot be changed; make a new one with the {name} you want")
@@ -73,8 +75,8 @@ class Value:
             isinstance(other, Value) and type(other) is type(self) and other._fields == self._fields
         )
 
-    def __hash__(self) -> int:
-        return self._hash
+    # Every op hashes dozens of values to find its cached plans. This way, that runs no Python code.
+    __hash__ = property(operator.attrgetter("_hash"))  # type: ignore[assignment]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._fields.items())})"

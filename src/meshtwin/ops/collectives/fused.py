@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from functools import lru_cache
 from weakref import ref
 
 import numpy as np
 import torch
 
-from meshtwin.backends.protocol import NONE, Backend, Format, Indices, MatmulPlan, Packed, Slices
+from meshtwin.backends.protocol import Backend, Format, Indices, MatmulPlan, Packed, Slices
 from meshtwin.ops import arguments, matmul
 from meshtwin.ops.collectives import call
 from meshtwin.ops.collectives.ring import Ring
@@ -22,7 +23,7 @@ from meshtwin.runtime.launch import launch, wait_for
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.semaphore import GlobalSemaphore
 from meshtwin.runtime.source import user_line
-from meshtwin.runtime.store import Store, replicas
+from meshtwin.runtime.store import Devices, Slots, Store, replicas
 from meshtwin.runtime.tensor import Tensor, alongside
 from meshtwin.spec import (
     TILE_SIZE,
@@ -115,10 +116,8 @@ def all_gather_matmul_async(
     def work(backend: Backend) -> None:
         check_races()
         w = matmul.transposed(backend, weights.data, request.b.shape) if request.transpose_b else weights.data
-        ours = [device for device, owner in enumerate(mesh.owners) if owner == mesh.fabric.rank]
-        table = [[job, 0, weights.slots[d], biases[0].slots[d] if biases else NONE] for job, d in enumerate(ours)]
-        out = target.claim(backend, tuple(ours.index(d) if d in ours else NONE for d in mesh.devices), len(ours))
-        jobs = np.array(table, dtype=np.int32).reshape(-1, 4)
+        slots, jobs = _jobs(mesh.devices, weights.slots, *(each.slots for each in biases))
+        out = target.claim(backend, slots, len(jobs))
         _pipeline(
             backend, mesh, source, whole, out, w, biases[0].data if biases else None, jobs, matmul.arithmetic(plan)
         )
@@ -128,6 +127,13 @@ def all_gather_matmul_async(
     facts = {"circular_bytes": plan.circular_bytes, "link_bytes": gather.link_bytes}
     launch(_OP, mesh, work, reads, (gathered, product), config=plan.blocking, **facts)
     return [gathered, matmul.finish(plan, product, bias, None)]
+
+
+@lru_cache(maxsize=1024)
+def _jobs(devices: Devices, *operands: Slots) -> tuple[Slots, Indices]:
+    """No two devices share a product, since each has its own order of K. All read the one gathered slot."""
+    slots, table = matmul.product_jobs(devices, devices, *operands)
+    return slots, table * np.array([1, 0, 1, 1], dtype=np.int32)
 
 
 def _pipeline(
@@ -153,9 +159,9 @@ def _pipeline(
     cuts = [slice(rows * band // count, rows * (band + 1) // count) for band in range(count)]
     bands = [slices[:, :, cut] if count == 1 else torch.empty_like(slices[:, :, cut]).contiguous() for cut in cuts]
     ring = Ring(fabric, mesh.owners, bands)
-    for band, cut in zip(bands, cuts, strict=True):
-        for device in ring.devices:
-            band[device] = source.data[source.slots[device], :, cut]
+    ours = torch.tensor([source.slots[device] for device in ring.devices], device=backend.device)
+    for band, cut in zip(bands, cuts, strict=True):  # a rank's devices are consecutive
+        torch.index_select(source.data[:, :, cut], 0, ours, out=band[ring.devices[0] : ring.devices[-1] + 1])
     if fabric.size > 1:
         wait_for(backend)
     ring.start()

@@ -141,7 +141,7 @@ def gather(
         pool, slots = _fetch(op, source, way.lines, mesh.owners, mesh.fabric)
         joins = _joins(way.lines, slots, source.slots)
         whole_panels = plan.dim == len(shape) - 1 and shape[-1] % PANEL == 0
-        if whole_panels and joins.in_order and len(pool) == len(joins.picks) and pool.is_contiguous():
+        if whole_panels and joins.in_order and pool.shape[0] == joins.size * way.size and pool.is_contiguous():
             sharer = source if pool is source.data else target
             target.share(sharer, joins.slots, pool.view(joins.size, way.size * pool.shape[1], *pool.shape[2:]))
         elif (out := target.claim(backend, joins.slots, joins.size)).numel():
@@ -190,13 +190,14 @@ def _fetch(
 
 
 def _join(backend: Backend, out: Packed, pool: Packed, picks: torch.Tensor, shape: Shape, dim: int) -> None:
-    (joins, _, _, segment), (_, panels, rows, _), size = out.shape, pool.shape, len(picks) // len(out)
+    (joins, _, _, segment), (_, panels, rows, _) = out.shape, pool.shape
+    size = picks.shape[0] // joins
     if dim < len(shape) - 1:
         outer = math.prod(shape[:dim])
         parts = pool.index_select(0, picks.to(pool.device)).view(joins, size, panels, outer, -1, segment)
         out.view(joins, panels, outer, size, -1, segment).copy_(parts.permute(0, 2, 3, 1, 4, 5))
     elif shape[-1] % PANEL == 0:
-        torch.index_select(pool, 0, picks.to(pool.device), out=out.view(len(picks), panels, rows, segment))
+        torch.index_select(pool, 0, picks.to(pool.device), out=out.view(joins * size, panels, rows, segment))
     else:
         parts = dense.values(backend, pool, (rows, shape[-1]), picks.numpy())
         dense.fill(backend, out, parts.view(joins, size, rows, -1).transpose(1, 2))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 from meshtwin.backends.protocol import Packed
 from meshtwin.fabric import Fabric, Parcel
-from meshtwin.rules.collectives.orders import slice_order
+from meshtwin.rules.collectives.orders import Chain, slice_order
 from meshtwin.rules.collectives.routes import Traffic, ring_route
 from meshtwin.runtime import exchange
 
@@ -26,14 +26,15 @@ class Ring:
 
     def __init__(self, fabric: Fabric, owners: tuple[int, ...], bands: Sequence[Packed]) -> None:
         self._fabric, self._bands, self._size = fabric, bands, len(owners)
-        self.devices = [device for device, owner in enumerate(owners) if owner == fabric.rank]
-        self.orders = [slice_order(self._size, device) for device in self.devices]
+        self.devices = tuple(device for device, owner in enumerate(owners) if owner == fabric.rank)
+        self.orders = tuple(slice_order(self._size, device) for device in self.devices)
         route = ring_route(owners, fabric.rank)
         self._steps: Iterator[tuple[int, Traffic]] = iter(
             [(band, step) for band in range(len(bands)) for step in route]
         )
-        self._changed = threading.Condition()
-        self._signals: set[tuple[int, int, int]] = set()  # band, device and position, for those ahead of a counter
+        self._lock = threading.Lock()
+        self._changed, self._waiting = threading.Condition(self._lock), False
+        self._landed = [[set[int]() for _ in self.devices] for _ in bands]  # positions
         self._counters = [[[0, 0] for _ in self.devices] for _ in bands]
 
     def start(self) -> None:
@@ -51,7 +52,8 @@ class Ring:
                     return band, ready
             return None
 
-        with self._changed:
+        with self._lock:
+            self._waiting = True
             if found := self._changed.wait_for(progress, self._fabric.timeout):
                 return found
         index, position = next(
@@ -86,29 +88,33 @@ class Ring:
         receives: list[Parcel],
         index: int,
     ) -> None:
-        with self._changed:
+        with self._lock:
             missing.remove(slices[index])
             complete = not missing
         if complete:
             exchange.show_transfer(f"slices {slices}", start, sends, receives)
             self._post_next_step()
-        self._announce(band, [slices[index]])
+        self._announce(band, (slices[index],))
 
-    def _announce(self, band: int, slices: list[int]) -> None:
-        signals = [
-            (band, index, position)
-            for index, order in enumerate(self.orders)
-            for position, slice_ in enumerate(order)
-            if position and slice_ in slices
-        ]
+    def _announce(self, band: int, slices: tuple[int, ...]) -> None:
+        signals = _signals(self.orders, slices)
         parcels = [Parcel(self._fabric.rank, None)] * len(signals)
-        self._fabric.post(parcels, parcels, lambda index: self._on_signal(*signals[index]))
+        self._fabric.post(parcels, parcels, partial(self._on_signal, band, signals))
 
-    def _on_signal(self, band: int, index: int, position: int) -> None:
+    def _on_signal(self, band: int, signals: list[tuple[int, int]], which: int) -> None:
         """A counter tells how many slices have landed from one direction, with no gap."""
-        direction, counters = position % 2, self._counters[band][index]
-        with self._changed:
-            self._signals.add((band, index, position))
-            while (band, index, 2 * counters[direction] + 2 - direction) in self._signals:
+        index, position = signals[which]
+        direction, counters, landed = position % 2, self._counters[band][index], self._landed[band][index]
+        with self._lock:
+            landed.add(position)
+            while 2 * counters[direction] + 2 - direction in landed:
                 counters[direction] += 1
-            self._changed.notify()
+            if self._waiting:
+                self._changed.notify()
+
+
+@lru_cache(maxsize=1024)
+def _signals(orders: tuple[Chain, ...], slices: tuple[int, ...]) -> list[tuple[int, int]]:
+    """Who is to hear of these slices: a device's index, and the position in its order."""
+    wanted = set(slices)
+    return [(index, at) for index, order in enumerate(orders) for at, each in enumerate(order) if at and each in wanted]

@@ -44,7 +44,7 @@ def sum_slices(
     wide: bool,
     matrix_rows: int,
 ) -> None:
-    fabric, filled = mesh.fabric, len(pool)
+    fabric, filled = mesh.fabric, pool.shape[0]
     sums = _sums(lines, ring, mesh.owners, fabric.rank, slots, filled, wide, max(matrix_rows, 1))
     if fabric.size > 1 and crosses(lines, mesh.owners):
         fabric.agree()

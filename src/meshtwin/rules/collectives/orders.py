@@ -39,6 +39,7 @@ def ring_sum(size: int, owner: int) -> Sum:
     return Sum(((left, right[1:]), (left[1:], right)), adds_own=True)
 
 
+@cache
 def slice_order(size: int, device: int) -> Chain:
     """The order in which a fused matmul meets the slices of K: its own, then one from each direction in turn."""
     return tuple((device + (position + 1) // 2 * (-1) ** position) % size for position in range(size))

@@ -42,10 +42,7 @@ class Route(NamedTuple):
     size: int  # of one line
     ring: bool
     links: int
-
-    @property
-    def lines(self) -> tuple[Chain, ...]:
-        return lines(*self.mesh, self.axis)
+    lines: tuple[Chain, ...]
 
 
 class Collective(NamedTuple):
@@ -77,7 +74,8 @@ def route(
     if not 1 <= links <= machine.links:
         raise Refusal(f"num_links is {links}, but a {machine.name} has {machine.links}; use 1 to {machine.links}")
     wraps = mesh == (1, 8) or (mesh[axis] > 2 and axis in _WRAPPING.get(fabric, ()))
-    return Route(machine, mesh, axis, mesh[axis], wraps and topology in (Topology.Ring, Topology.Torus), links)
+    ring = wraps and topology in (Topology.Ring, Topology.Torus)
+    return Route(machine, mesh, axis, mesh[axis], ring, links, lines(*mesh, axis))
 
 
 @lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -56,7 +57,8 @@ class Request(NamedTuple):
     destination: TensorSpec | None
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Plan:
     output: TensorSpec
     product: TensorSpec  # before a bias that is added separately, which may broadcast it
     problem: Problem
