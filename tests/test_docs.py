@@ -1,0 +1,65 @@
+"""The docs' examples run, their links lead somewhere, and the API page is complete."""
+
+import re
+from importlib import import_module
+
+import pytest
+
+import meshtwin as ttnn
+from helpers import ROOT, meshtwin, output_of
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.fixture(autouse=True)
+def fabric_restored(open_mesh):
+    """The examples set the fabric."""
+
+
+@pytest.mark.parametrize("page", [each for each in PAGES[1:] if each.stem != "hazards" and examples(each)], ids=lambda each: each.stem)
+def test_examples(page):
+    for example in examples(page):
+        exec(example, {})
+
+
+def test_the_readmes_script(tmp_path):
+    (tmp_path / "script.py").write_text(examples(PAGES[0])[0])
+    assert output_of(meshtwin("run", "--strict", tmp_path / "script.py")).strip() in PAGES[0].read_text()
+
+
+SET_UP, *HAZARDS = examples(ROOT / "docs" / "hazards.md")
+
+
+@pytest.mark.parametrize("example", HAZARDS, ids=lambda each: each.splitlines()[0])
+def test_hazards(example):
+    names, (heading, *lines) = {}, example.splitlines()
+    exec(SET_UP, names)
+    code = compile(example, "example.py", "exec")
+    if heading == "# Right":
+        exec(code, names)  # a HazardWarning would be an error
+        return
+    with pytest.warns(ttnn.HazardWarning, match=heading.removeprefix("# Wrong: ")) as warned:
+        exec(code, names)
+    (warning,) = warned
+    assert (warning.filename, warning.lineno) == ("example.py", 1 + len(lines))
+    assert len(lines) == 1 or re.search(r"races with .* at example.py:2\b", str(warning.message))
+
+
+def test_the_api_page_lists_every_public_name_once():
+    rows = re.findall(r"^\| (`.*?) \| (?:verified|read from source|ours) \|", (ROOT / "docs" / "api.md").read_text(), re.M)
+    spaces = ["experimental", "nn", "models", "ranks"]
+    public = [*ttnn.__all__, *(f"{space}.{name}" for space in spaces for name in import_module(f"meshtwin.{space}").__all__)]
+    assert sorted(re.findall(r"`([\w.]+)`", " ".join(rows))) == sorted(public)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda each: each.stem)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            assert anchor in [each.lower().replace(" ", "-") for each in re.findall(r"^#+ (.*)", target.read_text(), re.M)]
