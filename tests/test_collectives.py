@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import meshtwin as ttnn
-from helpers import ROW_MAJOR, TILE, parts, put, small_integers, synchronised
+from helpers import ROW_MAJOR, TILE, parts, put, semaphores, small_integers, synchronised
 
 LINEAR, RING = ttnn.Topology.Linear, ttnn.Topology.Ring
 
@@ -83,3 +83,19 @@ def test_all_gather_async_in_its_three_forms(ring):
 def test_a_collective_needs_the_fabric(open_mesh):
     with pytest.raises(ttnn.Refusal, match="set_fabric_config"):
         ttnn.all_gather(put(open_mesh(1, 2, "DISABLED"), torch.ones(32, 32)), 0)
+
+
+def test_races_through_buffers_and_semaphores_that_changed_their_role(ring):
+    gather, scatter = ttnn.experimental.all_gather_async, ttnn.experimental.reduce_scatter_minimal_async
+    (barrier, *s), x = semaphores(ring, 7), put(ring, torch.ones(1, 1, 32, 256))
+    result = gather(x, 3, s[:2], barrier_semaphore=barrier)
+    ttnn.relu(result)
+    with pytest.warns(ttnn.HazardWarning, match="reuses a persistent buffer"):
+        gather(x, result, 3, s[2:4])
+    gather(x, 3, s[:2], barrier_semaphore=barrier)
+    with pytest.warns(ttnn.HazardWarning, match="used the same semaphores"):
+        gather(x, result, 3, [barrier, s[2]])
+    staging, one, two = (put(ring, torch.ones(1, 1, 32, width)) for width in (256, 32, 32))
+    scatter(x, [staging, one], 3, s[3:])
+    with pytest.warns(ttnn.HazardWarning, match="reuses a persistent buffer"):
+        scatter(x, [staging, two], 3, s[:3])

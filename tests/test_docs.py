@@ -20,7 +20,9 @@ def fabric_restored(open_mesh):
     """The examples set the fabric."""
 
 
-@pytest.mark.parametrize("page", [each for each in PAGES[1:] if each.stem != "hazards" and examples(each)], ids=lambda each: each.stem)
+@pytest.mark.parametrize(
+    "page", [each for each in PAGES[1:] if each.stem != "hazards" and examples(each)], ids=lambda each: each.stem
+)
 def test_examples(page):
     for example in examples(page):
         exec(example, {})
@@ -50,9 +52,14 @@ def test_hazards(example):
 
 
 def test_the_api_page_lists_every_public_name_once():
-    rows = re.findall(r"^\| (`.*?) \| (?:verified|read from source|ours) \|", (ROOT / "docs" / "api.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| (`.*?) \| (?:verified|read from source|ours) \|", (ROOT / "docs" / "api.md").read_text(), re.M
+    )
     spaces = ["experimental", "nn", "models", "ranks"]
-    public = [*ttnn.__all__, *(f"{space}.{name}" for space in spaces for name in import_module(f"meshtwin.{space}").__all__)]
+    public = [
+        *ttnn.__all__,
+        *(f"{space}.{name}" for space in spaces for name in import_module(f"meshtwin.{space}").__all__),
+    ]
     assert sorted(re.findall(r"`([\w.]+)`", " ".join(rows))) == sorted(public)
 
 
@@ -62,4 +69,6 @@ def test_links(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:
-            assert anchor in [each.lower().replace(" ", "-") for each in re.findall(r"^#+ (.*)", target.read_text(), re.M)]
+            assert anchor in [
+                each.lower().replace(" ", "-") for each in re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            ]

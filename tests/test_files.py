@@ -130,3 +130,10 @@ def test_a_file_that_cannot_be_trusted_is_refused(tmp_path, change, message):
         )
     with pytest.raises(ValueError, match=message):
         ttnn.load_tensor(tmp_path / "x")
+
+
+def test_a_loaded_tensor_does_not_follow_its_file(chip, tmp_path):
+    ttnn.dump_tensor(tmp_path / "x", ttnn.ones([64, 64]))
+    loaded = ttnn.load_tensor(tmp_path / "x", device=chip)
+    (tmp_path / "x").write_bytes(b"")
+    assert ttnn.to_torch(loaded).eq(1).all()

@@ -204,3 +204,13 @@ layer = MLP2D(*[LazyWeight(torch.eye(128), (".", "w"))] * 3, mesh_device=ttnn.op
 print(target.ttnn.__name__, layer.run_torch(torch.full((1, 128), 8.0)).unique().item())
 """
     assert output_of(python("-c", program, cwd=tmp_path, env={"MESHTWIN_TARGET": "ttnn"})) == "ttnn 64.0\n"
+
+
+def test_a_weight_is_loaded_again_once_it_is_freed_or_changed(open_mesh):
+    first, x = MLP2D(*lazy(weights(64, 64)), mesh_device=open_mesh(2, 2)), torch.randn(1, 64)
+    expected, second = first.run_torch(x), MLP2D.from_config(first.config)
+    assert torch.equal(second.run_torch(x), expected)
+    first.deallocate()
+    assert torch.equal(second.run_torch(x), expected)
+    second.config.w2.source = torch.zeros(64, 64)
+    assert not second.run_torch(x).any()

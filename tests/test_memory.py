@@ -1,5 +1,6 @@
 import re
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -130,3 +131,23 @@ def test_the_size_of_the_mesh_chooses_the_machine(open_mesh, shape, grid, links)
     assert tuple(mesh.compute_with_storage_grid_size()) == grid
     with pytest.raises(ttnn.Refusal, match=f"use 1 to {links}"):
         ttnn.all_gather(put(mesh, torch.ones(32, 32)), 0, cluster_axis=1, num_links=links + 1)
+
+
+def test_one_trace_feeds_another_and_writes_to_an_input_that_was_replaced(chip):
+    x, traces = put(chip, torch.ones(32, 32)), []
+    with captured(chip, traces):
+        y = ttnn.add(x, x, output_tensor=x) + 1
+    with captured(chip, traces):
+        z = y * 2
+    ttnn.deallocate(x)
+    replacement = put(chip, torch.full((32, 32), 5.0))
+    for trace in traces:
+        ttnn.execute_trace(chip, trace)
+    assert read(replacement).eq(10).all() and read(z).eq(22).all()
+
+
+@contextmanager
+def captured(mesh, traces):
+    traces.append(ttnn.begin_trace_capture(mesh))
+    yield
+    ttnn.end_trace_capture(mesh, traces[-1])

@@ -185,3 +185,18 @@ def test_limits_come_before_allocation(chip):
         ttnn.zeros([2**20, 2**20])
     with pytest.raises(ttnn.Refusal, match="Out of Memory in DRAM"):
         ttnn.from_torch(torch.zeros(1).expand(2**16, 2**16), layout=TILE, device=chip)
+
+
+def test_missing_methods_operators_and_forms(chip):
+    x = put(chip, torch.ones(32, 32))
+    for mistake, message in [
+        (lambda: x.is_alloced, "Tensor.is_alloced is not implemented.*Tensor.is_allocated"),
+        (lambda: chip.num_devices, "MeshDevice.get_num_devices"),
+        (lambda: 1 - x, "- of tensors"),
+    ]:
+        with pytest.raises(NotImplementedError, match=message):
+            mistake()
+    with pytest.raises(TypeError, match=r"takes \(padding, value\) or \(output_padded_shape"):
+        ttnn.pad(x, [(0, 1)])
+    assert ttnn.MeshShape(s0=1, s1=2) == ttnn.MeshShape(shape=[1, 2]) == ttnn.MeshCoordinate(1, c1=2)
+    assert read(x * np.float32(2)).eq(2).all()

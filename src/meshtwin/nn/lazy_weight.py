@@ -55,6 +55,10 @@ class LazyWeight:
         if cache is not None and not (isinstance(cache, tuple | list) and len(cache) == 2):
             raise ValueError(f"cache_dir_weight_name is {cache!r}; give a pair, (folder, name)")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A change to any field outdates what was loaded."""
+        vars(self).update({"_loaded": None, name: value})
+
     @property
     def padded_shape(self) -> tuple[int, ...]:
         """The source's shape, with each sharded dim grown to a multiple of 32 × the mesh's device count."""
@@ -111,7 +115,12 @@ def also_padded(weight: LazyWeight, dim: int) -> LazyWeight:
 
 def release_source(weight: LazyWeight) -> None:
     """Keep only the source's shape, so that the host's copy can be freed."""
-    weight.source = torch.empty_like(weight.source, device="meta")
+    vars(weight)["source"] = torch.empty_like(weight.source, device="meta")  # what is loaded stays valid
+
+
+def unload(weight: LazyWeight) -> None:
+    if weight._loaded is not None:
+        ttnn.deallocate(weight._loaded)
 
 
 def upload(weight: LazyWeight) -> ttnn.Tensor:

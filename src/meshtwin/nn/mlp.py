@@ -11,7 +11,7 @@ import torch
 from meshtwin.nn import model_args, modes
 from meshtwin.nn.collectives import Line
 from meshtwin.nn.layer import Activations, count_rows, like
-from meshtwin.nn.lazy_weight import LazyWeight, release_source
+from meshtwin.nn.lazy_weight import LazyWeight, release_source, unload
 from meshtwin.nn.mlp_config import MLP1DConfig, MLP2DConfig, MLPConfig, mesh_axes, resolve, settings_of
 from meshtwin.nn.pools import TT_CCL
 from meshtwin.nn.stages import SPREADS_1D, SPREADS_2D, Spread, Stage
@@ -35,7 +35,6 @@ class GatedMLP:
         self._inputs = Activations(mesh, dim, self._dim_axis)
         self._outputs = Activations(mesh, dim, self._hidden_axis) if self._dim_axis is None else self._inputs
         self._one_chip = mesh.get_num_devices() == 1
-        self._loaded = False
 
     @classmethod
     def from_config(cls: type[Layer], config: MLPConfig) -> Layer:
@@ -134,19 +133,15 @@ class GatedMLP:
 
     def load_device_weights(self, *, release_sources: bool = False) -> None:
         """Upload the weights, unless that is done. With `release_sources`, let go of their host tensors."""
-        if not self._loaded:
-            self.w1, self.w2, self.w3 = (weight.get_device_weight() for weight in self._weights())
-            self._loaded = True
+        self.w1, self.w2, self.w3 = (weight.get_device_weight() for weight in self._weights())
         if release_sources:
             for weight in self._weights():
                 release_source(weight)
 
     def deallocate(self) -> None:
         """Free the weights on the mesh. The next pass uploads them again, unless their sources were released."""
-        if self._loaded:
-            self._loaded = False
-            for tensor in (self.w1, self.w2, self.w3):
-                ttnn.deallocate(tensor)
+        for weight in self._weights():
+            unload(weight)
 
     def _weights(self) -> tuple[LazyWeight, ...]:
         return self.config.w1, self.config.w2, self.config.w3

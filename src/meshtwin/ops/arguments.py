@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,6 +13,8 @@ from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.spec import CoreRangeSet, DataType, MemoryConfig, QueueId, Refusal
 from meshtwin.spec.tensor import storable
 from meshtwin.spec.value import instance, integer, shown
+
+Result = TypeVar("Result")
 
 
 def output_options(dtype: Any, memory_config: Any, sub_core_grids: Any = None) -> None:
@@ -38,6 +42,19 @@ def queue(name: str, value: Any, mesh: MeshDevice | None) -> None:
     index = value.id if isinstance(value, QueueId) else integer(name, value)
     if mesh is not None and index >= mesh.queues:
         raise Refusal(f"{name} is {index}, but the mesh has {mesh.queues}; open it with more num_command_queues")
+
+
+def overloaded(op: str, forms: Sequence[Callable[..., Result]], given: Any, named: Any) -> Result:
+    """Call the first of an op's forms that takes these arguments."""
+    signatures = [inspect.signature(form) for form in forms]
+    for form, signature in zip(forms, signatures, strict=True):
+        try:
+            signature.bind(*given, **named)
+        except TypeError:
+            continue
+        return form(*given, **named)
+    choices = " or ".join(f"({', '.join(each.parameters)})" for each in signatures)
+    raise TypeError(f"{op} takes {choices}, not {len(given)} arguments by position and {list(named)} by name")
 
 
 def not_implemented(**arguments: Any) -> None:

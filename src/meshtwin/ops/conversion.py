@@ -191,8 +191,7 @@ def interleaved_to_sharded(
         return from_config(MemoryConfig(shard_scheme, BufferType.L1, shards), output_dtype)
 
     optional("keep_l1_aligned", keep_l1_aligned, bool)
-    by_grid = len(given) > 2 or "shard_orientation" in named
-    return from_grid(*given, **named) if by_grid else from_config(*given, **named)
+    return arguments.overloaded("interleaved_to_sharded, after the tensor,", (from_config, from_grid), given, named)
 
 
 def to_layout(

@@ -16,8 +16,8 @@ from meshtwin.runtime import results
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import replicas
-from meshtwin.runtime.tensor import Tensor, on_device
-from meshtwin.spec import DRAM_MEMORY_CONFIG, DataType, Layout, MemoryConfig, Shape, TensorSpec
+from meshtwin.runtime.tensor import Tensor, allocated
+from meshtwin.spec import DRAM_MEMORY_CONFIG, DataType, Layout, MemoryConfig, Refusal, Shape, TensorSpec
 from meshtwin.spec.value import instance, optional
 
 
@@ -36,7 +36,8 @@ def full(
     optional("layout", layout, Layout)
     into = optional_tensor
     if into is not None:
-        mesh = on_device("optional_tensor", into)
+        if (mesh := allocated("optional_tensor", into).buffer.mesh) is None:
+            raise Refusal("optional_tensor is on the host; move it with to_device, or leave it out")
         results.destination("optional_tensor", into, mesh if device is None else open_mesh("device", device), ())
         dtype, memory_config = requested("optional_tensor", into.spec, dtype, memory_config)
         check_destination(
@@ -100,7 +101,7 @@ def allocate_tensor_on_device(*given: Any, **named: Any) -> Tensor:
     ) -> Tensor:
         return from_spec(TensorSpec(shape, dtype, layout, memory_config=memory_config), mesh_device)
 
-    return from_spec(*given, **named) if len(given) + len(named) <= 2 else from_shape(*given, **named)
+    return arguments.overloaded("allocate_tensor_on_device", (from_spec, from_shape), given, named)
 
 
 def _allocate(spec: TensorSpec, mesh: MeshDevice) -> Tensor:

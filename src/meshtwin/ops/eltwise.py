@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from numbers import Real
 from typing import Any
 
 import torch
@@ -143,7 +144,11 @@ def _binary(
     sub_device_id: SubDeviceId | None,
 ) -> Tensor:
     named = dict(zip(("input_tensor_a", "input_tensor_b"), operands, strict=True))
-    scalars = {name: arguments.number(name, each) for name, each in named.items() if isinstance(each, (int, float))}
+    scalars = {
+        name: arguments.number(name, each)
+        for name, each in named.items()
+        if not isinstance(each, Tensor) and isinstance(each, Real)
+    }
     if len(scalars) == 2:
         raise TypeError(f"{op} of two numbers makes no tensor; pass a Tensor as one of the operands")
     tensors: list[Any] = [each for name, each in named.items() if name not in scalars]

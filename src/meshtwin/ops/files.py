@@ -53,7 +53,7 @@ def load_tensor(file_name: FileName, *, device: MeshDevice | None = None) -> Ten
     contents = tensor_file.read(_path("file_name", file_name))
     if any(contents.slots[each] == NONE for each in contents.devices):
         raise ValueError(f"{os.fspath(file_name)!r} is one rank's part of a weight cache; load it with as_tensor")
-    host = _tensor(contents, None)
+    host = _tensor(contents._replace(data=contents.data.clone()), None)  # the file is the caller's to overwrite
     return host if device is None else upload.to_device(host, device)
 
 

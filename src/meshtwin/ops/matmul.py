@@ -136,6 +136,11 @@ def explain_matmul(
     optional_output_tensor: TensorSpec | Tensor | None = None,
     mesh_shape: Sequence[int] | None = None,
     free_l1: int | None = None,
+    output_tile: Tile | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    global_cb: None = None,
+    prefetcher_pipes: Sequence[Any] = (),
+    in0_column_offset: None = None,
     **options: Any,
 ) -> MatmulExplanation:
     """Answer a call of `linear` from specs alone, or refuse it as `linear` would.
@@ -143,6 +148,11 @@ def explain_matmul(
     `mesh_shape` chooses the machine: by default that of `input_tensor_a`, or one chip. `free_l1` is the bytes per core
     below the lowest tensor: by default all of them.
     """
+    arguments.not_implemented(
+        global_cb=global_cb, prefetcher_pipes=prefetcher_pipes, in0_column_offset=in0_column_offset
+    )
+    optional("output_tile", output_tile, Tile)
+    optional("sub_device_id", sub_device_id, SubDeviceId)
     given = input_tensor_a, input_tensor_b, bias, optional_output_tensor
     names = "input_tensor_a", "input_tensor_b", "bias", DESTINATION
     a, b, row, into = (each.spec if isinstance(each, Tensor) else each for each in given)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 
 from meshtwin.ops import conversion, download, eltwise, matmul, movement, upload
+from meshtwin.ops.missing import missing
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import DataType, Layout, MemoryConfig, QueueId
@@ -53,10 +55,23 @@ def _describe(self: Tensor) -> str:
     return f"Tensor({self.spec}, {len(self.devices)} parts on {where}{', deallocated' * (not self.is_allocated())})"
 
 
+def _lacks(self: object, name: str) -> NoReturn:
+    kind = type(self).__name__
+    raise missing(kind, name, [each for each in dir(type(self)) if not each.startswith("_")], kind)
+
+
+def _lacks_operator(symbol: str, *operands: object) -> NoReturn:
+    raise NotImplementedError(f"{symbol} of tensors is not implemented by meshtwin; it has +, * and @")
+
+
 def attach() -> None:
+    MeshDevice.__getattr__ = _lacks  # type: ignore[attr-defined]
+    for name, symbol in {"sub": "-", "rsub": "-", "neg": "-", "truediv": "/", "rtruediv": "/", "pow": "**"}.items():
+        setattr(Tensor, f"__{name}__", staticmethod(partial(_lacks_operator, symbol)))
     methods = {
         "__new__": staticmethod(_new),
         "__repr__": _describe,
+        "__getattr__": _lacks,
         "__add__": lambda self, other: eltwise.add(self, other),
         "__radd__": lambda self, other: eltwise.add(other, self),
         "__mul__": lambda self, other: eltwise.mul(self, other),

@@ -10,6 +10,6 @@ class MissingName(AttributeError, NotImplementedError):
     """An AttributeError, so that `hasattr` works."""
 
 
-def missing(prefix: str, name: str, offered: Sequence[str]) -> MissingName:
+def missing(prefix: str, name: str, offered: Sequence[str], within: str = "ttnn") -> MissingName:
     nearest = difflib.get_close_matches(name, offered, n=1, cutoff=0)[0]
-    return MissingName(f"{prefix}.{name} is not implemented by meshtwin; the nearest that it has is ttnn.{nearest}")
+    return MissingName(f"{prefix}.{name} is not implemented by meshtwin; the nearest that it has is {within}.{nearest}")

@@ -213,7 +213,7 @@ def pad(
             raise Refusal(f"{list(x.shape)} at {list(start)} does not fit in output_padded_shape {list(shape)}")
         return by_margins(margins, value)
 
-    return by_shape(*given, **named) if len(given) + len(named) > 2 else by_margins(*given, **named)
+    return arguments.overloaded("pad, after the tensor,", (by_margins, by_shape), given, named)
 
 
 def permute(

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import ref
 
-from meshtwin.runtime.source import Line, user_line, warn
+from meshtwin.runtime.source import Line, warn
 from meshtwin.spec import HazardWarning
 
 if TYPE_CHECKING:
@@ -39,8 +39,8 @@ class Watch:
         self.time = -1
         self.line: Line | None = None
 
-    def read(self, line: Line | None = None) -> None:
-        self.time, self.line = self._tracker.time, line or user_line()
+    def read(self, line: Line | None) -> None:
+        self.time, self.line = self._tracker.time, line
 
 
 class Tracker:
@@ -80,8 +80,11 @@ class Tracker:
                 HazardWarning,
             )
 
-    def run(self, call: Collective) -> None:
-        """Warn of what races with the past, and add the call to it. A traced call comes here at each replay."""
+    def run(self, call: Collective, result: ref[Buffer], reads_own: Sequence[ref[Buffer]]) -> None:
+        """Warn of what races with the past, and add the call to it. A traced call comes here at each replay.
+
+        The result may become a later call's persistent buffer. `reads_own` are those that the op fills and then reads.
+        """
         if not call.meets_first:
             time, previous = self._previous.get(call.axis, (0, None))
             if previous is not None and time > self._synchronized:
@@ -89,9 +92,11 @@ class Tracker:
             self._check_buffers(call, max(time, self._synchronized))
         self.time += 1
         self._previous[call.axis] = self.time, call
-        for each in call.buffers:
+        for each in (result, *reads_own):
             if (buffer := each()) is not None:
                 buffer.watch = Watch(self)
+                if any(each is own for own in reads_own):
+                    buffer.watch.read(call.line)
 
     def _check_buffers(self, call: Collective, last_meeting: int) -> None:
         for each in call.buffers:

@@ -82,8 +82,8 @@ def _prepared(reads: Sequence[Tensor]) -> Backend:
     for tensor in reads:
         buffer = tensor.buffer
         buffer.store.bring(backend)
-        if buffer.watch is not None:
-            buffer.watch.read()
+        if buffer.watch is not None and buffer.mesh is not None:
+            buffer.watch.read(buffer.mesh.hazards.last_op)
     return backend
 
 

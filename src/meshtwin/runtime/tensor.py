@@ -182,7 +182,9 @@ def allocated(name: str, tensor: object) -> Tensor:
 def readable(name: str, tensor: object) -> Tensor:
     """The argument, if it is a tensor that an op may read."""
     checked = allocated(name, tensor)
-    if checked.buffer.spoiled is not None:
+    if checked.buffer.spoiled is not None and not (
+        checked.buffer.mesh and checked.buffer.mesh.capture
+    ):  # replay checks
         warn(f"{name} {list(checked.shape)} {checked.buffer.spoiled}", HazardWarning)
     return checked
 

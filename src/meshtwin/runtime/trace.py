@@ -62,32 +62,38 @@ class Trace:
                 buffer.spoiled = f"has no values yet: capture runs nothing. Execute the trace of {self._line} first"
 
     def replay(self) -> None:
-        self._find_inputs()
+        replacements = self._find_inputs()
         backend = current_backend()
         for work, facts, reads in self._steps:
             for store, reference in reads:
                 store.bring(backend)
                 if (buffer := reference()) is not None and buffer.watch is not None:
-                    buffer.watch.read()
+                    buffer.watch.read(facts.line)
             facts.run(work, backend)
-        self._mark_outputs()
+        self._mark_outputs(replacements)
 
-    def _find_inputs(self) -> None:
-        """An input that was freed is whatever tensor of the same size now lies at its address."""
+    def _find_inputs(self) -> dict[Store, Buffer]:
+        """An input that was freed is whatever tensor of the same size now lies at its address. Returns those."""
+        replacements = {}
         for store, use in self._inputs.items():
             buffer = use.live()
             if buffer is None:
                 buffer = next((each for each in self._mesh.after_capture if _replaces(each, store, use)), None)
                 if buffer is not None:
                     store.share(buffer.store, buffer.store.slots)
+                    replacements[store] = buffer
             if buffer is None or buffer.spoiled is not None:
                 problem = (
                     "has been freed since; keep it while the trace is in use" if buffer is None else buffer.spoiled
                 )
                 warn(f"the op traced at {use.line} reads a tensor that {problem}", HazardWarning)
+        return replacements
 
-    def _mark_outputs(self) -> None:
-        own = {use.live() for use in self._outputs.values()}
+    def _mark_outputs(self, replacements: dict[Store, Buffer]) -> None:
+        for store, replacement in replacements.items():
+            if store in self._outputs:
+                replacement.store.share(store, store.slots)
+        own = {replacements.get(store) or use.live() for store, use in self._outputs.items()}
         freed = {use[1:4]: use.line for use in self._outputs.values() if use.live() is None}
         for buffer in own:
             if buffer is not None:

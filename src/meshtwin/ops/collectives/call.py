@@ -67,9 +67,10 @@ def race_check(
     counters: Sequence[GlobalSemaphore] | None = None,
     barrier: GlobalSemaphore | None = None,
     buffers: Sequence[Tensor] = (),
-) -> Callable[[], None]:
+) -> Callable[..., None]:
     """Warn of what is wrong with the call itself, and return what checks it against the past each time it runs.
 
+    That takes weak references to the result's buffer and to those that the op itself reads.
     Without `counters`, TTNN brings its own semaphores and barrier, so the call is sound.
     """
     tracker = mesh.hazards
@@ -77,8 +78,9 @@ def race_check(
         tracker.check_call(op, counters, barrier, bool(buffers))
     meets_first = counters is None or barrier is not None
     held = tuple(ref(each.buffer) for each in buffers)
-    call = hazards.Collective(op, way.axis, user_line(), tuple(map(ref, counters or ())), meets_first, held)
-    return lambda: tracker.run(call)
+    used = tuple(ref(each) for each in (*(counters or ()), barrier) if each is not None)
+    call = hazards.Collective(op, way.axis, user_line(), used, meets_first, held)
+    return lambda result, *reads_own: tracker.run(call, result, reads_own)
 
 
 def plain_routes(

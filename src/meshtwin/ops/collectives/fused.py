@@ -22,7 +22,6 @@ from meshtwin.runtime import profile, results
 from meshtwin.runtime.launch import launch, wait_for
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.semaphore import GlobalSemaphore
-from meshtwin.runtime.source import user_line
 from meshtwin.runtime.store import Devices, Slots, Store, replicas
 from meshtwin.runtime.tensor import Tensor, alongside
 from meshtwin.spec import (
@@ -111,18 +110,15 @@ def all_gather_matmul_async(
     reads = [x, weight, bias] if bias is not None and plan.fused_bias else [x, weight]
     source, weights, *biases = (each.buffer.store for each in reads)
     whole, target, watched = gathered.buffer.store, product.buffer.store, ref(gathered.buffer)
-    line = user_line()
 
     def work(backend: Backend) -> None:
-        check_races()
+        check_races(watched, watched)
         w = matmul.transposed(backend, weights.data, request.b.shape) if request.transpose_b else weights.data
         slots, jobs = _jobs(mesh.devices, weights.slots, *(each.slots for each in biases))
         out = target.claim(backend, slots, len(jobs))
         _pipeline(
             backend, mesh, source, whole, out, w, biases[0].data if biases else None, jobs, matmul.arithmetic(plan)
         )
-        if (kept := watched()) is not None and kept.watch is not None:
-            kept.watch.read(line)  # by this op's own matmul
 
     facts = {"circular_bytes": plan.circular_bytes, "link_bytes": gather.link_bytes}
     launch(_OP, mesh, work, reads, (gathered, product), config=plan.blocking, **facts)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 
@@ -134,10 +135,10 @@ def gather(
         call.check_count(op, counters, 2)
     check_races = call.race_check(op, mesh, way, counters, barrier, () if into is None else (into,))
     result = results.result(plan.output, mesh, labels_after(x.labels, way, len(x.shape), None), x.devices, into)
-    source, target, shape = x.buffer.store, result.buffer.store, x.shape
+    source, target, shape, watched = x.buffer.store, result.buffer.store, x.shape, ref(result.buffer)
 
     def work(backend: Backend) -> None:
-        check_races()
+        check_races(watched)
         pool, slots = _fetch(op, source, way.lines, mesh.owners, mesh.fabric)
         joins = _joins(way.lines, slots, source.slots)
         whole_panels = plan.dim == len(shape) - 1 and shape[-1] % PANEL == 0

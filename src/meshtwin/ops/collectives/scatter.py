@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from weakref import ref
 
 from meshtwin.backends.protocol import Backend
 from meshtwin.ops import arguments
@@ -167,7 +168,7 @@ def _scatter(
     matrix_rows = (1, *plan.output.shape)[-2]
 
     def work(backend: Backend) -> None:
-        check_races()
+        check_races(*watched)
         pool = slices(backend, source.data, shape, plan.dim, way.size)
         sum_slices(op, backend, target, pool, source.slots, mesh, way.lines, ring_order, wide, matrix_rows)
 
@@ -177,7 +178,7 @@ def _scatter(
     address = allocator.allocate(size, "the reduce-scatter's staging tensor (see intermediate_memory_config)")
     try:
         result = results.result(plan.output, mesh, labels_after(x.labels, way, len(shape), plan.dim), x.devices, into)
-        target = result.buffer.store
+        target, watched = result.buffer.store, [ref(each.buffer) for each in (result, staging) if each is not None]
         launch(op, mesh, work, (x,), (result,), link_bytes=plan.link_bytes)
     finally:
         allocator.release(address, size)

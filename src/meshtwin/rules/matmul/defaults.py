@@ -74,6 +74,7 @@ class _Chooser:
         p, grid = self.problem, shards.grid.bounding_box().grid_size()
         if p.b_memory.is_sharded():
             raise Refusal("both operands are sharded, and TTNN has no default for that; pass a program_config")
+        # TTNN's source takes the gcd, which is the shards' width unless the last one overhangs.
         m, k = tiles(shards.shape[0]), math.gcd(tiles(shards.shape[1]), p.depth)
         transposed = shards.orientation is ShardOrientation.COL_MAJOR
         family: Family
@@ -89,7 +90,7 @@ class _Chooser:
 
     def on_grid(self, asked: CoreGrid) -> Blocking:
         p, grid = self.problem, self.problem.machine.grid
-        if asked.x <= grid.x and asked.y <= grid.y:
+        if asked.x <= grid.x and asked.y <= grid.y:  # TTNN does not refuse a larger one
             grid = CoreCoord(asked.x, asked.y)
         if p.b_batch > 1:
             whole = p.rows, p.columns

@@ -160,6 +160,7 @@ def _compute(request: Request, dtype: DataType) -> Compute:
 
 
 def _fuses_bias(request: Request, problem: Problem, columns: int) -> bool:
+    """Without a config, TTNN's source fuses only where it knows that it will not pick the plain kernel."""
     bias = request.bias
     if bias is None or bias.layout is not Layout.TILE or len(request.b.shape) < 2:
         return False
