@@ -20,6 +20,7 @@ from meshtwin.models.text import Passage
 # Given a name and a way to work out a JSON value, returns that value: from an earlier, interrupted search if it can.
 Remember = Callable[[str, Callable[[], Any]], Any]
 
+_FIRST_RETREAT = 8  # steps, when exact numerics refuse what fast ones allowed
 _WORTH_MORE_PHASES = 0.95  # a higher fidelity takes longer on hardware, so it must cut the layer's cost to this share
 
 
@@ -52,18 +53,22 @@ class Search:
 
     def run(self, max_kl: float) -> tuple[Plan, float]:
         """The plan, and its KL in exact numerics on the search's text."""
-        counts, margin = range(len(self._steps) + 1), 0.0
-        while True:
-            allowed = bisect_right(counts, max_kl - margin, key=lambda count: self._kl(count, self._numerics))
-            count = max(allowed - 1, 0)
-            if (confirmed := self._kl(count, "exact")) <= max_kl:
-                return self._plan(count), confirmed
+
+        def most(counts: range, numerics: str) -> int:
+            """Of these counts, the first of which is taken to fit, the last that does."""
+            return counts[bisect_right(counts, max_kl, lo=1, key=lambda count: self._kl(count, numerics)) - 1]
+
+        count = most(range(len(self._steps) + 1), self._numerics)
+        too_many, stride = count + 1, _FIRST_RETREAT
+        while (kl := self._kl(count, "exact")) > max_kl:
             if count == 0:
                 raise ValueError(
-                    f"--max-kl {max_kl:g} is out of reach: with every weight in bfloat16 the KL is {confirmed:.3g}, "
+                    f"--max-kl {max_kl:g} is out of reach: with every weight in bfloat16 the KL is {kl:.3g}, "
                     "from the rounding of activations and sums; give a larger budget"
                 )
-            counts, margin = range(count), confirmed - self._kl(count, self._numerics)
+            too_many, count, stride = count, max(count - stride, 0), 2 * stride
+        count = most(range(count, too_many), "exact")
+        return self._plan(count), self._kl(count, "exact")
 
     @cached_property
     def _probes(self) -> list[Probe]:
