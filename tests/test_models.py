@@ -70,6 +70,7 @@ def test_each_family(tmp_path, family, mesh):
     assert not any("mlp." in name for name, _ in stored.named_parameters())
     with on_mesh(stored, mesh):
         assert torch.equal(stored(inputs[1]).logits, on_the_mesh[1])
+        assert all(torch.equal(stored.state_dict()[name], each) for name, each in model.state_dict().items())
 
 
 @pytest.mark.parametrize(
@@ -109,6 +110,8 @@ def test_mistakes_get_one_line(folder, tmp_path):
         (["tune", folder, "--max-kl", "nan"], "--max-kl is nan"),
         (["tune", folder, "--max-kl", 1, "-o", folder / "config.json"], "exists and is not a plan"),
         (["tune", folder, "--max-kl", 1e-9, "-o", tmp_path / "p", "--mesh", "2x2", *SHORT], "out of reach"),
+        (["tune", folder, "--max-kl", 1, "-o", "accuracy"], "is a preset's name"),
+        (["eval", folder, "--text-file", "/dev/null", "--ranks", 2], "each rank reads it"),
         (["bench", "llama"], "SHAPE is 'llama'"),
     ]:
         assert message in complaint(*arguments)
@@ -144,6 +147,7 @@ def test_a_text_from_another_editor(folder, tmp_path):
 
     text = "Caf\u00e9 one.\nLine two."
     assert evaluate(b"\xef\xbb\xbf" + f"{text}\n\n\n".replace("\n", "\r\n").encode()) == evaluate(text.encode())
+    assert evaluate(text.replace("\u00e9", "e\u0301").encode()) == evaluate(text.encode())
     for encoding in ("utf-16", "cp1252"):
         assert "save it as UTF-8" in evaluate(text.encode(encoding), complaint)
 

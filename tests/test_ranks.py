@@ -25,8 +25,9 @@ def test_every_rank_sees_what_one_process_sees(tmp_path):
         ("stop", "rank 1 stalled for 5 s.*all_gather"),
         ("sleep", "rank 1 stalled for 5 s.*all_gather"),
         ("raise", "rank 1.*ZeroDivisionError"),
-        ("another op", "ranks disagree at op 7. rank 0: all_gather.*rank 1: relu"),
-        ("another shape", r"ranks disagree at op 7. rank 0: .*\[32, 512\].*rank 1: .*\[128, 128\]"),
+        ("another op", "ranks disagree at op 8. rank 0: all_gather.*rank 1: relu"),
+        ("another tensor", "ranks disagree at op 8. rank 0: .*tensors #1.*rank 1: .*tensors #2"),
+        ("another shape", r"ranks disagree at op 8. rank 0: .*\[32, 512\].*rank 1: .*\[128, 128\]"),
     ],
 )
 def test_a_fault_ends_every_rank(tmp_path, fault, message):
@@ -77,3 +78,17 @@ def test_the_calculated_bytes_are_those_sent():
     assert (
         json.loads(measured.removeprefix("measured")) == json.loads(calculated.removeprefix("calculated")) != [0, 0, 0]
     )
+
+
+def test_an_unseeded_script_with_worker_processes(tmp_path):
+    (tmp_path / "s.py").write_text("""
+import multiprocessing, random, numpy, torch, ttnn
+mesh = ttnn.open_mesh_device(ttnn.MeshShape(1, 4))
+x = torch.randn(4, 32) + random.random() + numpy.random.rand()
+if __name__ == "__main__":
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.map(abs, range(4))
+on_mesh = ttnn.from_torch(x, device=mesh, mesh_mapper=ttnn.ShardTensorToMesh(mesh, 0))
+print(torch.equal(ttnn.to_torch(on_mesh, mesh_composer=ttnn.ConcatMeshToTensor(mesh, 0)), x))
+""")
+    assert output_of(meshtwin("run", "--ranks", 2, tmp_path / "s.py", timeout=200)) == "True\n"

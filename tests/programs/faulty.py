@@ -12,6 +12,7 @@ import ttnn
 ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D)
 mesh = ttnn.open_mesh_device(ttnn.MeshShape(1, 4))
 x = ttnn.from_torch(torch.ones(32, 128), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=mesh)
+other = ttnn.clone(x)
 Path(sys.argv[2], f"{os.getpid()}.pid").touch()
 FAULTS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
@@ -19,6 +20,7 @@ FAULTS = {
     "sleep": lambda: time.sleep(600),
     "raise": lambda: 1 / 0,
     "another op": lambda: ttnn.relu(x),
+    "another tensor": lambda: ttnn.all_gather(other, 1),
     "another shape": lambda: ttnn.all_gather(x, 0),
 }
 for step in range(10):

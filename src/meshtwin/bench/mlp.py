@@ -17,9 +17,10 @@ from meshtwin.models.precision import PRESETS
 from meshtwin.models.progress import Progress
 from meshtwin.models.weights import GatedMLP
 
-BASELINE = "PyTorch float32"
+BASELINE, _BFLOAT16 = "PyTorch float32", "PyTorch bfloat16"
 # Without bfloat16 instructions, PyTorch takes minutes for one pass of many rows. Its time is then not measured.
 _SLOWEST_PEER_SECONDS = 20
+_PROBE_ROWS = 32
 
 
 class Contestant(NamedTuple):
@@ -42,7 +43,7 @@ def contestants(mlp: GatedMLP, mesh: ttnn.MeshDevice, device: torch.device, jax:
     weights = 3 * mlp.dim * mlp.hidden_dim
     field = {
         BASELINE: Contestant(peers.dense(mlp, torch.float32, device), 4 * weights),
-        "PyTorch bfloat16": Contestant(peers.dense(mlp, torch.bfloat16, device), 2 * weights),
+        _BFLOAT16: Contestant(peers.dense(mlp, torch.bfloat16, device), 2 * weights),
     }
     if jax:
         field["JAX shard_map float32"] = Contestant(peers.shard_map(mlp, *mesh.shape), 4 * weights)
@@ -63,15 +64,12 @@ def race(
     progress: Progress,
 ) -> list[Result]:
     results: list[Result] = []
+    probe = partial(field[_BFLOAT16].forward, torch.ones(_PROBE_ROWS, mlp.dim, device=device))
+    bfloat16_row_seconds = interleaved({0: probe}, repeats=1)[0].median / _PROBE_ROWS
     for rows in sorted(set(row_counts)):
         x = torch.randn(rows, mlp.dim, generator=torch.Generator().manual_seed(rows)).to(device)
-        latest = {each.name: each for each in results}
-        too_slow = {
-            name
-            for name, each in latest.items()
-            if "bfloat16" in name and each.rows > 1 and each.median_seconds * rows / each.rows > _SLOWEST_PEER_SECONDS
-        }
-        work = {name: partial(each.forward, x) for name, each in field.items() if name not in too_slow}
+        slow = rows * bfloat16_row_seconds > _SLOWEST_PEER_SECONDS
+        work = {name: partial(each.forward, x) for name, each in field.items() if not (slow and name == _BFLOAT16)}
         times = interleaved(work, repeats, partial(_report, progress, rows, repeats + 1))
         for name, timing in times.items():
             fma_share = 3 * rows * mlp.dim * mlp.hidden_dim / timing.median / machine.products_per_second

@@ -49,11 +49,11 @@ def command(
     ranks: RanksOption = None,
 ) -> None:
     """Compare a model on a mesh with float32: perplexity, KL divergence, agreement, and error by layer."""
+    relaunch(ranks, text_file, *(precisions or ()))
     shapes = dict.fromkeys(map(parse_mesh, meshes or ["8x4"]))
     wanted, text = [Precision.read(each) for each in dict.fromkeys(precisions or PRESETS)], read_text(text_file)
     if plot is not None:
         check_chart("--plot", plot, text_file)
-    relaunch(ranks)
     with settings(backend, numerics), progress_bar() as progress, ExitStack() as stack:
         checkpoint = Checkpoint(model, progress)
         passage = Passage.of(text, checkpoint, max_tokens, context)

@@ -37,10 +37,10 @@ def command(
     ranks: RanksOption = None,
 ) -> None:
     """Stream a model's answer, with its MLPs on a mesh."""
+    relaunch(ranks, precision)
     shape, wanted = parse_mesh(mesh), Precision.read(precision)
     check_typed("PROMPT", prompt)
     options = _decoding(max_new_tokens, temperature)
-    relaunch(ranks)
     with settings(backend, numerics):
         with progress_bar() as progress:
             checkpoint = Checkpoint(model, progress)
@@ -69,8 +69,8 @@ def command(
 def _decoding(max_new_tokens: int, temperature: float) -> dict[str, Any]:
     if max_new_tokens < 1:
         raise ValueError(f"--max-new-tokens is {max_new_tokens}; give 1 or more")
-    if not 0 <= temperature < math.inf:
-        raise ValueError(f"--temperature is {temperature}; give 0 or more")
+    if temperature != 0 and not 1e-6 <= temperature < math.inf:
+        raise ValueError(f"--temperature is {temperature}; give 0, or 1e-6 or more")
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     return {"max_new_tokens": max_new_tokens, **sampling}
 

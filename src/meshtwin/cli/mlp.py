@@ -39,8 +39,8 @@ def command(
     ranks: RanksOption = None,
 ) -> None:
     """Run one layer's MLP on a mesh, and show where precision goes."""
+    relaunch(ranks, precision)
     shape, wanted = parse_mesh(mesh), Precision.read(precision)
-    relaunch(ranks)
     with settings(backend, numerics), progress_bar() as progress:
         sample = take_sample(model, layer, text, rows, mode, wanted, progress)
         with opened(shape) as device:

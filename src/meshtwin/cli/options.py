@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Annotated
@@ -22,14 +21,6 @@ RanksOption = Annotated[
     int | None,
     typer.Option("--ranks", metavar="N", min=1, help="Spread the mesh over this many local processes."),
 ]
-
-
-def parse_mesh(text: str) -> tuple[int, int]:
-    """The rows and columns that `--mesh` names."""
-    match = re.fullmatch(r"\s*([1-9][0-9]{0,8})\s*[xX×]\s*([1-9][0-9]{0,8})\s*", text)
-    if match is None:
-        raise ValueError(f"--mesh {text!r} is not a mesh; give rows x columns, each 1 or more, such as 8x4 or 1x8")
-    return int(match[1]), int(match[2])
 
 
 @contextmanager

@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import logging
 import os
+import random
 import socket
 import sys
 import tempfile
+from pathlib import Path
 
+import numpy as np
 import torch
 
 from meshtwin import fabric
+from meshtwin.fabric import documents
 
 MAX_LOCAL_RANKS = 64  # each is a Python process that has imported PyTorch
 _LOOPBACK = "127.0.0.1"
 
 
-def relaunch(ranks: int | None) -> None:
-    """Return in each process that is to do the work. The process that only started the ranks exits with their code."""
+def relaunch(ranks: int | None, *inputs: str | Path | None) -> None:
+    """Return in each process that is to do the work. The process that only started the ranks exits with their code.
+
+    `inputs` are what the command may go on to read as files.
+    """
+    if fabric.launched() or (ranks or 1) > 1:
+        for each in filter(None, inputs):
+            if os.path.exists(each) and not os.path.isfile(each):
+                raise ValueError(f"{each} is not a plain file, and each rank reads it for itself; save it as one")
     fabric.timeout()  # refuse a bad setting once, not on every rank
     if fabric.launched():
         _take_part(ranks)
@@ -35,6 +46,10 @@ def _take_part(ranks: int | None) -> None:
         transport.console.mute()
     if ranks not in (None, transport.size):
         raise ValueError(f"--ranks is {ranks}, but the launcher started {transport.size}; leave --ranks out")
+    # Each rank uploads its own shards of what must be one tensor, so an unseeded script needs the same draws in all.
+    seed = documents.from_every_rank(transport, random.getrandbits(32))[0]
+    for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+        set_seed(seed)
 
 
 def _launch(ranks: int) -> int:

@@ -80,8 +80,13 @@ def command(
 
 def _check_plan_file(output: Path, text_file: Path | None) -> None:
     check_output("--output", output, text_file)
-    if output.exists() and output.stat().st_size and b"meshtwin-plan" not in output.read_bytes()[:4096]:
-        raise ValueError(f"--output {output} exists and is not a plan; give another name, or remove it")
+    if str(output) in PRESETS:
+        raise ValueError(f"--output {output} is a preset's name; give another, such as {output}.json")
+    if output.exists() and output.stat().st_size:
+        try:
+            Precision.read(output)
+        except ValueError as error:
+            raise ValueError(f"--output {output} exists and is not a plan; give another name, or remove it") from error
 
 
 def _print_settings(plan: Plan) -> None:

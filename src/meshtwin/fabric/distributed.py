@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from types import TracebackType
 from typing import Any
@@ -139,8 +140,21 @@ class DistributedFabric:
     def _deliver(self) -> None:
         while True:
             try:
-                with torch.inference_mode():  # the buffers may have been made under it
-                    self._move(*self._posted.get(), self._tag)
+                batch = self._posted.get()
+                gpu = next(
+                    (
+                        each.data.device
+                        for each in (*batch[0], *batch[1])
+                        if each.data is not None and each.data.is_cuda
+                    ),
+                    None,
+                )
+                # The buffers may be inference tensors. On the default stream, they would wait for matmuls.
+                with (
+                    torch.inference_mode(),
+                    nullcontext() if gpu is None else torch.cuda.stream(torch.cuda.Stream(gpu)),
+                ):
+                    self._move(*batch, self._tag)
             except Exception as error:
                 self._watchdog.stop(self._raised(_describe(error)))
             self._posted.task_done()

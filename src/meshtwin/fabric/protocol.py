@@ -34,7 +34,7 @@ class Fabric(Protocol):
     def post(self, sends: Sequence[Parcel], receives: Sequence[Parcel], landed: Callable[[int], None]) -> None:
         """Start an exchange, and call `landed(i)` once `receives[i]` is filled: from any thread, in any order.
 
-        `landed` may post again. The bytes of `sends` must not change until `flush` has returned.
+        `landed` may post again. The bytes of `sends` must be ready, and not change until `flush` has returned.
         """
 
     def flush(self) -> None:

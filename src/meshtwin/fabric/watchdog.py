@@ -52,7 +52,8 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="meshtwin watchdog", daemon=True)
         self._thread.start()
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self._on_terminate)
+            earlier = signal.signal(signal.SIGTERM, self._on_terminate)
+            os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, earlier))  # a child is no rank
 
     def close(self) -> None:
         self._finished.set()

@@ -68,7 +68,7 @@ class Checkpoint:
         def without_mlps(model: Any, *args: Any, **kwargs: Any) -> None:
             base.__init__(model, *args, **kwargs)
             for site in sites:
-                set_module(model, site.path, StoredMLP(site))
+                set_module(model, site.path, StoredMLP(site, saves_weights=False))
 
         hollow: Any = type(base.__name__, (base,), {"__init__": without_mlps, "__module__": base.__module__})
         self._fetch("generation_config.json")
@@ -83,6 +83,8 @@ class Checkpoint:
             )
         if faulty := [*report["missing_keys"], *report["mismatched_keys"]]:
             raise ValueError(f"{self.name}: the weights do not match config.json, starting with {min(faulty, key=str)}")
+        for site in sites:
+            set_module(model, site.path, StoredMLP(site).eval())
         model.name_or_path = self.name
         return model
 
@@ -166,8 +168,11 @@ class Checkpoint:
 
         if type(self._config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"{self.name} is a {self._config.model_type} model, not a causal language model")
-        with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(self._config), trust_remote_code=False)
+        try:
+            with torch.device("meta"):
+                skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(self._config), trust_remote_code=False)
+        except Exception as error:  # sizes that make no sense fail in any way at all
+            raise ValueError(f"{self.name}: no model can be built from its config.json: {error!r}") from error
         skeleton.name_or_path = self.name
         return skeleton.eval()
 

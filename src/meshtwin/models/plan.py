@@ -106,7 +106,7 @@ def _parse(name: str, data: bytes) -> Plan:
         raise ValueError(f"it is not JSON in UTF-8 ({error})") from error
     # A later version may have other keys, so its number is the first thing to report.
     if isinstance(document, dict) and document.get("version", VERSION) != VERSION:
-        raise ValueError(f"it has version {document['version']!r}, and this meshtwin reads version {VERSION}")
+        raise ValueError(f"it has version {document['version']!r}, and this meshtwin reads only the number {VERSION}")
     _check_keys("the top level", document, ("format", "version", "model", "layers"), ("search",))
     _check_choice("format", document["format"], (FORMAT,))
     _check_keys("search", document.get("search", {}), (), _SEARCH_KEYS)

@@ -37,12 +37,17 @@ class Site:
 class StoredMLP(torch.nn.Module):
     """A float32 MLP that reads its weights from the checkpoint at every call."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, saves_weights: bool = True) -> None:
         super().__init__()
-        self.site = site
+        self.site, self._saves_weights = site, saves_weights
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.site.read()(x.float()).to(x.dtype)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """A saved model must be whole."""
+        for name in self.site.projections if self._saves_weights else ():
+            destination[f"{prefix}{name}.weight"] = self.site.read_weight(name).to(torch.float32, copy=True)
 
 
 class SwappedMLP(torch.nn.Module):
@@ -52,11 +57,15 @@ class SwappedMLP(torch.nn.Module):
         super().__init__()
         self.compute = compute
         self.training = original.training
+        self._save_original = original._save_to_state_dict
         for name, child in original.named_children():
             self.add_module(name, child)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.compute(x)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._save_original(destination, prefix, keep_vars)
 
 
 def model_name(model: Any) -> str:

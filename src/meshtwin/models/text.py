@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,7 +36,7 @@ def read_text(path: Path | None) -> str:
         raise ValueError(f"{path} has NUL characters, so it is UTF-16 or not text; save it as UTF-8")
     if not text:
         raise ValueError(f"{path} is empty; give a file with some text")
-    return text
+    return unicodedata.normalize("NFC", text)
 
 
 def check_typed(what: str, text: str) -> None:

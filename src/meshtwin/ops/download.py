@@ -15,6 +15,7 @@ from meshtwin.rules import placement
 from meshtwin.runtime import exchange, results
 from meshtwin.runtime.launch import between_traces, transfer
 from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import Devices, Slots
 from meshtwin.runtime.tensor import Tensor, readable
 from meshtwin.spec import QueueId, Refusal, Shape
@@ -44,7 +45,6 @@ def to_torch(
     read: list[torch.Tensor] = []
 
     def work(backend: Backend) -> None:
-        store.bring(backend)
         data, slots = whole(tensor, join.devices)
         size = len(join.devices), store.geometry.rows, spec.shape[-1] if spec.shape else 1
         read.append(torch.empty(size, dtype=kind, device=backend.device))
@@ -60,6 +60,7 @@ def to_torch(
 def whole(tensor: Tensor, devices: Devices) -> tuple[Packed, Slots]:
     """An array and slots that hold these devices' parts, fetched from the ranks that own them."""
     store = tensor.buffer.store
+    store.bring(current_backend())
     if store.owners is None or fabric.current().size == 1:
         return store.data, store.slots
     return exchange.whole(store.data, store.slots, devices, store.owners)

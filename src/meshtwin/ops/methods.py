@@ -64,6 +64,10 @@ def _lacks_operator(symbol: str, *operands: object) -> NoReturn:
     raise NotImplementedError(f"{symbol} of tensors is not implemented by meshtwin; it has +, * and @")
 
 
+def _refuse_copy(self: object, protocol: int) -> NoReturn:
+    raise TypeError("a meshtwin Tensor cannot be copied or pickled; use clone or dump_tensor, or undo on_mesh first")
+
+
 def attach() -> None:
     MeshDevice.__getattr__ = _lacks  # type: ignore[attr-defined]
     for name, symbol in {"sub": "-", "rsub": "-", "neg": "-", "truediv": "/", "rtruediv": "/", "pow": "**"}.items():
@@ -72,6 +76,7 @@ def attach() -> None:
         "__new__": staticmethod(_new),
         "__repr__": _describe,
         "__getattr__": _lacks,
+        "__reduce_ex__": _refuse_copy,
         "__add__": lambda self, other: eltwise.add(self, other),
         "__radd__": lambda self, other: eltwise.add(other, self),
         "__mul__": lambda self, other: eltwise.mul(self, other),

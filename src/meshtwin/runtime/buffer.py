@@ -30,6 +30,7 @@ class Buffer:
         "memory",
         "mesh",
         "mesh_shape",
+        "number",
         "size",
         "spoiled",
         "store",
@@ -48,6 +49,7 @@ class Buffer:
     ) -> None:
         self.memory, self.address, self.size = memory, address, size
         self.store, self.mesh = store, mesh
+        self.number = 0 if mesh is None else next(mesh.buffer_numbers)  # by which ranks tell tensors apart
         self.mesh_shape = mesh_shape  # None for a host tensor that belongs to no device in particular
         self.home = HOST  # where to_torch puts the values: where the first operand's came from
         self.freed_at: Line | None = None

@@ -103,14 +103,19 @@ class Facts:
         self.op, self._fabric, self._link_bytes = op, mesh.fabric, link_bytes
         self._operands = describe(*(each.spec for each in reads))
         self._results = describe(*(each.spec for each in writes))
+        self._config = "" if config is None else str(config)
+        numbers = " ".join(f"#{each.buffer.number}" for each in (*reads, *writes))
+        self._note = (
+            f"{op}({self._operands}) -> {self._results}, on tensors {numbers} of {mesh} {self._config}".rstrip()
+        )
         self.line: Line | None = None
         if mesh.capture is not None or profile.running:
-            self.line, self._config = user_line(), "" if config is None else str(config)
+            self.line = user_line()
             self._peak_l1 = mesh.l1.used() + circular_bytes
 
     def run(self, work: Work, backend: Backend) -> None:
         if self._fabric.size > 1:
-            self._fabric.note(f"{self.op}({self._operands}) -> {self._results}")
+            self._fabric.note(self._note)
         if self.line is None or not profile.running:
             work(backend)
             return

@@ -55,6 +55,7 @@ class MeshDevice:
         self.owners = fabric.owners(*shape, self.fabric.size)
         self.hazards = Tracker()
         self.closed = False
+        self.buffer_numbers = itertools.count(1)
         self.queues = num_command_queues
         self.traces: dict[MeshTraceId, Trace] = {}
         self.capture: Trace | None = None

@@ -148,7 +148,7 @@ def gather(
         elif (out := target.claim(backend, joins.slots, joins.size)).numel():
             _join(backend, out, pool, joins.picks, shape, plan.dim)
 
-    launch(op, mesh, work, (x,), (result,), link_bytes=plan.link_bytes)
+    launch(op, mesh, work, (x,), (result,), config=plan, link_bytes=plan.link_bytes)
     return result
 
 

@@ -179,7 +179,7 @@ def _scatter(
     try:
         result = results.result(plan.output, mesh, labels_after(x.labels, way, len(shape), plan.dim), x.devices, into)
         target, watched = result.buffer.store, [ref(each.buffer) for each in (result, staging) if each is not None]
-        launch(op, mesh, work, (x,), (result,), link_bytes=plan.link_bytes)
+        launch(op, mesh, work, (x,), (result,), config=plan, link_bytes=plan.link_bytes)
     finally:
         allocator.release(address, size)
     return result

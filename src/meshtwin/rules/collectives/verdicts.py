@@ -50,6 +50,10 @@ class Collective(NamedTuple):
     dim: int  # from 0
     whole_tiles: bool  # otherwise TTNN takes a fallback that uses none of the caller's semaphores
     link_bytes: int  # on the busiest link, in one direction
+    way: Route
+
+    def __str__(self) -> str:
+        return f"dim {self.dim}, {'ring' if self.way.ring else 'line'} on axis {self.way.axis}"
 
 
 @lru_cache(maxsize=1024)
@@ -86,7 +90,7 @@ def plan_gather(
     memory = memory or (buffer or x).memory_config
     output = _output(x, dim, x.shape[dim] * way.size, memory, way, name, buffer)
     hops = way.size // 2 if way.ring else way.size - 1
-    return Collective(output, dim, _in_whole_tiles(x, dim), ceil_div(hops * _bytes(x), way.links))
+    return Collective(output, dim, _in_whole_tiles(x, dim), ceil_div(hops * _bytes(x), way.links), way)
 
 
 @lru_cache(maxsize=4096)
@@ -107,7 +111,7 @@ def plan_scatter(
     if not whole_tiles and memory is None and x.memory_config.is_sharded():
         raise Refusal(f"input_tensor is sharded, and slices of {size} are not whole tiles; pass a memory_config")
     halves = way.size - 1 if way.ring else 2 * (way.size - 1)
-    return Collective(output, dim, whole_tiles, ceil_div(halves * _bytes(output), 2 * way.links))
+    return Collective(output, dim, whole_tiles, ceil_div(halves * _bytes(output), 2 * way.links), way)
 
 
 @lru_cache(maxsize=4096)
