@@ -39,7 +39,8 @@ def plot(evaluation: Evaluation, title: str, path: Path) -> None:
         overall.set_yticks(range(len(evaluation.results)), [plain(_label(each)) for each in evaluation.results])
         overall.set(xlabel="KL from float32 (nats per token)")
         overall.invert_yaxis()
-        overall.margins(x=0.2)
+        overall.margins(x=0.25)
+        overall.locator_params(axis="x", nbins=4)
         own.set(xlabel="layer", ylabel="relative error of the MLP alone", ylim=(0, None))
         accumulated.set(xlabel="layer", ylabel="relative error, with that of earlier layers", ylim=(0, None))
 
