@@ -59,7 +59,9 @@ def cuobjdump(kernel: Any, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+        return subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True, stderr=subprocess.PIPE
+        )
 
 
 def inner_loop(kernel: Any) -> list[str]:

@@ -116,10 +116,11 @@ def test_fast_keeps_the_16_bit_register_between_blocks(chip):
     assert 0 < error(fast, read(a @ b)) < 0.02
 
 
-def test_fast_on_the_interpreted_gpu():
+def test_the_gpus_own_blocks_in_the_interpreter():
     pytest.importorskip("triton")
-    finished = python(PROGRAMS / "fast_on_gpu.py", env={"TRITON_INTERPRET": "1"})
-    assert float(output_of(finished)) < 1e-6
+    finished = python(PROGRAMS / "gpu_blocks.py", env={"TRITON_INTERPRET": "1"})
+    fast_distance, exact_differences = map(float, output_of(finished).split())
+    assert fast_distance < 1e-6 and exact_differences == 0
 
 
 def test_a_matmul_lets_other_threads_run(chip):

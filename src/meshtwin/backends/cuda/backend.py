@@ -129,12 +129,14 @@ class Cuda:
             return Patch(min(next_power_of_2(jobs), _INTERPRETED_BLOCK // (height * across * PANEL)), height, across, 1)
         if plan.fast:
             return Patch(1, min(max(next_power_of_2(rows), 16), 64), 2, 4)
-        height = min(next_power_of_2(rows), 16)
-        return Patch(1, height, 2, cdiv(height, 4))  # 4 x 2 values a thread: more spill, and fewer load more often
+        # As many rows for each thread as do not spill, so that each weight is decoded as few times as may be.
+        each = 4 if plan.wide or plan.phases > 2 else 8
+        height = min(next_power_of_2(rows), 4 * each)
+        return Patch(1, height, 1, cdiv(height, each))
 
     def launch(self, kernel: Any, programs: int, arguments: tuple[Any, ...], warps: int) -> None:
         """Every rounding is deliberate, so the compiler may fuse nothing."""
-        with np.errstate(all="ignore"), nullcontext() if self.interpreted else torch.cuda.device(self.device):
+        with np.errstate(all="ignore"), torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=False)
 
     def _over(self, kernel: Any, out: Packed, *arguments: Any) -> None:

@@ -78,7 +78,7 @@ def _place(
     """The job, row, panel and column of each value in a program's block.
 
     Triton gives threads the last dims. With a warp for each of some rows and a lane for each column, a thread holds
-    several rows of several panels, and uses what it loads several times.
+    several rows, and uses each weight that it decodes several times.
     """
     if MODE == TENSOR_CORES:
         across = tl.arange(0, 32 * PANELS)[None, None, :]

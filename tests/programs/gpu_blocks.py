@@ -1,10 +1,12 @@
-"""Prints the largest relative distance between the cuda and cpu back ends in fast numerics."""
+"""Prints how far the cuda back end, with the blocks that it launches on a GPU, is from cpu: in fast, and in exact."""
 
 import torch
 
 import meshtwin as ttnn
+from meshtwin import backends
 
 torch.manual_seed(0)
+backends.load("cuda").interpreted = False
 chip, distances = ttnn.open_device(device_id=0), []
 a = ttnn.from_torch(torch.randn(37, 200), layout=ttnn.TILE_LAYOUT, device=chip)
 for fidelity, dtype in (("LoFi", "bfloat8_b"), ("HiFi2", "bfloat4_b"), ("HiFi3", "float32"), ("HiFi4", "bfloat16")):
@@ -16,3 +18,12 @@ for fidelity, dtype in (("LoFi", "bfloat8_b"), ("HiFi2", "bfloat4_b"), ("HiFi3",
             results.append(ttnn.to_torch(ttnn.matmul(a, b, compute_kernel_config=config)))
     distances.append((results[0] - results[1]).norm() / results[0].norm())
 print(float(torch.stack(distances).max()))
+
+values = torch.randn(37, 20)
+values[35, 3] = 1e-30  # one of the programs must start again in integers
+a, b = (
+    ttnn.from_torch(each, ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=chip) for each in (values, torch.randn(20, 40))
+)
+expected = ttnn.to_torch(a @ b)
+with ttnn.backend("cuda"):
+    print(int((ttnn.to_torch(a @ b) != expected).sum()))
