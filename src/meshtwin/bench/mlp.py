@@ -79,7 +79,7 @@ def race(
 
 
 def _report(progress: Progress, rows: int, rounds: int, turn: int) -> None:
-    progress(f"Timing {rows} rows", turn, rounds)
+    progress(f"Timing at rows={rows}", turn, rounds)
 
 
 def _on_mesh(layer: Any, numerics: str, x: torch.Tensor) -> torch.Tensor:

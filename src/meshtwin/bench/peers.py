@@ -16,7 +16,7 @@ Forward = Callable[[torch.Tensor], object]
 
 def dense(mlp: GatedMLP, dtype: torch.dtype, device: torch.device) -> Forward:
     """As transformers holds and multiplies its weights."""
-    gate, up, down = (each.T.to(device, dtype, memory_format=torch.contiguous_format) for each in mlp.matrices)
+    gate, up, down = (each.T.contiguous().to(device, dtype) for each in mlp.matrices)
 
     def forward(x: torch.Tensor) -> torch.Tensor:
         x = x.to(dtype)
