@@ -71,7 +71,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--check", action="store_true")
     parser.add_argument("--small", action="store_true", help="check with 1024 x 2048 weights")
-    parser.add_argument("--one-host-seconds", type=float, default=22, help="for 512 rows")
+    parser.add_argument("--one-host-seconds", type=float, default=25.5, help="for 512 rows")
     options = parser.parse_args()
     if options.check:
         check(NamedShape(1, 1024, 2048) if options.small else NAMED_SHAPES["llama-70b"], 512)

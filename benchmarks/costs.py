@@ -64,15 +64,23 @@ def python(mesh: ttnn.MeshDevice) -> None:
 
 
 def threads(mesh: ttnn.MeshDevice) -> None:
-    layer = build_layer(SMALL.random_mlp(), mesh, PRESETS["accuracy"])
+    """The control is a matmul of PyTorch's, which shows how well this machine's second core can be used."""
+    layer, square = build_layer(SMALL.random_mlp(), mesh, PRESETS["accuracy"]), torch.randn(2048, 2048)
 
-    def on(count: int, x: torch.Tensor) -> None:
+    def on(count: int, work: Callable[[], object]) -> None:
         torch.set_num_threads(count)
-        layer.run_torch(x)
+        work()
 
-    for rows, repeats in ((1, 60), (32, 15), (512, 3)):
-        times = interleaved({count: partial(on, count, torch.randn(rows, SMALL.dim)) for count in (1, 2)}, repeats)
-        print(f"{rows} rows: two threads are {times[1].median / times[2].median:.2f} x as fast as one")
+    for rows, repeats in ((1, 40), (32, 15), (512, 3)):
+        works = {
+            "meshtwin": partial(layer.run_torch, torch.randn(rows, SMALL.dim)),
+            "the control": lambda: square @ square,
+        }
+        times = interleaved(
+            {(name, count): partial(on, count, each) for name, each in works.items() for count in (1, 2)}, repeats
+        )
+        gains = (f"{times[name, 1].median / times[name, 2].median:.2f} x for {name}" for name in works)
+        print(f"{rows} rows: a second thread gives {', and '.join(gains)}")
 
 
 def growth(mesh: ttnn.MeshDevice) -> None:
