@@ -89,7 +89,7 @@ def growth(mesh: ttnn.MeshDevice) -> None:
     work = {
         name: partial(layers[shape].run_torch, torch.randn(rows, shape.dim)) for name, (shape, rows) in cases.items()
     }
-    times = interleaved(work, repeats=2)
+    times = interleaved(work, repeats=1)
     for name, (shape, rows) in cases.items():
         products = rows * shape.dim * shape.hidden_dim / (512 * SMALL.dim * SMALL.hidden_dim)
         ratio = times[name].median / times["8B, 512 rows"].median

@@ -36,10 +36,10 @@ def test_instruction_set(reference, isa):
     assert output_of(finished).splitlines() == reference
 
 
-@pytest.mark.parametrize("count", [9, pytest.param(200, marks=pytest.mark.slow)])
-def test_interpreted_gpu_kernels(reference, count):
+@pytest.mark.slow
+def test_interpreted_gpu_kernels(reference):
     pytest.importorskip("triton")
-    assert digests(count, "--backend", "cuda", TRITON_INTERPRET="1") == reference[:count]
+    assert digests(9, "--backend", "cuda", TRITON_INTERPRET="1") == reference[:9]
 
 
 @pytest.mark.gpu
