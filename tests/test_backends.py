@@ -166,7 +166,7 @@ def test_a_back_end_that_cannot_run_says_so_in_one_line(env, message):
     assert re.fullmatch(f"meshtwin mlp: {message}.*\n", finished.stderr)
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_every_gpu_kernel_compiles(arch):
     pytest.importorskip("triton")
     output = output_of(python(ROOT / "benchmarks" / "gpu_code.py", "--arch", arch, "--all-kernels"))
