@@ -17,6 +17,7 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin import _stand_in
+from meshtwin.text import parse_pair
 
 # Now and not in a hook: a conftest.py imports ttnn before pytest is configured.
 _stand_in.install()
@@ -111,8 +112,7 @@ def silicon_arch_name() -> str:
 def _default_shape(config: pytest.Config) -> ttnn.MeshShape:
     text = config.getoption("--meshtwin-mesh")
     try:
-        rows, columns = map(int, text.lower().split("x"))
-        return ttnn.MeshShape(rows, columns)
+        return ttnn.MeshShape(*parse_pair(text))
     except (ValueError, ttnn.Refusal) as error:
         raise pytest.UsageError(f"--meshtwin-mesh {text!r} is not a mesh such as 8x4: {error}") from None
 

@@ -8,16 +8,12 @@ from typing import Annotated, Any
 import typer
 
 from meshtwin.cli import acceptance, bench, evaluate, generate, mlp, run, tune
+from meshtwin.text import one_line
 
 # What bad input, a missing file or a missing feature raises. Refusals are RuntimeErrors.
 _MISTAKES = (ValueError, OSError, RuntimeError, MemoryError, ImportError)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-
-
-def _one_line(error: BaseException) -> str:
-    words = " ".join(str(error).split()) or type(error).__name__
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in words)
 
 
 def _register(name: str, command: Callable[..., None], **context_settings: Any) -> None:
@@ -28,7 +24,7 @@ def _register(name: str, command: Callable[..., None], **context_settings: Any) 
         except (typer.Exit, typer.Abort, BrokenPipeError):
             raise
         except _MISTAKES as error:
-            typer.echo(f"meshtwin {name}: {_one_line(error)}", err=True)
+            typer.echo(f"meshtwin {name}: {one_line(str(error)) or type(error).__name__}", err=True)
             raise typer.Exit(1) from error
 
     app.command(name, context_settings=context_settings)(reporting)

@@ -1,6 +1,7 @@
 """`meshtwin bench`: the MLP's time beside that of PyTorch and JAX."""
 
 import json
+from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,7 @@ from meshtwin.models.mesh import opened, parse_mesh
 from meshtwin.models.sample import MAX_ROWS
 from meshtwin.models.weights import NAMED_SHAPES, NamedShape
 from meshtwin.runtime.files import replacing
+from meshtwin.text import parse_pair
 
 _MAX_SIZE = 65536
 
@@ -76,12 +78,10 @@ def command(
 def _sizes(shape: str) -> NamedShape:
     if shape in NAMED_SHAPES:
         return NAMED_SHAPES[shape]
-    sizes = [int(each) if each.isdecimal() else 0 for each in shape.lower().split("x")]
-    if len(sizes) != 2 or not all(0 < each <= _MAX_SIZE for each in sizes):
-        raise ValueError(
-            f"SHAPE is {shape!r}; give {', '.join(NAMED_SHAPES)}, or DIMxHIDDEN with each up to {_MAX_SIZE}"
-        )
-    return NamedShape(1, *sizes)
+    with suppress(ValueError):
+        if max(sizes := parse_pair(shape)) <= _MAX_SIZE:
+            return NamedShape(1, *sizes)
+    raise ValueError(f"SHAPE is {shape!r}; give {', '.join(NAMED_SHAPES)}, or DIMxHIDDEN with each up to {_MAX_SIZE}")
 
 
 def _print_results(results: list[Result]) -> None:

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from meshtwin.cli.display import printable
 from meshtwin.cli.model_options import check_output
 from meshtwin.runtime.files import replacing
+from meshtwin.text import printable
 
 _FORMATS = ".png", ".svg", ".pdf"
 

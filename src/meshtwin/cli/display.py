@@ -14,12 +14,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from meshtwin.text import printable
+
 _SECONDS_BETWEEN_LINES = 10
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters spelt out, so that a name cannot drive the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def say(*lines: str) -> None:

@@ -8,6 +8,8 @@ import tempfile
 from contextlib import suppress
 from typing import IO
 
+from meshtwin.text import one_line
+
 _STDOUT, _STDERR = 1, 2
 _REPLAYED_BYTES = 8192
 
@@ -38,5 +40,4 @@ class Console:
             os.write(self._stderr, os.pread(held, _REPLAYED_BYTES, max(0, os.fstat(held).st_size - _REPLAYED_BYTES)))
 
     def say(self, text: str) -> None:
-        line = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in " ".join(text.split()))
-        os.write(self._stderr, f"meshtwin: {line}\n".encode())
+        os.write(self._stderr, f"meshtwin: {one_line(text)}\n".encode())

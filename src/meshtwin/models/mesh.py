@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +12,7 @@ import meshtwin as ttnn
 from meshtwin import nn
 from meshtwin.models.precision import LayerPrecision, Setting
 from meshtwin.models.weights import GatedMLP
+from meshtwin.text import parse_pair
 
 # Weights are padded to a multiple of 32 times the device count both ways, so memory grows with its square.
 MAX_DEVICES = 256
@@ -25,10 +25,10 @@ _ACTIVATION_OPS = {"silu": "SILU", "gelu": "GELU", "gelu_pytorch_tanh": "GELU", 
 def parse_mesh(mesh: str | Sequence[int]) -> tuple[int, int]:
     """The rows and columns that "8x4" or (8, 4) names."""
     text = "x".join(map(repr, mesh)) if isinstance(mesh, tuple | list) else str(mesh)
-    match = re.fullmatch(r"\s*([1-9][0-9]{0,8})\s*[xX×]\s*([1-9][0-9]{0,8})\s*", text)
-    if match is None:
-        raise ValueError(f"{mesh!r} is not a mesh; give rows x columns, each 1 or more, such as 8x4 or 1x8")
-    rows, columns = int(match[1]), int(match[2])
+    try:
+        rows, columns = parse_pair(text)
+    except ValueError:
+        raise ValueError(f"{mesh!r} is not a mesh; give rows x columns, each 1 or more, such as 8x4 or 1x8") from None
     if rows * columns > MAX_DEVICES:
         raise ValueError(f"mesh {rows}x{columns} has {rows * columns} chips; models run on at most {MAX_DEVICES}")
     return rows, columns

@@ -31,6 +31,7 @@ from meshtwin.spec.cores import cores_of
 from meshtwin.spec.limits import MAX_DEVICES
 from meshtwin.spec.machines import machine_for
 from meshtwin.spec.value import instance, integer, integers, optional
+from meshtwin.text import parse_pair
 
 _MAX_SEMAPHORE = 2**32 - 1
 
@@ -175,7 +176,6 @@ def reset_global_semaphore_value(global_semaphore: GlobalSemaphore, reset_value:
 def _system_shape() -> MeshShape:
     text = os.environ.get("MESHTWIN_MESH") or "8x4"
     try:
-        rows, columns = map(int, text.lower().split("x"))
-        return MeshShape(rows, columns)
+        return MeshShape(*parse_pair(text))
     except ValueError:
         raise ValueError(f"MESHTWIN_MESH is {text!r}; set it to rows x columns, such as 8x4") from None

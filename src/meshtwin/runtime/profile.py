@@ -14,6 +14,7 @@ from typing import Any
 from meshtwin import fabric
 from meshtwin.runtime import exchange
 from meshtwin.runtime.files import replacing
+from meshtwin.text import printable
 
 FORMAT_VERSION = 1
 
@@ -54,7 +55,7 @@ class Profile:
             milliseconds = 1000 * sum(each.seconds for each in calls)
             peak, traffic = max(each.peak_l1_bytes for each in calls), max(each.link_bytes for each in calls)
             figures = str(len(calls)), f"{milliseconds:.2f}", f"{peak:,}", f"{traffic:,}"
-            rows.append((op, _printable(os.path.basename(line)), *figures, results, config))
+            rows.append((op, printable(os.path.basename(line)), *figures, results, config))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join(
             "  ".join(
@@ -135,10 +136,6 @@ def _stacked(spans: list[Any]) -> Iterator[tuple[Any, int]]:
         level = next((index for index, until in enumerate(levels) if until <= start), len(levels))
         levels[level : level + 1] = [end]
         yield each, level
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def _no_formula(cell: object) -> object:

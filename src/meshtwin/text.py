@@ -1,0 +1,26 @@
+"""Sizes as users type them, and text that is safe to show them. Every room may import this."""
+
+import re
+
+_LARGEST_SIZE = 10**9 - 1  # beyond every caller's own limit, and short enough to quote
+
+
+def parse_pair(text: str) -> tuple[int, int]:
+    """The two sizes in "8x4", "8X4" or "8 × 4". A caller adds what the text was for to the ValueError."""
+    try:
+        first, second = map(int, re.split("[xX×]", text))
+    except ValueError:
+        raise ValueError("give two whole numbers with an x between them") from None
+    if not (1 <= first <= _LARGEST_SIZE and 1 <= second <= _LARGEST_SIZE):
+        raise ValueError(f"each size must be from 1 to {_LARGEST_SIZE}")
+    return first, second
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that a name cannot drive the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def one_line(text: str) -> str:
+    """`printable`, with each run of white space as one space."""
+    return printable(" ".join(text.split()))
