@@ -10,12 +10,12 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin.bench import peers
-from meshtwin.bench.machine import Machine
+from meshtwin.bench.machine import HostPeaks
 from meshtwin.bench.timing import interleaved
 from meshtwin.models.mesh import build_layer
 from meshtwin.models.precision import PRESETS
 from meshtwin.models.progress import Progress
-from meshtwin.models.weights import GatedMLP
+from meshtwin.models.weights import MLPWeights
 
 BASELINE, _BFLOAT16 = "PyTorch float32", "PyTorch bfloat16"
 # Without bfloat16 instructions, PyTorch takes minutes for one pass of many rows. Its time is then not measured.
@@ -39,7 +39,7 @@ class Result(NamedTuple):
     memory_share: float  # the weights' bytes a second, each read once, over the machine's peak
 
 
-def contestants(mlp: GatedMLP, mesh: ttnn.MeshDevice, device: torch.device, jax: bool) -> dict[str, Contestant]:
+def contestants(mlp: MLPWeights, mesh: ttnn.MeshDevice, device: torch.device, jax: bool) -> dict[str, Contestant]:
     weights = 3 * mlp.dim * mlp.hidden_dim
     field = {
         BASELINE: Contestant(peers.dense(mlp, torch.float32, device), 4 * weights),
@@ -56,11 +56,11 @@ def contestants(mlp: GatedMLP, mesh: ttnn.MeshDevice, device: torch.device, jax:
 
 def race(
     field: dict[str, Contestant],
-    mlp: GatedMLP,
+    mlp: MLPWeights,
     row_counts: Sequence[int],
     repeats: int,
     device: torch.device,
-    machine: Machine,
+    machine: HostPeaks,
     progress: Progress,
 ) -> list[Result]:
     results: list[Result] = []

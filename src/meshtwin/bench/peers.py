@@ -9,12 +9,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from meshtwin.models.weights import GatedMLP
+from meshtwin.models.weights import MLPWeights
 
 Forward = Callable[[torch.Tensor], object]
 
 
-def dense(mlp: GatedMLP, dtype: torch.dtype, device: torch.device) -> Forward:
+def dense(mlp: MLPWeights, dtype: torch.dtype, device: torch.device) -> Forward:
     """As transformers holds and multiplies its weights."""
     gate, up, down = (each.T.contiguous().to(device, dtype) for each in mlp.matrices)
 
@@ -25,7 +25,7 @@ def dense(mlp: GatedMLP, dtype: torch.dtype, device: torch.device) -> Forward:
     return forward
 
 
-def shard_map(mlp: GatedMLP, rows: int, columns: int) -> Forward:
+def shard_map(mlp: MLPWeights, rows: int, columns: int) -> Forward:
     """Float32 on as many host devices as the mesh has chips, with MLP2D's placement and collectives."""
     import jax
     from jax.sharding import Mesh, NamedSharding, PartitionSpec

@@ -17,7 +17,7 @@ from meshtwin.models.precision import LayerPrecision
 from meshtwin.models.progress import Progress
 from meshtwin.models.sites import Site, swapped
 from meshtwin.models.text import Passage
-from meshtwin.models.weights import GatedMLP
+from meshtwin.models.weights import MLPWeights
 
 _ROWS_AT_ONCE = 32  # of logits, which are compared in float64
 
@@ -54,7 +54,7 @@ class Evaluation:
     results: list[Score]
 
 
-def compute(mlp: GatedMLP, x: torch.Tensor, mesh: ttnn.MeshDevice | None, precision: LayerPrecision) -> torch.Tensor:
+def compute(mlp: MLPWeights, x: torch.Tensor, mesh: ttnn.MeshDevice | None, precision: LayerPrecision) -> torch.Tensor:
     """The weights are rounded for this call alone, so that one layer at a time is in memory."""
     if mesh is None:
         return with_rounded_weights(mlp, precision)(x)

@@ -11,7 +11,7 @@ import torch
 import meshtwin as ttnn
 from meshtwin import nn
 from meshtwin.models.precision import LayerPrecision, Setting
-from meshtwin.models.weights import GatedMLP
+from meshtwin.models.weights import MLPWeights
 from meshtwin.text import parse_pair
 
 # Weights are padded to a multiple of 32 times the device count both ways, so memory grows with its square.
@@ -70,7 +70,7 @@ def _compute_config(setting: Setting) -> ttnn.WormholeComputeKernelConfig:
     )
 
 
-def build_layer(mlp: GatedMLP, mesh: ttnn.MeshDevice, precision: LayerPrecision) -> nn.MLP1D | nn.MLP2D:
+def build_layer(mlp: MLPWeights, mesh: ttnn.MeshDevice, precision: LayerPrecision) -> nn.MLP1D | nn.MLP2D:
     """MLP2D, or MLP1D on a line, with its weights on the mesh. It keeps no reference to `mlp`."""
 
     def weight(source: torch.Tensor, setting: Setting) -> nn.LazyWeight:
@@ -97,7 +97,7 @@ def build_layer(mlp: GatedMLP, mesh: ttnn.MeshDevice, precision: LayerPrecision)
 
 
 @contextmanager
-def placed(mlp: GatedMLP, mesh: ttnn.MeshDevice, precision: LayerPrecision) -> Iterator[nn.MLP1D | nn.MLP2D]:
+def placed(mlp: MLPWeights, mesh: ttnn.MeshDevice, precision: LayerPrecision) -> Iterator[nn.MLP1D | nn.MLP2D]:
     """The layer of `build_layer`, taken off the mesh afterwards."""
     layer = build_layer(mlp, mesh, precision)
     try:
@@ -106,10 +106,10 @@ def placed(mlp: GatedMLP, mesh: ttnn.MeshDevice, precision: LayerPrecision) -> I
         layer.deallocate()
 
 
-def with_rounded_weights(mlp: GatedMLP, precision: LayerPrecision) -> GatedMLP:
+def with_rounded_weights(mlp: MLPWeights, precision: LayerPrecision) -> MLPWeights:
     """The usual stand-in for a mesh: the weights as it stores them, to be multiplied in float32."""
     gate, up, down = (
         ttnn.to_torch(ttnn.from_torch(matrix, dtype=getattr(ttnn, setting.dtype), layout=ttnn.TILE_LAYOUT))
         for matrix, setting in zip(mlp.matrices, precision, strict=True)
     )
-    return GatedMLP(gate, up, down, mlp.activation)
+    return MLPWeights(gate, up, down, mlp.activation)

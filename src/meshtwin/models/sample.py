@@ -13,7 +13,7 @@ from meshtwin.models.plan import Identity, Precision, identify
 from meshtwin.models.precision import LayerPrecision
 from meshtwin.models.progress import Progress
 from meshtwin.models.text import check_tokens, check_typed
-from meshtwin.models.weights import NAMED_SHAPES, GatedMLP
+from meshtwin.models.weights import NAMED_SHAPES, MLPWeights
 
 MAX_ROWS = 8192  # every stage of them is held in float32
 _PREFILL_ROWS = 512
@@ -21,7 +21,7 @@ _TEXT = "Thirty-two chips share one layer of a language model, and each of them 
 
 
 class Sample(NamedTuple):
-    mlp: GatedMLP
+    mlp: MLPWeights
     x: torch.Tensor  # [rows, dim]
     precision: LayerPrecision
     mode: str

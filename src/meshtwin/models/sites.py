@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from meshtwin.models.weights import ACTIVATIONS, GatedMLP
+from meshtwin.models.weights import ACTIVATIONS, MLPWeights
 
 Forward: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 ReadWeight: TypeAlias = Callable[[str], torch.Tensor]  # a projection's [out, in] weight, by the projection's name
@@ -30,7 +30,7 @@ class Site:
     activation: str
     read_weight: ReadWeight
 
-    def read(self) -> GatedMLP:
+    def read(self) -> MLPWeights:
         return _assemble([self.read_weight(name) for name in self.projections], self.activation)
 
 
@@ -132,10 +132,10 @@ def set_module(model: torch.nn.Module, path: str, module: torch.nn.Module) -> No
     setattr(model.get_submodule(parent), name, module)
 
 
-def _assemble(weights: Sequence[torch.Tensor], activation: str) -> GatedMLP:
+def _assemble(weights: Sequence[torch.Tensor], activation: str) -> MLPWeights:
     *first, down = weights
     gate, up = first if len(first) == 2 else first[0].chunk(2)
-    return GatedMLP(gate.T, up.T, down.T, activation)
+    return MLPWeights(gate.T, up.T, down.T, activation)
 
 
 def _projections(module: torch.nn.Module) -> tuple[str, ...] | None:

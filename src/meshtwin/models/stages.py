@@ -13,7 +13,7 @@ from meshtwin import nn
 from meshtwin.models.mesh import placed
 from meshtwin.models.precision import LayerPrecision
 from meshtwin.models.progress import Progress
-from meshtwin.models.weights import GatedMLP
+from meshtwin.models.weights import MLPWeights
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def pcc(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def compare_stages(
-    mlp: GatedMLP, x: torch.Tensor, mesh: ttnn.MeshDevice, precision: LayerPrecision, mode: str, progress: Progress
+    mlp: MLPWeights, x: torch.Tensor, mesh: ttnn.MeshDevice, precision: LayerPrecision, mode: str, progress: Progress
 ) -> LayerReport:
     progress("Computing in float32", 0, 1)
     gate, up, gated, out = mlp.stages(x)

@@ -28,7 +28,7 @@ class Stages(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class GatedMLP:
+class MLPWeights:
     """(activation(x @ gate) * (x @ up)) @ down. The weights have any float dtype and any strides."""
 
     gate: torch.Tensor  # [dim, hidden_dim]
@@ -62,7 +62,7 @@ class NamedShape(NamedTuple):
     dim: int
     hidden_dim: int
 
-    def random_mlp(self, seed: int = 0) -> GatedMLP:
+    def random_mlp(self, seed: int = 0) -> MLPWeights:
         """Normal bfloat16 weights, scaled so that each projection keeps its input's variance."""
         generator = torch.Generator().manual_seed(seed)
 
@@ -70,7 +70,7 @@ class NamedShape(NamedTuple):
             return torch.empty(rows, columns, dtype=torch.bfloat16).normal_(std=rows**-0.5, generator=generator)
 
         dim, hidden_dim = self.dim, self.hidden_dim
-        return GatedMLP(normal(dim, hidden_dim), normal(dim, hidden_dim), normal(hidden_dim, dim))
+        return MLPWeights(normal(dim, hidden_dim), normal(dim, hidden_dim), normal(hidden_dim, dim))
 
 
 NAMED_SHAPES = {"llama-8b": NamedShape(32, 4096, 14336), "llama-70b": NamedShape(80, 8192, 28672)}

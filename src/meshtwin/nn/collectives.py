@@ -8,7 +8,7 @@ from meshtwin.nn.pools import TUNING
 from meshtwin.nn.target import ttnn
 
 
-class Line(NamedTuple):
+class AxisCollectives(NamedTuple):
     """One axis of an MLP's mesh. With no axis, there is nobody to talk to, and tensors pass through."""
 
     config: Any

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from meshtwin.nn import model_args, modes
-from meshtwin.nn.collectives import Line
+from meshtwin.nn.collectives import AxisCollectives
 from meshtwin.nn.layer import Activations, count_rows, like
 from meshtwin.nn.lazy_weight import LazyWeight, release_source, unload
 from meshtwin.nn.mlp_config import MLP1DConfig, MLP2DConfig, MLPConfig, mesh_axes, resolve, settings_of
@@ -54,9 +54,9 @@ class GatedMLP:
         self.load_device_weights()
         given = self._inputs.take(x, memory)
         rows = count_rows(given.shape)
-        x, plan = modes.prepare(config, mode, given)
-        over_dim = Line(config, self._dim_axis, config.row_topology or config.topology)
-        over_hidden = Line(config, None if self._one_chip else self._hidden_axis, config.topology)
+        x, choices = modes.prepare(config, mode, given)
+        over_dim = AxisCollectives(config, self._dim_axis, config.row_topology or config.topology)
+        over_hidden = AxisCollectives(config, None if self._one_chip else self._hidden_axis, config.topology)
         seen = _unobserved if observer is None else self._reporter(observer, rows)
         seen("input", x)
 
@@ -64,15 +64,15 @@ class GatedMLP:
         # 2. Those partial sums are added up over dim, and each device keeps a slice.
         # They are the pass's largest tensors, so the gate's are gone before the next are made.
         gate_compute = config.ff1_3_compute_kernel_cfg
-        gate = seen("gate_partial", _project(x, self.w1, plan, plan.up_program, gate_compute, ttnn.bfloat8_b))
+        gate = seen("gate_partial", _project(x, self.w1, choices, choices.up_program, gate_compute, ttnn.bfloat8_b))
         whole = gate.memory_config()
-        gate = seen("gate", over_dim.reduce_scatter(gate, plan.gate_memory))
+        gate = seen("gate", over_dim.reduce_scatter(gate, choices.gate_memory))
 
         up_compute = config.ff3_compute_kernel_cfg or gate_compute
-        up = seen("up_partial", _project(x, self.w3, plan, plan.up_program, up_compute, ttnn.bfloat8_b))
+        up = seen("up_partial", _project(x, self.w3, choices, choices.up_program, up_compute, ttnn.bfloat8_b))
         ttnn.deallocate(given)
         del x
-        up = seen("up", over_dim.reduce_scatter(up, plan.gate_memory))
+        up = seen("up", over_dim.reduce_scatter(up, choices.gate_memory))
 
         # 3. The gate acts on the slices, so no device repeats another's work.
         activation, memory = [config.mlp_activation_type], gate.memory_config()
@@ -82,19 +82,19 @@ class GatedMLP:
 
         # 4. The slices are put together again.
         hidden = over_dim.all_gather(hidden, whole)
-        hidden = seen("hidden", modes.move(hidden, plan.hidden_memory))
+        hidden = seen("hidden", modes.move(hidden, choices.hidden_memory))
 
         # 5. Each device multiplies its share of hidden by its block of w2.
-        out = _project(hidden, self.w2, plan, plan.down_program, config.ff2_compute_kernel_cfg, config.ccl_dtype)
+        out = _project(hidden, self.w2, choices, choices.down_program, config.ff2_compute_kernel_cfg, config.ccl_dtype)
         del hidden
         out = seen("down_partial", modes.unfold(out, rows))
 
         # 6. Those partial sums are added up over hidden. A line leaves the result split; a 2D mesh gathers it.
         whole = out.memory_config()
-        out = seen("down", over_hidden.reduce_scatter(out, plan.down_memory))
+        out = seen("down", over_hidden.reduce_scatter(out, choices.down_memory))
         if self._dim_axis is not None:
             out = over_hidden.all_gather(out, whole)
-        return seen("out", modes.move(out, plan.out_memory))
+        return seen("out", modes.move(out, choices.out_memory))
 
     def __call__(self, x: ttnn.Tensor | LazyWeight, mode: str, **options: Any) -> ttnn.Tensor:
         return self.forward(x, mode, **options)
@@ -188,10 +188,15 @@ class MLP1D(GatedMLP):
 
 
 def _project(
-    x: ttnn.Tensor, weight: ttnn.Tensor, plan: modes.Plan, program: Any, compute: Any, dtype: ttnn.DataType
+    x: ttnn.Tensor, weight: ttnn.Tensor, choices: modes.PassChoices, program: Any, compute: Any, dtype: ttnn.DataType
 ) -> ttnn.Tensor:
     return ttnn.linear(
-        x, weight, program_config=program, compute_kernel_config=compute, dtype=dtype, memory_config=plan.product_memory
+        x,
+        weight,
+        program_config=program,
+        compute_kernel_config=compute,
+        dtype=dtype,
+        memory_config=choices.product_memory,
     )
 
 

@@ -10,7 +10,7 @@ from meshtwin.nn.lazy_weight import TILE, round_up
 from meshtwin.nn.target import ttnn
 
 
-class Plan(NamedTuple):
+class PassChoices(NamedTuple):
     """The choices for one pass. A memory config of None leaves the tensor where it is."""
 
     up_program: Any
@@ -28,19 +28,19 @@ def input_memory(config: Any, mode: str) -> ttnn.MemoryConfig:
     return config.decode_input_memcfg if mode == "decode" else config.prefill_input_memcfg
 
 
-def prepare(config: Any, mode: str, x: ttnn.Tensor) -> tuple[ttnn.Tensor, Plan]:
-    """The input in the shape that the matmuls will see, and the plan for it."""
+def prepare(config: Any, mode: str, x: ttnn.Tensor) -> tuple[ttnn.Tensor, PassChoices]:
+    """The input in the shape that the matmuls will see, and the choices for it."""
     return _decode(config, x) if mode == "decode" else _prefill(config, x)
 
 
-def _decode(config: Any, x: ttnn.Tensor) -> tuple[ttnn.Tensor, Plan]:
+def _decode(config: Any, x: ttnn.Tensor) -> tuple[ttnn.Tensor, PassChoices]:
     rows = count_rows(x.shape)
     if rows > config.max_batch_size:
         raise ValueError(
             f"decode takes up to max_batch_size={config.max_batch_size} rows, but x has {rows}; "
             "raise max_batch_size, or use prefill"
         )
-    return flatten_rows(x), Plan(
+    return flatten_rows(x), PassChoices(
         up_program=config.decode_w1_w3_prg_config,
         down_program=config.decode_w2_prg_config,
         product_memory=ttnn.L1_WIDTH_SHARDED_MEMORY_CONFIG,
@@ -51,7 +51,7 @@ def _decode(config: Any, x: ttnn.Tensor) -> tuple[ttnn.Tensor, Plan]:
     )
 
 
-def _prefill(config: Any, x: ttnn.Tensor) -> tuple[ttnn.Tensor, Plan]:
+def _prefill(config: Any, x: ttnn.Tensor) -> tuple[ttnn.Tensor, PassChoices]:
     if len(x.shape) != 4 or x.shape[-2] >= config.prefill_len_cutoff:
         x = flatten_rows(x)
     length = x.shape[-2]
@@ -59,7 +59,7 @@ def _prefill(config: Any, x: ttnn.Tensor) -> tuple[ttnn.Tensor, Plan]:
         x = _fold(x, config.prefill_len_cutoff)
         length = count_rows(x.shape)
     up, down = config.prefill_w1_w3_prg_config, config.prefill_w2_prg_config
-    return x, Plan(up and up(length), down and down(length), ttnn.DRAM_MEMORY_CONFIG)
+    return x, PassChoices(up and up(length), down and down(length), ttnn.DRAM_MEMORY_CONFIG)
 
 
 def _fold(x: ttnn.Tensor, cutoff: int) -> ttnn.Tensor:
