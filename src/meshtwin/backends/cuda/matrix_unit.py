@@ -33,9 +33,31 @@ from meshtwin.backends.cuda.formats import BF4, BF8, BF16, F32, load, load_block
 
 Tile: TypeAlias = tl.tuple
 
-# The float kernel is that of csrc/kernels/matmul_exact.h, and holds for the same biased exponents.
+# The float kernel is that of csrc/kernels/matmul_exact.h, and holds for the same biased exponents. That header
+# derives the constants that the two share.
 LOWEST_A, LOWEST_W, HIGHEST = tl.constexpr(127 - 43), tl.constexpr(127 - 35), tl.constexpr(127 + 32)
-NUDGE = tl.constexpr(1 + 2.0**-15)
+
+# Places after the point: float32 and the 32-bit register have 23, and the chip rounds a product to 10.
+FLOAT_PLACES, PRODUCT_PLACES = tl.constexpr(23), tl.constexpr(10)
+EXTRA_PLACES = FLOAT_PLACES - PRODUCT_PLACES
+HALF_PRODUCT_PLACE = tl.constexpr(1) << (EXTRA_PLACES - 1)  # in float32's last places
+# The bits of each operand's high part, and so how far its low part lowers a product.
+A_HIGH_BITS, W_HIGH_BITS = tl.constexpr(7), tl.constexpr(5)
+A_HIGH, W_HIGH = (tl.constexpr(-1) << (FLOAT_PLACES + 1 - bits) for bits in (A_HIGH_BITS, W_HIGH_BITS))  # as masks
+
+BINADE = tl.constexpr(1) << FLOAT_PLACES  # added to a float's bits, this doubles it
+RECIPROCAL = BIAS * 2 * BINADE  # a power of two's bits, taken from these, give its reciprocal
+# An anchor is 1.5 * 2^13 times its group's largest power, so that its last place is a product's.
+ANCHOR_LEAD, HALF_SIGNIFICAND = EXTRA_PLACES * BINADE, BINADE // 2
+# The exponent of a group with no products: the lowest whose last phase has a normal unit, 2^(-91 - 12 - 23).
+EMPTY_TOP = tl.constexpr(-126) + A_HIGH_BITS + W_HIGH_BITS + FLOAT_PLACES
+
+NUDGE = tl.constexpr(1 + 2.0**-15)  # of A: a product has 12 bits, so only its ties move, away from zero
+REGISTER_NUDGE = tl.constexpr(1 + 2.0**-20)  # the same for the 8 bits of the register
+# Times their anchors, 3/16 of a group's last place and 9/8 * 2^-14 of a step's: one rounding then does for two.
+GROUP_NUDGE, STEP_NUDGE = tl.constexpr(2.0**-26), tl.constexpr(1.5 * 2.0**-38)
+JUST_UNDER_HALF = tl.constexpr(0x3EFFFFFF)  # the float before 1/2: adding it and truncating rounds ties away
+MINUS_ONE_UNIT_GIVES = tl.constexpr(-(1 << 27))  # the silicon's quirk, in the 32-bit register
 
 
 @triton.jit
@@ -66,27 +88,30 @@ def _float_group(
     RAGGED: tl.constexpr,
 ) -> tuple[Block, ...]:
     """A group's anchor, the sum of each phase in the anchor's scale, and how far its weights stray from ordinary."""
-    top = tl.full((1,), (2 * BIAS - 91) << 23, tl.uint32)
+    top = tl.full((1,), (2 * BIAS + EMPTY_TOP) * BINADE, tl.uint32)
     lowest, highest = tl.full((1,), 2**32 - 1, tl.uint32), tl.zeros((1,), tl.uint32)
     for j in tl.static_range(8):
         power = (_ordinary_weight(tile, first + j, W, RAGGED) & EXPONENT).to(tl.uint32)
         top = tl.maximum(top, (tl.load(tile[0] + first + j) & EXPONENT).to(tl.uint32) + power)
         lowest, highest = tl.minimum(lowest, power - 1), tl.maximum(highest, power)  # zeros wrap round, out of the way
-    anchor = as_float(top - ((BIAS - 13 << 23) - (1 << 22)))
+    anchor = as_float(top - (BIAS * BINADE - ANCHOR_LEAD - HALF_SIGNIFICAND))
     sum0, sum1, sum2, sum3 = anchor, anchor, anchor, anchor
     for j in tl.static_range(8):
         a, w = tl.load(tile[0] + first + j), _ordinary_weight(tile, first + j, W, RAGGED)
-        a_high, w_high = as_float(chop(a, 7)) * NUDGE if A_HAS_LOW else as_float(a), as_float(chop(w, 5))
-        w_low = (as_float(w) - w_high) * 32.0
+        a_high, w_high = (
+            as_float(a & A_HIGH) * NUDGE if A_HAS_LOW else as_float(a),
+            as_float(w & W_HIGH),
+        )
+        w_low = (as_float(w) - w_high) * 2.0**W_HIGH_BITS
         sum0 = _multiply_add(a_high, w_high, sum0)
         if PHASES > 1 and W != BF4:
             sum1 = _multiply_add(a_high, w_low, sum1)
         if A_HAS_LOW:
-            a_low = (as_float(a) - as_float(chop(a, 7))) * (128 * NUDGE)
+            a_low = (as_float(a) - as_float(a & A_HIGH)) * (2.0**A_HIGH_BITS * NUDGE)
             sum2 = _multiply_add(a_low, w_high, sum2)
             if PHASES > 3 and W != BF4:
                 sum3 = _multiply_add(a_low, w_low, sum3)
-    strays = (lowest < (LOWEST_W << 23) - 1) | (highest > HIGHEST << 23)
+    strays = (lowest < LOWEST_W * BINADE - 1) | (highest > HIGHEST * BINADE)
     return anchor, (sum0 - anchor, sum1 - anchor, sum2 - anchor, sum3 - anchor), strays
 
 
@@ -103,23 +128,23 @@ def _times(x: Block, FACTOR: tl.constexpr, c: Block) -> Block:
 
 @triton.jit
 def _float_step(d: Block, first: tl.tuple, second: tl.tuple, PHASE: tl.constexpr, WIDE: tl.constexpr) -> Block:
-    OFFSET: tl.constexpr = 5 * (PHASE % 2) + 7 * (PHASE // 2)
+    OFFSET: tl.constexpr = W_HIGH_BITS * (PHASE % 2) + A_HIGH_BITS * (PHASE // 2)
     sum0, sum1 = first[1][PHASE], second[1][PHASE]
-    top = tl.maximum(as_bits(first[0]), as_bits(second[0])) - (OFFSET << 23)
+    top = tl.maximum(as_bits(first[0]), as_bits(second[0])) - OFFSET * BINADE
     if WIDE:
-        unit = (tl.maximum(top - (13 << 23), d & EXPONENT) & EXPONENT) - (23 << 23)
-        per_unit = (2 * BIAS << 23) - unit
-        held = _multiply_add(as_float(d), as_float(per_unit), as_float((d & SIGN) | 0x3EFFFFFF))  # just under a half
-        per_sum, half = as_float(per_unit - (OFFSET << 23)), tl.full(d.shape, 0.5, tl.float32)
+        unit = (tl.maximum(top - ANCHOR_LEAD, d & EXPONENT) & EXPONENT) - FLOAT_PLACES * BINADE
+        per_unit = RECIPROCAL - unit
+        held = _multiply_add(as_float(d), as_float(per_unit), as_float((d & SIGN) | JUST_UNDER_HALF))
+        per_sum, half = as_float(per_unit - OFFSET * BINADE), tl.full(d.shape, 0.5, tl.float32)
         units = held.to(tl.int32) + tl.floor(tl.fma(sum0, per_sum, half)).to(tl.int32)
         units += tl.floor(tl.fma(sum1, per_sum, half)).to(tl.int32)
-        d = as_bits(as_float(to_float_away(tl.where(units == -1, -(1 << 27), units))) * as_float(unit))
+        d = as_bits(as_float(to_float_away(tl.where(units == -1, MINUS_ONE_UNIT_GIVES, units))) * as_float(unit))
     else:
-        anchor = as_float(tl.maximum(top, (d & EXPONENT) + (13 << 23 | 1 << 22)))
-        total = _times(as_float(d), 1 + 2.0**-20, anchor)
-        STEP_NUDGE: tl.constexpr = 1.5 * 2.0 ** (OFFSET - 38)
-        total = _times(_times(anchor, STEP_NUDGE, _times(first[0], 2.0**-26, sum0)), 2.0**-OFFSET, total)
-        total = _times(_times(anchor, STEP_NUDGE, _times(second[0], 2.0**-26, sum1)), 2.0**-OFFSET, total)
+        anchor = as_float(tl.maximum(top, (d & EXPONENT) + (ANCHOR_LEAD | HALF_SIGNIFICAND)))
+        total = _times(as_float(d), REGISTER_NUDGE, anchor)
+        SCALED_NUDGE: tl.constexpr = STEP_NUDGE * 2.0**OFFSET
+        total = _times(_times(anchor, SCALED_NUDGE, _times(first[0], GROUP_NUDGE, sum0)), 2.0**-OFFSET, total)
+        total = _times(_times(anchor, SCALED_NUDGE, _times(second[0], GROUP_NUDGE, sum1)), 2.0**-OFFSET, total)
         d = round_away(as_bits(total - anchor), 8)
     return d
 
@@ -150,8 +175,12 @@ def float_tile(
 def _pair(tile: Tile, k: Block, phase: Block, W: tl.constexpr, A_HAS_LOW: tl.constexpr) -> tuple[Block, ...]:
     """The two operands, and the biased exponent that their product has in this phase."""
     a, w = tl.load(tile[0] + k), _weight(tile, k, W, True)
-    exponent = exponent_of(a) + exponent_of(w) - (BIAS + 5 * (phase % 2) + 7 * (phase // 2))
-    return a if A_HAS_LOW else chop(a, 7), w, tl.where((exponent_of(a) == 0) | (exponent_of(w) == 0), ABSENT, exponent)
+    exponent = exponent_of(a) + exponent_of(w) - (BIAS + W_HIGH_BITS * (phase % 2) + A_HIGH_BITS * (phase // 2))
+    return (
+        a if A_HAS_LOW else a & A_HIGH,
+        w,
+        tl.where((exponent_of(a) == 0) | (exponent_of(w) == 0), ABSENT, exponent),
+    )
 
 
 @triton.jit
@@ -168,7 +197,13 @@ def _integer_group(
         of_a = tl.where(phase // 2 == 1, (whole_a & 15) * 8, whole_a >> 4)
         of_w = tl.where(phase % 2 == 1, whole_w & 31, whole_w >> 5)
         units += with_sign_of(a ^ w, shift_up(of_a * of_w, top - exponent))
-    return tl.where(top > 0, units << 13, 0), tl.maximum(top, 0)
+    return tl.where(top > 0, units << EXTRA_PLACES, 0), tl.maximum(top, 0)
+
+
+@triton.jit
+def _coarser(units: Block) -> Block:
+    """From float32's last place to a product's, with ties up."""
+    return (units + HALF_PRODUCT_PLACE) >> EXTRA_PLACES
 
 
 @triton.jit
@@ -182,9 +217,9 @@ def integer_tile(
         sum0, sum1, held = shift_up(sum0, top - top0), shift_up(sum1, top - top1), units_away(d, top, 24)
         if WIDE:
             units = sum0 + sum1 + held
-            d = scale(to_float_away(tl.where(units == -1, -(1 << 27), units)), top - (BIAS + 23))
+            d = scale(to_float_away(tl.where(units == -1, MINUS_ONE_UNIT_GIVES, units)), top - (BIAS + FLOAT_PLACES))
         else:
-            units = ((sum0 + 4096) >> 13) + ((sum1 + 4096) >> 13) + with_sign_of(d, (tl.abs(held) + 4096) >> 13)
+            units = _coarser(sum0) + _coarser(sum1) + with_sign_of(d, _coarser(tl.abs(held)))
             d = from_units(units, top, False)
     return d
 
@@ -194,8 +229,8 @@ def tensor_core_tile(d: Block, tile: Tile, W: tl.constexpr, PHASES: tl.constexpr
     """TF32 has 11 significant bits, so it holds every operand exactly."""
     k = tl.arange(0, 32)
     a, w = tl.load(tile[0] + k[None, None, :]), flush(_weight(tile, k[None, :, None], W, True))
-    a_first = a if PHASES == 4 else chop(a, 7)
-    total = tl.dot(as_float(a_first), as_float(chop(w, 5) if PHASES == 1 else w), as_float(d), input_precision="tf32")
+    a_first = a if PHASES == 4 else a & A_HIGH
+    total = tl.dot(as_float(a_first), as_float(w & W_HIGH if PHASES == 1 else w), as_float(d), input_precision="tf32")
     if PHASES == 3 and A_HAS_LOW:
-        total = tl.dot(as_float(a) - as_float(a_first), as_float(chop(w, 5)), total, input_precision="tf32")
+        total = tl.dot(as_float(a) - as_float(a_first), as_float(w & W_HIGH), total, input_precision="tf32")
     return as_bits(total)
