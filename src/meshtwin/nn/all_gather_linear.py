@@ -9,19 +9,14 @@ from typing import Any
 
 import torch
 
+from meshtwin.nn.chip import CIRCULAR_BUFFER_BYTES, TILE, WIDE_REGISTER_TILES, tile_bytes
 from meshtwin.nn.layer import Activations, find_mesh, flatten_rows, hifi2, like, line_axis, matrix_shape, split
-from meshtwin.nn.lazy_weight import TILE, LazyWeight, adopt, also_padded, resolve_lazy_weight
+from meshtwin.nn.lazy_weight import LazyWeight, adopt, also_padded, resolve_lazy_weight
 from meshtwin.nn.pools import TT_CCL, TUNING, get_tt_ccl
 from meshtwin.nn.target import ttnn
 
-# The matmul has these cores, and the gather those below them.
-_GRID_COLUMNS, _GRID_ROWS = 8, 4
+_MATMUL_ROWS = 4  # of cores, across the whole grid; the gather has those below them
 _MAX_K_BLOCK = 8
-_MAX_SUBBLOCK = 4  # tiles that the 32-bit register holds
-# Circular buffers get about half of a core's L1, which leaves the rest to the caller's tensors.
-_L1_BUDGET = 700_000
-_FLOAT32_TILE = 4096
-_TILE_BYTES = {ttnn.float32: _FLOAT32_TILE, ttnn.bfloat16: 2048, ttnn.bfloat8_b: 1088, ttnn.bfloat4_b: 576}
 
 
 class AllGatherLinear:
@@ -58,7 +53,7 @@ class AllGatherLinear:
         self._bias = None if bias is None else _place(bias, mesh, axis)
         self._inputs, self._outputs = Activations(mesh, inputs, axis), Activations(mesh, outputs, axis)
         self._pools = tt_ccl or get_tt_ccl(mesh)
-        self._program_config, self._dtype = program_config, dtype
+        self._mesh, self._program_config, self._dtype = mesh, program_config, dtype
         self._options: dict[str, Any] = {
             "activation": activation,
             "num_links": num_links,
@@ -77,12 +72,12 @@ class AllGatherLinear:
             dim=3,
             multi_device_global_semaphore=self._pools.get_and_cycle_ag_semaphore_handles(),
             barrier_semaphore=self._pools.get_and_cycle_barrier_semaphore_handle(),
-            all_gather_core_grid_offset=ttnn.CoreCoord(0, _GRID_ROWS),
+            all_gather_core_grid_offset=ttnn.CoreCoord(0, _MATMUL_ROWS),
             topology=ttnn.Topology.Ring,
             bias=None if self._bias is None else self._bias.get_device_weight(),
             memory_config_ag=ttnn.DRAM_MEMORY_CONFIG,
             dtype=self._dtype,
-            program_config=self._program_config or _choose_program(x, weight, self._dtype or x.dtype),
+            program_config=self._program_config or _choose_program(self._mesh, x, weight, self._dtype or x.dtype),
             **self._options,
             **TUNING,
         )
@@ -116,36 +111,37 @@ def _place(weight: LazyWeight, mesh: ttnn.MeshDevice, axis: int) -> LazyWeight:
     )
 
 
-def _choose_program(x: ttnn.Tensor, weight: ttnn.Tensor, dtype: ttnn.DataType) -> Any:
+def _choose_program(mesh: ttnn.MeshDevice, x: ttnn.Tensor, weight: ttnn.Tensor, dtype: ttnn.DataType) -> Any:
     tiles = (math.ceil(size / TILE) for size in (x.shape[-2], x.shape[-1], weight.shape[-1]))
-    return _program(*tiles, *(_TILE_BYTES.get(each, _FLOAT32_TILE) for each in (x.dtype, weight.dtype, dtype)))
+    return _program(mesh.compute_with_storage_grid_size().x, *tiles, (x.dtype, weight.dtype, dtype))
 
 
 @lru_cache(maxsize=256)
-def _program(rows: int, slice_width: int, columns: int, x_tile: int, weight_tile: int, out_tile: int) -> Any:
-    """The largest blocks that fit in L1, for sizes in tiles and tiles in bytes.
+def _program(grid_columns: int, rows: int, slice_width: int, columns: int, dtypes: tuple[ttnn.DataType, ...]) -> Any:
+    """The largest blocks that fit in L1, for sizes in tiles and the dtypes of input, weight and output.
 
     The K block divides a slice, so that none spans two, and does not depend on the rows, so neither do the bits.
     """
+    x_tile, weight_tile, out_tile, sum_tile = map(tile_bytes, (*dtypes, ttnn.float32))
     k = max(_divisors(slice_width, _MAX_K_BLOCK))
-    m = math.ceil(rows / _GRID_ROWS)
-    n = math.ceil(columns / (_GRID_COLUMNS * _GRID_ROWS if rows == 1 else _GRID_COLUMNS))
+    m = math.ceil(rows / _MATMUL_ROWS)
+    n = math.ceil(columns / (grid_columns * _MATMUL_ROWS if rows == 1 else grid_columns))
 
     def l1_bytes(h: int, w: int) -> int:
         double_buffered_inputs, partial_sums_and_bias = 2 * k * (h * x_tile + w * weight_tile), (h + 1) * w
-        return double_buffered_inputs + h * w * out_tile + partial_sums_and_bias * _FLOAT32_TILE
+        return double_buffered_inputs + h * w * out_tile + partial_sums_and_bias * sum_tile
 
-    fitting = [(h, w) for h in _divisors(m, m) for w in _divisors(n, n) if l1_bytes(h, w) <= _L1_BUDGET]
+    fitting = [(h, w) for h in _divisors(m, m) for w in _divisors(n, n) if l1_bytes(h, w) <= CIRCULAR_BUFFER_BYTES]
     h, w = max(fitting, key=math.prod)
     blocks: dict[str, Any] = {
-        "compute_with_storage_grid_size": ttnn.CoreCoord(_GRID_COLUMNS, _GRID_ROWS),
+        "compute_with_storage_grid_size": ttnn.CoreCoord(grid_columns, _MATMUL_ROWS),
         "in0_block_w": k,
         "per_core_M": m,
         "per_core_N": n,
         "out_block_h": h,
         "out_block_w": w,
         "out_subblock_h": 1,
-        "out_subblock_w": max(_divisors(w, _MAX_SUBBLOCK)),
+        "out_subblock_w": max(_divisors(w, WIDE_REGISTER_TILES)),
     }
     if rows == 1:
         return ttnn.MatmulMultiCoreReuseMultiCast1DProgramConfig(fuse_batch=True, mcast_in0=True, **blocks)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from meshtwin.nn.lazy_weight import TILE, LazyWeight, grow, is_lazy_weight, resolve_lazy_weight, round_up, upload
+from meshtwin.nn.chip import TILE
+from meshtwin.nn.lazy_weight import LazyWeight, grow, is_lazy_weight, resolve_lazy_weight, round_up, upload
 from meshtwin.nn.target import ttnn
 
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
+from meshtwin.nn.chip import TILE
 from meshtwin.nn.target import ON_VENDOR, ttnn
-
-TILE = 32
 
 
 def round_up(size: int, step: int) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
+from meshtwin.nn.chip import prefill_rows
 from meshtwin.nn.layer import find_mesh, hifi2, line_axis, matrix_shape, split
 from meshtwin.nn.lazy_weight import LazyWeight, adopt, also_padded, resolve_lazy_weight
 from meshtwin.nn.pools import TT_CCL, default_topology, get_tt_ccl
@@ -122,7 +123,7 @@ def resolve(config: Config) -> Config:
         "mul_dtype": config.activation_dtype or ttnn.bfloat8_b,
         "ff1_3_compute_kernel_cfg": hifi2(fp32_dest_acc_en=False),
         "ff2_compute_kernel_cfg": hifi2(fp32_dest_acc_en=False),
-        "prefill_len_cutoff": 512 if "blackhole" in ttnn.get_arch_name() else 1024,
+        "prefill_len_cutoff": prefill_rows(),
     }
     if isinstance(config, MLP2DConfig) and config.topology is None and defaults["topology"] == ttnn.Topology.Ring:
         defaults["row_topology"] = ttnn.Topology.Linear  # unless a ring is asked for, sum in Tenstorrent's order

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+from meshtwin.nn.chip import TILE
 from meshtwin.nn.layer import count_rows, flatten_rows
-from meshtwin.nn.lazy_weight import TILE, round_up
+from meshtwin.nn.lazy_weight import round_up
 from meshtwin.nn.target import ttnn
 
 
