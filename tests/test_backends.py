@@ -1,13 +1,11 @@
 """Every back end, instruction set and thread count gives the reference's bits."""
 
-import linecache
 import platform
 import re
 import shutil
 import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -123,21 +121,10 @@ def test_the_gpus_own_blocks_in_the_interpreter():
     assert fast_distance < 1e-6 and exact_differences == 0
 
 
-def test_a_matmul_lets_other_threads_run(chip):
-    a = put(chip, torch.randn(1024, 2048))
-    b = ttnn.transpose(a, 0, 1)
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(1000)  # so the main thread goes on only when the worker gives up the GIL
-    try:
-        worker = threading.Thread(target=lambda: a @ b)
-        worker.start()
-        seen = []
-        while frame := sys._current_frames().get(worker.ident):
-            seen.append(linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip())
-            worker.join(0.001)
-    finally:
-        sys.setswitchinterval(before)
-    assert "self.core.matmul(" in seen
+def test_a_matmul_lets_other_threads_run():
+    """Only another thread can stop this product, which would take a quarter of an hour."""
+    finished = python(PROGRAMS / "long_matmul.py", "--stop-from-a-thread", timeout=120)
+    assert output_of(finished) == "multiplying\ninterrupted\n"
 
 
 def test_ctrl_c_stops_a_matmul():

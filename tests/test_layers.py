@@ -1,6 +1,6 @@
 import dataclasses
 import os
-import re
+import runpy
 
 import pytest
 import torch
@@ -185,25 +185,17 @@ def test_the_same_bits_as_tenstorrents_layer():
     assert len(output.splitlines()) == 14
 
 
-def test_the_layers_run_on_a_package_that_has_only_ttnns_names(tmp_path):
-    """The package stands in for the vendor's, with the names that docs/api.md does not mark as ours."""
-    rows = re.findall(r"^\| (`.*?) \| (verified|read from source) \|", (ROOT / "docs" / "api.md").read_text(), re.M)
-    names = {name.split(".")[0] for listed, _ in rows for name in re.findall(r"`([\w.]+)`", listed)} - {"nn"}
-    used = {
-        name
-        for path in (ROOT / "src" / "meshtwin" / "nn").glob("*.py")
-        for name in re.findall(r"\bttnn\.(\w+)", path.read_text())
-    }
-    assert used <= names
-    (tmp_path / "ttnn.py").write_text(f"from meshtwin import {', '.join(names)}")
-    program = """
-import torch, ttnn
-from meshtwin.nn import MLP2D, LazyWeight, target
-ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D)
-layer = MLP2D(*[LazyWeight(torch.eye(128), (".", "w"))] * 3, mesh_device=ttnn.open_mesh_device(ttnn.MeshShape(2, 2)))
-print(target.ttnn.__name__, layer.run_torch(torch.full((1, 128), 8.0)).unique().item())
-"""
-    assert output_of(python("-c", program, cwd=tmp_path, env={"MESHTWIN_TARGET": "ttnn"})) == "ttnn 64.0\n"
+def test_the_layers_need_only_ttnns_names_and_signatures(open_mesh, monkeypatch, capsys):
+    folders = [ROOT / "tests" / "stand_ins" / "vendor", ROOT / "tests" / "stand_ins", ROOT / "tests"]
+    path = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
+    restricted = python(PROGRAMS / "every_layer.py", env={"MESHTWIN_TARGET": "ttnn", "PYTHONPATH": path})
+    monkeypatch.syspath_prepend(folders[1])
+    try:
+        runpy.run_path(PROGRAMS / "every_layer.py")
+    finally:
+        ttnn.SetDefaultDevice(None)
+    package, digest = capsys.readouterr().out.split()
+    assert (package, output_of(restricted)) == ("meshtwin", f"ttnn {digest}\n")
 
 
 def test_a_weight_is_loaded_again_once_it_is_freed_or_changed(open_mesh):

@@ -1,0 +1,44 @@
+"""Takes each layer down each of its paths. Prints the package that they ran on, and a digest of the results."""
+
+import hashlib
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from models.tt_transformers.tt.model_config import ModelArgs
+
+import meshtwin
+from meshtwin.nn import MLP1D, MLP2D, AllGatherLinear, LazyWeight, target
+
+
+def results(cache):
+    def weight(name, *shape):
+        return LazyWeight(torch.randn(shape) / 8, (cache, name))
+
+    for kind, shape in [(MLP2D, (2, 2)), (MLP1D, (1, 1)), (MLP1D, (1, 8))]:
+        meshtwin.SetDefaultDevice(meshtwin.open_mesh_device(meshtwin.MeshShape(shape)))
+        layer = kind(weight("w1", 64, 96), weight("w2", 96, 64), weight("w3", 64, 96), prefill_len_cutoff=64)
+        stages = []
+        for rows in (3, 150):  # a decode, and a prefill that is padded and folded
+            yield layer.run_torch(torch.randn(rows, 64), observer=lambda stage, to=stages: to.append(stage.to_torch()))
+        yield from stages
+        yield layer.to_torch(layer(LazyWeight(torch.randn(1, 1, 32, 64)), "decode"))
+        layer.deallocate()
+
+    linear = AllGatherLinear(weight("w", 256, 100), weight("bias", 100), activation="relu")
+    for rows in (1, 100):  # a 1D and a 2D program
+        yield linear.run_torch(torch.randn(rows, 256))
+
+    galaxy = meshtwin.open_mesh_device(meshtwin.MeshShape(8, 4))
+    state = {f"layers.0.feed_forward.{name}.weight": torch.randn(1024, 1024) / 32 for name in ("w1", "w2", "w3")}
+    yield MLP2D.from_model_args(galaxy, None, ModelArgs(1024, 1024), state, None, 0).run_torch(torch.randn(32, 1024))
+
+
+def digest():
+    torch.manual_seed(0)
+    meshtwin.set_fabric_config(meshtwin.FabricConfig.FABRIC_1D_RING)
+    with TemporaryDirectory() as cache:
+        return hashlib.sha256(b"".join(each.numpy().tobytes() for each in results(Path(cache)))).hexdigest()
+
+
+print(target.ttnn.__name__, digest())
