@@ -5,7 +5,9 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 CORE := CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-VALUE_GROUPS := formats eltwise matmul collectives collectives_ring mlp2d mlp2d_llama fused
+WORKERS ?= auto
+# A worker keeps to a run of neighbouring tests, which share fixtures, until it has none left.
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: demo test test-all lint bench fuzz gpu-check study
 
@@ -13,10 +15,10 @@ demo: $(READY)
 	$(BIN)/meshtwin mlp $(DEMO_MODEL) --mesh 8x4
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-all: $(READY)
-	$(BIN)/python -m pytest -m 'not gpu'
+	$(PYTEST) -m 'not gpu'
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -37,7 +39,7 @@ fuzz: $(READY)
 		$(BIN)/python tests/fuzz.py --calls $(FUZZ_CALLS) --core build/sanitized/meshtwin/_native*.so
 
 gpu-check: $(READY)
-	$(BIN)/meshtwin run --backend cuda conformance/harness.py check $(VALUE_GROUPS)
+	$(BIN)/meshtwin run --backend cuda conformance/harness.py check
 	$(BIN)/python -m pytest -m gpu
 	$(BIN)/meshtwin bench llama-70b --backend cuda --rows 1 --rows 32 --rows 512 --repeats 20
 

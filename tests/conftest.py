@@ -1,9 +1,20 @@
+import os
 import warnings
 
 import pytest
 import torch
 
 import meshtwin as ttnn
+
+
+def pytest_configure(config):
+    """Parallel workers, and the processes that they start, keep two threads, so that kernels are still shared out.
+
+    An idle thread must sleep: by default it spins, on a core that another worker needs.
+    """
+    if config.getoption("numprocesses", None):
+        for name, value in {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}.items():
+            os.environ.setdefault(name, value)
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,10 @@ import sys
 from pathlib import Path
 
 import torch
+from typer.testing import CliRunner
 
 import meshtwin as ttnn
+from meshtwin.cli.app import app
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
@@ -22,6 +24,17 @@ def python(*arguments, env=None, cwd=None, timeout=3000):
 
 def meshtwin(*arguments, **options):
     return python("-m", "meshtwin", *arguments, **options)
+
+
+def invoke(*arguments):
+    """A command in this process, which saves the seconds that importing PyTorch takes."""
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def printed_by(*arguments):
+    result = invoke(*arguments)
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
 def output_of(finished):

@@ -2,65 +2,78 @@
 
 import csv
 import re
+from importlib import import_module
 
 import pytest
 
 import meshtwin as ttnn
 from helpers import DRAM, L1, ROOT, TILE, compute, meshtwin, output_of
+from meshtwin import _stand_in
+
+_stand_in.install()  # the harness and the cases import ttnn
+harness = import_module("harness")
 
 CONFORMANCE = ROOT / "conformance"
-SINGLE_CHIP = ["formats", "eltwise", "matmul"]
-MESH_VALUES = ["collectives", "collectives_ring", "fused", "mlp2d"]
-LLAMA_SIZE = ["--skip", "llama"]
+RECORDINGS = CONFORMANCE / "recordings"
+GROUPS = {path.name: import_module(f"cases.{path.name}") for path in sorted(RECORDINGS.iterdir()) if path.is_dir()}
+
+# A group or a case with one of these in its name has a real model's size, which only `cpu` replays in seconds.
+LARGE = ["llama"]
+VALUES = [name for name, group in GROUPS.items() if group.VALUES]
+SMALL_VALUES = [name for name in VALUES if not any(text in name for text in LARGE)]
 
 
-def replay(groups=(), options=(), selection=(), **env):
-    """The number of cases, all of which passed."""
+def on_one_chip(groups):
+    return [name for name in groups if GROUPS[name].MESH == (1, 1)]
+
+
+def on_a_mesh(groups):
+    return [name for name in groups if GROUPS[name].MESH != (1, 1)]
+
+
+def cases_of(group, keyword="", skip=()):
+    return harness.selected(RECORDINGS / group, keyword, skip)
+
+
+@pytest.mark.parametrize(
+    ("backend", "group"), [*(("cpu", name) for name in GROUPS), *(("reference", name) for name in SMALL_VALUES)]
+)
+def test_group(open_mesh, backend, group):
+    """`open_mesh` restores the fabric afterwards."""
+    cases = cases_of(group, skip=() if backend == "cpu" else LARGE)
+    with ttnn.backend(backend):
+        problems = dict(harness.replay(GROUPS[group], RECORDINGS / group, cases))
+    assert {case: problem for case, problem in problems.items() if problem} == {}
+    assert set(problems) == cases != set()
+
+
+def replay_in_a_process(options, groups, keyword="", skip=(), **env):
+    """Through `meshtwin run`, as a user does. Ranks and Triton's interpreter are chosen when a process starts."""
+    selection = [f"-k={keyword}", *(f"--skip={text}" for text in skip)]
     output = output_of(meshtwin("run", *options, CONFORMANCE / "harness.py", "check", *groups, *selection, env=env))
-    return int(re.search(r"(\d+) passed, 0 failed", output)[1])
-
-
-def recorded(groups="*"):
-    indexes = [path for group in groups for path in CONFORMANCE.glob(f"recordings/{group}/index.jsonl")]
-    return [line for path in indexes for line in path.read_text().splitlines()]
-
-
-def below_llama_size(groups):
-    return sum("llama" not in line for line in recorded(groups))
-
-
-def test_cpu():
-    assert replay() == len(recorded())
-
-
-def test_reference():
-    groups = [*SINGLE_CHIP, *MESH_VALUES]
-    assert replay(groups, ["--backend", "reference"], LLAMA_SIZE) == below_llama_size(groups)
+    assert output.endswith(f"\n{sum(len(cases_of(name, keyword, skip)) for name in groups)} passed, 0 failed\n")
 
 
 def test_two_ranks():
-    groups = ["collectives", "collectives_ring", "fused"]
-    assert replay(groups, ["--ranks", 2], LLAMA_SIZE) == below_llama_size(groups)
+    replay_in_a_process(["--ranks", 2], on_a_mesh(SMALL_VALUES), skip=LARGE)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("ranks", "groups"), [(2, ["*"]), (3, [*MESH_VALUES, "mlp2d_llama"]), (4, [*MESH_VALUES, "mlp2d_llama"])]
-)
-def test_ranks_in_full(ranks, groups):
-    assert replay([each for each in groups if each != "*"], ["--ranks", ranks]) == len(recorded(groups))
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_ranks_in_full(ranks):
+    replay_in_a_process(["--ranks", ranks], list(GROUPS) if ranks == 2 else on_a_mesh(VALUES))
 
 
 def test_interpreted_gpu_kernels():
     pytest.importorskip("triton")
-    groups, options = ["formats", "eltwise", "matmul"], ["--backend", "cuda"]
-    assert replay(groups, options, ["-k", "special", "--skip", "scale"], TRITON_INTERPRET="1") == 24
+    replay_in_a_process(["--backend", "cuda"], on_one_chip(SMALL_VALUES), "special", ["scale"], TRITON_INTERPRET="1")
 
 
 @pytest.mark.slow
-def test_interpreted_gpu_kernels_in_full():
-    groups = [*SINGLE_CHIP, *MESH_VALUES]
-    assert replay(groups, ["--backend", "cuda"], LLAMA_SIZE, TRITON_INTERPRET="1") == below_llama_size(groups)
+@pytest.mark.parametrize("group", SMALL_VALUES)
+def test_interpreted_gpu_kernels_in_full(group):
+    pytest.importorskip("triton")
+    replay_in_a_process(["--backend", "cuda"], [group], skip=LARGE, TRITON_INTERPRET="1")
 
 
 DTYPES = {"f32": ttnn.float32, "bf16": ttnn.bfloat16, "bf8": ttnn.bfloat8_b, "bf4": ttnn.bfloat4_b}

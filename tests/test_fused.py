@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import meshtwin as ttnn
-from helpers import compute, config_2d, error, meshtwin, output_of, parts, put, synchronised
+from helpers import compute, config_2d, error, parts, printed_by, put, synchronised
 from meshtwin import backends
 from meshtwin.fabric.local import LocalFabric
 from meshtwin.nn import AllGatherLinear, LazyWeight
@@ -134,7 +134,7 @@ def test_the_layer(ring, rows):
 
 @pytest.mark.parametrize(("options", "count"), [(["--quick"], 10), pytest.param([], 17, marks=pytest.mark.slow)])
 def test_acceptance(options, count):
-    cases = json.loads(output_of(meshtwin("acceptance", "--json", *options)))["cases"]
+    cases = json.loads(printed_by("acceptance", "--json", *options))["cases"]
     assert len(cases) == count
     for case in cases:
         assert case["gathered_exactly"] and case["pcc"] >= 0.99

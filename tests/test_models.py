@@ -7,10 +7,8 @@ import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from typer.testing import CliRunner
 
-from helpers import error
-from meshtwin.cli.app import app
+from helpers import error, invoke, printed_by
 from meshtwin.cli.journal import Journal
 from meshtwin.models import load_model, on_mesh
 
@@ -39,14 +37,8 @@ def folder(tmp_path_factory):
     return save(tiny(), tmp_path_factory.mktemp("model"))
 
 
-def invoke(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)))
-
-
 def report(*arguments):
-    result = invoke(*arguments, "--json")
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout)
+    return json.loads(printed_by(*arguments, "--json"))
 
 
 def complaint(*arguments):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import meshtwin as ttnn
-from helpers import L1, config_2d, meshtwin, output_of, put, python
+from helpers import L1, config_2d, meshtwin, output_of, printed_by, put, python
 
 PROBE = "import sys, sibling\nprint(sys.argv, __name__, sibling.VALUE, __file__, sys.path[0])\n"
 
@@ -83,7 +83,8 @@ def test_the_pytest_plugin_is_off_until_asked_for(tmp_path):
     assert "No module named 'ttnn'" in python("-m", "pytest", cwd=tmp_path).stdout
 
 
-def test_bench_reports_every_contestant(tmp_path):
+def test_bench_reports_every_contestant(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     options = [
         "--mesh",
         "2x2",
@@ -99,7 +100,7 @@ def test_bench_reports_every_contestant(tmp_path):
         "--chart",
         "b.svg",
     ]
-    assert "of memory peak" in output_of(meshtwin("bench", "128x256", *options, cwd=tmp_path))
+    assert "of memory peak" in printed_by("bench", "128x256", *options)
     results = json.loads((tmp_path / "b.json").read_text())["results"]
     assert [(each["rows"], "meshtwin" in each["name"]) for each in results] == [
         (rows, ours > 1) for rows in (1, 40) for ours in range(5)
