@@ -16,18 +16,24 @@ namespace nb = nanobind;
 using Output = nb::ndarray<uint8_t, nb::ndim<4>, nb::device::cpu>;
 using Input = nb::ndarray<const uint8_t, nb::ndim<4>, nb::device::cpu>;
 using Indices = nb::ndarray<const int32_t, nb::c_contig, nb::device::cpu>;
-using Table = nb::ndarray<const uint32_t, nb::shape<65536>, nb::c_contig, nb::device::cpu>;
 
 inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(std::string("meshtwin's core needs ") + what);
 }
 
+inline int64_t within(int64_t value, int64_t lowest, int64_t highest) {
+  require(lowest <= value && value <= highest, "numbers in range");
+  return value;
+}
+
+template <class Choice>
+Choice choice(int64_t value, Choice last) {
+  return Choice(within(value, 0, int(last)));
+}
+
 template <class Array>
-Packed packed(const Array& array) {
-  const auto format = Format(array.shape(3));
-  require(array.shape(3) <= 128 &&
-              (format == Format::F32 || format == Format::BF16 || format == Format::BF8 || format == Format::BF4),
-          "segments of 128, 64, 34 or 18 bytes");
+Packed packed(const Array& array, Format format) {
+  require(array.shape(3) == size_t(segment_bytes(format)), "segments of the format's size");
   require(array.size() == 0 || array.stride(3) == 1, "contiguous segments");
   auto size = [&](int dim) { return int64_t(array.shape(dim)); };
   return {const_cast<uint8_t*>(array.data()),
@@ -40,7 +46,7 @@ Packed packed(const Array& array) {
           format};
 }
 
-// Float32 or bfloat16 bits, as 32-bit or 16-bit integers. Missing leading dims have size 1.
+// Words, or bfloat16 bits as 16-bit integers. Missing leading dims have size 1.
 template <class Array>
 Dense dense(const Array& array) {
   const bool words = array.dtype() == nb::dtype<int32_t>();
@@ -68,18 +74,31 @@ inline void require_size(const Indices& table, int64_t size) {
   require(int64_t(table.size()) == size, "one index row per job");
 }
 
-template <class Choice>
-Choice choice(int value, Choice last) {
-  require(0 <= value && value <= int(last), "a known operation");
-  return Choice(value);
-}
+// Python's buffer protocol, which takes a fraction of the time of nanobind's arrays.
+class HeldBuffer {
+ public:
+  Py_buffer view{};
 
-// None, True for RELU, or a table.
-inline Activation activation(nb::handle given) {
-  if (given.is_none() || given.is(nb::bool_(true))) return {!given.is_none(), nullptr};
-  Table table;
-  require(nb::try_cast(given, table, false), "a table of 65,536 words");
-  return {false, table.data()};
-}
+  HeldBuffer() = default;
+  HeldBuffer(const HeldBuffer&) = delete;
+  ~HeldBuffer() { PyBuffer_Release(&view); }
+
+  void hold(nb::handle array, int dims, int item_bytes) {
+    if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();
+    require(view.ndim == dims && view.itemsize == item_bytes, "arrays of the right rank and type");
+  }
+
+  // Its format is any that has its size of segment.
+  Packed packed() const {
+    const Py_ssize_t *shape = view.shape, *strides = view.strides;
+    require(view.len == 0 || strides[3] == 1, "contiguous segments");
+    for (Format format : {Format::F32, Format::BF16, Format::BF8, Format::BF4}) {
+      if (segment_bytes(format) != shape[3]) continue;
+      return {
+          static_cast<uint8_t*>(view.buf), shape[0], shape[1], shape[2], strides[0], strides[1], strides[2], format};
+    }
+    throw std::invalid_argument("meshtwin's core needs segments of 128, 64, 34 or 18 bytes");
+  }
+};
 
 }  // namespace meshtwin

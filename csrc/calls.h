@@ -1,17 +1,14 @@
 // Checked arguments of each kernel, and the table of kernels that each instruction set provides.
-// backends/protocol.py defines the packed layout and the meaning of every field.
+// backends/formats.py defines the packed layout, and backends/protocol.py the meaning of every field.
 #pragma once
 
-#include <cstdint>
+#include "program.h"
 
 namespace meshtwin {
 
-constexpr int kTile = 32;
-constexpr int kNone = -1;
+constexpr int64_t ceil_div(int64_t size, int64_t step) { return (size + step - 1) / step; }
 
-enum class Format { F32 = 128, BF16 = 64, BF8 = 34, BF4 = 18 };
-enum class Rounding { Host, HostViaBf16, HostThenFit, Pack, Typecast, Move };
-enum class Arithmetic { Add, AddWide, MulVector, MulMatrix, MulExact, AddVector, AddExact };
+enum class Rounding { Host, HostViaBf16, HostThenFit };
 
 struct Packed {
   uint8_t* data;
@@ -20,12 +17,7 @@ struct Packed {
   Format format;
 };
 
-struct Activation {
-  bool relu;
-  const uint32_t* table;  // 65,536 float32 bit patterns, or null
-};
-
-// A float32 or bfloat16 tensor [parts0, parts1, batch, rows, columns], with strides in bytes.
+// A float32, bfloat16 or int32 tensor [parts0, parts1, batch, rows, columns], with strides in bytes.
 struct Dense {
   uint8_t* data;
   int64_t shape[5], strides[5];
@@ -46,25 +38,11 @@ struct DecodeCall {
   const int32_t* picks;
 };
 
-struct ConvertCall {
-  Packed out, x;
+struct RunCall {
+  const Pass* pass;
+  const Packed* arrays;
   const int32_t* jobs;
-  Rounding rounding;
-  Activation activation;
-};
-
-struct BinaryCall {
-  Packed out, a, b;
-  const int32_t* jobs;
-  Arithmetic arithmetic;
-  Activation before_a, before_b, after;
-};
-
-struct ReduceCall {
-  Packed out, pool;
-  const int32_t *chains, *own;
-  int64_t variants, longest, matrix_rows;
-  bool wide;
+  int64_t entries;  // in the row of each job
 };
 
 struct MatmulJob {
@@ -80,7 +58,7 @@ struct MatmulCall {
   int64_t k, block_tiles, a_batches, w_batches;
   int phases;
   bool wide, packer_l1_acc, fast;
-  Activation activation;
+  const Pass* activation;  // or null
 };
 
 // Some rows of one job's product, over a run of panels.
@@ -89,14 +67,12 @@ struct MatmulTask {
   bool same_a;  // the scratch memory still holds these rows of A, from this thread's last task
 };
 
-// The elementwise kernels take a range of units: tiles for encode and decode, segments for the others.
+// encode and decode take a range of tiles, and run a range of blocks.
 struct Kernels {
   const char* name;
   void (*encode)(const EncodeCall&, int64_t begin, int64_t end);
   void (*decode)(const DecodeCall&, int64_t begin, int64_t end);
-  void (*convert)(const ConvertCall&, int64_t begin, int64_t end);
-  void (*binary)(const BinaryCall&, int64_t begin, int64_t end);
-  void (*reduce)(const ReduceCall&, int64_t begin, int64_t end);
+  void (*run)(const RunCall&, int64_t begin, int64_t end);
   int64_t (*matmul_scratch_bytes)(const MatmulCall&, int64_t rows);
   void (*matmul)(const MatmulCall&, const MatmulTask&, uint8_t* scratch);
   double (*multiply_adds)(int64_t rounds);  // keeps the FMA units full, and returns how many products that took

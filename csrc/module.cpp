@@ -1,17 +1,20 @@
 // meshtwin._native: the kernels of one instruction set, checked, threaded, and run without the GIL.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "arguments.h"
+#include "checked_program.h"
 #include "dispatch.h"
 #include "schedule.h"
 
 namespace meshtwin {
 namespace {
 
-constexpr int kMaxThreads = 4096;
-constexpr int64_t kTileGrain = 16, kSegmentGrain = 256, kSumGrain = 64;
+constexpr int kMaxThreads = 4096, kMaxJobs = 1 << 24;
+constexpr int64_t kTileGrain = 16;
+constexpr double kCostGrain = 1 << 12;  // of a program: what is worth waking a thread, or giving up the GIL, for
 
 template <class Work>
 void without_gil(int threads, Work work) {
@@ -27,7 +30,8 @@ void without_gil(int threads, Work work) {
   if (!finished) throw nb::python_error();
 }
 
-int64_t segments(const Packed& x) { return x.slots * x.panels * x.rows; }
+Format format_of(int code) { return choice(code, Format::Integer); }
+Format float_format(int code) { return choice(code, Format::BF4); }
 
 struct Core {
   const Kernels* kernels;
@@ -37,9 +41,10 @@ struct Core {
     require(kernels, "an instruction set that this CPU has");
   }
 
-  void encode(Output out, nb::ndarray<nb::ro, nb::device::cpu> source, Indices picks, int rounding, uint32_t pad_bits,
-              int threads) const {
-    const EncodeCall call{packed(out), dense(source), picks.data(), choice(rounding, Rounding::Move), pad_bits};
+  void encode(Output out, int format, nb::ndarray<nb::ro, nb::device::cpu> source, Indices picks, int rounding,
+              uint32_t pad_bits, int threads) const {
+    const EncodeCall call{packed(out, format_of(format)), dense(source), picks.data(),
+                          choice(rounding, Rounding::HostThenFit), pad_bits};
     const int64_t* shape = call.source.shape;
     require(call.out.rows == shape[2] * shape[3] && call.out.panels == ceil_div(shape[4], kTile),
             "a source of the result's size");
@@ -50,11 +55,11 @@ struct Core {
                 [&](const Team& team) { return run_units(team, kernels->encode, call, tiles, tile_grain(call.out)); });
   }
 
-  void decode(nb::ndarray<nb::c_contig, nb::ndim<3>, nb::device::cpu> out, Input from, Indices picks,
+  void decode(nb::ndarray<nb::c_contig, nb::ndim<3>, nb::device::cpu> out, Input from, int format, Indices picks,
               int threads) const {
-    DecodeCall call{dense(out), packed(from), picks.data()};
+    DecodeCall call{dense(out), packed(from, format_of(format)), picks.data()};
     const int64_t* shape = call.out.shape;
-    call.out.strides[4] = int(call.out.format) / kTile;  // that of a dim of size 1 may be anything
+    call.out.strides[4] = segment_bytes(call.out.format) / kTile;  // that of a dim of size 1 may be anything
     require(call.packed.rows == shape[3] && call.packed.panels == ceil_div(shape[4], kTile),
             "a result of the source's size");
     require_size(picks, shape[2]);
@@ -65,64 +70,41 @@ struct Core {
     });
   }
 
-  void convert(Output out, Input x, Indices jobs, int rounding, nb::handle function, int threads) const {
-    const ConvertCall call{packed(out), packed(x), jobs.data(), choice(rounding, Rounding::Move), activation(function)};
-    require_alike(call.out, call.x);
-    require_size(jobs, call.out.slots);
-    require_within(jobs, 0, call.x.slots);
-    without_gil(threads, [&](const Team& team) {
-      return run_units(team, kernels->convert, call, segments(call.out), kSegmentGrain);
-    });
+  void run(const CheckedProgram& program, nb::list given, nb::handle table, int threads) const {
+    std::vector<HeldBuffer> held(given.size() + 1);
+    std::vector<Packed> arrays(given.size());
+    std::vector<bool> writable(given.size());
+    for (size_t i = 0; i < arrays.size(); ++i) {
+      held[i].hold(given[i], 4, 1);
+      arrays[i] = held[i].packed(), writable[i] = !held[i].view.readonly;
+    }
+    program.check_arrays(arrays, writable);
+    held.back().hold(table, 2, sizeof(int32_t));
+    const Py_buffer& jobs = held.back().view;
+    require(PyBuffer_IsContiguous(&jobs, 'C') && jobs.shape[0] <= kMaxJobs, "a contiguous table of jobs");
+    for (const CheckedPass& each : program.passes) {
+      const RunCall call{&each.pass, arrays.data(), static_cast<const int32_t*>(jobs.buf), jobs.shape[1]};
+      const int64_t blocks = jobs.shape[0] * each.blocks, grain = int64_t(kCostGrain / (each.cost + 1)) + 1;
+      if (double(blocks) * each.cost <= kCostGrain) {
+        kernels->run(call, 0, blocks);
+      } else {
+        without_gil(threads, [&](const Team& team) { return run_units(team, kernels->run, call, blocks, grain); });
+      }
+    }
   }
 
-  void binary(Output out, Input a, Input b, Indices jobs, int arithmetic, nb::handle before_a, nb::handle before_b,
-              nb::handle after, int threads) const {
-    const BinaryCall call{packed(out),
-                          packed(a),
-                          packed(b),
-                          jobs.data(),
-                          choice(arithmetic, Arithmetic::AddExact),
-                          activation(before_a),
-                          activation(before_b),
-                          activation(after)};
-    require_alike(call.out, call.a);
-    require_alike(call.out, call.b);
-    require_size(jobs, 2 * call.out.slots);
-    require_within(jobs, 0, call.a.slots, 0, 2);
-    require_within(jobs, 0, call.b.slots, 1, 2);
-    without_gil(threads, [&](const Team& team) {
-      return run_units(team, kernels->binary, call, segments(call.out), kSegmentGrain);
-    });
-  }
-
-  void reduce(Output out, Input pool, Indices chains, Indices own, bool wide, int64_t matrix_rows, int threads) const {
-    require(chains.ndim() == 4 && chains.shape(1) > 0 && chains.shape(2) == 2 && matrix_rows > 0,
-            "two chains per variant");
-    const ReduceCall call{
-        packed(out), packed(pool), chains.data(), own.data(), int64_t(chains.shape(1)), int64_t(chains.shape(3)),
-        matrix_rows, wide};
-    require_alike(call.out, call.pool);
-    require(call.out.format == call.pool.format && chains.shape(0) == own.size(), "a pool in the result's format");
-    require_size(own, call.out.slots);
-    require_within(chains, kNone, call.pool.slots);
-    require_within(own, kNone, call.pool.slots);
-    without_gil(threads, [&](const Team& team) {
-      return run_units(team, kernels->reduce, call, segments(call.out), kSumGrain);
-    });
-  }
-
-  void matmul(Output out, Input a, Input w, std::optional<Input> bias, Indices jobs, int32_t k, int32_t block_tiles,
-              int phases, bool wide, bool packer_l1_acc, int32_t a_batches, int32_t w_batches, nb::handle function,
-              bool fast, std::optional<Indices> order, std::optional<Indices> spans, std::optional<Output> carry,
-              int threads) const {
+  void matmul(Output out, Input a, Input w, std::optional<Input> bias, std::array<int, 4> formats, Indices jobs,
+              int32_t k, int32_t block_tiles, int phases, bool wide, bool packer_l1_acc, int32_t a_batches,
+              int32_t w_batches, const CheckedProgram* activation, bool fast, std::optional<Indices> order,
+              std::optional<Indices> spans, std::optional<Output> carry, int threads) const {
     require(jobs.ndim() == 2 && jobs.shape(1) == 4 && order.has_value() == spans.has_value() &&
                 (!order || order->ndim() == 2),
             "four slots per job");
-    const MatmulCall call{packed(out),
-                          packed(a),
-                          packed(w),
-                          bias ? packed(*bias) : Packed{},
-                          carry ? packed(*carry) : Packed{},
+    const MatmulCall call{packed(out, float_format(formats[0])),
+                          packed(a, float_format(formats[1])),
+                          packed(w, float_format(formats[2])),
+                          bias ? packed(*bias, float_format(formats[3])) : Packed{},
+                          carry ? packed(*carry, Format::F32) : Packed{},
                           reinterpret_cast<const MatmulJob*>(jobs.data()),
                           int64_t(jobs.shape(0)),
                           order ? order->data() : nullptr,
@@ -136,7 +118,7 @@ struct Core {
                           wide,
                           packer_l1_acc,
                           fast,
-                          activation(function)};
+                          activation ? activation->activation() : nullptr};
     check_sizes(call, bias.has_value());
     require_within(jobs, 0, call.out.slots, 0, 4);
     require_within(jobs, 0, call.a.slots, 1, 4);
@@ -180,8 +162,7 @@ struct Core {
     require_within(spans, 0, call.slices + 1);
     if (has_carry) {
       require_alike(call.out, call.carry);
-      return require(call.carry.format == Format::F32 && call.carry.slots == call.out.slots,
-                     "a float32 carry like the result");
+      return require(call.carry.slots == call.out.slots, "a float32 carry like the result");
     }
     for (int64_t job = 0; job < call.job_count; ++job) {
       const int32_t first = call.spans[2 * job], end = call.spans[2 * job + 1];
@@ -195,6 +176,7 @@ struct Core {
 
 NB_MODULE(_native, module) {
   using namespace meshtwin;
+  nb::set_leak_warnings(false);  // programs are cached until the process ends
   // No argument is converted, because a converted array would be a copy. Those marked so may be None.
   const auto array = nb::arg().noconvert();
   const auto maybe = nb::arg().noconvert().none();
@@ -204,14 +186,14 @@ NB_MODULE(_native, module) {
     for (const Kernels* each : usable_kernels()) names.push_back(each->name);
     return names;
   });
+  nb::class_<CheckedProgram>(module, "Program")
+      .def(nb::init<std::vector<ListedPass>, std::vector<Words>>(), value, value);
   nb::class_<Core>(module, "Core")
       .def(nb::init<std::string>())
-      .def("encode", &Core::encode, array, array, array, value, value, value)
-      .def("decode", &Core::decode, array, array, array, value)
-      .def("convert", &Core::convert, array, array, array, value, maybe, value)
-      .def("binary", &Core::binary, array, array, array, array, value, maybe, maybe, maybe, value)
-      .def("reduce", &Core::reduce, array, array, array, array, value, value, value)
-      .def("matmul", &Core::matmul, array, array, array, maybe, array, value, value, value, value, value, value, value,
-           maybe, value, maybe, maybe, maybe, value)
+      .def("encode", &Core::encode, array, value, array, array, value, value, value)
+      .def("decode", &Core::decode, array, array, value, array, value)
+      .def("run", &Core::run)
+      .def("matmul", &Core::matmul, array, array, array, maybe, value, array, value, value, value, value, value, value,
+           value, maybe, value, maybe, maybe, maybe, value)
       .def("multiply_adds", &Core::multiply_adds);
 }

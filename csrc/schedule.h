@@ -21,8 +21,6 @@ struct Team {
   std::function<bool()> interrupted;  // asked now and then, on the calling thread alone
 };
 
-inline int64_t ceil_div(int64_t size, int64_t step) { return (size + step - 1) / step; }
-
 // Runs task(index, thread) for each index, on OpenMP's threads, which are PyTorch's. False if it was interrupted.
 template <class Task>
 bool run_tasks(const Team& team, int64_t count, Task task) {
@@ -50,7 +48,7 @@ bool run_tasks(const Team& team, int64_t count, Task task) {
   return finished;
 }
 
-// An elementwise kernel over `units`, of which `grain` are worth waking a thread for.
+// A kernel over `units`, of which `grain` are worth waking a thread for.
 template <class Call>
 bool run_units(const Team& team, void (*kernel)(const Call&, int64_t, int64_t), const Call& call, int64_t units,
                int64_t grain) {

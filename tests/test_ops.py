@@ -104,7 +104,8 @@ def test_float32_sums_and_products_are_ieee(chip):
 
 def test_gelu(chip):
     x = torch.randn(40, 40).bfloat16()
-    assert torch.equal(ttnn.to_torch(ttnn.gelu(put(chip, x))), F.gelu(x.double()).bfloat16())
+    ours, true = ttnn.to_torch(ttnn.gelu(put(chip, x))), F.gelu(x.double()).bfloat16()
+    assert (ours.view(torch.int16) - true.view(torch.int16)).abs().max() == 1  # the recordings hold the chip's bits
     assert 0.01 < (read(ttnn.gelu(put(chip, x), fast_and_approximate_mode=True)) - F.gelu(x.float())).abs().max() < 0.04
 
 
@@ -187,12 +188,11 @@ def test_limits_come_before_allocation(chip):
         ttnn.from_torch(torch.zeros(1).expand(2**16, 2**16), layout=TILE, device=chip)
 
 
-def test_missing_methods_operators_and_forms(chip):
+def test_missing_methods_and_forms(chip):
     x = put(chip, torch.ones(32, 32))
     for mistake, message in [
         (lambda: x.is_alloced, "Tensor.is_alloced is not implemented.*Tensor.is_allocated"),
         (lambda: chip.num_devices, "MeshDevice.get_num_devices"),
-        (lambda: 1 - x, "- of tensors"),
     ]:
         with pytest.raises(NotImplementedError, match=message):
             mistake()

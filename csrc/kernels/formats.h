@@ -19,10 +19,17 @@ INLINE Segment map(Function function) {
   return result;
 }
 
+INLINE U column_numbers(int i) {
+  U numbers;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = uint32_t(i * kLanes + lane);
+  return numbers;
+}
+
 INLINE uint8_t* segment_at(const Packed& packed, int64_t slot, int64_t panel, int64_t row) {
   return packed.data + slot * packed.slot_stride + panel * packed.panel_stride + row * packed.row_stride;
 }
 
+constexpr bool is_word(Format format) { return format == Format::F32 || format == Format::Integer; }
 constexpr bool is_block(Format format) { return format == Format::BF8 || format == Format::BF4; }
 constexpr int block_bits(Format format) { return format == Format::BF8 ? 7 : 3; }
 
@@ -39,7 +46,7 @@ INLINE I load_integers(Format format, const uint8_t* from, int i) {
 }
 
 INLINE uint8_t load_exponent(Format format, const uint8_t* from, int i) {
-  return from[int(format) - 2 + i / kBlockVectors];
+  return from[segment_bytes(format) - 2 + i / kBlockVectors];
 }
 
 INLINE U block_value(Format format, I q, I exponent) {
@@ -58,6 +65,7 @@ INLINE Segment load_segment(Format format, const uint8_t* from) {
   };
   switch (format) {
     case Format::F32:
+    case Format::Integer:
       return map([&](int i) { return load<U>(from + i * sizeof(U)); });
     case Format::BF16:
       return map([&](int i) { return load_halves(from + i * sizeof(U) / 2); });
@@ -107,12 +115,12 @@ INLINE void store_blocks(Format format, uint8_t* to, const Blocks& blocks) {
       store_bytes(to + i * kLanes, (blocks.q[i] & 15) | (blocks.q[i + kBlockVectors] * 16));
     }
   }
-  UNROLL for (int half = 0; half < 2; ++half) to[int(format) - 2 + half] = uint8_t(blocks.exponent[half][0]);
+  UNROLL for (int half = 0; half < 2; ++half) to[segment_bytes(format) - 2 + half] = uint8_t(blocks.exponent[half][0]);
 }
 
 // Writes values that are already rounded: F32 and BF16 take their bits, a block format finds its exponents.
 INLINE void store_segment(Format format, uint8_t* to, const Segment& x) {
-  if (format == Format::F32) {
+  if (is_word(format)) {
     store(to, x);
   } else if (format == Format::BF16) {
     UNROLL for (int i = 0; i < kVectors; ++i) store_halves(to + i * sizeof(U) / 2, x.v[i]);
@@ -124,8 +132,7 @@ INLINE void store_segment(Format format, uint8_t* to, const Segment& x) {
 // The packer's rounding of single values, which for a block format precedes that of the block.
 INLINE Segment packer_input(Format format, const Segment& x) {
   if (format == Format::F32) return x;
-  const uint32_t half = format == Format::BF16 ? 1 << 15 : 1 << 16;
-  return map([&](int i) { return (fit(x.v[i]) + half) & (0 - 2 * half); });
+  return map([&](int i) { return packer_round(x.v[i], format == Format::BF16 ? 8 : 7); });
 }
 
 INLINE void pack(Format format, uint8_t* to, const Segment& x) { store_segment(format, to, packer_input(format, x)); }
@@ -138,34 +145,14 @@ INLINE Segment repacked(Format format, const Segment& x) {
 
 INLINE U host_bf16(U x) { return (x & ~kSign) > kExponent ? splat(0x7FC00000u) : round_even_to_bf16(x); }
 
-// Writes `x`, read from format `from`, into `format` by one of the routes.
+// Writes the host's values `x`, read from format `from`, into `format` by one of the routes.
 INLINE void round_into(Format format, uint8_t* to, Segment x, Format from, Rounding rounding) {
-  const bool from_f32 = from == Format::F32;
-  auto apply = [&x](auto function) { x = map([&](int i) { return function(x.v[i]); }); };
-  if (format == Format::F32) return store(to, x);
-  switch (rounding) {
-    case Rounding::Host:
-    case Rounding::HostViaBf16:
-    case Rounding::HostThenFit:
-      if (from_f32 && (format == Format::BF16 || rounding == Rounding::HostViaBf16))
-        apply([](U v) { return host_bf16(v); });
-      if (is_block(format)) return store_blocks(format, to, host_blocks(format, x));
-      if (rounding == Rounding::HostThenFit) apply([](U v) { return fit(v); });
-      return store_segment(format, to, x);
-    case Rounding::Typecast:
-      if (format == Format::BF8) {
-        apply([=](U v) { return from_f32 ? chop<8>(v) : fit(v); });
-        return store_segment(format, to, x);
-      }
-      if (format == Format::BF16) apply([](U v) { return (v & kExponent) == kExponent ? v : round_even_to_bf16(v); });
-      break;
-    case Rounding::Move:
-      apply([](U v) { return chop<8>(v); });
-      break;
-    case Rounding::Pack:
-      break;
+  if (is_word(format)) return store(to, x);
+  if (from == Format::F32 && (format == Format::BF16 || rounding == Rounding::HostViaBf16)) {
+    x = map([&](int i) { return host_bf16(x.v[i]); });
   }
-  pack(format, to, x);
+  if (is_block(format)) return store_blocks(format, to, host_blocks(format, x));
+  store_segment(format, to, rounding == Rounding::HostThenFit ? map([&](int i) { return fit(x.v[i]); }) : x);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // One task of a product: panel by panel, block by block, with the partial sums where the chip would keep them.
 #pragma once
 
-#include "elementwise.h"
+#include "interpreter.h"
 #include "matmul_fast.h"
 #include "matmul_general.h"
 
@@ -111,13 +111,14 @@ class Product {
   // The tile's bytes, contiguous and 32 rows deep.
   INLINE const uint8_t* weights(int64_t panel, int64_t tile, int depth) {
     const uint8_t* from = segment_at(call_.w, job_.w, panel, task_.w_row + tile * kTile);
-    if (depth == kTile && call_.w.row_stride == int(format)) {
+    if (depth == kTile && call_.w.row_stride == segment_bytes(format)) {
       const uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + 2 * sizeof ragged_;
       for (size_t i = 0; i < sizeof ragged_; i += kCacheLine) __builtin_prefetch(reinterpret_cast<void*>(ahead + i));
       return from;
     }
     std::memset(ragged_, 0, sizeof ragged_);
-    for (int k = 0; k < depth; ++k) std::memcpy(ragged_ + k * int(format), from + k * call_.w.row_stride, int(format));
+    for (int k = 0; k < depth; ++k)
+      std::memcpy(ragged_ + k * segment_bytes(format), from + k * call_.w.row_stride, segment_bytes(format));
     return ragged_;
   }
 
@@ -147,15 +148,16 @@ class Product {
     return map([&](int i) { return call_.wide ? fit(sums.v[i]) : round_away<8>(fit(sums.v[i])); });
   }
 
-  NOINLINE void write(int64_t panel, const Segment* sums) const {
+  NOINLINE void write(int64_t panel, Segment* sums) const {
     const bool has_bias = job_.bias != kNone;
     const Segment bias =
         has_bias ? load_segment(call_.bias.format, segment_at(call_.bias, job_.bias, panel, 0)) : Segment{};
     for (int row = 0; row < rows_; ++row) {
-      Segment result = in_register(sums[row]);
-      if (has_bias) result = map([&](int i) { return add(result.v[i], bias.v[i], call_.wide); });
-      pack(call_.out.format, at(call_.out, panel, row), activate(call_.activation, result));
+      sums[row] = in_register(sums[row]);
+      if (has_bias) sums[row] = map([&](int i) { return add(sums[row].v[i], bias.v[i], call_.wide); });
     }
+    if (call_.activation) activate(*call_.activation, sums, rows_);
+    for (int row = 0; row < rows_; ++row) pack(call_.out.format, at(call_.out, panel, row), sums[row]);
   }
 
   const MatmulCall call_;
@@ -172,7 +174,7 @@ class Product {
   const int64_t a_bytes_;
   Kind* const a_kinds_;
   bool ordinary_ = true;  // whether the float kernel can take the registers and the partial sums
-  uint8_t ragged_[kTile * int(format)];
+  uint8_t ragged_[kTile * segment_bytes(format)];
 };
 
 template <Format format>
@@ -183,7 +185,7 @@ void matmul_as(const MatmulCall& call, const MatmulTask& task, uint8_t* scratch)
 
 void matmul(const MatmulCall& call, const MatmulTask& task, uint8_t* scratch) {
   switch (call.w.format) {
-    case Format::F32:
+    default:
       return matmul_as<Format::F32>(call, task, scratch);
     case Format::BF16:
       return matmul_as<Format::BF16>(call, task, scratch);

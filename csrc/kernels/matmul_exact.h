@@ -40,16 +40,6 @@ constexpr float kRegisterNudge = 1 + 0x1p-20f;
 // round up this very float, and every odd integer from 2^23.
 constexpr float kJustUnderHalf = 0x1.fffffep-2f;
 
-// The silicon's quirk: in the 32-bit register, a step that totals exactly -1 unit gives this many.
-constexpr int32_t kMinusOneUnitGives = -(1 << 27);
-
-// A low part lies below its high part, which has 5 bits in W and 7 in A. `offset` is how far that lowers a product.
-struct Phase {
-  bool low_a, low_w;
-  int offset;
-};
-constexpr Phase kPhases[4] = {{false, false, 0}, {false, true, 5}, {true, false, 7}, {true, true, 12}};
-
 struct ExactPlan {
   int phases;
   bool a_has_low, w_has_low;

@@ -37,7 +37,7 @@ INLINE void fast_row(const float* a, const uint8_t* from, Segment& d) {
   F sums[2][kVectors] = {};
   _Pragma("GCC unroll 2") for (int pair = 0; pair < kTile; pair += 2) {
     UNROLL for (int k = pair; k < pair + 2; ++k) {
-      const uint8_t* segment = from + k * int(format);
+      const uint8_t* segment = from + k * segment_bytes(format);
       UNROLL for (int i = 0; i < kVectors; ++i) {
         F factor = splat(a[k]), weights;
         if constexpr (is_block(format)) {
@@ -59,7 +59,7 @@ NOINLINE void fast_tile(const float (*a)[kTile], int rows, const uint8_t* from, 
   if (rows == 1) return fast_row<format, OnlyHigh>(a[0], from, registers[0]);
   for (int k = 0; k < kTile; ++k) {
     UNROLL for (int i = 0; i < kVectors; ++i) {
-      const F weights = load_weights<format>(from + k * int(format), i);
+      const F weights = load_weights<format>(from + k * segment_bytes(format), i);
       tile.high[k][i] = OnlyHigh ? high_part<format>(weights) : weights;
     }
   }

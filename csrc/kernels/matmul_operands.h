@@ -2,11 +2,10 @@
 #pragma once
 
 #include "formats.h"
+#include "matrix_unit.h"
 
 namespace meshtwin {
 namespace {
-
-constexpr int kGroup = 8, kGroups = kTile / kGroup;
 
 // The float kernel is exact while nonzero operands have these biased exponents. Products then have exponents from -78
 // to 64, and nothing that it forms from them leaves float32's normal range.
@@ -31,12 +30,6 @@ struct WTile {
   F high[kTile][kVectors], low[kTile][kVectors];
   U exponents[kGroup][kVectors];
 };
-
-INLINE U column_numbers(int i) {
-  U numbers;
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = uint32_t(i * kLanes + lane);
-  return numbers;
-}
 
 // What the matrix unit reads of a row of A. Columns past K count as zero.
 INLINE Segment load_a(Format format, const uint8_t* from, int columns) {
@@ -103,7 +96,7 @@ INLINE F high_part(F weights) {
 
 template <Format format>
 INLINE bool is_zero_tile(const uint8_t* from) {
-  constexpr int kBytes = kTile * int(format);
+  constexpr int kBytes = kTile * segment_bytes(format);
   if (load<uint64_t>(from) != 0) return false;
   U seen{};
   for (int offset = 0; offset < kBytes; offset += sizeof(U)) seen |= load<U>(from + offset);
@@ -119,7 +112,7 @@ INLINE bool read_exact_w(const uint8_t* from, WTile& tile) {
       U words[kGroups];
       UNROLL for (int g = 0; g < kGroups; ++g) {
         const int k = kGroup * g + j;
-        const F weights = load_weights<format>(from + k * int(format), i), high = high_part<format>(weights);
+        const F weights = load_weights<format>(from + k * segment_bytes(format), i), high = high_part<format>(weights);
         tile.high[k][i] = high;
         if constexpr (HasLow) tile.low[k][i] = (weights - high) * 0x1p5f;
         words[g] = U(weights);

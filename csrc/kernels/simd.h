@@ -1,11 +1,12 @@
 // Vectors of the native width, and the few operations that an instruction set does better than plain code.
 //
-// Everything under kernels/ has internal linkage and uses no library templates. The linker could otherwise keep the
+// Everything under kernels/ has internal linkage and calls no library templates. The linker could otherwise keep the
 // AVX-512 copy of a shared function for every CPU.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__SSE2__)
 #include <immintrin.h>
@@ -14,6 +15,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 #define NO_UNROLL _Pragma("GCC unroll 1")
@@ -75,12 +77,6 @@ INLINE void keep(Vector& x) {
 #endif
 }
 
-INLINE bool any(U x) {
-  uint32_t all = 0;
-  for (int lane = 0; lane < kLanes; ++lane) all |= x[lane];
-  return all != 0;
-}
-
 }  // namespace
 }  // namespace meshtwin
 
@@ -101,6 +97,24 @@ namespace {
 INLINE Bytes exponent_bytes(const U (&words)[4]) {
   const U even = join_halves(words[0], words[2]), odd = join_halves(words[1], words[3]);
   return Bytes(((even >> 7) & 0x00FF00FF) | ((odd + odd) & 0xFF00FF00));
+}
+
+// `Half` lanes from each of a and b in turn: the first of every two such runs, or the second.
+template <int Half, int Second, int... Lane>
+INLINE U interleave(U a, U b, std::integer_sequence<int, Lane...>) {
+  return U{(Lane & Half ? b : a)[(Lane & ~Half) + Second * Half]...};
+}
+
+// A square of kLanes vectors.
+template <int Half = kLanes / 2>
+INLINE void transpose(U* rows) {
+  constexpr std::make_integer_sequence<int, kLanes> lanes;
+  UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i & Half) continue;
+    const U a = rows[i], b = rows[i + Half];
+    rows[i] = interleave<Half, 0>(a, b, lanes), rows[i + Half] = interleave<Half, 1>(a, b, lanes);
+  }
+  if constexpr (Half > 1) transpose<Half / 2>(rows);
 }
 
 // While one lives, this thread reads and writes denormals as zero, and rounds to nearest.

@@ -5,6 +5,7 @@ namespace meshtwin {
 namespace {
 
 INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE bool any(U x) { return !_mm256_testz_si256(__m256i(x), __m256i(x)); }
 INLINE I floor_to_int(F x) { return truncate(_mm256_floor_ps(x)); }
 INLINE Bytes saturating_sub(Bytes a, Bytes b) { return Bytes(_mm256_subs_epu8(__m256i(a), __m256i(b))); }
 INLINE U join_halves(U low, U high) { return U(_mm256_blend_epi16(__m256i(low >> 16), __m256i(high), 0xAA)); }

@@ -7,6 +7,7 @@ namespace {
 constexpr int kRoundDown = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
 
 INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE bool any(U x) { return _mm512_test_epi32_mask(__m512i(x), __m512i(x)) != 0; }
 INLINE I floor_to_int(F x) { return I(_mm512_cvt_roundps_epi32(x, kRoundDown)); }
 INLINE Bytes saturating_sub(Bytes a, Bytes b) { return Bytes(_mm512_subs_epu8(__m512i(a), __m512i(b))); }
 INLINE U join_halves(U low, U high) { return (low >> 16) | (high & 0xFFFF0000); }

@@ -5,6 +5,7 @@ namespace meshtwin {
 namespace {
 
 INLINE F fma(F a, F b, F c) { return F(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
+INLINE bool any(U x) { return vmaxvq_u32(uint32x4_t(x)) != 0; }
 INLINE I floor_to_int(F x) { return I(vcvtmq_s32_f32(float32x4_t(x))); }
 INLINE Bytes saturating_sub(Bytes a, Bytes b) { return Bytes(vqsubq_u8(uint8x16_t(a), uint8x16_t(b))); }
 INLINE U join_halves(U low, U high) { return U(vtrn2q_u16(uint16x8_t(low), uint16x8_t(high))); }

@@ -7,6 +7,9 @@ namespace {
 // a * b + c. Every use gives the same result whether or not the product is rounded first.
 INLINE F fma(F a, F b, F c) { return a * b + c; }
 
+// Whether a lane is not 0.
+INLINE bool any(U x) { return _mm_movemask_epi8(__m128i(x == 0)) != 0xFFFF; }
+
 INLINE I floor_to_int(F x) {
   I toward_zero = truncate(x);
   return toward_zero + (to_float(toward_zero) > x);

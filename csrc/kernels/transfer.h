@@ -27,7 +27,7 @@ void encode(const EncodeCall& call, int64_t begin, int64_t end) {
   const Packed out = call.out;
   const Dense source = call.source;
   const int64_t row_tiles = tiles_in(out.rows), stride = source.strides[4], matrix_rows = source.shape[3];
-  const bool contiguous = stride == int(source.format) / kTile;
+  const bool contiguous = stride == segment_bytes(source.format) / kTile;
   for (int64_t unit = begin; unit < end; ++unit) {
     // Consecutive units follow the source's memory.
     const int64_t slot = unit / (row_tiles * out.panels), tile = unit % (row_tiles * out.panels);
@@ -49,7 +49,7 @@ void encode(const EncodeCall& call, int64_t begin, int64_t end) {
     if (contiguous && columns == kTile) {
       for (int i = 0; i < row_count; ++i) values[i] = load_segment(source.format, rows[i]);
     } else {
-      auto gather = source.format == Format::F32 ? gather_tile<uint32_t> : gather_tile<uint16_t>;
+      auto gather = is_word(source.format) ? gather_tile<uint32_t> : gather_tile<uint16_t>;
       gather(values, rows, row_count, columns, stride, call.pad_bits);
     }
     for (int i = 0; i < row_count; ++i) {

@@ -1,19 +1,11 @@
 """TTNN's API on any machine, with Wormhole's arithmetic: `import meshtwin as ttnn`. docs/api.md lists every name."""
 
+from collections.abc import Callable
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 from meshtwin import experimental, spec
-from meshtwin.ops.collectives.gather import all_gather
-from meshtwin.ops.collectives.scatter import all_reduce, reduce_scatter
-from meshtwin.ops.conversion import (
-    clone,
-    interleaved_to_sharded,
-    sharded_to_interleaved,
-    to_layout,
-    to_memory_config,
-    typecast,
-)
+from meshtwin.ops.catalogue import declared_in as _declared_in
 from meshtwin.ops.creation import allocate_tensor_on_device, deallocate, empty, full, ones, zeros
 from meshtwin.ops.device import (
     GetDefaultDevice,
@@ -31,12 +23,10 @@ from meshtwin.ops.device import (
     synchronize_device,
 )
 from meshtwin.ops.download import from_device, is_tensor_storage_on_device, to_torch
-from meshtwin.ops.eltwise import add, gelu, mul, relu, silu
 from meshtwin.ops.files import as_tensor, dump_tensor, load_tensor
-from meshtwin.ops.matmul import MatmulExplanation, explain_matmul, linear, matmul, matmul_output_spec
+from meshtwin.ops.matmul import MatmulExplanation, explain_matmul, matmul_output_spec
 from meshtwin.ops.methods import attach as _attach_methods
 from meshtwin.ops.missing import missing as _missing
-from meshtwin.ops.movement import concat, pad, permute, reshape, slice, transpose
 from meshtwin.ops.placement import (
     ConcatMesh2dToTensor,
     ConcatMeshToTensor,
@@ -59,7 +49,6 @@ from meshtwin.runtime.tensor import Tensor, TensorTopology
 from meshtwin.spec import *  # noqa: F403
 
 Device = MeshDevice
-multiply = mul
 
 __all__ = [
     "ConcatMesh2dToTensor",
@@ -78,17 +67,12 @@ __all__ = [
     "Tensor",
     "TensorToMesh",
     "TensorTopology",
-    "add",
-    "all_gather",
-    "all_reduce",
     "allocate_tensor_on_device",
     "as_tensor",
     "backend",
     "begin_trace_capture",
-    "clone",
     "close_device",
     "close_mesh_device",
-    "concat",
     "copy_host_to_device_tensor",
     "create_global_semaphore",
     "create_mesh_composer",
@@ -103,7 +87,6 @@ __all__ = [
     "from_device",
     "from_torch",
     "full",
-    "gelu",
     "get_arch_name",
     "get_backend",
     "get_device_tensors",
@@ -111,44 +94,33 @@ __all__ = [
     "get_num_devices",
     "get_numerics",
     "global_semaphore",
-    "interleaved_to_sharded",
     "is_tensor_storage_on_device",
-    "linear",
     "load_tensor",
-    "matmul",
     "matmul_output_spec",
-    "mul",
-    "multiply",
     "numerics",
     "ones",
     "open_device",
     "open_mesh_device",
-    "pad",
-    "permute",
     "profile",
-    "reduce_scatter",
     "release_trace",
-    "relu",
     "reset_global_semaphore_value",
-    "reshape",
     "set_fabric_config",
-    "sharded_to_interleaved",
-    "silu",
-    "slice",
     "synchronize_device",
     "to_device",
-    "to_layout",
-    "to_memory_config",
     "to_torch",
-    "transpose",
-    "typecast",
     "zeros",
 ]
 __all__ += spec.__all__
-
+__all__ += _declared_in("")
+globals().update(_declared_in(""))
 _attach_methods()
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Callable[..., Any]:
+        """The declared ops."""
+
+else:
 
     def __getattr__(name: str) -> Any:
         if name in ("nn", "models", "ranks"):

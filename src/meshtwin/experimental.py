@@ -1,15 +1,14 @@
-"""The asynchronous collectives, where TTNN keeps them."""
+"""The ops that TTNN keeps under `experimental`."""
 
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable
+from typing import Any
 
-from meshtwin.ops.collectives.fused import all_gather_matmul_async
-from meshtwin.ops.collectives.gather import all_gather_async
-from meshtwin.ops.collectives.scatter import reduce_scatter_minimal_async
+from meshtwin.ops.catalogue import declared_in as _declared_in
 from meshtwin.ops.missing import missing as _missing
 
-__all__ = ["all_gather_async", "all_gather_matmul_async", "reduce_scatter_minimal_async"]
+__all__ = list(_declared_in("experimental"))
+globals().update(_declared_in("experimental"))
 
-if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> NoReturn:
-        raise _missing("ttnn.experimental", name, [*(f"experimental.{each}" for each in __all__), "all_reduce"])
+def __getattr__(name: str) -> Callable[..., Any]:
+    raise _missing("ttnn.experimental", name, [*(f"experimental.{each}" for each in __all__), "all_reduce"])

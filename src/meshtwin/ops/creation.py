@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from meshtwin.backends.protocol import NONE
 from meshtwin.ops import arguments
-from meshtwin.ops.upload import conversion, convert, copy_host_to_device_tensor
+from meshtwin.ops.upload import check_mesh, conversion, convert, copy_host_to_device_tensor
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.placement import replicated
 from meshtwin.runtime import results
@@ -36,9 +35,9 @@ def full(
     optional("layout", layout, Layout)
     into = optional_tensor
     if into is not None:
-        if (mesh := allocated("optional_tensor", into).buffer.mesh) is None:
+        if (mesh := allocated("optional_tensor", into).mesh) is None:
             raise Refusal("optional_tensor is on the host; move it with to_device, or leave it out")
-        results.destination("optional_tensor", into, mesh if device is None else open_mesh("device", device), ())
+        check_mesh("optional_tensor", into, mesh if device is None else open_mesh("device", device), ())
         dtype, memory_config = requested("optional_tensor", into.spec, dtype, memory_config)
         check_destination(
             "optional_tensor", into.spec, TensorSpec(shape, into.dtype, layout or into.layout, memory_config)
@@ -105,9 +104,8 @@ def allocate_tensor_on_device(*given: Any, **named: Any) -> Tensor:
 
 
 def _allocate(spec: TensorSpec, mesh: MeshDevice) -> Tensor:
-    result = results.allocate(spec, mesh, replicated(len(mesh.devices)), mesh.devices)
-    slots = replicas(mesh.devices, mesh.owners, mesh.fabric.rank)
-    result.buffer.store.claim(current_backend(), slots, int(max(slots) != NONE)).zero_()
+    result = results.on_mesh(spec, replicated(len(mesh.devices)), mesh.devices, mesh)
+    result.buffer.store.clear(current_backend(), replicas(mesh.devices, mesh.owners, mesh.fabric.rank))
     return result
 
 

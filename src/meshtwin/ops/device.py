@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from meshtwin.ops import arguments
-from meshtwin.runtime.launch import between_traces, wait_for
 from meshtwin.runtime.mesh import MeshDevice, open_mesh, rows_and_columns
+from meshtwin.runtime.observers import between_traces, wait_for
 from meshtwin.runtime.semaphore import GlobalSemaphore
 from meshtwin.runtime.settings import current_backend
 from meshtwin.spec import (
@@ -88,8 +88,8 @@ def open_mesh_device(
     if len(set(ids)) != len(ids) or len(ids) != shape.mesh_size():
         raise Refusal(f"physical_device_ids is {list(ids)}; name {shape.mesh_size()} different chips, or none")
     options = (
-        integer("l1_small_size", l1_small_size, high=machine.l1_size - machine.l1_reserved),
-        integer("trace_region_size", trace_region_size, high=machine.dram_banks * machine.dram_bank_size),
+        integer("l1_small_size", l1_small_size, high=machine.chip.l1_usable),
+        integer("trace_region_size", trace_region_size, high=machine.chip.dram_banks * machine.chip.dram_bank_size),
         integer("num_command_queues", num_command_queues, 1, 2),
     )
     return MeshDevice(shape, machine, _process.fabric_config, ids, *options)
@@ -150,7 +150,7 @@ def get_num_devices() -> int:
 
 
 def get_arch_name() -> str:
-    return "wormhole_b0"
+    return machine_for(get_num_devices()).chip.name
 
 
 def create_global_semaphore(

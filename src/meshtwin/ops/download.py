@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from meshtwin import fabric
-from meshtwin.backends.protocol import Backend, Format, Indices, Packed
+from meshtwin.backends.formats import Packed, as_torch
+from meshtwin.backends.protocol import Backend, Indices
 from meshtwin.ops import arguments
 from meshtwin.ops.placement import MeshToTensor
 from meshtwin.rules import placement
 from meshtwin.runtime import exchange, results
-from meshtwin.runtime.launch import between_traces, transfer
 from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.observers import between_traces, transfer
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import Devices, Slots
 from meshtwin.runtime.tensor import Tensor, readable
@@ -32,7 +33,7 @@ def to_torch(
     cq_id: QueueId | int | None = None,
 ) -> torch.Tensor:
     """The values, exactly and without padding. Block floats come as float32."""
-    mesh = readable("tensor", tensor).buffer.mesh
+    mesh = readable("tensor", tensor).mesh
     optional("dtype", dtype, torch.dtype)
     optional("device", device, MeshDevice)
     arguments.queue("cq_id", cq_id, mesh)
@@ -41,19 +42,20 @@ def to_torch(
     if mesh is not None:
         between_traces("to_torch", mesh)
     spec, store = tensor.spec, tensor.buffer.store
-    kind = torch.bfloat16 if store.geometry.format is Format.BF16 else torch.float32
+    format = store.geometry.format
+    kind = torch.float32 if format.block_bits else format.dense
     read: list[torch.Tensor] = []
 
     def work(backend: Backend) -> None:
         data, slots = whole(tensor, join.devices)
         size = len(join.devices), store.geometry.rows, spec.shape[-1] if spec.shape else 1
         read.append(torch.empty(size, dtype=kind, device=backend.device))
-        backend.decode(read[0], data, _picks(slots, join.devices))
+        backend.decode(read[0], data, format, _picks(slots, join.devices))
 
     transfer("to_torch", mesh, work, tensor)
     joined = _joined(read[0], spec.shape, join.cuts).reshape(tuple(shape))
     if spec.dtype in arguments.TORCH_INTEGERS:
-        joined = joined.view(torch.int32).to(arguments.TORCH_INTEGERS[spec.dtype])
+        joined = joined.to(arguments.TORCH_INTEGERS[spec.dtype])
     return joined.to(tensor.buffer.home, dtype)
 
 
@@ -63,27 +65,27 @@ def whole(tensor: Tensor, devices: Devices) -> tuple[Packed, Slots]:
     store.bring(current_backend())
     if store.owners is None or fabric.current().size == 1:
         return store.data, store.slots
-    return exchange.whole(store.data, store.slots, devices, store.owners)
+    return exchange.whole(as_torch(store.data), store.slots, devices, store.owners)
 
 
 def from_device(tensor: Tensor, blocking: bool = True, *, queue_id: QueueId | int | None = None) -> Tensor:
     """A host tensor with every device's part."""
-    buffer = readable("tensor", tensor).buffer
+    mesh, buffer = readable("tensor", tensor).mesh, tensor.buffer
     flag("blocking", blocking)
-    arguments.queue("queue_id", queue_id, buffer.mesh)
-    if buffer.mesh is None:
+    arguments.queue("queue_id", queue_id, mesh)
+    if mesh is None:
         return tensor
-    between_traces("from_device", buffer.mesh)
-    alone = buffer.mesh.fabric.size == len(buffer.mesh.devices) == 1  # then it suits any mesh
+    between_traces("from_device", mesh)
+    alone = mesh.fabric.size == len(mesh.devices) == 1  # then it suits any mesh
     where = (None, None) if alone else (buffer.mesh_shape, buffer.store.owners)
     result = results.on_host(tensor.spec, tensor.labels, tensor.devices, *where)
     result.buffer.home = buffer.home
-    transfer("from_device", buffer.mesh, lambda _: result.buffer.store.share(buffer.store, buffer.store.slots), tensor)
+    transfer("from_device", mesh, lambda _: result.buffer.store.share(buffer.store, buffer.store.slots), tensor)
     return result
 
 
 def is_tensor_storage_on_device(tensor: Tensor) -> bool:
-    return instance("tensor", tensor, Tensor).buffer.mesh is not None
+    return instance("tensor", tensor, Tensor).mesh is not None
 
 
 def _join(tensor: Tensor, composer: MeshToTensor | None) -> placement.Join:

@@ -16,8 +16,8 @@ from meshtwin.ops import upload
 from meshtwin.ops.download import whole
 from meshtwin.ops.placement import TensorToMesh
 from meshtwin.runtime import results, tensor_file
-from meshtwin.runtime.launch import between_traces
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
+from meshtwin.runtime.observers import between_traces
 from meshtwin.runtime.source import warn
 from meshtwin.runtime.store import jobs
 from meshtwin.runtime.tensor import Tensor, readable
@@ -35,8 +35,8 @@ def dump_tensor(
     path, buffer, transport = _path("file_name", file_name), readable("tensor", tensor).buffer, fabric.current()
     if instance("mode", mode, DumpTensorMode) is DumpTensorMode.LOCAL and transport.size > 1:
         raise NotImplementedError("DumpTensorMode.LOCAL is not implemented for several ranks; use DISTRIBUTED_GATHER")
-    if buffer.mesh is not None:
-        between_traces("dump_tensor", buffer.mesh)
+    if tensor.mesh is not None:
+        between_traces("dump_tensor", tensor.mesh)
     data, slots = whole(tensor, tensor.devices)
     used = jobs(tensor.devices, slots)
     if used.table[:, 0].tolist() != [*range(len(data))]:

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 
-from meshtwin.backends.protocol import NONE, Activation, Backend, Format, Indices, MatmulPlan, Packed
-from meshtwin.ops import arguments, dense
-from meshtwin.ops.eltwise import activated, add
-from meshtwin.rules.activations import function_of
+from meshtwin.backends.protocol import Backend
+from meshtwin.fabric import Fabric
+from meshtwin.ops import arguments
+from meshtwin.ops.declaration import Like, example, op
+from meshtwin.ops.products import Multiplier, buffers_of, finish, product_jobs, request
 from meshtwin.rules.matmul.buffers import overflow
-from meshtwin.rules.matmul.plan import DESTINATION, Compute, Plan, Request, plan_matmul
-from meshtwin.rules.matmul.problem import blocking_of, config_of
+from meshtwin.rules.matmul.plan import DESTINATION, plan_matmul
+from meshtwin.rules.matmul.problem import config_of
 from meshtwin.rules.memory import bank_bytes
 from meshtwin.rules.placement import propagate
-from meshtwin.runtime import results
-from meshtwin.runtime.launch import launch
-from meshtwin.runtime.mesh import MeshDevice
-from meshtwin.runtime.settings import get_numerics
-from meshtwin.runtime.source import warn
-from meshtwin.runtime.store import Devices, Slots, jobs
-from meshtwin.runtime.tensor import Tensor, alongside, on_device
+from meshtwin.runtime.calls import Call, Operand, Output, common_devices, destination, on_mesh, spec_of, tensor_of
+from meshtwin.runtime.store import Store
+from meshtwin.runtime.subdevices import check_id
+from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import (
     BufferType,
     CoreGrid,
@@ -34,7 +30,6 @@ from meshtwin.spec import (
     MeshShape,
     ProgramConfig,
     Refusal,
-    Shape,
     SubDeviceId,
     TensorSpec,
     Tile,
@@ -42,14 +37,29 @@ from meshtwin.spec import (
     WormholeComputeKernelConfig,
 )
 from meshtwin.spec.machines import machine_for
-from meshtwin.spec.value import flag, instance, integer, optional
+from meshtwin.spec.value import instance, integer, optional
 
-_PHASES = {MathFidelity.LoFi: 1, MathFidelity.HiFi2: 2, MathFidelity.HiFi3: 3, MathFidelity.HiFi4: 4}
+_A, _B = Like(), Like((70, 40))
 
 
+def _ideal(
+    a: torch.Tensor, b: torch.Tensor, bias: Any = 0, transpose_a: bool = False, transpose_b: bool = False
+) -> Any:
+    return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b) + bias
+
+
+@op(
+    example(_A, _B),
+    example(_A, Like((70,))),
+    example(_A, _A, transpose_a=True),
+    example(_A, _A, transpose_b=True),
+    ideal=_ideal,
+    verified="matmul",
+    sees_l1=True,
+)
 def matmul(
-    input_tensor_a: Tensor,
-    input_tensor_b: Tensor,
+    input_tensor_a: Operand,
+    input_tensor_b: Operand,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
@@ -60,11 +70,12 @@ def matmul(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     core_grid: CoreGrid | None = None,
     output_tile: Tile | None = None,
-    optional_output_tensor: Tensor | None = None,
+    optional_output_tensor: Operand | None = None,
     global_cb: None = None,
     sub_device_id: SubDeviceId | None = None,
     prefetcher_pipes: Sequence[Any] = (),
-) -> Tensor:
+    free_l1: int,
+) -> Call:
     """a @ b on each device, written into `optional_output_tensor` if there is one."""
     arguments.not_implemented(global_cb=global_cb, prefetcher_pipes=prefetcher_pipes)
     optional("output_tile", output_tile, Tile)
@@ -78,14 +89,23 @@ def matmul(
         compute_kernel_config,
         core_grid,
     )
-    return _multiply("matmul", input_tensor_a, input_tensor_b, None, options, optional_output_tensor, sub_device_id)
+    return _multiply(
+        "matmul", input_tensor_a, input_tensor_b, None, options, optional_output_tensor, sub_device_id, free_l1
+    )
 
 
+@op(
+    example(_A, _B, bias=Like((40,))),
+    example(_A, _B, bias=Like((33, 1))),
+    ideal=_ideal,
+    verified="matmul",
+    sees_l1=True,
+)
 def linear(
-    input_tensor_a: Tensor,
-    input_tensor_b: Tensor,
+    input_tensor_a: Operand,
+    input_tensor_b: Operand,
     *,
-    bias: Tensor | None = None,
+    bias: Operand | None = None,
     transpose_a: bool = False,
     transpose_b: bool = False,
     memory_config: MemoryConfig | None = None,
@@ -95,12 +115,13 @@ def linear(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     core_grid: CoreGrid | None = None,
     output_tile: Tile | None = None,
-    optional_output_tensor: Tensor | None = None,
+    optional_output_tensor: Operand | None = None,
     global_cb: None = None,
     sub_device_id: SubDeviceId | None = None,
     prefetcher_pipes: Sequence[Any] = (),
     in0_column_offset: None = None,
-) -> Tensor:
+    free_l1: int,
+) -> Call:
     """activation(a @ b + bias) on each device, written into `optional_output_tensor` if there is one."""
     arguments.not_implemented(
         global_cb=global_cb, prefetcher_pipes=prefetcher_pipes, in0_column_offset=in0_column_offset
@@ -116,7 +137,9 @@ def linear(
         compute_kernel_config,
         core_grid,
     )
-    return _multiply("linear", input_tensor_a, input_tensor_b, bias, options, optional_output_tensor, sub_device_id)
+    return _multiply(
+        "linear", input_tensor_a, input_tensor_b, bias, options, optional_output_tensor, sub_device_id, free_l1
+    )
 
 
 class MatmulExplanation(NamedTuple):
@@ -160,7 +183,7 @@ def explain_matmul(
         (instance if index < 2 else optional)(name, spec, TensorSpec)
     mesh = input_tensor_a.device() if isinstance(input_tensor_a, Tensor) and mesh_shape is None else None
     machine = mesh.machine if mesh else machine_for(MeshShape((1, 1) if mesh_shape is None else mesh_shape).mesh_size())
-    usable = machine.l1_size - machine.l1_reserved
+    usable = machine.chip.l1_usable
     free = usable if free_l1 is None else integer("free_l1", free_l1, high=usable)
     plan = plan_matmul(request(a, b, row, into, **options), machine, free)
     if into is None and plan.product.memory_config.buffer_type is BufferType.L1:
@@ -171,7 +194,7 @@ def explain_matmul(
             )
         free -= needed
     if plan.circular_bytes > free:
-        raise overflow(plan.problem, plan.blocking, machine.l1_reserved + free)
+        raise overflow(plan.problem, plan.blocking, machine.chip.l1_reserved + free)
     return MatmulExplanation(plan.output, config_of(plan.blocking), plan.fidelity, plan.circular_bytes)
 
 
@@ -182,138 +205,40 @@ def matmul_output_spec(
     return explain_matmul(input_tensor_a, input_tensor_b, **options).output_spec
 
 
-def request(
-    a: Any,
-    b: Any,
-    bias: TensorSpec | None,
-    destination: TensorSpec | None,
-    /,
-    transpose_a: bool = False,
-    transpose_b: bool = False,
-    memory_config: MemoryConfig | None = None,
-    dtype: DataType | None = None,
-    program_config: ProgramConfig | None = None,
-    activation: str | UnaryWithParam | None = None,
-    compute_kernel_config: WormholeComputeKernelConfig | None = None,
-    core_grid: CoreGrid | None = None,
-) -> Request:
-    """Checked arguments as values, which later changes to the caller's configs cannot reach."""
-    arguments.output_options(dtype, memory_config)
-    compute = optional("compute_kernel_config", compute_kernel_config, WormholeComputeKernelConfig)
-    if compute is not None and compute.math_fidelity is MathFidelity.Invalid:
-        warn("compute_kernel_config has no math_fidelity, so the default is used, which hardware may not do; set one")
-    return Request(
-        a,
-        b,
-        bias,
-        flag("transpose_a", transpose_a),
-        flag("transpose_b", transpose_b),
-        memory_config,
-        dtype,
-        None if program_config is None else blocking_of(program_config),
-        None if activation is None else function_of("activation", activation),
-        None if compute is None else Compute(compute.math_fidelity, compute.fp32_dest_acc_en, compute.packer_l1_acc),
-        optional("core_grid", core_grid, CoreGrid),
-        destination,
-    )
-
-
 def _multiply(
     op: str,
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
+    a: Operand,
+    b: Operand,
+    bias: Operand | None,
     options: tuple[Any, ...],
-    into: Tensor | None,
+    into: Operand | None,
     sub_device_id: SubDeviceId | None,
-) -> Tensor:
-    mesh = on_device("input_tensor_a", a)
-    devices = alongside("input_tensor_b", b, mesh, a.devices)
-    if bias is not None:
-        devices = alongside("bias", bias, mesh, devices)
-    mesh.sub_devices.check("sub_device_id", sub_device_id)
-    destination = results.destination(DESTINATION, into, mesh, devices)
-    for name, operand in (("input_tensor_a", a), ("input_tensor_b", b), ("bias", bias)):
-        if into is not None and operand is not None and operand.buffer is into.buffer:
-            raise Refusal(
-                f"{DESTINATION} is also {name}, which would be overwritten while it is still being read: "
-                "expected a buffer of its own, got the input's. Allocate another"
-            )
-    call = request(a.spec, b.spec, None if bias is None else bias.spec, destination, *options)
-    plan = plan_matmul(call, mesh.machine, mesh.l1.lowest() - mesh.l1.base)
-    operands = [a, b, bias] if bias is not None and plan.fused_bias else [a, b]
-    labels = propagate(a.labels, b.labels)
-    fits = into is not None and plan.product is plan.output
-    product = None if fits else results.allocate(plan.product, mesh, labels, devices)
-    check_buffers(mesh, plan, product)
-    product = product or results.result(plan.product, mesh, labels, devices, into)
-    stores, target = [each.buffer.store for each in operands], product.buffer.store
+    free_l1: int,
+) -> Call:
+    operands = [
+        on_mesh("input_tensor_a", a),
+        on_mesh("input_tensor_b", b),
+        *([] if bias is None else [on_mesh("bias", bias)]),
+    ]
+    devices = common_devices(*operands)
+    check_id("sub_device_id", sub_device_id, a.site.sub_devices)
+    asked = request(a.spec, b.spec, spec_of(bias), destination(DESTINATION, into, a, devices), *options)
+    plan = plan_matmul(asked, a.site.machine, free_l1)
+    multiplier = Multiplier(asked, plan)
 
-    def work(backend: Backend) -> None:
-        slots, table = product_jobs(devices, *(store.slots for store in stores))
-        out = target.claim(backend, slots, len(table))
-        if not plan.k or 0 in plan.product.shape:
-            out.zero_()
-            return
-        left = transposed(backend, stores[0].data, call.a.shape) if call.transpose_a else stores[0].data
-        vector = len(call.b.shape) == 1
-        right = transposed(backend, stores[1].data, call.b.shape) if call.transpose_b or vector else stores[1].data
-        columns = backend.empty(len(out), 1, math.prod(plan.product.shape), Format(out.shape[-1])) if vector else out
-        backend.matmul(columns, left, right, stores[2].data if plan.fused_bias else None, table, arithmetic(plan))
-        if vector:
-            dense.fill(backend, out, dense.values(backend, columns, (columns.shape[2], 1)))
+    def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
+        slots, table = product_jobs(devices, *[each.slots for each in sources])
+        multiplier.run(backend, targets[0].claim(backend, slots, len(table)), table, *[each.data for each in sources])
 
-    launch(op, mesh, work, operands, (product,), config=plan.blocking, circular_bytes=plan.circular_bytes)
-    return finish(plan, product, bias, into)
-
-
-def check_buffers(mesh: MeshDevice, plan: Plan, *fresh: Tensor | None) -> None:
-    """Refuse circular buffers that reach a tensor, and then free the op's own, which the traceback would keep."""
-    lowest = mesh.l1.lowest()
-    if mesh.l1.base + plan.circular_bytes > lowest:
-        for each in fresh:
-            if each is not None:
-                each.deallocate(force=True)
-        raise overflow(plan.problem, plan.blocking, lowest)
-
-
-def finish(plan: Plan, product: Tensor, bias: Tensor | None, into: Tensor | None) -> Tensor:
-    """The ops that TTNN runs after the kernel. With a destination they work in place."""
-    if bias is not None and not plan.fused_bias:
-        product = add(product, bias, output_tensor=into)
-    return product if plan.later_activation is None else activated(plan.later_activation, product, None, into)
-
-
-def arithmetic(plan: Plan) -> MatmulPlan:
-    return _arithmetic(plan, get_numerics())
-
-
-@lru_cache(maxsize=4096)
-def _arithmetic(plan: Plan, numerics: str) -> MatmulPlan:
-    problem, blocking = plan.problem, plan.blocking
-    return MatmulPlan(
-        k=plan.k,
-        block_tiles=blocking.in0_block_w,
-        phases=_PHASES[plan.fidelity],
-        wide=problem.wide_register,
-        packer_l1_acc=problem.packer_l1_acc,
-        a_batches=problem.a_batch if problem.b_batch > 1 else 1,
-        w_batches=problem.b_batch,
-        activation=Activation[blocking.activation or "NONE"],
-        fast=numerics == "fast",
+    return Call(
+        op,
+        operands if plan.fused_bias else operands[:2],
+        [Output(plan.product, propagate(a.labels, b.labels), into if plan.product is plan.output else None)],
+        devices,
+        work,
+        multiplier.guesses,
+        apart=[(into, each) for each in operands] if into else (),
+        buffers=buffers_of(plan),
+        then=lambda tensors, results: finish(plan, results[0], tensor_of(bias, tensors), tensor_of(into, tensors)),
+        config=plan.blocking,
     )
-
-
-@lru_cache(maxsize=4096)
-def product_jobs(devices: Devices, *operands: Slots) -> tuple[Slots, Indices]:
-    """The result's slots, and the slots of out, a, w and bias for each distinct product."""
-    work = jobs(devices, *operands)
-    table = np.full((work.size, 4), NONE, dtype=np.int32)
-    table[:, 0], table[:, 1 : 1 + len(operands)] = range(work.size), work.table
-    return work.slots, table
-
-
-def transposed(backend: Backend, data: Packed, shape: Shape) -> Packed:
-    """The stored values exactly, with each matrix transposed. A vector becomes a column."""
-    values = dense.values(backend, data, (1, *shape))
-    return dense.packed(backend, values.mT, Format.F32 if data.shape[-1] == Format.F32 else Format.BF16)

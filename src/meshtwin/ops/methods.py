@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
+from numbers import Real
 from typing import Any, NoReturn
 
 import torch
 
-from meshtwin.ops import conversion, download, eltwise, matmul, movement, upload
+from meshtwin.ops import binary, conversion, download, matmul, movement, unary, upload
 from meshtwin.ops.missing import missing
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.tensor import Tensor
@@ -51,7 +52,7 @@ def _reshape(self: Tensor, *shape: Any) -> Tensor:
 
 
 def _describe(self: Tensor) -> str:
-    where = self.buffer.mesh or "the host"
+    where = self.mesh or "the host"
     return f"Tensor({self.spec}, {len(self.devices)} parts on {where}{', deallocated' * (not self.is_allocated())})"
 
 
@@ -60,8 +61,29 @@ def _lacks(self: object, name: str) -> NoReturn:
     raise missing(kind, name, [each for each in dir(type(self)) if not each.startswith("_")], kind)
 
 
-def _lacks_operator(symbol: str, *operands: object) -> NoReturn:
-    raise NotImplementedError(f"{symbol} of tensors is not implemented by meshtwin; it has +, * and @")
+def _comparison(compare: Callable[..., Tensor]) -> Callable[[Tensor, Any], Any]:
+    """With anything but a tensor or a number, such as None, Python falls back on identity."""
+    return lambda self, other: compare(self, other) if isinstance(other, (Tensor, Real)) else NotImplemented
+
+
+def _operators() -> dict[str, Callable[..., Any]]:
+    operators: dict[str, Callable[..., Any]] = {
+        "__neg__": lambda self: unary.neg(self),
+        "__matmul__": lambda self, other: matmul.matmul(self, other),
+    }
+    arithmetic = {
+        "add": binary.add,
+        "sub": binary.subtract,
+        "mul": binary.mul,
+        "truediv": binary.divide,
+        "pow": binary.pow,
+    }
+    for name, function in arithmetic.items():
+        operators[f"__{name}__"] = lambda self, other, function=function: function(self, other)
+        operators[f"__r{name}__"] = lambda self, other, function=function: function(other, self)
+    return operators | {
+        f"__{name}__": _comparison(getattr(binary, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")
+    }
 
 
 def _refuse_copy(self: object, protocol: int) -> NoReturn:
@@ -70,18 +92,12 @@ def _refuse_copy(self: object, protocol: int) -> NoReturn:
 
 def attach() -> None:
     MeshDevice.__getattr__ = _lacks  # type: ignore[attr-defined]
-    for name, symbol in {"sub": "-", "rsub": "-", "neg": "-", "truediv": "/", "rtruediv": "/", "pow": "**"}.items():
-        setattr(Tensor, f"__{name}__", staticmethod(partial(_lacks_operator, symbol)))
     methods = {
         "__new__": staticmethod(_new),
         "__repr__": _describe,
         "__getattr__": _lacks,
         "__reduce_ex__": _refuse_copy,
-        "__add__": lambda self, other: eltwise.add(self, other),
-        "__radd__": lambda self, other: eltwise.add(other, self),
-        "__mul__": lambda self, other: eltwise.mul(self, other),
-        "__rmul__": lambda self, other: eltwise.mul(other, self),
-        "__matmul__": lambda self, other: matmul.matmul(self, other),
+        **_operators(),
         "__getitem__": movement.getitem,
         "to": _to,
         "cpu": _cpu,

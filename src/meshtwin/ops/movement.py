@@ -9,61 +9,48 @@ from typing import Any
 
 import torch
 
-from meshtwin.backends.protocol import Backend
 from meshtwin.ops import arguments, dense
+from meshtwin.ops.declaration import Like, example, op
+from meshtwin.ops.programmed import programmed, written
+from meshtwin.programs import moves
+from meshtwin.programs.kernel import pack
+from meshtwin.programs.values import Stored, Value
 from meshtwin.rules import movement
-from meshtwin.rules.placement import propagate
+from meshtwin.rules.dims import dim_of
 from meshtwin.rules.reshape import plan_reshape
-from meshtwin.runtime import results
-from meshtwin.runtime.launch import run_op
-from meshtwin.runtime.store import jobs
-from meshtwin.runtime.tensor import Tensor, alongside, on_device, readable, view
+from meshtwin.runtime.calls import Alias, Call, Operand, common_devices, destination, on_mesh, operand
+from meshtwin.runtime.tensor import Tensor, on_device
 from meshtwin.spec import CoreRangeSet, MemoryConfig, Refusal, Shape, TensorSpec, TileReshapeMapMode
 from meshtwin.spec.limits import MAX_SIZE
 from meshtwin.spec.value import flag, instance, integer, integers, items, shown
 
+_X = Like()
+
 
 def _rearranged(
     op: str,
-    operands: Sequence[Tensor],
+    x: Operand,
     spec: TensorSpec,
-    move: Callable[..., torch.Tensor],
+    move: Callable[[Stored], Value],
     keeps_rows: bool,
     pad_value: float | None = None,
-    into: Tensor | None = None,
-) -> Tensor:
-    """The result of `move`, which takes each operand behind one extra dim.
+    into: Operand | None = None,
+) -> Call:
+    """The result of `move`. Unless it `keeps_rows` whole, block floats go through the packer."""
+    filler = dense.word_of(0.0 if pad_value is None else arguments.number("pad_value", pad_value), x.dtype)
 
-    If it `keeps_rows` whole, it works on the packed bytes, with a segment in place of a row.
-    """
-    devices, padding = operands[0].devices, 0.0 if pad_value is None else arguments.number("pad_value", pad_value)
-    for index, other in enumerate(operands[1:], start=1):
-        devices = alongside(f"tensors[{index}]", other, on_device("tensors[0]", operands[0]), devices)
-    result = results.beside(operands[0], spec, propagate(*(each.labels for each in operands)), devices, into)
-    sources, target = [(each.buffer.store, each.shape) for each in operands], result.buffer.store
+    def result(value: Stored) -> Value:
+        if keeps_rows and not filler:
+            return move(value)
+        moved = move(value).padded(-1, filler)
+        return pack(moved, x.format) if x.format.block_bits else moved
 
-    def work(backend: Backend) -> None:
-        work = jobs(devices, *(store.slots for store, _ in sources))
-        inputs = []
-        for (store, shape), picks in zip(sources, work.table.T.copy(), strict=True):
-            if keeps_rows and not padding:
-                rows = store.data[torch.from_numpy(picks)]
-                inputs.append(rows.view(work.size * rows.shape[1], *shape[:-1], rows.shape[-1]))
-            else:
-                inputs.append(dense.values(backend, store.data, shape, picks))
-        if not (out := target.claim(backend, work.slots, work.size)).numel():
-            return
-        if keeps_rows and not padding:
-            out.copy_(move(*inputs).reshape(out.shape))
-        else:
-            dense.fill(backend, out, move(*inputs), padding)
-
-    run_op(op, work, operands, result)
-    return result
+    return programmed(op, [x], spec, result, into)
 
 
+@op(example(_X, [66, 70]), example(_X, [7, -1, 20]), ideal=torch.reshape, verified=None)
 def reshape(
-    input_tensor: Tensor,
+    input_tensor: Operand,
     shape: Sequence[int] | None = None,
     padded_shape: Sequence[int] | None = None,
     *,
@@ -73,9 +60,9 @@ def reshape(
     reshape_tile_mode: TileReshapeMapMode = TileReshapeMapMode.CACHE,
     sub_core_grids: CoreRangeSet | None = None,
     skip_padding_fill: bool = False,
-) -> Tensor:
+) -> Call | Alias:
     """It shares the input's buffer when the last dim and whole rows of tiles survive."""
-    x = readable("input_tensor", input_tensor)
+    x = operand("input_tensor", input_tensor)
     arguments.output_options(None, memory_config, sub_core_grids)
     instance("reshape_tile_mode", reshape_tile_mode, TileReshapeMapMode)
     flag("skip_padding_fill", skip_padding_fill)
@@ -86,38 +73,54 @@ def reshape(
             f"padded_shape {list(padded_shape)} is not implemented; use {list(spec.padded_shape)}"
         )
     if is_view:
-        return view(x, spec, x.devices)
-    return _rearranged("reshape", [x], spec, lambda values: values, spec.shape[-1:] == x.shape[-1:], pad_value)
+        return Alias(x, spec)
+    return _rearranged(
+        "reshape", x, spec, lambda values: values.reshape(spec.shape), spec.shape[-1:] == x.shape[-1:], pad_value
+    )
 
 
+@op(example([_X, Like((2, 33, 5)), _X], -1), example([_X, _X], 1), ideal=torch.cat, verified=None)
 def concat(
-    tensors: Sequence[Tensor],
+    tensors: Sequence[Operand],
     dim: int = 0,
     *,
     memory_config: MemoryConfig | None = None,
-    output_tensor: Tensor | None = None,
+    output_tensor: Operand | None = None,
     groups: int = 1,
     sub_core_grids: CoreRangeSet | None = None,
-) -> Tensor:
-    operands = items("tensors", tensors)
-    meshes = [on_device(f"tensors[{index}]", each) for index, each in enumerate(operands)]
+) -> Call:
+    operands = [on_mesh(f"tensors[{index}]", each) for index, each in enumerate(items("tensors", tensors))]
     if not operands:
         raise Refusal("tensors is empty; give at least one")
     arguments.output_options(None, memory_config, sub_core_grids)
     arguments.not_implemented(groups=integer("groups", groups, low=1) > 1)
     first = operands[0]
-    dim = movement.dim_of("dim", dim, first.shape)
-    into = results.destination("output_tensor", output_tensor, meshes[0], min((x.devices for x in operands), key=len))
+    dim = dim_of("dim", dim, first.shape)
+    into = destination("output_tensor", output_tensor, first, common_devices(*operands))
     memory = memory_config or (MemoryConfig() if into is None else None)
     spec = movement.moved_spec(first.spec, movement.concatenated([x.spec for x in operands], dim), memory, into)
-    keeps_rows = dim < len(first.shape) - 1
-    return _rearranged(
-        "concat", operands, spec, lambda *parts: torch.cat(parts, dim + 1), keeps_rows, None, output_tensor
+    repacks = first.format.block_bits and dim == len(first.shape) - 1
+
+    def finish(value: Value) -> Value:
+        return pack(value, first.format) if repacks else value
+
+    return written(
+        "concat", operands, spec, lambda place, *parts: moves.joined(place, parts, dim, finish), output_tensor
     )
 
 
+def _ideal_slice(x: torch.Tensor, *bounds: Sequence[int]) -> torch.Tensor:
+    return x[tuple(map(builtins.slice, *bounds))]
+
+
+@op(
+    example(_X, [0, 2, 7], [2, -1, 69]),
+    example(_X, [1, 0, 0], [2, 33, 70], [1, 3, 2]),
+    ideal=_ideal_slice,
+    verified=None,
+)
 def slice(
-    input_tensor: Tensor,
+    input_tensor: Operand,
     slice_start: Sequence[int] | None = None,
     slice_end: Sequence[int] | None = None,
     slice_step: Sequence[int] | None = None,
@@ -126,27 +129,25 @@ def slice(
     ends: Sequence[int] | None = None,
     steps: Sequence[int] | None = None,
     memory_config: MemoryConfig | None = None,
-    output_tensor: Tensor | None = None,
+    output_tensor: Operand | None = None,
     pad_value: float | None = None,
     slice_dim: int | None = None,
     num_devices: int | None = None,
     sub_core_grids: CoreRangeSet | None = None,
-) -> Tensor:
+) -> Call:
     """From each dim, start to end in steps. TTNN has two sets of names for the three."""
-    x, mesh = input_tensor, on_device("input_tensor", input_tensor)
+    x = on_mesh("input_tensor", input_tensor)
     arguments.output_options(None, memory_config, sub_core_grids)
     pairs = (slice_start, starts), (slice_end, ends), (slice_step, steps)
     bounds = [other if one is None else one for one, other in pairs]
-    as_tensors = any(isinstance(each, Tensor) for each in bounds)
+    as_tensors = any(isinstance(each, Operand) for each in bounds)
     arguments.not_implemented(slice_dim=slice_dim, num_devices=num_devices, **{"a tensor of bounds": as_tensors})
     kept = movement.ranges(x.shape, *bounds)
-    into = results.destination("output_tensor", output_tensor, mesh, x.devices)
+    into = destination("output_tensor", output_tensor, x, x.devices)
     spec = movement.moved_spec(x.spec, [len(each) for each in kept], memory_config, into)
     keeps_rows = spec.shape[-1:] == x.shape[-1:]
-    index = [builtins.slice(each.start, each.stop, each.step) for each in (kept[:-1] if keeps_rows else kept)]
-    everything = builtins.slice(None)
     return _rearranged(
-        "slice", [x], spec, lambda values: values[(everything, *index)], keeps_rows, pad_value, output_tensor
+        "slice", x, spec, lambda values: moves.sliced(values, kept), keeps_rows, pad_value, output_tensor
     )
 
 
@@ -174,39 +175,32 @@ def getitem(x: Tensor, index: Any) -> Tensor:
     return part if part.shape == shape else reshape(part, shape)
 
 
+def _ideal_pad(x: torch.Tensor, padding: Sequence[Sequence[int]], value: float) -> torch.Tensor:
+    return torch.nn.functional.pad(x, [size for pair in reversed(padding) for size in pair], value=value)
+
+
+@op(example(_X, [(0, 3), (0, 40)], 1.5), ideal=_ideal_pad, verified=None)
 def pad(
-    input_tensor: Tensor,
+    input_tensor: Operand,
     *given: Any,
     use_multicore: bool = True,
     memory_config: MemoryConfig | None = None,
     sub_core_grids: CoreRangeSet | None = None,
     **named: Any,
-) -> Tensor:
+) -> Call:
     """Takes `(padding, value)`, with a pair for each dim, or `(output_padded_shape, input_tensor_start, value)`."""
-    x = readable("input_tensor", input_tensor)
+    x = operand("input_tensor", input_tensor)
     flag("use_multicore", use_multicore)
     arguments.output_options(None, memory_config, sub_core_grids)
 
-    def by_margins(padding: Sequence[Sequence[int]], value: float) -> Tensor:
+    def by_margins(padding: Sequence[Sequence[int]], value: float) -> Call:
         margins, number = movement.margins(x.shape, padding), arguments.number("value", value)
         shape = [size + sum(margin) for size, margin in zip(x.shape, margins, strict=True)]
-        filler = dense.storable_values(torch.tensor(number, dtype=torch.float64), x.dtype)
-        spec, keeps_rows = (
-            movement.moved_spec(x.spec, shape, memory_config),
-            number == 0 and shape[-1:] == [*x.shape[-1:]],
-        )
+        spec, filler = movement.moved_spec(x.spec, shape, memory_config), dense.word_of(number, x.dtype)
+        keeps_rows = number == 0 and shape[-1:] == [*x.shape[-1:]]
+        return _rearranged("pad", x, spec, lambda values: moves.surrounded(values, margins, filler), keeps_rows)
 
-        def move(values: torch.Tensor) -> torch.Tensor:
-            size = (len(values), *shape[:-1], *values.shape[1:][-1:]) if keeps_rows else (len(values), *shape)
-            padded = inside = values.new_empty(size).copy_(filler)
-            for dim, (before, _) in enumerate(margins, start=1):
-                inside = inside.narrow(dim, before, values.shape[dim])
-            inside.copy_(values)
-            return padded
-
-        return _rearranged("pad", [x], spec, move, keeps_rows and bool(shape))
-
-    def by_shape(output_padded_shape: Sequence[int], input_tensor_start: Sequence[int], value: float) -> Tensor:
+    def by_shape(output_padded_shape: Sequence[int], input_tensor_start: Sequence[int], value: float) -> Call:
         shape, start = Shape(output_padded_shape), integers("input_tensor_start", input_tensor_start)
         margins = [(before, whole - before - size) for whole, before, size in zip(shape, start, x.shape, strict=False)]
         if not len(shape) == len(start) == len(x.shape) or any(after < 0 for _, after in margins):
@@ -216,29 +210,32 @@ def pad(
     return arguments.overloaded("pad, after the tensor,", (by_margins, by_shape), given, named)
 
 
+@op(example(_X, [2, 0, 1]), example(_X, [1, 0, 2]), ideal=torch.permute, verified=None)
 def permute(
-    input_tensor: Tensor, dims: Sequence[int], pad_value: float = 0.0, *, memory_config: MemoryConfig | None = None
-) -> Tensor:
-    on_device("input_tensor", input_tensor)
+    input_tensor: Operand, dims: Sequence[int], pad_value: float = 0.0, *, memory_config: MemoryConfig | None = None
+) -> Call:
+    on_mesh("input_tensor", input_tensor)
     shape = input_tensor.shape
-    order = [movement.dim_of("an entry of dims", dim, shape) for dim in items("dims", dims)]
+    order = [dim_of("an entry of dims", dim, shape) for dim in items("dims", dims)]
     if sorted(order) != list(range(len(shape))):
         raise Refusal(f"dims is {order}; name each of the {len(shape)} dims of {list(shape)} once")
     return _permuted("permute", input_tensor, order, pad_value, memory_config)
 
 
+@op(example(_X, -1, -2), ideal=torch.transpose, verified=None)
 def transpose(
-    input_tensor: Tensor, dim1: int, dim2: int, pad_value: float = 0.0, *, memory_config: MemoryConfig | None = None
-) -> Tensor:
-    on_device("input_tensor", input_tensor)
+    input_tensor: Operand, dim1: int, dim2: int, pad_value: float = 0.0, *, memory_config: MemoryConfig | None = None
+) -> Call:
+    on_mesh("input_tensor", input_tensor)
     shape = input_tensor.shape
-    one, other, order = movement.dim_of("dim1", dim1, shape), movement.dim_of("dim2", dim2, shape), [*range(len(shape))]
+    one, other, order = dim_of("dim1", dim1, shape), dim_of("dim2", dim2, shape), [*range(len(shape))]
     order[one], order[other] = other, one
     return _permuted("transpose", input_tensor, order, pad_value, memory_config)
 
 
-def _permuted(op: str, x: Tensor, order: list[int], pad_value: float, memory_config: MemoryConfig | None) -> Tensor:
+def _permuted(op: str, x: Operand, order: list[int], pad_value: float, memory_config: MemoryConfig | None) -> Call:
     arguments.output_options(None, memory_config)
     spec = movement.moved_spec(x.spec, [x.shape[dim] for dim in order], memory_config)
-    dims, keeps_rows = [0, *(dim + 1 for dim in order)], order[-1:] == [len(order) - 1]
-    return _rearranged(op, [x], spec, lambda values: values.permute(dims), keeps_rows, pad_value)
+    return _rearranged(
+        op, x, spec, lambda values: values.permute(order or [0]), order[-1:] == [len(order) - 1], pad_value
+    )

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 
 from meshtwin.ops import arguments
-from meshtwin.runtime.launch import between_traces
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
+from meshtwin.runtime.observers import between_traces
 from meshtwin.runtime.trace import Trace
 from meshtwin.spec import MeshTraceId, QueueId, Refusal
 from meshtwin.spec.value import flag, instance
@@ -21,7 +21,7 @@ def begin_trace_capture(mesh_device: MeshDevice, *, cq_id: QueueId | int | None 
     if mesh.capture is not None:
         raise Refusal("a trace is already being captured on this mesh; call end_trace_capture first")
     trace_id = MeshTraceId(next(_ids))
-    mesh.traces[trace_id] = mesh.capture = Trace(mesh)
+    mesh.traces[trace_id] = mesh.capture = Trace(mesh.hazards, mesh.after_capture)
     return trace_id
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from meshtwin import fabric
+from meshtwin.backends.formats import format_of
 from meshtwin.backends.protocol import NONE, Backend, Rounding
 from meshtwin.ops import arguments, dense
 from meshtwin.ops.placement import TensorToMesh
@@ -17,8 +18,9 @@ from meshtwin.rules import placement
 from meshtwin.rules.destination import check_destination
 from meshtwin.rules.memory import check_shards
 from meshtwin.runtime import results
-from meshtwin.runtime.launch import between_traces, transfer
+from meshtwin.runtime.calls import Operand, check_place, place_of
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
+from meshtwin.runtime.observers import between_traces, transfer
 from meshtwin.runtime.store import Devices, Jobs, Slots, jobs, replicas
 from meshtwin.runtime.tensor import Tensor, allocated, on_device
 from meshtwin.spec import DataType, Layout, MemoryConfig, MeshShape, QueueId, Refusal, Shape, TensorSpec, Tile
@@ -154,16 +156,15 @@ def convert(source: torch.Tensor, how: Conversion, mesh: MeshDevice | None, pad_
         result = results.on_host(how.spec, how.labels, how.devices, how.mesh_shape, how.owners)
     else:
         between_traces("from_torch", mesh)
-        result = results.allocate(how.spec, mesh, how.labels, how.devices)
+        result = results.on_mesh(how.spec, how.labels, how.devices, mesh)
     result.buffer.home = source.device
 
     def work(backend: Backend) -> None:
         out = result.buffer.store.claim(backend, how.work.slots, how.work.size)
-        if out.numel():
+        if 0 not in out.shape:
             parts = _parts(dense.storable_values(source, how.spec.dtype).to(backend.device), how.cuts)
-            backend.encode(
-                out, parts, how.work.table[:, 0], how.rounding, 0 if how.spec.dtype in INTEGERS else pad_value
-            )
+            padding = 0 if how.spec.dtype in INTEGERS else pad_value
+            backend.encode(out, format_of(how.spec.dtype), parts, how.work.table[:, 0], how.rounding, padding)
 
     transfer("from_torch", mesh, work, result)
     return result
@@ -184,7 +185,7 @@ def to_device(
     tensor: Tensor, device: MeshDevice, memory_config: MemoryConfig | None = None, *, queue_id: QueueId | None = None
 ) -> Tensor:
     """A host tensor on a mesh. One that was not split is replicated, and one that is there already is returned."""
-    mesh, where = open_mesh("device", device), allocated("tensor", tensor).buffer.mesh
+    mesh, where = open_mesh("device", device), allocated("tensor", tensor).mesh
     arguments.output_options(None, memory_config)
     arguments.queue("queue_id", queue_id, mesh)
     if where is mesh and memory_config in (None, tensor.memory_config()):
@@ -193,9 +194,8 @@ def to_device(
         raise Refusal(f"tensor is on {where} already; move it with to_memory_config, or by way of from_device")
     between_traces("to_device", mesh)
     labels, devices, slots = _spread(tensor, mesh)
-    result = results.allocate(
-        tensor.spec.replace(memory_config=memory_config or tensor.memory_config()), mesh, labels, devices
-    )
+    spec = tensor.spec.replace(memory_config=memory_config or tensor.memory_config())
+    result = results.on_mesh(spec, labels, devices, mesh)
     result.buffer.home = tensor.buffer.home
     transfer("to_device", mesh, lambda _: result.buffer.store.share(tensor.buffer.store, slots), result)
     return result
@@ -203,19 +203,23 @@ def to_device(
 
 def copy_host_to_device_tensor(host_tensor: Tensor, device_tensor: Tensor, cq_id: QueueId | int | None = None) -> None:
     """Overwrite a tensor on a mesh. It keeps its address, so a trace that reads it sees the new values."""
-    if allocated("host_tensor", host_tensor).buffer.mesh is not None:
+    if allocated("host_tensor", host_tensor).mesh is not None:
         raise Refusal("host_tensor is on a mesh; make it with from_torch and no device, or use from_device")
     allocated("device_tensor", device_tensor).buffer.spoiled = None
     mesh = on_device("device_tensor", device_tensor)
     arguments.queue("cq_id", cq_id, mesh)
     between_traces("copy_host_to_device_tensor", mesh)
     labels, devices, slots = _spread(host_tensor, mesh, device_tensor.devices)
-    results.destination("device_tensor", device_tensor, mesh, devices)
+    check_mesh("device_tensor", device_tensor, mesh, devices)
     wanted = host_tensor.spec.replace(memory_config=device_tensor.memory_config())
     check_destination("device_tensor", device_tensor.spec, wanted)
-    store = results.result(wanted, mesh, labels, devices, device_tensor).buffer.store
+    store = results.overwritten(device_tensor, labels, devices).buffer.store
     source = host_tensor.buffer.store
     transfer("copy_host_to_device_tensor", mesh, lambda backend: store.assign(backend, source, slots), device_tensor)
+
+
+def check_mesh(name: str, into: Tensor, mesh: MeshDevice, devices: Devices) -> None:
+    check_place(name, Operand(name, 0, into), place_of(mesh), devices)
 
 
 def _spread(host: Tensor, mesh: MeshDevice, replicate_on: Devices = ()) -> tuple[placement.Labels, Devices, Slots]:

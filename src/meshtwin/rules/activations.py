@@ -1,35 +1,30 @@
-"""The ways in which a caller names an activation, and the functions that they mean."""
+"""The ways in which a caller names an activation."""
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from meshtwin.spec import Refusal, UnaryOpType, UnaryWithParam
 from meshtwin.spec.configs import unary
 
-Function: TypeAlias = Literal["RELU", "SILU", "GELU", "GELU_APPROX"]
-
 _BY_NAME = {
-    "relu": UnaryWithParam(UnaryOpType.RELU),
-    "silu": UnaryWithParam(UnaryOpType.SILU),
-    "gelu": UnaryWithParam(UnaryOpType.GELU, False),
+    **{each.name.lower(): UnaryWithParam(each) for each in UnaryOpType if each is not UnaryOpType.LEAKY_RELU},
     "gelu_approx": UnaryWithParam(UnaryOpType.GELU, True),
+    "sigmoid_approx": UnaryWithParam(UnaryOpType.SIGMOID, 4, True),
 }
 
 
-def function_of(name: str, activation: Any) -> Function:
-    """GELU's parameter chooses the approximation, and without one it is approximate."""
-    if isinstance(activation, str):
-        if activation not in _BY_NAME:
-            error = NotImplementedError if activation.upper() in UnaryOpType.__members__ else Refusal
-            raise error(f"{name} {activation!r} is not implemented; there are {', '.join(map(repr, _BY_NAME))}")
-        activation = _BY_NAME[activation]
-    chosen = unary(name, activation)
-    match chosen.op_type:
-        case UnaryOpType.RELU:
-            return "RELU"
-        case UnaryOpType.SILU:
-            return "SILU"
-        case UnaryOpType.GELU:
-            return "GELU_APPROX" if not chosen.params or chosen.params[0] else "GELU"
-    raise NotImplementedError(f"{name} {chosen.op_type} is not implemented; there are RELU, SILU and GELU")
+def activation_of(name: str, activation: Any) -> UnaryWithParam:
+    """A matmul's, for which GELU without a parameter is the accurate one."""
+    if not isinstance(activation, str):
+        return unary(name, activation)
+    if activation not in _BY_NAME:
+        raise Refusal(f"{name} {activation!r} is unknown; use one of {', '.join(map(repr, _BY_NAME))}")
+    return _BY_NAME[activation]
+
+
+def binary_activation_of(name: str, activation: Any) -> UnaryWithParam:
+    """Around a binary op, GELU without a parameter is the piecewise linear one."""
+    chosen = activation_of(name, activation)
+    bare = chosen == UnaryWithParam(UnaryOpType.GELU) and not isinstance(activation, str)
+    return _BY_NAME["gelu_approx"] if bare else chosen

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.memory import matrix, refit
@@ -12,7 +12,7 @@ from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal, Shape, Tensor
 from meshtwin.spec.dtypes import BLOCK_FLOATS
 
 
-def broadcast(a: Sequence[int], b: Sequence[int], names: str = "input_tensor_a and input_tensor_b") -> Shape:
+def broadcast(a: Sequence[int], b: Sequence[int], names: str = "the operands") -> Shape:
     pairs = list(itertools.zip_longest(reversed(a), reversed(b), fillvalue=1))
     for dim, (one, other) in enumerate(pairs, start=1):
         if one != other and 1 not in (one, other):
@@ -25,18 +25,18 @@ def broadcast(a: Sequence[int], b: Sequence[int], names: str = "input_tensor_a a
 
 @lru_cache(maxsize=4096)
 def elementwise_spec(
-    a: TensorSpec,
-    b: TensorSpec | None = None,
+    operands: tuple[TensorSpec, ...],
     dtype: DataType | None = None,
     memory_config: MemoryConfig | None = None,
     destination: TensorSpec | None = None,
 ) -> TensorSpec:
-    """The result of an op on `a` alone, or on `a` and `b`. It follows `a`, but for the shards of a sharded `b`."""
-    operands = [a] if b is None else [a, b]
+    """The result follows the first operand, but for the shards of a later one."""
     dtype, memory = requested("output_tensor", destination, dtype, memory_config)
-    dtype = dtype or a.dtype
+    dtype = dtype or operands[0].dtype
     tiled = dtype in BLOCK_FLOATS or any(each.layout is Layout.TILE for each in operands)
-    result = TensorSpec(broadcast(a.shape, operands[-1].shape), dtype, Layout.TILE if tiled else Layout.ROW_MAJOR)
+    result = TensorSpec(
+        reduce(broadcast, (each.shape for each in operands)), dtype, Layout.TILE if tiled else Layout.ROW_MAJOR
+    )
     result = result.replace(memory_config=_memory(memory, operands, result))
     if destination is None:
         return result
@@ -44,7 +44,7 @@ def elementwise_spec(
     return destination
 
 
-def _memory(asked: MemoryConfig | None, operands: list[TensorSpec], result: TensorSpec) -> MemoryConfig:
+def _memory(asked: MemoryConfig | None, operands: Sequence[TensorSpec], result: TensorSpec) -> MemoryConfig:
     if asked is not None and (asked.shard_spec is not None or not asked.is_sharded()):
         return asked
     sharded = [

@@ -74,7 +74,7 @@ def check_placeable(spec: TensorSpec, machine: Machine, name: str = "memory_conf
     if memory.shard_spec is None:
         return
     in_dram = memory.buffer_type in (BufferType.DRAM, BufferType.TRACE)
-    columns, rows = (machine.dram_banks, 1) if in_dram else machine.grid
+    columns, rows = (machine.chip.dram_banks, 1) if in_dram else machine.grid
     end = memory.shard_spec.grid.bounding_box().end
     if end.x >= columns or end.y >= rows:
         raise Refusal(
@@ -97,9 +97,9 @@ def bank_bytes(spec: TensorSpec, machine: Machine) -> int:
     else:
         pages, page = height, width * TILE_BYTES[spec.dtype] // TILE_SIZE**2
     if not memory.is_sharded():
-        pages = ceil_div(pages, machine.dram_banks if in_dram else machine.cores)
-    page = _align(page, machine.dram_alignment if in_dram else machine.l1_alignment)
-    return _align(pages * page, machine.allocation_alignment)
+        pages = ceil_div(pages, machine.chip.dram_banks if in_dram else machine.cores)
+    page = _align(page, machine.chip.dram_alignment if in_dram else machine.chip.l1_alignment)
+    return _align(pages * page, machine.chip.allocation_alignment)
 
 
 def _align(size: int, alignment: int) -> int:

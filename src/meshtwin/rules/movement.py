@@ -9,7 +9,7 @@ from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.memory import refit
 from meshtwin.spec import MemoryConfig, Refusal, Shape, TensorSpec
 from meshtwin.spec.limits import MAX_SIZE
-from meshtwin.spec.value import integer, integers, items
+from meshtwin.spec.value import integers, items
 
 
 def moved_spec(
@@ -25,13 +25,6 @@ def moved_spec(
     if destination is not None:
         check_destination("output_tensor", destination, result)
     return result
-
-
-def dim_of(name: str, dim: Any, shape: Shape) -> int:
-    """`dim`, counted from 0."""
-    if not -len(shape) <= integer(name, dim, low=-MAX_SIZE) < len(shape):
-        raise Refusal(f"{name} is {dim}, but the tensor is {list(shape)}; use {-len(shape)} to {len(shape) - 1}")
-    return int(dim) % len(shape)
 
 
 def concatenated(specs: Sequence[TensorSpec], dim: int) -> list[int]:

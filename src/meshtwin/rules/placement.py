@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from meshtwin.rules.dims import distinct_dims
 from meshtwin.spec import (
     MeshComposerConfig,
     MeshMapperConfig,
@@ -22,6 +23,8 @@ from meshtwin.spec import (
     Shape,
 )
 from meshtwin.spec.dtypes import ceil_div
+
+_OWN_DIMS = "give each mesh axis a dim of its own"
 
 
 class Labels(NamedTuple):
@@ -83,26 +86,12 @@ def _flat(point: Sequence[int], shape: Sequence[int]) -> int:
     return index
 
 
-def _from_zero(dims: Sequence[int], shape: Shape) -> list[int]:
-    for dim in dims:
-        if not -len(shape) <= dim < len(shape):
-            raise Refusal(
-                f"dim {dim} is out of range for a tensor of {list(shape)}; use {-len(shape)} to {len(shape) - 1}"
-            )
-    counted = [dim % len(shape) for dim in dims]
-    if len(set(counted)) < len(counted):
-        raise Refusal(
-            f"dims {list(dims)} name one dim of a tensor of {list(shape)} twice; give each mesh axis a dim of its own"
-        )
-    return counted
-
-
 @lru_cache(maxsize=4096)
 def split(shape: Shape, config: MeshMapperConfig, mesh: MeshShape) -> Split:
     grid, devices = distribution(config, mesh)
     sharded = {axis: each.dim for axis, each in enumerate(config.placements) if isinstance(each, PlacementShard)}
     part, cuts = list(shape), []
-    for axis, dim in zip(sharded, _from_zero(list(sharded.values()), shape), strict=True):
+    for axis, dim in zip(sharded, distinct_dims("dim", list(sharded.values()), shape, _OWN_DIMS), strict=True):
         size, wanted = shape[dim], grid[axis]
         part[dim] = ceil_div(size, wanted)
         parts = size // part[dim] if size else wanted
@@ -131,7 +120,7 @@ def join(part_shape: Shape, held: tuple[int, ...], config: MeshComposerConfig, m
             f"the composer joins the {len(wanted)} devices of mesh shape {list(grid)}, but only {len(devices)} of them "
             "hold the tensor; give the composer the mesh shape that the tensor was split with"
         )
-    cuts = tuple(zip(_from_zero(config.dims, part_shape), counts, strict=True))
+    cuts = tuple(zip(distinct_dims("dim", config.dims, part_shape, _OWN_DIMS), counts, strict=True))
     factors = dict(cuts)
     return Join(Shape(size * factors.get(dim, 1) for dim, size in enumerate(part_shape)), cuts, devices)
 

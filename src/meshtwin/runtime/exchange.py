@@ -1,16 +1,16 @@
-"""Traffic between ranks on behalf of tensors and profiles."""
+"""Traffic between ranks on behalf of tensors."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from meshtwin import fabric
-from meshtwin.backends.protocol import NONE, Packed
+from meshtwin.backends.protocol import NONE
 from meshtwin.fabric import Fabric, Parcel, documents
+from meshtwin.runtime import profile
 from meshtwin.runtime.store import Devices, Slots, jobs
 
 
@@ -23,14 +23,12 @@ def swap(transport: Fabric, name: str, sends: Sequence[Parcel], receives: Sequen
 
 def show_transfer(name: str, start: float, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> None:
     """Put a transfer that has just ended on the timeline."""
-    from meshtwin.runtime import profile  # which imports this module, to collect every rank's timeline
-
     if profile.running and (sends or receives):
         sent, received = (sum(each.data.nbytes for each in side if each.data is not None) for side in (sends, receives))
         profile.span("transfers", name, start, time.perf_counter(), sent_bytes=sent, received_bytes=received)
 
 
-def runs(data: Packed, counts: Sequence[tuple[int, int]]) -> list[Parcel]:
+def runs(data: torch.Tensor, counts: Sequence[tuple[int, int]]) -> list[Parcel]:
     """Consecutive slots of a contiguous array as parcels: so many for each rank."""
     parcels, start = [], 0
     for peer, count in counts:
@@ -39,7 +37,7 @@ def runs(data: Packed, counts: Sequence[tuple[int, int]]) -> list[Parcel]:
     return parcels
 
 
-def whole(data: Packed, slots: Slots, devices: Devices, owners: tuple[int, ...]) -> tuple[Packed, Slots]:
+def whole(data: torch.Tensor, slots: Slots, devices: Devices, owners: tuple[int, ...]) -> tuple[torch.Tensor, Slots]:
     """An array and slots that hold all of `devices`, wherever they live. Every rank must call this."""
     transport = fabric.current()
     transport.note(f"reading {'x'.join(map(str, data.shape[1:]))} bytes from each of devices {list(devices)}")
@@ -59,15 +57,3 @@ def whole(data: Packed, slots: Slots, devices: Devices, owners: tuple[int, ...])
     return result, tuple(
         NONE if slot == NONE else starts[owner] + slot for owner, slot in zip(owners, found, strict=True)
     )
-
-
-def from_every_rank(value: Any) -> list[tuple[float, Any]]:
-    """Each rank's JSON value, with what to add to its `perf_counter` to get this rank's. Every rank must call this."""
-    transport = fabric.current()
-    if transport.size == 1:
-        return [(0.0, value)]
-    transport.note("collecting a profile")
-    transport.agree()
-    transport.agree()  # the ranks arrive at this one together, so they leave it within a message's latency
-    now = time.perf_counter()
-    return [(now - then, each) for then, each in documents.from_every_rank(transport, [now, value])]

@@ -7,15 +7,12 @@ ahead of a slow one. A barrier semaphore makes the chips of a line meet before a
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 from weakref import ref
 
+from meshtwin.runtime.buffer import Buffer, Reading
 from meshtwin.runtime.source import Line, warn
 from meshtwin.spec import HazardWarning
-
-if TYPE_CHECKING:
-    from meshtwin.runtime.buffer import Buffer
-    from meshtwin.runtime.semaphore import GlobalSemaphore
 
 
 class Collective(NamedTuple):
@@ -24,23 +21,9 @@ class Collective(NamedTuple):
     op: str
     axis: int
     line: Line
-    semaphores: tuple[ref[GlobalSemaphore], ...]
+    semaphores: tuple[ref[Any], ...]
     meets_first: bool
     buffers: tuple[ref[Buffer], ...]
-
-
-class Watch:
-    """When a device op last read a collective's result. Reading on the host waits for the chips, and cannot race."""
-
-    __slots__ = ("_tracker", "line", "time")
-
-    def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
-        self.time = -1
-        self.line: Line | None = None
-
-    def read(self, line: Line | None) -> None:
-        self.time, self.line = self._tracker.time, line
 
 
 class Tracker:
@@ -55,9 +38,11 @@ class Tracker:
     def synchronize(self) -> None:
         self._synchronized = self.time = self.time + 1
 
-    def check_call(
-        self, op: str, counters: Sequence[GlobalSemaphore], barrier: GlobalSemaphore | None, persistent: bool
-    ) -> None:
+    def read(self, buffer: Buffer, line: Line | None) -> None:
+        if buffer.reading is not None:
+            buffer.reading.time, buffer.reading.line = self.time, line
+
+    def check_call(self, op: str, counters: Sequence[object], barrier: object | None, persistent: bool) -> None:
         """Warn of what is wrong with a call whatever came before it."""
         roles = [*counters] if barrier is None else [*counters, barrier]
         if len(set(roles)) < len(roles):
@@ -94,17 +79,17 @@ class Tracker:
         self._previous[call.axis] = self.time, call
         for each in (result, *reads_own):
             if (buffer := each()) is not None:
-                buffer.watch = Watch(self)
+                buffer.reading = Reading()
                 if any(each is own for own in reads_own):
-                    buffer.watch.read(call.line)
+                    self.read(buffer, call.line)
 
     def _check_buffers(self, call: Collective, last_meeting: int) -> None:
         for each in call.buffers:
-            watch = getattr(each(), "watch", None)
-            if watch is not None and watch.time >= last_meeting:
+            reading = getattr(each(), "reading", None)
+            if reading is not None and reading.time >= last_meeting:
                 warn(
                     f"{call.op} at {call.line} reuses a persistent buffer without a barrier_semaphore, and races with "
-                    f"the op at {watch.line}, which reads it. On hardware a fast chip overwrites what a slow one is "
+                    f"the op at {reading.line}, which reads it. On hardware a fast chip overwrites what a slow one is "
                     "still reading. Pass a barrier_semaphore, use two buffers in turn, or call synchronize_device "
                     "after that read",
                     HazardWarning,

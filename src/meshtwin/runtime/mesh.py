@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from functools import lru_cache
 from weakref import WeakSet
 
 from meshtwin import fabric
@@ -12,6 +13,7 @@ from meshtwin.runtime.allocator import Allocator
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.hazards import Tracker
 from meshtwin.runtime.subdevices import SubDevices
+from meshtwin.runtime.trace import Trace
 from meshtwin.spec import (
     Arch,
     BufferType,
@@ -30,14 +32,25 @@ from meshtwin.spec import (
 from meshtwin.spec.dtypes import ceil_div
 from meshtwin.spec.value import instance, optional
 
-if TYPE_CHECKING:
-    from meshtwin.runtime.trace import Trace
-
 _ids = itertools.count(1)
 
 
+@dataclass(frozen=True, eq=False)
+class Site:
+    """All that an op's rule may know of a mesh. Equal ones are one object, so meshes share their prepared calls."""
+
+    machine: Machine
+    shape: MeshShape
+    fabric_config: FabricConfig
+    owners: tuple[int, ...]
+    sub_devices: int  # how many are loaded
+
+
+_site = lru_cache(maxsize=1024)(Site)
+
+
 class MeshDevice:
-    """A mesh of Wormhole chips, from `open_mesh_device`. The methods are TTNN's; plain attributes are internal."""
+    """A mesh of chips, from `open_mesh_device`. The methods are TTNN's; plain attributes are internal."""
 
     def __init__(
         self,
@@ -64,23 +77,25 @@ class MeshDevice:
         self._id, self._device_ids = next(_ids), list(device_ids)
         self._options = l1_small_size, trace_region_size, num_command_queues
         self._submeshes: list[MeshDevice] = []
+        self._survey()
 
-        step = machine.allocation_alignment
-        top = machine.l1_size - ceil_div(l1_small_size, step) * step
-        dram = machine.dram_bank_size - ceil_div(trace_region_size, machine.dram_banks * step) * step
+        chip = machine.chip
+        step = chip.allocation_alignment
+        top = chip.l1_size - ceil_div(l1_small_size, step) * step
+        dram = chip.dram_bank_size - ceil_div(trace_region_size, chip.dram_banks * step) * step
         self.l1 = Allocator(
-            "L1", machine.l1_reserved, top, True, "Deallocate L1 tensors, shard over more cores or use DRAM."
+            "L1", chip.l1_reserved, top, True, "Deallocate L1 tensors, shard over more cores or use DRAM."
         )
         self.memories = {
             BufferType.L1: self.l1,
             BufferType.L1_SMALL: Allocator(
-                "L1_SMALL", top, machine.l1_size, True, "Open the mesh with a larger l1_small_size."
+                "L1_SMALL", top, chip.l1_size, True, "Open the mesh with a larger l1_small_size."
             ),
             BufferType.DRAM: Allocator(
                 "DRAM", 0, dram, False, "Deallocate tensors, choose a smaller dtype or split over more devices."
             ),
             BufferType.TRACE: Allocator(
-                "TRACE", dram, machine.dram_bank_size, False, "Open the mesh with a larger trace_region_size."
+                "TRACE", dram, chip.dram_bank_size, False, "Open the mesh with a larger trace_region_size."
             ),
         }
 
@@ -91,7 +106,7 @@ class MeshDevice:
         return self._id
 
     def arch(self) -> Arch:
-        return Arch.WORMHOLE_B0
+        return self.machine.chip.arch
 
     def get_num_devices(self) -> int:
         return len(self.devices)
@@ -110,7 +125,7 @@ class MeshDevice:
         return CoreGrid(x=self.machine.grid.x, y=self.machine.grid.y)
 
     def dram_grid_size(self) -> CoreCoord:
-        return CoreCoord(self.machine.dram_banks, 1)
+        return CoreCoord(self.machine.chip.dram_banks, 1)
 
     def enable_program_cache(self) -> None:
         """The program cache affects only speed on hardware."""
@@ -130,6 +145,7 @@ class MeshDevice:
         if owners != self.owners and any(each.used() for each in self.memories.values()):
             raise Refusal(f"new_shape {list(shape)} moves devices to other ranks; reshape before allocating anything")
         self.shape, self.owners = shape, owners
+        self._survey()
 
     def create_submesh(self, submesh_shape: MeshShape, offset: MeshCoordinate | None = None) -> MeshDevice:
         """A block of this mesh, with the same chips and memory of its own. It closes with its parent."""
@@ -155,9 +171,11 @@ class MeshDevice:
 
     def load_sub_device_manager(self, sub_device_manager_id: SubDeviceManagerId) -> None:
         open_mesh("the mesh", self).sub_devices.load(sub_device_manager_id, self.l1)
+        self._survey()
 
     def clear_loaded_sub_device_manager(self) -> None:
         self.sub_devices.clear(self.l1)
+        self._survey()
 
     def remove_sub_device_manager(self, sub_device_manager_id: SubDeviceManagerId) -> None:
         self.sub_devices.remove(sub_device_manager_id)
@@ -168,6 +186,9 @@ class MeshDevice:
 
     def reset_sub_device_stall_group(self) -> None:
         """Ops finish before they return here, so there is nothing to stall on."""
+
+    def _survey(self) -> None:
+        self.site = _site(self.machine, self.shape, self.fabric_config, self.owners, self.sub_devices.count)
 
     def _block(self, name: str, corner: MeshCoordinate, shape: MeshShape) -> list[int]:
         """The devices of the rectangle of `shape` that starts at `corner`."""

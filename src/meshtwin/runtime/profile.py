@@ -12,7 +12,7 @@ from dataclasses import astuple, dataclass, fields
 from typing import Any
 
 from meshtwin import fabric
-from meshtwin.runtime import exchange
+from meshtwin.fabric import documents
 from meshtwin.runtime.files import replacing
 from meshtwin.text import printable
 
@@ -111,7 +111,7 @@ def profile() -> Iterator[Profile]:
         yield result
     finally:
         running.remove(result)
-    result._ranks = exchange.from_every_rank(result._spans)
+    result._ranks = _from_every_rank(result._spans)
 
 
 def record(op: str, start: float, end: float, **facts: Any) -> None:
@@ -125,6 +125,18 @@ def span(lane: str, name: str, start: float, end: float, **details: Any) -> None
     """Add a bar to the timeline of every running profile. Any thread may call this."""
     for each in tuple(running):
         each._spans.append((lane, name, start, end, details))
+
+
+def _from_every_rank(value: Any) -> list[tuple[float, Any]]:
+    """Each rank's JSON value, with what to add to its `perf_counter` to get this rank's. Every rank must call this."""
+    transport = fabric.current()
+    if transport.size == 1:
+        return [(0.0, value)]
+    transport.note("collecting a profile")
+    transport.agree()
+    transport.agree()  # the ranks arrive at this one together, so they leave it within a message's latency
+    now = time.perf_counter()
+    return [(now - then, each) for then, each in documents.from_every_rank(transport, [now, value])]
 
 
 def _stacked(spans: list[Any]) -> Iterator[tuple[Any, int]]:

@@ -14,8 +14,8 @@ class GlobalSemaphore:
     def __init__(self, mesh: MeshDevice, cores: CoreRangeSet, buffer_type: BufferType) -> None:
         self.mesh, self.cores = mesh, cores
         self._memory = mesh.memories[buffer_type]
-        self.address = self._memory.allocate(mesh.machine.semaphore_bytes, "a global semaphore")
-        self._size = mesh.machine.semaphore_bytes
+        self.address = self._memory.allocate(mesh.machine.chip.semaphore_bytes, "a global semaphore")
+        self._size = mesh.machine.chip.semaphore_bytes
 
     def __del__(self) -> None:
         if self._size:

@@ -15,7 +15,7 @@ class _Setting:
 
     def __init__(self, what: str, variable: str, names: tuple[str, ...]) -> None:
         self._what, self._variable, self._names = what, variable, names
-        self._value: str | None = None
+        self.value: str | None = None
 
     def _checked(self, name: str, origin: str) -> str:
         if name not in self._names:
@@ -23,17 +23,17 @@ class _Setting:
         return name
 
     def get(self) -> str:
-        if self._value is None:
-            self._value = self._checked(os.environ.get(self._variable) or self._names[0], self._variable)
-        return self._value
+        if self.value is None:
+            self.value = self._checked(os.environ.get(self._variable) or self._names[0], self._variable)
+        return self.value
 
     @contextmanager
     def set(self, name: str) -> Iterator[None]:
-        before, self._value = self._value, self._checked(name, self._what)
+        before, self.value = self.value, self._checked(name, self._what)
         try:
             yield
         finally:
-            self._value = before
+            self.value = before
 
 
 _numerics = _Setting("numerics", "MESHTWIN_NUMERICS", ("exact", "fast"))
@@ -66,4 +66,4 @@ def get_backend() -> str:
 
 
 def current_backend() -> Backend:
-    return backends.load(_backend.get())
+    return backends.load(_backend.value or _backend.get())

@@ -40,7 +40,7 @@ def _user_frame() -> tuple[FrameType, int]:
 
 
 def user_line() -> Line:
-    frame, _ = _user_frame()
+    frame = _user_frame()[0]
     return Line(frame.f_code, frame.f_lasti)
 
 

@@ -11,8 +11,6 @@ from meshtwin.spec import Machine, Refusal, SubDevice, SubDeviceId, SubDeviceMan
 from meshtwin.spec.cores import cores_of
 from meshtwin.spec.value import instance, integer, items
 
-MAX_SUB_DEVICES = 8
-
 
 class _Manager(NamedTuple):
     sub_devices: int
@@ -31,9 +29,9 @@ class SubDevices:
 
     def create(self, sub_devices: Sequence[SubDevice], local_l1_size: int) -> SubDeviceManagerId:
         groups = [instance("each of sub_devices", each, SubDevice) for each in items("sub_devices", sub_devices)]
-        if not 1 <= len(groups) <= MAX_SUB_DEVICES:
-            raise Refusal(f"sub_devices has {len(groups)} entries; a manager takes 1 to {MAX_SUB_DEVICES}")
-        size = integer("local_l1_size", local_l1_size, high=self._machine.l1_size - self._machine.l1_reserved)
+        if not 1 <= len(groups) <= (most := self._machine.chip.sub_devices):
+            raise Refusal(f"sub_devices has {len(groups)} entries; a manager takes 1 to {most}")
+        size = integer("local_l1_size", local_l1_size, high=self._machine.chip.l1_usable)
         grid, taken = self._machine.grid, set[tuple[int, int]]()
         for workers in (each.cores[0] for each in groups if each.cores):
             cores = cores_of(workers)
@@ -60,18 +58,23 @@ class SubDevices:
             raise Refusal(f"{key} is loaded; call clear_loaded_sub_device_manager() before removing it")
         del self._managers[key]
 
-    def check(self, name: str, sub_device_id: SubDeviceId | None) -> None:
-        if sub_device_id is not None and instance(name, sub_device_id, SubDeviceId).id >= self._loaded.sub_devices:
-            raise Refusal(
-                f"{name} is {sub_device_id}, but the loaded ids end at {self._loaded.sub_devices - 1}; "
-                "load a manager that has it with load_sub_device_manager"
-            )
+    @property
+    def count(self) -> int:
+        return self._loaded.sub_devices
 
     def check_all(self, name: str, sub_device_ids: Sequence[SubDeviceId]) -> None:
         for each in items(name, sub_device_ids):
-            self.check(f"an entry of {name}", instance(f"each of {name}", each, SubDeviceId))
+            check_id(f"an entry of {name}", instance(f"each of {name}", each, SubDeviceId), self.count)
 
     def _manager(self, key: SubDeviceManagerId) -> _Manager:
         if instance("sub_device_manager_id", key, SubDeviceManagerId) not in self._managers:
             raise Refusal(f"this mesh has no {key}; use an id from its create_sub_device_manager")
         return self._managers[key]
+
+
+def check_id(name: str, sub_device_id: SubDeviceId | None, loaded: int) -> None:
+    if sub_device_id is not None and instance(name, sub_device_id, SubDeviceId).id >= loaded:
+        raise Refusal(
+            f"{name} is {sub_device_id}, but the loaded ids end at {loaded - 1}; "
+            "load a manager that has it with load_sub_device_manager"
+        )

@@ -55,12 +55,13 @@ class TensorTopology:
 class Tensor:
     """One part for each of some devices, on a mesh or on the host. Shapes are those of one part.
 
-    `spec` and the methods are TTNN's; `buffer`, `labels` and `devices` are internal. The constructor and the
+    `spec` and the methods are TTNN's; `mesh`, `buffer`, `labels` and `devices` are internal. The constructor and the
     methods that are ops come from `ops/methods.py`.
     """
 
-    __slots__ = ("__weakref__", "buffer", "devices", "labels", "spec")
+    __slots__ = ("__weakref__", "buffer", "devices", "labels", "mesh", "spec")
     spec: TensorSpec
+    mesh: MeshDevice | None
     buffer: Buffer
     labels: Labels
     devices: Devices
@@ -70,7 +71,19 @@ class Tensor:
         def __getattr__(self, name: str) -> Any: ...
         def __getitem__(self, index: Any) -> Tensor: ...
         def __add__(self, other: Tensor | float) -> Tensor: ...
+        def __radd__(self, other: Tensor | float) -> Tensor: ...
+        def __sub__(self, other: Tensor | float) -> Tensor: ...
+        def __rsub__(self, other: Tensor | float) -> Tensor: ...
         def __mul__(self, other: Tensor | float) -> Tensor: ...
+        def __rmul__(self, other: Tensor | float) -> Tensor: ...
+        def __truediv__(self, other: Tensor | float) -> Tensor: ...
+        def __rtruediv__(self, other: Tensor | float) -> Tensor: ...
+        def __pow__(self, other: Tensor | float) -> Tensor: ...
+        def __lt__(self, other: Tensor | float) -> Tensor: ...
+        def __le__(self, other: Tensor | float) -> Tensor: ...
+        def __gt__(self, other: Tensor | float) -> Tensor: ...
+        def __ge__(self, other: Tensor | float) -> Tensor: ...
+        def __neg__(self) -> Tensor: ...
         def __matmul__(self, other: Tensor) -> Tensor: ...
 
     @property
@@ -106,7 +119,7 @@ class Tensor:
         return self.spec.memory_config
 
     def is_sharded(self) -> bool:
-        return self.buffer.mesh is not None and self.spec.memory_config.is_sharded()
+        return self.mesh is not None and self.spec.memory_config.is_sharded()
 
     def logical_volume(self) -> int:
         return math.prod(self.spec.shape)
@@ -118,10 +131,10 @@ class Tensor:
         return 1 if self.dtype in BLOCK_FLOATS else TILE_BYTES[self.dtype] // TILE_SIZE**2
 
     def device(self) -> MeshDevice | None:
-        return self.buffer.mesh
+        return self.mesh
 
     def storage_type(self) -> StorageType:
-        return StorageType.HOST if self.buffer.mesh is None else StorageType.DEVICE
+        return StorageType.HOST if self.mesh is None else StorageType.DEVICE
 
     def tensor_topology(self) -> TensorTopology:
         return TensorTopology(self)
@@ -130,10 +143,10 @@ class Tensor:
         return TensorTopology(self).mesh_coords()
 
     def is_allocated(self) -> bool:
-        return self.buffer.freed_at is None and not (self.buffer.mesh is not None and self.buffer.mesh.closed)
+        return self.buffer.freed_at is None and not (self.mesh is not None and self.mesh.closed)
 
     def buffer_address(self) -> int:
-        if allocated("the tensor", self).buffer.mesh is None:
+        if allocated("the tensor", self).mesh is None:
             raise Refusal("a host tensor has no address; move it to a mesh with to_device")
         return self.buffer.address
 
@@ -142,39 +155,49 @@ class Tensor:
         buffer = self.buffer
         if not flag("force", force) and buffer.views and sum(each() is not None for each in buffer.views) > 1:
             return
-        if buffer.mesh is not None:
+        if self.mesh is not None:
             buffer.free(user_line())
 
 
-def new_tensor(spec: TensorSpec, buffer: Buffer, labels: Labels, devices: Devices) -> Tensor:
+def new_tensor(spec: TensorSpec, mesh: MeshDevice | None, buffer: Buffer, labels: Labels, devices: Devices) -> Tensor:
     tensor = object.__new__(Tensor)
-    tensor.spec, tensor.buffer, tensor.labels, tensor.devices = spec, buffer, labels, devices
+    tensor.spec, tensor.mesh, tensor.buffer, tensor.labels, tensor.devices = spec, mesh, buffer, labels, devices
     return tensor
 
 
 def view(of: Tensor, spec: TensorSpec, devices: Devices) -> Tensor:
     """Another tensor on the same buffer, which sees its later writes and its deallocation."""
     buffer = of.buffer
-    tensor = new_tensor(spec, buffer, of.labels, devices)
-    alive = [weakref.ref(of)] if buffer.views is None else [each for each in buffer.views if each() is not None]
+    tensor = new_tensor(spec, of.mesh, buffer, of.labels, devices)
+    alive: list[weakref.ref[object]] = (
+        [weakref.ref(of)] if buffer.views is None else [each for each in buffer.views if each() is not None]
+    )
     buffer.views = [*alive, weakref.ref(tensor)]
     return tensor
+
+
+def not_a_tensor(name: str, value: object) -> TypeError:
+    remedy = "; convert it with from_torch" if type(value).__name__ in ("Tensor", "Parameter", "ndarray") else ""
+    return TypeError(f"{name} must be a meshtwin Tensor, not {shown(value)}{remedy}")
+
+
+def on_the_host(name: str) -> Refusal:
+    return Refusal(f"{name} is on the host; move it with to_device, or pass device= to from_torch")
 
 
 def allocated(name: str, tensor: object) -> Tensor:
     """The argument, if it is a tensor whose memory is still there."""
     if not isinstance(tensor, Tensor):
-        remedy = "; convert it with from_torch" if type(tensor).__name__ in ("Tensor", "Parameter", "ndarray") else ""
-        raise TypeError(f"{name} must be a meshtwin Tensor, not {shown(tensor)}{remedy}")
+        raise not_a_tensor(name, tensor)
     buffer = tensor.buffer
     if buffer.freed_at is not None:
         raise Refusal(
             f"{name} {list(tensor.shape)} was deallocated at {buffer.freed_at}, itself or through a tensor that "
             "shares its buffer; deallocate it after its last use"
         )
-    if buffer.mesh is not None and buffer.mesh.closed:
+    if tensor.mesh is not None and tensor.mesh.closed:
         raise Refusal(
-            f"{name} {list(tensor.shape)} was on {buffer.mesh}, which has been closed; read it before closing"
+            f"{name} {list(tensor.shape)} was on {tensor.mesh}, which has been closed; read it before closing"
         )
     return tensor
 
@@ -182,33 +205,14 @@ def allocated(name: str, tensor: object) -> Tensor:
 def readable(name: str, tensor: object) -> Tensor:
     """The argument, if it is a tensor that an op may read."""
     checked = allocated(name, tensor)
-    if checked.buffer.spoiled is not None and not (
-        checked.buffer.mesh and checked.buffer.mesh.capture
-    ):  # replay checks
+    if checked.buffer.spoiled is not None and not (checked.mesh and checked.mesh.capture):  # a replay checks that
         warn(f"{name} {list(checked.shape)} {checked.buffer.spoiled}", HazardWarning)
     return checked
 
 
 def on_device(name: str, tensor: object) -> MeshDevice:
     """The mesh of an op's operand."""
-    mesh = readable(name, tensor).buffer.mesh
+    mesh = readable(name, tensor).mesh
     if mesh is None:
-        raise Refusal(f"{name} is on the host; move it with to_device, or pass device= to from_torch")
+        raise on_the_host(name)
     return mesh
-
-
-def alongside(name: str, tensor: Tensor, mesh: MeshDevice, devices: Devices) -> Devices:
-    """Checks a further operand. The op runs on the devices of the operand that covers the fewest."""
-    other = on_device(name, tensor)
-    if other is not mesh:
-        raise Refusal(
-            f"{name} is on another mesh: expected {mesh} with id {mesh.id()}, got {other} with id {other.id()}"
-        )
-    if tensor.devices == devices or set(devices) <= set(tensor.devices):
-        return devices
-    if set(tensor.devices) <= set(devices):
-        return tensor.devices
-    raise Refusal(
-        f"{name} is on devices {list(tensor.devices)} and an earlier operand on {list(devices)}; "
-        "one must cover the other"
-    )

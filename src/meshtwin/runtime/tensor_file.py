@@ -13,7 +13,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from meshtwin.backends.protocol import NONE, Packed
+from meshtwin.backends.formats import Packed, as_torch
+from meshtwin.backends.protocol import NONE
 from meshtwin.rules.placement import Labels
 from meshtwin.runtime.files import replacing
 from meshtwin.runtime.results import geometry
@@ -75,7 +76,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         draft.touch()
         mode = draft.stat().st_mode  # safetensors would make the file private, whatever the umask
         try:
-            save_file({"packed": contents.data.cpu().contiguous()}, draft, {_KEY: json.dumps(description)})
+            save_file({"packed": as_torch(contents.data).cpu().contiguous()}, draft, {_KEY: json.dumps(description)})
         except SafetensorError as error:
             raise OSError(f"cannot write {str(path)!r}: {error}") from None
         draft.chmod(mode)
@@ -117,7 +118,7 @@ def _checked(given: dict[str, Any], data: torch.Tensor) -> Contents:
         integers("devices", given["devices"], 0, count - 1),
         integers("slots", given["slots"], NONE, len(data) - 1),
     )
-    if data.dtype != torch.uint8 or data.shape[1:] != geometry(spec) or len(slots) != count or not devices:
+    if data.dtype != torch.uint8 or data.shape[1:] != geometry(spec).shape(0)[1:] or len(slots) != count or not devices:
         raise ValueError(f"an array of {list(data.shape)} in {len(slots)} slots cannot hold {spec}")
     if len(labels.shape) != len(labels.placements) or len(mesh_shape or (1, 1)) != 2:
         raise ValueError(f"{labels} is no placement on {mesh_shape}")

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from meshtwin.backends.protocol import NONE
+from meshtwin.backends.protocol import Backend
 from meshtwin.runtime.allocator import Allocator
 from meshtwin.runtime.buffer import Buffer
-from meshtwin.runtime.launch import Facts, Work
-from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.hazards import Tracker
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.source import Line, user_line, warn
-from meshtwin.runtime.store import Store, replicas
-from meshtwin.runtime.tensor import Tensor
+from meshtwin.runtime.store import Slots, Store
 from meshtwin.spec import HazardWarning
+
+
+class _Step(NamedTuple):
+    run: Callable[[Backend], None]
+    line: Line
+    reads: list[tuple[Store, weakref.ref[Buffer]]]
 
 
 class _Use(NamedTuple):
@@ -33,28 +37,37 @@ class _Use(NamedTuple):
 
 
 class Trace:
-    def __init__(self, mesh: MeshDevice) -> None:
-        self._mesh, self._line = mesh, user_line()
-        self._steps: list[tuple[Work, Facts, list[tuple[Store, weakref.ref[Buffer]]]]] = []
+    """`later` are the mesh's buffers that were allocated while a trace existed, and so may lie where it writes."""
+
+    def __init__(self, hazards: Tracker, later: weakref.WeakSet[Buffer]) -> None:
+        self._hazards, self._later, self._line = hazards, later, user_line()
+        self._steps: list[_Step] = []
         self._inputs: dict[Store, _Use] = {}  # read before the trace writes them
         self._outputs: dict[Store, _Use] = {}
         self._unwritten: list[weakref.ref[Buffer]] = []
 
-    def record(self, work: Work, facts: Facts, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
+    def record(
+        self,
+        run: Callable[[Backend], None],
+        line: Line,
+        reads: Sequence[Buffer],
+        writes: Sequence[Buffer],
+        slots: Slots,
+    ) -> None:
+        """`run` holds stores, never buffers. Until it has run, a new result holds zeros, in `slots`."""
+
         def use(buffer: Buffer) -> _Use:
-            return _Use(weakref.ref(buffer), buffer.memory, buffer.address, buffer.size, facts.line)
+            return _Use(weakref.ref(buffer), buffer.memory, buffer.address, buffer.size, line)
 
         for each in reads:
-            if each.buffer.store not in self._outputs:
-                self._inputs.setdefault(each.buffer.store, use(each.buffer))
+            if each.store not in self._outputs:
+                self._inputs.setdefault(each.store, use(each))
         for each in writes:
-            store = each.buffer.store
-            self._outputs[store] = use(each.buffer)
-            if not store.slots:
-                slots = replicas(each.devices, self._mesh.owners, self._mesh.fabric.rank)
-                store.claim(current_backend(), slots, int(max(slots) != NONE)).zero_()
-                self._unwritten.append(weakref.ref(each.buffer))
-        self._steps.append((work, facts, [(each.buffer.store, weakref.ref(each.buffer)) for each in reads]))
+            self._outputs[each.store] = use(each)
+            if not each.store.slots:
+                each.store.clear(current_backend(), slots)
+                self._unwritten.append(weakref.ref(each))
+        self._steps.append(_Step(run, line, [(each.store, weakref.ref(each)) for each in reads]))
 
     def end(self) -> None:
         for each in self._unwritten:
@@ -64,12 +77,12 @@ class Trace:
     def replay(self) -> None:
         replacements = self._find_inputs()
         backend = current_backend()
-        for work, facts, reads in self._steps:
+        for run, line, reads in self._steps:
             for store, reference in reads:
                 store.bring(backend)
-                if (buffer := reference()) is not None and buffer.watch is not None:
-                    buffer.watch.read(facts.line)
-            facts.run(work, backend)
+                if (buffer := reference()) is not None:
+                    self._hazards.read(buffer, line)
+            run(backend)
         self._mark_outputs(replacements)
 
     def _find_inputs(self) -> dict[Store, Buffer]:
@@ -78,7 +91,7 @@ class Trace:
         for store, use in self._inputs.items():
             buffer = use.live()
             if buffer is None:
-                buffer = next((each for each in self._mesh.after_capture if _replaces(each, store, use)), None)
+                buffer = next((each for each in self._later if _replaces(each, store, use)), None)
                 if buffer is not None:
                     store.share(buffer.store, buffer.store.slots)
                     replacements[store] = buffer
@@ -98,7 +111,7 @@ class Trace:
         for buffer in own:
             if buffer is not None:
                 buffer.spoiled = None
-        for buffer in set(self._mesh.after_capture) - own:
+        for buffer in set(self._later) - own:
             for (memory, address, size), line in freed.items():
                 if buffer.memory is memory and address - buffer.size < buffer.address < address + size:
                     buffer.spoiled = (

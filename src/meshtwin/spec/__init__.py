@@ -1,11 +1,14 @@
 """Values under TTNN's names. `__all__` is what the package exports; the other names here are internal."""
 
+from meshtwin.spec.chips import Chip as Chip
 from meshtwin.spec.configs import (
     DeviceComputeKernelConfig,
     MatmulMultiCoreReuseMultiCast1DProgramConfig,
     MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig,
     MatmulMultiCoreReuseMultiCastProgramConfig,
     MatmulMultiCoreReuseProgramConfig,
+    SoftmaxDefaultProgramConfig,
+    SoftmaxShardedMultiCoreProgramConfig,
     UnaryWithParam,
     WormholeComputeKernelConfig,
     init_device_compute_kernel_config,
@@ -41,6 +44,7 @@ from meshtwin.spec.enums import (
     MathFidelity,
     ShardOrientation,
     ShardStrategy,
+    SigmoidMode,
     StorageType,
     TensorMemoryLayout,
     ThrottleLevel,
@@ -56,7 +60,7 @@ from meshtwin.spec.enums import (
     uint16,
     uint32,
 )
-from meshtwin.spec.errors import HazardWarning, Refusal
+from meshtwin.spec.errors import HazardWarning, Refusal, UnverifiedWarning
 from meshtwin.spec.machines import Machine as Machine
 from meshtwin.spec.memory import (
     DRAM_MEMORY_CONFIG,
@@ -122,6 +126,9 @@ __all__ = [
     "ShardOrientation",
     "ShardSpec",
     "ShardStrategy",
+    "SigmoidMode",
+    "SoftmaxDefaultProgramConfig",
+    "SoftmaxShardedMultiCoreProgramConfig",
     "StorageType",
     "SubDevice",
     "SubDeviceId",
@@ -134,6 +141,7 @@ __all__ = [
     "Topology",
     "UnaryOpType",
     "UnaryWithParam",
+    "UnverifiedWarning",
     "WormholeComputeKernelConfig",
     "bfloat4_b",
     "bfloat8_b",

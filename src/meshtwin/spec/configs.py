@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeAlias, TypeVar
 
+from meshtwin.spec.chips import CHIPS
 from meshtwin.spec.cores import CoreCoord, CoreRangeSet, core_coord
 from meshtwin.spec.enums import Arch, MathFidelity, ThrottleLevel, UnaryOpType
 from meshtwin.spec.value import Value, flag, instance, integer, optional, shown
@@ -51,7 +52,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
-class _Config:
+class Config:
     """Checks every assignment, so that a config is always hashable."""
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -67,7 +68,7 @@ class _Config:
         return hash(tuple(vars(self).values()))
 
 
-C = TypeVar("C", bound=_Config)
+C = TypeVar("C", bound=Config)
 
 
 def snapshot(config: C) -> C:
@@ -76,7 +77,7 @@ def snapshot(config: C) -> C:
 
 
 @dataclass(kw_only=True, eq=False)
-class WormholeComputeKernelConfig(_Config):
+class WormholeComputeKernelConfig(Config):
     math_fidelity: MathFidelity = MathFidelity.Invalid
     math_approx_mode: bool = True
     fp32_dest_acc_en: bool = False
@@ -100,8 +101,8 @@ def init_device_compute_kernel_config(
     throttle_level: ThrottleLevel = ThrottleLevel.NO_THROTTLE,
 ) -> WormholeComputeKernelConfig:
     """A copy of `device_kernel_config`, or without one, a config of the other arguments."""
-    if instance("arch", arch, Arch) is not Arch.WORMHOLE_B0:
-        raise NotImplementedError(f"{arch} is not implemented; every mesh here is Arch.WORMHOLE_B0")
+    if instance("arch", arch, Arch) not in CHIPS:
+        raise NotImplementedError(f"{arch} is not implemented; use {' or '.join(map(str, CHIPS))}")
     if device_kernel_config is not None:
         return snapshot(instance("device_kernel_config", device_kernel_config, WormholeComputeKernelConfig))
     return WormholeComputeKernelConfig(
@@ -114,7 +115,7 @@ def init_device_compute_kernel_config(
     )
 
 
-class _Multicast(_Config):
+class _Multicast(Config):
     out_block_h: int | None
     out_block_w: int | None
     per_core_M: int
@@ -163,7 +164,7 @@ class MatmulMultiCoreReuseMultiCastProgramConfig(_Multicast):
 
 
 @dataclass(kw_only=True, eq=False)
-class MatmulMultiCoreReuseProgramConfig(_Config):
+class MatmulMultiCoreReuseProgramConfig(Config):
     compute_with_storage_grid_size: CoreCoord | tuple[int, int]
     in0_block_w: int
     out_subblock_h: int
@@ -174,12 +175,25 @@ class MatmulMultiCoreReuseProgramConfig(_Config):
 
 
 @dataclass(kw_only=True, eq=False)
-class MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig(_Config):
+class MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig(Config):
     in0_block_w: int
     per_core_M: int
     per_core_N: int
     fused_activation: UnaryWithParam | None = None
     num_workers_per_dram_bank: int = 1
+
+
+@dataclass(kw_only=True, eq=False)
+class SoftmaxDefaultProgramConfig(Config):
+    pass
+
+
+@dataclass(kw_only=True, eq=False)
+class SoftmaxShardedMultiCoreProgramConfig(Config):
+    compute_with_storage_grid_size: CoreCoord | tuple[int, int]
+    subblock_w: int
+    block_h: int
+    block_w: int
 
 
 ProgramConfig: TypeAlias = (

@@ -39,3 +39,8 @@ def divisors(number: int) -> list[int]:
     """In rising order."""
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})
+
+
+def integer_range(dtype: DataType) -> range:
+    count = 1 << (8 * TILE_BYTES[dtype] // TILE_SIZE**2)
+    return range(-count // 2, count // 2) if dtype is DataType.INT32 else range(count)

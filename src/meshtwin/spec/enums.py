@@ -96,12 +96,38 @@ class UnaryOpType(_Choice):
     SOFTPLUS = auto()
     MISH = auto()
     HARDSIGMOID = auto()
+    GELU_TANH = auto()
+    RSQRT = auto()
+    SIN = auto()
+    COS = auto()
+    ERF = auto()
+    HARDSWISH = auto()
+    LOG1P = auto()
+    EXPM1 = auto()
+    EXP2 = auto()
+    LOG2 = auto()
+    ELU = auto()
+    LOGSIGMOID = auto()
+    NEG = auto()
+    ABS = auto()
+    SIGN = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    ROUND = auto()
+    SQUARE = auto()
+    LEAKY_RELU = auto()
 
 
 class GeluVariant(_Choice):
     Accurate = auto()
     FastLut = auto()
     Tanh = auto()
+
+
+class SigmoidMode(_Choice):
+    Accurate = auto()
+    AccurateWithFastExp = auto()
+    FastApproximate = auto()
 
 
 class Topology(_Choice):

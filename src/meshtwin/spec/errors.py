@@ -7,3 +7,7 @@ class Refusal(RuntimeError):
 
 class HazardWarning(UserWarning):
     """A call that has a well-defined result here, but can race or mislead on hardware."""
+
+
+class UnverifiedWarning(UserWarning):
+    """A call whose bits no recording or rule fixes. It ran with the closest arithmetic that is known."""

@@ -73,7 +73,7 @@ class TensorSpec(Value):
             raise Refusal("layout is Layout.INVALID; choose TILE_LAYOUT or ROW_MAJOR_LAYOUT")
         if dtype in BLOCK_FLOATS and layout is not Layout.TILE:
             raise Refusal(f"{dtype} exists only in tiles, not in {layout}; pass layout=TILE_LAYOUT")
-        padded: Sequence[int] = shape
+        padded: Sequence[int] = shape or (1,)
         if layout is Layout.TILE:
             *batch, height, width = (1,) * (2 - len(shape)) + shape
             padded = (*batch, whole_tiles(height), whole_tiles(width))

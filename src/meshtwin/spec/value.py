@@ -15,7 +15,8 @@ T = TypeVar("T")
 def shown(value: object) -> str:
     """A wrong argument as an error message quotes it: short, whatever its size."""
     simple = value is None or isinstance(value, (int, float, str, list, tuple))
-    return reprlib.repr(value) if simple else f"a value of type {type(value).__name__}"
+    kind = getattr(type(value), "shown_as", type(value).__name__)
+    return reprlib.repr(value) if simple else f"a value of type {kind}"
 
 
 def integer(name: str, value: Any, low: int = 0, high: int = MAX_SIZE) -> int:

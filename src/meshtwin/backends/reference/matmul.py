@@ -2,20 +2,27 @@
 
 import numpy as np
 
-from meshtwin.backends.protocol import NONE, PANEL, Format, Indices, MatmulPlan, Packed, Slices
+from meshtwin.backends.formats import PANEL, Format, Packed
+from meshtwin.backends.protocol import NONE, Indices, MatmulPlan, Slices
+from meshtwin.backends.reference import passes
 from meshtwin.backends.reference.conversion import pack
-from meshtwin.backends.reference.elementwise import activate, add, operand
-from meshtwin.backends.reference.matrix_unit import accumulate
-from meshtwin.backends.reference.rounding import Values, fit, rounded_even
-from meshtwin.backends.reference.storage import format_of, read, write
+from meshtwin.backends.reference.matrix_unit import add, multiply_block, operand
+from meshtwin.backends.reference.rounding import Values, fit, from_bits, rounded_even, to_bits
+from meshtwin.backends.reference.storage import read, write
 
 _PIECE_ROWS, _PIECE_COLUMNS = 32, 8 * PANEL  # small enough for a group's products to stay in the cache
 
 
 def matmul(
-    out: Packed, a: Packed, w: Packed, bias: Packed | None, jobs: Indices, plan: MatmulPlan, slices: Slices | None
+    out: Packed,
+    a: Packed,
+    w: Packed,
+    bias: Packed | None,
+    jobs: Indices,
+    plan: MatmulPlan,
+    slices: Slices | None = None,
 ) -> None:
-    blocks = -(-plan.k // PANEL) // plan.block_tiles
+    blocks, formats = -(-plan.k // PANEL) // plan.block_tiles, plan.formats
     for job, (out_slot, a_slot, w_slot, bias_slot) in enumerate(jobs.tolist()):
         order, (start, stop) = ([0], (0, 1)) if slices is None else (slices.order[job], slices.spans[job])
         per_slice = blocks // len(order)
@@ -24,10 +31,15 @@ def matmul(
         if not steps:
             continue
         carry = out if slices is None or slices.carry is None else slices.carry
-        partial = read(carry[out_slot]) if start else np.zeros((out.shape[2], out.shape[1] * PANEL))
-        row = None if bias is None or bias_slot == NONE else read(bias[bias_slot])[:1]
-        _advance(partial, read(a[a_slot]), read(w[w_slot]), row, steps, blocks, format_of(out), plan)
-        write((out if stop == len(order) else carry)[out_slot], partial)
+        partial = read(carry[out_slot], Format.F32) if start else np.zeros((out.shape[2], out.shape[1] * PANEL))
+        row = (
+            None
+            if bias is None or formats.bias is None or bias_slot == NONE
+            else read(bias[bias_slot], formats.bias)[:1]
+        )
+        _advance(partial, read(a[a_slot], formats.a), read(w[w_slot], formats.w), row, steps, blocks, plan)
+        target, format = (out, formats.out) if stop == len(order) else (carry, Format.F32)
+        write(target[out_slot], format, partial)
 
 
 def _advance(
@@ -37,7 +49,6 @@ def _advance(
     bias: Values | None,
     steps: list[tuple[int, int]],
     blocks: int,
-    format: Format,
     plan: MatmulPlan,
 ) -> None:
     """Take `partial` through `steps`, which are pairs of a position in the product and the block of K met there."""
@@ -54,7 +65,7 @@ def _advance(
                 for position, block in steps:
                     k = slice(block * width, (block + 1) * width)
                     operands = a[batch % plan.a_batches, down, k], w[batch % plan.w_batches, k, across]
-                    piece[...] = _block(piece, *operands, piece_bias, position, blocks, format, plan)
+                    piece[...] = _block(piece, *operands, piece_bias, position, blocks, plan)
 
 
 def _block(
@@ -64,19 +75,23 @@ def _block(
     bias: Values | None,
     position: int,
     blocks: int,
-    format: Format,
     plan: MatmulPlan,
 ) -> Values:
     """The partial sums after one more block; after the last block, the result."""
     last, l1_acc = position == blocks - 1, plan.packer_l1_acc and blocks > 1
+    arithmetic = plan.phases, plan.wide, plan.fast
     if last and bias is None:
-        return pack(activate(accumulate(partial, a, w, plan), plan.activation), format)
-    partial_format = Format.F32 if plan.wide else Format.BF16 if l1_acc else format
+        return _finished(multiply_block(partial, a, w, *arithmetic), plan)
+    partial_format = Format.F32 if plan.wide else Format.BF16 if l1_acc else plan.formats.out
     if l1_acc:
-        stored = pack(accumulate(np.zeros_like(partial), a, w, plan), partial_format)
+        stored = pack(multiply_block(np.zeros_like(partial), a, w, *arithmetic), partial_format)
         partial = fit(rounded_even(partial + stored, 24 if plan.wide else 8))
     else:
-        partial = pack(accumulate(partial, a, w, plan), partial_format)
-    if last and bias is not None:
-        return pack(activate(add(partial, bias, plan.wide), plan.activation), format)
-    return partial
+        partial = pack(multiply_block(partial, a, w, *arithmetic), partial_format)
+    return _finished(add(partial, bias, plan.wide), plan) if last and bias is not None else partial
+
+
+def _finished(register: Values, plan: MatmulPlan) -> Values:
+    if plan.activation is not None:
+        register = from_bits(passes.activate(plan.activation, to_bits(register)))
+    return pack(register, plan.formats.out)

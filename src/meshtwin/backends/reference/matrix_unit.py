@@ -1,14 +1,16 @@
-"""How the matrix unit adds one block of products to its register."""
+"""The matrix unit: every sum and product enters the register by the same step."""
+
+from collections.abc import Iterator
 
 import numpy as np
 
-from meshtwin.backends.protocol import PANEL, MatmulPlan
-from meshtwin.backends.reference.elementwise import split
+from meshtwin.backends.formats import PANEL
 from meshtwin.backends.reference.rounding import (
     SMALLEST,
     Values,
     away,
     chopped,
+    flush,
     nearest_integer_away,
     power,
     rounded_even,
@@ -19,42 +21,70 @@ from meshtwin.backends.reference.rounding import (
 GROUP = 8
 HIGH, LOW = 0, 1
 PHASES = ((HIGH, HIGH, 0), (HIGH, LOW, 5), (LOW, HIGH, 7), (LOW, LOW, 12))  # part of A, part of W, exponent offset
+GroupSum = tuple[Values, Values]  # and its power. Both are 0 where the group is absent
+_ABSENT: GroupSum = np.zeros(1), np.zeros(1)
 
 
-def accumulate(register: Values, a: Values, w: Values, plan: MatmulPlan) -> Values:
-    """register + a @ w, for operands of whole tiles."""
-    a_parts, w_parts = split(a, 7), split(chopped(w, 10), 5)
-    phases = [(a_parts[i], w_parts[j], offset) for i, j, offset in PHASES[: plan.phases]]
-    if plan.fast:
-        total = register + sum(a_part @ w_part for a_part, w_part, _ in phases)
-        return to_register(rounded_even(total, 24), plan.wide)
+def operand(x: Values) -> Values:
+    """What the matrix unit reads of a stored value. Only a float32 has more than 11 bits to lose."""
+    return chopped(flush(x), 11)
+
+
+def add(a: Values, b: Values, wide: bool, register: Values = _ABSENT[0]) -> Values:
+    """register + (a + b)."""
+    a, b = operand(a), operand(b)
+    top = np.maximum(power(a), power(b))
+    return _step(register, (away(a, top * 2.0**-10) + away(b, top * 2.0**-10), top), _ABSENT, wide)
+
+
+def multiply(a: Values, b: Values, phases: int, wide: bool) -> Values:
+    """The first operand is cut as weights are, and the second as activations."""
+    return sum_products(_ABSENT[0], operand(b)[None], operand(a)[None], phases, wide)
+
+
+def sum_products(register: Values, a: Values, w: Values, phases: int, wide: bool) -> Values:
+    """register + the sum of a * w over their first dim, which is at most a tile long."""
+    groups = [slice(k, k + GROUP) for k in range(0, max(len(a), len(w)), GROUP)]
     a_powers, w_powers = power(a), power(w)
-    for tile in range(0, len(w), PANEL):
-        groups = [slice(k, k + GROUP) for k in range(tile, tile + PANEL, GROUP)]
-        tops = [_products(a_powers, w_powers, group).max(axis=0) for group in groups]
-        for a_part, w_part, offset in phases:
-            sums = [
-                _group_sum(_products(a_part, w_part, group), top * 2.0**-offset)
-                for group, top in zip(groups, tops, strict=True)
-            ]
-            register = _step(register, sums[0], sums[1], plan.wide)
-            register = _step(register, sums[2], sums[3], plan.wide)
+    tops = [(a_powers[group] * w_powers[group]).max(axis=0) for group in groups]
+    for a_part, w_part, offset in _phases(a, w, phases):
+        sums = [
+            _group_sum(a_part[group] * w_part[group], top * 2.0**-offset)
+            for group, top in zip(groups, tops, strict=True)
+        ]
+        for first, second in zip(sums[::2], [*sums[1::2], _ABSENT], strict=False):
+            register = _step(register, first, second, wide)
     return register
 
 
-def _products(a: Values, w: Values, group: slice) -> Values:
-    """`[k, row, column]`."""
-    return a.T[group, :, None] * w[group, None, :]
+def multiply_block(register: Values, a: Values, w: Values, phases: int, wide: bool, fast: bool) -> Values:
+    """register + a @ w, for operands of whole tiles."""
+    if fast:
+        total = register + sum(a_part @ w_part for a_part, w_part, _ in _phases(a, w, phases))
+        return to_register(rounded_even(total, 24), wide)
+    for tile in range(0, len(w), PANEL):
+        k = slice(tile, tile + PANEL)
+        register = sum_products(register, a.T[k, :, None], w[k, None, :], phases, wide)
+    return register
 
 
-def _group_sum(products: Values, top: Values) -> tuple[Values, Values]:
-    """The sum of a group's rounded products, and its power. Both are 0 where the group is absent."""
+def _phases(a: Values, w: Values, count: int) -> Iterator[tuple[Values, Values, int]]:
+    a_parts, w_parts = _split(a, 7), _split(chopped(w, 10), 5)
+    return ((a_parts[i], w_parts[j], offset) for i, j, offset in PHASES[:count])
+
+
+def _split(x: Values, high_bits: int) -> tuple[Values, Values]:
+    high = chopped(x, high_bits)
+    return high, x - high
+
+
+def _group_sum(products: Values, top: Values) -> GroupSum:
     present = top >= SMALLEST
     grid = np.maximum(top, SMALLEST) * 2.0**-10
     return nearest_integer_away(products / grid).sum(axis=0) * grid * present, top * present
 
 
-def _step(register: Values, first: tuple[Values, Values], second: tuple[Values, Values], wide: bool) -> Values:
+def _step(register: Values, first: GroupSum, second: GroupSum, wide: bool) -> Values:
     (sum0, top0), (sum1, top1) = first, second
     top = np.maximum(np.maximum(top0, top1), power(register))
     for places in (23,) if wide else (23, 10):

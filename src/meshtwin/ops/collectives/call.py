@@ -3,36 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
-from meshtwin.rules.collectives.verdicts import Route, route
+from meshtwin.rules.collectives.verdicts import Route, Transfer, route
 from meshtwin.runtime import hazards
+from meshtwin.runtime.apply import Watch
+from meshtwin.runtime.calls import Call, Operand
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.semaphore import GlobalSemaphore
 from meshtwin.runtime.source import user_line
+from meshtwin.runtime.subdevices import check_id
 from meshtwin.runtime.tensor import Tensor, on_device
 from meshtwin.spec import Refusal, SubDeviceId, Topology
 from meshtwin.spec.limits import MAX_SIZE
 from meshtwin.spec.value import instance, integer, items, optional
 
 COUNTERS = "multi_device_global_semaphore"
+Way = tuple[Any, Any, Any, Any]  # the caller's cluster_axis, topology, num_links and subdevice_id
+
+
+class Signals(NamedTuple):
+    """The caller's semaphores. Without them, TTNN brings its own and a barrier, so the call is sound."""
+
+    counters: Sequence[GlobalSemaphore]
+    barrier: GlobalSemaphore | None
 
 
 def route_of(
-    x: Tensor, cluster_axis: int | None, topology: Topology, num_links: int | None, subdevice_id: SubDeviceId | None
-) -> tuple[MeshDevice, Route]:
-    mesh = on_device("input_tensor", x)
-    if len(x.devices) != len(mesh.devices):
+    x: Operand, cluster_axis: int | None, topology: Topology, num_links: int | None, subdevice_id: SubDeviceId | None
+) -> Route:
+    site = x.site
+    if len(x.devices) != len(site.owners):
         raise Refusal(
-            f"input_tensor is on {len(x.devices)} devices, but a collective needs all of {mesh}; use a submesh"
+            f"input_tensor is on {len(x.devices)} devices, but a collective needs all of {x.place}; use a submesh"
         )
-    mesh.sub_devices.check("subdevice_id", subdevice_id)
+    check_id("subdevice_id", subdevice_id, site.sub_devices)
     axis = None if cluster_axis is None else integer("cluster_axis", cluster_axis, low=-MAX_SIZE)
     links = None if num_links is None else integer("num_links", num_links, low=-MAX_SIZE)
-    return mesh, route(
-        mesh.machine, mesh.shape, mesh.fabric_config, axis, instance("topology", topology, Topology), links
-    )
+    return route(site.machine, site.shape, site.fabric_config, axis, instance("topology", topology, Topology), links)
 
 
 def check_tuning(chunks_per_sync: Any, num_workers_per_link: Any, num_buffers_per_channel: Any) -> None:
@@ -45,52 +54,59 @@ def check_tuning(chunks_per_sync: Any, num_workers_per_link: Any, num_buffers_pe
         integer("num_buffers_per_channel", num_buffers_per_channel, low=1)
 
 
-def semaphores(mesh: MeshDevice, counters: Any, barrier: Any) -> tuple[GlobalSemaphore, ...]:
-    """The counters, once they and the barrier are known to be semaphores of this mesh."""
+def semaphores(mesh: MeshDevice, counters: Any, barrier: Any) -> Signals:
     given = (counters,) if isinstance(counters, GlobalSemaphore) else items(COUNTERS, counters)
     checked = [instance(f"each of {COUNTERS}", each, GlobalSemaphore) for each in given]
     for each in (*checked, optional("barrier_semaphore", barrier, GlobalSemaphore)):
         if each is not None and each.mesh is not mesh:
             raise Refusal(f"{each} belongs to another mesh; create it on the mesh of input_tensor")
-    return given
+    return Signals(given, barrier)
 
 
-def check_count(op: str, counters: Sequence[GlobalSemaphore], wanted: int) -> None:
-    if len(counters) != wanted:
-        raise Refusal(f"{COUNTERS} has {len(counters)} semaphores; {op} takes exactly {wanted}")
-
-
-def race_check(
-    op: str,
+def races(
     mesh: MeshDevice,
-    way: Route,
-    counters: Sequence[GlobalSemaphore] | None = None,
-    barrier: GlobalSemaphore | None = None,
-    buffers: Sequence[Tensor] = (),
-) -> Callable[..., None]:
-    """Warn of what is wrong with the call itself, and return what checks it against the past each time it runs.
+    signals: Signals | None,
+    counters: int,
+    buffers: Sequence[Tensor | None],
+    reads_own: Callable[[Sequence[Tensor]], Sequence[Tensor | None]] = lambda results: (),
+) -> Watch:
+    """Checks a call that takes so many counters: at once for what is wrong with it, and at each run against the past.
 
-    That takes weak references to the result's buffer and to those that the op itself reads.
-    Without `counters`, TTNN brings its own semaphores and barrier, so the call is sound.
+    `buffers` are its persistent ones. From the results, `reads_own` gives those that the op fills and then reads.
     """
-    tracker = mesh.hazards
-    if counters is not None:
-        tracker.check_call(op, counters, barrier, bool(buffers))
-    meets_first = counters is None or barrier is not None
-    held = tuple(ref(each.buffer) for each in buffers)
-    used = tuple(ref(each) for each in (*(counters or ()), barrier) if each is not None)
-    call = hazards.Collective(op, way.axis, user_line(), used, meets_first, held)
-    return lambda result, *reads_own: tracker.run(call, result, reads_own)
+    persistent = [each for each in buffers if each is not None]
+
+    def watch(call: Call) -> Callable[[Sequence[Tensor]], Callable[[], None]]:
+        plan = instance("a collective's config", call.config, Transfer)
+        own = signals if plan.whole_tiles else None
+        if own is not None:
+            if len(own.counters) != counters:
+                raise Refusal(f"{COUNTERS} has {len(own.counters)} semaphores; {call.op} takes exactly {counters}")
+            mesh.hazards.check_call(call.op, *own, bool(persistent))
+        used = () if own is None else tuple(ref(each) for each in (*own.counters, own.barrier) if each is not None)
+        meets_first, held = own is None or own.barrier is not None, tuple(ref(each.buffer) for each in persistent)
+        collective, tracker = (
+            hazards.Collective(call.op, plan.way.axis, user_line(), used, meets_first, held),
+            mesh.hazards,
+        )
+
+        def with_results(results: Sequence[Tensor]) -> Callable[[], None]:
+            result, read = ref(results[0].buffer), [ref(each.buffer) for each in reads_own(results) if each is not None]
+            return lambda: tracker.run(collective, result, read)
+
+        return with_results
+
+    return watch
 
 
-def plain_routes(
+def plain_ways(
     x: Tensor,
     cluster_axis: int | None,
     topology: Topology | None,
     num_links: int | None,
     subdevice_id: SubDeviceId | None,
-) -> list[tuple[MeshDevice, Route]]:
+) -> list[Way]:
     """The plain collectives use a ring where there is one, and without an axis, both axes of a 2D mesh."""
-    both = cluster_axis is None and min(on_device("input_tensor", x).shape) > 1
+    both = min(on_device("input_tensor", x).shape) > 1 and cluster_axis is None
     shape = Topology.Ring if topology is None else topology
-    return [route_of(x, axis, shape, num_links, subdevice_id) for axis in ((0, 1) if both else (cluster_axis,))]
+    return [(axis, shape, num_links, subdevice_id) for axis in ((0, 1) if both else (cluster_axis,))]

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
-from weakref import ref
 
+import numpy as np
 import torch
 
-from meshtwin.backends.protocol import NONE, PANEL, Backend, Packed
+from meshtwin.backends.formats import PANEL, Packed, as_torch
+from meshtwin.backends.program import Affine
+from meshtwin.backends.protocol import NONE, Backend
 from meshtwin.fabric import Fabric, Parcel
-from meshtwin.ops import arguments, dense
+from meshtwin.ops import arguments
 from meshtwin.ops.collectives import call
+from meshtwin.ops.declaration import Like, Semaphores, declare, example
+from meshtwin.programs import moves
+from meshtwin.programs.kernel import pack
+from meshtwin.programs.lowering import lower
+from meshtwin.programs.values import Array, Stored
 from meshtwin.rules.collectives.orders import Chain
 from meshtwin.rules.collectives.routes import crosses, gather_route
-from meshtwin.rules.collectives.verdicts import Route, labels_after, plan_gather
-from meshtwin.runtime import exchange, results
-from meshtwin.runtime.launch import launch
+from meshtwin.rules.collectives.verdicts import Transfer, labels_after, plan_gather
+from meshtwin.rules.dims import dim_of
+from meshtwin.runtime import exchange
+from meshtwin.runtime.apply import apply
+from meshtwin.runtime.calls import Call, Operand, Output, destination
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.semaphore import GlobalSemaphore
 from meshtwin.runtime.store import Slots, Store
-from meshtwin.runtime.tensor import Tensor
-from meshtwin.spec import CoreRangeSet, MemoryConfig, Refusal, Shape, SubDeviceId, Topology
-from meshtwin.spec.limits import MAX_SIZE
-from meshtwin.spec.value import flag, integer
+from meshtwin.runtime.tensor import Tensor, on_device
+from meshtwin.spec import CoreRangeSet, MemoryConfig, Refusal, SubDeviceId, Topology
+from meshtwin.spec.value import flag
 
 _POSITIONAL = (
     ("dim", call.COUNTERS),
@@ -34,6 +42,17 @@ _POSITIONAL = (
 )
 
 
+def ideal_gather(parts: torch.Tensor, dim: int, *_: Any, **__: Any) -> torch.Tensor:
+    return torch.stack([torch.cat(list(parts), dim)] * len(parts))
+
+
+@declare(
+    example(Like((2, 33, 64)), -1, Semaphores(2), barrier_semaphore=Semaphores()),
+    ideal=ideal_gather,
+    verified="collectives, collectives_ring",
+    within="experimental",
+    across_devices=True,
+)
 def all_gather_async(input_tensor: Tensor, *given: Any, **named: Any) -> Tensor:
     """Join the parts along `dim`. After `input_tensor`, TTNN's three forms take, by position or by name:
 
@@ -71,23 +90,22 @@ def _all_gather_async(
     num_buffers_per_channel: int | None = None,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Tensor:
-    mesh, way = call.route_of(input_tensor, cluster_axis, topology, num_links, subdevice_id)
+    mesh, way = on_device("input_tensor", input_tensor), (cluster_axis, topology, num_links, subdevice_id)
     if mesh_device is not None and mesh_device is not mesh:
         raise Refusal(f"mesh_device is not the mesh of input_tensor, {mesh} with id {mesh.id()}; pass that one")
     call.check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
     arguments.output_options(None, memory_config, sub_core_grids)
     flag("use_optimal_ccl_for_llama", use_optimal_ccl_for_llama)
     flag("use_broadcast", use_broadcast)
-    counters = call.semaphores(mesh, multi_device_global_semaphore, barrier_semaphore)
+    signals = call.semaphores(mesh, multi_device_global_semaphore, barrier_semaphore)
     if persistent_output_tensor is not None and persistent_output_buffer is not None:
         raise TypeError("persistent_output_tensor and persistent_output_buffer are one argument; pass only one")
     name = "persistent_output_buffer" if persistent_output_tensor is None else "persistent_output_tensor"
     into = persistent_output_buffer if persistent_output_tensor is None else persistent_output_tensor
-    return gather(
-        "all_gather_async", input_tensor, mesh, way, dim, memory_config, name, into, counters, barrier_semaphore
-    )
+    return gather("all_gather_async", input_tensor, way, dim, memory_config, name, into, signals)
 
 
+@declare(example(Like(), -1), example(Like(), 1), ideal=ideal_gather, verified=None, across_devices=True)
 def all_gather(
     input_tensor: Tensor,
     dim: int,
@@ -108,48 +126,55 @@ def all_gather(
     call.check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
     arguments.output_options(None, memory_config, sub_core_grids)
     flag("use_l1_small_for_semaphores", use_l1_small_for_semaphores)
-    x, routes = input_tensor, call.plain_routes(input_tensor, cluster_axis, topology, num_links, subdevice_id)
-    for mesh, way in routes[:0:-1]:
-        x = gather("all_gather", x, mesh, way, dim, MemoryConfig())
+    x, ways = input_tensor, call.plain_ways(input_tensor, cluster_axis, topology, num_links, subdevice_id)
+    for way in ways[:0:-1]:
+        x = gather("all_gather", x, way, dim, MemoryConfig())
     memory = memory_config or (input_tensor.memory_config() if output_tensor is None else None)
-    return gather("all_gather", x, *routes[0], dim, memory, "output_tensor", output_tensor)
+    return gather("all_gather", x, ways[0], dim, memory, "output_tensor", output_tensor)
 
 
 def gather(
     op: str,
     x: Tensor,
-    mesh: MeshDevice,
-    way: Route,
+    way: call.Way,
     dim: int,
     memory_config: MemoryConfig | None,
-    name: str = "",
+    name: str = "output_tensor",
     into: Tensor | None = None,
-    counters: Sequence[GlobalSemaphore] | None = None,
-    barrier: GlobalSemaphore | None = None,
+    signals: call.Signals | None = None,
 ) -> Tensor:
-    destination = results.destination(name, into, mesh, x.devices)
-    plan = plan_gather(x.spec, integer("dim", dim, low=-MAX_SIZE), way, memory_config, name, destination)
-    if not plan.whole_tiles:
-        counters = None
-    elif counters is not None:
-        call.check_count(op, counters, 2)
-    check_races = call.race_check(op, mesh, way, counters, barrier, () if into is None else (into,))
-    result = results.result(plan.output, mesh, labels_after(x.labels, way, len(x.shape), None), x.devices, into)
-    source, target, shape, watched = x.buffer.store, result.buffer.store, x.shape, ref(result.buffer)
+    watch = call.races(on_device("input_tensor", x), signals, 2, [into])
+    return apply(_gather, (x, op, way, dim, memory_config), {name: into}, watch=watch)
 
-    def work(backend: Backend) -> None:
-        check_races(watched)
-        pool, slots = _fetch(op, source, way.lines, mesh.owners, mesh.fabric)
-        joins = _joins(way.lines, slots, source.slots)
-        whole_panels = plan.dim == len(shape) - 1 and shape[-1] % PANEL == 0
-        if whole_panels and joins.in_order and pool.shape[0] == joins.size * way.size and pool.is_contiguous():
-            sharer = source if pool is source.data else target
-            target.share(sharer, joins.slots, pool.view(joins.size, way.size * pool.shape[1], *pool.shape[2:]))
-        elif (out := target.claim(backend, joins.slots, joins.size)).numel():
-            _join(backend, out, pool, joins.picks, shape, plan.dim)
 
-    launch(op, mesh, work, (x,), (result,), config=plan, link_bytes=plan.link_bytes)
-    return result
+def _gather(
+    input_tensor: Operand,
+    op: str,
+    way: call.Way,
+    dim: int,
+    memory_config: MemoryConfig | None,
+    **buffer: Operand | None,
+) -> Call:
+    x, ((name, into),) = input_tensor, buffer.items()
+    route, owners = call.route_of(x, *way), x.site.owners
+    plan = plan_gather(
+        x.spec, dim_of("dim", dim, x.shape), route, memory_config, name, destination(name, into, x, x.devices)
+    )
+    whole_panels = plan.dim == len(x.shape) - 1 and x.shape[-1] % PANEL == 0
+    join = _join_bytes(x, plan.dim) if whole_panels or plan.dim < len(x.shape) - 1 else _join_columns(x, plan)
+
+    def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
+        source, target, data = sources[0], targets[0], as_torch(sources[0].data)
+        pool, slots = _fetch(op, data, source.slots, route.lines, owners, fabric)
+        joins = _joins(route.lines, slots, source.slots)
+        if whole_panels and joins.in_order and pool.shape[0] == joins.size * route.size and pool.is_contiguous():
+            joined = pool.view(joins.size, route.size * pool.shape[1], *pool.shape[2:])
+            target.share(source if pool is data else target, joins.slots, joined)
+        elif 0 not in (out := target.claim(backend, joins.slots, joins.size, sources)).shape:
+            join(backend, out, pool, joins.picks)
+
+    output = Output(plan.output, labels_after(x.labels, route, len(x.shape), None), into)
+    return Call(op, [x], [output], x.devices, work, config=plan, link_bytes=plan.link_bytes)
 
 
 class _Joins(NamedTuple):
@@ -172,33 +197,47 @@ def _joins(lines: tuple[Chain, ...], pool: Slots, ours: Slots) -> _Joins:
 
 
 def _fetch(
-    op: str, source: Store, lines: tuple[Chain, ...], owners: tuple[int, ...], fabric: Fabric
-) -> tuple[Packed, Slots]:
+    op: str, data: torch.Tensor, own: Slots, lines: tuple[Chain, ...], owners: tuple[int, ...], fabric: Fabric
+) -> tuple[torch.Tensor, Slots]:
     """An array with the parts of all the lines in which this rank has a device."""
     if fabric.size == 1 or not crosses(lines, owners):
-        return source.data, source.slots
+        return data, own
     fabric.agree()
-    traffic, data, slots = gather_route(lines, owners, fabric.rank), source.data, list(source.slots)
+    traffic, slots = gather_route(lines, owners, fabric.rank), list(own)
     arrivals = [device for _, devices in traffic.receives for device in devices]
     for slot, device in enumerate(arrivals, start=len(data)):
         slots[device] = slot
     pool = data.new_empty(len(data) + len(arrivals), *data.shape[1:])
     pool[: len(data)] = data
-    sends = [Parcel(peer, data[[source.slots[device] for device in devices]]) for peer, devices in traffic.sends]
+    sends = [Parcel(peer, data[[own[device] for device in devices]]) for peer, devices in traffic.sends]
     counts = [(peer, len(devices)) for peer, devices in traffic.receives]
     exchange.swap(fabric, op, sends, exchange.runs(pool[len(data) :], counts))
     return pool, tuple(slots)
 
 
-def _join(backend: Backend, out: Packed, pool: Packed, picks: torch.Tensor, shape: Shape, dim: int) -> None:
-    (joins, _, _, segment), (_, panels, rows, _) = out.shape, pool.shape
-    size = picks.shape[0] // joins
-    if dim < len(shape) - 1:
-        outer = math.prod(shape[:dim])
-        parts = pool.index_select(0, picks.to(pool.device)).view(joins, size, panels, outer, -1, segment)
-        out.view(joins, panels, outer, size, -1, segment).copy_(parts.permute(0, 2, 3, 1, 4, 5))
-    elif shape[-1] % PANEL == 0:
-        torch.index_select(pool, 0, picks.to(pool.device), out=out.view(joins * size, panels, rows, segment))
-    else:
-        parts = dense.values(backend, pool, (rows, shape[-1]), picks.numpy())
-        dense.fill(backend, out, parts.view(joins, size, rows, -1).transpose(1, 2))
+_Join = Callable[[Backend, Packed, torch.Tensor, torch.Tensor], None]  # into an array, the picked slots of a pool
+
+
+def _join_bytes(x: Operand, dim: int) -> _Join:
+    outer, is_last = math.prod(x.shape[:dim]), dim == len(x.shape) - 1
+
+    def join(backend: Backend, out: Packed, pool: torch.Tensor, picks: torch.Tensor) -> None:
+        joins, (_, panels, rows, segment), picks = len(out), pool.shape, picks.to(pool.device)
+        if is_last:
+            torch.index_select(pool, 0, picks, out=as_torch(out).view(-1, panels, rows, segment))
+        else:
+            parts = pool.index_select(0, picks).view(joins, -1, panels, outer, rows // outer, segment)
+            as_torch(out).view(joins, panels, outer, -1, rows // outer, segment).copy_(parts.permute(0, 2, 3, 1, 4, 5))
+
+    return join
+
+
+def _join_columns(x: Operand, plan: Transfer) -> _Join:
+    """Parts that end inside a panel. Block floats are packed once, in their new blocks."""
+    size, format = plan.way.size, x.format
+    parts = [Stored(Array(x.shape, format, 0, Affine(entry))) for entry in range(size)]
+    place = Stored(Array(plan.output.shape, format, 1))
+    program = lower(
+        moves.joined(place, parts, plan.dim, lambda v: pack(v, format) if format.block_bits else v), arrays=2
+    )
+    return lambda backend, out, pool, picks: backend.run(program, (pool, out), np.reshape(picks.numpy(), (-1, size)))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 
-from meshtwin.backends.protocol import Packed
+from meshtwin.backends.formats import Packed
 from meshtwin.fabric import Fabric, Parcel
 from meshtwin.rules.collectives.orders import Chain, slice_order
 from meshtwin.rules.collectives.routes import Traffic, ring_route

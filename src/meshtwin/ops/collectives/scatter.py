@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from weakref import ref
+from typing import Any
+
+import torch
 
 from meshtwin.backends.protocol import Backend
+from meshtwin.fabric import Fabric
 from meshtwin.ops import arguments
 from meshtwin.ops.collectives import call
 from meshtwin.ops.collectives.gather import gather
-from meshtwin.ops.collectives.sums import slices, sum_slices
+from meshtwin.ops.collectives.sums import slicer, sum_slices
+from meshtwin.ops.declaration import Like, Semaphores, declare, example
 from meshtwin.ops.movement import concat, reshape
-from meshtwin.rules.collectives.verdicts import Route, check_staging, labels_after, plan_scatter, staging_bytes
-from meshtwin.runtime import results
-from meshtwin.runtime.launch import launch
-from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.programs.chains import Terms
+from meshtwin.rules.collectives.verdicts import check_staging, labels_after, plan_scatter, staging_bytes
+from meshtwin.rules.dims import dim_of
+from meshtwin.runtime.apply import apply
+from meshtwin.runtime.calls import Call, Operand, Output, Staging, destination
 from meshtwin.runtime.semaphore import GlobalSemaphore
-from meshtwin.runtime.tensor import Tensor
+from meshtwin.runtime.store import Store
+from meshtwin.runtime.tensor import Tensor, on_device
 from meshtwin.spec import (
     TILE_SIZE,
     DataType,
@@ -26,12 +33,25 @@ from meshtwin.spec import (
     Topology,
     WormholeComputeKernelConfig,
 )
-from meshtwin.spec.limits import MAX_SIZE
-from meshtwin.spec.value import flag, instance, integer, items, optional
+from meshtwin.spec.value import flag, instance, items, optional
 
 _BUFFERS = "persistent_output_buffers"
 
 
+_X = Like((2, 33, 256))
+
+
+def _ideal(parts: torch.Tensor, dim: int, **_: Any) -> torch.Tensor:
+    return torch.stack(parts.sum(0).chunk(len(parts), dim))
+
+
+@declare(
+    example(_X, dim=-1, multi_device_global_semaphore=Semaphores(3), barrier_semaphore=Semaphores()),
+    ideal=_ideal,
+    verified="collectives, collectives_ring",
+    within="experimental",
+    across_devices=True,
+)
 def reduce_scatter_minimal_async(
     input_tensor: Tensor,
     persistent_output_buffers: Sequence[Tensor] | None = None,
@@ -52,35 +72,31 @@ def reduce_scatter_minimal_async(
 ) -> Tensor:
     """Sum the parts, rounding at every hop, and split the sum along `dim`. The buffers are [staging, output]."""
     x = input_tensor
-    mesh, way = call.route_of(x, cluster_axis, topology, num_links, subdevice_id)
+    mesh, way = on_device("input_tensor", x), (cluster_axis, topology, num_links, subdevice_id)
     call.check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
     arguments.output_options(None, memory_config)
-    counters = call.semaphores(mesh, multi_device_global_semaphore, barrier_semaphore)
+    signals = call.semaphores(mesh, multi_device_global_semaphore, barrier_semaphore)
     buffers = () if persistent_output_buffers is None else items(_BUFFERS, persistent_output_buffers)
     if len(buffers) > 2:
         raise Refusal(f"{_BUFFERS} has {len(buffers)} tensors; give [staging, output]")
     for index, each in enumerate(buffers):
-        results.destination(f"{_BUFFERS}[{index}]", instance(f"{_BUFFERS}[{index}]", each, Tensor), mesh, x.devices)
+        instance(f"{_BUFFERS}[{index}]", each, Tensor)
     if len({id(each.buffer) for each in (x, *buffers)}) <= len(buffers):
         raise Refusal(f"input_tensor and {_BUFFERS} share a buffer, and would overwrite each other; allocate each anew")
-    staging, into = (*buffers, None, None)[:2]
-    return _scatter(
-        "reduce_scatter_minimal_async",
-        x,
-        mesh,
-        way,
-        dim,
-        memory_config or x.memory_config() if into is not None else memory_config,
-        intermediate_memory_config,
-        compute_kernel_config,
-        f"{_BUFFERS}[1]",
-        into,
-        staging,
-        counters,
-        barrier_semaphore,
-    )
+    memory = memory_config or x.memory_config() if len(buffers) == 2 else memory_config
+    options = way, dim, memory, intermediate_memory_config, compute_kernel_config
+    watch = call.races(mesh, signals, 3, buffers, lambda results: buffers[:1])
+    return apply(_scatter_rule, (x, "reduce_scatter_minimal_async", *options), {_BUFFERS: buffers}, watch=watch)
 
 
+@declare(
+    example(_X, -1),
+    example(Like((4, 8, 40)), 1),
+    example(Like((4, 8, 40)), 2),
+    ideal=_ideal,
+    verified=None,
+    across_devices=True,
+)
 def reduce_scatter(
     input_tensor: Tensor,
     dim: int,
@@ -102,14 +118,17 @@ def reduce_scatter(
     call.check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
     flag("use_l1_small_for_semaphores", use_l1_small_for_semaphores)
     arguments.output_options(None, memory_config)
-    x, routes = input_tensor, call.plain_routes(input_tensor, cluster_axis, topology, num_links, subdevice_id)
+    x, ways = input_tensor, call.plain_ways(input_tensor, cluster_axis, topology, num_links, subdevice_id)
     options = intermediate_memory_config, compute_kernel_config
     memory = memory_config or (x.memory_config() if output_tensor is None else None)
-    for mesh, way in routes[:-1]:
-        x = _scatter("reduce_scatter", x, mesh, way, dim, MemoryConfig(), *options)
-    return _scatter("reduce_scatter", x, *routes[-1], dim, memory, *options, "output_tensor", output_tensor)
+    for way in ways[:-1]:
+        x = _scatter("reduce_scatter", x, way, dim, MemoryConfig(), *options)
+    return _scatter("reduce_scatter", x, ways[-1], dim, memory, *options, output_tensor)
 
 
+@declare(
+    example(_X), example(Like()), ideal=lambda parts: parts.sum(0).expand_as(parts), verified=None, across_devices=True
+)
 def all_reduce(
     input_tensor: Tensor,
     *,
@@ -120,66 +139,77 @@ def all_reduce(
     topology: Topology | None = None,
 ) -> Tensor:
     """The sum on every device: a reduce-scatter and a gather, along the last dim that splits into whole tiles."""
-    x, routes = input_tensor, call.plain_routes(input_tensor, cluster_axis, topology, num_links, subdevice_id)
+    x, ways = input_tensor, call.plain_ways(input_tensor, cluster_axis, topology, num_links, subdevice_id)
     arguments.output_options(None, memory_config)
     memory, shape = memory_config or x.memory_config(), x.shape
-    for mesh, way in routes:
+    for way in ways:
+        count = call.route_of(Operand("input_tensor", 0, x), *way).size
         units = [size / TILE_SIZE if dim >= len(shape) - 2 else size for dim, size in enumerate(shape)]
-        dim = max((dim for dim, count in enumerate(units) if count % way.size == 0), default=None)
+        dim = max((dim for dim, each in enumerate(units) if each % count == 0), default=None)
         if dim is None:  # the first device sums whole copies
-            copies = concat([reshape(x, (1, *shape), memory_config=MemoryConfig())] * way.size)
-            summed = _scatter("all_reduce", copies, mesh, way._replace(ring=False), 0, None)
-            x = reshape(gather("all_reduce", summed, mesh, way, 0, None)[:1], shape, memory_config=memory)
+            copies = concat([reshape(x, (1, *shape), memory_config=MemoryConfig())] * count)
+            summed = _scatter("all_reduce", copies, (way[0], Topology.Linear, *way[2:]), 0, None)
+            x = reshape(gather("all_reduce", summed, way, 0, None)[:1], shape, memory_config=memory)
         else:
-            x = gather("all_reduce", _scatter("all_reduce", x, mesh, way, dim, MemoryConfig()), mesh, way, dim, memory)
+            x = gather("all_reduce", _scatter("all_reduce", x, way, dim, MemoryConfig()), way, dim, memory)
     return x
 
 
 def _scatter(
     op: str,
     x: Tensor,
-    mesh: MeshDevice,
-    way: Route,
-    dim: int | None,
+    way: call.Way,
+    dim: int,
     memory_config: MemoryConfig | None,
     staging_memory: MemoryConfig | None = None,
     compute: WormholeComputeKernelConfig | None = None,
-    name: str = "",
     into: Tensor | None = None,
-    staging: Tensor | None = None,
-    counters: Sequence[GlobalSemaphore] | None = None,
-    barrier: GlobalSemaphore | None = None,
 ) -> Tensor:
+    watch = call.races(on_device("input_tensor", x), None, 3, [into])
+    options = way, dim, memory_config, staging_memory, compute
+    return apply(_scatter_rule, (x, op, *options), {"output_tensor": into}, watch=watch)
+
+
+def _scatter_rule(
+    input_tensor: Operand,
+    op: str,
+    way: call.Way,
+    dim: int,
+    memory_config: MemoryConfig | None,
+    staging_memory: MemoryConfig | None,
+    compute: WormholeComputeKernelConfig | None,
+    persistent_output_buffers: Sequence[Operand] = (),
+    output_tensor: Operand | None = None,
+) -> Call:
+    x, route, site = input_tensor, call.route_of(input_tensor, *way), input_tensor.site
     optional("intermediate_memory_config", staging_memory, MemoryConfig)
     optional("compute_kernel_config", compute, WormholeComputeKernelConfig)
-    destination = results.destination(name, into, mesh, x.devices)
-    memory = memory_config or (destination and destination.memory_config)
-    plan = plan_scatter(x.spec, integer("dim", dim, low=-MAX_SIZE), way, memory, name, destination)
-    if not plan.whole_tiles:
-        counters = None
-    elif counters is not None:
-        call.check_count(op, counters, 3)
-    if staging is not None and plan.whole_tiles:
-        check_staging(x.spec, way, staging.spec)
-    check_races = call.race_check(op, mesh, way, counters, barrier, [t for t in (staging, into) if t is not None])
-    source, shape = x.buffer.store, x.shape
+    staging, into = (*persistent_output_buffers, None, None)[:2] if output_tensor is None else (None, output_tensor)
+    name = "output_tensor" if output_tensor is not None else f"{_BUFFERS}[1]"
+    staged, given = destination(f"{_BUFFERS}[0]", staging, x, x.devices), destination(name, into, x, x.devices)
+    plan = plan_scatter(
+        x.spec, dim_of("dim", dim, x.shape), route, memory_config or (given and given.memory_config), name, given
+    )
+    if staged is not None and plan.whole_tiles:
+        check_staging(x.spec, route, staged)
+    *batch, rows, columns = 1, *plan.output.shape
     wide = x.dtype is DataType.FLOAT32 or (compute is not None and compute.fp32_dest_acc_en)
-    ring_order = way.ring and way.size % 2 == 0 and plan.whole_tiles and plan.dim >= len(shape) - 2
-    matrix_rows = (1, *plan.output.shape)[-2]
+    terms, sliced = Terms(site.machine.chip, (math.prod(batch), rows, columns), x.format, wide), slicer(x, plan)
+    ring_order = route.ring and route.size % 2 == 0 and plan.whole_tiles and plan.dim >= len(x.shape) - 2
 
-    def work(backend: Backend) -> None:
-        check_races(*watched)
-        pool = slices(backend, source.data, shape, plan.dim, way.size)
-        sum_slices(op, backend, target, pool, source.slots, mesh, way.lines, ring_order, wide, matrix_rows)
+    def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
+        pool, lines = sliced(backend, sources[0].data), route.lines
+        sum_slices(op, backend, fabric, targets[0], pool, sources[0].slots, site.owners, lines, ring_order, terms)
 
-    # The staging tensor lies above the output while the op runs, and leaves a hole there.
-    size = staging_bytes(x.spec, way, staging_memory) if staging is None and plan.whole_tiles else 0
-    allocator = mesh.memories[(staging_memory or x.spec.memory_config).buffer_type]
-    address = allocator.allocate(size, "the reduce-scatter's staging tensor (see intermediate_memory_config)")
-    try:
-        result = results.result(plan.output, mesh, labels_after(x.labels, way, len(shape), plan.dim), x.devices, into)
-        target, watched = result.buffer.store, [ref(each.buffer) for each in (result, staging) if each is not None]
-        launch(op, mesh, work, (x,), (result,), config=plan, link_bytes=plan.link_bytes)
-    finally:
-        allocator.release(address, size)
-    return result
+    size = staging_bytes(x.spec, route, staging_memory) if staged is None and plan.whole_tiles else 0
+    purpose = "the reduce-scatter's staging tensor (see intermediate_memory_config)"
+    return Call(
+        op,
+        [x],
+        [Output(plan.output, labels_after(x.labels, route, len(x.shape), plan.dim), into)],
+        x.devices,
+        work,
+        staging=Staging((staging_memory or x.memory_config).buffer_type, size, purpose),
+        config=plan,
+        link_bytes=plan.link_bytes,
+    )

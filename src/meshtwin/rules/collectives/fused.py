@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from meshtwin.rules.collectives.verdicts import Route
 from meshtwin.rules.matmul.checks import working_cores
-from meshtwin.rules.matmul.plan import Plan
+from meshtwin.rules.matmul.plan import Product
 from meshtwin.rules.matmul.problem import Blocking
 from meshtwin.spec import TILE_SIZE, CoreCoord, Refusal, TensorSpec, Topology
 from meshtwin.spec.dtypes import divisors, whole_tiles
@@ -45,7 +45,7 @@ def check_buffer(buffer: TensorSpec, way: Route) -> None:
 
 
 @lru_cache(maxsize=1024)
-def check_pipeline(plan: Plan, way: Route, offset: CoreCoord, workers: int) -> None:
+def check_pipeline(plan: Product, way: Route, offset: CoreCoord, workers: int) -> None:
     k, slice_tiles = plan.blocking.in0_block_w, plan.problem.depth // way.size
     if slice_tiles % k:
         raise Refusal(

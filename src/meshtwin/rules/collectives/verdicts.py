@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from meshtwin.rules.collectives.orders import Chain, lines
 from meshtwin.rules.destination import check_destination
+from meshtwin.rules.dims import dim_of
 from meshtwin.rules.memory import bank_bytes, check_placeable
 from meshtwin.rules.placement import Labels
 from meshtwin.spec import (
@@ -45,15 +46,16 @@ class Route(NamedTuple):
     lines: tuple[Chain, ...]
 
 
-class Collective(NamedTuple):
+class Transfer(NamedTuple):
     output: TensorSpec
     dim: int  # from 0
     whole_tiles: bool  # otherwise TTNN takes a fallback that uses none of the caller's semaphores
     link_bytes: int  # on the busiest link, in one direction
     way: Route
+    label: str = ""  # for the profile, in place of the route
 
     def __str__(self) -> str:
-        return f"dim {self.dim}, {'ring' if self.way.ring else 'line'} on axis {self.way.axis}"
+        return self.label or f"dim {self.dim}, {'ring' if self.way.ring else 'line'} on axis {self.way.axis}"
 
 
 @lru_cache(maxsize=1024)
@@ -85,19 +87,19 @@ def route(
 @lru_cache(maxsize=4096)
 def plan_gather(
     x: TensorSpec, dim: int, way: Route, memory: MemoryConfig | None, name: str, buffer: TensorSpec | None
-) -> Collective:
-    dim = _from_zero(dim, x)
+) -> Transfer:
+    dim = dim_of("dim", dim, x.shape)
     memory = memory or (buffer or x).memory_config
     output = _output(x, dim, x.shape[dim] * way.size, memory, way, name, buffer)
     hops = way.size // 2 if way.ring else way.size - 1
-    return Collective(output, dim, _in_whole_tiles(x, dim), ceil_div(hops * _bytes(x), way.links), way)
+    return Transfer(output, dim, _in_whole_tiles(x, dim), ceil_div(hops * _bytes(x), way.links), way)
 
 
 @lru_cache(maxsize=4096)
 def plan_scatter(
     x: TensorSpec, dim: int, way: Route, memory: MemoryConfig | None, name: str, buffer: TensorSpec | None
-) -> Collective:
-    dim = _from_zero(dim, x)
+) -> Transfer:
+    dim = dim_of("dim", dim, x.shape)
     size, spare = divmod(x.shape[dim], way.size)
     if x.dtype not in FLOATS:
         raise NotImplementedError(f"sums of {x.dtype} are not implemented; make input_tensor a float type")
@@ -111,7 +113,7 @@ def plan_scatter(
     if not whole_tiles and memory is None and x.memory_config.is_sharded():
         raise Refusal(f"input_tensor is sharded, and slices of {size} are not whole tiles; pass a memory_config")
     halves = way.size - 1 if way.ring else 2 * (way.size - 1)
-    return Collective(output, dim, whole_tiles, ceil_div(halves * _bytes(output), 2 * way.links), way)
+    return Transfer(output, dim, whole_tiles, ceil_div(halves * _bytes(output), 2 * way.links), way)
 
 
 @lru_cache(maxsize=4096)
@@ -148,13 +150,6 @@ def labels_after(labels: Labels, way: Route, rank: int, scattered_dim: int | Non
         return flat if way.axis == 1 else labels
     placements[way.axis] = label
     return Labels(way.mesh, tuple(placements))
-
-
-def _from_zero(dim: int, x: TensorSpec) -> int:
-    rank = len(x.shape)
-    if not -rank <= dim < rank:
-        raise Refusal(f"dim is {dim}, but input_tensor is {list(x.shape)}; use {-rank} to {rank - 1}")
-    return dim % rank
 
 
 def _output(

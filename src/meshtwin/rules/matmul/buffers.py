@@ -34,8 +34,8 @@ def circular_buffers(problem: Problem, blocking: Blocking) -> dict[str, int]:
 def overflow(problem: Problem, blocking: Blocking, lowest_tensor: int) -> Refusal:
     """The refusal of buffers that do not fit below the lowest tensor in L1."""
     machine, sizes = problem.machine, circular_buffers(problem, blocking)
-    room = lowest_tensor - machine.l1_reserved
-    where = "L1 has" if lowest_tensor == machine.l1_size else f"below the L1 tensor at {lowest_tensor:,} there are"
+    room = lowest_tensor - machine.chip.l1_reserved
+    where = "L1 has" if lowest_tensor == machine.chip.l1_size else f"below the L1 tensor at {lowest_tensor:,} there are"
     each = ", ".join(f"{name} {size:,}" for name, size in sizes.items() if size)
     return Refusal(
         f"the matmul's circular buffers need {sum(sizes.values()):,} bytes of L1 on each core ({each}), but {where} "

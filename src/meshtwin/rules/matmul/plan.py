@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from meshtwin.rules.activations import Function
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.eltwise import broadcast, elementwise_spec
 from meshtwin.rules.matmul.buffers import circular_buffers
@@ -18,6 +17,7 @@ from meshtwin.rules.memory import check_placeable
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     BufferType,
+    Chip,
     CoreGrid,
     DataType,
     Layout,
@@ -26,6 +26,7 @@ from meshtwin.spec import (
     MemoryConfig,
     Refusal,
     TensorSpec,
+    UnaryWithParam,
 )
 from meshtwin.spec.dtypes import BLOCK_FLOATS, FLOATS, TILE_BYTES, tiles
 
@@ -51,14 +52,16 @@ class Request(NamedTuple):
     memory_config: MemoryConfig | None
     dtype: DataType | None
     blocking: Blocking | None
-    activation: Function | None
+    activation: UnaryWithParam | None
     compute: Compute | None
     core_grid: CoreGrid | None
     destination: TensorSpec | None
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Product:
+    """A call that TTNN accepts."""
+
     output: TensorSpec
     product: TensorSpec  # before a bias that is added separately, which may broadcast it
     problem: Problem
@@ -67,18 +70,18 @@ class Plan:
     k: int  # in elements
     fidelity: MathFidelity
     fused_bias: bool
-    later_activation: Function | None  # a separate op, as a bias is unless it is fused
+    later_activation: UnaryWithParam | None  # a separate op, as a bias is unless it is fused
 
 
 @lru_cache(maxsize=4096)
-def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Plan:
+def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
     _check_operands(request)
     a_batch, b_batch, (m, k, n), shape = _shapes(request)
     dtype, memory = requested(DESTINATION, request.destination, request.dtype, request.memory_config)
     dtype, memory = dtype or request.a.dtype, memory or DRAM_MEMORY_CONFIG
     if dtype not in FLOATS:
         raise Refusal(f"dtype is {dtype}, but a matmul makes floats; use bfloat16, bfloat8_b, bfloat4_b or float32")
-    compute = _compute(request, dtype)
+    compute = _compute(request, dtype, machine.chip)
     memories = request.a.memory_config, request.b.memory_config, memory
     tile_bytes = TILE_BYTES[request.a.dtype], TILE_BYTES[request.b.dtype], TILE_BYTES[dtype]
     sizes = max(a_batch, 1), max(b_batch, 1), tiles(m or 1), tiles(k or 1), tiles(n or 1)
@@ -104,13 +107,15 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Plan:
             raise
         raise Refusal(f"without a program_config TTNN picks {blocking}, and then refuses it: {refusal}") from None
 
-    output = product if same_size else elementwise_spec(product, request.bias)
+    output = product if same_size else elementwise_spec((product, request.bias or product))
     if request.destination is not None:
         check_destination(DESTINATION, request.destination, output)
         output = request.destination
     circular_bytes = sum(circular_buffers(problem, blocking).values())
     product = output if same_size else product
-    return Plan(output, product, problem, blocking, circular_bytes, k, compute.fidelity, fused_bias, later_activation)
+    return Product(
+        output, product, problem, blocking, circular_bytes, k, compute.fidelity, fused_bias, later_activation
+    )
 
 
 def _check_operands(request: Request) -> None:
@@ -147,14 +152,14 @@ def _shapes(request: Request) -> tuple[int, int, tuple[int, int, int], tuple[int
     return math.prod(a_batch), math.prod(b_batch), (m, k, n), (*batch, *[m] * (len(a) > 1), *[n] * (len(b) > 1))
 
 
-def _compute(request: Request, dtype: DataType) -> Compute:
+def _compute(request: Request, dtype: DataType, chip: Chip) -> Compute:
     given, dtypes = request.compute, {request.a.dtype, request.b.dtype}
     if given is not None and given.fidelity is not MathFidelity.Invalid:
         return given
     tuned = request.blocking is not None or request.core_grid is not None
     fidelity = MathFidelity.LoFi if tuned or dtypes <= BLOCK_FLOATS else MathFidelity.HiFi2
     if dtypes == {DataType.FLOAT32}:
-        fidelity = MathFidelity.HiFi3
+        fidelity = chip.accurate_fidelity
     wide = dtype is DataType.FLOAT32
     return Compute(fidelity, wide, not wide) if given is None else given._replace(fidelity=fidelity)
 

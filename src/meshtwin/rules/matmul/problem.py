@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from meshtwin.rules.activations import Function, function_of
+from meshtwin.rules.activations import activation_of
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     CoreCoord,
@@ -15,6 +15,7 @@ from meshtwin.spec import (
     MatmulMultiCoreReuseProgramConfig,
     MemoryConfig,
     ProgramConfig,
+    UnaryWithParam,
 )
 from meshtwin.spec.value import shown
 
@@ -48,7 +49,7 @@ class Problem(NamedTuple):
 
     @property
     def register_tiles(self) -> int:
-        return 4 if self.wide_register else 8
+        return self.machine.chip.register_tiles(self.wide_register)
 
 
 class Blocking(NamedTuple):
@@ -62,7 +63,7 @@ class Blocking(NamedTuple):
     subblock: tuple[int, int] = (1, 1)
     fuse_batch: bool = False
     transpose_mcast: bool = False
-    activation: Function | None = None
+    activation: UnaryWithParam | None = None
 
     def rows(self, problem: Problem) -> int:
         """The rows of tiles that the cores share out."""
@@ -103,7 +104,7 @@ def blocking_of(config: Any) -> Blocking:
         (config.out_subblock_h, config.out_subblock_w),
         fields.get("fuse_batch", True),
         fields.get("transpose_mcast", False),
-        activation and function_of("program_config.fused_activation", activation),
+        activation and activation_of("program_config.fused_activation", activation),
     )
 
 

@@ -1,0 +1,122 @@
+// The matrix unit's products and reductions of vectors, for any exponents. All enter the register by the same step.
+#pragma once
+
+#include "arithmetic.h"
+
+namespace meshtwin {
+namespace {
+
+constexpr int kGroup = 8, kGroups = kTile / kGroup;
+
+// The silicon's quirk: in the 32-bit register, a step that totals exactly -1 unit gives this many.
+constexpr int32_t kMinusOneUnitGives = -(1 << 27);
+
+// A low part lies below its high part, which has 5 bits in W and 7 in A. `offset` is how far that lowers a product.
+struct Phase {
+  bool low_a, low_w;
+  int offset;
+};
+constexpr Phase kPhases[4] = {{false, false, 0}, {false, true, 5}, {true, false, 7}, {true, true, 12}};
+
+// A group's sum, in units of 2^(top - 10). Both are 0 if the group is absent.
+struct GroupSum {
+  I units, top;
+};
+
+constexpr GroupSum kNoGroup{I{}, I{}};
+
+INLINE GroupSum if_present(I units, I top) { return {top > 0 ? units : I{}, max(top, I{})}; }
+
+INLINE U step(U d, GroupSum first, GroupSum second, bool wide) {
+  constexpr int kFiner = 13;  // the register's terms meet on a grid of 2^(top - 23)
+  const I top = max(max(first.top, second.top), exponent_of(d)), held = units_away<24>(d, top);
+  const I sum0 = shift_up(first.units * (1 << kFiner), top - first.top);
+  const I sum1 = shift_up(second.units * (1 << kFiner), top - second.top);
+  if (wide) {
+    const I units = sum0 + sum1 + held;
+    return scale(U(to_float_away(units == -1 ? splat(kMinusOneUnitGives) : units)), top - (kBias + 23));
+  }
+  const I coarser = splat(kFiner);
+  const I units = shift_up(sum0, coarser) + shift_up(sum1, coarser) + with_sign_of(d, shift_up(abs(held), coarser));
+  return from_units(units, top, false);
+}
+
+INLINE U accumulate(U d, U a, U b, bool wide) {
+  const I top = max(exponent_of(a), exponent_of(b));
+  return step(d, {units_away<11>(a, top) + units_away<11>(b, top), top}, kNoGroup, wide);
+}
+
+// The product of a phase's parts of an 11-bit and a 10-bit significand.
+INLINE I partial_product(I a, I w, Phase phase) {
+  return (phase.low_a ? (a & 15) * 8 : a >> 4) * (phase.low_w ? w & 31 : w >> 5);
+}
+
+// The first operand is cut as weights are, and the second as activations.
+INLINE U multiply(U w, U a, int phases, bool wide) {
+  const I whole_w = significand_of<10>(w), whole_a = significand_of<11>(a);
+  const I nominal = (whole_w == 0) | (whole_a == 0) ? splat(kAbsent) : exponent_of(w) + exponent_of(a) - kBias;
+  U d{};
+  UNROLL for (int index = 0; index < 4; ++index) {
+    if (index == phases) break;
+    const I units = with_sign_of(w ^ a, partial_product(whole_a, whole_w, kPhases[index]));
+    const GroupSum term = if_present(units, nominal - kPhases[index].offset);
+    if (wide) {
+      d = step(d, term, kNoGroup, true);
+    } else {  // `step` in fewer instructions: a term of 12 bits is the same rounded once or twice
+      const I top = max(term.top, exponent_of(d));
+      d = from_units(shift_up(term.units, top - term.top) + units_away<11>(d, top), top, false);
+    }
+  }
+  return d;
+}
+
+// The high and the low part of an operand, the low one scaled up by its phase's offset.
+template <bool IsWeight>
+INLINE void cut_in_parts(U x, F& high, F& low) {
+  high = F(IsWeight ? chop<5>(x) : chop<7>(x));
+  low = (F(IsWeight ? chop<10>(x) : chop<11>(x)) - high) * (IsWeight ? 0x1p5f : 0x1p7f);
+}
+
+// d + the sum of s * x[k], over so many groups of k, as one tile of a matmul would find it.
+//
+// Each group is scaled so that its largest exponent is 0. One anchor then serves every group, as in matmul_exact.h.
+template <int Groups, bool XIsWeight>
+INLINE U sum_products(U d, U s, const U* x, int phases, bool wide) {
+  constexpr int32_t kNegligible = 16 << 23;  // so far below its group's top, a value rounds to nothing
+  const F anchor = splat(0x1.8p13f);         // its last place is 2^-10
+  const F outward = splat(1 + 0x1p-15f);     // turns the ties of 12-bit products away from zero
+  F of_s[2];
+  cut_in_parts<!XIsWeight>((s & ~kExponent) | kBias << 23, of_s[0], of_s[1]);
+  of_s[0] *= outward, of_s[1] *= outward;
+  I tops[Groups], units[4][Groups];
+  NO_UNROLL for (int g = 0; g < Groups; ++g) {
+    const U* values = x + g * kGroup;
+    I top = I(values[0] & kExponent);
+    UNROLL for (int k = 1; k < kGroup; ++k) top = max(top, I(values[k] & kExponent));
+    const I least = max(top - kNegligible, I{});
+    F sums[4] = {anchor, anchor, anchor, anchor};
+    UNROLL for (int k = 0; k < kGroup; ++k) {
+      F of_x[2];
+      const U scaled = (values[k] - U(top - (kBias << 23))) & U(I(values[k] & kExponent) > least);
+      cut_in_parts<XIsWeight>(scaled, of_x[0], of_x[1]);
+      UNROLL for (int index = 0; index < 4; ++index) {
+        const Phase phase = kPhases[index];
+        const bool low_x = XIsWeight ? phase.low_w : phase.low_a, low_s = XIsWeight ? phase.low_a : phase.low_w;
+        sums[index] = fma(of_x[low_x], of_s[low_s], sums[index]);
+      }
+    }
+    UNROLL for (int index = 0; index < 4; ++index) units[index][g] = I(sums[index]) - I(anchor);
+    tops[g] = (top == 0) | (exponent_of(s) == 0) ? splat(kAbsent) : (top >> 23) + exponent_of(s) - kBias;
+  }
+  for (int index = 0; index < phases; ++index) {
+    const int offset = kPhases[index].offset;
+    UNROLL for (int g = 0; g < Groups; g += 2) {
+      d = step(d, if_present(units[index][g], tops[g] - offset), if_present(units[index][g + 1], tops[g + 1] - offset),
+               wide);
+    }
+  }
+  return d;
+}
+
+}  // namespace
+}  // namespace meshtwin

@@ -1,0 +1,74 @@
+// The vector unit's multiply-add and conversions, for every input.
+#pragma once
+
+#include "arithmetic.h"
+
+namespace meshtwin {
+namespace {
+
+constexpr uint32_t kNan = 0x7FC00000, kOne = 0x3F800000;
+constexpr int kMadPlaces = 26;  // float32's 23, and three more, of which the last is sticky
+
+// x / 2^shift towards zero, made odd if anything was lost. What is less than 1 vanishes.
+INLINE I shift_to_odd(I x, I shift) {
+  shift = min(shift, splat(31));
+  const I kept = x >> shift;
+  return kept | (((kept << shift) != x) & min(kept, splat(1)));
+}
+
+// The product of two 24-bit significands over 2^20, made odd if anything was lost. Float32 gives its top bits, and
+// the product modulo 2^32 the others.
+INLINE I product_to_odd(I a, I b) {
+  const U low = U(a) * U(b);
+  const I estimate = truncate(to_float(a) * to_float(b) * 0x1p-20f);
+  return (estimate + (I(low - (U(estimate) << 20)) >> 20)) | I(min(low << 12, splat(1u)));
+}
+
+INLINE I nominal_exponent(U x, U y) {
+  const I of_x = exponent_of(x), of_y = exponent_of(y);
+  return min(of_x, of_y) == 0 ? splat(kAbsent) : of_x + of_y - kBias;
+}
+
+INLINE U finite_mad(U x, U y, U z, I nominal) {
+  auto significand = [](U v) { return I((v & 0x7FFFFF) | kSmallestNormal); };
+  const I top = max(nominal, exponent_of(z));
+  const I product = shift_to_odd(product_to_odd(significand(x), significand(y)), top - nominal);
+  const I addend = shift_to_odd(significand_of<24>(z) << (kMadPlaces - 23), top - exponent_of(z));
+  const I sum = with_sign_of(x ^ y, product) + with_sign_of(z, addend), size = abs(sum);
+  const I kept = size & ~((size >> (kMadPlaces + 1)) & 2);  // a sum that carries twice loses one bit unnoticed
+  return nominal < 0 ? flush(z) : scale(U(to_float(kept)) | (U(sum) & kSign), top - (kBias + kMadPlaces));
+}
+
+NOINLINE U with_specials(U finite, U x, U y, U z, I nominal) {
+  const U largest = max(x & ~kSign, y & ~kSign), size_z = z & ~kSign, sign = (x ^ y) & kSign;
+  const I endless = (largest >= kExponent) | (nominal >= 255);
+  const I opposed = (size_z == kExponent) & ((z & kSign) != sign);
+  const I undefined = (largest > kExponent) | (endless & ((nominal == kAbsent) | opposed));
+  const U defined = size_z > kExponent    ? (z & kSign) | kNan
+                    : size_z == kExponent ? z
+                    : endless             ? sign | kExponent
+                                          : finite;
+  return undefined ? sign | kNan : defined;
+}
+
+// x * y + z, nearly fused.
+INLINE U mad(U x, U y, U z) {
+  const I nominal = nominal_exponent(x, y);
+  const U finite = finite_mad(x, y, z, nominal);
+  const I largest = max(max(exponent_of(x), exponent_of(y)), max(exponent_of(z), nominal));
+  return any(U(largest >= 255)) ? with_specials(finite, x, y, z, nominal) : finite;
+}
+
+// mad(1, a, b) is IEEE's sum, but for the sign of a zero or a NaN.
+INLINE U vector_sum(U a, U b) {
+  const F sum = F(a) + F(b);
+  return any(U(sum != sum)) ? mad(splat(kOne), a, b) : flush(U(sum));
+}
+
+INLINE U to_integer(U x) {
+  const I beyond = I(x & ~kSign) >= int32_t((kBias + 31) << 23);
+  return beyond ? ~kSign + (x >> 31) : U(truncate(F(beyond ? U{} : x)));
+}
+
+}  // namespace
+}  // namespace meshtwin

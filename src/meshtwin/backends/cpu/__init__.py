@@ -1,0 +1,89 @@
+"""The `cpu` back end: the C++ core in `csrc/`, on as many threads as PyTorch uses."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+
+from meshtwin.backends.cpu.assembly import assemble
+from meshtwin.backends.formats import Format, Geometry, Packed, as_numpy
+from meshtwin.backends.program import Program
+from meshtwin.backends.protocol import HOST, Backend, Indices, MatmulPlan, Rounding, Slices, pad_bits
+
+_native = import_module("meshtwin._native")
+_BITS = {torch.float32: torch.int32, torch.int32: torch.int32, torch.bfloat16: torch.int16}
+
+
+class Cpu:
+    name = "cpu"
+    device = HOST
+
+    def __init__(self, instruction_set: str) -> None:
+        self.instruction_set = instruction_set
+        self.core = _native.Core(instruction_set)
+
+    def empty(self, slots: int, geometry: Geometry) -> Packed:
+        # NumPy asks for huge pages, which makes the first touch of a large array several times cheaper.
+        return np.empty(geometry.shape(slots), np.uint8)
+
+    def encode(
+        self, out: Packed, format: Format, source: torch.Tensor, picks: Indices, rounding: Rounding, pad_value: float
+    ) -> None:
+        bits, padding = source.view(_BITS[source.dtype]).numpy(), pad_bits(pad_value, source.dtype)
+        self.core.encode(as_numpy(out), format.code, bits, picks, rounding, padding, torch.get_num_threads())
+
+    def decode(self, out: torch.Tensor, packed: Packed, format: Format, picks: Indices) -> None:
+        bits = out.view(_BITS[out.dtype]).numpy()
+        self.core.decode(bits, as_numpy(packed), format.code, picks, torch.get_num_threads())
+
+    def run(self, program: Program, arrays: Sequence[Packed], jobs: Indices) -> None:
+        everything = list(map(as_numpy, arrays))
+        for geometry in program.scratch:
+            everything.append(self.empty(len(jobs), geometry))
+        self.core.run(program.compiled.get(Cpu) or _compiled(program), everything, jobs, torch.get_num_threads())
+
+    def matmul(
+        self,
+        out: Packed,
+        a: Packed,
+        w: Packed,
+        bias: Packed | None,
+        jobs: Indices,
+        plan: MatmulPlan,
+        slices: Slices | None = None,
+    ) -> None:
+        formats, activation = [(each or Format.F32).code for each in plan.formats], plan.activation
+        self.core.matmul(
+            *(as_numpy(out), as_numpy(a), as_numpy(w), _optional(bias), formats, jobs),
+            *(plan.k, plan.block_tiles, plan.phases, plan.wide, plan.packer_l1_acc, plan.a_batches, plan.w_batches),
+            *(activation and (activation.compiled.get(Cpu) or _compiled(activation)), plan.fast),
+            *((None, None, None) if slices is None else (slices.order, slices.spans, _optional(slices.carry))),
+            torch.get_num_threads(),
+        )
+
+
+def _optional(packed: Packed | None) -> Any:
+    return None if packed is None else as_numpy(packed)
+
+
+def _compiled(program: Program) -> Any:
+    program.compiled[Cpu] = _native.Program([assemble(each) for each in program.passes], program.tables)
+    return program.compiled[Cpu]
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU runs, the best first."""
+    return _native.instruction_sets()
+
+
+def create() -> Backend:
+    usable = instruction_sets()
+    chosen = os.environ.get("MESHTWIN_ISA") or usable[0]
+    if chosen not in usable:
+        raise ValueError(f"MESHTWIN_ISA is {chosen!r}, but this CPU runs {', '.join(usable)}; choose one, or unset it")
+    return Cpu(chosen)

@@ -1,0 +1,116 @@
+"""One job's share of a pass. Each step is one NumPy expression over the whole grid."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from meshtwin.backends.formats import PANEL
+from meshtwin.backends.program import Access, Affine, Pass, Primitive, Program, Step
+from meshtwin.backends.protocol import NONE, Indices
+from meshtwin.backends.reference.primitives import ARITHMETIC
+from meshtwin.backends.reference.rounding import Bits
+from meshtwin.backends.reference.storage import read_bits, to_segments
+
+
+class _Evaluation:
+    """Arrays have a dim for each variable, in reverse, so that the lane is the last."""
+
+    def __init__(self, work: Pass, tables: Sequence[Bits], rank: int) -> None:
+        self.steps, self.tables, self.ones = work.steps, tables, (1,) * rank
+        self.values: dict[int, Bits] = {}
+        self.variables: dict[int, np.ndarray | int] = {}
+
+    def run(self, first: int = 0) -> int:
+        """Up to the end of the pass, or to the END of the loop that `first` is in. Returns where it stopped."""
+        number = first
+        while number < len(self.steps) and (step := self.steps[number]).primitive is not Primitive.END:
+            if step.primitive is Primitive.LOOP:
+                number = self._loop(number, step)
+            else:
+                self.values[number] = self.evaluate(step, [self.values[each] for each in step.operands])
+            number += 1
+        return number
+
+    def evaluate(self, step: Step, operands: list[Bits]) -> Bits:
+        if step.primitive is Primitive.CONSTANT:
+            return np.full(self.ones, step.detail, np.uint32)
+        if step.primitive is Primitive.LOOK_UP:
+            return self.tables[step.detail][operands[0] % len(self.tables[step.detail])]
+        return ARITHMETIC[step.primitive](step.detail, *operands)
+
+    def _loop(self, number: int, step: Step) -> int:
+        end = next(i for i, each in enumerate(self.steps) if each[0] is Primitive.END and each.operands[0] == number)
+        (variable, count), self.values[number] = step.detail, self.values[step.operands[0]]
+        for self.variables[variable] in range(count):
+            self.run(number + 1)
+            self.values[number] = self.values[self.steps[end].operands[1]]
+        self.values[end] = self.values[number]
+        return end
+
+
+class _OverGrid(_Evaluation):
+    def __init__(
+        self, work: Pass, tables: Sequence[Bits], arrays: Sequence[np.ndarray], job: int, entries: Indices
+    ) -> None:
+        super().__init__(work, tables, len(work.grid))
+        self.arrays, self.job, self.entries, self.shape = arrays, job, entries, work.grid[::-1]
+        self.variables.update(enumerate(np.indices(self.shape, np.int64, sparse=True)[::-1]))
+        self.decoded: dict[tuple[int, int], Bits] = {}
+
+    def evaluate(self, step: Step, operands: list[Bits]) -> Bits:
+        if step.primitive is Primitive.POSITION:
+            return self._at(step.detail).astype(np.uint32)
+        if step.primitive is Primitive.LOAD:
+            return self._load(step.detail)
+        if step.primitive is Primitive.STORE:
+            return self._store(step.detail, operands[0])
+        return super().evaluate(step, operands)
+
+    def _at(self, index: Affine) -> np.ndarray:
+        return np.full(self.ones, index.offset) + sum(self.variables[each] * factor for each, factor in index.terms)
+
+    def _slot(self, access: Access) -> int:
+        return self.job if access.entry is None else int(self.entries[self._at(access.entry).item()])
+
+    def _load(self, access: Access) -> Bits:
+        slot, row, column = self._slot(access), self._at(access.row), self._at(access.column)
+        if slot == NONE or not self.arrays[access.array].size:
+            return np.zeros(self.ones, np.uint32)
+        if (bits := self.decoded.get((access.array, slot))) is None:
+            bits = self.decoded[access.array, slot] = read_bits(self.arrays[access.array][slot], access.format)
+        if access.pitch:
+            row, column = row + column // access.pitch, column % access.pitch
+        inside_row, inside_column = row.clip(0, bits.shape[0] - 1), column.clip(0, bits.shape[1] - 1)
+        return bits[inside_row, inside_column] * ((inside_row == row) & (inside_column == column))
+
+    def _store(self, access: Access, x: Bits) -> Bits:
+        array = self.arrays[access.array][self._slot(access)]
+        row, panel = (np.broadcast_to(self._at(each), self.shape)[..., 0] for each in (access.row, access.column))
+        panel = panel // PANEL
+        inside = (row >= 0) & (row < array.shape[1]) & (panel >= 0) & (panel < array.shape[0])
+        x = ARITHMETIC[Primitive.SHARE](access.format, x) if access.format.block_bits else x
+        array[panel[inside], row[inside]] = to_segments(np.broadcast_to(x, self.shape)[inside], access.format)
+        return x
+
+
+class _Activation(_Evaluation):
+    def __init__(self, program: Program, register: Bits) -> None:
+        super().__init__(program.passes[0], program.tables, register.ndim)
+        self.register = register
+
+    def evaluate(self, step: Step, operands: list[Bits]) -> Bits:
+        if step.primitive is Primitive.RESULT:
+            self.register = np.broadcast_to(operands[0], self.register.shape)
+        elif step.primitive is not Primitive.ARGUMENT:
+            return super().evaluate(step, operands)
+        return self.register
+
+
+def run(work: Pass, tables: Sequence[Bits], arrays: Sequence[np.ndarray], job: int, entries: Indices) -> None:
+    _OverGrid(work, tables, arrays, job, entries).run()
+
+
+def activate(program: Program, register: Bits) -> Bits:
+    evaluation = _Activation(program, register.reshape(-1, PANEL))
+    evaluation.run()
+    return evaluation.register.reshape(register.shape)

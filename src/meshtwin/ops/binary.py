@@ -1,0 +1,176 @@
+"""Arithmetic and comparisons of two operands, of which one may be a number."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from meshtwin.ops.declaration import OUTPUT, Like, example, op, with_keywords
+from meshtwin.ops.operands import ACTIVATIONS, Arithmetic, Side, binary_call, side, tensors_of
+from meshtwin.programs import binary, functions, words
+from meshtwin.programs.binary import Pair, Relation
+from meshtwin.programs.kernel import Kernel
+from meshtwin.programs.values import Value, select
+from meshtwin.runtime.calls import Call, Operand, on_mesh
+from meshtwin.spec import DataType, Refusal
+from meshtwin.spec.dtypes import INTEGERS
+from meshtwin.spec.value import shown
+
+_BASIC = {"dtype": None, **OUTPUT, **ACTIVATIONS}
+_FULL = {**_BASIC, "sub_core_grids": None, "sub_device_id": None}
+_X, _INTEGERS, _POSITIVE = Like(), Like(low=-99, high=99, dtype=DataType.INT32), Like(low=0.5, high=3)
+_EXAMPLES = example(_X, _X), example(Like((33, 1)), Like((2, 1, 70))), example(_X, 0.5), example(_INTEGERS, _INTEGERS)
+
+
+def _arithmetic(
+    name: str, ideal: Callable[..., Any], how: Arithmetic, fast: bool, alias: str | None, doc: str
+) -> Callable[..., Any]:
+    def rule(
+        input_tensor_a: Operand | float,
+        input_tensor_b: Operand | float,
+        *,
+        fast_and_approximate_mode: bool = fast,
+        **options: Any,
+    ) -> Call:
+        a, b = side("input_tensor_a", input_tensor_a), side("input_tensor_b", input_tensor_b)
+        call = binary_call(how, a, b, fast_and_approximate_mode, **options)
+        if fast and not fast_and_approximate_mode and (dtype := call.outputs[0].spec.dtype) is not DataType.BFLOAT16:
+            raise Refusal(
+                f"fast_and_approximate_mode=False rounds {name}'s result to the nearest bfloat16, but the result is "
+                f"{dtype}; leave it out"
+            )
+        return call
+
+    declare = op(*_EXAMPLES, example(2, _X), ideal=ideal, verified="eltwise, vector", aliases=[alias] if alias else [])
+    return declare(with_keywords(name, doc, rule, _FULL))
+
+
+_SUM = "The matrix unit's, which rounds twice; without `fast_and_approximate_mode`, the vector unit's."
+_PRODUCT = "The vector unit's; with a block-float operand or `fast_and_approximate_mode`, the matrix unit's."
+add = _arithmetic("add", lambda a, b: a + b, Arithmetic("add", binary.add, lambda a, b, _: a + b), True, None, _SUM)
+subtract = _arithmetic(
+    "subtract", lambda a, b: a - b, Arithmetic("subtract", binary.subtract, lambda a, b, _: a - b), True, "sub", _SUM
+)
+_MULTIPLY = Arithmetic("mul", binary.multiply, lambda a, b, _: a * b, takes_fractions=True)
+mul = _arithmetic("mul", lambda a, b: a * b, _MULTIPLY, False, "multiply", _PRODUCT)
+
+
+def _second(op: str, tensor: Any, scalar: Any, scalar_name: str) -> Side:
+    """TTNN gives the second operand another name when it is a number."""
+    if (tensor is None) == (scalar is None):
+        raise TypeError(f"{op} takes one second operand, as input_tensor_b or as {scalar_name}")
+    return side("input_tensor_b", tensor) if scalar is None else side(scalar_name, scalar)
+
+
+def _divide(
+    input_tensor_a: Operand | float,
+    input_tensor_b: Operand | float | None = None,
+    *,
+    value: float | None = None,
+    fast_and_approximate_mode: bool = False,
+    rounding_mode: str | None = None,
+    **options: Any,
+) -> Call:
+    a, b = side("input_tensor_a", input_tensor_a), _second("divide", input_tensor_b, value, "value")
+    if rounding_mode is not None and not isinstance(rounding_mode, str):
+        raise TypeError(f"rounding_mode must be a string or None, not {shown(rounding_mode)}")
+    if rounding_mode not in (None, "trunc", "floor"):
+        raise Refusal(f"rounding_mode is {rounding_mode!r}; use None, 'trunc' or 'floor'")
+    if rounding_mode is None:
+        return binary_call(Arithmetic("divide", binary.divide, None), a, b, fast_and_approximate_mode, **options)
+
+    def floats(t: Kernel, x: Pair) -> Value:
+        return binary.whole_part(binary.divide(t, x), -(rounding_mode == "floor"))
+
+    def integers(x: Value, y: Value, _: DataType) -> Value:
+        return binary.integer_quotient(x, y, rounding_mode == "floor")
+
+    signed = tensors_of("divide", (a, b))[0].dtype is DataType.INT32
+    how = Arithmetic("divide", floats, integers if signed else None, takes_fractions=True)
+    return binary_call(how, a, b, fast_and_approximate_mode, guess="a rounding_mode", **options)
+
+
+divide = op(
+    example(_X, _POSITIVE),
+    example(_X, 3),
+    example(3, _POSITIVE),
+    example(_INTEGERS, Like(low=1, high=9, dtype=DataType.INT32), rounding_mode="floor"),
+    ideal=lambda a, b, rounding_mode=None: torch.div(a, b, rounding_mode=rounding_mode),
+    verified="vector",
+    aliases=["div"],
+)(with_keywords("divide", "Integers give float32, unless there is a `rounding_mode`.", _divide, _FULL))
+
+
+def _comparison(name: str, holds: Callable[[Relation], Value]) -> Callable[..., Any]:
+    how = Arithmetic(
+        name,
+        lambda t, x: holds(binary.compare(t, x)) & words.ONE,
+        lambda a, b, dtype: holds(binary.compare_integers(a, b, dtype)) & 1,
+    )
+
+    def rule(input_tensor_a: Operand, input_tensor_b: Operand | float, **options: Any) -> Call:
+        a, b = on_mesh("input_tensor_a", input_tensor_a), side("input_tensor_b", input_tensor_b)
+        return binary_call(how, a, b, **options)
+
+    few = Like(low=0, high=3, dtype=DataType.UINT32)
+    declare = op(*_EXAMPLES[:3], example(few, few), ideal=getattr(torch, name), verified="vector")
+    return declare(with_keywords(name, "1 or 0, in the first operand's dtype.", rule, _FULL))
+
+
+eq = _comparison("eq", lambda r: r.same)
+ne = _comparison("ne", lambda r: ~r.same)
+lt = _comparison("lt", lambda r: r.below)
+le = _comparison("le", lambda r: r.below | r.same)
+gt = _comparison("gt", lambda r: ~(r.below | r.same) & r.ordered)
+ge = _comparison("ge", lambda r: ~r.below & r.ordered)
+
+
+def _extreme(name: str, floats: Callable[[Value, Value], Value], takes_lower: bool) -> Callable[..., Any]:
+    def integers(a: Value, b: Value, dtype: DataType) -> Value:
+        return select(binary.compare_integers(a, b, dtype).below, *((a, b) if takes_lower else (b, a)))
+
+    how = Arithmetic(name, lambda t, x: t.store(floats(x.a, x.b)), integers, mixes=False, scalars_whole=True)
+
+    def rule(
+        input_tensor_a: Operand,
+        input_tensor_b: Operand | float | None = None,
+        *,
+        input_b: float | None = None,
+        **options: Any,
+    ) -> Call:
+        a, b = on_mesh("input_tensor_a", input_tensor_a), _second(name, input_tensor_b, input_b, "input_b")
+        return binary_call(how, a, b, **options)
+
+    declare = op(*_EXAMPLES, ideal=lambda a, b: getattr(torch, name)(a, torch.as_tensor(b)), verified="vector")
+    return declare(with_keywords(name, "A scalar is chopped to the tensor's precision.", rule, _BASIC))
+
+
+maximum = _extreme("maximum", words.maximum, takes_lower=False)
+minimum = _extreme("minimum", words.minimum, takes_lower=True)
+
+
+def _pow(input_tensor: Operand | float, exponent: Operand | float, **options: Any) -> Call:
+    base, power = side("input_tensor", input_tensor), side("exponent", exponent)
+    tensors = tensors_of("pow", (base, power))
+    is_whole = not isinstance(power, Operand) and math.isfinite(power) and power == int(power)
+
+    def floats(t: Kernel, x: Pair) -> Value:
+        if is_whole and power in (1, 2, 3):
+            square = words.times(x.a, x.a)
+            return x.a if power == 1 else t.store(square if power == 2 else words.times(x.a, square))
+        if t.wide or not isinstance(base, Operand):
+            t.guess("float32, or a scalar base")
+        return functions.wide_power(x.a, x.b) if t.wide else words.near(functions.power(x.a, x.b))
+
+    if tensors[0].dtype in INTEGERS:
+        raise Refusal(f"{tensors[0].name} is {tensors[0].dtype}, but pow takes floats; convert it with typecast")
+    how = Arithmetic("pow", floats, None, mixes=False, scalars_whole=isinstance(base, Operand))
+    return binary_call(how, base, power, **options)
+
+
+pow = op(
+    example(_POSITIVE, _X), example(_X, 2), example(_POSITIVE, -1.5), example(2, _X), ideal=torch.pow, verified="vector"
+)(with_keywords("pow", "Exponents other than the scalars 1, 2 and 3 go by way of a logarithm.", _pow, _BASIC))

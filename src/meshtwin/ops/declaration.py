@@ -1,0 +1,117 @@
+"""An op is declared once. The package's names, the API page, the fuzzer and the test against its ideal follow."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from meshtwin.runtime.apply import apply
+from meshtwin.runtime.prepared import Rule
+from meshtwin.spec import DataType, Layout
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Keywords that many ops end with, and their defaults.
+OUTPUT: Mapping[str, Any] = {"memory_config": None, "output_tensor": None}
+
+
+class Like(NamedTuple):
+    """In an example, a tensor of random values from `low` to `high`. Without a dtype, any float type will do."""
+
+    shape: Sequence[int] = (2, 33, 70)
+    low: float = -3.0
+    high: float = 3.0
+    dtype: DataType | None = None
+    layout: Layout = Layout.TILE
+
+
+class Semaphores(NamedTuple):
+    """In an example, a list of so many global semaphores, or without a count, one."""
+
+    size: int | None = None
+
+
+class Example(NamedTuple):
+    given: tuple[Any, ...]
+    named: dict[str, Any]
+
+
+def example(*given: Any, **named: Any) -> Example:
+    return Example(given, named)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    function: Callable[..., Any]
+    # The plain meaning, in PyTorch. It takes the op's arguments, with a torch tensor for each tensor: one device's
+    # part, or for an op that works `across_devices`, all of them stacked.
+    ideal: Callable[..., Any]
+    examples: Sequence[Example]  # calls that TTNN accepts
+    verified: str | None  # the groups of recordings that fix its values, or None if it follows only TTNN's source
+    across_devices: bool
+
+
+DECLARED: dict[str, Declaration] = {}  # by public name, such as "exp" or "experimental.all_gather_async"
+
+
+def declare(
+    *examples: Example,
+    ideal: Callable[..., Any],
+    verified: str | None,
+    aliases: Sequence[str] = (),
+    within: str = "",
+    across_devices: bool = False,
+) -> Callable[[Function], Function]:
+    """Publish a function of tensors under its own name. Its docstring is its row of the API page."""
+
+    def publish(function: Function) -> Function:
+        for name in (function.__name__, *aliases):
+            full_name = f"{within}.{name}" if within else name
+            DECLARED[full_name] = Declaration(function, ideal, examples, verified, across_devices)
+        return function
+
+    return publish
+
+
+def op(*examples: Example, sees_l1: bool = False, **facts: Any) -> Callable[[Rule], Callable[..., Any]]:
+    """Declare an op by its rule: a function with TTNN's signature, from operands to a Call. `facts` are `declare`'s."""
+    return lambda rule: declare(*examples, **facts)(applied(rule, sees_l1))
+
+
+def applied(rule: Rule, sees_l1: bool = False) -> Callable[..., Any]:
+    """The function of tensors that a rule stands for."""
+
+    @functools.wraps(rule)
+    def function(*given: Any, **named: Any) -> Any:
+        return apply(rule, given, named, sees_l1)
+
+    parameters = [each for each in inspect.signature(rule).parameters.values() if each.name != "free_l1"]
+    public = [each.replace(annotation=_for_callers(each.annotation)) for each in parameters]
+    function.__signature__ = inspect.Signature(public)  # type: ignore[attr-defined]
+    return function
+
+
+def with_keywords(name: str, doc: str | None, rule: Rule, keywords: Mapping[str, Any], own: Sequence[Any] = ()) -> Rule:
+    """A rule that takes `**options`, as one of its own name that takes just its `own` parameters and `keywords`."""
+    first = [each for each in inspect.signature(rule).parameters.values() if each.kind is not each.VAR_KEYWORD]
+    last = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=value) for key, value in keywords.items()]
+    signature = inspect.Signature([*first, *own, *last])
+
+    def checked(*given: Any, **named: Any) -> Any:
+        try:
+            bound = signature.bind(*given, **named)
+        except TypeError as error:
+            raise TypeError(f"{name}() {error}") from None
+        bound.apply_defaults()
+        return rule(**bound.arguments)
+
+    checked.__name__ = checked.__qualname__ = name
+    checked.__doc__, checked.__signature__ = doc, signature  # type: ignore[attr-defined]
+    return checked
+
+
+def _for_callers(annotation: Any) -> Any:
+    return annotation.replace("Operand", "Tensor") if isinstance(annotation, str) else annotation

@@ -1,0 +1,91 @@
+"""Calls whose work is one program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from meshtwin.backends.formats import Format, Geometry, Packed, format_of
+from meshtwin.backends.program import Affine
+from meshtwin.backends.protocol import Backend
+from meshtwin.fabric import Fabric
+from meshtwin.ops.dense import every
+from meshtwin.programs.kernel import Kernel
+from meshtwin.programs.lowering import Write, lower
+from meshtwin.programs.values import Array, Stored, Value
+from meshtwin.rules.placement import propagate
+from meshtwin.runtime.calls import Call, Operand, Output, common_devices
+from meshtwin.runtime.store import Store, jobs
+from meshtwin.spec import MathFidelity, TensorSpec, WormholeComputeKernelConfig
+from meshtwin.spec.value import optional
+
+
+def programmed(
+    op: str,
+    reads: Sequence[Operand],
+    spec: TensorSpec,
+    result: Callable[..., Value],
+    into: Operand | None = None,
+    t: Kernel | None = None,
+    **facts: Any,
+) -> Call:
+    """Each device stores `result(*its parts of reads)`, which has been packed. `t` brings its guesses."""
+    return written(op, reads, spec, lambda place, *values: [Write(place, result(*values))], into, t, **facts)
+
+
+def written(
+    op: str,
+    reads: Sequence[Operand],
+    spec: TensorSpec,
+    writes: Callable[..., Sequence[Write]],
+    into: Operand | None = None,
+    t: Kernel | None = None,
+    **facts: Any,
+) -> Call:
+    """`programmed`, for a result that is written in parts: by `writes(the result, *the operands)`."""
+    devices = common_devices(*reads)
+    values = [Stored(Array(each.shape, each.format, number, Affine(number))) for number, each in enumerate(reads)]
+    program = lower(writes(Stored(Array(spec.shape, format_of(spec.dtype), len(reads))), *values), len(reads) + 1)
+
+    def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
+        arrays, slots = [], []
+        for each in sources:
+            arrays.append(each.data)
+            slots.append(each.slots)
+        result_slots, size, table = jobs(devices, *slots)
+        arrays.append(targets[0].claim(backend, result_slots, size, sources))
+        backend.run(program, arrays, table)
+
+    output = Output(spec, propagate(*(each.labels for each in reads)), into)
+    guesses = (*(t.guesses if t else ()), *facts.pop("guesses", ()))
+    return Call(op, reads, (output,), devices, work, guesses, **facts)
+
+
+def converter(
+    shape: Sequence[int], source: Format, target: Format, function: Callable[[Stored], Value]
+) -> Callable[..., Packed]:
+    """A step within another op's work: `function` of every slot of an array, into a new array or a given one."""
+    value = function(Stored(Array(shape, source, 0)))
+    program = lower([Write(Stored(Array(value.shape, target, 1)), value)], arrays=2)
+    geometry = Geometry.of(value.shape, target)
+
+    def convert(backend: Backend, data: Packed, out: Packed | None = None) -> Packed:
+        out = backend.empty(len(data), geometry) if out is None else out
+        backend.run(program, (data, out), every(len(data))[:, None])
+        return out
+
+    return convert
+
+
+def configured(default: Kernel, config: WormholeComputeKernelConfig | None) -> Kernel:
+    """The kernel that a `compute_kernel_config` asks for."""
+    if optional("compute_kernel_config", config, WormholeComputeKernelConfig) is None or config is None:
+        return default
+    t = Kernel(default.chip, config.fp32_dest_acc_en, config.math_fidelity, config.math_approx_mode)
+    if t.fidelity is MathFidelity.Invalid:
+        t.fidelity = default.fidelity
+        t.guess(NO_FIDELITY)
+    return t
+
+
+NO_FIDELITY = "compute_kernel_config has no math_fidelity, so the default is used; set one"

@@ -1,0 +1,113 @@
+"""sum, mean, max and min."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from meshtwin.backends.formats import Format
+from meshtwin.ops import arguments
+from meshtwin.ops.declaration import Like, example, op, with_keywords
+from meshtwin.ops.programmed import configured, programmed
+from meshtwin.programs import totals
+from meshtwin.programs.kernel import Kernel
+from meshtwin.programs.reductions import packed
+from meshtwin.programs.values import Value, keep
+from meshtwin.programs.words import times
+from meshtwin.rules.reductions import reduced_dims, reduction_spec
+from meshtwin.runtime.calls import Call, Operand, on_mesh
+from meshtwin.spec import DataType, Layout
+from meshtwin.spec.value import flag, optional
+
+_OPTIONS = {
+    "memory_config": None,
+    "compute_kernel_config": None,
+    "scalar": 1.0,
+    "correction": None,
+    "sub_core_grids": None,
+    "fast_and_approximate_mode": False,
+}
+_X = Like((2, 3, 33, 70), low=-1)
+_EXAMPLES = example(_X, -1), example(_X, 2, True), example(_X, [0, 1]), example(_X), example(Like((700, 40), low=-1), 0)
+
+
+def _reduction(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Callable[..., Any]:
+    def rule(
+        input_tensor: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False, **options: Any
+    ) -> Call:
+        return _reduce(name, on_mesh("input_tensor", input_tensor), dim, flag("keepdim", keepdim), **options)
+
+    def meaning(x: torch.Tensor, dim: Any = None, keepdim: bool = False, scalar: float = 1.0) -> torch.Tensor:
+        return ideal(x * scalar, tuple(range(x.ndim)) if dim is None or dim == [] else dim, keepdim)
+
+    integers = [] if name == "mean" else [example(Like(low=-99, high=99, dtype=DataType.INT32), [1, 2])]
+    keywords = _OPTIONS | ({"output_layout": None} if name in ("sum", "mean") else {})
+    return op(*_EXAMPLES, *integers, ideal=meaning, verified="reductions")(with_keywords(name, doc, rule, keywords))
+
+
+def _reduce(
+    name: str,
+    x: Operand,
+    dim: Any,
+    keepdim: bool,
+    memory_config: Any,
+    compute_kernel_config: Any,
+    scalar: Any,
+    correction: Any,
+    sub_core_grids: Any,
+    fast_and_approximate_mode: Any,
+    output_layout: Any = None,
+) -> Call:
+    arguments.output_options(None, memory_config, sub_core_grids)
+    optional("correction", correction, bool)
+    fast, scalar = flag("fast_and_approximate_mode", fast_and_approximate_mode), arguments.number("scalar", scalar)
+    dims, machine, format = reduced_dims(dim, x.shape), x.site.machine, x.format
+    spec = reduction_spec(
+        name, x.spec, dims, keepdim, fast, memory_config, optional("output_layout", output_layout, Layout)
+    )
+    t = configured(Kernel(machine.chip, True, machine.chip.accurate_fidelity), compute_kernel_config)
+
+    def total(value: Value) -> Value:
+        if format is Format.INTEGER:
+            t.guess("integers")
+            arguments.not_implemented(**{"a scalar for integers": scalar != 1})
+            return totals.of_integers(value, dims, name, signed=x.dtype is DataType.INT32)
+        if name in ("sum", "mean"):
+            with np.errstate(all="ignore"):
+                count = np.float32(math.prod(value.shape[each] for each in dims) if name == "mean" else 1)
+                factor = float(np.float32(scalar) / count)
+            cores = machine.cores if sub_core_grids is None else sub_core_grids.num_cores()
+            how = totals.Summation(t, format, cores, fast, x.layout is Layout.ROW_MAJOR, name == "mean")
+            return how.over(value, dims, factor)
+        best = totals.extreme(t, value, dims, format, (name == "min") != (scalar < 0), exact=t.wide and not fast)
+        if scalar != 1:
+            t.guess("a scalar")
+        return best if scalar == 1 else packed(times(best, scalar), format)
+
+    def result(value: Value) -> Value:
+        value = total(value)
+        if len(x.shape) - 1 in dims and value.shape[-1:] != (spec.shape or (1,))[-1:]:
+            return packed(keep(value, format).reshape(spec.shape), format)
+        return _without(value, () if keepdim else dims) if x.shape else value
+
+    return programmed(name, [x], spec, result, None, t)
+
+
+def _without(x: Value, dims: Sequence[int]) -> Value:
+    """Without these dims, which have size 1. If the last is among them, the one before it has size 1 too."""
+    if len(x.shape) - 1 in dims:
+        kept = [dim for dim in range(len(x.shape) - 1) if dim not in dims]
+        dims = [*dims[:-1], *kept[-1:]]
+    for dim in sorted(dims, reverse=True):
+        x = x.squeeze(dim)
+    return x
+
+
+sum = _reduction("sum", torch.sum, "By default at HiFi3, in the 32-bit register.")
+mean = _reduction("mean", torch.mean, "In bfloat16 it is up to 0.8% low, unless the count is a power of two.")
+max = _reduction("max", torch.amax, "")
+min = _reduction("min", torch.amin, "")

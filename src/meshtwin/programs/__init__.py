@@ -1,0 +1,1 @@
+"""The chip's arithmetic, written once as programs over the back ends' primitives."""

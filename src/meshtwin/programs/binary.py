@@ -1,0 +1,108 @@
+"""What each binary operation leaves in the register. Which unit does the work depends on the operands' formats."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from meshtwin.backends.formats import Format
+from meshtwin.programs import functions
+from meshtwin.programs.conversions import integer_to_float
+from meshtwin.programs.kernel import Kernel, pack
+from meshtwin.programs.values import Value, equal, less, select
+from meshtwin.programs.words import (
+    INFINITY,
+    MAGNITUDE,
+    SIGN,
+    even8,
+    flush,
+    is_nan,
+    is_zero,
+    negated,
+    order,
+    plus,
+    signed_like,
+    times,
+    to_float,
+    to_integer,
+    with_sign_of,
+)
+from meshtwin.spec import DataType
+
+
+class Pair(NamedTuple):
+    """Two float operands as the kernel reads them."""
+
+    a: Value
+    b: Value
+    formats: tuple[Format, Format]
+    fast: bool  # fast_and_approximate_mode
+
+    def both(self, format: Format) -> bool:
+        return self.formats == (format, format)
+
+
+class Relation(NamedTuple):
+    """Masks. Where neither is set, a is above b, or one of them is NaN."""
+
+    below: Value
+    same: Value
+    ordered: Value | int = -1
+
+
+def add(t: Kernel, x: Pair) -> Value:
+    if x.both(Format.F32):
+        return plus(x.a, x.b)
+    return t.fadd(x.a, x.b) if x.fast else even8(plus(x.a, x.b))
+
+
+def subtract(t: Kernel, x: Pair) -> Value:
+    return add(t, x._replace(b=negated(x.b)))
+
+
+def multiply(t: Kernel, x: Pair) -> Value:
+    if not x.both(Format.F32) and (x.fast or any(each.block_bits for each in x.formats)):
+        return t.fmul(x.a, x.b)
+    return times(x.a, x.b) if t.wide else select(x.a, select(x.b, even8(times(x.a, x.b)), 0), 0)
+
+
+def divide(t: Kernel, x: Pair) -> Value:
+    if t.wide:
+        return functions.wide_quotient(x.a, x.b)
+    if x.fast:
+        return t.fmul(x.a, pack(functions.bfloat16_reciprocal(x.b), x.formats[1]))
+    return select(x.b, even8(times(x.a, functions.full_reciprocal(x.b))), with_sign_of(x.a, INFINITY))
+
+
+def compare(t: Kernel, x: Pair) -> Relation:
+    if not (x.both(Format.BF16) or x.both(Format.F32)):
+        difference = t.fadd(x.a, negated(x.b))
+        return Relation(less(difference, 0), equal(difference, 0))
+    ordered = ~(is_nan(x.a) | is_nan(x.b))
+    same = equal(flush(x.a), flush(x.b))
+    return Relation(less(order(x.a), order(x.b)) & ~same & ordered, same & ordered, ordered)
+
+
+def compare_integers(a: Value, b: Value, dtype: DataType) -> Relation:
+    return Relation(less(a, b) if dtype is DataType.INT32 else less(a ^ SIGN, b ^ SIGN), equal(a, b))
+
+
+def integer_quotient(a: Value, b: Value, floor: bool) -> Value:
+    """Of int32, exactly: two estimates in float32 come within one of it. A divisor of 0 gives 0."""
+    top, bottom = signed_like(a, a), signed_like(b, b)
+    divisor = integer_to_float(bottom, DataType.UINT32)
+    quotient = to_integer(functions.wide_quotient(integer_to_float(top, DataType.UINT32), divisor))
+    quotient += to_integer(functions.wide_quotient(to_float(top - quotient * bottom), divisor))
+    quotient += less(top - quotient * bottom, 0)
+    quotient -= ~less(top - quotient * bottom ^ SIGN, bottom ^ SIGN)
+    if floor:
+        quotient -= less(a ^ b, 0) & ~equal(quotient * bottom, top)
+    return select(b, signed_like(a ^ b, quotient), 0)
+
+
+def whole_part(x: Value, towards: int = 0) -> Value:
+    """The next whole number towards zero, or with -1 or 1, towards that infinity. Denormals count."""
+    n = to_integer(x)
+    if towards:
+        outward = less(x, 0) if towards < 0 else less(0, x)
+        n += ~(equal(to_float(n), x) | is_zero(x)) & outward & towards
+    return select(less(x & MAGNITUDE, 2.0**23), to_float(n), x)

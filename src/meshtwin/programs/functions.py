@@ -1,0 +1,133 @@
+"""The vector unit's reciprocals, exponentials and powers, which several kernels share."""
+
+from __future__ import annotations
+
+import torch
+
+from meshtwin.programs.approximation import approximate
+from meshtwin.programs.kernel import Kernel
+from meshtwin.programs.values import Value, equal, larger, less, select, smaller
+from meshtwin.programs.words import (
+    BIAS,
+    EXPONENT,
+    FRACTION,
+    INFINITY,
+    MAGNITUDE,
+    NAN,
+    PLACES,
+    SIGN,
+    exponent_field,
+    flush,
+    is_nan,
+    is_zero,
+    mad,
+    maximum,
+    near,
+    nearest_integer,
+    negated,
+    plus,
+    polynomial,
+    scaled,
+    signed_like,
+    significand,
+    times,
+    to_float,
+    to_integer,
+    with_sign_of,
+)
+
+_RECIPROCAL_SEED = 0.323232501745224, 1.4545459747314453, 2.1212124824523926
+_BFLOAT16_RECIPROCAL_SEED = 0.32133400440216064, 1.4514148235321045, 2.120088338851929
+_LOG2_E = 1.442695
+
+
+def reciprocal(t: Kernel, x: Value) -> Value:
+    """The kind that a kernel's settings choose."""
+    return rough_reciprocal(x) if t.approximate else full_reciprocal(x) if t.wide else bfloat16_reciprocal(x)
+
+
+def rough_reciprocal(x: Value) -> Value:
+    return _with_exponent(x, _of_significand(x, _RECIPROCAL_SEED, refinements=1))
+
+
+def full_reciprocal(x: Value) -> Value:
+    return _with_exponent(x, _of_significand(x, _RECIPROCAL_SEED, refinements=2))
+
+
+def bfloat16_reciprocal(x: Value) -> Value:
+    return _with_exponent(x, near(_of_significand(x, _BFLOAT16_RECIPROCAL_SEED, refinements=1)))
+
+
+def _of_significand(x: Value, seed: tuple[float, ...], refinements: int) -> Value:
+    m = significand(x) | SIGN
+    y = polynomial(m, *seed)
+    for _ in range(refinements):
+        y = mad(y, mad(m, y, 1.0), y)
+    return y
+
+
+def _with_exponent(x: Value, y: Value) -> Value:
+    inverse_power = larger((2 * BIAS << PLACES) - (x & EXPONENT), 0)
+    return with_sign_of(x, select(x & EXPONENT, times(y, inverse_power), INFINITY))
+
+
+def wide_quotient(a: Value, b: Value) -> Value:
+    """a / b. Zeros, infinities and NaN act as in IEEE, and denormals as zeros."""
+    top, bottom = significand(a), significand(b)
+    r = rough_reciprocal(bottom)
+    q = times(top, r)
+    finite = scaled(mad(mad(q, negated(bottom), top), r, q), exponent_field(a) - exponent_field(b))
+    (a_zero, a_endless), (b_zero, b_endless) = ((equal(x & EXPONENT, 0), equal(x & EXPONENT, EXPONENT)) for x in (a, b))
+    undefined = is_nan(a) | is_nan(b) | a_zero & b_zero | a_endless & b_endless
+    defined = select(a_endless | b_zero, with_sign_of(a ^ b, INFINITY), select(a_zero | b_endless, 0, finite))
+    return select(undefined, NAN, defined)
+
+
+def exponential(t: Kernel, x: Value) -> Value:
+    """The kind that a kernel's settings choose."""
+    return fast_exponential(x) if t.approximate else full_exponential(x) if t.wide else bfloat16_exponential(x)
+
+
+def fast_exponential(x: Value) -> Value:
+    """A straight line to the result's bits, off by up to 3%."""
+    return nearest_integer(mad(369.3299255371094, maximum(x, -88.5), 32500.818359375), most=65535) << 15
+
+
+def bfloat16_exponential(x: Value) -> Value:
+    z = smaller(larger(mad(x, 1.4426950216293335, float(BIAS)), 0), 255.0)
+    fixed_point = to_integer(z + (PLACES << PLACES))
+    y = polynomial(to_float(fixed_point & FRACTION), 4.791750143340323e-15, 7.839635491371155e-8, 1.001953125)
+    return near(y & FRACTION | fixed_point & EXPONENT)
+
+
+def full_exponential(x: Value) -> Value:
+    beyond = 512  # so many doublings leave float32's range, either way
+    doublings = times(_LOG2_E, x)
+    count = nearest_integer(doublings, most=beyond)
+    j = to_float(power := signed_like(doublings, count))
+    f = mad(j, -1.42860677e-6, mad(j, -0.693145752, x))
+    r = polynomial(f, 1.37805939e-3, 8.37312452e-3, 4.16695364e-2, 0.166664720, 0.499999851, 1.0, 1.0)
+    return select(equal(count, beyond), select(is_nan(x), x, select(x & SIGN, 0, INFINITY)), scaled(r, power))
+
+
+def power(a: Value, b: Value) -> Value:
+    """a^b as 2^(b * log2 |a|), both by short polynomials."""
+    series = map(float.fromhex, ("0x2.44734p-4", "-0xd.e712ap-4", "0x2.4f5388p0", "-0x1.952992p0"))
+    logarithm = mad(polynomial(significand(a & MAGNITUDE), *series), _LOG2_E, to_float(exponent_field(a) - BIAS))
+    z = maximum(times(b, logarithm), -float(BIAS))
+    n = to_integer(plus(times(z, 2.0**PLACES), BIAS * 2.0**PLACES))
+    u = times(times(0.40196114e-7, to_float((n & FRACTION) + 16338663)), to_float((n & FRACTION) + 22030))
+    return _with_signs(a, b, n & EXPONENT | to_integer(u) & FRACTION)
+
+
+def wide_power(a: Value, b: Value) -> Value:
+    """The same from the true logarithm and power of two, as a stand-in for the chip's float32 algorithm."""
+    logarithm = approximate(torch.log2, a & MAGNITUDE)
+    return _with_signs(a, b, select(is_zero(b), 1.0, flush(approximate(torch.exp2, times(b, logarithm)))))
+
+
+def _with_signs(a: Value, b: Value, y: Value) -> Value:
+    """a^b, from |a|^b."""
+    whole = signed_like(b, nearest_integer(b, most=32767))
+    y = select(a & SIGN, select(equal(to_float(whole), b), y | whole << 31, NAN), y)
+    return select(is_zero(a) & ~equal(b, 0), select(less(b, 0), NAN, 0), y)

@@ -1,0 +1,118 @@
+"""Output specs and refusals of the reductions, argmax and topk."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+from meshtwin.rules.destination import check_destination, requested
+from meshtwin.rules.dims import dim_of, distinct_dims
+from meshtwin.rules.memory import check_shards, refit
+from meshtwin.spec import TILE_SIZE, DataType, Layout, MemoryConfig, Refusal, Shape, ShardSpec, TensorSpec
+from meshtwin.spec.dtypes import INTEGERS
+from meshtwin.spec.value import items
+
+_REDUCIBLE = (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32, DataType.INT32, DataType.UINT32)
+_MOST_SHORT_INDICES = 1 << 16
+
+
+def check_dtype(op: str, x: TensorSpec, accepted: Sequence[DataType], what: str = "input_tensor") -> None:
+    if x.dtype not in accepted:
+        names = ", ".join(each.name.lower() for each in accepted)
+        raise Refusal(f"{what} is {x.dtype}, but {op} takes only {names}; convert it with typecast")
+
+
+def reduced_dims(dim: Any, shape: Shape) -> list[int]:
+    """In rising order. A tensor without dims counts as having one."""
+    listed = () if dim is None else (dim,) if isinstance(dim, Integral) else items("dim", dim)
+    return sorted(distinct_dims("dim", listed, shape or (1,))) or list(range(len(shape) or 1))
+
+
+def reduced_shape(shape: Shape, dims: Sequence[int], keepdim: bool) -> list[int]:
+    return [1 if dim in dims else size for dim, size in enumerate(shape) if keepdim or dim not in dims]
+
+
+def reduction_spec(
+    op: str,
+    x: TensorSpec,
+    dims: Sequence[int],
+    keepdim: bool,
+    fast: bool,
+    memory: MemoryConfig | None,
+    layout: Layout | None,
+) -> TensorSpec:
+    check_dtype(op, x, [each for each in _REDUCIBLE if op != "mean" or each not in INTEGERS])
+    adds, rank = op in ("sum", "mean"), len(x.shape)
+    if not adds and any(x.shape[dim] == 0 for dim in dims if rank):
+        raise Refusal(f"input_tensor is {list(x.shape)}, and an empty dim has no {op}; reduce over another dim")
+    if op == "min" and fast and x.dtype is DataType.FLOAT32:
+        raise Refusal("min of float32 has no fast_and_approximate_mode; leave it out")
+    stays_in_rows = adds and x.layout is Layout.ROW_MAJOR and len(dims) == 1 and dims[0] >= rank - 2
+    layout = layout or (Layout.ROW_MAJOR if stays_in_rows else Layout.TILE)
+    result = TensorSpec(reduced_shape(x.shape, dims, keepdim), x.dtype, layout)
+    memory = memory or x.memory_config
+    if memory.is_sharded() and (memory.shard_spec is None or memory == x.memory_config):
+        memory = _shrunk(memory.with_shard_spec(x.memory_config.shard_spec), result, rank - 2 in dims, rank - 1 in dims)
+    return result.replace(memory_config=memory)
+
+
+def _shrunk(memory: MemoryConfig, result: TensorSpec, down: bool, across: bool) -> MemoryConfig:
+    """The input's shards, one tile long on each reduced side, or if those cannot hold the result, others that do."""
+    if (shards := memory.shard_spec) is None:
+        return memory
+    shape = [TILE_SIZE if reduced else size for size, reduced in zip(shards.shape, (down, across), strict=True)]
+    shrunk = memory.with_shard_spec(ShardSpec(shards.grid, shape, shards.orientation))
+    try:
+        check_shards(result.replace(memory_config=shrunk))
+    except Refusal:
+        return refit(memory, result)
+    return shrunk
+
+
+def argmax_spec(
+    x: TensorSpec, dim: Any, keepdim: bool, memory: MemoryConfig | None, into: TensorSpec | None
+) -> tuple[TensorSpec, list[int]]:
+    """The result, and the dims that it counts through."""
+    floats = DataType.BFLOAT16, DataType.FLOAT32
+    if x.layout is Layout.TILE:
+        check_dtype("argmax of tiles", x, floats)
+        if dim is None:
+            raise Refusal("argmax of tiles needs a dim; give one, or use to_layout(input_tensor, ROW_MAJOR_LAYOUT)")
+    _check_interleaved("argmax", x.memory_config, "input_tensor")
+    dims = reduced_dims(None, x.shape) if dim is None else [dim_of("dim", dim, x.shape or (1,))]
+    if any(x.shape[each] == 0 for each in dims if x.shape):
+        raise Refusal(f"input_tensor is {list(x.shape)}, and an empty dim has no argmax; choose another dim")
+    memory = requested("output_tensor", into, None, memory)[1] or x.memory_config
+    _check_interleaved("argmax", memory, "memory_config")
+    result = TensorSpec(reduced_shape(x.shape, dims, keepdim), DataType.UINT32, Layout.ROW_MAJOR, memory)
+    if into is not None:
+        check_destination("output_tensor", into, result)
+    return result, dims
+
+
+def topk_specs(
+    x: TensorSpec, k: int, dim: int, memory: MemoryConfig | None, into: Sequence[TensorSpec | None]
+) -> list[TensorSpec]:
+    """The values and the indices."""
+    if x.layout is not Layout.TILE:
+        raise Refusal(f"input_tensor is {x.layout}, but topk takes tiles; use to_layout(input_tensor, TILE_LAYOUT)")
+    check_dtype("topk", x, _REDUCIBLE[:3])
+    _check_interleaved("topk", x.memory_config, "input_tensor")
+    size = (x.shape or (1,))[dim]
+    if k > size:
+        raise Refusal(f"k is {k}, but dim {dim} of input_tensor {list(x.shape)} has {size} values; use at most that")
+    shape = [k if each == dim else other for each, other in enumerate(x.shape)]
+    short = x.dtype is not DataType.FLOAT32 and size <= _MOST_SHORT_INDICES
+    counts = DataType.UINT16 if short and not (into[1] and into[1].dtype is DataType.UINT32) else DataType.UINT32
+    specs = []
+    for name, dtype, given in zip(("output_tensor[0]", "output_tensor[1]"), (x.dtype, counts), into, strict=True):
+        specs.append(TensorSpec(shape, dtype, Layout.TILE, requested(name, given, None, memory)[1] or x.memory_config))
+        if given is not None:
+            check_destination(name, given, specs[-1])
+    return specs
+
+
+def _check_interleaved(op: str, memory: MemoryConfig, name: str) -> None:
+    if memory.is_sharded():
+        raise Refusal(f"{name} is {memory}, but {op} takes no shards; use interleaved memory")

@@ -1,0 +1,51 @@
+"""What softmax accepts, and which of its kernels a row gets."""
+
+from __future__ import annotations
+
+import math
+
+from meshtwin.rules.reductions import check_dtype
+from meshtwin.spec import TILE_SIZE, Chip, DataType, Layout, Refusal, TensorSpec
+from meshtwin.spec.dtypes import TILE_BYTES, ceil_div, tiles
+
+_DTYPES = DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32
+_SHARE_OF_L1 = 0.9  # that a row's buffers may take before it counts as long
+
+
+def check_softmax(op: str, x: TensorSpec, dim: int, in_place: bool, masked: bool) -> None:
+    check_dtype(op, x, _DTYPES)
+    if in_place and x.layout is not Layout.TILE:
+        raise Refusal(f"input_tensor is {x.layout}, but {op} takes tiles; use to_layout(input_tensor, TILE_LAYOUT)")
+    if in_place and not masked and (len(x.shape) != 4 or dim != 3):
+        raise Refusal(f"{op} takes only the last of 4 dims, not dim {dim} of {list(x.shape)}; use softmax")
+
+
+def check_mask(x: TensorSpec, mask: TensorSpec | None, scale: float | None, takes_full: bool) -> None:
+    if mask is None:
+        if scale is not None:
+            raise Refusal(f"scale is {scale}, but there is no mask; pass a mask of zeros, or multiply first")
+        return
+    check_dtype("softmax", mask, (*_DTYPES, DataType.BFLOAT4_B), "mask")
+    shapes = f"mask is {list(mask.shape)} and input_tensor is {list(x.shape)}"
+    if min(len(mask.shape), len(x.shape)) < 2 or len(mask.shape) > len(x.shape):
+        raise Refusal(f"{shapes}; give both the same rank, of at least 2")
+    (*batch, height, width), (*own_batch, own_height, own_width) = mask.shape, x.shape
+    if width != own_width or (batch or [1])[0] != (own_batch or [1])[0]:
+        raise Refusal(f"{shapes}; give the mask the input's first and last dims")
+    if math.prod(batch[1:]) != 1:
+        raise Refusal(f"{shapes}, but every head shares one mask; give it 1 in the middle dims, or add it beforehand")
+    if height not in (1, TILE_SIZE) and not (takes_full and height == own_height):
+        raise Refusal(f"{shapes}; give the mask 1 or 32 rows. Only scale_mask_softmax_in_place takes one for each row")
+
+
+def is_long(chip: Chip, x: TensorSpec, mask: TensorSpec | None, between: DataType, wide: bool, stable: bool) -> bool:
+    """Whether a row's circular buffers would not fit, so that it is summed in runs."""
+    width, block = (1, *x.shape)[-1], chip.register_tiles(wide)
+    count, own, stored = ceil_div(tiles(width), block) * block, TILE_BYTES[x.dtype], TILE_BYTES[between]
+    if stable and mask is None and width % TILE_SIZE == 0:
+        needed = (count + 2 * block) * own + (count + 5) * stored
+    else:
+        needed = 4 * block * own + ((2 if stable else 1) * count + 5) * stored
+    if mask is not None:
+        needed += (count + block) * stored + count * TILE_BYTES[mask.dtype] + TILE_BYTES[DataType.BFLOAT16]
+    return needed > int(_SHARE_OF_L1 * chip.l1_size)

@@ -1,0 +1,162 @@
+"""The one path of every op: find the prepared call, allocate or take the destination, and run or record the work.
+
+Whatever watches ops attaches here: the hazard tracker, traces, the profile and the other ranks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from meshtwin import fabric
+from meshtwin.backends.protocol import Backend
+from meshtwin.runtime import profile, results
+from meshtwin.runtime.calls import Alias, Call
+from meshtwin.runtime.guesses import admit
+from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.observers import observed
+from meshtwin.runtime.prepared import Rule, look_up
+from meshtwin.runtime.settings import current_backend
+from meshtwin.runtime.source import user_line, warn
+from meshtwin.runtime.store import replicas
+from meshtwin.runtime.tensor import Tensor, readable, view
+from meshtwin.spec import HazardWarning, Refusal
+
+# For a collective. It sees the call before anything is allocated and then the results, and gives what to do before
+# each run.
+Watch: TypeAlias = Callable[[Call], Callable[[Sequence[Tensor]], Callable[[], None]]]
+
+
+def apply(
+    rule: Rule, given: Sequence[Any], named: Mapping[str, Any], sees_l1: bool = False, watch: Watch | None = None
+) -> Any:
+    """An op's result, or the list of them. With `sees_l1`, the rule is also told `free_l1`, in bytes on each core."""
+    tensors: list[Tensor] = []
+    call, footprints = look_up(rule, given, named, tensors, sees_l1)
+    if call.hazards:
+        for message in call.hazards:
+            warn(message, HazardWarning)
+    if isinstance(call, Alias):
+        x = tensors[call.of.number]
+        return x if call.spec is None else view(x, call.spec, x.devices)
+    reads = [tensors[each.number] for each in call.reads]
+    for each, tensor in zip(call.reads, reads):  # noqa: B905 (`strict` would cost every op a fifth of a microsecond)
+        if tensor.buffer.spoiled is not None:
+            readable(each.name, tensor)
+    if call.guesses or call.apart:
+        _check(call, tensors)
+    mesh = reads[0].mesh
+    if mesh is None:
+        writes = _on_host(call, reads)
+    elif call.staging is None and call.buffers is None and watch is None:
+        writes = _results(call, footprints, tensors, mesh)
+        _launch(call, mesh, reads, writes, None)
+    else:
+        writes = _with_extras(call, footprints, tensors, reads, mesh, watch)
+    if call.then is not None:
+        return call.then(tensors, writes)
+    return writes[0] if len(writes) == 1 else writes
+
+
+def _check(call: Call, tensors: Sequence[Tensor]) -> None:
+    for into, other in call.apart:
+        if tensors[into.number].buffer is tensors[other.number].buffer:
+            raise Refusal(
+                f"{into.name} is also {other.name}, which would be overwritten while it is still being read: "
+                "expected a buffer of its own, got the input's. Allocate another"
+            )
+    if call.guesses:
+        admit(call.op, call.guesses)
+
+
+def _results(
+    call: Call, footprints: Sequence[results.Footprint], tensors: Sequence[Tensor], mesh: MeshDevice
+) -> list[Tensor]:
+    """New tensors come first, since they can be refused, and a destination must then be left as it was."""
+    if len(footprints) == 1 and call.outputs[0].into is None and call.buffers is None:
+        return [results.allocate(footprints[0], mesh)]
+    pairs = list(zip(call.outputs, footprints, strict=True))
+    fresh: list[Tensor] = []
+    try:
+        for output, what in pairs:
+            fresh += [results.allocate(what, mesh)] if output.into is None else []
+        if call.buffers is not None and mesh.l1.base + call.buffers.size > mesh.l1.lowest():
+            raise call.buffers.refusal(mesh.l1.lowest())
+    except Refusal:
+        for each in fresh:  # which the traceback would keep
+            each.deallocate(force=True)
+        raise
+    return [
+        fresh.pop(0) if into is None else results.overwritten(tensors[into.number], what.labels, call.devices)
+        for (_, _, into), what in pairs
+    ]
+
+
+def _with_extras(
+    call: Call,
+    footprints: Sequence[results.Footprint],
+    tensors: Sequence[Tensor],
+    reads: Sequence[Tensor],
+    mesh: MeshDevice,
+    watch: Watch | None,
+) -> list[Tensor]:
+    watch_results, staging = watch and watch(call), call.staging
+    address = mesh.memories[staging.buffer_type].allocate(staging.size, staging.purpose) if staging else 0
+    try:
+        writes = _results(call, footprints, tensors, mesh)
+        _launch(call, mesh, reads, writes, watch_results(writes) if watch_results else None)
+    finally:
+        if staging:
+            mesh.memories[staging.buffer_type].release(address, staging.size)
+    return writes
+
+
+def _launch(
+    call: Call, mesh: MeshDevice, reads: Sequence[Tensor], writes: Sequence[Tensor], before: Callable[[], None] | None
+) -> None:
+    mesh.hazards.last_op = line = user_line()
+    backend, transport, home, sources, targets = current_backend(), mesh.fabric, reads[0].buffer.home, [], []
+    for each in writes:
+        each.buffer.home = home
+        targets.append(each.buffer.store)
+    for each in reads:
+        buffer = each.buffer
+        sources.append(buffer.store)
+        if buffer.store.device is not backend.device:
+            buffer.store.bring(backend)
+        if buffer.reading is not None and mesh.capture is None:
+            mesh.hazards.read(buffer, line)
+    if before is None and mesh.capture is None and not profile.running and transport.size == 1:
+        call.work(backend, transport, sources, targets)
+        return
+
+    def work(backend: Backend) -> None:
+        if before is not None:
+            before()
+        call.work(backend, transport, sources, targets)
+
+    if mesh.capture is None and not profile.running and transport.size == 1:
+        work(backend)
+        return
+    run = observed(
+        call.op, mesh, work, reads, writes, call.config, call.buffers.size if call.buffers else 0, call.link_bytes
+    )
+    if mesh.capture is None:
+        run(backend)
+    else:
+        slots = replicas(call.devices, mesh.owners, transport.rank)
+        mesh.capture.record(run, line, [each.buffer for each in reads], [each.buffer for each in writes], slots)
+
+
+def _on_host(call: Call, reads: Sequence[Tensor]) -> list[Tensor]:
+    first, backend = reads[0].buffer, current_backend()
+    writes = [
+        results.on_host(spec, labels, call.devices, first.mesh_shape, first.store.owners)
+        for spec, labels, _ in call.outputs
+    ]
+    for each in writes:
+        each.buffer.home = first.home
+    for each in reads:
+        each.buffer.store.bring(backend)
+    call.work(backend, fabric.current(), *([each.buffer.store for each in side] for side in (reads, writes)))
+    return writes

@@ -1,0 +1,87 @@
+"""What other ranks and the profile are told of an op, or of a transfer to or from the host."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import torch
+
+from meshtwin.backends.protocol import Backend
+from meshtwin.runtime import profile
+from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.settings import current_backend
+from meshtwin.runtime.source import user_line
+from meshtwin.runtime.tensor import Tensor
+from meshtwin.spec import Refusal, TensorSpec
+
+
+def observed(
+    op: str,
+    mesh: MeshDevice,
+    work: Callable[[Backend], None],
+    reads: Sequence[Tensor],
+    writes: Sequence[Tensor],
+    config: object = None,
+    circular_bytes: int = 0,
+    link_bytes: int = 0,
+) -> Callable[[Backend], None]:
+    """`work`, reported each time that it runs. The result holds no tensor, so a trace can keep it."""
+    operands, results = (_describe(*(each.spec for each in side)) for side in (reads, writes))
+    setting, numbers = "" if config is None else str(config), [f"#{each.buffer.number}" for each in (*reads, *writes)]
+    note = f"{op}({operands}) -> {results}, on tensors {' '.join(numbers)} of {mesh} {setting}".rstrip()
+    fabric, line, peak = mesh.fabric, user_line(), mesh.l1.used() + circular_bytes
+
+    def run(backend: Backend) -> None:
+        fabric.note(note)
+        if not profile.running:
+            work(backend)
+            return
+        start = _now(backend)
+        work(backend)
+        profile.record(
+            op,
+            start,
+            _now(backend),
+            line=str(line),
+            operands=operands,
+            results=results,
+            program_config=setting,
+            peak_l1_bytes=peak,
+            link_bytes=link_bytes,
+        )
+
+    return run
+
+
+def between_traces(op: str, mesh: MeshDevice) -> None:
+    """Refuse what involves the host while a trace is being captured."""
+    if mesh.capture is not None:
+        raise Refusal(
+            f"{op} involves the host, which a trace cannot record; call it before begin_trace_capture or after "
+            "end_trace_capture"
+        )
+
+
+def transfer(op: str, mesh: MeshDevice | None, work: Callable[[Backend], None], tensor: Tensor) -> None:
+    """Run work that moves `tensor` to or from the host. Without a mesh, it is the host's own work."""
+    if mesh is not None and (profile.running or mesh.fabric.size > 1):
+        work = observed(op, mesh, work, (), (tensor,))
+    work(current_backend())
+
+
+@lru_cache(maxsize=4096)
+def _describe(*specs: TensorSpec) -> str:
+    return ", ".join(f"{list(each.shape)} {each.dtype.name} {each.memory_config.buffer_type.name}" for each in specs)
+
+
+def wait_for(backend: Backend) -> None:
+    """Return once the back end has finished all that it was given."""
+    if backend.device.type == "cuda":
+        torch.cuda.synchronize(backend.device)
+
+
+def _now(backend: Backend) -> float:
+    wait_for(backend)
+    return time.perf_counter()

@@ -1,0 +1,122 @@
+"""The answers of the ops' rules, kept by everything that they depend on."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from meshtwin.runtime.calls import Alias, Call, Operand
+from meshtwin.runtime.results import Footprint, footprint
+from meshtwin.runtime.tensor import Tensor, allocated
+from meshtwin.spec import Shape
+from meshtwin.spec.configs import Config
+from meshtwin.spec.value import Value
+
+Rule: TypeAlias = Callable[..., Call | Alias]
+
+_MOST_KEPT = 8192
+_LISTS = (list, tuple, Shape)
+_ONLY_INTEGERS = frozenset([int])
+
+
+class Prepared(NamedTuple):
+    answer: Call | Alias
+    footprints: Sequence[Footprint]  # of the outputs
+
+
+_kept: dict[tuple[Any, ...], Prepared] = {}
+
+
+class _Unforeseen:
+    """In a key, for an argument whose worth cannot be told from its type. Such a call is prepared every time."""
+
+
+def look_up(
+    rule: Rule, given: Sequence[Any], named: Mapping[str, Any], tensors: list[Tensor], sees_l1: bool
+) -> Prepared:
+    """The rule's answer to these arguments. Their tensors are added to `tensors`, in order."""
+    key: list[Any] = [rule]
+    _describe(given, key, tensors)
+    if named:
+        key += named
+        _describe(named.values(), key, tensors)
+    mesh = tensors[0].mesh if tensors else None
+    usual = mesh is None or not mesh.closed
+    for each in tensors:
+        if each.mesh is not mesh or each.buffer.freed_at is not None:
+            usual = False
+    free_l1 = mesh.l1.lowest() - mesh.l1.base if sees_l1 and mesh is not None else 0
+    whole = (*key, mesh and mesh.site, free_l1)
+    if usual and (found := _kept.get(whole)) is not None:
+        return found
+    found = _prepare(rule, given, {**named, "free_l1": free_l1} if sees_l1 else named)
+    if usual and not any(each is _Unforeseen for each in key):
+        if len(_kept) >= _MOST_KEPT:
+            _kept.clear()
+        _kept[whole] = found
+    return found
+
+
+def _describe(arguments: Any, key: list[Any], tensors: list[Tensor]) -> None:
+    """Tell apart whatever a rule might: 1 from 1.0 and True, and 0.0 from -0.0."""
+    for each in arguments:
+        kind: Any = type(each)
+        if kind is Tensor:
+            tensors.append(each)
+            key += each.spec, each.labels, each.devices
+        elif kind is float:
+            key += kind, each.hex() if each == each else np.float64(each).tobytes()
+        elif _is_plain(kind):
+            key += kind, each
+        elif kind not in _LISTS:
+            key += _describe_rare(each)
+        elif _ONLY_INTEGERS.issuperset(map(type, each)):
+            key += kind, tuple(each)
+        else:
+            key += kind, len(each)
+            _describe(each, key, tensors)
+
+
+@cache
+def _is_plain(kind: type) -> bool:
+    return kind in (int, bool, str, type(None)) or issubclass(kind, (Enum, Value))
+
+
+def _describe_rare(argument: object) -> tuple[Any, ...]:
+    if isinstance(argument, Config):
+        return type(argument), *vars(argument).values()
+    if isinstance(argument, np.number):
+        return type(argument), argument.tobytes()
+    return (_Unforeseen,)
+
+
+def _prepare(rule: Rule, given: Sequence[Any], named: Mapping[str, Any]) -> Prepared:
+    operands: list[Operand] = []
+
+    def without_values(name: str, argument: Any) -> Any:
+        if type(argument) is Tensor:
+            operands.append(Operand(name, len(operands), allocated(name, argument)))
+            return operands[-1]
+        if type(argument) in (list, tuple):
+            return type(argument)(without_values(f"{name}[{i}]", each) for i, each in enumerate(argument))
+        return argument
+
+    names = [*_positional_names(rule), *(f"argument {number}" for number in range(1, len(given) + 1))]
+    positional = list(map(without_values, names, given))
+    answer = rule(*positional, **{name: without_values(name, x) for name, x in named.items()})
+    if isinstance(answer, Alias):
+        return Prepared(answer, ())
+    machine = None if answer.reads[0].on_host else answer.reads[0].site.machine
+    return Prepared(answer, [footprint(spec, labels, answer.devices, machine) for spec, labels, _ in answer.outputs])
+
+
+@cache
+def _positional_names(rule: Rule) -> list[str]:
+    return [
+        name for name, each in inspect.signature(rule).parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD
+    ]
