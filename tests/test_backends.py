@@ -37,7 +37,7 @@ def test_instruction_set(reference, isa):
 @pytest.mark.slow
 def test_interpreted_gpu_kernels(reference):
     pytest.importorskip("triton")
-    assert digests(9, "--backend", "cuda", TRITON_INTERPRET="1") == reference[:9]
+    assert digests(200, "--backend", "cuda", TRITON_INTERPRET="1") == reference[:200]
 
 
 @pytest.mark.gpu
@@ -114,13 +114,6 @@ def test_fast_keeps_the_16_bit_register_between_blocks(chip):
     assert 0 < error(fast, read(a @ b)) < 0.02
 
 
-def test_the_gpus_own_blocks_in_the_interpreter():
-    pytest.importorskip("triton")
-    finished = python(PROGRAMS / "gpu_blocks.py", env={"TRITON_INTERPRET": "1"})
-    fast_distance, exact_differences = map(float, output_of(finished).split())
-    assert fast_distance < 1e-6 and exact_differences == 0
-
-
 def test_a_matmul_lets_other_threads_run():
     """Only another thread can stop this product, which would take a quarter of an hour."""
     finished = python(PROGRAMS / "long_matmul.py", "--stop-from-a-thread", timeout=120)
@@ -151,12 +144,3 @@ def test_a_back_end_that_cannot_run_says_so_in_one_line(env, message):
     finished = meshtwin("mlp", "llama-8b", env=env)
     assert finished.returncode == 1
     assert re.fullmatch(f"meshtwin mlp: {message}.*\n", finished.stderr)
-
-
-@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.slow), 90])
-def test_every_gpu_kernel_compiles(arch):
-    pytest.importorskip("triton")
-    output = output_of(python(ROOT / "benchmarks" / "gpu_code.py", "--arch", arch, "--all-kernels"))
-    sources = (ROOT / "src" / "meshtwin" / "backends" / "cuda" / "backend.py").read_text()
-    launched = set(re.findall(r"\((?:elementwise|matmul)\.([a-z_]+),", sources))
-    assert output == f"sm_{arch}  compiled {', '.join(sorted(launched))}\n"

@@ -1,4 +1,7 @@
-"""Prints how far the cuda back end, with the blocks that it launches on a GPU, is from cpu: in fast, and in exact."""
+"""Prints how far the cuda back end, with the blocks that it launches on a GPU, is from cpu.
+
+The lines are for a fast matmul, an exact one, and other ops.
+"""
 
 import torch
 
@@ -27,3 +30,10 @@ a, b = (
 expected = ttnn.to_torch(a @ b)
 with ttnn.backend("cuda"):
     print(int((ttnn.to_torch(a @ b) != expected).sum()))
+
+x = ttnn.from_torch(torch.randn(5, 70), ttnn.bfloat8_b, layout=ttnn.TILE_LAYOUT, device=chip)
+results = []
+for backend in ("cpu", "cuda"):
+    with ttnn.backend(backend):
+        results.append(ttnn.to_torch(ttnn.add(x, ttnn.silu(x))))
+print(int((results[0] != results[1]).sum()))

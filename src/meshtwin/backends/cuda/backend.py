@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,36 +13,27 @@ import numpy as np
 import torch
 from triton import cdiv, next_power_of_2
 
-from meshtwin.backends.activations import table
-from meshtwin.backends.cuda import elementwise, matmul
-from meshtwin.backends.cuda.arithmetic import NO_FUNCTION, RELU, TABLE
-from meshtwin.backends.protocol import (
-    PANEL,
-    Activation,
-    BinaryPlan,
-    Format,
-    Indices,
-    MatmulPlan,
-    Packed,
-    ReducePlan,
-    Rounding,
-    Slices,
-    pad_bits,
-)
+from meshtwin.backends.cuda import matmul, passes, transfers
+from meshtwin.backends.cuda.formats import Traits, buffer_of, traits_of
+from meshtwin.backends.cuda.matmul import Patch
+from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, as_torch
+from meshtwin.backends.program import PANEL_NUMBER, Pass, Program
+from meshtwin.backends.protocol import Indices, MatmulPlan, Rounding, Slices, pad_bits
 
-_BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}
-_FORMATS = {torch.float32: Format.F32, torch.bfloat16: Format.BF16}
-_SEGMENTS_PER_PROGRAM = 32
+_INTEGERS = {4: torch.int32, 2: torch.int16}  # by their bytes
+_WARPS = 4
+_TRANSFER_RUN = 32  # segments for each program
+_PASS_RUN = _WARPS  # a value for each thread, since a long pass takes as many times longer to compile
 _INTERPRETED_BLOCK = 2**18  # values; the interpreter's time goes by the program, so it gets few large ones
 
 
-class Patch(NamedTuple):
-    """What one program of a matmul computes."""
+class _Prepared(NamedTuple):
+    """A pass that needs no more uploads."""
 
-    jobs: int
-    rows: int
-    panels: int
-    warps: int
+    function: Any
+    numbers: torch.Tensor
+    arrays: Sequence[tuple[int, Traits]]
+    segments: int  # of each job
 
 
 class Cuda:
@@ -48,35 +41,51 @@ class Cuda:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.interpreted = device, device.type == "cpu"
-        self._uploaded = lru_cache(maxsize=4096)(self._upload)
-        self._function = lru_cache(maxsize=None)(self._find_function)
+        self._uploaded = lru_cache(maxsize=4096)(lambda data: self.upload(np.frombuffer(data, np.int32)))
+        self._look_up_tables: dict[int, torch.Tensor] = {}
 
-    def empty(self, slots: int, panels: int, rows: int, format: Format) -> Packed:
-        return self._allocate((slots, panels, rows, format), torch.uint8)
+    def empty(self, slots: int, geometry: Geometry) -> Packed:
+        return self._allocate(geometry.shape(slots), torch.uint8)
 
-    def encode(self, out: Packed, source: torch.Tensor, picks: Indices, rounding: Rounding, pad_value: float) -> None:
-        padding = int(np.uint32(pad_bits(pad_value, source.dtype)).view(np.int32))
-        arguments = source.view(_BITS[source.dtype]), tuple(source.shape), source.stride(), self._table(picks), padding
-        self._over(elementwise.encode, out, *arguments, out.shape[-1], int(_FORMATS[source.dtype]), int(rounding))
+    def encode(
+        self, out: Packed, format: Format, source: torch.Tensor, picks: Indices, rounding: Rounding, pad_value: float
+    ) -> None:
+        via_bf16 = format is Format.BF16 or (format.block_bits > 0 and rounding is Rounding.HOST_VIA_BF16)
+        self._over_segments(
+            transfers.encode,
+            out.shape[:3],
+            out=buffer_of(out),
+            source=source.view(_INTEGERS[source.itemsize]),
+            shape=tuple(source.shape),
+            strides=source.stride(),
+            picks=self._indices(picks),
+            pad_bits=int(np.uint32(pad_bits(pad_value, source.dtype)).view(np.int32)),
+            FORMAT=traits_of(format),
+            SOURCE_BITS=8 * source.itemsize,
+            TO_BF16=via_bf16 and source.dtype == torch.float32,
+            FIT=format is Format.BF16 and rounding is Rounding.HOST_THEN_FIT,
+        )
 
-    def decode(self, out: torch.Tensor, packed: Packed, picks: Indices) -> None:
-        sizes, to = (len(picks), *packed.shape[1:3]), int(_FORMATS[out.dtype])
-        arguments = out.shape[-1], _buffer(packed), self._table(picks), to, packed.shape[-1]
-        self._by_segments(elementwise.decode, sizes, out.view(_BITS[out.dtype]), sizes, *arguments)
+    def decode(self, out: torch.Tensor, packed: Packed, format: Format, picks: Indices) -> None:
+        self._over_segments(
+            transfers.decode,
+            (len(picks), *packed.shape[1:3]),
+            out=out.view(_INTEGERS[out.itemsize]),
+            columns=out.shape[-1],
+            packed=buffer_of(packed),
+            picks=self._indices(picks),
+            FORMAT=traits_of(format),
+            OUT_BITS=8 * out.itemsize,
+        )
 
-    def convert(self, out: Packed, x: Packed, jobs: Indices, rounding: Rounding, activation: Activation) -> None:
-        lookup, function = self._function(activation)
-        formats = out.shape[-1], x.shape[-1]
-        self._over(elementwise.convert, out, _buffer(x), self._table(jobs), lookup, *formats, int(rounding), function)
-
-    def binary(self, out: Packed, a: Packed, b: Packed, jobs: Indices, plan: BinaryPlan) -> None:
-        lookups, functions = zip(*map(self._function, (plan.before_a, plan.before_b, plan.after)), strict=True)
-        choices = out.shape[-1], a.shape[-1], b.shape[-1], int(plan.arithmetic), *functions
-        self._over(elementwise.binary, out, _buffer(a), _buffer(b), self._table(jobs), lookups, *choices)
-
-    def reduce(self, out: Packed, pool: Packed, plan: ReducePlan) -> None:
-        tables, sizes = (self._table(plan.chains), self._table(plan.own)), (*plan.chains.shape[1::2], plan.matrix_rows)
-        self._over(elementwise.reduce, out, _buffer(pool), *tables, *sizes, out.shape[-1], plan.wide)
+    def run(self, program: Program, arrays: Sequence[Packed], jobs: Indices) -> None:
+        tensors = [*map(as_torch, arrays), *(self.empty(len(jobs), each) for each in program.scratch)]
+        table = {"jobs": self._indices(jobs), "job_count": len(jobs), "entries": jobs.shape[1]}
+        for work in self._prepared(program, passes.kernel_for):
+            if count := work.segments * len(jobs):
+                fields = [each for number, traits in work.arrays for each in (*self._fields(tensors[number]), traits)]
+                run = self._run(count, _PASS_RUN)
+                self.launch(work.function, cdiv(count, run), _WARPS, *fields, numbers=work.numbers, **table, RUN=run)
 
     def matmul(
         self,
@@ -88,40 +97,45 @@ class Cuda:
         plan: MatmulPlan,
         slices: Slices | None = None,
     ) -> None:
-        if not len(jobs) or not out.numel():
+        if not len(jobs) or 0 in out.shape:
             return
         slices = slices or Slices(np.zeros((len(jobs), 1), np.int32), np.array([[0, 1]] * len(jobs), np.int32), None)
-        has_low = plan.phases > 2 and a.shape[-1] >= Format.BF16
-        unpacked = self._allocate((len(a), a.shape[2], a.shape[1] * PANEL), torch.int32)
         batches, blocks = max(plan.a_batches, plan.w_batches), a.shape[1] // plan.block_tiles
         rows, panels, count = out.shape[2] // batches, out.shape[1], slices.order.shape[1]
+        recipe = _recipe(plan, bias is not None, blocks)
         patch = self.patch(len(jobs) if (slices.spans == slices.spans[0]).all() else 1, rows, panels, plan)
         programs = cdiv(len(jobs), patch.jobs) * batches * cdiv(rows, patch.rows) * cdiv(panels, patch.panels)
-        extreme, flags = torch.zeros(len(a) + programs, dtype=torch.int32, device=self.device).split([len(a), programs])
-        sizes, cut = tuple(a.shape[:3]), (a.shape[-1], has_low, not (has_low or plan.fast))
-        self._by_segments(matmul.unpack_a, sizes, unpacked, extreme, _buffer(a), sizes, plan.k, *cut)
-
-        lookup, function = self._function(plan.activation)
-        carry, row = (out if each is None else each for each in (slices.carry, bias))
-        arguments = (
-            *(_buffer(out), _buffer(carry), unpacked, _buffer(w.contiguous()), _buffer(row), lookup),
-            *(self._table(jobs), self._table(slices.order), self._table(slices.spans), extreme, flags),
-            *(
-                len(jobs),
-                rows,
-                panels,
-                plan.k,
-                plan.a_batches,
-                plan.w_batches,
-                count,
-                blocks // count,
-                plan.block_tiles,
-            ),
-            *(out.shape[-1], w.shape[-1], 0 if bias is None else bias.shape[-1], function, plan.phases, has_low),
-            *(plan.wide, plan.packer_l1_acc and blocks > 1, plan.k % PANEL != 0),
+        flags = torch.zeros(len(a) + programs, dtype=torch.int32, device=self.device)
+        strays = matmul.Strays(*flags.split([len(a), programs]))
+        operands = matmul.Operands(
+            out=buffer_of(out),
+            carry=buffer_of(out if slices.carry is None else slices.carry),
+            a=self._unpacked(a, strays.slots_of_a, plan, recipe.a_has_low),
+            w=buffer_of(as_torch(w).contiguous()),
+            bias=buffer_of(out if bias is None else bias),
         )
+        activation, numbers = None, flags  # any pointer will do where nothing reads it
+        if plan.activation is not None:
+            activation, numbers, *_ = self._prepared(plan.activation, passes.activation_for)[0]
+        tables = matmul.Tables(self._indices(jobs), self._indices(slices.order), self._indices(slices.spans), numbers)
         for mode in (matmul.TENSOR_CORES,) if plan.fast else (matmul.FLOATS, matmul.INTEGERS):
-            self.launch(matmul.matmul, programs, (*arguments, mode.value, *patch), patch.warps)
+            self.launch(
+                matmul.matmul,
+                programs,
+                patch.warps,
+                operands=operands,
+                tables=tables,
+                strays=strays,
+                shape=matmul.Shape(rows, panels, plan.k, plan.a_batches, plan.w_batches),
+                job_count=len(jobs),
+                slices=count,
+                per_slice=blocks // count,
+                block_tiles=plan.block_tiles,
+                RECIPE=recipe,
+                ACTIVATION=activation,
+                PATCH=patch,
+                MODE=mode.value,
+            )
 
     def patch(self, jobs: int, rows: int, panels: int, plan: MatmulPlan) -> Patch:
         if self.interpreted:
@@ -134,21 +148,64 @@ class Cuda:
         height = min(next_power_of_2(rows), 4 * each)
         return Patch(1, height, 1, cdiv(height, each))
 
-    def launch(self, kernel: Any, programs: int, arguments: tuple[Any, ...], warps: int) -> None:
+    def launch(self, kernel: Any, programs: int, warps: int, /, *arguments: Any, **named: Any) -> None:
         """Every rounding is deliberate, so the compiler may fuse nothing."""
         with np.errstate(all="ignore"), torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=False)
+            kernel[(programs,)](*arguments, **named, num_warps=warps, enable_fp_fusion=False)
 
-    def _over(self, kernel: Any, out: Packed, *arguments: Any) -> None:
-        sizes = tuple(out.shape[:3])
-        self._by_segments(kernel, sizes, _buffer(out), sizes, *arguments)
+    def upload(self, values: np.ndarray) -> torch.Tensor:
+        return torch.tensor(values, device=self.device)
 
-    def _by_segments(self, kernel: Any, sizes: tuple[int, ...], *arguments: Any) -> None:
+    def _unpacked(self, a: Packed, extreme: torch.Tensor, plan: MatmulPlan, has_low: bool) -> torch.Tensor:
+        unpacked = self._allocate((len(a), a.shape[2], a.shape[1] * PANEL), torch.int32)
+        self._over_segments(
+            matmul.unpack_a,
+            a.shape[:3],
+            out=unpacked,
+            extreme=extreme,
+            a=buffer_of(a),
+            k=plan.k,
+            FORMAT=traits_of(plan.formats.a),
+            HAS_LOW=has_low,
+            NUDGED=not (has_low or plan.fast),
+        )
+        return unpacked
+
+    def _over_segments(self, kernel: Any, sizes: Sequence[int], **named: Any) -> None:
         if count := math.prod(sizes):
-            run = (
-                min(next_power_of_2(count), _INTERPRETED_BLOCK // PANEL) if self.interpreted else _SEGMENTS_PER_PROGRAM
-            )
-            self.launch(kernel, cdiv(count, run), (*arguments, run), 4)
+            run = self._run(count, _TRANSFER_RUN)
+            self.launch(kernel, cdiv(count, run), _WARPS, sizes=tuple(sizes), **named, RUN=run)
+
+    def _run(self, segments: int, on_gpu: int) -> int:
+        return min(next_power_of_2(segments), _INTERPRETED_BLOCK // PANEL) if self.interpreted else on_gpu
+
+    def _prepared(
+        self, program: Program, generate: Callable[[Pass, Sequence[passes.Table]], passes.Generated]
+    ) -> list[_Prepared]:
+        if self not in program.compiled:
+            tables, prepared = [self._look_up_table(each) for each in program.tables], []
+            for work in program.passes:
+                function, numbers, arrays = generate(work, tables)
+                segments = math.prod(work.grid[PANEL_NUMBER:])
+                prepared.append(_Prepared(function, self.upload(np.array(numbers, np.int64)), arrays, segments))
+            program.compiled[self] = prepared
+        return program.compiled[self]
+
+    def _look_up_table(self, table: np.ndarray) -> passes.Table:
+        """One copy for all programs, which lives as long as the table does."""
+        if id(table) not in self._look_up_tables:
+            self._look_up_tables.setdefault(id(table), self.upload(table.view(np.int32)))
+            weakref.finalize(table, self._look_up_tables.pop, id(table), None)
+        return passes.Table(self._look_up_tables[id(table)].data_ptr(), len(table))
+
+    def _fields(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        """The ARRAY_FIELDS. Triton checks where a tensor lives, but not a bare address."""
+        if tensor.device != self.device:
+            raise ValueError(f"an array is on {tensor.device}, but the cuda back end computes on {self.device}")
+        return tensor.data_ptr(), *tensor.shape[1:3], *tensor.stride()[:3]
+
+    def _indices(self, indices: Indices) -> torch.Tensor:
+        return self._uploaded(indices.tobytes())
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         try:
@@ -160,17 +217,16 @@ class Cuda:
                 f"{total / 1e6:,.0f} MB are free; deallocate tensors, or spread the mesh over more GPUs with --ranks"
             ) from None
 
-    def _table(self, indices: Indices) -> torch.Tensor:
-        return self._uploaded(indices.tobytes())
 
-    def _upload(self, data: bytes) -> torch.Tensor:
-        return torch.tensor(np.frombuffer(data, dtype=np.int32), device=self.device)
-
-    def _find_function(self, activation: Activation) -> tuple[torch.Tensor, int]:
-        if activation in (Activation.NONE, Activation.RELU):
-            return self._upload(bytes(4)), (RELU if activation else NO_FUNCTION).value
-        return self._upload((table(activation).astype(np.uint32) << 16).tobytes()), TABLE.value
-
-
-def _buffer(packed: Packed) -> tuple[Any, ...]:
-    return packed, *packed.stride()[:3]
+def _recipe(plan: MatmulPlan, has_bias: bool, blocks: int) -> matmul.Recipe:
+    formats = plan.formats
+    return matmul.Recipe(
+        out=traits_of(formats.out),
+        w=traits_of(formats.w),
+        bias=traits_of(formats.bias) if has_bias and formats.bias is not None else None,
+        phases=plan.phases,
+        a_has_low=plan.phases > 2 and not formats.a.block_bits,
+        wide=plan.wide,
+        l1_acc=plan.packer_l1_acc and blocks > 1,
+        ragged=plan.k % PANEL != 0,
+    )

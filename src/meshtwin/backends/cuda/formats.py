@@ -1,74 +1,100 @@
 """Reading values from each format, and rounding them into it. A block's last dim runs over whole segments."""
 
-from typing import TypeAlias
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from meshtwin.backends.cuda.arithmetic import (
     BIAS,
-    EXPONENT,
-    MAGNITUDE,
     Block,
     as_bits,
-    chop,
     exponent_of,
     fit,
     round_away,
-    round_even_to_bf16,
     significand_of,
     with_sign_of,
 )
-from meshtwin.backends.protocol import Format, Rounding
+from meshtwin.backends.formats import PANEL, Format, Packed, as_torch
 
-F32, BF16, BF8, BF4 = (tl.constexpr(int(each)) for each in Format)
-HOST, HOST_VIA_BF16, HOST_THEN_FIT, PACK, TYPECAST, MOVE = (tl.constexpr(int(each)) for each in Rounding)
 
-# A packed buffer is passed as a tuple: its bytes, and the strides of its slots, panels and rows.
-Buffer: TypeAlias = tl.tuple
+@dataclass(frozen=True)
+class Traits:
+    """What a kernel knows of a format when it is compiled. F32 and INTEGER have the same, and so share kernels."""
+
+    segment_bytes: int
+    value_bits: int  # that each value takes, with its sign
+    block_bits: int  # of a magnitude beside a shared exponent; 0 without one
+
+
+@cache
+def traits_of(format: Format) -> Traits:
+    value_bits = format.block_bits + 1 if format.block_bits else format.segment_bytes * 8 // PANEL
+    return Traits(format.segment_bytes, value_bits, format.block_bits)
+
+
+class Buffer(NamedTuple):
+    """A packed array as a kernel's argument."""
+
+    data: Block
+    slot_stride: Block
+    panel_stride: Block
+    row_stride: Block
+
+
+def buffer_of(packed: Packed) -> Buffer:
+    tensor = as_torch(packed)
+    return Buffer(tensor, *tensor.stride()[:3])
 
 
 @triton.jit
 def segments_at(packed: Buffer, slot: Block, panel: Block, row: Block) -> Block:
-    return packed[0] + slot.to(tl.int64) * packed[1] + panel.to(tl.int64) * packed[2] + row.to(tl.int64) * packed[3]
+    start = packed.data + slot.to(tl.int64) * packed.slot_stride
+    return start + panel.to(tl.int64) * packed.panel_stride + row.to(tl.int64) * packed.row_stride
 
 
 @triton.jit
-def block_value(q: Block, exponent: Block, FORMAT: tl.constexpr) -> Block:
-    return tl.where(q == 0, 0, as_bits(q.to(tl.float32)) + ((exponent - (BIAS + (6 if FORMAT == BF8 else 2))) << 23))
+def words_of(segment: Block) -> Block:
+    return segment.to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
-def load_block(segment: Block, column: Block, FORMAT: tl.constexpr) -> tuple[Block, Block]:
+def block_value(q: Block, exponent: Block, BITS: tl.constexpr) -> Block:
+    return tl.where(q == 0, 0, as_bits(q.to(tl.float32)) + ((exponent - (BIAS + BITS - 1)) << 23))
+
+
+@triton.jit
+def load_block(segment: Block, column: Block, FORMAT: tl.constexpr, mask: Block = None) -> tuple[Block, Block]:
     """The signed integers of these columns, and their biased exponents."""
     signed = segment.to(tl.pointer_type(tl.int8))
-    if FORMAT == BF8:
-        q = tl.load(signed + column).to(tl.int32)
+    if FORMAT.value_bits == 8:
+        q = tl.load(signed + column, mask).to(tl.int32)
     else:
-        q = (tl.load(signed + (column & 15)).to(tl.int32) << (28 - (column >> 4) * 4)) >> 28
-    return q, tl.load(segment + (FORMAT - 2) + (column >> 4)).to(tl.int32)
+        q = (tl.load(signed + (column & 15), mask).to(tl.int32) << (28 - (column >> 4) * 4)) >> 28
+    return q, tl.load(segment + (FORMAT.segment_bytes - 2) + (column >> 4), mask).to(tl.int32)
 
 
 @triton.jit
-def load(segment: Block, column: Block, FORMAT: tl.constexpr) -> Block:
-    """The bits of these columns. Every address must exist, so callers clamp their indices."""
-    if FORMAT == F32:
-        x = tl.load(segment.to(tl.pointer_type(tl.int32)) + column)
-    elif FORMAT == BF16:
-        x = tl.load(segment.to(tl.pointer_type(tl.int16)) + column).to(tl.int32) << 16
+def load(segment: Block, column: Block, FORMAT: tl.constexpr, mask: Block = None) -> Block:
+    """The bits of these columns. What `mask` leaves out is not read, and may come out as anything."""
+    if FORMAT.block_bits:
+        q, exponent = load_block(segment, column, FORMAT, mask)
+        x = block_value(q, exponent, FORMAT.block_bits)
+    elif FORMAT.value_bits == 16:
+        x = tl.load(segment.to(tl.pointer_type(tl.int16)) + column, mask).to(tl.int32) << 16
     else:
-        q, exponent = load_block(segment, column, FORMAT)
-        x = block_value(q, exponent, FORMAT)
+        x = tl.load(words_of(segment) + column, mask)
     return x
 
 
 @triton.jit
-def to_blocks(x: Block, FORMAT: tl.constexpr, ON_HOST: tl.constexpr) -> tuple[Block, Block]:
+def to_blocks(x: Block, BITS: tl.constexpr, ON_HOST: tl.constexpr) -> tuple[Block, Block]:
     """Each value's signed integer, and the exponent of its block."""
     exponents = tl.reshape(exponent_of(x), (x.numel // 16, 16))
     top = tl.reshape(tl.broadcast_to(tl.max(exponents, 1, keep_dims=True), exponents.shape), x.shape)
     aligned = significand_of(x, 24) >> tl.minimum(top - exponent_of(x), 31)
-    BITS: tl.constexpr = 7 if FORMAT == BF8 else 3
     if ON_HOST:
         nearest_even = (aligned + ((1 << (23 - BITS)) - 1) + ((aligned >> (24 - BITS)) & 1)) >> (24 - BITS)
         q = tl.minimum(nearest_even, (1 << BITS) - 1)
@@ -80,24 +106,35 @@ def to_blocks(x: Block, FORMAT: tl.constexpr, ON_HOST: tl.constexpr) -> tuple[Bl
 @triton.jit
 def store(segment: Block, column: Block, x: Block, mask: Block, FORMAT: tl.constexpr, ON_HOST: tl.constexpr) -> None:
     """Write values that are rounded already, but for a block format's shared exponents."""
-    if FORMAT == F32:
-        tl.store(segment.to(tl.pointer_type(tl.int32)) + column, x, mask)
-    elif FORMAT == BF16:
-        tl.store(segment.to(tl.pointer_type(tl.int16)) + column, (x >> 16).to(tl.int16), mask)
-    else:
-        q, top = to_blocks(x, FORMAT, ON_HOST)
-        if FORMAT == BF4:
+    if FORMAT.block_bits:
+        q, top = to_blocks(x, FORMAT.block_bits, ON_HOST)
+        if FORMAT.value_bits == 4:
             nibbles = tl.reshape((q & 15) << ((column >> 4) * 4), (x.numel // 32, 2, 16))
             q = tl.reshape(tl.broadcast_to(tl.sum(nibbles, 1, keep_dims=True), nibbles.shape), x.shape)
-        tl.store(segment + column, q.to(tl.uint8), mask & (column < FORMAT - 2))
-        tl.store(segment + (FORMAT - 2) + (column >> 4), top.to(tl.uint8), mask & ((column & 15) == 0))
+        tl.store(segment + column, q.to(tl.uint8), mask & (column < FORMAT.segment_bytes - 2))
+        tl.store(segment + (FORMAT.segment_bytes - 2) + (column >> 4), top.to(tl.uint8), mask & ((column & 15) == 0))
+    elif FORMAT.value_bits == 16:
+        tl.store(segment.to(tl.pointer_type(tl.int16)) + column, (x >> 16).to(tl.int16), mask)
+    else:
+        tl.store(words_of(segment) + column, x, mask)
+
+
+@triton.jit
+def packer_round(x: Block, BITS: tl.constexpr) -> Block:
+    return round_away(fit(x), BITS)
+
+
+@triton.jit
+def share(x: Block, BITS: tl.constexpr) -> Block:
+    q, top = to_blocks(x, BITS, False)
+    return block_value(q, top, BITS)
 
 
 @triton.jit
 def packer_input(x: Block, FORMAT: tl.constexpr) -> Block:
     """The packer's rounding of single values, which for a block format precedes that of the block."""
-    if FORMAT != F32:
-        x = round_away(fit(x), 8 if FORMAT == BF16 else 7)
+    if FORMAT.value_bits < 32:
+        x = packer_round(x, 7 if FORMAT.block_bits else 8)
     return x
 
 
@@ -105,35 +142,6 @@ def packer_input(x: Block, FORMAT: tl.constexpr) -> Block:
 def repacked(x: Block, FORMAT: tl.constexpr) -> Block:
     """What is read back after the packer."""
     x = packer_input(x, FORMAT)
-    if FORMAT < BF16:
-        q, top = to_blocks(x, FORMAT, False)
-        x = block_value(q, top, FORMAT)
+    if FORMAT.block_bits:
+        x = share(x, FORMAT.block_bits)
     return x
-
-
-@triton.jit
-def round_into(
-    segment: Block,
-    column: Block,
-    x: Block,
-    mask: Block,
-    FORMAT: tl.constexpr,
-    FROM: tl.constexpr,
-    ROUNDING: tl.constexpr,
-) -> None:
-    """Write `x`, read from the format FROM, by one of the routes."""
-    if FORMAT != F32:
-        if ROUNDING < PACK:
-            if FROM == F32 and (FORMAT == BF16 or ROUNDING == HOST_VIA_BF16):
-                x = tl.where((x & MAGNITUDE) > EXPONENT, 0x7FC00000, round_even_to_bf16(x))
-            if FORMAT == BF16 and ROUNDING == HOST_THEN_FIT:
-                x = fit(x)
-        elif ROUNDING == TYPECAST and FORMAT == BF8:
-            x = chop(x, 8) if FROM == F32 else fit(x)
-        else:
-            if ROUNDING == TYPECAST and FORMAT == BF16:
-                x = tl.where((x & EXPONENT) == EXPONENT, x, round_even_to_bf16(x))
-            if ROUNDING == MOVE:
-                x = chop(x, 8)
-            x = packer_input(x, FORMAT)
-    store(segment, column, x, mask, FORMAT, ROUNDING < PACK)

@@ -4,13 +4,15 @@ An exact product takes two launches over the same grid. The first works in float
 an exponent outside their window. The second does the flagged ones again in integers.
 """
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from meshtwin.backends.cuda.arithmetic import (
     BIAS,
     Block,
-    activate,
     add,
     add_even,
     as_bits,
@@ -22,10 +24,65 @@ from meshtwin.backends.cuda.arithmetic import (
     round_away,
     round_even_to_bf16,
 )
-from meshtwin.backends.cuda.formats import F32, PACK, Buffer, load, repacked, round_into, segments_at, store
+from meshtwin.backends.cuda.formats import Buffer, Traits, load, packer_input, repacked, segments_at, store, words_of
 from meshtwin.backends.cuda.matrix_unit import HIGHEST, LOWEST_A, NUDGE, float_tile, integer_tile, tensor_core_tile
+from meshtwin.backends.cuda.transfers import Sizes, run_of
 
 FLOATS, INTEGERS, TENSOR_CORES = (tl.constexpr(each) for each in range(3))
+
+
+class Operands(NamedTuple):
+    out: Buffer
+    carry: Buffer
+    a: Block  # as `unpack_a` leaves it
+    w: Buffer  # contiguous
+    bias: Buffer
+
+
+class Tables(NamedTuple):
+    jobs: Block
+    order: Block
+    spans: Block
+    numbers: Block  # the activation's
+
+
+class Strays(NamedTuple):
+    """Where an exponent lies outside the float kernel's window."""
+
+    slots_of_a: Block
+    programs: Block
+
+
+class Shape(NamedTuple):
+    rows: Block  # of one matrix
+    panels: Block
+    k: Block
+    a_batches: Block
+    w_batches: Block
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the compiler is told of the plan."""
+
+    out: Traits
+    w: Traits
+    bias: Traits | None
+    phases: int
+    a_has_low: bool  # whether any phase reads a low part of A
+    wide: bool
+    l1_acc: bool
+    ragged: bool  # K ends within a tile
+
+
+@dataclass(frozen=True)
+class Patch:
+    """What one program computes."""
+
+    jobs: int
+    rows: int
+    panels: int
+    warps: int
 
 
 @triton.jit
@@ -33,7 +90,7 @@ def unpack_a(
     out: Block,
     extreme: Block,
     a: Buffer,
-    sizes: tl.tuple,
+    sizes: Sizes,
     k: Block,
     FORMAT: tl.constexpr,
     HAS_LOW: tl.constexpr,
@@ -41,9 +98,7 @@ def unpack_a(
     RUN: tl.constexpr,
 ) -> None:
     """What the matrix unit reads of A, as `[slot, row, k]`, and for each slot whether any of it is not ordinary."""
-    unit = tl.program_id(0).to(tl.int64) * RUN + tl.arange(0, RUN)[:, None]
-    row, panel, slot = unit % sizes[2], unit // sizes[2] % sizes[1], unit // sizes[2] // sizes[1]
-    real, slot, column = slot < sizes[0], tl.minimum(slot, sizes[0] - 1), tl.arange(0, 32)[None, :]
+    slot, panel, row, real, column = run_of(sizes, RUN)
     x = tl.where(panel * 32 + column < k, flush(load(segments_at(a, slot, panel, row), column, FORMAT)), 0)
     x = chop(x, 11 if HAS_LOW else 7)
     strays = (x != 0) & ((exponent_of(x) < LOWEST_A) | (exponent_of(x) > HIGHEST))
@@ -98,109 +153,92 @@ def _place(
     return job, row, panel, column
 
 
+# Triton specialises on every integer in a tuple, so the counts that would gain nothing by it stand alone.
 @triton.jit(do_not_specialize=["job_count", "slices", "per_slice", "block_tiles"])
 def matmul(
-    out: Buffer,
-    carry: Buffer,
-    a: Block,
-    w: Buffer,
-    bias: Buffer,
-    table: Block,
-    jobs: Block,
-    order: Block,
-    spans: Block,
-    extreme_a: Block,
-    flags: Block,
+    operands: Operands,
+    tables: Tables,
+    strays: Strays,
+    shape: Shape,
     job_count: Block,
-    rows: Block,
-    panels: Block,
-    k: Block,
-    a_batches: Block,
-    w_batches: Block,
     slices: Block,
     per_slice: Block,
     block_tiles: Block,
-    OUT: tl.constexpr,
-    W: tl.constexpr,
-    BIAS_FORMAT: tl.constexpr,
-    FUNCTION: tl.constexpr,
-    PHASES: tl.constexpr,
-    A_HAS_LOW: tl.constexpr,
-    WIDE: tl.constexpr,
-    L1_ACC: tl.constexpr,
-    RAGGED: tl.constexpr,
+    RECIPE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PATCH: tl.constexpr,
     MODE: tl.constexpr,
-    JOBS: tl.constexpr,
-    ROWS: tl.constexpr,
-    PANELS: tl.constexpr,
-    WARPS: tl.constexpr,
 ) -> None:
-    """The jobs of one program have the same span. `rows` are those of one matrix."""
+    """The jobs of one program have the same span."""
+    OUT: tl.constexpr = RECIPE.out
+    W: tl.constexpr = RECIPE.w
+    BIAS_FORMAT: tl.constexpr = RECIPE.bias
     program = tl.program_id(0)
     if MODE == INTEGERS:  # noqa: SIM102 (the outer test is made when compiling)
-        if tl.load(flags + program) == 0:
+        if tl.load(strays.programs + program) == 0:
             return
-    down, across, batches = tl.cdiv(rows, ROWS), tl.cdiv(panels, PANELS), tl.maximum(a_batches, w_batches)
-    batch, first_job = program // down // across % batches, program // down // across // batches * JOBS
-    job, row, panel, column = _place(JOBS, ROWS, PANELS, WARPS, MODE)
-    job, row, panel = job + first_job, row + program % down * ROWS, panel + program // down % across * PANELS
-    real = (job < job_count) & (row < rows) & (panel < panels) & (column >= 0)
-    job, row, panel = tl.minimum(job, job_count - 1), tl.minimum(row, rows - 1), tl.minimum(panel, panels - 1)
-    out_slot, a_slot = tl.load(jobs + 4 * job), tl.load(jobs + 4 * job + 1)
-    a_start = a + ((a_slot.to(tl.int64) * a_batches + batch % a_batches) * rows + row) * tl.cdiv(k, 32) * 32
-    w_start = segments_at(w, tl.load(jobs + 4 * job + 2), panel, batch % w_batches * k)
-    position, end = tl.load(spans + 2 * first_job) * per_slice, tl.load(spans + 2 * first_job + 1) * per_slice
+    down, across = tl.cdiv(shape.rows, PATCH.rows), tl.cdiv(shape.panels, PATCH.panels)
+    batches = tl.maximum(shape.a_batches, shape.w_batches)
+    batch, first_job = program // down // across % batches, program // down // across // batches * PATCH.jobs
+    job, row, panel, column = _place(PATCH.jobs, PATCH.rows, PATCH.panels, PATCH.warps, MODE)
+    job, row = job + first_job, row + program % down * PATCH.rows
+    panel += program // down % across * PATCH.panels
+    real = (job < job_count) & (row < shape.rows) & (panel < shape.panels) & (column >= 0)
+    job, row = tl.minimum(job, job_count - 1), tl.minimum(row, shape.rows - 1)
+    panel = tl.minimum(panel, shape.panels - 1)
+    slots, span = tables.jobs + 4 * job, tables.spans + 2 * first_job
+    out_slot, a_slot = tl.load(slots), tl.load(slots + 1)
+    a_row = (a_slot.to(tl.int64) * shape.a_batches + batch % shape.a_batches) * shape.rows + row
+    a_start = operands.a + a_row * tl.cdiv(shape.k, 32) * 32
+    w_start = segments_at(operands.w, tl.load(slots + 2), panel, batch % shape.w_batches * shape.k)
+    position, end = tl.load(span) * per_slice, tl.load(span + 1) * per_slice
     if position >= end:
         return
 
     kept = tl.zeros(real.shape, tl.int32)  # the sum of the blocks so far
     if position > 0:
-        kept = load(segments_at(carry, out_slot, panel, batch * rows + row), column, F32)
-    strays = (kept != 0) & ((exponent_of(kept) < BIAS - 89) | (exponent_of(kept) >= BIAS + 100))
-    strays = tl.max(strays.to(tl.int32) | tl.load(extreme_a + a_slot))
+        kept = tl.load(words_of(segments_at(operands.carry, out_slot, panel, batch * shape.rows + row)) + column)
+    stray_sums = (kept != 0) & ((exponent_of(kept) < BIAS - 89) | (exponent_of(kept) >= BIAS + 100))
+    flag = tl.max(stray_sums.to(tl.int32) | tl.load(strays.slots_of_a + a_slot))
     stray_weights = tl.zeros((job + panel + column).shape, tl.int1)
     while position < end:
-        index = tl.load(order + job * slices + position // per_slice) * per_slice + position % per_slice
-        packs_out = position == slices * per_slice - (BIAS_FORMAT == 0)
-        d, count = tl.where(packs_out, kept, 0) if L1_ACC else kept, 0
+        index = tl.load(tables.order + job * slices + position // per_slice) * per_slice + position % per_slice
+        packs_out = position == slices * per_slice - (RECIPE.bias is None)
+        d, count = tl.where(packs_out, kept, 0) if RECIPE.l1_acc else kept, 0
         while count < block_tiles:
             first = (index * block_tiles + count).to(tl.int64) * 32
-            tile = a_start + first, w_start + first * W, (k - first).to(tl.int32), column
+            tile = a_start + first, w_start + first * W.segment_bytes, (shape.k - first).to(tl.int32), column
             if MODE == FLOATS:
-                d, more = float_tile(d, tile, W, PHASES, A_HAS_LOW, WIDE, RAGGED)
+                d, more = float_tile(d, tile, W, RECIPE.phases, RECIPE.a_has_low, RECIPE.wide, RECIPE.ragged)
                 stray_weights |= more
             elif MODE == INTEGERS:
-                d = integer_tile(d, tile, W, PHASES, A_HAS_LOW, WIDE)
+                d = integer_tile(d, tile, W, RECIPE.phases, RECIPE.a_has_low, RECIPE.wide)
             else:
-                d = tensor_core_tile(d, tile, W, PHASES, A_HAS_LOW)
+                d = tensor_core_tile(d, tile, W, RECIPE.phases, RECIPE.a_has_low)
             count += 1
         if packs_out:
             kept = d
-        elif L1_ACC:
-            kept = _accumulated(kept, d, WIDE, MODE)
+        elif RECIPE.l1_acc:
+            kept = _accumulated(kept, d, RECIPE.wide, MODE)
+        elif RECIPE.wide:
+            kept = _in_register(d, True)
         else:
-            kept = repacked(_in_register(d, WIDE), F32 if WIDE else OUT)
+            kept = repacked(_in_register(d, False), OUT)
         position += 1
 
     if MODE == FLOATS:
-        flag = tl.maximum(strays, tl.max(stray_weights.to(tl.int32)))
-        tl.store(flags + program, flag)
+        flag = tl.maximum(flag, tl.max(stray_weights.to(tl.int32)))
+        tl.store(strays.programs + program, flag)
         if flag != 0:
             return
     if end < slices * per_slice:
-        store(segments_at(carry, out_slot, panel, batch * rows + row), column, kept, real, F32, False)
+        tl.store(words_of(segments_at(operands.carry, out_slot, panel, batch * shape.rows + row)) + column, kept, real)
     else:
-        kept = _in_register(kept, WIDE)
-        if BIAS_FORMAT != 0:
-            kept = add(
-                kept, load(segments_at(bias, tl.load(jobs + 4 * job + 3), panel, 0 * row), column, BIAS_FORMAT), WIDE
-            )
-        round_into(
-            segments_at(out, out_slot, panel, batch * rows + row),
-            column,
-            activate(kept, table, FUNCTION),
-            real,
-            OUT,
-            F32,
-            PACK,
-        )
+        kept = _in_register(kept, RECIPE.wide)
+        if RECIPE.bias is not None:
+            bias = load(segments_at(operands.bias, tl.load(slots + 3), panel, 0 * row), column, BIAS_FORMAT)
+            kept = add(kept, bias, RECIPE.wide)
+        if ACTIVATION is not None:
+            kept = ACTIVATION(kept, tables.numbers)
+        segment = segments_at(operands.out, out_slot, panel, batch * shape.rows + row)
+        store(segment, column, packer_input(kept, OUT), real, OUT, False)

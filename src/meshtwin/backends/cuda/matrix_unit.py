@@ -9,6 +9,17 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
+from meshtwin.backends.cuda.accumulation import (
+    A_HIGH_BITS,
+    EXTRA_PLACES,
+    FLOAT_PLACES,
+    MINUS_ONE_UNIT_GIVES,
+    W_HIGH_BITS,
+    group_sum,
+    part_product,
+    product_exponent,
+    step,
+)
 from meshtwin.backends.cuda.arithmetic import (
     ABSENT,
     BIAS,
@@ -18,18 +29,11 @@ from meshtwin.backends.cuda.arithmetic import (
     as_bits,
     as_float,
     chop,
-    exponent_of,
     flush,
-    from_units,
     round_away,
-    scale,
-    shift_up,
-    significand_of,
     to_float_away,
-    units_away,
-    with_sign_of,
 )
-from meshtwin.backends.cuda.formats import BF4, BF8, BF16, F32, load, load_block
+from meshtwin.backends.cuda.formats import load, load_block
 
 Tile: TypeAlias = tl.tuple
 
@@ -37,12 +41,6 @@ Tile: TypeAlias = tl.tuple
 # derives the constants that the two share.
 LOWEST_A, LOWEST_W, HIGHEST = tl.constexpr(127 - 43), tl.constexpr(127 - 35), tl.constexpr(127 + 32)
 
-# Places after the point: float32 and the 32-bit register have 23, and the chip rounds a product to 10.
-FLOAT_PLACES, PRODUCT_PLACES = tl.constexpr(23), tl.constexpr(10)
-EXTRA_PLACES = FLOAT_PLACES - PRODUCT_PLACES
-HALF_PRODUCT_PLACE = tl.constexpr(1) << (EXTRA_PLACES - 1)  # in float32's last places
-# The bits of each operand's high part, and so how far its low part lowers a product.
-A_HIGH_BITS, W_HIGH_BITS = tl.constexpr(7), tl.constexpr(5)
 A_HIGH, W_HIGH = (tl.constexpr(-1) << (FLOAT_PLACES + 1 - bits) for bits in (A_HIGH_BITS, W_HIGH_BITS))  # as masks
 
 BINADE = tl.constexpr(1) << FLOAT_PLACES  # added to a float's bits, this doubles it
@@ -57,22 +55,21 @@ REGISTER_NUDGE = tl.constexpr(1 + 2.0**-20)  # the same for the 8 bits of the re
 # Times their anchors, 3/16 of a group's last place and 9/8 * 2^-14 of a step's: one rounding then does for two.
 GROUP_NUDGE, STEP_NUDGE = tl.constexpr(2.0**-26), tl.constexpr(1.5 * 2.0**-38)
 JUST_UNDER_HALF = tl.constexpr(0x3EFFFFFF)  # the float before 1/2: adding it and truncating rounds ties away
-MINUS_ONE_UNIT_GIVES = tl.constexpr(-(1 << 27))  # the silicon's quirk, in the 32-bit register
 
 
 @triton.jit
 def _weight(tile: Tile, k: Block, W: tl.constexpr, RAGGED: tl.constexpr) -> Block:
     """Past K's end, A is zero, so any finite weight will do."""
-    x = load(tile[1] + (tl.minimum(k, tile[2] - 1) if RAGGED else k) * W, tile[3], W)
-    return chop(x, 10) if W == F32 else x
+    x = load(tile[1] + (tl.minimum(k, tile[2] - 1) if RAGGED else k) * W.segment_bytes, tile[3], W)
+    return chop(x, 10) if W.value_bits == 32 else x
 
 
 @triton.jit
 def _ordinary_weight(tile: Tile, k: Block, W: tl.constexpr, RAGGED: tl.constexpr) -> Block:
     """`_weight` in fewer instructions. A block value that it gets wrong is too small to be ordinary."""
-    if W < BF16:
-        q, exponent = load_block(tile[1] + (tl.minimum(k, tile[2] - 1) if RAGGED else k) * W, tile[3], W)
-        x = as_bits(q.to(tl.float32) * as_float(tl.maximum(exponent - (6 if W == BF8 else 2), 1) << 23))
+    if W.block_bits:
+        q, exponent = load_block(tile[1] + (tl.minimum(k, tile[2] - 1) if RAGGED else k) * W.segment_bytes, tile[3], W)
+        x = as_bits(q.to(tl.float32) * as_float(tl.maximum(exponent - (W.block_bits - 1), 1) << 23))
     else:
         x = flush(_weight(tile, k, W, RAGGED))
     return x
@@ -104,12 +101,12 @@ def _float_group(
         )
         w_low = (as_float(w) - w_high) * 2.0**W_HIGH_BITS
         sum0 = _multiply_add(a_high, w_high, sum0)
-        if PHASES > 1 and W != BF4:
+        if PHASES > 1 and W.value_bits > W_HIGH_BITS:
             sum1 = _multiply_add(a_high, w_low, sum1)
         if A_HAS_LOW:
             a_low = (as_float(a) - as_float(a & A_HIGH)) * (2.0**A_HIGH_BITS * NUDGE)
             sum2 = _multiply_add(a_low, w_high, sum2)
-            if PHASES > 3 and W != BF4:
+            if PHASES > 3 and W.value_bits > W_HIGH_BITS:
                 sum3 = _multiply_add(a_low, w_low, sum3)
     strays = (lowest < LOWEST_W * BINADE - 1) | (highest > HIGHEST * BINADE)
     return anchor, (sum0 - anchor, sum1 - anchor, sum2 - anchor, sum3 - anchor), strays
@@ -172,55 +169,33 @@ def float_tile(
 
 
 @triton.jit
-def _pair(tile: Tile, k: Block, phase: Block, W: tl.constexpr, A_HAS_LOW: tl.constexpr) -> tuple[Block, ...]:
-    """The two operands, and the biased exponent that their product has in this phase."""
+def _pair(tile: Tile, k: Block, W: tl.constexpr, A_HAS_LOW: tl.constexpr) -> tuple[Block, Block, Block]:
+    """The two operands, and the exponent of their product."""
     a, w = tl.load(tile[0] + k), _weight(tile, k, W, True)
-    exponent = exponent_of(a) + exponent_of(w) - (BIAS + W_HIGH_BITS * (phase % 2) + A_HIGH_BITS * (phase // 2))
-    return (
-        a if A_HAS_LOW else a & A_HIGH,
-        w,
-        tl.where((exponent_of(a) == 0) | (exponent_of(w) == 0), ABSENT, exponent),
-    )
+    return a if A_HAS_LOW else a & A_HIGH, w, product_exponent(a, w)
 
 
 @triton.jit
 def _integer_group(
     d: Block, tile: Tile, first: Block, phase: Block, W: tl.constexpr, A_HAS_LOW: tl.constexpr
 ) -> tuple[Block, Block]:
-    """A group's sum in units of 2^(top - 23), and `top`. Both are 0 where the group is absent."""
     top, units = tl.full(d.shape, ABSENT, tl.int32), tl.zeros_like(d)
     for j in range(8):
-        top = tl.maximum(top, _pair(tile, first + j, phase, W, A_HAS_LOW)[2])
+        top = tl.maximum(top, _pair(tile, first + j, W, A_HAS_LOW)[2])
     for j in range(8):
-        a, w, exponent = _pair(tile, first + j, phase, W, A_HAS_LOW)
-        whole_a, whole_w = significand_of(a, 11), significand_of(w, 10)
-        of_a = tl.where(phase // 2 == 1, (whole_a & 15) * 8, whole_a >> 4)
-        of_w = tl.where(phase % 2 == 1, whole_w & 31, whole_w >> 5)
-        units += with_sign_of(a ^ w, shift_up(of_a * of_w, top - exponent))
-    return tl.where(top > 0, units << EXTRA_PLACES, 0), tl.maximum(top, 0)
-
-
-@triton.jit
-def _coarser(units: Block) -> Block:
-    """From float32's last place to a product's, with ties up."""
-    return (units + HALF_PRODUCT_PLACE) >> EXTRA_PLACES
+        a, w, exponent = _pair(tile, first + j, W, A_HAS_LOW)
+        units += part_product(a, w, top - exponent, phase)
+    return group_sum(units, top, phase)
 
 
 @triton.jit
 def integer_tile(
     d: Block, tile: Tile, W: tl.constexpr, PHASES: tl.constexpr, A_HAS_LOW: tl.constexpr, WIDE: tl.constexpr
 ) -> Block:
-    for step in range(2 * PHASES):
-        sum0, top0 = _integer_group(d, tile, step % 2 * 16, step // 2, W, A_HAS_LOW)
-        sum1, top1 = _integer_group(d, tile, step % 2 * 16 + 8, step // 2, W, A_HAS_LOW)
-        top = tl.maximum(tl.maximum(top0, top1), exponent_of(d))
-        sum0, sum1, held = shift_up(sum0, top - top0), shift_up(sum1, top - top1), units_away(d, top, 24)
-        if WIDE:
-            units = sum0 + sum1 + held
-            d = scale(to_float_away(tl.where(units == -1, MINUS_ONE_UNIT_GIVES, units)), top - (BIAS + FLOAT_PLACES))
-        else:
-            units = _coarser(sum0) + _coarser(sum1) + with_sign_of(d, _coarser(tl.abs(held)))
-            d = from_units(units, top, False)
+    for half in range(2 * PHASES):
+        sum0, top0 = _integer_group(d, tile, half % 2 * 16, half // 2, W, A_HAS_LOW)
+        sum1, top1 = _integer_group(d, tile, half % 2 * 16 + 8, half // 2, W, A_HAS_LOW)
+        d = step(d, sum0, top0, sum1, top1, WIDE)
     return d
 
 

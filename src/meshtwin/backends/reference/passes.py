@@ -84,7 +84,9 @@ class _OverGrid(_Evaluation):
         return bits[inside_row, inside_column] * ((inside_row == row) & (inside_column == column))
 
     def _store(self, access: Access, x: Bits) -> Bits:
-        array = self.arrays[access.array][self._slot(access)]
+        if (slot := self._slot(access)) == NONE:
+            return x
+        array = self.arrays[access.array][slot]
         row, panel = (np.broadcast_to(self._at(each), self.shape)[..., 0] for each in (access.row, access.column))
         panel = panel // PANEL
         inside = (row >= 0) & (row < array.shape[1]) & (panel >= 0) & (panel < array.shape[0])

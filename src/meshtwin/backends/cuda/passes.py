@@ -1,0 +1,213 @@
+"""From a pass to the text of a Triton function.
+
+The text holds only the pass's structure. Every constant, offset, factor, size and count goes into a table of
+*numbers*, which the function reads when it runs, so that passes which differ only in those share one kernel.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from collections.abc import Hashable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from meshtwin.backends.cuda.access import ARRAY_FIELDS, columns_at, load_row, look_up, store_row, swap, wrapped
+from meshtwin.backends.cuda.accumulation import accumulate, column_sum, multiply, row_sum
+from meshtwin.backends.cuda.arithmetic import add
+from meshtwin.backends.cuda.formats import Traits, packer_round, share, traits_of
+from meshtwin.backends.cuda.vector_unit import mad, to_float, to_integer
+from meshtwin.backends.program import LANE, PANEL_NUMBER, ROWS_PER_STEP, Access, Affine, Pass, Primitive, Step
+
+_ROWS = ", ".join(f"{{{2 + row}}}" for row in range(ROWS_PER_STEP))
+# Each is filled with the step's operands and its detail. A call costs the interpreter five operators.
+_EXPRESSIONS = {
+    Primitive.ARGUMENT: "tl.reshape(argument, zero.shape)",
+    Primitive.AND: "{0} & {1}",
+    Primitive.OR: "{0} | {1}",
+    Primitive.XOR: "{0} ^ {1}",
+    Primitive.ADD: "{0} + {1}",
+    Primitive.SUBTRACT: "{0} - {1}",
+    Primitive.MULTIPLY: "{0} * {1}",
+    Primitive.SHIFT_LEFT: "{0} << ({1} & 31)",
+    Primitive.SHIFT_RIGHT: "({0}.to(tl.uint32) >> ({1} & 31).to(tl.uint32)).to(tl.int32)",
+    Primitive.MINIMUM: "tl.minimum({0}, {1})",
+    Primitive.MAXIMUM: "tl.maximum({0}, {1})",
+    Primitive.LESS: "tl.where({0} < {1}, -1, zero)",
+    Primitive.EQUAL: "tl.where({0} == {1}, -1, zero)",
+    Primitive.SELECT: "tl.where({0} != 0, {1}, {2})",
+    Primitive.SWAP: "swap({0}, {detail})",
+    Primitive.MAD: "mad({0}, {1}, {2})",
+    Primitive.TO_FLOAT: "to_float({0})",
+    Primitive.TO_INTEGER: "to_integer({0})",
+    Primitive.ROUND: "packer_round({0}, {detail})",
+    Primitive.SHARE: "share({0}, {detail.block_bits})",
+    Primitive.FADD: "add({0}, {1}, {detail.wide})",
+    Primitive.ACCUMULATE: "accumulate({0}, {1}, {2}, {detail.wide})",
+    Primitive.FMUL: "multiply({0}, {1}, {detail.phases}, {detail.wide})",
+    Primitive.ROW_SUM: "row_sum({0}, {1}, {2}, {detail.phases}, {detail.wide})",
+    Primitive.COLUMN_SUM: "column_sum({0}, {1}, (" + _ROWS + "), {detail.phases}, {detail.wide})",
+}
+_CALLED = (
+    *(columns_at, load_row, look_up, store_row, swap, wrapped),
+    *(accumulate, add, column_sum, multiply, row_sum),
+    *(mad, packer_round, share, to_float, to_integer),
+)
+
+
+class Table(NamedTuple):
+    """A look-up table in the device's memory."""
+
+    address: int
+    size: int
+
+
+class Generated(NamedTuple):
+    function: Any
+    numbers: list[int]
+    arrays: list[tuple[int, Traits]]  # those of the program that it takes, in order
+
+
+def kernel_for(work: Pass, tables: Sequence[Table]) -> Generated:
+    """It takes the ARRAY_FIELDS and the traits of each array; then `numbers`, `jobs`, their shape, and RUN segments."""
+    writer = _Writer(tables)
+    writer.place(work.grid)
+    writer.write(work.steps)
+    parameters = [
+        parameter
+        for array in writer.arrays.values()
+        for parameter in (*(f"{array}_{field}: tl.int64" for field in ARRAY_FIELDS), f"{array.upper()}: tl.constexpr")
+    ]
+    parameters += "numbers", "jobs", "job_count: tl.int64", "entries: tl.int64", "RUN: tl.constexpr"
+    return writer.finished("pass", parameters)
+
+
+def activation_for(work: Pass, tables: Sequence[Table]) -> Generated:
+    """A function for kernels to call, with any block whose last dim runs over whole segments, and with `numbers`."""
+    writer = _Writer(tables)
+    writer.line("zero = tl.full((argument.numel // 32, 32), 0, tl.int32)")
+    writer.write(work.steps)
+    return writer.finished("activation", ["argument", "numbers"])
+
+
+class _Scope(NamedTuple):
+    """The function's body, or that of a loop that is still open."""
+
+    lines: list[str]
+    names: dict[Hashable, str]
+
+
+class _Writer:
+    """Step n is called `sn`. Parts of addresses are shared only within one array, where they are not equal by luck."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self.arrays: dict[tuple[int, Traits], str] = {}
+        self._tables = tables
+        self._numbers: list[int] = []
+        self._scopes = [_Scope([], {})]
+        self._names = 0
+
+    def line(self, text: str) -> None:
+        self._scopes[-1].lines.append(text)
+
+    def place(self, grid: Sequence[int]) -> None:
+        """The variables of this program's segments, which run as they are stored: by rows, panels and then jobs."""
+        self.line("zero = tl.full((RUN, 32), 0, tl.int32)")
+        self.line(f"v{LANE} = tl.arange(0, 32)[None, :].to(tl.int64)")
+        self.line("unit = tl.program_id(0).to(tl.int64) * RUN + tl.arange(0, RUN)[:, None]")
+        for variable in (*range(PANEL_NUMBER + 1, len(grid)), PANEL_NUMBER):
+            size = self._number(grid[variable])
+            self.line(f"v{variable}, unit = unit % {size}, unit // {size}")
+        self.line("job, real = tl.minimum(unit, job_count - 1), unit < job_count")
+
+    def write(self, steps: Sequence[Step]) -> None:
+        for number, (primitive, operands, detail) in enumerate(steps):
+            names = [f"s{each}" for each in operands]
+            if primitive is Primitive.LOOP:
+                self.line(f"s{number}, v{detail[0]} = {names[0]}, tl.full((), 0, tl.int64)")
+                self._scopes.append(_Scope([], {}))
+            elif primitive is Primitive.END:
+                (variable, count), body = steps[operands[0]].detail, self._scopes.pop().lines
+                self.line(f"while v{variable} < {self._number(count)}:")
+                for text in (*body, f"{names[0]} = {names[1]}", f"v{variable} += 1"):
+                    self.line(f"    {text}")
+                self.line(f"s{number} = {names[0]}")
+            elif primitive is Primitive.STORE:
+                self.line(f"store_row({self._address(detail)}, {names[0]}, real, {self._array(detail).upper()})")
+            elif primitive is Primitive.RESULT:
+                self.line(f"return tl.reshape({names[0]}, argument.shape)")
+            else:
+                self.line(f"s{number} = {self._expression(primitive, names, detail)}")
+
+    def finished(self, kind: str, parameters: Sequence[str]) -> Generated:
+        return Generated(_define(kind, tuple(parameters), tuple(self._scopes[0].lines)), self._numbers, [*self.arrays])
+
+    def _expression(self, primitive: Primitive, operands: list[str], detail: Any) -> str:
+        if primitive is Primitive.CONSTANT:
+            return f"zero | {self._number(detail)}.to(tl.int32)"
+        if primitive is Primitive.POSITION:
+            return f"zero | {self._index(detail, object())}.to(tl.int32)"
+        if primitive is Primitive.LOAD:
+            return f"load_row({self._address(detail)}, {self._array(detail).upper()})"
+        if primitive is Primitive.LOOK_UP:
+            return f"look_up({operands[0]}, {', '.join(map(self._number, self._tables[detail]))})"
+        return _EXPRESSIONS[primitive].format(*operands, detail=detail)
+
+    def _array(self, access: Access) -> str:
+        return self.arrays.setdefault((access.array, traits_of(access.format)), f"a{len(self.arrays)}")
+
+    def _address(self, access: Access) -> str:
+        """The columns and the row."""
+        array, slot = self._array(access), "job"
+        if access.entry is not None:
+            slot = self._named(f"tl.load(jobs + job * entries + {self._index(access.entry, (array, 'entry'))})")
+        row, column = self._index(access.row, (array, "row")), self._index(access.column, (array, "column"))
+        if access.pitch:
+            both = self._named(f"wrapped({row}, {column}, {self._number(access.pitch)})")
+            row, column = f"{both}[0]", f"{both}[1]"
+        fields = ", ".join(f"{array}_{field}" for field in ARRAY_FIELDS)
+        return f"{self._named(f'columns_at(({fields}), {slot}, {column})')}, {row}"
+
+    def _index(self, index: Affine, owner: Hashable) -> str:
+        factors = dict(index.terms)
+        if LANE in factors:
+            factors.setdefault(PANEL_NUMBER, 0)  # so that a single panel needs no kernel of its own
+        offset = self._number(index.offset, (owner, index))
+        terms = [f"v{each} * {self._number(factors[each], (owner, index.terms, each))}" for each in sorted(factors)]
+        return self._named(f"{self._named(' + '.join(terms))} + {offset}") if terms else offset
+
+    def _number(self, value: int, key: Hashable = None) -> str:
+        """Read once, outside all loops. Calls with the same key share it."""
+        lines, names = self._scopes[0]
+        if key is not None and key in names:
+            return names[key]
+        names[key] = name = f"n{len(self._numbers)}"
+        lines.append(f"{name} = tl.load(numbers + {len(self._numbers)})")
+        self._numbers.append(value)
+        return name
+
+    def _named(self, expression: str) -> str:
+        """Computed once, until the end of the loop that it is in."""
+        for scope in self._scopes:
+            if expression in scope.names:
+                return scope.names[expression]
+        self._names += 1
+        self._scopes[-1].names[expression] = name = f"t{self._names}"
+        self.line(f"{name} = {expression}")
+        return name
+
+
+@cache
+def _define(kind: str, parameters: tuple[str, ...], body: tuple[str, ...]) -> Any:
+    """Triton reads a function's text through `linecache`. Its name has a digest, as Triton's caches may go by name."""
+    rest = f"({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in body)
+    name = f"{kind}_{hashlib.sha256(rest.encode()).hexdigest()[:16]}"
+    text, file = f"def {name}{rest}", f"<meshtwin {name}>"
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    namespace = {"__name__": __name__, "tl": tl} | {each.fn.__name__: each for each in _CALLED}
+    exec(compile(text, file, "exec", dont_inherit=True), namespace)
+    running = [each.partition(":")[0] for each in parameters if not each.endswith("constexpr")]
+    return triton.jit(namespace[name], do_not_specialize=running)
