@@ -55,6 +55,15 @@ INLINE I partial_product(I a, I w, Phase phase) {
 INLINE U multiply(U w, U a, int phases, bool wide) {
   const I whole_w = significand_of<10>(w), whole_a = significand_of<11>(a);
   const I nominal = (whole_w == 0) | (whole_a == 0) ? splat(kAbsent) : exponent_of(w) + exponent_of(a) - kBias;
+  constexpr int kWholePlaces = 10 + 9;
+  const I all_terms_count = (nominal > kPhases[3].offset) & (nominal < 253);
+  if (wide && !any(U(~(all_terms_count | (nominal == kAbsent))))) {  // then they add exactly
+    const I high_a = whole_a & -16, high_w = whole_w & -32;
+    const I product = phases == 4   ? whole_a * whole_w
+                      : phases == 3 ? high_a * whole_w + (whole_a - high_a) * high_w
+                                    : high_a * (phases == 2 ? whole_w : high_w);
+    return scale(U(to_float(with_sign_of(w ^ a, product))), nominal - (kBias + kWholePlaces));
+  }
   U d{};
   UNROLL for (int index = 0; index < 4; ++index) {
     if (index == phases) break;

@@ -4,6 +4,7 @@
 namespace meshtwin {
 namespace {
 
+constexpr bool kFuses = true;
 INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE bool any(U x) { return !_mm256_testz_si256(__m256i(x), __m256i(x)); }
 INLINE I floor_to_int(F x) { return truncate(_mm256_floor_ps(x)); }

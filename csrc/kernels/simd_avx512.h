@@ -6,6 +6,12 @@ namespace {
 
 constexpr int kRoundDown = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
 
+#ifdef __FMA__
+constexpr bool kFuses = true;
+#else
+constexpr bool kFuses = false;  // portable intrinsics
+#endif
+
 INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE bool any(U x) { return _mm512_test_epi32_mask(__m512i(x), __m512i(x)) != 0; }
 INLINE I floor_to_int(F x) { return I(_mm512_cvt_roundps_epi32(x, kRoundDown)); }

@@ -4,6 +4,7 @@
 namespace meshtwin {
 namespace {
 
+constexpr bool kFuses = true;
 INLINE F fma(F a, F b, F c) { return F(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
 INLINE bool any(U x) { return vmaxvq_u32(uint32x4_t(x)) != 0; }
 INLINE I floor_to_int(F x) { return I(vcvtmq_s32_f32(float32x4_t(x))); }

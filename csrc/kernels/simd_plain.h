@@ -4,7 +4,8 @@
 namespace meshtwin {
 namespace {
 
-// a * b + c. Every use gives the same result whether or not the product is rounded first.
+// a * b + c. Every use gives the same result whether or not the product is rounded first, or asks this first.
+constexpr bool kFuses = false;
 INLINE F fma(F a, F b, F c) { return a * b + c; }
 
 // Whether a lane is not 0.

@@ -39,7 +39,7 @@ INLINE U finite_mad(U x, U y, U z, I nominal) {
   return nominal < 0 ? flush(z) : scale(U(to_float(kept)) | (U(sum) & kSign), top - (kBias + kMadPlaces));
 }
 
-NOINLINE U with_specials(U finite, U x, U y, U z, I nominal) {
+INLINE U with_specials(U finite, U x, U y, U z, I nominal) {
   const U largest = max(x & ~kSign, y & ~kSign), size_z = z & ~kSign, sign = (x ^ y) & kSign;
   const I endless = (largest >= kExponent) | (nominal >= 255);
   const I opposed = (size_z == kExponent) & ((z & kSign) != sign);
@@ -51,9 +51,23 @@ NOINLINE U with_specials(U finite, U x, U y, U z, I nominal) {
   return undefined ? sign | kNan : defined;
 }
 
+// Where the CPU's fused result is the chip's too. A sticky bit rounds correctly if only one term has it, and the sum
+// neither cancels more than one bit nor carries twice.
+INLINE I is_as_fused(U fused, U z, I nominal) {
+  constexpr int kLowest = 32, kHighest = 250;  // biased exponents well inside the range
+  const I of_z = exponent_of(z), of_sum = exponent_of(fused), top = max(nominal, of_z);
+  const I z_is_whole = (of_z == 0) | (nominal - of_z <= kMadPlaces - 23);
+  const I ordinary = (min(max(top, splat(kLowest)), splat(kHighest)) == top) & (abs(of_sum - top) < 2);
+  return (ordinary & z_is_whole) | (((of_z | of_sum) == 0) & (nominal < 0));
+}
+
 // x * y + z, nearly fused.
 INLINE U mad(U x, U y, U z) {
   const I nominal = nominal_exponent(x, y);
+  if constexpr (kFuses) {
+    const U fused = U(fma(F(x), F(y), F(z)));
+    if (!any(U(~is_as_fused(fused, z, nominal)))) return flush(fused);
+  }
   const U finite = finite_mad(x, y, z, nominal);
   const I largest = max(max(exponent_of(x), exponent_of(y)), max(exponent_of(z), nominal));
   return any(U(largest >= 255)) ? with_specials(finite, x, y, z, nominal) : finite;

@@ -39,8 +39,9 @@ def apply(
     if isinstance(call, Alias):
         x = tensors[call.of.number]
         return x if call.spec is None else view(x, call.spec, x.devices)
-    reads = [tensors[each.number] for each in call.reads]
-    for each, tensor in zip(call.reads, reads):  # noqa: B905 (`strict` would cost every op a fifth of a microsecond)
+    reads = []
+    for each in call.reads:
+        reads.append(tensor := tensors[each.number])
         if tensor.buffer.spoiled is not None:
             readable(each.name, tensor)
     if call.guesses or call.apart:
@@ -114,7 +115,7 @@ def _with_extras(
 def _launch(
     call: Call, mesh: MeshDevice, reads: Sequence[Tensor], writes: Sequence[Tensor], before: Callable[[], None] | None
 ) -> None:
-    mesh.hazards.last_op = line = user_line()
+    mesh.hazards.last_op = line = user_line(known=3)
     backend, transport, home, sources, targets = current_backend(), mesh.fabric, reads[0].buffer.home, [], []
     for each in writes:
         each.buffer.home = home

@@ -31,19 +31,20 @@ class Line:
         return f"{self.file}:{self.number}"
 
 
-def _user_frame() -> tuple[FrameType, int]:
-    """The frame, and how far it lies above this function's caller."""
-    frame, depth = sys._getframe(2), 1
+def _user_frame(known: int) -> tuple[FrameType, int]:
+    """The frame, and how far it lies above this function's caller, given that so many frames there are ours."""
+    frame, depth = sys._getframe(2 + known), 1 + known
     while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
         frame, depth = frame.f_back, depth + 1
     return frame, depth
 
 
-def user_line() -> Line:
-    frame = _user_frame()[0]
+def user_line(known: int = 0) -> Line:
+    """Looking at a frame is slow, so a caller on every op's path says how many are ours, its own included."""
+    frame = _user_frame(known)[0]
     return Line(frame.f_code, frame.f_lasti)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Issue a warning that points at the user's line."""
-    warnings.warn(message, category, stacklevel=_user_frame()[1] + 1)
+    warnings.warn(message, category, stacklevel=_user_frame(0)[1] + 1)
