@@ -80,8 +80,7 @@ def open_mesh_device(
 ) -> MeshDevice:
     """A mesh of fresh chips. Without a shape, it is the whole machine that MESHTWIN_MESH names."""
     shape = _system_shape() if mesh_shape is None else rows_and_columns("mesh_shape", mesh_shape)
-    machine = machine_for(shape.mesh_size())
-    optional("dispatch_core_config", dispatch_core_config, DispatchCoreConfig)
+    machine = machine_for(shape.mesh_size(), dispatch_core_config)
     optional("offset", offset, MeshCoordinate)
     arguments.not_implemented(worker_l1_size=integer("worker_l1_size", worker_l1_size) or None)
     ids = integers("physical_device_ids", physical_device_ids) or range(shape.mesh_size())

@@ -82,7 +82,8 @@ class MeshDevice:
         chip = machine.chip
         step = chip.allocation_alignment
         top = chip.l1_size - ceil_div(l1_small_size, step) * step
-        dram = chip.dram_bank_size - ceil_div(trace_region_size, chip.dram_banks * step) * step
+        dram_end = chip.dram_reserved + chip.dram_bank_size
+        dram = dram_end - ceil_div(trace_region_size, chip.dram_banks * step) * step
         self.l1 = Allocator(
             "L1", chip.l1_reserved, top, True, "Deallocate L1 tensors, shard over more cores or use DRAM."
         )
@@ -92,10 +93,14 @@ class MeshDevice:
                 "L1_SMALL", top, chip.l1_size, True, "Open the mesh with a larger l1_small_size."
             ),
             BufferType.DRAM: Allocator(
-                "DRAM", 0, dram, False, "Deallocate tensors, choose a smaller dtype or split over more devices."
+                "DRAM",
+                chip.dram_reserved,
+                dram,
+                False,
+                "Deallocate tensors, choose a smaller dtype or split over more devices.",
             ),
             BufferType.TRACE: Allocator(
-                "TRACE", dram, chip.dram_bank_size, False, "Open the mesh with a larger trace_region_size."
+                "TRACE", dram, dram_end, False, "Open the mesh with a larger trace_region_size."
             ),
         }
 

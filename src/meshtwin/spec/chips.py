@@ -14,6 +14,7 @@ class Chip:
     l1_reserved: int  # at the bottom; circular buffers start here, and tensors stack down from the top
     l1_alignment: int  # of a page
     dram_banks: int
+    dram_reserved: int  # at the bottom of each bank; tensors stack up from here
     dram_bank_size: int  # usable bytes
     dram_alignment: int  # of a page
     allocation_alignment: int  # of addresses, in both memories
@@ -31,8 +32,9 @@ class Chip:
     def l1_usable(self) -> int:
         return self.l1_size - self.l1_reserved
 
-    def register_tiles(self, wide: bool) -> int:
-        return self.register_size // 2 if wide else self.register_size
+    def register_tiles(self, wide: bool, full_sync: bool = False) -> int:
+        """With `dst_full_sync_en` a kernel also has the half of the register that the packer would be emptying."""
+        return self.register_size * (2 if full_sync else 1) // (2 if wide else 1)
 
 
 WORMHOLE = Chip(
@@ -41,6 +43,7 @@ WORMHOLE = Chip(
     l1_reserved=105_824,
     l1_alignment=16,
     dram_banks=12,
+    dram_reserved=1_048_640,
     dram_bank_size=1_072_693_184,
     dram_alignment=32,
     allocation_alignment=32,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from meshtwin.spec.cores import CoreRangeSet
 from meshtwin.spec.enums import DispatchCoreAxis, DispatchCoreType, FabricTensixConfig
+from meshtwin.spec.errors import Refusal
 from meshtwin.spec.value import Value, instance, integer, items, optional
 
 
@@ -20,6 +21,8 @@ class DispatchCoreConfig(Value):
         axis: DispatchCoreAxis | None = None,
         fabric_tensix_config: FabricTensixConfig | None = None,
     ) -> None:
+        if type is DispatchCoreType.ETH and axis is DispatchCoreAxis.COL:
+            raise Refusal("axis is COL, but only WORKER cores dispatch from a column; leave out type, or the axis")
         self._freeze(
             type=optional("type", type, DispatchCoreType),
             axis=optional("axis", axis, DispatchCoreAxis),
