@@ -32,7 +32,7 @@ def _with_specials(finite: Values, x: Values, y: Values, z: Values, nominal: Val
     largest = np.maximum(size_x, size_y)
     endless = (largest >= INFINITY) | (nominal >= INFINITY)
     undefined = (largest > INFINITY) | (endless & (nominal == 0))
-    undefined |= endless & (np.abs(z) == INFINITY) & (np.signbit(z) != np.signbit(x * y))
+    undefined = undefined | endless & (np.abs(z) == INFINITY) & (np.signbit(z) != np.signbit(x * y))
     return np.select(
         [undefined, np.abs(z) > INFINITY, np.abs(z) == INFINITY, endless],
         [np.copysign(_NAN, x * y), np.copysign(_NAN, z), z, np.copysign(INFINITY, x * y)],
