@@ -10,7 +10,7 @@ import torch
 
 from meshtwin.backends.formats import format_of
 from meshtwin.ops import arguments
-from meshtwin.ops.declaration import OUTPUT, Like, example, op, with_keywords
+from meshtwin.ops.declaration import OUTPUT, WHOLE_BLOCKS, Like, example, op, with_keywords
 from meshtwin.ops.programmed import programmed
 from meshtwin.programs.approximation import approximate
 from meshtwin.programs.kernel import Kernel, pack
@@ -71,7 +71,7 @@ def unary(
             return _unary_call(function, on_mesh("input_tensor", input_tensor), **options)
 
         public = with_keywords(function.name, formula.__doc__, rule, {**OUTPUT, "sub_core_grids": None}, own)
-        return op(example(Like(low=domain[0], high=domain[1]), **needed), ideal=ideal, verified=verified)(public)
+        return op(example(Like(WHOLE_BLOCKS, *domain), **needed), ideal=ideal, verified=verified)(public)
 
     return declare
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from meshtwin.ops.declaration import OUTPUT, Like, example, op, with_keywords
+from meshtwin.ops.declaration import OUTPUT, WHOLE_BLOCKS, Like, example, op, with_keywords
 from meshtwin.ops.operands import ACTIVATIONS, Arithmetic, Side, binary_call, side, tensors_of
 from meshtwin.programs import binary, functions, words
 from meshtwin.programs.binary import Pair, Relation
@@ -21,7 +21,8 @@ from meshtwin.spec.value import shown
 
 _BASIC = {"dtype": None, **OUTPUT, **ACTIVATIONS}
 _FULL = {**_BASIC, "sub_core_grids": None, "sub_device_id": None}
-_X, _INTEGERS, _POSITIVE = Like(), Like(low=-99, high=99, dtype=DataType.INT32), Like(low=0.5, high=3)
+_X, _INTEGERS = Like(), Like(low=-99, high=99, dtype=DataType.INT32)
+_SIGNED, _POSITIVE = Like(WHOLE_BLOCKS), Like(WHOLE_BLOCKS, low=0.5)
 _EXAMPLES = example(_X, _X), example(Like((33, 1)), Like((2, 1, 70))), example(_X, 0.5), example(_INTEGERS, _INTEGERS)
 
 
@@ -94,7 +95,7 @@ def _divide(
 
 
 divide = op(
-    example(_X, _POSITIVE),
+    example(_SIGNED, _POSITIVE),
     example(_X, 3),
     example(3, _POSITIVE),
     example(_INTEGERS, Like(low=1, high=9, dtype=DataType.INT32), rounding_mode="floor"),
@@ -172,5 +173,10 @@ def _pow(input_tensor: Operand | float, exponent: Operand | float, **options: An
 
 
 pow = op(
-    example(_POSITIVE, _X), example(_X, 2), example(_POSITIVE, -1.5), example(2, _X), ideal=torch.pow, verified="vector"
+    example(_POSITIVE, _SIGNED),
+    example(_X, 2),
+    example(_POSITIVE, -1.5),
+    example(2, _X),
+    ideal=torch.pow,
+    verified="vector",
 )(with_keywords("pow", "Exponents other than the scalars 1, 2 and 3 go by way of a logarithm.", _pow, _BASIC))

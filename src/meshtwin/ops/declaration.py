@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -26,6 +27,10 @@ class Like(NamedTuple):
     high: float = 3.0
     dtype: DataType | None = None
     layout: Layout = Layout.TILE
+
+
+# A shape for examples of an op that makes infinities of the padding, which wipe out the block floats beside them.
+WHOLE_BLOCKS = 2, 33, 80
 
 
 class Semaphores(NamedTuple):
@@ -52,6 +57,8 @@ class Declaration:
     examples: Sequence[Example]  # calls that TTNN accepts
     verified: str | None  # the groups of recordings that fix its values, or None if it follows only TTNN's source
     across_devices: bool
+    error: float  # how far from the ideal the chip's arithmetic may be, relatively, beyond the rounding of the result
+    module: str  # that declared it
 
 
 DECLARED: dict[str, Declaration] = {}  # by public name, such as "exp" or "experimental.all_gather_async"
@@ -64,13 +71,14 @@ def declare(
     aliases: Sequence[str] = (),
     within: str = "",
     across_devices: bool = False,
+    error: float = 0.0,
 ) -> Callable[[Function], Function]:
-    """Publish a function of tensors under its own name. Its docstring is its row of the API page."""
+    """Publish a function of tensors under its own name. Its docstring's first paragraph is its row of the API page."""
 
     def publish(function: Function) -> Function:
+        declaration = Declaration(function, ideal, examples, verified, across_devices, error, _running_module())
         for name in (function.__name__, *aliases):
-            full_name = f"{within}.{name}" if within else name
-            DECLARED[full_name] = Declaration(function, ideal, examples, verified, across_devices)
+            DECLARED[f"{within}.{name}" if within else name] = declaration
         return function
 
     return publish
@@ -115,3 +123,9 @@ def with_keywords(name: str, doc: str | None, rule: Rule, keywords: Mapping[str,
 
 def _for_callers(annotation: Any) -> Any:
     return annotation.replace("Operand", "Tensor") if isinstance(annotation, str) else annotation
+
+
+def _running_module() -> str:
+    """A function's own `__module__` may be that of a factory."""
+    frame = next(each for each, _ in traceback.walk_stack(inspect.currentframe()) if each.f_code.co_name == "<module>")
+    return frame.f_globals.get("__name__", "")

@@ -55,6 +55,7 @@ def _ideal(
     example(_A, _A, transpose_b=True),
     ideal=_ideal,
     verified="matmul",
+    error=0.005,
     sees_l1=True,
 )
 def matmul(
@@ -99,6 +100,7 @@ def matmul(
     example(_A, _B, bias=Like((33, 1))),
     ideal=_ideal,
     verified="matmul",
+    error=0.005,
     sees_l1=True,
 )
 def linear(

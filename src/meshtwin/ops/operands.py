@@ -98,7 +98,7 @@ def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: st
     fraction = how.takes_fractions and (is_fraction(a) or is_fraction(b))
     promoted = first.dtype in INTEGERS and (how.integers is None or fraction)
     dtype = DataType.FLOAT32 if promoted else first.dtype  # of the arithmetic, if that is on integers
-    spec = result_spec(tensors, asked or (dtype if options["output_tensor"] is None else None), options)
+    spec = result_spec(tensors, dtype if asked is None and options["output_tensor"] is None else asked, options)
     t = Kernel(first.site.machine.chip, wide=DataType.FLOAT32 in (dtype, tensors[-1].dtype, spec.dtype))
     after, *before = (_activations(name, options.get(name)) for name in ACTIVATIONS)
     if t.wide and any(each.op_type.name != "RELU" for listed in (after, *before) for each in listed):

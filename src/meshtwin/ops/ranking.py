@@ -112,7 +112,7 @@ def topk(
         dense.fill(backend, targets[1].claim(backend, slots, size), Format.INTEGER, indices.movedim(-1, dim + 1).int())
 
     outputs = [Output(spec, x.labels, each) for spec, each in zip(specs, into, strict=True)]
-    return Call("topk", reads, outputs, devices, work, apart=[(into[0], into[1])] if all(into) else ())
+    return Call("topk", reads, outputs, devices, work, apart=[(into[0], into[1])] if None not in into else ())
 
 
 def _ranked(values: torch.Tensor, k: int, largest: bool) -> tuple[torch.Tensor, bool]:

@@ -75,7 +75,9 @@ def where(
     if len(tensors) == 2 or any(each.dtype in INTEGERS for each in tensors[1:]):
         check_same_dtype("where", tensors[-2:])
     options = {"memory_config": memory_config, "output_tensor": output_tensor, "sub_core_grids": sub_core_grids}
-    spec = result_spec(tensors[::-1] if len(tensors) == 2 else tensors, None if output_tensor else dtype, options)
+    spec = result_spec(
+        tensors[::-1] if len(tensors) == 2 else tensors, dtype if output_tensor is None else None, options
+    )
     dtypes = {spec.dtype, *(each.dtype for each in tensors)}
     t = Kernel(condition.site.machine.chip, wide=DataType.FLOAT32 in dtypes)
     if len(dtypes) > 1:
@@ -115,7 +117,7 @@ def clamp(
     check_same_dtype("clamp", tensors)
     dtype = DataType.FLOAT32 if x.dtype in INTEGERS and any(map(is_fraction, bounds)) else x.dtype
     options = {"memory_config": memory_config, "output_tensor": output_tensor}
-    spec = result_spec(tensors, None if output_tensor else dtype, options)
+    spec = result_spec(tensors, dtype if output_tensor is None else None, options)
     t = Kernel(x.site.machine.chip, wide=DataType.FLOAT32 in (dtype, spec.dtype))
     if len(tensors) > 1:
         t.guess("tensors as bounds")

@@ -29,6 +29,7 @@ from meshtwin.spec import (
 from meshtwin.spec.value import flag, shown
 
 ProgramConfig = SoftmaxDefaultProgramConfig | SoftmaxShardedMultiCoreProgramConfig
+_FAST_EXP = 0.025
 _DEFAULT = SoftmaxDefaultProgramConfig()
 _X, _ROW = Like((2, 2, 64, 70)), Like((2, 1, 1, 70))
 
@@ -42,7 +43,7 @@ def _masked_ideal(x: torch.Tensor, scale: Any = None, mask: Any = None, is_causa
     return torch.softmax(x * (1 if scale is None else scale) + hidden, -1)
 
 
-@op(example(_X), example(_X, 1), example(Like((70,))), ideal=_ideal, verified="reductions")
+@op(example(_X), example(_X, 1), example(Like((70,))), ideal=_ideal, verified="reductions", error=_FAST_EXP)
 def softmax(
     input_tensor: Operand,
     dim: int = -1,
@@ -55,7 +56,7 @@ def softmax(
     return _softmax("softmax", input_tensor, compute_kernel_config, numeric_stable, dim=dim, memory=memory_config)
 
 
-@op(example(_X), ideal=_ideal, verified="reductions")
+@op(example(_X), ideal=_ideal, verified="reductions", error=_FAST_EXP)
 def softmax_in_place(
     input_tensor: Operand,
     dim: int = -1,
@@ -68,7 +69,7 @@ def softmax_in_place(
     return _softmax("softmax_in_place", input_tensor, compute_kernel_config, numeric_stable, **options)
 
 
-@op(example(_X, 0.5, _ROW), ideal=_masked_ideal, verified="reductions")
+@op(example(_X, 0.5, _ROW), ideal=_masked_ideal, verified="reductions", error=_FAST_EXP)
 def scale_mask_softmax(
     input_tensor: Operand,
     scale: float | None = None,
@@ -92,6 +93,7 @@ def scale_mask_softmax(
     example(_X, 0.25, Like((2, 1, 64, 70)), is_causal_mask=True),
     ideal=_masked_ideal,
     verified="reductions",
+    error=_FAST_EXP,
 )
 def scale_mask_softmax_in_place(
     input_tensor: Operand,

@@ -71,6 +71,7 @@ def _ideal(x: torch.Tensor, weight: torch.Tensor, bias: Any = 0, **_: Any) -> li
     ),
     ideal=_ideal,
     verified="fused",
+    error=0.03,
     within="experimental",
     across_devices=True,
 )

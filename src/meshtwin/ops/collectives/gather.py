@@ -54,7 +54,9 @@ def ideal_gather(parts: torch.Tensor, dim: int, *_: Any, **__: Any) -> torch.Ten
     across_devices=True,
 )
 def all_gather_async(input_tensor: Tensor, *given: Any, **named: Any) -> Tensor:
-    """Join the parts along `dim`. After `input_tensor`, TTNN's three forms take, by position or by name:
+    """Join the parts along `dim`.
+
+    After `input_tensor`, TTNN's three forms take, by position or by name:
 
     - `dim, multi_device_global_semaphore`
     - `persistent_output_buffer, dim, multi_device_global_semaphore`

@@ -51,6 +51,7 @@ def _ideal(parts: torch.Tensor, dim: int, **_: Any) -> torch.Tensor:
     verified="collectives, collectives_ring",
     within="experimental",
     across_devices=True,
+    error=0.001,
 )
 def reduce_scatter_minimal_async(
     input_tensor: Tensor,
@@ -96,6 +97,7 @@ def reduce_scatter_minimal_async(
     ideal=_ideal,
     verified=None,
     across_devices=True,
+    error=0.001,
 )
 def reduce_scatter(
     input_tensor: Tensor,
@@ -127,7 +129,12 @@ def reduce_scatter(
 
 
 @declare(
-    example(_X), example(Like()), ideal=lambda parts: parts.sum(0).expand_as(parts), verified=None, across_devices=True
+    example(_X),
+    example(Like()),
+    ideal=lambda parts: parts.sum(0).expand_as(parts),
+    verified=None,
+    across_devices=True,
+    error=0.001,
 )
 def all_reduce(
     input_tensor: Tensor,
