@@ -9,7 +9,7 @@ WORKERS ?= auto
 # A worker keeps to a run of neighbouring tests, which share fixtures, until it has none left.
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all lint bench fuzz gpu-check study
+.PHONY: demo test test-all lint docs bench fuzz gpu-check study
 
 demo: $(READY)
 	$(BIN)/meshtwin mlp $(DEMO_MODEL) --mesh 8x4
@@ -26,6 +26,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run -Werror $(filter csrc/%,$(CORE)) tests/native/*
+
+docs: $(READY)
+	$(BIN)/python docs/op_table.py
 
 bench: $(READY)
 	$(BIN)/meshtwin bench

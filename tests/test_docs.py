@@ -1,6 +1,7 @@
 """The docs' examples run, their links lead somewhere, and the API page is complete."""
 
 import re
+import runpy
 from importlib import import_module
 
 import pytest
@@ -61,6 +62,11 @@ def test_the_api_page_lists_every_public_name_once():
         *(f"{space}.{name}" for space in spaces for name in import_module(f"meshtwin.{space}").__all__),
     ]
     assert sorted(re.findall(r"`([\w.]+)`", " ".join(rows))) == sorted(public)
+
+
+def test_the_api_pages_ops_are_as_declared():
+    fresh = runpy.run_path(str(ROOT / "docs" / "op_table.py"))["fresh_page"]()
+    assert (ROOT / "docs" / "api.md").read_text() == fresh, "run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda each: each.stem)
