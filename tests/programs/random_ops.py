@@ -74,11 +74,12 @@ def convert():
 def binary():
     rows, columns = size(), size()
     names = "input_tensor_a_activations", "input_tensor_b_activations", "activations"
-    return random.choice([ttnn.add, ttnn.mul])(
+    op, dtype = random.choice([ttnn.add, ttnn.mul]), random.choice(FLOATS)
+    return op(
         put(rows, columns),
         put(random.choice([rows, rows, 1]), columns),
-        dtype=random.choice(FLOATS),
-        fast_and_approximate_mode=random.random() < 0.5,
+        dtype=dtype,
+        fast_and_approximate_mode=random.random() < 0.5 or (op is ttnn.add and dtype != ttnn.bfloat16),
         **{name: [random.choice(FUNCTIONS)] for name in names if random.random() < 0.2},
     )
 
