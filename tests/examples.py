@@ -82,5 +82,7 @@ def spread(mesh, stacked, dtype, layout, **options):
 
 def destination_of(function):
     """The name of the parameter that takes it, if there is one."""
+    if function is ttnn.concat:  # which has the parameter only to refuse it
+        return None
     pattern = r"(optional_)?output_tensors?|persistent_output_buffer"
     return next((name for name in inspect.signature(function).parameters if re.fullmatch(pattern, name)), None)

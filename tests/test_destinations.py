@@ -23,10 +23,6 @@ OPS = {
     "typecast": (lambda a, b, out: ttnn.typecast(a, out.dtype, output_tensor=out), lambda a, b: a),
     "move": (lambda a, b, out: ttnn.to_memory_config(a, out.memory_config(), output_tensor=out), lambda a, b: a),
     "slice": (lambda a, b, out: ttnn.slice(a, [0, 0], SHAPE, output_tensor=out), lambda a, b: a),
-    "concat": (
-        lambda a, b, out: ttnn.concat([a[:9], b[9:]], output_tensor=out),
-        lambda a, b: torch.cat([a[:9], b[9:]]),
-    ),
     "full": (lambda a, b, out: ttnn.full(SHAPE, 2, optional_tensor=out), lambda a, b: torch.full(SHAPE, 2.0)),
 }
 

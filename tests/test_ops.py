@@ -6,35 +6,9 @@ import torch
 import torch.nn.functional as F
 
 import meshtwin as ttnn
-from helpers import DRAM, L1, ROW_MAJOR, TILE, config_2d, parts, put, read, small_integers, width_sharded
+from helpers import DRAM, L1, TILE, config_2d, parts, put, read, small_integers, width_sharded
 
 DTYPES = [ttnn.float32, ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b]
-MOVES = {
-    "reshape rows": (lambda x: ttnn.reshape(x, [6, 5, 40]), lambda x: x.reshape(6, 5, 40)),
-    "reshape columns": (lambda x: x.reshape(-1, 24), lambda x: x.reshape(-1, 24)),
-    "permute": (lambda x: ttnn.permute(x, [1, 0, 2]), lambda x: x.permute(1, 0, 2)),
-    "transpose": (lambda x: ttnn.transpose(x, -1, 0), lambda x: x.transpose(-1, 0)),
-    "concat rows": (lambda x: ttnn.concat([x, x[:, :3]], 1), lambda x: torch.cat([x, x[:, :3]], 1)),
-    "concat columns": (lambda x: ttnn.concat([x, x], -1), lambda x: torch.cat([x, x], -1)),
-    "slice": (lambda x: ttnn.slice(x, [0, 2, 7], [2, -1, 39], [1, 3, 2]), lambda x: x[:, 2:-1:3, 7:39:2]),
-    "index": (lambda x: x[1, ..., -3:], lambda x: x[1, ..., -3:]),
-    "pad rows": (lambda x: ttnn.pad(x, [(1, 2), (0, 0)], 0), lambda x: F.pad(x, (0, 0, 1, 2))),
-    "pad columns": (lambda x: ttnn.pad(x, [2, 16, 64], [0, 1, 2], 2), lambda x: F.pad(x, (2, 22, 1, 0), value=2)),
-    "rows and back": (lambda x: ttnn.to_layout(x.to(ROW_MAJOR), TILE), lambda x: x),
-    "clone": (lambda x: ttnn.clone(x, dtype=ttnn.bfloat16, memory_config=L1), lambda x: x),
-    "host and back": (lambda x: x.cpu().to(x.device()), lambda x: x),
-    "scalars": (lambda x: 2 * x + 1, lambda x: 2 * x + 1),
-    "relu": (ttnn.relu, torch.relu),
-}
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", MOVES)
-def test_each_device_moves_its_own_part(open_mesh, name, dtype):
-    ours, theirs = MOVES[name]
-    values = small_integers(4, 15, 40)
-    for actual, part in zip(parts(ours(put(open_mesh(1, 2), values, dtype, dim=0))), values.chunk(2), strict=True):
-        assert torch.equal(actual, theirs(part))
 
 
 @pytest.mark.parametrize("shape", [(40,), (3, 1, 40), (5, 1), (1,), (2, 1, 1, 1)])

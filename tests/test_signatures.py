@@ -73,6 +73,8 @@ def example_values(mesh):
     """For each argument that has no default, by its name or else its type. No two of a call are alike."""
     barrier, *counters = semaphores(mesh, 3)
     return {
+        "start": 3,
+        "end": 40,
         "s0": 2,
         "s1": 3,
         "s2": 4,

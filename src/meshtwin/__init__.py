@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from meshtwin import experimental, spec
 from meshtwin.ops.catalogue import declared_in as _declared_in
-from meshtwin.ops.creation import allocate_tensor_on_device, deallocate, empty, full, ones, zeros
+from meshtwin.ops.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, zeros
 from meshtwin.ops.device import (
     GetDefaultDevice,
     SetDefaultDevice,
@@ -68,6 +68,7 @@ __all__ = [
     "TensorToMesh",
     "TensorTopology",
     "allocate_tensor_on_device",
+    "arange",
     "as_tensor",
     "backend",
     "begin_trace_capture",

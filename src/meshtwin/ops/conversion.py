@@ -1,4 +1,4 @@
-"""The same values in another dtype, layout or memory."""
+"""The same values in another dtype or memory."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from meshtwin.backends.protocol import Backend
 from meshtwin.fabric import Fabric
 from meshtwin.ops import arguments, dense
 from meshtwin.ops.declaration import Like, example, op
-from meshtwin.ops.programmed import programmed
+from meshtwin.ops.padded import row_by_row, whole
 from meshtwin.programs import conversions
 from meshtwin.rules.destination import check_destination, requested, side_by_side
 from meshtwin.rules.eltwise import elementwise_spec
@@ -36,13 +36,13 @@ from meshtwin.spec import (
 )
 from meshtwin.spec.cores import core_coord, rectangle
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
-from meshtwin.spec.tensor import storable
 from meshtwin.spec.value import instance, optional
 
 _X = Like()
+_CONVERT_ROWS = ("interleaved_to_sharded", "sharded_to_interleaved")
 
 
-def _unchanged(x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+def unchanged(x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     return x
 
 
@@ -55,7 +55,7 @@ def copied(op: str, x: Operand, spec: TensorSpec, into: Operand | None = None) -
     return Call(op, [x], [Output(spec, x.labels, into)], x.devices, work)
 
 
-def _on_host(op: str, x: Operand, spec: TensorSpec, pad_value: float = 0.0) -> Call:
+def converted_on_host(op: str, x: Operand, spec: TensorSpec, pad_value: float = 0.0) -> Call:
     """`x` converted again, as `from_torch` would convert it."""
 
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
@@ -63,6 +63,7 @@ def _on_host(op: str, x: Operand, spec: TensorSpec, pad_value: float = 0.0) -> C
         values = dense.values(backend, sources[0].data, x.format, x.shape, table[:, 0])
         values = dense.storable_values(values.to(arguments.TORCH_INTEGERS.get(x.dtype, values.dtype)), spec.dtype)
         dense.fill(backend, targets[0].claim(backend, slots, size), format_of(spec.dtype), values, pad_value)
+        targets[0].pad(dense.padding_rows(backend, spec, size, pad_value), slots)
 
     return Call(op, [x], [Output(spec, x.labels)], x.devices, work)
 
@@ -93,21 +94,24 @@ def typecast(
         raise Refusal(f"input_dtype is {named[0]}, but input_tensor is {x.dtype}; give only the dtype to convert to")
     arguments.output_options(wanted := named[-1], memory_config, sub_core_grids)
     if x.on_host and output_tensor is None:
-        return _on_host("typecast", x, x.spec.replace(dtype=wanted, memory_config=memory_config or x.memory_config))
+        return converted_on_host(
+            "typecast", x, x.spec.replace(dtype=wanted, memory_config=memory_config or x.memory_config)
+        )
     into = destination("output_tensor", output_tensor, on_mesh("input_tensor", x), x.devices)
+    if x.layout is not Layout.TILE and wanted in BLOCK_FLOATS:
+        raise Refusal(f"input_tensor is {x.layout}, and {wanted} exists only in tiles; use to_layout with this dtype")
     spec = elementwise_spec((x.spec,), wanted, memory_config, into)
+    if spec.memory_config.memory_layout is not x.memory_config.memory_layout:
+        raise Refusal(
+            f"typecast cannot go from {x.memory_config} to {spec.memory_config}, which has another memory layout; "
+            "move the result with to_memory_config"
+        )
     guesses = [f"from {x.dtype} to {wanted}"] if x.dtype in INTEGERS and wanted in BLOCK_FLOATS else []
-    return programmed(
-        "typecast",
-        [x],
-        spec,
-        lambda value: conversions.typecast(value, x.dtype, wanted),
-        output_tensor,
-        guesses=guesses,
-    )
+    writes = whole(lambda value: conversions.typecast(value, x.dtype, wanted))
+    return row_by_row("typecast", [x], spec, writes, output_tensor, guesses=guesses)
 
 
-@op(example(_X, L1_MEMORY_CONFIG, DataType.BFLOAT8_B), ideal=_unchanged, verified="formats")
+@op(example(_X, L1_MEMORY_CONFIG, DataType.BFLOAT8_B), ideal=unchanged, verified="formats")
 def to_memory_config(
     tensor: Operand, memory_config: MemoryConfig, dtype: DataType | None = None, output_tensor: Operand | None = None
 ) -> Call | Alias:
@@ -115,8 +119,18 @@ def to_memory_config(
     x = on_mesh("tensor", tensor)
     arguments.output_options(dtype, instance("memory_config", memory_config, MemoryConfig))
     if output_tensor is None and memory_config == x.memory_config:
-        return _ignoring_dtype("to_memory_config", "memory config", x, dtype)
+        return ignoring_dtype("to_memory_config", "memory config", x, dtype)
     return _move("to_memory_config", x, memory_config, dtype, "output_tensor", output_tensor)
+
+
+def itself_or_moved(
+    op: str, x: Operand, memory: MemoryConfig | None, shape: Sequence[int] | None = None
+) -> Call | Alias:
+    """The result of a move that changes nothing. A `shape` may add dims of size 1 in front."""
+    spec = x.spec.replace(shape=x.shape if shape is None else shape)
+    if memory in (None, x.memory_config, x.memory_config.with_shard_spec(None)):
+        return Alias(x, spec)
+    return copied(op, x, spec.replace(memory_config=memory))
 
 
 def _move(
@@ -126,21 +140,24 @@ def _move(
     if given is not None and given.memory_config != memory:
         table = side_by_side([("memory_config", memory, given.memory_config)])
         raise Refusal(f"{name} contradicts memory_config:\n{table}\nPass the destination's own memory config.")
-    spec = x.spec.replace(dtype=requested(name, given, dtype, memory)[0] or x.dtype, memory_config=memory)
+    dtype = requested(name, given, dtype, memory)[0] or x.dtype
+    if dtype is not x.dtype and x.layout is not Layout.TILE and op not in _CONVERT_ROWS:
+        raise Refusal(f"{op} converts only tiles, and this {x.dtype} tensor is {x.layout}; use typecast to get {dtype}")
+    spec = x.spec.replace(dtype=dtype, memory_config=memory)
     if given is not None:
         check_destination(name, given, spec)
-    if spec.dtype is x.dtype:
+    if dtype is x.dtype:
         return copied(op, x, spec, into)
-    _check_floats(op, x.dtype, spec.dtype)
-    return programmed(op, [x], spec, lambda value: conversions.moved(value, x.format, format_of(spec.dtype)), into)
+    check_floats(op, x.dtype, dtype)
+    return row_by_row(op, [x], spec, whole(lambda value: conversions.moved(value, x.format, format_of(dtype))), into)
 
 
-def _check_floats(op: str, source: DataType, target: DataType) -> None:
+def check_floats(op: str, source: DataType, target: DataType) -> None:
     if source is not target and not INTEGERS.isdisjoint((source, target)):
         raise NotImplementedError(f"{op} from {source} to {target} is not implemented; use typecast")
 
 
-def _ignoring_dtype(op: str, what: str, x: Operand, dtype: DataType | None) -> Alias:
+def ignoring_dtype(op: str, what: str, x: Operand, dtype: DataType | None) -> Alias:
     message = (
         f"{op} ignores dtype={dtype}, as TTNN does, because the tensor has that {what} already. "
         f"It stays {x.dtype}; use typecast to convert it"
@@ -148,7 +165,7 @@ def _ignoring_dtype(op: str, what: str, x: Operand, dtype: DataType | None) -> A
     return Alias(x, hazards=[] if dtype in (None, x.dtype) else [message])
 
 
-@op(example(_X, dtype=DataType.BFLOAT16), ideal=_unchanged, verified=None)
+@op(example(_X, dtype=DataType.BFLOAT16), ideal=unchanged, verified="movement")
 def clone(
     input: Operand,
     *,
@@ -159,10 +176,26 @@ def clone(
     x = on_mesh("input", input)
     arguments.output_options(dtype, memory_config)
     optional("compute_kernel_config", compute_kernel_config, WormholeComputeKernelConfig)
-    return _move("clone", x, memory_config or x.memory_config, dtype)
+    return cloned("clone", x, memory_config, dtype)
 
 
-@op(example(_X), ideal=_unchanged, verified=None)
+def cloned(op: str, x: Operand, memory_config: MemoryConfig | None, dtype: DataType | None) -> Call:
+    own, memory = x.memory_config, memory_config or x.memory_config
+    if (own.memory_layout, own.shard_spec) != (memory.memory_layout, memory.shard_spec):
+        raise Refusal(f"{op} cannot go from {own} to {memory}, which is sharded otherwise; use to_memory_config")
+    return _move(op, x, memory, dtype)
+
+
+@op(example(_X, _X), ideal=unchanged, verified="movement")
+def copy(input_a: Operand, input_b: Operand) -> Call:
+    """Overwrites `input_b` with `input_a`, converted as `to_memory_config` converts, and returns it."""
+    x, into = on_mesh("input_a", input_a), on_mesh("input_b", input_b)
+    if x.shape != into.shape:
+        raise Refusal(f"input_b is {list(into.shape)} and input_a is {list(x.shape)}; give them one shape")
+    return _move("copy", x, into.memory_config, None, "input_b", into)
+
+
+@op(example(_X), ideal=unchanged, verified="movement")
 def sharded_to_interleaved(
     input_tensor: Operand, memory_config: MemoryConfig | None = None, output_dtype: DataType | None = None
 ) -> Call | Alias:
@@ -171,14 +204,14 @@ def sharded_to_interleaved(
     if memory_config is not None and memory_config.is_sharded():
         raise Refusal(f"memory_config is {memory_config}; pass an interleaved one, or use to_memory_config")
     if not x.memory_config.is_sharded():
-        return _ignoring_dtype("sharded_to_interleaved", "kind of memory", x, output_dtype)
+        return ignoring_dtype("sharded_to_interleaved", "kind of memory", x, output_dtype)
     return _move("sharded_to_interleaved", x, memory_config or DRAM_MEMORY_CONFIG, output_dtype)
 
 
 @op(
     example(_X, (4, 1), [32, 96], TensorMemoryLayout.HEIGHT_SHARDED, ShardOrientation.ROW_MAJOR),
-    ideal=_unchanged,
-    verified=None,
+    ideal=unchanged,
+    verified="movement",
 )
 def interleaved_to_sharded(
     input_tensor: Operand, *given: Any, keep_l1_aligned: bool | None = False, **named: Any
@@ -214,30 +247,3 @@ def interleaved_to_sharded(
 
     optional("keep_l1_aligned", keep_l1_aligned, bool)
     return arguments.overloaded("interleaved_to_sharded, after the tensor,", (from_config, from_grid), given, named)
-
-
-@op(example(_X, Layout.ROW_MAJOR), example(Like(layout=Layout.ROW_MAJOR), Layout.TILE), ideal=_unchanged, verified=None)
-def to_layout(
-    tensor: Operand,
-    layout: Layout,
-    dtype: DataType | None = None,
-    memory_config: MemoryConfig | None = None,
-    sub_core_grids: CoreRangeSet | None = None,
-    pad_value: float = 0.0,
-) -> Call | Alias:
-    """Between tiles and rows. Block floats become bfloat16 in rows."""
-    x, pad_value = operand("tensor", tensor), arguments.number("pad_value", pad_value)
-    arguments.output_options(dtype, memory_config, sub_core_grids)
-    if instance("layout", layout, Layout) is x.layout:
-        if x.on_host or memory_config is None or memory_config == x.memory_config:
-            return _ignoring_dtype("to_layout", "layout", x, dtype)
-        return _move("to_layout", x, memory_config, None)
-    dtype = storable("dtype", dtype or (DataType.BFLOAT16 if x.dtype in BLOCK_FLOATS else x.dtype))
-    spec = x.spec.replace(dtype=dtype, layout=layout, memory_config=memory_config or x.memory_config)
-    if x.on_host:
-        return _on_host("to_layout", x, spec, 0 if dtype in INTEGERS else pad_value)
-    _check_floats("to_layout", x.dtype, dtype)
-    filler = dense.word_of(pad_value, x.dtype)
-    return programmed(
-        "to_layout", [x], spec, lambda v: conversions.moved(v.padded(-1, filler), x.format, format_of(dtype))
-    )

@@ -7,17 +7,27 @@ from typing import Any
 
 import torch
 
-from meshtwin.ops import arguments
-from meshtwin.ops.upload import check_mesh, conversion, convert, copy_host_to_device_tensor
+from meshtwin.ops import arguments, dense
+from meshtwin.ops.declaration import Like, applied, declare, example
+from meshtwin.ops.padded import tile_by_tile
+from meshtwin.ops.upload import check_mesh, conversion, convert, copy_host_to_device_tensor, from_torch
+from meshtwin.programs.kernel import pack
+from meshtwin.programs.values import constant
+from meshtwin.programs.words import chop8
 from meshtwin.rules.destination import check_destination, requested
+from meshtwin.rules.eltwise import elementwise_spec
 from meshtwin.rules.placement import replicated
 from meshtwin.runtime import results
+from meshtwin.runtime.calls import Call, Operand, destination
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import replicas
 from meshtwin.runtime.tensor import Tensor, allocated
 from meshtwin.spec import DRAM_MEMORY_CONFIG, DataType, Layout, MemoryConfig, Refusal, Shape, TensorSpec
-from meshtwin.spec.value import instance, optional
+from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
+from meshtwin.spec.value import instance, integer, optional
+
+_FARTHEST = 2**61  # of arange's bounds, so that their difference is an int64
 
 
 def full(
@@ -74,6 +84,93 @@ def ones(
     return full(shape, 1, dtype, layout, device, memory_config)
 
 
+@applied
+def _filled_like(tensor: Operand, number: float, memory_config: MemoryConfig | None, into: Operand | None) -> Call:
+    """On the device, the value is chopped, and reaches the padding too."""
+    wanted = destination("optional_tensor", into, tensor, tensor.devices)
+    spec = elementwise_spec((tensor.spec,), None, memory_config, wanted)
+    format = tensor.format
+    word = constant(dense.word_of(number, spec.dtype)) if format.is_wide else pack(chop8(constant(number)), format)
+    return tile_by_tile("full_like", tensor, spec, lambda own, _: word.expand(own.shape), into)
+
+
+@declare(example(Like(), 1.5), ideal=torch.full_like, verified="movement")
+def full_like(
+    tensor: Tensor,
+    fill_value: float,
+    dtype: DataType | None = None,
+    layout: Layout | None = None,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig | None = None,
+    optional_tensor: Tensor | None = None,
+) -> Tensor:
+    """What is not given is the tensor's. Tiles in their own dtype are filled on the device, which chops the value."""
+    mesh, number = allocated("tensor", tensor).mesh, arguments.number("fill_value", fill_value)
+    arguments.output_options(dtype, memory_config)
+    model = tensor if optional_tensor is None else allocated("optional_tensor", optional_tensor)
+    dtype, layout, device = dtype or model.dtype, layout or model.layout, device or mesh
+    if mesh is not None and device is mesh and dtype is tensor.dtype and layout is tensor.layout is Layout.TILE:
+        return _filled_like(tensor, number, memory_config, optional_tensor)
+    return full(tensor.shape, number, dtype, layout, device, memory_config or model.memory_config(), optional_tensor)
+
+
+@declare(example(Like()), ideal=torch.zeros_like, verified="movement")
+def zeros_like(
+    tensor: Tensor,
+    dtype: DataType | None = None,
+    layout: Layout | None = None,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig | None = None,
+    optional_tensor: Tensor | None = None,
+) -> Tensor:
+    """`full_like`."""
+    return full_like(tensor, 0, dtype, layout, device, memory_config, optional_tensor)
+
+
+@declare(example(Like()), ideal=torch.ones_like, verified="movement")
+def ones_like(
+    tensor: Tensor,
+    dtype: DataType | None = None,
+    layout: Layout | None = None,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig | None = None,
+    optional_tensor: Tensor | None = None,
+) -> Tensor:
+    """`full_like`."""
+    return full_like(tensor, 1, dtype, layout, device, memory_config, optional_tensor)
+
+
+def arange(
+    *given: int,
+    dtype: DataType = DataType.BFLOAT16,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig = DRAM_MEMORY_CONFIG,
+    layout: Layout = Layout.ROW_MAJOR,
+    **named: int,
+) -> Tensor:
+    """A vector of integers, from `(end)` or `(start, end, step=1)`. Each is rounded as `from_torch` rounds."""
+
+    def between(start: int, end: int, step: int = 1) -> range:
+        bounds = {"start": start, "end": end, "step": step}
+        start, end, step = (integer(name, each, -_FARTHEST, _FARTHEST) for name, each in bounds.items())
+        if not step or (end - start) * step < 0:
+            raise Refusal(f"step is {step}, which never leads from {start} to {end}; give it their difference's sign")
+        return range(start, end, step)
+
+    numbers = arguments.overloaded("arange", (lambda end: between(0, end), between), given, named)
+    if instance("dtype", dtype, DataType) in BLOCK_FLOATS:
+        raise Refusal(f"dtype is {dtype}, which arange cannot make; make bfloat16 tiles, and typecast them")
+    TensorSpec([len(numbers)], dtype, layout)  # for its limits
+    source = torch.arange(numbers.start, numbers.stop, numbers.step)
+    return from_torch(
+        source if dtype in INTEGERS else source.float(),
+        dtype,
+        layout=layout,
+        device=device,
+        memory_config=memory_config,
+    )
+
+
 def empty(
     shape: Sequence[int],
     dtype: DataType = DataType.BFLOAT16,
@@ -105,7 +202,7 @@ def allocate_tensor_on_device(*given: Any, **named: Any) -> Tensor:
 
 def _allocate(spec: TensorSpec, mesh: MeshDevice) -> Tensor:
     result = results.on_mesh(spec, replicated(len(mesh.devices)), mesh.devices, mesh)
-    result.buffer.store.clear(current_backend(), replicas(mesh.devices, mesh.owners, mesh.fabric.rank))
+    result.store.clear(current_backend(), replicas(mesh.devices, mesh.owners, mesh.fabric.rank))
     return result
 
 

@@ -8,12 +8,13 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from meshtwin.backends.formats import Format, Packed
+from meshtwin.backends.formats import Format, Geometry, Packed, format_of
 from meshtwin.backends.protocol import Backend, Indices, Rounding
 from meshtwin.ops.arguments import TORCH_INTEGERS
 from meshtwin.programs.values import bits_of
 from meshtwin.programs.words import bfloat16_bits
-from meshtwin.spec import DataType
+from meshtwin.runtime.padding import ZEROS, padding_shape, ragged_height
+from meshtwin.spec import DataType, TensorSpec
 
 
 @lru_cache(maxsize=256)
@@ -35,6 +36,16 @@ def fill(backend: Backend, out: Packed, format: Format, dense: torch.Tensor, pad
     if 0 not in out.shape:
         backend.encode(out, format, dense.reshape(slots, 1, 1, rows, -1), every(slots), Rounding.HOST, pad_value)
     return out
+
+
+def padding_rows(backend: Backend, spec: TensorSpec, slots: int, pad_value: float) -> Packed:
+    """Those that the host gives a tensor."""
+    if not pad_value or not ragged_height(spec):
+        return ZEROS
+    format = format_of(spec.dtype)
+    geometry = Geometry.of(padding_shape(spec), format)
+    values = torch.full((1,), pad_value, device=backend.device).expand(slots, geometry.rows, spec.padded_shape[-1])
+    return fill(backend, backend.empty(slots, geometry), format, values)
 
 
 def storable_values(tensor: torch.Tensor, dtype: DataType) -> torch.Tensor:

@@ -41,7 +41,7 @@ def to_torch(
     shape = join.shape if torch_rank is None else join.shape.to_rank(torch_rank)
     if mesh is not None:
         between_traces("to_torch", mesh)
-    spec, store = tensor.spec, tensor.buffer.store
+    spec, store = tensor.spec, tensor.store
     format = store.geometry.format
     kind = torch.float32 if format.block_bits else format.dense
     read: list[torch.Tensor] = []
@@ -61,7 +61,7 @@ def to_torch(
 
 def whole(tensor: Tensor, devices: Devices) -> tuple[Packed, Slots]:
     """An array and slots that hold these devices' parts, fetched from the ranks that own them."""
-    store = tensor.buffer.store
+    store = tensor.store
     store.bring(current_backend())
     if store.owners is None or fabric.current().size == 1:
         return store.data, store.slots
@@ -80,7 +80,8 @@ def from_device(tensor: Tensor, blocking: bool = True, *, queue_id: QueueId | in
     where = (None, None) if alone else (buffer.mesh_shape, buffer.store.owners)
     result = results.on_host(tensor.spec, tensor.labels, tensor.devices, *where)
     result.buffer.home = buffer.home
-    transfer("from_device", mesh, lambda _: result.buffer.store.share(buffer.store, buffer.store.slots), tensor)
+    (store := tensor.store).refresh()
+    transfer("from_device", mesh, lambda _: result.store.share(store, store.slots), tensor)
     return result
 
 

@@ -79,13 +79,14 @@ def as_tensor(
     source = upload.host_source(tensor if preprocess is None else preprocess(tensor))
     how = upload.conversion(source, dtype, layout, device, memory_config, mesh_mapper)
     if cache_file_name is None:
-        return upload.convert(source, how, device)
+        options = {"layout": layout, "device": device, "memory_config": memory_config, "mesh_mapper": mesh_mapper}
+        return upload.from_torch(source, dtype, **options)
     stem, key = _path("cache_file_name", cache_file_name), _cache_key(source, how)
     path = stem.parent / f"{stem.name}_{how.spec.dtype.name.lower()}_{key[:32]}.safetensors"
     host = _cached(path, key, how)
     if host is None:
         host = upload.convert(source, how, None)
-        store = host.buffer.store
+        store = host.store
         try:
             tensor_file.write(
                 path, Contents(how.spec, how.labels, how.mesh_shape, how.devices, store.slots, store.data, key)
@@ -132,7 +133,7 @@ def _cache_key(source: torch.Tensor, how: upload.Conversion) -> str:
 
 def _tensor(contents: Contents, owners: tuple[int, ...] | None) -> Tensor:
     host = results.on_host(contents.spec, contents.labels, contents.devices, contents.mesh_shape, owners)
-    host.buffer.store.share(host.buffer.store, contents.slots, contents.data)
+    host.store.share(host.store, contents.slots, contents.data)
     return host
 
 

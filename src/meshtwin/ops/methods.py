@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from meshtwin.ops import binary, conversion, download, matmul, movement, unary, upload
+from meshtwin.ops import binary, download, layouts, matmul, movement, unary, upload
 from meshtwin.ops.missing import missing
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.tensor import Tensor
@@ -39,7 +39,7 @@ def _to(
     """`to_device`, or with a layout, `to_layout`."""
     where: Any = target_layout if device is None else device
     if isinstance(where, Layout):
-        return conversion.to_layout(self, where, memory_config=mem_config)
+        return layouts.to_layout(self, where, memory_config=mem_config)
     return upload.to_device(self, where, mem_config, queue_id=cq_id)
 
 

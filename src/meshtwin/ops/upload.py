@@ -13,6 +13,7 @@ from meshtwin import fabric
 from meshtwin.backends.formats import format_of
 from meshtwin.backends.protocol import NONE, Backend, Rounding
 from meshtwin.ops import arguments, dense
+from meshtwin.ops.conversion import typecast
 from meshtwin.ops.placement import TensorToMesh
 from meshtwin.rules import placement
 from meshtwin.rules.destination import check_destination
@@ -75,7 +76,7 @@ def from_torch(  # type: ignore[misc]
         return None
     source = host_source(tensor)
     optional("tile", tile, Tile)
-    arguments.not_implemented(col_tilize=col_tilize, enable_bfloat_opt=enable_bfloat_opt)
+    arguments.not_implemented(col_tilize=col_tilize)
     if optional("spec", spec, TensorSpec) and spec is not None:
         if any(each is not None for each in (dtype, layout, memory_config)):
             raise Refusal("spec sets the dtype, layout and memory_config; leave those three out, or leave spec out")
@@ -84,9 +85,14 @@ def from_torch(  # type: ignore[misc]
     arguments.queue("cq_id", cq_id, device)
     if spec is not None and spec.shape != how.spec.shape:
         raise Refusal(f"spec has shape {list(spec.shape)}, but each device's part is {list(how.spec.shape)}")
-    if flag("preserve_nan_values", preserve_nan_values) and how.rounding is Rounding.HOST_THEN_FIT:
-        how = how._replace(rounding=Rounding.HOST)
-    return convert(source, how, device, 0.0 if pad_value is None else arguments.number("pad_value", pad_value))
+    pad_value = 0.0 if pad_value is None else arguments.number("pad_value", pad_value)
+    quickly = flag("enable_bfloat_opt", enable_bfloat_opt) and how.spec.dtype in BLOCK_FLOATS
+    if flag("preserve_nan_values", preserve_nan_values):
+        how = how._replace(rounding=Rounding.HOST) if how.rounding is Rounding.HOST_THEN_FIT else how
+    elif source.dtype is torch.bfloat16 and device and mesh_mapper and (quickly or how.spec.dtype is DataType.FLOAT32):
+        as_it_is = conversion(source, DataType.BFLOAT16, how.spec.layout, device, memory_config, mesh_mapper)
+        return typecast(convert(source, as_it_is, device, pad_value), how.spec.dtype)
+    return convert(source, how, device, pad_value)
 
 
 def host_source(tensor: Any) -> torch.Tensor:
@@ -160,11 +166,12 @@ def convert(source: torch.Tensor, how: Conversion, mesh: MeshDevice | None, pad_
     result.buffer.home = source.device
 
     def work(backend: Backend) -> None:
-        out = result.buffer.store.claim(backend, how.work.slots, how.work.size)
+        format, padding = format_of(how.spec.dtype), 0 if how.spec.dtype in INTEGERS else pad_value
+        out = result.store.claim(backend, how.work.slots, how.work.size)
         if 0 not in out.shape:
             parts = _parts(dense.storable_values(source, how.spec.dtype).to(backend.device), how.cuts)
-            padding = 0 if how.spec.dtype in INTEGERS else pad_value
-            backend.encode(out, format_of(how.spec.dtype), parts, how.work.table[:, 0], how.rounding, padding)
+            backend.encode(out, format, parts, how.work.table[:, 0], how.rounding, padding)
+        result.store.padding = dense.padding_rows(backend, how.spec, how.work.size, padding)
 
     transfer("from_torch", mesh, work, result)
     return result
@@ -197,7 +204,7 @@ def to_device(
     spec = tensor.spec.replace(memory_config=memory_config or tensor.memory_config())
     result = results.on_mesh(spec, labels, devices, mesh)
     result.buffer.home = tensor.buffer.home
-    transfer("to_device", mesh, lambda _: result.buffer.store.share(tensor.buffer.store, slots), result)
+    transfer("to_device", mesh, lambda _: result.store.share(tensor.store, slots), result)
     return result
 
 
@@ -213,8 +220,8 @@ def copy_host_to_device_tensor(host_tensor: Tensor, device_tensor: Tensor, cq_id
     check_mesh("device_tensor", device_tensor, mesh, devices)
     wanted = host_tensor.spec.replace(memory_config=device_tensor.memory_config())
     check_destination("device_tensor", device_tensor.spec, wanted)
-    store = results.overwritten(device_tensor, labels, devices).buffer.store
-    source = host_tensor.buffer.store
+    store = results.overwritten(device_tensor, labels, devices).store
+    source = host_tensor.store
     transfer("copy_host_to_device_tensor", mesh, lambda backend: store.assign(backend, source, slots), device_tensor)
 
 
@@ -230,7 +237,7 @@ def _spread(host: Tensor, mesh: MeshDevice, replicate_on: Devices = ()) -> tuple
         return placement.replicated(len(devices)), devices, replicas(devices, mesh.owners, mesh.fabric.rank)
     _check_mesh_shape("the tensor", buffer.mesh_shape, mesh.shape)
     ours = {device for device in host.devices if mesh.owners[device] == mesh.fabric.rank}
-    return host.labels, host.devices, tuple(slot if d in ours else NONE for d, slot in enumerate(buffer.store.slots))
+    return host.labels, host.devices, tuple(slot if d in ours else NONE for d, slot in enumerate(host.store.slots))
 
 
 def _check_mesh_shape(name: str, made_for: MeshShape, mesh: MeshShape) -> None:

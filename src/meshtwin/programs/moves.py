@@ -3,23 +3,63 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from meshtwin.backends.formats import PANEL
+from meshtwin.backends.formats import PANEL, Format
 from meshtwin.programs.lowering import Write
-from meshtwin.programs.values import Value, Word, less, select
+from meshtwin.programs.values import Stored, Value, Word, keep, less, select
+from meshtwin.programs.words import fit
+
+
+def through_register(x: Value, format: Format) -> Value:
+    """Only 32-bit values pass it unharmed."""
+    return x if format.is_wide else fit(x)
+
+
+def with_padding_rows(rows: Value, padding: Value) -> Value:
+    height, whole = rows.shape[-2], rows.shape[-2] + padding.shape[-2]
+    rows = rows.window(-2, 0, whole)
+    return select(less(rows.position(-2), height), rows, padding.window(-2, -height, whole))
+
+
+def filled(x: Value, size: Sequence[int], fill: Word, format: Format) -> Value:
+    """With `fill` outside matrices of `size`. The tiles that have padding pass the register."""
+    rows, columns = x.position(-2), x.position(-1)
+
+    def inside(height: int, width: int) -> Value:
+        return less(rows, height) & less(columns, width)
+
+    kept = select(inside(*(each // PANEL * PANEL for each in size)), x, through_register(x, format))
+    return select(inside(*size), kept, fill)
+
+
+def repeated(place: Stored, x: Stored, counts: Sequence[int], format: Format) -> Write:
+    """Each dim so many times over. If the last is among them, the padding means nothing."""
+    copies = x.reshape([each for size in x.shape for each in (1, size)]).expand(
+        [each for pair in zip(counts, x.shape, strict=True) for each in pair]
+    )
+    if counts[-1] == 1:
+        return Write(place.reshape(copies.shape), copies)
+    return Write(place, keep(copies, Format.BF16 if format.block_bits else format).reshape(place.shape))
+
+
+def each_repeated(x: Stored, dim: int, count: int) -> Value:
+    """With a new dim after `dim`, along which each element stands `count` times."""
+    before, after = x.shape[: dim + 1], x.shape[dim + 1 :]
+    return x.reshape([*before, 1, *after]).expand([*before, count, *after])
 
 
 def sliced(x: Value, kept: Sequence[range]) -> Value:
-    for dim, each in enumerate(kept):
+    """Of the last dims."""
+    for dim, each in enumerate(kept, start=-len(kept)):
         if each != range(x.shape[dim]):
             x = x.window(dim, each.start, len(each), each.step)
     return x
 
 
 def surrounded(x: Value, margins: Sequence[Sequence[int]], fill: Word) -> Value:
-    """With so many elements of `fill` before and after each dim, and in the padding."""
-    for dim, (before, after) in enumerate(margins):
+    """With so many elements of `fill` before and after each of the last dims, and in the padding."""
+    for dim, (before, after) in enumerate(margins, start=-len(margins)):
         if before or after:
             position = x.position(dim)
             x = select(less(position, x.shape[dim]) & less(-1, position), x, fill)
@@ -27,13 +67,12 @@ def surrounded(x: Value, margins: Sequence[Sequence[int]], fill: Word) -> Value:
     return x.padded(-1, fill)
 
 
-def joined(place: Value, parts: Sequence[Value], dim: int, finish: Callable[[Value], Value]) -> list[Write]:
-    """The writes that put `finish` of the parts one after another along `dim`, with zeros in new padding."""
+def joined(place: Value, parts: Sequence[Value], dim: int) -> list[Write]:
+    """The writes that put the parts one after another along `dim`, with zeros in new padding."""
+    dim %= len(place.shape)
     starts = [0, *itertools.accumulate(each.shape[dim] for each in parts)]
     if dim < len(place.shape) - 1:
-        return [
-            Write(place.window(dim, start, x.shape[dim]), finish(x)) for start, x in zip(starts, parts, strict=False)
-        ]
+        return [Write(place.window(dim, start, x.shape[dim]), x) for start, x in zip(starts, parts, strict=False)]
     # Each run of panels takes from one part, or is a single panel in which parts meet.
     total = starts[-1]
     cuts = {cut for start in starts for cut in (start // PANEL * PANEL, min(-(-start // PANEL) * PANEL, total))}
@@ -46,5 +85,5 @@ def joined(place: Value, parts: Sequence[Value], dim: int, finish: Callable[[Val
         for number in itertools.takewhile(lambda n, end=right: starts[n] < end, range(first + 1, len(parts))):  # type: ignore[misc]
             following = parts[number].window(dim, left - starts[number], right - left)
             value = select(less(value.position(dim), starts[number] - left), value, following)
-        writes.append(Write(target, finish(value.padded(dim, 0))))
+        writes.append(Write(target, value.padded(dim, 0)))
     return writes

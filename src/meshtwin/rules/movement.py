@@ -1,30 +1,24 @@
-"""Shapes and memory configs of the ops that only move values."""
+"""Shapes and dtypes of the ops that only move values."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from meshtwin.rules.destination import check_destination, requested
-from meshtwin.rules.memory import refit
-from meshtwin.spec import MemoryConfig, Refusal, Shape, TensorSpec
+from meshtwin.spec import TILE_SIZE, DataType, Layout, Refusal, Shape, TensorSpec
 from meshtwin.spec.limits import MAX_SIZE
-from meshtwin.spec.value import integers, items
+from meshtwin.spec.value import integer, integers, items
 
 
-def moved_spec(
-    x: TensorSpec, shape: Sequence[int], memory_config: MemoryConfig | None, destination: TensorSpec | None = None
-) -> TensorSpec:
-    """`x` in another shape. Unless told otherwise it stays in its memory, with shards that fit."""
-    _, memory = requested("output_tensor", destination, None, memory_config)
-    result = x.replace(shape=shape)
-    own = x.memory_config
-    if memory is None or (memory.shard_spec is None and memory.memory_layout is own.memory_layout):
-        memory = refit((memory or own).with_shard_spec(own.shard_spec), result)
-    result = result.replace(memory_config=memory)
-    if destination is not None:
-        check_destination("output_tensor", destination, result)
-    return result
+def is_ragged(spec: TensorSpec) -> bool:
+    return spec.layout is Layout.TILE and spec.shape != spec.padded_shape
+
+
+def in_rows(dtype: DataType, reason: str) -> DataType:
+    """What tiles become when TTNN changes them to rows."""
+    if dtype is DataType.BFLOAT4_B:
+        raise Refusal(f"{reason}, and bfloat4_b tiles cannot be changed to rows; typecast the tensor to bfloat16 first")
+    return DataType.BFLOAT16 if dtype is DataType.BFLOAT8_B else dtype
 
 
 def concatenated(specs: Sequence[TensorSpec], dim: int) -> list[int]:
@@ -40,20 +34,42 @@ def concatenated(specs: Sequence[TensorSpec], dim: int) -> list[int]:
     return [*specs[0].shape[:dim], sum(spec.shape[dim] for spec in specs), *specs[0].shape[dim + 1 :]]
 
 
-def ranges(shape: Shape, starts: Any, ends: Any, steps: Any) -> list[range]:
-    """What a slice keeps of each dim. Negative bounds count from the end."""
+def ranges(x: TensorSpec, starts: Any, ends: Any, steps: Any) -> list[range]:
+    """What a slice keeps of each dim. Negative bounds count from the end, and none is clamped."""
+    shape = x.shape
     given = {"starts": starts, "ends": ends, "steps": [1] * len(shape) if steps is None else steps}
     checked = [integers(name, values, low=1 if name == "steps" else -MAX_SIZE) for name, values in given.items()]
     for name, values in zip(given, checked, strict=True):
         if len(values) != len(shape):
             raise Refusal(f"the slice's {name} are {list(values)}; give one for each dim of {list(shape)}")
-    kept = []
-    for dim, (size, start, end, step) in enumerate(zip(shape, *checked, strict=True)):
-        first, stop = (bound + size if bound < 0 else bound for bound in (start, end))
-        if not 0 <= first <= stop <= size:
-            raise Refusal(f"the slice {start}:{end} does not lie within dim {dim} of {list(shape)}; use 0 to {size}")
-        kept.append(range(first, stop, step))
+    kept = [
+        range(start + size * (start < 0), end + size * (end < 0), step)
+        for size, start, end, step in zip(shape, *checked, strict=True)
+    ]
+    for dim, (each, limit) in enumerate(zip(kept, x.padded_shape if is_whole_tiles(x, kept) else shape, strict=True)):
+        if not 0 <= each.start <= each.stop <= limit:
+            raise Refusal(
+                f"the slice {checked[0][dim]}:{checked[1][dim]} does not lie within dim {dim} of {list(shape)}, and "
+                f"TTNN clamps no bound; use 0 to {shape[dim]}"
+            )
     return kept
+
+
+def is_whole_tiles(x: TensorSpec, kept: Sequence[range]) -> bool:
+    """Whether a slice copies tiles as they are."""
+    aligned = all(each.step == 1 for each in kept) and not any(each.start % TILE_SIZE for each in kept[-2:])
+    return x.layout is Layout.TILE and len(kept) > 1 and aligned
+
+
+def parts(size: int, split_size: Any) -> list[int]:
+    """The sizes into which `split` cuts a dim."""
+    if not isinstance(split_size, Sequence):
+        whole, rest = divmod(size, each := integer("split_size", split_size, low=1))
+        return [each] * whole + [rest] * bool(rest or not whole)
+    sizes = list(integers("split_size", split_size, low=1))
+    if sum(sizes) != size:
+        raise Refusal(f"split_size {sizes} adds up to {sum(sizes)}; make it add up to the dim's size, {size}")
+    return sizes
 
 
 def margins(shape: Shape, padding: Any) -> list[tuple[int, ...]]:

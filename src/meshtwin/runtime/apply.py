@@ -118,13 +118,14 @@ def _launch(
     mesh.hazards.last_op = line = user_line(known=3)
     backend, transport, home, sources, targets = current_backend(), mesh.fabric, reads[0].buffer.home, [], []
     for each in writes:
-        each.buffer.home = home
-        targets.append(each.buffer.store)
+        buffer = each.buffer
+        buffer.home = home
+        targets.append(buffer.store if buffer.cuts is None else each.store)
     for each in reads:
         buffer = each.buffer
-        sources.append(buffer.store)
-        if buffer.store.device is not backend.device:
-            buffer.store.bring(backend)
+        sources.append(store := buffer.store if buffer.cuts is None else each.store)
+        if store.device is not backend.device and mesh.capture is None:
+            store.bring(backend)
         if buffer.reading is not None and mesh.capture is None:
             mesh.hazards.read(buffer, line)
     if before is None and mesh.capture is None and not profile.running and transport.size == 1:
@@ -146,7 +147,7 @@ def _launch(
         run(backend)
     else:
         slots = replicas(call.devices, mesh.owners, transport.rank)
-        mesh.capture.record(run, line, [each.buffer for each in reads], [each.buffer for each in writes], slots)
+        mesh.capture.record(run, line, [(x.store, x.buffer) for x in reads], [x.buffer for x in writes], slots)
 
 
 def _on_host(call: Call, reads: Sequence[Tensor]) -> list[Tensor]:
@@ -158,6 +159,6 @@ def _on_host(call: Call, reads: Sequence[Tensor]) -> list[Tensor]:
     for each in writes:
         each.buffer.home = first.home
     for each in reads:
-        each.buffer.store.bring(backend)
-    call.work(backend, fabric.current(), *([each.buffer.store for each in side] for side in (reads, writes)))
+        each.store.bring(backend)
+    call.work(backend, fabric.current(), *([each.store for each in side] for side in (reads, writes)))
     return writes

@@ -27,6 +27,7 @@ class Buffer:
     __slots__ = (
         "__weakref__",
         "address",
+        "cuts",
         "freed_at",
         "home",
         "memory",
@@ -50,6 +51,7 @@ class Buffer:
     ) -> None:
         self.memory, self.address, self.size = memory, address, size
         self.store = store
+        self.cuts: dict[int, Store] | None = None  # by ragged height, once a view hides or shows rows
         self.number = number  # by which ranks tell tensors apart
         self.mesh_shape = mesh_shape  # None for a host tensor that belongs to no device in particular
         self.home = HOST  # where to_torch puts the values: where the first operand's came from
@@ -63,6 +65,7 @@ class Buffer:
             self.freed_at = line
             self.__del__()
             del self.store
+            self.cuts = None
 
     def __del__(self) -> None:
         if self.memory is not None:

@@ -12,6 +12,9 @@ import torch
 
 from meshtwin.backends.formats import Geometry, Packed, as_torch
 from meshtwin.backends.protocol import HOST, NONE, Backend, Indices
+from meshtwin.runtime.padding import UNKNOWN, ZEROS, recut
+from meshtwin.runtime.source import warn
+from meshtwin.spec import UnverifiedWarning
 
 Slots: TypeAlias = tuple[int, ...]  # per device of the mesh: a slot, or NONE
 Devices: TypeAlias = tuple[int, ...]  # indices into the mesh, row by row
@@ -53,17 +56,35 @@ class Store:
     """Ops close over stores, not over their arrays or slots, so that a replayed trace sees the values of the day.
 
     `owners` gives each device's rank, or is None if every rank holds everything.
-    `data` and `slots` exist from the first `claim` or `share` on.
+    `data` and `slots` exist from the first `claim` or `share` on. `padding` holds the padding rows in the same slots:
+    an array that is never written again, ZEROS, or None if no rule gives them.
+
+    Views that hide or show rows have a store each. These are *peers*: after a write to one, the others are *stale*,
+    and take their values from it when they are next read.
     """
 
-    __slots__ = ("__weakref__", "_sharers", "data", "device", "geometry", "owners", "slots")
+    __slots__ = (
+        "__weakref__",
+        "_peers",
+        "_sharers",
+        "data",
+        "device",
+        "geometry",
+        "newer",
+        "owners",
+        "padding",
+        "slots",
+    )
     data: Packed
-    device: torch.device  # where `data` lies
+    device: torch.device | None  # where `data` lies, unless it is stale
+    newer: Store | None  # among peers, the one that was written last, if this one is stale
 
     def __init__(self, geometry: Geometry, owners: tuple[int, ...] | None = None) -> None:
         self.geometry, self.owners = geometry, owners
         self.slots: Slots = ()
+        self.padding: Packed | None = None
         self._sharers: list[weakref.ref[Store]] | None = None
+        self._peers: weakref.WeakKeyDictionary[Store, int] | None = None  # each with its ragged height
 
     def claim(self, backend: Backend, slots: Slots, size: int, operands: Sequence[Store] = ()) -> Packed:
         """The array of `size` slots into which an op writes its result, for the devices that `slots` names.
@@ -71,11 +92,14 @@ class Store:
         This is the one way to write a store. It is the store's own array wherever that is safe. Take the `data` and
         `slots` of the `operands` first: if this store is one of them, it may be given a new array.
         """
+        if self._peers is not None:
+            self._outdate_peers(slots)
         before = self.slots
         if before:
+            self.padding = None
             if before != slots and self._holds_others(slots):
                 return self._claim_part(backend, slots, size)
-            if self.data.shape[0] == size and (before == slots or self not in operands) and self._is_private(backend):
+            if self._is_private(backend) and self.data.shape[0] == size and (before == slots or self not in operands):
                 self.slots = slots
                 return self.data
             self._leave_sharers()
@@ -86,10 +110,19 @@ class Store:
     def clear(self, backend: Backend, slots: Slots) -> None:
         """Zeros, in one slot for the devices that `slots` names."""
         self.claim(backend, slots, int(max(slots) != NONE))[...] = 0
+        self.pad(ZEROS, slots)
+
+    def pad(self, padding: Packed | None, slots: Slots) -> None:
+        """Follows a `claim` of `slots`. If that left devices out, the rows stay unknown."""
+        if slots == self.slots:
+            self.padding = padding
 
     def share(self, source: Store, slots: Slots, data: Packed | None = None) -> None:
         """Take the array of `source`, or the view of it in `data`, until either store is written."""
-        self.data, self.slots = source.data if data is None else data, slots
+        if self._peers is not None:
+            self._outdate_peers(slots)
+        self.data, self.padding = (source.data, source.padding) if data is None else (data, ZEROS)
+        self.slots = slots
         self.device = self.data.device if isinstance(self.data, torch.Tensor) and self.data.is_cuda else HOST
         if source is self:
             return
@@ -106,15 +139,48 @@ class Store:
         """Give each device that `slots` names the values in that slot of `source`, by sharing if it can."""
         if self.slots and self._holds_others(slots):
             data, work = as_torch(source.data), jobs(tuple(range(len(slots))), slots)
-            self._claim_part(backend, work.slots, work.size).copy_(data[work.table[:, 0].tolist()])
+            self.claim(backend, work.slots, work.size).copy_(data[work.table[:, 0].tolist()])
         else:
             self.share(source, slots)
 
     def bring(self, backend: Backend) -> None:
-        """Move the array to where this back end computes."""
+        """Move the arrays to where this back end computes."""
+        self.refresh()
         if self.device != backend.device:
             self.data = as_torch(self.data).to(backend.device)
+            if self.padding is not None and self.padding is not ZEROS:
+                self.padding = as_torch(self.padding).to(backend.device)
         self.device = backend.device
+
+    def peer(self, height: int, geometry: Geometry, peer_height: int) -> Store:
+        """A new store for the same tiles. The heights are ragged heights: this store's, and the new one's."""
+        if self._peers is None:
+            self._peers, self.newer = weakref.WeakKeyDictionary({self: height}), None
+        peer = Store(geometry, self.owners)
+        peer._peers, self._peers[peer] = self._peers, peer_height
+        peer.slots, peer.newer, peer.device = self.slots, self.newer or self, None
+        return peer
+
+    def refresh(self) -> None:
+        """Take over the values of a newer peer."""
+        if self._peers is None or (newer := self.newer) is None:
+            return
+        height, own_height = self._peers[newer], self._peers[self]
+        unknown = height and newer.padding is None
+        if unknown and self.geometry.rows > newer.geometry.rows:
+            warn(UNKNOWN, UnverifiedWarning)
+        self._leave_sharers()
+        self.data, padding = recut(newer.data, newer.padding, height, own_height)
+        self.padding, self.slots, self.device = None if unknown else padding, newer.slots, self.data.device
+        self.newer = None
+
+    def _outdate_peers(self, slots: Slots) -> None:
+        if self._holds_others(slots):
+            self.refresh()
+        for each in self._peers or ():
+            if each is not self:
+                each.newer, each.device = self, None
+        self.newer = None
 
     def _holds_others(self, slots: Slots) -> bool:
         return NONE in slots and any(new == NONE != old for new, old in zip(slots, self.slots, strict=True))

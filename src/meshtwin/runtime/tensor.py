@@ -6,11 +6,13 @@ import math
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from meshtwin.backends.formats import Geometry
 from meshtwin.rules.placement import Labels
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.padding import ragged_height
 from meshtwin.runtime.source import user_line, warn
-from meshtwin.runtime.store import Devices
+from meshtwin.runtime.store import Devices, Store
 from meshtwin.spec import (
     DataType,
     HazardWarning,
@@ -55,8 +57,8 @@ class TensorTopology:
 class Tensor:
     """One part for each of some devices, on a mesh or on the host. Shapes are those of one part.
 
-    `spec` and the methods are TTNN's; `mesh`, `buffer`, `labels` and `devices` are internal. The constructor and the
-    methods that are ops come from `ops/methods.py`.
+    `spec` and the methods are TTNN's; `mesh`, `buffer`, `store`, `labels` and `devices` are internal. The constructor
+    and the methods that are ops come from `ops/methods.py`.
     """
 
     __slots__ = ("__weakref__", "buffer", "devices", "labels", "mesh", "spec")
@@ -85,6 +87,11 @@ class Tensor:
         def __ge__(self, other: Tensor | float) -> Tensor: ...
         def __neg__(self) -> Tensor: ...
         def __matmul__(self, other: Tensor) -> Tensor: ...
+
+    @property
+    def store(self) -> Store:
+        buffer = self.buffer
+        return buffer.store if buffer.cuts is None else buffer.cuts[ragged_height(self.spec)]
 
     @property
     def shape(self) -> Shape:
@@ -168,6 +175,13 @@ def new_tensor(spec: TensorSpec, mesh: MeshDevice | None, buffer: Buffer, labels
 def view(of: Tensor, spec: TensorSpec, devices: Devices) -> Tensor:
     """Another tensor on the same buffer, which sees its later writes and its deallocation."""
     buffer = of.buffer
+    if (height := ragged_height(spec)) != (old_height := ragged_height(of.spec)):
+        store = of.store
+        cuts = buffer.cuts = buffer.cuts or {old_height: store}
+        if height not in cuts:
+            cuts[height] = store.peer(old_height, Geometry.of(spec.shape, store.geometry.format), height)
+        if of.mesh is None or of.mesh.capture is None:
+            cuts[height].refresh()  # so that a warning names this line
     tensor = new_tensor(spec, of.mesh, buffer, of.labels, devices)
     alive: list[weakref.ref[object]] = (
         [weakref.ref(of)] if buffer.views is None else [each for each in buffer.views if each() is not None]

@@ -50,7 +50,7 @@ class Trace:
         self,
         run: Callable[[Backend], None],
         line: Line,
-        reads: Sequence[Buffer],
+        reads: Sequence[tuple[Store, Buffer]],
         writes: Sequence[Buffer],
         slots: Slots,
     ) -> None:
@@ -59,7 +59,7 @@ class Trace:
         def use(buffer: Buffer) -> _Use:
             return _Use(weakref.ref(buffer), buffer.memory, buffer.address, buffer.size, line)
 
-        for each in reads:
+        for _, each in reads:
             if each.store not in self._outputs:
                 self._inputs.setdefault(each.store, use(each))
         for each in writes:
@@ -67,7 +67,7 @@ class Trace:
             if not each.store.slots:
                 each.store.clear(current_backend(), slots)
                 self._unwritten.append(weakref.ref(each))
-        self._steps.append(_Step(run, line, [(each.store, weakref.ref(each)) for each in reads]))
+        self._steps.append(_Step(run, line, [(store, weakref.ref(each)) for store, each in reads]))
 
     def end(self) -> None:
         for each in self._unwritten:
@@ -93,6 +93,7 @@ class Trace:
             if buffer is None:
                 buffer = next((each for each in self._later if _replaces(each, store, use)), None)
                 if buffer is not None:
+                    buffer.store.refresh()
                     store.share(buffer.store, buffer.store.slots)
                     replacements[store] = buffer
             if buffer is None or buffer.spoiled is not None:
@@ -105,6 +106,7 @@ class Trace:
     def _mark_outputs(self, replacements: dict[Store, Buffer]) -> None:
         for store, replacement in replacements.items():
             if store in self._outputs:
+                store.refresh()
                 replacement.store.share(store, store.slots)
         own = {replacements.get(store) or use.live() for store, use in self._outputs.items()}
         freed = {use[1:4]: use.line for use in self._outputs.values() if use.live() is None}

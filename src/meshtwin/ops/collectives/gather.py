@@ -239,7 +239,8 @@ def _join_columns(x: Operand, plan: Transfer) -> _Join:
     size, format = plan.way.size, x.format
     parts = [Stored(Array(x.shape, format, 0, Affine(entry))) for entry in range(size)]
     place = Stored(Array(plan.output.shape, format, 1))
+    writes = moves.joined(place, parts, plan.dim)
     program = lower(
-        moves.joined(place, parts, plan.dim, lambda v: pack(v, format) if format.block_bits else v), arrays=2
+        [each._replace(value=pack(each.value, format)) for each in writes] if format.block_bits else writes, 2
     )
     return lambda backend, out, pool, picks: backend.run(program, (pool, out), np.reshape(picks.numpy(), (-1, size)))
