@@ -18,7 +18,7 @@ from meshtwin import fabric
 from meshtwin.models.mesh import build_layer, opened
 from meshtwin.models.precision import PRESETS
 from meshtwin.models.weights import NAMED_SHAPES, NamedShape
-from meshtwin.rules.collectives.orders import lines
+from meshtwin.rules.collectives.orders import Order, lines
 from meshtwin.rules.collectives.routes import gather_route, sum_route
 
 BYTES_PER_VALUE = 17 / 16
@@ -30,7 +30,9 @@ def sent_bytes(shape: NamedShape, rows: int, ranks: int) -> list[int]:
     for rank in range(ranks):
         values = 0
         for axis, sums, width in ((1, 2, shape.hidden_dim), (0, 1, shape.dim)):
-            partial_sums = sum(len(relay.jobs) for relay in sum_route(lines(8, 4, axis), False, owners, rank).relays)
+            partial_sums = sum(
+                len(relay.jobs) for relay in sum_route(lines(8, 4, axis), Order.LINE, owners, rank).relays
+            )
             shards = sum(len(devices) for _, devices in gather_route(lines(8, 4, axis), owners, rank).sends)
             values += (sums * partial_sums + shards) * rows * width // 32
         sent.append(round(values * BYTES_PER_VALUE))

@@ -5,6 +5,7 @@ import meshtwin as ttnn
 from helpers import ROW_MAJOR, TILE, parts, put, semaphores, small_integers, synchronised
 
 LINEAR, RING = ttnn.Topology.Linear, ttnn.Topology.Ring
+pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
 
 
 def on_each(mesh, *shape, **options):

@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -40,23 +41,22 @@ def test_each_device_multiplies_in_its_own_order(open_mesh, chip, count):
     mesh = open_mesh(1, count, "FABRIC_1D_RING")
     x, w, bias = operands(mesh)
     buffer = put(mesh, torch.zeros_like(x))
-    _, product = fused(mesh, x, w, bias, persistent_output_buffer=buffer, activation="silu")
+    config = config_2d((8, 4), 1, 1, 1, fused_activation=ttnn.UnaryOpType.SILU)
+    _, product = fused(mesh, x, w, bias, persistent_output_buffer=buffer, program_config=config)
     assert all(torch.equal(each, x.bfloat16().float()) for each in parts(buffer))
     for device, actual in enumerate(parts(product)):
         order = [(device + step) % count for distance in range(count) for step in (-distance, distance)]
         k = torch.arange(64 * count).view(count, 64)[list(dict.fromkeys(order))].flatten()
         own = slice(48 * device, 48 * device + 48)
-        options = {
-            "program_config": config_2d((8, 4), 1, 1, 1),
-            "compute_kernel_config": compute(),
-            "activation": "silu",
-        }
-        assert torch.equal(
-            actual,
-            parts(ttnn.linear(put(chip, x[..., k]), put(chip, w[..., k, own]), bias=put(chip, bias[own]), **options))[
-                0
-            ],
-        )
+        options = {"program_config": config, "compute_kernel_config": compute(), "bias": put(chip, bias[own])}
+        assert torch.equal(actual, parts(ttnn.linear(put(chip, x[..., k]), put(chip, w[..., k, own]), **options))[0])
+
+
+def test_the_activation_argument_is_ignored(ring):
+    data = operands(ring)
+    with pytest.warns(ttnn.HazardWarning, match="ignores activation='relu'.*fused_activation to .*RELU"):
+        _, product = fused(ring, *data, activation="relu")
+    assert all(map(torch.equal, parts(product), parts(fused(ring, *data)[1])))
 
 
 def test_a_line_that_does_not_wrap_is_refused(open_mesh):
@@ -130,6 +130,33 @@ def test_the_layer(ring, rows):
     layer = AllGatherLinear(LazyWeight(w), LazyWeight(10 * bias), activation="relu", mesh_device=ring)
     for _ in range(3):
         assert error(layer.run_torch(x), (x @ w + 10 * bias).relu()) < 0.01
+
+
+@pytest.mark.parametrize("dtype", [ttnn.bfloat16, ttnn.bfloat8_b])
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [("silu", ttnn.silu), ("gelu", ttnn.gelu), ("gelu_approx", partial(ttnn.gelu, fast_and_approximate_mode=True))],
+)
+def test_the_layers_activation_beside_a_program_config(ring, name, function, dtype):
+    weights, x = [LazyWeight(torch.randn(256, 256) / 16), LazyWeight(torch.randn(256))], torch.randn(32, 256)
+
+    def result(activation, fused_activation):
+        config = config_2d((8, 4), 1, 1, 1, fused_activation=fused_activation)
+        options = {"program_config": config, "compute_kernel_config": compute(), "dtype": dtype}
+        layer = AllGatherLinear(*weights, activation=activation, mesh_device=ring, **options)
+        out = layer(layer.from_torch(x))
+        assert config == config_2d((8, 4), 1, 1, 1, fused_activation=fused_activation)
+        return out
+
+    negated = result(None, ttnn.UnaryOpType.NEG)
+    assert all(map(torch.equal, parts(result(name, ttnn.UnaryOpType.NEG)), parts(function(negated))))
+    if dtype is ttnn.bfloat16:  # which holds the register exactly
+        assert all(map(torch.equal, parts(result(name, None)), parts(function(result(None, None)))))
+
+
+def test_the_layer_names_an_unknown_activation(ring):
+    with pytest.raises(ValueError, match="activation 'swish' is unknown"):
+        AllGatherLinear(LazyWeight(torch.randn(256, 256)), activation="swish", mesh_device=ring)
 
 
 @pytest.mark.parametrize(("options", "count"), [(["--quick"], 10), pytest.param([], 17, marks=pytest.mark.slow)])

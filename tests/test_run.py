@@ -46,7 +46,8 @@ def test_the_profile(ring, tmp_path):
     b = put(ring, torch.ones(64, 32))
     with ttnn.profile() as profile:
         line = sys._getframe().f_lineno + 1
-        ttnn.all_gather(ttnn.matmul(a, b, program_config=config_2d((1, 1), 2, 1, 1), core_grid=None), 1, num_links=1)
+        y = ttnn.matmul(a, b, program_config=config_2d((1, 1), 2, 1, 1), core_grid=None)
+        ttnn.all_gather(y, 1, num_links=1, topology=ttnn.Topology.Ring)
     product, gather = profile.ops
     assert product.line == f"{__file__}:{line}" and product.program_config.startswith("2D in0_block_w=2")
     assert product.peak_l1_bytes == 2048 * (1 + 2 + 2 + 1)  # the tensor, and buffers for A, B and the output

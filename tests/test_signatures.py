@@ -75,6 +75,11 @@ def example_values(mesh):
     return {
         "start": 3,
         "end": 40,
+        "num_devices": 2,
+        "barrier_semaphores": semaphores(mesh, 2),
+        "rs_global_semaphores": semaphores(mesh, 3),
+        "ag_global_semaphores": semaphores(mesh, 2),
+        "ReduceType": ttnn.ReduceType.Sum,
         "s0": 2,
         "s1": 3,
         "s2": 4,
@@ -119,6 +124,12 @@ def test_by_position_and_by_name_give_the_same(open_mesh, form):
     """Where Python's signature shows only `*given`, calls tell: one with every default spelt out, and one with none."""
     examples, defaults = example_values(open_mesh(1, 2, "FABRIC_1D_RING")), defaults_of(form)
     defaults.pop("barrier_semaphore", None)  # without one, a collective is a hazard
+    if "buffer_tensor" in form.positional:  # this all-reduce takes shards, and one semaphore
+        examples["Tensor"], examples["buffer_tensor"] = (
+            put(examples["MeshDevice"], torch.randn(32, 2 * width), memory=width_sharded([32, width], 2))
+            for width in (32, 64)
+        )
+        examples["multi_device_global_semaphore"] = examples["barrier_semaphore"]
     chosen = {
         each.name: examples[each.name if each.name in examples else each.type]
         for each in form.arguments
@@ -126,6 +137,7 @@ def test_by_position_and_by_name_give_the_same(open_mesh, form):
     }
     spelt_out = defaults | chosen
     first = ours(form)(*[spelt_out.pop(name) for name in form.positional], **spelt_out)
+    ttnn.synchronize_device(examples["MeshDevice"])
     second = ours(form)(*[chosen.pop(each.name) for each in form.arguments if not each.by_name], **chosen)
     if form.name == "allocate_tensor_on_device":  # its values are arbitrary
         first, second = first.spec, second.spec

@@ -11,4 +11,4 @@ globals().update(_declared_in("experimental"))
 
 
 def __getattr__(name: str) -> Callable[..., Any]:
-    raise _missing("ttnn.experimental", name, [*(f"experimental.{each}" for each in __all__), "all_reduce"])
+    raise _missing("ttnn.experimental", name, [f"experimental.{each}" for each in __all__])

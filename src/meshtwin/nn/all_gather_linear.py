@@ -17,6 +17,13 @@ from meshtwin.nn.target import ttnn
 
 _MATMUL_ROWS = 4  # of cores, across the whole grid; the gather has those below them
 _MAX_K_BLOCK = 8
+_WITH_PARAMETERS = {"gelu": ("GELU", [0.0]), "gelu_approx": ("GELU", [1.0]), "sigmoid_approx": ("SIGMOID", [4.0, 1.0])}
+# Of the 1D and 2D program configs. TTNN's cannot be copied whole.
+_CONFIG_FIELDS = (
+    *("compute_with_storage_grid_size", "in0_block_w", "per_core_M", "per_core_N", "fuse_batch"),
+    *("out_block_h", "out_block_w", "out_subblock_h", "out_subblock_w", "transpose_mcast", "mcast_in0"),
+    *("gather_in0", "hop_cores", "num_global_cb_receivers", "untilize_out", "allowed_worker_cores", "stream_in1"),
+)
 
 
 class AllGatherLinear:
@@ -24,6 +31,7 @@ class AllGatherLinear:
 
     `weight` is [inputs, outputs] and `bias` is [outputs]. Input and output are both split on their last dim.
     By default the result has the input's dtype, lies in DRAM, and is computed at HiFi2 in the 32-bit register.
+    `activation` becomes the config's `fused_activation`, or if `program_config` has one already, an op after it.
     """
 
     def __init__(
@@ -54,8 +62,8 @@ class AllGatherLinear:
         self._inputs, self._outputs = Activations(mesh, inputs, axis), Activations(mesh, outputs, axis)
         self._pools = tt_ccl or get_tt_ccl(mesh)
         self._mesh, self._program_config, self._dtype = mesh, program_config, dtype
+        self._activation = _named(activation) if isinstance(activation, str) else activation
         self._options: dict[str, Any] = {
-            "activation": activation,
             "num_links": num_links,
             "memory_config_mm": memory_config or ttnn.DRAM_MEMORY_CONFIG,
             "compute_kernel_config": compute_kernel_config or hifi2(fp32_dest_acc_en=True),
@@ -65,6 +73,8 @@ class AllGatherLinear:
         """The product as [1, 1, rows, width] on each device. `x` stays allocated."""
         x = flatten_rows(self._inputs.take(x, ttnn.DRAM_MEMORY_CONFIG))
         weight = self._weight.get_device_weight()
+        config = self._program_config or _choose_program(self._mesh, x, weight, self._dtype or x.dtype)
+        fuses = self._activation is not None and getattr(config, "fused_activation", False) is None
         _, product = ttnn.experimental.all_gather_matmul_async(
             x,
             weight,
@@ -77,11 +87,13 @@ class AllGatherLinear:
             bias=None if self._bias is None else self._bias.get_device_weight(),
             memory_config_ag=ttnn.DRAM_MEMORY_CONFIG,
             dtype=self._dtype,
-            program_config=self._program_config or _choose_program(self._mesh, x, weight, self._dtype or x.dtype),
+            program_config=_activated(config, self._activation) if fuses else config,
             **self._options,
             **TUNING,
         )
-        return product
+        if self._activation is None or fuses:
+            return product
+        return ttnn.mul(product, 1.0, input_tensor_a_activations=[self._activation], output_tensor=product)
 
     def __call__(self, x: ttnn.Tensor | LazyWeight) -> ttnn.Tensor:
         return self.forward(x)
@@ -97,6 +109,21 @@ class AllGatherLinear:
     def run_torch(self, x: torch.Tensor, *, dtype: ttnn.DataType = ttnn.bfloat16) -> torch.Tensor:
         """From a host tensor [..., inputs] to one of the same type, [..., outputs]."""
         return like(self.to_torch(self.forward(self.from_torch(x, dtype=dtype))), x)
+
+
+def _named(activation: str) -> ttnn.UnaryWithParam:
+    kind, parameters = _WITH_PARAMETERS.get(activation, (activation.upper(), []))
+    if not (activation.islower() and activation[0].isalpha() and hasattr(ttnn.UnaryOpType, kind)):
+        raise ValueError(
+            f"activation {activation!r} is unknown; use a UnaryOpType's name in lower case, such as 'silu'"
+        )
+    return ttnn.UnaryWithParam(getattr(ttnn.UnaryOpType, kind), *parameters)
+
+
+def _activated(config: Any, activation: ttnn.UnaryWithParam | None) -> Any:
+    """A copy, since the config may be the caller's. The fused op's own `activation` has no effect."""
+    fields = {name: getattr(config, name) for name in _CONFIG_FIELDS if hasattr(config, name)}
+    return type(config)(fused_activation=activation, **fields)
 
 
 def _place(weight: LazyWeight, mesh: ttnn.MeshDevice, axis: int) -> LazyWeight:

@@ -130,6 +130,16 @@ class SigmoidMode(_Choice):
     FastApproximate = auto()
 
 
+class ReduceType(_Choice):
+    Sum = auto()
+    Mean = auto()
+    Max = auto()
+    Min = auto()
+    Std = auto()
+    Var = auto()
+    Prod = auto()
+
+
 class Topology(_Choice):
     Ring = auto()
     Linear = auto()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from meshtwin.rules.collectives.verdicts import Route
+from meshtwin.rules.collectives.ways import Route
 from meshtwin.rules.matmul.checks import working_cores
 from meshtwin.rules.matmul.plan import Product
 from meshtwin.rules.matmul.problem import Blocking
@@ -13,7 +13,7 @@ from meshtwin.spec.dtypes import divisors, whole_tiles
 
 
 def check_call(
-    x: TensorSpec, weight: TensorSpec, dim: int, blocking: Blocking | None, topology: Topology, way: Route
+    x: TensorSpec, weight: TensorSpec, dim: int, blocking: Blocking | None, topology: Topology | None, route: Route
 ) -> None:
     for name, spec in (("input_tensor", x), ("weight_tensor", weight)):
         if len(spec.shape) != 4 or spec.shape[:2] != (1, 1) or 0 in spec.shape:
@@ -24,9 +24,9 @@ def check_call(
         raise Refusal("the fused op needs a 1D or 2D multicast program_config; nn.AllGatherLinear picks one for you")
     if topology is not Topology.Ring:
         raise Refusal(f"topology is {topology}; the fused op runs only as Topology.Ring")
-    if not way.ring and way.size > 2:
+    if not route.ring and route.size > 2:
         raise Refusal(
-            f"the fused op needs a ring, and this line of {way.size} does not wrap round; "
+            f"the fused op needs a ring, and this line of {route.size} does not wrap round; "
             "call set_fabric_config(FabricConfig.FABRIC_1D_RING) before opening the mesh"
         )
     if x.shape[-1] % TILE_SIZE:
@@ -36,24 +36,24 @@ def check_call(
         )
 
 
-def check_buffer(buffer: TensorSpec, way: Route) -> None:
+def check_buffer(buffer: TensorSpec, route: Route) -> None:
     shards = buffer.memory_config.shard_spec
-    if shards is not None and shards.num_cores() != way.size:
+    if shards is not None and shards.num_cores() != route.size:
         raise Refusal(
-            f"persistent_output_buffer is sharded on {shards.num_cores()} cores; use {way.size}, one for each slice"
+            f"persistent_output_buffer is sharded on {shards.num_cores()} cores; use {route.size}, one for each slice"
         )
 
 
 @lru_cache(maxsize=1024)
-def check_pipeline(plan: Product, way: Route, offset: CoreCoord, workers: int) -> None:
-    k, slice_tiles = plan.blocking.in0_block_w, plan.problem.depth // way.size
+def check_pipeline(plan: Product, route: Route, offset: CoreCoord, workers: int) -> None:
+    k, slice_tiles = plan.blocking.in0_block_w, plan.problem.depth // route.size
     if slice_tiles % k:
         raise Refusal(
             f"in0_block_w is {k}, but a device's slice has {slice_tiles} tiles, and on hardware a block would be read "
             f"before all of it has landed; use one of {divisors(slice_tiles)}"
         )
     # Each link has workers for both directions, and several workers need a core that multiplexes them.
-    grid, count = way.machine.grid, 2 * way.links * (workers + (workers > 1))
+    grid, count = route.machine.grid, 2 * route.links * (workers + (workers > 1))
     last = offset.x + min(count, grid.x) - 1, offset.y + (count - 1) // grid.x
     busy = working_cores(plan.problem, plan.blocking).bounding_box()
     inside = offset.x <= busy.end.x and offset.y <= busy.end.y

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
 Chain = tuple[int, ...]
 
 
+class Order(Enum):
+    """The orders of a reduce-scatter. Each has a left and a right chain of terms, and its own end for them."""
+
+    LINE = auto()  # the chains meet in one more hop
+    RING = auto()  # they meet the owner's copy in the register
+    ROUND = auto()  # both go all the way round, and each tile takes one of them
+    DIRECT = auto()  # there are no hops: the owner adds up the terms on the left, in pairs
+
+
 class Sum(NamedTuple):
-    """How the copies of one slice meet: two chains of hops, and on a ring the owner's copy as a third term.
+    """The left and right chains of one slice, and whether the owner's copy is a term beside them.
 
     Where there are two variants, chunks of tiles take them in turn. On each side, the shorter chain is then the end
     of the longer one.
     """
 
     variants: tuple[tuple[Chain, Chain], ...]
-    adds_own: bool
+    adds_own: bool = False
 
 
 @cache
@@ -27,16 +37,27 @@ def lines(rows: int, columns: int, axis: int) -> tuple[Chain, ...]:
     return tuple(tuple(range(row * columns, (row + 1) * columns)) for row in range(rows))
 
 
-def line_sum(size: int, owner: int) -> Sum:
-    """Partial sums run from both ends towards the owner, which is the last of the left chain."""
-    return Sum(((tuple(range(owner + 1)), tuple(range(size - 1, owner, -1))),), adds_own=False)
+def sum_of(order: Order, size: int, owner: int) -> Sum:
+    if order is Order.LINE:
+        return Sum(((tuple(range(owner + 1)), tuple(range(size - 1, owner, -1))),))
+    if order is Order.DIRECT:
+        return Sum((((owner, *range(owner), *range(owner + 1, size)), ()),))
+    distances = range(size - 1, -1, -1) if order is Order.ROUND else range(size // 2, 0, -1)
+    left, right = (tuple((owner + side * distance) % size for distance in distances) for side in (-1, 1))
+    if order is Order.ROUND:
+        return Sum(((left, right),))
+    return Sum(((left, right[1:]), (left[1:], right)), adds_own=True)  # the device opposite joins each side in turn
 
 
-def ring_sum(size: int, owner: int) -> Sum:
-    """Partial sums run both ways round a ring of even size. The device opposite the owner joins each side in turn."""
-    left = tuple((owner - distance) % size for distance in range(size // 2, 0, -1))
-    right = tuple((owner + distance) % size for distance in range(size // 2, 0, -1))
-    return Sum(((left, right[1:]), (left[1:], right)), adds_own=True)
+def goes_forward(tiles: int, workers: int, chunk: int) -> list[bool]:
+    """In Order.ROUND, which tiles take the left chain. Each worker sends chunks of its share in the two directions."""
+    forward: list[bool] = []
+    workers = min(workers, tiles)  # any more would have no tile
+    for worker in range(1, workers + 1):
+        while left := worker * tiles // workers - len(forward):
+            count = min(left // 2, chunk)
+            forward += [True] * count + [False] * min(left - count, chunk)
+    return forward
 
 
 @cache

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from meshtwin.rules.collectives.orders import Chain, line_sum, ring_sum
+from meshtwin.rules.collectives.orders import Chain, Order, sum_of
 
 Owners = tuple[int, ...]  # the rank of each device
 ByPeer = tuple[tuple[int, tuple[int, ...]], ...]  # ranks, each with the items that travel to or from it
@@ -98,7 +98,7 @@ class _Leg(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def sum_route(lines: tuple[Chain, ...], ring: bool, owners: Owners, rank: int) -> SumRoute:
+def sum_route(lines: tuple[Chain, ...], order: Order, owners: Owners, rank: int) -> SumRoute:
     """A reduce-scatter, with each chain cut where it leaves a rank: only its partial sum travels."""
     size = len(lines[0])
     first_partial = len(owners) * size
@@ -122,18 +122,22 @@ def sum_route(lines: tuple[Chain, ...], ring: bool, owners: Owners, rank: int) -
                 terms = [(term,) if each else () for each in terms]
         return terms
 
-    results = []
+    def whole(variants: list[Chain], slice_: int, home: int) -> list[Chain]:
+        """Each term travels on its own."""
+        return [tuple(cut([(device,)], slice_, home)[0][0] for device in chain) for chain in variants]
+
+    send, results = whole if order is Order.DIRECT else cut, []
     for line in lines:
         if all(owners[device] != rank for device in line):
             continue
         for slice_, device in enumerate(line):
-            order = (ring_sum if ring else line_sum)(size, slice_)
+            variants, adds_own = sum_of(order, size, slice_)
             left, right = (
-                cut([tuple(line[position] for position in chain) for chain in side], slice_, owners[device])
-                for side in zip(*order.variants, strict=True)
+                send([tuple(line[position] for position in chain) for chain in side], slice_, owners[device])
+                for side in zip(*variants, strict=True)
             )
             if owners[device] == rank:
-                results.append((device, left, right, device * size + slice_ if order.adds_own else None))
+                results.append((device, left, right, device * size + slice_ if adds_own else None))
 
     legs.sort()
     arrivals = {leg.term: first_partial + n for n, leg in enumerate(leg for leg in legs if leg.target == rank)}
