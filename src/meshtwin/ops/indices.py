@@ -1,0 +1,40 @@
+"""Positions, page tables and token indices: tensors that an op's work reads on the host, each time that it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from meshtwin.backends.formats import PANEL
+from meshtwin.backends.protocol import Indices
+from meshtwin.fabric import Fabric, Parcel, documents
+from meshtwin.runtime.store import Store
+from meshtwin.spec import Refusal
+
+
+def integers(store: Store, shape: Sequence[int]) -> Indices:
+    """An integer tensor's values as int32 `[slots, *shape]`. It may be the store's own memory: only read it.
+
+    `shape` is the tensor's, or another with the same last dim. A uint32 from 2^31 on is negative.
+    """
+    data = store.data
+    words = (data if type(data) is np.ndarray else data.cpu().numpy()).view(np.int32)
+    slots, panels, rows, _ = words.shape
+    lines = words[:, 0] if panels == 1 else words.transpose(0, 2, 1, 3).reshape(slots, rows, panels * PANEL)
+    return lines[..., : shape[-1] if shape else 1].reshape(slots, *shape)
+
+
+def refuse_together(fabric: Fabric, problem: str | None) -> None:
+    """If any rank has found a problem, all raise the lowest such rank's. Every rank must call this, even idle."""
+    if fabric.size > 1:
+        fabric.agree()
+        ranks = range(fabric.size)
+        ours = torch.tensor([problem is not None], dtype=torch.uint8)
+        found = torch.empty(fabric.size, 1, dtype=torch.uint8)
+        fabric.exchange([Parcel(rank, ours) for rank in ranks], [Parcel(rank, found[rank]) for rank in ranks])
+        if found.any():
+            problem = next(each for each in documents.from_every_rank(fabric, problem) if each is not None)
+    if problem is not None:
+        raise Refusal(problem)
