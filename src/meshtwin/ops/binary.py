@@ -19,6 +19,7 @@ from meshtwin.spec import DataType, Refusal
 from meshtwin.spec.dtypes import INTEGERS
 from meshtwin.spec.value import shown
 
+_HUGE_EXPONENT = 2.0**98  # from here, its product with a logarithm may overflow the kernel's fixed point
 _BASIC = {"dtype": None, **OUTPUT, **ACTIVATIONS}
 _FULL = {**_BASIC, "sub_core_grids": None, "sub_device_id": None}
 _X, _INTEGERS = Like(), Like(low=-99, high=99, dtype=DataType.INT32)
@@ -86,11 +87,12 @@ def _divide(
     def floats(t: Kernel, x: Pair) -> Value:
         return binary.whole_part(binary.divide(t, x), -(rounding_mode == "floor"))
 
-    def integers(x: Value, y: Value, _: DataType) -> Value:
-        return binary.integer_quotient(x, y, rounding_mode == "floor")
+    def integers(x: Value, y: Value, dtype: DataType) -> Value:
+        if dtype is DataType.INT32:
+            return binary.integer_quotient(x, y, rounding_mode == "floor")
+        return binary.unsigned_quotient(x, y)
 
-    signed = tensors_of("divide", (a, b))[0].dtype is DataType.INT32
-    how = Arithmetic("divide", floats, integers if signed else None, takes_fractions=True)
+    how = Arithmetic("divide", floats, integers, takes_fractions=True)
     return binary_call(how, a, b, fast_and_approximate_mode, guess="a rounding_mode", **options)
 
 
@@ -164,6 +166,8 @@ def _pow(input_tensor: Operand | float, exponent: Operand | float, **options: An
             return x.a if power == 1 else t.store(square if power == 2 else words.times(x.a, square))
         if t.wide or not isinstance(base, Operand):
             t.guess("float32, or a scalar base")
+        if not isinstance(power, Operand) and abs(power) >= _HUGE_EXPONENT:
+            t.guess("so large an exponent")
         return functions.wide_power(x.a, x.b) if t.wide else words.near(functions.power(x.a, x.b))
 
     if tensors[0].dtype in INTEGERS:

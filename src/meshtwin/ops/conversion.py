@@ -12,6 +12,7 @@ from meshtwin.backends.protocol import Backend
 from meshtwin.fabric import Fabric
 from meshtwin.ops import arguments, dense
 from meshtwin.ops.declaration import Like, example, op
+from meshtwin.ops.operands import NARROW_INTEGERS
 from meshtwin.ops.padded import row_by_row, whole
 from meshtwin.programs import conversions
 from meshtwin.rules.destination import check_destination, requested, side_by_side
@@ -106,7 +107,8 @@ def typecast(
             f"typecast cannot go from {x.memory_config} to {spec.memory_config}, which has another memory layout; "
             "move the result with to_memory_config"
         )
-    guesses = [f"from {x.dtype} to {wanted}"] if x.dtype in INTEGERS and wanted in BLOCK_FLOATS else []
+    is_guess = not NARROW_INTEGERS.isdisjoint((x.dtype, wanted)) or (x.dtype in INTEGERS and wanted in BLOCK_FLOATS)
+    guesses = [f"from {x.dtype} to {wanted}"] if is_guess and wanted is not x.dtype else []
     writes = whole(lambda value: conversions.typecast(value, x.dtype, wanted))
     return row_by_row("typecast", [x], spec, writes, output_tensor, guesses=guesses)
 

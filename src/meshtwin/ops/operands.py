@@ -24,6 +24,7 @@ from meshtwin.spec.dtypes import INTEGERS, integer_range
 from meshtwin.spec.value import flag, items
 
 Side: TypeAlias = Operand | int | float
+NARROW_INTEGERS = frozenset([DataType.UINT16, DataType.UINT8])  # no rule covers their arithmetic
 ACTIVATIONS = dict.fromkeys(("activations", "input_tensor_a_activations", "input_tensor_b_activations"), ())
 
 
@@ -103,6 +104,8 @@ def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: st
     after, *before = (_activations(name, options.get(name)) for name in ACTIVATIONS)
     if t.wide and any(each.op_type.name != "RELU" for listed in (after, *before) for each in listed):
         t.guess("activations on the 32-bit register")
+    if dtype in NARROW_INTEGERS:
+        t.guess(f"{dtype}")
     if promoted or guess:
         t.guess(guess or "integers that are taken as float32")
     scalar_format = Format.F32 if dtype is DataType.FLOAT32 else Format.BF16

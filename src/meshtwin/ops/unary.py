@@ -23,6 +23,7 @@ from meshtwin.programs.words import (
     is_zero,
     mad,
     negated,
+    order,
     plus,
     signed_like,
     times,
@@ -32,6 +33,7 @@ from meshtwin.spec import GeluVariant, Refusal, SigmoidMode, UnaryWithParam
 from meshtwin.spec import UnaryOpType as Type
 
 _POSITIVE = 0.1, 9.0
+_SOFTPLUS_IS_LINEAR = 40.0  # from here, even in float64
 _ALL_LANES = 4  # sigmoid's vector_mode
 # The piecewise linear GELU: below each size, a slope and an intercept, which the chip holds in float16.
 _GELU_PIECES = (
@@ -172,7 +174,8 @@ def softplus(t: Kernel, x: Value, *, beta: float = 1.0, threshold: float = 20.0)
         raise Refusal("beta is 0, by which softplus would divide; use another")
     if (beta, threshold) == (1, 20):
         return measured(t, "softplus", F.softplus, x)
-    return guessed(t, "another beta or threshold than the default", F.softplus, x, beta, threshold)
+    smooth = guessed(t, "another beta or threshold than the default", F.softplus, x, beta, _SOFTPLUS_IS_LINEAR)
+    return select(less(order(threshold), order(times(x, beta))), flush(x), smooth)  # no polynomial follows a jump
 
 
 @unary(torch.relu, Type.RELU, verified="eltwise", in_float32=True, on_integers=lambda n: larger(n, 0))

@@ -36,14 +36,14 @@ def approximate(ideal: Callable[..., torch.Tensor], x: Value, *parameters: float
     """ideal(x, *parameters)."""
     piece = x >> _PIECE
     distance = to_float((x & _SPAN - 1) - ((piece & 1) << _PIECE))  # in words, from the nearest bfloat16
-    terms = [look_up(table, piece) for table in _coefficients(ideal, parameters)]
-    y = mad(polynomial(times(distance, 1 / _SPAN), *terms[:-1]), times(distance, 1 / _SPAN), terms[-1])
+    scale, *terms = (look_up(table, piece) for table in _coefficients(ideal, parameters))
+    y = times(polynomial(times(distance, 1 / _SPAN), *terms), scale)
     return select(equal(terms[-1] & EXPONENT, EXPONENT), terms[-1], y)
 
 
 @lru_cache(maxsize=32)
 def _coefficients(ideal: Callable[..., torch.Tensor], parameters: tuple[float, ...]) -> list[np.ndarray]:
-    """A table for each power, from the highest."""
+    """A table of scales, which keep the terms clear of float32's limits, and one for each power from the highest."""
     piece = np.arange(1 << (32 - _PIECE), dtype=np.uint32)
     start, side = (piece << _PIECE).view(np.float32), np.where(piece & 1, -1.0, 1.0)
     nodes = (1 - np.cos(np.pi * np.arange(_DEGREE + 1) / (_DEGREE + 0.5))) / 2
@@ -55,16 +55,20 @@ def _coefficients(ideal: Callable[..., torch.Tensor], parameters: tuple[float, .
         values[0] = np.where(
             np.isnan(values[1]) & np.isfinite(values[0]) & (piece << _PIECE << 1 > 0), np.nan, values[0]
         )
+        size = np.abs(values).max(axis=0)
+        scale = np.select([size > 2.0**100, size < 2.0**-64], [2.0**32, 2.0**-32], 1).astype(np.float32)
+        values /= scale
         rises = np.nan_to_num(values[1:] - values[0], nan=0, posinf=0, neginf=0)
         weights = np.linalg.inv(np.vander(nodes[1:], _DEGREE + 1)[:, :-1])
         powers = np.arange(_DEGREE, 0, -1)[:, None]
         slopes = np.nan_to_num(((weights[:, :, None] * rises).sum(axis=1) * side**powers).astype(np.float32))
         level = values[0].astype(np.float32)
-    return [*slopes.view(np.uint32), np.where(np.isnan(level), np.uint32(NAN), level.view(np.uint32))]
+    levels = np.where(np.isnan(level), np.uint32(NAN), level.view(np.uint32))
+    return [scale.view(np.uint32), *slopes.view(np.uint32), levels]
 
 
 def sine(x: Value, quarter_turns: int = 0) -> Value:
-    """sin(x + quarter_turns * pi / 2), brought within a quarter turn of 0 first."""
+    """sin(x + quarter_turns * pi / 2), brought within a quarter turn of 0 first, which holds up to 10^6."""
     half_turns = mad(x, 1 / math.pi, quarter_turns / 2)
     count = signed_like(half_turns, nearest_integer(half_turns, most=1 << 24))
     quarters, rest = to_float(count + count - quarter_turns), math.pi / 2

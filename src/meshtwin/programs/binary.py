@@ -99,6 +99,12 @@ def integer_quotient(a: Value, b: Value, floor: bool) -> Value:
     return select(b, signed_like(a ^ b, quotient), 0)
 
 
+def unsigned_quotient(a: Value, b: Value) -> Value:
+    """Twice that of half of a, which is an int32, and then at most one more."""
+    quotient = select(b & SIGN, 0, integer_quotient(a >> 1, b, floor=False) << 1)
+    return select(b, quotient - ~less(a - quotient * b ^ SIGN, b ^ SIGN), 0)
+
+
 def whole_part(x: Value, towards: int = 0) -> Value:
     """The next whole number towards zero, or with -1 or 1, towards that infinity. Denormals count."""
     n = to_integer(x)

@@ -17,7 +17,6 @@ from meshtwin.programs.words import (
     PLACES,
     SIGN,
     exponent_field,
-    flush,
     is_nan,
     is_zero,
     mad,
@@ -123,7 +122,7 @@ def power(a: Value, b: Value) -> Value:
 def wide_power(a: Value, b: Value) -> Value:
     """The same from the true logarithm and power of two, as a stand-in for the chip's float32 algorithm."""
     logarithm = approximate(torch.log2, a & MAGNITUDE)
-    return _with_signs(a, b, select(is_zero(b), 1.0, flush(approximate(torch.exp2, times(b, logarithm)))))
+    return _with_signs(a, b, select(is_zero(b) | is_zero(logarithm), 1.0, approximate(torch.exp2, times(b, logarithm))))
 
 
 def _with_signs(a: Value, b: Value, y: Value) -> Value:

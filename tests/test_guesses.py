@@ -1,0 +1,89 @@
+"""A call whose bits nothing fixes says so, and no other does."""
+
+import inspect
+import warnings
+
+import pytest
+import torch
+
+import meshtwin as ttnn
+from helpers import ROW_MAJOR, compute, put, read
+
+SILU = [ttnn.UnaryOpType.SILU]
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_process(monkeypatch):
+    monkeypatch.setattr("meshtwin.runtime.guesses._admitted", set())
+    warnings.simplefilter("error", ttnn.UnverifiedWarning)
+
+
+@pytest.fixture
+def operands(chip):
+    """bfloat16, float32 and int32."""
+    values = torch.arange(1, 65).expand(64, 64)
+    return [put(chip, values, dtype) for dtype in (ttnn.bfloat16, ttnn.float32, ttnn.int32)]
+
+
+def test_once_for_each_op_at_the_callers_line(operands):
+    wide = operands[1]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        line = inspect.currentframe().f_lineno + 1
+        ttnn.silu(wide), ttnn.silu(wide), ttnn.silu(wide[:3]), ttnn.tanh(wide), wide**0.5
+    assert [(each.category, each.filename, each.lineno) for each in caught] == [
+        (ttnn.UnverifiedWarning, __file__, line)
+    ] * 3
+    assert all(
+        f"of {name} with" in str(each.message) for name, each in zip(["silu", "tanh", "pow"], caught, strict=True)
+    )
+
+
+def test_as_an_error_it_is_raised_every_time_and_nothing_is_written(operands):
+    x, wide, _ = operands
+    into, tied = wide * 0, x * 0
+    places = ttnn.topk(x, 2)
+    before = [read(each) for each in (into, *places)]
+    for _ in range(2):
+        with pytest.raises(ttnn.UnverifiedWarning):
+            ttnn.silu(wide, output_tensor=into)
+        with pytest.raises(ttnn.UnverifiedWarning, match="equal values"):
+            ttnn.topk(tied, 2, output_tensor=places)
+    assert all(map(torch.equal, before, map(read, (into, *places))))
+
+
+GUESSES = [
+    lambda x, wide, n: ttnn.gelu(wide),
+    lambda x, wide, n: ttnn.tanh(x, fast_and_approximate_mode=True),
+    lambda x, wide, n: ttnn.elu(x, alpha=2),
+    lambda x, wide, n: ttnn.exp(x, output_tensor=wide),
+    lambda x, wide, n: ttnn.divide(x, x, rounding_mode="floor"),
+    lambda x, wide, n: n / n,
+    lambda x, wide, n: 2**x,
+    lambda x, wide, n: x**1e35,
+    lambda x, wide, n: ttnn.add(x, x, dtype=ttnn.float32, activations=SILU),
+    lambda x, wide, n: ttnn.where(x, x, wide),
+    lambda x, wide, n: ttnn.typecast(n, ttnn.uint16),
+    lambda x, wide, n: ttnn.typecast(x, ttnn.uint8),
+    lambda x, wide, n: ttnn.sum(n),
+    lambda x, wide, n: ttnn.sum(ttnn.to_layout(x, ROW_MAJOR)),
+    lambda x, wide, n: ttnn.max(x, 0, scalar=2.0),
+    lambda x, wide, n: ttnn.softmax(x, 0),
+    lambda x, wide, n: ttnn.matmul(wide, wide, activation="tanh"),
+    lambda x, wide, n: ttnn.matmul(x, x, compute_kernel_config=ttnn.WormholeComputeKernelConfig()),
+]
+
+
+@pytest.mark.parametrize("call", GUESSES)
+def test_a_guess_warns(operands, call):
+    with pytest.raises(ttnn.UnverifiedWarning):
+        call(*operands)
+
+
+def test_what_is_verified_does_not_warn(operands):
+    x, wide, n = operands
+    ttnn.gelu(x), ttnn.gelu(x, fast_and_approximate_mode=True), ttnn.exp(wide), ttnn.reciprocal(wide), ttnn.relu(wide)
+    x + wide, wide / wide, x**x, x**0.5, n + n, n > 3, ttnn.mul(x, x, input_tensor_a_activations=SILU)
+    ttnn.where(x, x, 0.5), ttnn.clamp(x, 0, 1), ttnn.typecast(n, ttnn.bfloat16), ttnn.typecast(x, ttnn.uint32)
+    ttnn.sum(x), ttnn.mean(wide, 0), ttnn.max(x, 1), ttnn.argmax(x, 0), ttnn.topk(x, 3), ttnn.topk(x * 0, stable=True)
+    ttnn.softmax(wide), ttnn.matmul(x, x, activation="silu", compute_kernel_config=compute())
