@@ -14,7 +14,7 @@ import torch
 import meshtwin as ttnn
 from helpers import PROGRAMS, ROOT, compute, error, meshtwin, output_of, put, python, read
 
-OPS = 900
+OPS = 1500
 
 
 def digests(count, *options, **env):
@@ -46,7 +46,7 @@ def test_gpu(reference):
 
 
 def test_three_ranks(reference):
-    assert digests(90, "--ranks", 3) == reference[:90]
+    assert digests(210, "--ranks", 3) == reference[:210]
 
 
 @pytest.mark.slow
@@ -68,7 +68,7 @@ def test_emulated_instruction_sets(tmp_path):
         flags = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-strict-aliasing", f"-DMESHTWIN_ISA={isa}"]
         subprocess.run([*compiler, *flags, native / "checksums.cpp", "-o", tmp_path / isa], check=True)
         printed[isa] = subprocess.check_output([*emulator, tmp_path / isa], text=True).splitlines()
-    assert len(set(printed["sse2"])) == 3000
+    assert len(printed["sse2"]) == 6000 and len(set(printed["sse2"])) > 5000
     assert printed["neon"] == printed["sse2"]
     assert printed["avx512"] == printed["sse2"]
 

@@ -1,24 +1,33 @@
 """Prints a digest of each of many seeded, random ops on hard data. Every back end must print the same lines."""
 
 import hashlib
+import inspect
+import itertools
 import random
 import sys
+import warnings
+from pathlib import Path
 
 import torch
 import ttnn
 
+sys.path.append(str(Path(__file__).parent.parent))
+from examples import INTEGERS, declarations, found, instantiated, random_values, resized, sizes_in, spread
+
 FLOATS = [ttnn.float32, ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b]
-FUNCTIONS = [ttnn.UnaryOpType.SILU, ttnn.UnaryOpType.GELU, ttnn.UnaryOpType.RELU]
+FUNCTIONS = [ttnn.UnaryWithParam(each, 0.1) if "LEAKY" in each.name else each for each in ttnn.UnaryOpType]
+DECLARED = itertools.cycle(declarations().values())
+warnings.simplefilter("ignore", ttnn.UnverifiedWarning)
 ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D_RING)
 CHIP, RING = (ttnn.open_mesh_device(ttnn.MeshShape(1, columns)) for columns in (1, 4))
 
 
 def data(*shape):
     """Exponents narrow or wide, at the float kernel's limits or float32's; short significands, which tie; zeros."""
-    centre, spread = random.choice(
+    centre, reach = random.choice(
         [(127, 2)] * 4 + [(127, 9)] * 4 + [(127, 30), (90, 3), (96, 3), (156, 3), (60, 9), (127, 128)]
     )
-    exponent = torch.randint(centre - spread, centre + spread + 1, shape).clamp(0, 255)
+    exponent = torch.randint(centre - reach, centre + reach + 1, shape).clamp(0, 255)
     fraction = torch.randint(1 << 23, shape) & -(1 << random.choice([0, 0, 16, 20, 22]))
     bits = exponent << 23 | fraction | torch.randint(random.choice([1, 2, 2]), shape) << 31
     bits *= torch.rand(shape) >= random.choice([0, 0, 0.3, 0.95])
@@ -41,6 +50,7 @@ def compute():
         math_fidelity=ttnn.MathFidelity[random.choice(["LoFi", "HiFi2", "HiFi3", "HiFi4"])],
         fp32_dest_acc_en=random.random() < 0.5,
         packer_l1_acc=random.random() < 0.5,
+        math_approx_mode=random.random() < 0.5,
     )
 
 
@@ -54,7 +64,7 @@ def config(k):
         per_core_N=1,
         transpose_mcast=False,
         fuse_batch=False,
-        fused_activation=random.choice([None, None, None, *FUNCTIONS]),
+        fused_activation=random.choice([None, random.choice(FUNCTIONS)]),
     )
 
 
@@ -74,12 +84,13 @@ def convert():
 def binary():
     rows, columns = size(), size()
     names = "input_tensor_a_activations", "input_tensor_b_activations", "activations"
-    op, dtype = random.choice([ttnn.add, ttnn.mul]), random.choice(FLOATS)
+    op, dtype = random.choice([ttnn.add, ttnn.subtract, ttnn.mul, ttnn.mul, ttnn.divide]), random.choice(FLOATS)
+    must_be_fast = op in (ttnn.add, ttnn.subtract) and dtype is not ttnn.bfloat16
     return op(
         put(rows, columns),
-        put(random.choice([rows, rows, 1]), columns),
+        put(random.choice([rows, rows, 1]), random.choice([columns, columns, 1])),
         dtype=dtype,
-        fast_and_approximate_mode=random.random() < 0.5 or (op is ttnn.add and dtype != ttnn.bfloat16),
+        fast_and_approximate_mode=must_be_fast or random.random() < 0.5,
         **{name: [random.choice(FUNCTIONS)] for name in names if random.random() < 0.2},
     )
 
@@ -103,22 +114,68 @@ def scatter():
     return ttnn.reduce_scatter(x, 2, topology=topology, compute_kernel_config=compute())
 
 
+def semaphores(mesh):
+    while True:
+        yield ttnn.create_global_semaphore(mesh, ttnn.num_cores_to_corerangeset(1, (8, 8)), 0)
+
+
 def fused():
-    barrier, *counters = (
-        ttnn.create_global_semaphore(RING, ttnn.num_cores_to_corerangeset(1, (8, 8)), 0) for _ in range(3)
-    )
+    barrier, *counters = itertools.islice(semaphores(RING), 3)
     operands = put(1, 1, size(), 128, mesh=RING, dim=3), put(1, 1, 128, 4 * size(), mesh=RING, dim=3)
     options = {"barrier_semaphore": barrier, "program_config": config(1), "compute_kernel_config": compute()}
     return ttnn.experimental.all_gather_matmul_async(*operands, None, 3, counters, (0, 4), **options)[1]
 
 
-OPS = [linear, upload, convert, binary, linear, scatter, binary, linear, fused]
+def declared():
+    """The next declared op. If it refuses several random forms of its examples, it gets one as it stands."""
+    declaration = next(DECLARED)
+    mesh = RING if declaration.across_devices or random.random() < 0.2 else CHIP
+    for _ in range(9):
+        example = random.choice(declaration.examples)
+        example = resized(example, {each: size() for each in sizes_in(example) if 8 < each < 200})
+        given, named = with_data(example, mesh, random.choice(FLOATS))
+        try:
+            return declaration.function(*given, **options(declaration.function, len(given)) | named)
+        except (ttnn.Refusal, NotImplementedError):
+            continue
+    given, named = with_data(declaration.examples[0], mesh, ttnn.bfloat16)
+    return declaration.function(*given, **named)
+
+
+def with_data(example, mesh, usual):
+    def tensor(like):
+        count = mesh.get_num_devices()
+        values = random_values(like, count) if like.dtype in INTEGERS else data(count, *like.shape)
+        dtype = like.dtype or random.choice([usual, usual, random.choice(FLOATS)])
+        return spread(mesh, values, dtype, ttnn.TILE_LAYOUT if dtype in FLOATS[2:] else like.layout, device=mesh)
+
+    return instantiated(example, tensor, semaphores(mesh))
+
+
+def options(function, given):
+    chosen = {}
+    for each in list(inspect.signature(function).parameters.values())[given:]:
+        if each.name == "compute_kernel_config" and random.random() < 0.7:
+            chosen[each.name] = compute()
+        elif isinstance(each.default, bool) and random.random() < 0.3:
+            chosen[each.name] = not each.default
+    return chosen
+
+
+def words(part):
+    values = ttnn.to_torch(part).contiguous()
+    if not values.is_floating_point():
+        return values.long()
+    bits = values.view(torch.int16).int() << 16 if values.dtype == torch.bfloat16 else values.view(torch.int32)
+    return torch.where(bits << 1 == 0, 0, bits)  # -0 and +0 are one value to the chip
+
+
+OPS = [linear, upload, convert, binary, linear, scatter, binary, linear, fused, *[declared] * 6]
 for seed in range(int(sys.argv[1])):
     random.seed(seed)
     torch.manual_seed(seed)
     op, digest = OPS[seed % len(OPS)], hashlib.sha256()
-    for part in ttnn.get_device_tensors(op()):
-        values = ttnn.to_torch(part).contiguous()
-        bits = values.view(torch.int16).int() << 16 if values.dtype == torch.bfloat16 else values.view(torch.int32)
-        digest.update(torch.where(bits << 1 == 0, 0, bits).numpy().tobytes())  # -0 and +0 are one value to the chip
+    for result in found(op(), ttnn.Tensor):
+        for part in ttnn.get_device_tensors(result):
+            digest.update(words(part).numpy().tobytes())
     print(seed, op.__name__, digest.hexdigest()[:16])
