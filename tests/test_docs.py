@@ -1,13 +1,17 @@
 """The docs' examples run, their links lead somewhere, and the API page is complete."""
 
+import itertools
 import re
 import runpy
 from importlib import import_module
+from unittest import mock
 
 import pytest
 
 import meshtwin as ttnn
 from helpers import ROOT, meshtwin, output_of
+from ideals import Trial
+from meshtwin.ops.declaration import DECLARED
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -21,12 +25,24 @@ def fabric_restored(open_mesh):
     """The examples set the fabric."""
 
 
-@pytest.mark.parametrize(
-    "page", [each for each in PAGES[1:] if each.stem != "hazards" and examples(each)], ids=lambda each: each.stem
-)
+PLAIN_PAGES = [each for each in PAGES[1:] if each.stem not in ("hazards", "adding-ops") and examples(each)]
+
+
+@pytest.mark.parametrize("page", PLAIN_PAGES, ids=lambda each: each.stem)
 def test_examples(page):
     for example in examples(page):
         exec(example, {})
+
+
+@pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
+@pytest.mark.parametrize("example", examples(ROOT / "docs" / "adding-ops.md"), ids=["unary", "composite"])
+def test_an_added_op_meets_its_ideal(open_mesh, example):
+    with mock.patch.dict(DECLARED, clear=True):
+        exec(example, {})
+        (declaration,) = DECLARED.values()
+    for backend, dtype in itertools.product(("cpu", "reference"), (ttnn.bfloat16, ttnn.float32)):
+        with ttnn.backend(backend):
+            Trial(declaration, declaration.examples[0], open_mesh(1, 2), dtype).check()
 
 
 def test_the_readmes_script(tmp_path):
