@@ -124,6 +124,10 @@ def operands_of(primitive, rng):
         x[addend, ::3] = opposite + rng.integers(-2, 3, opposite.shape) * rng.choice([1, 1, 1 << 13], opposite.shape)
     if primitive is Primitive.MAD:  # products of exactly 25 places, in sums that carry twice
         x[:, 1::16] = 0x3FC00000 | rng.integers(1 << 22, size=x[:, 1::16].shape) & [[[-1 << 10]], [[-1 << 11]], [[-1]]]
+        # A vector takes a shortcut only if all of its lanes can. These rows have one sum each, of a smaller addend.
+        rows = 0x3F800000 | rng.integers(1 << 23, size=(3, 2048, 1)) | rng.integers(2, size=(3, 2048, 1)) << 31
+        rows[2] -= rng.integers(-2, 6, (2048, 1)) << 23
+        x = np.concatenate([x, rows.astype(np.uint32).repeat(PANEL, 2)], 1)
     if count <= 3:  # every combination of special words
         every = np.array(list(product(SPECIALS, repeat=count)), np.uint32).T
         x = np.concatenate([x, np.pad(every, [(0, 0), (0, -every.shape[1] % PANEL)]).reshape(count, -1, PANEL)], 1)

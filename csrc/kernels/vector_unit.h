@@ -56,7 +56,7 @@ INLINE U with_specials(U finite, U x, U y, U z, I nominal) {
 INLINE I is_as_fused(U fused, U z, I nominal) {
   constexpr int kLowest = 32, kHighest = 250;  // biased exponents well inside the range
   const I of_z = exponent_of(z), of_sum = exponent_of(fused), top = max(nominal, of_z);
-  const I z_is_whole = (of_z == 0) | (nominal - of_z <= kMadPlaces - 23);
+  const I z_is_whole = (of_z == 0) | (nominal - of_z < kMadPlaces - 23);  // clear of the sticky place
   const I ordinary = (min(max(top, splat(kLowest)), splat(kHighest)) == top) & (abs(of_sum - top) < 2);
   return (ordinary & z_is_whole) | (((of_z | of_sum) == 0) & (nominal < 0));
 }
