@@ -58,6 +58,10 @@ def test_special_values(chip, name):
         assert not read(getattr(ttnn, name)(put(chip, torch.tensor([torch.nan]), ttnn.float32))).isfinite()
 
 
+def test_a_sine_that_has_lost_its_phase_is_still_at_most_one(chip):
+    assert read(ttnn.sin(put(chip, torch.randn(9999) * 1e10, ttnn.float32))).abs().max() <= 1
+
+
 def test_float32_is_not_bfloat16(chip):
     y = read(ttnn.silu(put(chip, torch.tensor([1.0, 1.007, 1 + 2**-20]), ttnn.float32)))
     assert y[0] < y[2] < y[1]

@@ -13,18 +13,21 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from meshtwin.programs.values import Value, equal, look_up, select
+from meshtwin.programs.values import Value, equal, look_up, select, smaller
 from meshtwin.programs.words import (
     EXPONENT,
+    MAGNITUDE,
     NAN,
     SIGN,
     bfloat16_bits,
+    is_nan,
     mad,
     nearest_integer,
     polynomial,
     signed_like,
     times,
     to_float,
+    with_sign_of,
 )
 
 _DEGREE = 4
@@ -75,4 +78,5 @@ def sine(x: Value, quarter_turns: int = 0) -> Value:
     for _ in range(4):  # pieces of 8 bits, whose products the vector unit keeps whole
         part = float(np.uint32(bfloat16_bits(rest)).view(np.float32))
         x, rest = mad(quarters, -part, x), rest - part
-    return approximate(torch.sin, mad(quarters, -rest, x)) ^ (count << 31 & SIGN)
+    y = approximate(torch.sin, mad(quarters, -rest, x)) ^ (count << 31 & SIGN)
+    return select(is_nan(y), y, with_sign_of(y, smaller(y & MAGNITUDE, 1.0)))
