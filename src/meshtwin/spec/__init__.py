@@ -73,6 +73,7 @@ from meshtwin.spec.memory import (
     ShardSpec,
     create_sharded_memory_config,
 )
+from meshtwin.spec.norm_configs import LayerNormDefaultProgramConfig, LayerNormShardedMultiCoreProgramConfig
 from meshtwin.spec.placement import MeshComposerConfig, MeshMapperConfig, PlacementReplicate, PlacementShard
 from meshtwin.spec.placement import Placement as Placement
 from meshtwin.spec.shapes import MeshCoordinate, MeshShape, Shape
@@ -107,6 +108,8 @@ __all__ = [
     "FabricUDMMode",
     "GeluVariant",
     "HazardWarning",
+    "LayerNormDefaultProgramConfig",
+    "LayerNormShardedMultiCoreProgramConfig",
     "Layout",
     "MathFidelity",
     "MatmulMultiCoreReuseMultiCast1DProgramConfig",
