@@ -17,7 +17,7 @@ from meshtwin.rules.activations import activation_of
 from meshtwin.rules.collectives import fused as rules
 from meshtwin.rules.collectives.algorithms import gather_link_bytes
 from meshtwin.rules.collectives.verdicts import labels_after, plan_gather
-from meshtwin.rules.collectives.ways import Way
+from meshtwin.rules.collectives.ways import Way, way_of
 from meshtwin.rules.matmul.plan import plan_matmul
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.apply import apply
@@ -95,7 +95,7 @@ def all_gather_matmul_async(
     """[gathered, product]. Device r sums K's slices in the order r, r-1, r+1, r-2, ..., whenever they arrive.
     As on hardware, `activation` is ignored, and only the program config's `fused_activation` counts."""
     mesh = on_device("input_tensor", input_tensor)
-    way = Way(None, instance("topology", topology, Topology), num_links, subdevice_id)
+    way = way_of(None, instance("topology", topology, Topology), num_links, subdevice_id)
     if instance("dim", dim, int) < 0:
         raise TypeError(f"dim is {dim}, but this op takes no negative dim; use dim=3")
     call.check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)

@@ -14,7 +14,7 @@ from meshtwin.ops.collectives.signals import COUNTERS, Signals, races, semaphore
 from meshtwin.ops.declaration import Like, Semaphores, declare, example
 from meshtwin.rules.collectives.algorithms import gather_link_bytes
 from meshtwin.rules.collectives.verdicts import labels_after, plan_gather
-from meshtwin.rules.collectives.ways import Way
+from meshtwin.rules.collectives.ways import Way, way_of
 from meshtwin.rules.dims import dim_of
 from meshtwin.runtime.apply import apply
 from meshtwin.runtime.calls import Call, Operand, Output, destination
@@ -82,7 +82,7 @@ def _all_gather_async(
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Tensor:
     mesh = call.mesh_of(input_tensor, mesh_device)
-    way = Way(cluster_axis, instance("topology", topology, Topology), num_links, subdevice_id)
+    way = way_of(cluster_axis, instance("topology", topology, Topology), num_links, subdevice_id)
     call.check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
     arguments.output_options(None, memory_config, sub_core_grids)
     flag("use_optimal_ccl_for_llama", use_optimal_ccl_for_llama)
@@ -119,7 +119,7 @@ def all_gather(
     arguments.output_options(None, memory_config, sub_core_grids)
     flag("use_l1_small_for_semaphores", use_l1_small_for_semaphores)
     x, mesh = input_tensor, on_device("input_tensor", input_tensor)
-    last, *first = Way(cluster_axis, topology, num_links, subdevice_id).in_turn(mesh.shape)
+    last, *first = way_of(cluster_axis, topology, num_links, subdevice_id).in_turn(mesh.shape)
     for way in first:
         x = gather("all_gather", x, way, dim, MemoryConfig())
     memory = memory_config or (input_tensor.memory_config() if output_tensor is None else None)

@@ -22,7 +22,7 @@ from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value
 from meshtwin.rules.collectives.algorithms import BOTH_AXES, gather_link_bytes, is_small, reduced_dim
 from meshtwin.rules.collectives.verdicts import Transfer, check_reduction_buffer, labels_after, plan_copies
-from meshtwin.rules.collectives.ways import Route, Way, route_on
+from meshtwin.rules.collectives.ways import Route, Way, route_on, way_of
 from meshtwin.rules.memory import bank_bytes
 from meshtwin.runtime.apply import apply
 from meshtwin.runtime.calls import Call, Operand, Output, Staging, check_place, operand
@@ -67,7 +67,7 @@ def all_reduce(
     """
     x, mesh = input_tensor, on_device("input_tensor", input_tensor)
     arguments.output_options(None, memory_config)
-    ways = Way(cluster_axis, topology, num_links, subdevice_id).in_turn(mesh.shape)
+    ways = way_of(cluster_axis, topology, num_links, subdevice_id).in_turn(mesh.shape)
     for way in ways:
         x = _reduce("all_reduce", x, way, memory_config, _Stages(), [BOTH_AXES] if len(ways) > 1 else [])
     return x
@@ -113,7 +113,7 @@ def _along_mesh(
     subdevice_id: SubDeviceId | None = None,
 ) -> Tensor:
     mesh = on_device("input_tensor", input_tensor)
-    way = Way(None, instance("topology", topology, Topology), num_links, subdevice_id)
+    way = way_of(None, instance("topology", topology, Topology), num_links, subdevice_id)
     if integer("num_devices", num_devices) != (size := _route(mesh, way).size):
         raise Refusal(f"num_devices is {num_devices}, but the sum runs over all of the mesh; pass {size}")
     stages = _stages(mesh, barrier_semaphores, rs_global_semaphores, ag_global_semaphores)
@@ -134,7 +134,7 @@ def _along_axis(
     num_links: int | None = None,
     subdevice_id: SubDeviceId | None = None,
 ) -> Tensor:
-    mesh, way = call.mesh_of(input_tensor, mesh_device), Way(cluster_axis, topology, num_links, subdevice_id)
+    mesh, way = call.mesh_of(input_tensor, mesh_device), way_of(cluster_axis, topology, num_links, subdevice_id)
     stages = _stages(mesh, barrier_semaphores, rs_global_semaphores, ag_global_semaphores)
     dim, _ = reduced_dim(input_tensor.spec, _route(mesh, way).size)
     if cluster_axis is None and stages.gather is not None and dim is not None:
@@ -209,7 +209,7 @@ def _into_buffer(
     fp32_dest_acc: bool = False,
 ) -> Tensor:
     mesh, links = call.mesh_of(input_tensor, mesh_device), 1 if num_links is None else num_links
-    way = Way(integer("cluster_axis", cluster_axis), instance("topology", topology, Topology), links, subdevice_id)
+    way = way_of(integer("cluster_axis", cluster_axis), instance("topology", topology, Topology), links, subdevice_id)
     arguments.output_options(dtype, memory_config)
     flag("use_noc1_only", use_noc1_only)
     flag("use_optimal_ccl_for_llama", use_optimal_ccl_for_llama)

@@ -15,7 +15,7 @@ from meshtwin.ops.declaration import Like, Semaphores, declare, example
 from meshtwin.rules.collectives.algorithms import BOTH_AXES, Asked, scatter_algorithm
 from meshtwin.rules.collectives.orders import Order
 from meshtwin.rules.collectives.verdicts import check_staging, labels_after, plan_scatter, staging_bytes
-from meshtwin.rules.collectives.ways import Way
+from meshtwin.rules.collectives.ways import Way, way_of
 from meshtwin.rules.dims import dim_of
 from meshtwin.runtime.apply import apply
 from meshtwin.runtime.calls import Call, Operand, Output, Staging, destination
@@ -65,7 +65,7 @@ def reduce_scatter_minimal_async(
     4, or dim 0 with the 32-bit register or without `num_links` and `num_workers_per_link`, which set its order.
     """
     x, mesh = input_tensor, on_device("input_tensor", input_tensor)
-    way = Way(cluster_axis, instance("topology", topology, Topology), num_links, subdevice_id)
+    way = way_of(cluster_axis, instance("topology", topology, Topology), num_links, subdevice_id)
     call.check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
     arguments.output_options(None, memory_config)
     signals = semaphores(mesh, multi_device_global_semaphore, barrier_semaphore)
@@ -128,7 +128,7 @@ def reduce_scatter(
     arguments.output_options(None, memory_config)
     small_l1 = flag("use_l1_small_for_semaphores", use_l1_small_for_semaphores)
     x, mesh = input_tensor, on_device("input_tensor", input_tensor)
-    *first, last = Way(cluster_axis, topology, num_links, subdevice_id).in_turn(mesh.shape)
+    *first, last = way_of(cluster_axis, topology, num_links, subdevice_id).in_turn(mesh.shape)
     options: dict[str, Any] = {
         "staging_memory": intermediate_memory_config,
         "compute": compute_kernel_config,

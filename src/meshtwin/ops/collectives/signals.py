@@ -28,8 +28,8 @@ class Signals(NamedTuple):
 
 
 def semaphores(mesh: MeshDevice, counters: Any, barrier: Any) -> Signals:
-    if optional("barrier_semaphore", barrier, GlobalSemaphore) is not None:
-        of_mesh(mesh, "barrier_semaphore", barrier)
+    if optional("barrier_semaphore", barrier, GlobalSemaphore) is not None and barrier.mesh is not mesh:
+        raise _foreign(barrier)
     return Signals(of_mesh(mesh, COUNTERS, counters), barrier)
 
 
@@ -37,11 +37,15 @@ def of_mesh(mesh: MeshDevice, name: str, given: Any, count: int | None = None) -
     """One semaphore or several, checked."""
     checked = (given,) if isinstance(given, GlobalSemaphore) else items(name, given)
     for each in checked:
-        if instance(f"each of {name}", each, GlobalSemaphore).mesh is not mesh:
-            raise Refusal(f"{each} belongs to another mesh; create it on the mesh of input_tensor")
+        if not isinstance(each, GlobalSemaphore) or each.mesh is not mesh:
+            raise _foreign(instance(f"each of {name}", each, GlobalSemaphore))
     if count not in (None, len(checked)):
         raise Refusal(f"{name} has {len(checked)} semaphores; give exactly {count}")
     return checked
+
+
+def _foreign(semaphore: GlobalSemaphore) -> Refusal:
+    return Refusal(f"{semaphore} belongs to another mesh; create it on the mesh of input_tensor")
 
 
 def races(

@@ -19,26 +19,35 @@ _WRAPPING = {
 
 
 class Way(Value):
-    """The arguments that every collective takes."""
+    """The arguments that every collective takes, from `way_of`."""
 
     cluster_axis: int | None
     topology: Topology | None  # None: the fabric's
     num_links: int | None
     subdevice_id: SubDeviceId | None
 
-    def __init__(self, cluster_axis: Any, topology: Any, num_links: Any, subdevice_id: Any) -> None:
-        self._freeze(
-            cluster_axis=None if cluster_axis is None else integer("cluster_axis", cluster_axis, low=-MAX_SIZE),
-            topology=optional("topology", topology, Topology),
-            num_links=None if num_links is None else integer("num_links", num_links, low=-MAX_SIZE),
-            subdevice_id=optional("subdevice_id", subdevice_id, SubDeviceId),
-        )
-
     def in_turn(self, mesh: MeshShape) -> list[Way]:
         """Without an axis, the plain collectives take both axes of a 2D mesh."""
         if self.cluster_axis is not None or min(mesh) == 1:
             return [self]
-        return [Way(axis, self.topology, self.num_links, self.subdevice_id) for axis in (0, 1)]
+        return [way_of(axis, self.topology, self.num_links, self.subdevice_id) for axis in (0, 1)]
+
+
+def way_of(cluster_axis: Any, topology: Any, num_links: Any, subdevice_id: Any) -> Way:
+    return _way(
+        None if cluster_axis is None else integer("cluster_axis", cluster_axis, low=-MAX_SIZE),
+        optional("topology", topology, Topology),
+        None if num_links is None else integer("num_links", num_links, low=-MAX_SIZE),
+        optional("subdevice_id", subdevice_id, SubDeviceId),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _way(axis: int | None, topology: Topology | None, links: int | None, subdevice_id: SubDeviceId | None) -> Way:
+    """Equal ways are one object, which the cache of calls then finds by identity."""
+    way = Way()
+    way._freeze(cluster_axis=axis, topology=topology, num_links=links, subdevice_id=subdevice_id)
+    return way
 
 
 class Route(NamedTuple):
