@@ -36,7 +36,7 @@ class Trial:
         return spread(self.mesh, values, like.dtype or self.dtype, like.layout)
 
     def _input(self, like):
-        self.inputs.append((like, ttnn.to_device(self._random(like), self.mesh)))
+        self.inputs.append((like, ttnn.to_device(self._random(like), self.mesh, like.memory_config)))
         return self.inputs[-1][1]
 
     def refill(self, seed):

@@ -1,5 +1,6 @@
 """Random calls of the public API: of a declared op from its examples, and of any other function from a recipe."""
 
+import contextlib
 import enum
 import inspect
 import math
@@ -29,7 +30,7 @@ def recipes(make):
 def _varied(make, examples):
     """One of the examples, with other sizes, ranks, numbers, dtypes, layouts and memory."""
     example, usual = pick(examples), pick(FLOATS)
-    if random.random() < 0.8:
+    if random.random() < (0.2 if any(like.memory_config for like in found(example, Like)) else 0.8):
         example = resized(example, _other_sizes(example, make.mesh.get_num_devices()))
     if random.random() < 0.3:
         dropped, added = pick([(1, []), (2, []), (9, []), (0, [1]), (0, [2]), (0, [1, 3])])
@@ -51,7 +52,13 @@ def _varied(make, examples):
             return make.fresh(like.shape, dtype, layout)
         return make.fresh(like.shape, dtype, layout, lambda shape: random_values(like._replace(shape=shape), 1)[0])
 
-    given, named = instantiated(example, tensor, make.semaphores)
+    def placed(like):
+        x = tensor(like)
+        with contextlib.suppress(ttnn.Refusal):
+            return ttnn.to_memory_config(x, like.memory_config) if like.memory_config else x
+        return x
+
+    given, named = instantiated(example, placed, make.semaphores)
     make.last = pick(found([given, named], ttnn.Tensor)[:1] * 3 + [make.last])
     return list(given), named
 

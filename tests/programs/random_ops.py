@@ -12,7 +12,8 @@ import torch
 import ttnn
 
 sys.path.append(str(Path(__file__).parent.parent))
-from examples import INTEGERS, declarations, found, instantiated, random_values, resized, sizes_in, spread
+from examples import INTEGERS, declarations, found, instantiated, mapped, random_values, resized, sizes_in, spread
+from meshtwin.ops.declaration import Like
 
 FLOATS = [ttnn.float32, ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b]
 FUNCTIONS = [ttnn.UnaryWithParam(each, 0.1) if "LEAKY" in each.name else each for each in ttnn.UnaryOpType]
@@ -132,13 +133,15 @@ def declared():
     mesh = RING if declaration.across_devices or random.random() < 0.2 else CHIP
     for _ in range(9):
         example = random.choice(declaration.examples)
-        example = resized(example, {each: size() for each in sizes_in(example) if 8 < each < 200})
+        if not any(like.memory_config for like in found(example, Like)):  # shards fit only their own sizes
+            example = resized(example, {each: size() for each in sizes_in(example) if 8 < each < 200})
         given, named = with_data(example, mesh, random.choice(FLOATS))
         try:
             return declaration.function(*given, **options(declaration.function, len(given)) | named)
         except (ttnn.Refusal, NotImplementedError):
             continue
-    given, named = with_data(declaration.examples[0], mesh, ttnn.bfloat16)
+    plain = mapped(declaration.examples[0], Like, lambda like: like._replace(dtype=like.dtype or ttnn.bfloat16))
+    given, named = with_data(plain, mesh, ttnn.bfloat16)
     return declaration.function(*given, **named)
 
 
@@ -147,7 +150,8 @@ def with_data(example, mesh, usual):
         count = mesh.get_num_devices()
         values = random_values(like, count) if like.dtype in INTEGERS else data(count, *like.shape)
         dtype = like.dtype or random.choice([usual, usual, random.choice(FLOATS)])
-        return spread(mesh, values, dtype, ttnn.TILE_LAYOUT if dtype in FLOATS[2:] else like.layout, device=mesh)
+        layout = ttnn.TILE_LAYOUT if dtype in FLOATS[2:] else like.layout
+        return spread(mesh, values, dtype, layout, device=mesh, memory_config=like.memory_config)
 
     return instantiated(example, tensor, semaphores(mesh))
 

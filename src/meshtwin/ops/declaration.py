@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from meshtwin.runtime.apply import apply
 from meshtwin.runtime.prepared import Rule
-from meshtwin.spec import DataType, Layout
+from meshtwin.spec import DataType, Layout, MemoryConfig
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,6 +27,7 @@ class Like(NamedTuple):
     high: float = 3.0
     dtype: DataType | None = None
     layout: Layout = Layout.TILE
+    memory_config: MemoryConfig | None = None
 
 
 # A shape for examples of an op that makes infinities of the padding, which wipe out the block floats beside them.

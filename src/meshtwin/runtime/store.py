@@ -52,6 +52,17 @@ def replicas(devices: Devices, owners: tuple[int, ...], rank: int) -> Slots:
     return tuple(0 if device in covered and owner == rank else NONE for device, owner in enumerate(owners))
 
 
+@lru_cache(maxsize=4096)
+def _parted(own: Slots, slots: Slots) -> tuple[Jobs, Slots | None, Slots]:
+    """A store's slots, split so that each has one job or none. With each job's slot: as it is, if none is split, and
+    as it will be.
+    """
+    parts = jobs(tuple(range(len(own))), own, tuple(job + 1 for job in slots))
+    devices = [slots.index(job) for job in range(max(slots) + 1)]
+    is_split = parts.size > len(set(own) - {NONE})
+    return parts, None if is_split else tuple(own[each] for each in devices), tuple(parts.slots[d] for d in devices)
+
+
 class Store:
     """Ops close over stores, not over their arrays or slots, so that a replayed trace sees the values of the day.
 
@@ -89,7 +100,7 @@ class Store:
     def claim(self, backend: Backend, slots: Slots, size: int, operands: Sequence[Store] = ()) -> Packed:
         """The array of `size` slots into which an op writes its result, for the devices that `slots` names.
 
-        This is the one way to write a store. It is the store's own array wherever that is safe. Take the `data` and
+        Only `edit` also writes a store. It is the store's own array wherever that is safe. Take the `data` and
         `slots` of the `operands` first: if this store is one of them, it may be given a new array.
         """
         if self._peers is not None:
@@ -106,6 +117,26 @@ class Store:
         self.data = data = backend.empty(size, self.geometry)
         self.slots, self.device = slots, backend.device
         return data
+
+    def edit(self, backend: Backend, slots: Slots) -> tuple[Packed, Slots]:
+        """The contiguous array, with its values, for an op that writes a part of them; and the slot of each job.
+
+        `slots` gives each device's job, from `jobs` with this store among the operands. The array is copied only if
+        another store shares it, or if devices that shared a slot have different jobs.
+        """
+        self.bring(backend)
+        if self._peers is not None:
+            self._outdate_peers(slots)
+        self.padding = None
+        parts, in_place, in_copy = _parted(self.slots, slots)
+        if in_place is not None and self._is_private(backend):
+            return self.data, in_place
+        before, self.data = as_torch(self.data), backend.empty(parts.size, self.geometry)
+        for place, slot in zip(as_torch(self.data), parts.table[:, 0].tolist(), strict=True):
+            place.copy_(before[slot])
+        self._leave_sharers()
+        self.slots = parts.slots
+        return self.data, in_copy
 
     def clear(self, backend: Backend, slots: Slots) -> None:
         """Zeros, in one slot for the devices that `slots` names."""

@@ -203,6 +203,12 @@ class DumpTensorMode(_Choice):
     LOCAL = auto()
 
 
+class EmbeddingsType(_Choice):
+    GENERIC = auto()
+    PADDED = auto()
+    BINARY = auto()
+
+
 class TileReshapeMapMode(_Choice):
     CACHE = auto()
     RECREATE = auto()

@@ -1,0 +1,1 @@
+"""What a decoder does around attention: embeddings, rotations, heads and caches."""

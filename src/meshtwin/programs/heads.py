@@ -1,0 +1,76 @@
+"""Heads: cut from the columns of a projection, and put back side by side.
+
+Each function gives the writes of an op of `ops/tiled.py`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from meshtwin.backends.formats import PANEL
+from meshtwin.programs.kernel import pack
+from meshtwin.programs.lowering import Write
+from meshtwin.programs.moves import through_register, with_padding_rows
+from meshtwin.programs.values import ZERO, Stored, Value, constant, less, select
+from meshtwin.spec.dtypes import whole_tiles
+
+
+class Tiles(NamedTuple):
+    """An operand's rows, and its padding rows."""
+
+    own: Stored
+    padding: Stored
+
+    def rows(self, start: int, count: int) -> Value:
+        """Of each matrix. Past its last tile they are zeros."""
+        x: Value = self.own
+        if start + count > x.shape[-2] and self.padding.shape[-2]:
+            x = with_padding_rows(x, self.padding)
+        if start + count > x.shape[-2]:
+            x = select(less(x.position(-2), x.shape[-2]), x, 0)
+        return x.window(-2, start, count)
+
+
+def _heads(x: Value, first: int, count: int, width: int) -> Value:
+    """From [B, 1, S, W], so many heads from head `first` on, as [B, count, S, width]."""
+    shape = x.shape[0], count, x.shape[2], width
+    return x.view(shape, lambda i: (i[0], ZERO, i[2], i[1].plus(first).times(width).plus(i[3])))
+
+
+def split(_: int, places: Sequence[Stored], inputs: Sequence[Tiles], width: int, transposed: bool) -> list[Write]:
+    """The kernel counts a head in whole tiles, rounded down, and leaves the rest of it unwritten."""
+    (q, k, v), x, kv, taken = places, inputs[0], inputs[-1], width // PANEL * PANEL
+    first_k = q.shape[1] if len(inputs) == 1 else 0
+
+    def heads(source: Value, first: int, count: int) -> Value:
+        cut = _heads(source, first, count, taken).resized(q.shape[-1])
+        return cut if taken == width else select(less(cut.position(-1), taken), cut, 0)
+
+    keys = heads(kv.rows(0, whole_tiles(k.shape[-1])) if transposed else kv.own, first_k, k.shape[1])
+    if transposed:
+        format = k.array.format
+        keys = pack(through_register(keys.permute([0, 1, 3, 2]).resized(k.shape[-1]), format), format)
+    values = heads(kv.own, first_k + k.shape[1], v.shape[1])
+    return [Write(q, heads(x.own, 0, q.shape[1])), Write(k, keys), Write(v, values)]
+
+
+def split_by_user(_: int, places: Sequence[Stored], inputs: Sequence[Tiles]) -> list[Write]:
+    writes, first = [], 0
+    for place in places:
+        writes.append(Write(place, _heads(inputs[0].own, first, *place.shape[2:]).permute([0, 2, 1, 3])))
+        first += place.shape[2]
+    return writes
+
+
+def joined(_: int, places: Sequence[Stored], inputs: Sequence[Tiles]) -> list[Write]:
+    x = inputs[0].own
+    width = whole_tiles(x.shape[-1])
+    return [Write(_heads(places[0], 0, x.shape[1], width), x.resized(width))]
+
+
+def joined_by_user(_: int, places: Sequence[Stored], inputs: Sequence[Tiles], heads: int) -> list[Write]:
+    place, x = places[0], inputs[0].rows(0, heads)
+    users, width = x.shape[1], place.shape[-1] // heads
+    written = _heads(place.window(-2, 0, users), 0, heads, width).permute([0, 2, 1, 3])
+    return [Write(written, x.resized(width)), Write(place.window(-2, users, place.shape[-2] - users), constant(0))]

@@ -1,0 +1,1 @@
+"""Verdicts and output specs of embeddings, rotations, heads and caches."""

@@ -1,0 +1,115 @@
+"""What these ops ask of an operand, and the cores that hold its users."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Protocol, TypeAlias
+
+from meshtwin.rules.memory import HEIGHT
+from meshtwin.spec import (
+    BufferType,
+    CoreRange,
+    CoreRangeSet,
+    DataType,
+    Layout,
+    MemoryConfig,
+    Refusal,
+    Shape,
+    ShardOrientation,
+    ShardSpec,
+    TensorMemoryLayout,
+    TensorSpec,
+)
+from meshtwin.spec.dtypes import whole_tiles
+
+Core: TypeAlias = tuple[int, int]
+
+PLAIN_FLOATS = DataType.BFLOAT16, DataType.FLOAT32
+NO_BF4 = *PLAIN_FLOATS, DataType.BFLOAT8_B
+ANY_FLOAT = *NO_BF4, DataType.BFLOAT4_B
+
+
+class Named(Protocol):
+    """A tensor argument."""
+
+    name: str
+    spec: TensorSpec
+    shape: Shape
+    dtype: DataType
+    layout: Layout
+    memory_config: MemoryConfig
+
+
+def check_dtype(x: Named, dtypes: Collection[DataType]) -> None:
+    if x.dtype not in dtypes:
+        raise Refusal(f"{x.name} is {x.dtype}; use {' or '.join(each.name.lower() for each in dtypes)}")
+
+
+def check_tiles(x: Named, form: str, dtypes: Collection[DataType]) -> None:
+    """`form` is a shape such as "1, B, H, D". Its numbers are required."""
+    check_dtype(x, dtypes)
+    if x.layout is not Layout.TILE:
+        raise Refusal(f"{x.name} is {x.layout}; convert it with to_layout({x.name}, TILE_LAYOUT)")
+    dims = form.split(", ")
+    if (
+        len(x.shape) != len(dims)
+        or 0 in x.shape
+        or any(dim.isdigit() and int(dim) != size for dim, size in zip(dims, x.shape, strict=True))
+    ):
+        raise Refusal(f"{x.name} is {list(x.shape)}; give it the shape [{form}]")
+
+
+def check_interleaved(x: Named) -> None:
+    if x.memory_config.is_sharded():
+        raise Refusal(f"{x.name} is in {x.memory_config}; move it to interleaved memory with to_memory_config")
+
+
+def height_shards(x: Named) -> ShardSpec:
+    memory = x.memory_config
+    if memory.memory_layout is not HEIGHT or memory.shard_spec is None or memory.buffer_type is BufferType.DRAM:
+        raise Refusal(f"{x.name} is in {memory}; shard it by HEIGHT in L1 with to_memory_config")
+    return memory.shard_spec
+
+
+def per_user_shards(x: Named) -> ShardSpec:
+    """Those of a [1, B, H, D] that has one user on each core."""
+    shards, (_, users, *shape) = height_shards(x), x.spec.padded_shape
+    if list(shards.shape) != shape or shards.num_cores() != users:
+        raise Refusal(
+            f"{x.name} {list(x.shape)} is in {x.memory_config}; put one user on each core, in shards of {shape} "
+            f"on exactly {users} cores"
+        )
+    return shards
+
+
+def check_disjoint(one: Named, other: Named) -> None:
+    if both := set(cores_in_order(height_shards(one).grid)) & set(cores_in_order(height_shards(other).grid)):
+        raise Refusal(f"{one.name} and {other.name} both have shards on core {min(both)}; give each its own cores")
+
+
+def cores_in_order(grid: CoreRangeSet, orientation: ShardOrientation = ShardOrientation.ROW_MAJOR) -> list[Core]:
+    """As shards are dealt: one rectangle after another."""
+    cores = []
+    for each in grid.ranges():
+        by_rows = [(x, y) for y in range(each.start.y, each.end.y + 1) for x in range(each.start.x, each.end.x + 1)]
+        cores += by_rows if orientation is ShardOrientation.ROW_MAJOR else sorted(by_rows)
+    return cores
+
+
+def on_cores(layout: TensorMemoryLayout, cores: Sequence[Core], height: int, width: int) -> MemoryConfig:
+    """L1 shards on these cores, in this order."""
+    lines: list[list[int]] = []  # left, top, right, bottom
+    for x, y in cores:
+        if lines and lines[-1][2:] == [x - 1, y]:
+            lines[-1][2] = x
+        else:
+            lines.append([x, y, x, y])
+    boxes = lines[:1]
+    for left, top, right, bottom in lines[1:]:
+        if boxes[-1] == [left, boxes[-1][1], right, top - 1]:
+            boxes[-1][3] = bottom
+        else:
+            boxes.append([left, top, right, bottom])
+    grid = CoreRangeSet([CoreRange((left, top), (right, bottom)) for left, top, right, bottom in boxes])
+    shards = ShardSpec(grid, [whole_tiles(height), width], ShardOrientation.ROW_MAJOR)
+    return MemoryConfig(layout, BufferType.L1, shards)
