@@ -38,7 +38,7 @@ def recut(data: Packed, padding: Packed | None, height: int, new_height: int) ->
         tiles = rows.new_zeros(slots, panels, count // height, whole_tiles(height), segment)
         tiles[..., :height, :] = rows.unflatten(2, (-1, height))
         if padding is not None and padding is not ZEROS:
-            tiles[..., height:, :] = as_torch(padding).to(rows.device).unflatten(2, (count // height, -1))
+            tiles[..., height:, :] = as_torch(padding).to(rows.device).unflatten(2, (-1, -height % TILE_SIZE))
         rows = tiles.flatten(2, 3)
     tiles = rows.unflatten(2, (-1, whole_tiles(new_height) or TILE_SIZE))
     own, others = tiles.tensor_split([new_height or TILE_SIZE], dim=3)
