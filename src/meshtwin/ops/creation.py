@@ -108,7 +108,8 @@ def full_like(
     mesh, number = allocated("tensor", tensor).mesh, arguments.number("fill_value", fill_value)
     arguments.output_options(dtype, memory_config)
     model = tensor if optional_tensor is None else allocated("optional_tensor", optional_tensor)
-    dtype, layout, device = dtype or model.dtype, layout or model.layout, device or mesh
+    dtype, layout = dtype or model.dtype, optional("layout", layout, Layout) or model.layout
+    device = optional("device", device, MeshDevice) or mesh
     if mesh is not None and device is mesh and dtype is tensor.dtype and layout is tensor.layout is Layout.TILE:
         return _filled_like(tensor, number, memory_config, optional_tensor)
     return full(tensor.shape, number, dtype, layout, device, memory_config or model.memory_config(), optional_tensor)
