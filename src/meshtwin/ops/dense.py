@@ -44,7 +44,8 @@ def padding_rows(backend: Backend, spec: TensorSpec, slots: int, pad_value: floa
         return ZEROS
     format = format_of(spec.dtype)
     geometry = Geometry.of(padding_shape(spec), format)
-    values = torch.full((1,), pad_value, device=backend.device).expand(slots, geometry.rows, spec.padded_shape[-1])
+    value = torch.tensor([pad_value], dtype=torch.float64).float()  # infinity, if it is beyond float32
+    values = value.to(backend.device).expand(slots, geometry.rows, spec.padded_shape[-1])
     return fill(backend, backend.empty(slots, geometry), format, values)
 
 
