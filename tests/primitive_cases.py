@@ -128,6 +128,12 @@ def operands_of(primitive, rng):
         rows = 0x3F800000 | rng.integers(1 << 23, size=(3, 2048, 1)) | rng.integers(2, size=(3, 2048, 1)) << 31
         rows[2] -= rng.integers(-2, 6, (2048, 1)) << 23
         x = np.concatenate([x, rows.astype(np.uint32).repeat(PANEL, 2)], 1)
+    if primitive is Primitive.FMUL:  # one product in each row, with exponents on both sides of the shortcut's limits
+        first = rng.choice([1, 10, 15, 16, 17, 127, 127, 127, 254, 255], 4096)
+        nominal = rng.choice([0, 12, 19, 25, 26, 27, 28, 127, 127, 127, 249, 250, 251, 253, 254], 4096)
+        exponents = rng.permuted([first, np.clip(nominal + 127 - first, 0, 255)], axis=0)
+        rows = exponents << 23 | rng.integers(1 << 32, size=(2, 4096)) & (SIGN | 0x7FFFFF)
+        x = np.concatenate([x, rows.astype(np.uint32)[..., None].repeat(PANEL, 2)], 1)
     if count <= 3:  # every combination of special words
         every = np.array(list(product(SPECIALS, repeat=count)), np.uint32).T
         x = np.concatenate([x, np.pad(every, [(0, 0), (0, -every.shape[1] % PANEL)]).reshape(count, -1, PANEL)], 1)

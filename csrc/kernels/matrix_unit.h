@@ -51,19 +51,10 @@ INLINE I partial_product(I a, I w, Phase phase) {
   return (phase.low_a ? (a & 15) * 8 : a >> 4) * (phase.low_w ? w & 31 : w >> 5);
 }
 
-// The first operand is cut as weights are, and the second as activations.
-INLINE U multiply(U w, U a, int phases, bool wide) {
+// A product for any exponents, step by step.
+NOINLINE U multiply_in_steps(U w, U a, int phases, bool wide) {
   const I whole_w = significand_of<10>(w), whole_a = significand_of<11>(a);
   const I nominal = (whole_w == 0) | (whole_a == 0) ? splat(kAbsent) : exponent_of(w) + exponent_of(a) - kBias;
-  constexpr int kWholePlaces = 10 + 9;
-  const I all_terms_count = (nominal > kPhases[3].offset) & (nominal < 253);
-  if (wide && !any(U(~(all_terms_count | (nominal == kAbsent))))) {  // then they add exactly
-    const I high_a = whole_a & -16, high_w = whole_w & -32;
-    const I product = phases == 4   ? whole_a * whole_w
-                      : phases == 3 ? high_a * whole_w + (whole_a - high_a) * high_w
-                                    : high_a * (phases == 2 ? whole_w : high_w);
-    return scale(U(to_float(with_sign_of(w ^ a, product))), nominal - (kBias + kWholePlaces));
-  }
   U d{};
   UNROLL for (int index = 0; index < 4; ++index) {
     if (index == phases) break;
@@ -77,6 +68,37 @@ INLINE U multiply(U w, U a, int phases, bool wide) {
     }
   }
   return d;
+}
+
+// Whether float32 holds every part of two magnitudes, and every product of those parts, exactly.
+INLINE I is_ordinary_product(U w, U a) {
+  constexpr uint32_t kLeastOperand = 16 << 23, kLeastSum = (kBias + 27u) << 23, kSpan = 224u << 23;
+  const I lesser = min(I(w), I(a));
+  const I inside = (lesser >= int32_t(kLeastOperand)) & (w + a - kLeastSum < kSpan);
+  return (inside | (lesser == 0)) & (max(I(w), I(a)) < int32_t(kExponent));
+}
+
+// A later term of a product enters the 16-bit register. Both are magnitudes, and the register has the larger exponent.
+// The term is rounded to 11 bits of that, with ties toward +infinity, and the sum to 8 with ties away: so both halves
+// are added, and one chop does for both. `half` is that of the 8 bits, less one unit if the product is negative.
+INLINE F add_term(F d, F term, U half) {
+  return F(chop<8>(U(fma(F(U(d) & kExponent), splat(0x1p-11f), d + term)) + half));
+}
+
+// The first operand is cut as weights are, and the second as activations.
+INLINE U multiply(U w, U a, int phases, bool wide) {
+  const U sign = (w ^ a) & kSign, size_w = chop<10>(w & ~kSign), size_a = chop<11>(a & ~kSign);
+  if (any(U(~is_ordinary_product(size_w, size_a)))) return multiply_in_steps(w, a, phases, wide);
+  const F high_w = F(chop<5>(size_w)), high_a = F(chop<7>(size_a));
+  const F low_w = F(size_w) - high_w, low_a = F(size_a) - high_a;
+  F d = high_w * high_a;
+  const U half = 0x8000 - (sign >> 31);
+  auto add = [&](F term) ALWAYS_INLINE { d = wide ? d + term : add_term(d, term, half); };
+  if (!wide) d = F(round_away<8>(U(d)));
+  if (phases > 1) add(low_w * high_a);
+  if (phases > 2) add(high_w * low_a);
+  if (phases > 3) add(low_w * low_a);
+  return U(F(U(d) | sign) + 0.0f);  // no zero is negative
 }
 
 // The high and the low part of an operand, the low one scaled up by its phase's offset.
