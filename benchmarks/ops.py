@@ -1,6 +1,6 @@
 """The everyday ops beside PyTorch. Each figure is a ratio of medians from turns taken in one run.
 
-python benchmarks/ops.py [tile] [large]
+python benchmarks/ops.py [tile] [large] [norms]
 """
 
 import argparse
@@ -58,8 +58,31 @@ def large(chip: ttnn.MeshDevice) -> None:
         print(f"{name:18} float32 PyTorch {1000 * times['torch'].median:5.1f} ms  {ratios}")
 
 
+def norms(chip: ttnn.MeshDevice) -> None:
+    """rms_norm with a weight, at the heights of decode and prefill."""
+    gain = torch.randn(SIDE)
+    weight = ttnn.from_torch(gain.reshape(1, 1, -1, 32), ttnn.bfloat16, device=chip)
+    llama = ttnn.WormholeComputeKernelConfig(
+        math_fidelity=ttnn.MathFidelity.HiFi2, math_approx_mode=False, fp32_dest_acc_en=True
+    )
+    for rows, calls in (1, 100), (32, 20), (2048, 1):
+        values = torch.randn(1, 1, rows, SIDE)
+        ours = partial(ttnn.rms_norm, put(chip, values), weight=weight)
+        ops = {
+            "torch": partial(torch.nn.functional.rms_norm, values, (SIDE,), gain),
+            "Llama's config": partial(ours, compute_kernel_config=llama),
+            "default": ours,
+        }
+        times = interleaved(
+            {name: partial(timeit.timeit, each, number=calls) for name, each in ops.items()}, repeats=11
+        )
+        base = times.pop("torch").median
+        ratios = "  ".join(f"{name} {each.median / base:4.2f} x" for name, each in times.items())
+        print(f"rms_norm of {rows:4} rows  float32 PyTorch {1000 * base / calls:7.3f} ms  {ratios}")
+
+
 def main() -> None:
-    measures = {each.__name__: each for each in (tile, large)}
+    measures = {each.__name__: each for each in (tile, large, norms)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measures", nargs="*", choices=[*measures, []])
     chip = ttnn.open_device(device_id=0)
