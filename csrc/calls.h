@@ -57,11 +57,13 @@ struct MatmulCall {
   int64_t slices;
   int64_t k, block_tiles, a_batches, w_batches;
   int phases;
-  bool wide, packer_l1_acc, fast;
+  bool wide, l1_acc, fast;
   const Pass* activation;  // or null
+  const int32_t* panels;   // those to compute, or null for all
+  int64_t panel_count;
 };
 
-// Some rows of one job's product, over a run of panels.
+// Some rows of one job's product, over a run of the call's panels.
 struct MatmulTask {
   int64_t job, out_row, a_row, w_row, rows, first_panel, end_panel;
   bool same_a;  // the scratch memory still holds these rows of A, from this thread's last task

@@ -94,9 +94,9 @@ struct Core {
   }
 
   void matmul(Output out, Input a, Input w, std::optional<Input> bias, std::array<int, 4> formats, Indices jobs,
-              int32_t k, int32_t block_tiles, int phases, bool wide, bool packer_l1_acc, int32_t a_batches,
-              int32_t w_batches, const CheckedProgram* activation, bool fast, std::optional<Indices> order,
-              std::optional<Indices> spans, std::optional<Output> carry, int threads) const {
+              int32_t k, int32_t block_tiles, int phases, bool wide, bool l1_acc, int32_t a_batches, int32_t w_batches,
+              const CheckedProgram* activation, bool fast, std::optional<Indices> order, std::optional<Indices> spans,
+              std::optional<Output> carry, int threads, std::optional<Indices> panels) const {
     require(jobs.ndim() == 2 && jobs.shape(1) == 4 && order.has_value() == spans.has_value() &&
                 (!order || order->ndim() == 2),
             "four slots per job");
@@ -116,14 +116,17 @@ struct Core {
                           w_batches,
                           phases,
                           wide,
-                          packer_l1_acc,
+                          l1_acc,
                           fast,
-                          activation ? activation->activation() : nullptr};
+                          activation ? activation->activation() : nullptr,
+                          panels ? panels->data() : nullptr,
+                          int64_t(panels ? panels->size() : out.shape(1))};
     check_sizes(call, bias.has_value());
     require_within(jobs, 0, call.out.slots, 0, 4);
     require_within(jobs, 0, call.a.slots, 1, 4);
     require_within(jobs, 0, call.w.slots, 2, 4);
     require_within(jobs, kNone, call.bias.slots, 3, 4);
+    if (panels) require_within(*panels, 0, call.out.panels);
     if (order) check_instalments(call, *order, *spans, carry.has_value());
     without_gil(threads, [&](const Team& team) { return run_matmul(team, *kernels, call); });
   }
@@ -144,9 +147,8 @@ struct Core {
   static void check_sizes(const MatmulCall& call, bool has_bias) {
     require(call.k > 0 && call.block_tiles > 0 && call.slices > 0 && 1 <= call.phases && call.phases <= 4,
             "a positive K, block and fidelity");
-    require(call.a.panels == ceil_div(call.k, kTile) && call.a.panels % call.block_tiles == 0 &&
-                call.a.panels / call.block_tiles % call.slices == 0,
-            "K in whole slices of whole blocks");
+    require(call.a.panels == ceil_div(call.k, kTile) && ceil_div(call.a.panels, call.block_tiles) % call.slices == 0,
+            "K in slices of equally many blocks");
     const int64_t fewer = std::min(call.a_batches, call.w_batches), batches = std::max(call.a_batches, call.w_batches);
     require(fewer > 0 && (fewer == 1 || fewer == batches) && call.out.rows % batches == 0, "batches that broadcast");
     require(call.a.rows == call.out.rows / batches * call.a_batches && call.w.rows == call.k * call.w_batches &&
@@ -194,6 +196,6 @@ NB_MODULE(_native, module) {
       .def("decode", &Core::decode, array, array, value, array, value)
       .def("run", &Core::run)
       .def("matmul", &Core::matmul, array, array, array, maybe, value, array, value, value, value, value, value, value,
-           value, maybe, value, maybe, maybe, maybe, value)
+           value, maybe, value, maybe, maybe, maybe, value, nb::arg("panels").noconvert() = nb::none())
       .def("multiply_adds", &Core::multiply_adds);
 }

@@ -67,7 +67,7 @@ inline bool run_matmul(const Team& team, const Kernels& kernels, const MatmulCal
     if (!call.spans || call.spans[2 * job] < call.spans[2 * job + 1]) jobs.push_back(job);
   }
   const int64_t batches = std::max(call.a_batches, call.w_batches), rows = call.out.rows / batches,
-                panels = call.out.panels;
+                panels = call.panel_count;
   if (jobs.empty() || rows == 0 || panels == 0) return true;
 
   const int64_t most_rows = std::clamp(kBandElements / call.k, kRowMultiple, kBandRows);

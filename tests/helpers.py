@@ -14,6 +14,11 @@ PROGRAMS = ROOT / "tests" / "programs"
 DRAM, L1 = ttnn.DRAM_MEMORY_CONFIG, ttnn.L1_MEMORY_CONFIG
 TILE, ROW_MAJOR = ttnn.TILE_LAYOUT, ttnn.ROW_MAJOR_LAYOUT
 
+FUSABLE = [
+    ttnn.UnaryOpType[name]
+    for name in ("RELU", "SILU", "GELU", "GELU_TANH", "TANH", "RELU6", "SIGMOID", "HARDSIGMOID", "SOFTPLUS")
+]
+
 
 def python(*arguments, env=None, cwd=None, timeout=3000):
     command = [sys.executable, *map(str, arguments)]

@@ -13,7 +13,7 @@ import torch
 from meshtwin import backends
 from meshtwin.backends.formats import PANEL, Format, Geometry, as_torch
 from meshtwin.backends.program import ROWS_PER_STEP, Access, Accumulation, Affine, Pass, Primitive, Program, Step
-from meshtwin.backends.protocol import NONE, MatmulFormats, MatmulPlan, Rounding
+from meshtwin.backends.protocol import NONE, MatmulFormats, MatmulPlan, Rounding, Slices
 from meshtwin.backends.reference import Reference
 
 LANE, PANEL_NUMBER, ROW, OUTER, INNER = range(5)  # variables
@@ -268,6 +268,18 @@ def activation(backend, rng, fast=False):
     return [out]
 
 
+def some_panels(backend, rng, fast=False):
+    """Two of three panels, backwards from a short last block, with a bias whose rows repeat."""
+    formats = MatmulFormats(Format.BF16, Format.BF16, Format.BF8, Format.BF16)
+    a, w, bias = (
+        packed(backend, rng.integers(-9, 10, shape).astype(np.float32).view(np.uint32), format)
+        for shape, format in zip([(1, 6, 70), (1, 70, 96), (1, 3, 96)], formats[1:], strict=True)
+    )
+    out, plan = blank(backend, 1, 3, 6, Format.BF16), MatmulPlan(formats, 70, 2, 1, False, True, fast=fast)
+    backend.matmul(out, a, w, bias, table([0, 0, 0, 0]), plan, Slices(table([1, 0]), table([0, 2]), None, table(2, 0)))
+    return [out]
+
+
 def transfers(format, backend, rng):
     bits, picks, results = torch.from_numpy(words(rng, 2, 2, 3, 50, 7).view(np.int32)), table(3, 0, 3), []
     sources = (
@@ -285,8 +297,9 @@ def transfers(format, backend, rng):
 CASES = {
     **{each.name: partial(arithmetic, each) for each in ARITHMETIC},
     **{f"{case.__name__}-{each.name}": partial(case, each) for case in (loads, stores, transfers) for each in Format},
-    **{case.__name__: case for case in (together, loops, scratch, nothing, activation)},
+    **{case.__name__: case for case in (together, loops, scratch, nothing, activation, some_panels)},
     "activation-fast": partial(activation, fast=True),
+    "some_panels-fast": partial(some_panels, fast=True),
 }
 
 

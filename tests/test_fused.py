@@ -135,7 +135,12 @@ def test_the_layer(ring, rows):
 @pytest.mark.parametrize("dtype", [ttnn.bfloat16, ttnn.bfloat8_b])
 @pytest.mark.parametrize(
     ("name", "function"),
-    [("silu", ttnn.silu), ("gelu", ttnn.gelu), ("gelu_approx", partial(ttnn.gelu, fast_and_approximate_mode=True))],
+    [
+        ("silu", ttnn.silu),
+        ("neg", ttnn.neg),
+        ("gelu", ttnn.gelu),
+        ("gelu_approx", partial(ttnn.gelu, fast_and_approximate_mode=True)),
+    ],
 )
 def test_the_layers_activation_beside_a_program_config(ring, name, function, dtype):
     weights, x = [LazyWeight(torch.randn(256, 256) / 16), LazyWeight(torch.randn(256))], torch.randn(32, 256)
@@ -148,8 +153,8 @@ def test_the_layers_activation_beside_a_program_config(ring, name, function, dty
         assert config == config_2d((8, 4), 1, 1, 1, fused_activation=fused_activation)
         return out
 
-    negated = result(None, ttnn.UnaryOpType.NEG)
-    assert all(map(torch.equal, parts(result(name, ttnn.UnaryOpType.NEG)), parts(function(negated))))
+    first = result(None, ttnn.UnaryOpType.SILU)
+    assert all(map(torch.equal, parts(result(name, ttnn.UnaryOpType.SILU)), parts(function(first))))
     if dtype is ttnn.bfloat16:  # which holds the register exactly
         assert all(map(torch.equal, parts(result(name, None)), parts(function(result(None, None)))))
 

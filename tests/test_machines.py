@@ -48,6 +48,8 @@ def test_ops_use_the_changed_grid(open_mesh):
     with pytest.raises(ttnn.Refusal, match="from 1x1 to 7x10"):
         ttnn.matmul(a, b, program_config=config_2d((8, 9), 1, 2, 1))
     assert ttnn.explain_matmul(a, b).program_config.compute_with_storage_grid_size == ttnn.CoreCoord(7, 10)
+    from_specs = ttnn.explain_matmul(a.spec, b.spec, mesh_shape=(8, 4), dispatch_core_config=BY_COLUMN)
+    assert from_specs == ttnn.explain_matmul(a.spec, b)
     one_more_tile_than_banks = ttnn.empty([32, 32 * 71], ttnn.bfloat16, TILE, mesh, L1)
     assert one_more_tile_than_banks.buffer_address() == 1_499_136 - 2 * 2048
 

@@ -60,9 +60,9 @@ def test_a_program_config_and_lists_that_change(chip):
     values = small_integers(32, 32, largest=1)
     x, config, dims, activations = put(chip, values), config_2d((1, 1), 1, 1, 1), [0], [ttnn.UnaryOpType.RELU]
     ttnn.matmul(x, x, program_config=config), ttnn.sum(x, dims), ttnn.add(x, x, activations=activations)
-    config.fused_activation, dims[0] = ttnn.UnaryOpType.NEG, 1
+    config.fused_activation, dims[0] = ttnn.UnaryOpType.RELU, 1
     activations.append(ttnn.UnaryOpType.NEG)
-    assert torch.equal(read(ttnn.matmul(x, x, program_config=config)), -values @ values)
+    assert torch.equal(read(ttnn.matmul(x, x, program_config=config)), (values @ values).relu())
     assert torch.equal(read(ttnn.sum(x, dims)), values.sum(1))
     assert torch.equal(read(ttnn.add(x, x, activations=activations)), -2 * values.relu())
     assert torch.equal(read(ttnn.add(x, x, activations=activations[:1])), 2 * values.relu())

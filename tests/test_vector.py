@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import meshtwin as ttnn
-from helpers import ROW_MAJOR, TILE, compute, config_2d, error, put, read, small_integers
+from helpers import FUSABLE, ROW_MAJOR, TILE, compute, config_2d, error, put, read, small_integers
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
 Type = ttnn.UnaryOpType
@@ -82,7 +82,12 @@ def test_an_activation_is_its_op(chip, kind, dtype):
         {"compute_kernel_config": compute(wide=dtype is ttnn.float32)},
     )
     assert same(ttnn.matmul(x, w, activation=activation, **options), op(ttnn.matmul(x, w, **options)))
-    fused = ttnn.matmul(x, w, program_config=config_2d((1, 1), 2, 1, 1, fused_activation=activation), **options)
+    fusing = config_2d((1, 1), 2, 1, 1, fused_activation=activation)
+    if kind not in FUSABLE:
+        with pytest.raises(ttnn.Refusal, match=f"cannot fuse {kind.name}"):
+            ttnn.matmul(x, w, program_config=fusing, **options)
+        return
+    fused = ttnn.matmul(x, w, program_config=fusing, **options)
     assert same(fused, op(ttnn.matmul(x, w, program_config=config_2d((1, 1), 2, 1, 1), **options)))
 
 

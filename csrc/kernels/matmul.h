@@ -37,8 +37,8 @@ class Product {
         job_(call.jobs[task.job]),
         rows_(int(task.rows)),
         cut_(cut_of(call)),
-        blocks_(depth_tiles(call) / call.block_tiles),
-        l1_acc_(call.packer_l1_acc && blocks_ > 1),
+        blocks_((depth_tiles(call) + call.block_tiles - 1) / call.block_tiles),
+        l1_acc_(call.l1_acc),
         partial_format_(call.wide ? Format::F32
                         : l1_acc_ ? Format::BF16
                                   : call.out.format),
@@ -68,7 +68,8 @@ class Product {
         const bool packs_out = position == call_.slices - 1 && block == per_slice - 1 && job_.bias == kNone;
         if (packs_out && l1_acc_) std::memcpy(registers_, partials_, rows_ * sizeof(Segment));
         const int64_t tile = (slice * per_slice + block) * call_.block_tiles;
-        for (int64_t i = 0; i < call_.block_tiles; ++i) multiply(panel, tile + i);
+        const int64_t length = min(call_.block_tiles, depth_tiles(call_) - tile);
+        for (int64_t i = 0; i < length; ++i) multiply(panel, tile + i);
         if (packs_out) return write(panel, registers_);
         end_block();
       }
@@ -150,10 +151,13 @@ class Product {
 
   NOINLINE void write(int64_t panel, Segment* sums) const {
     const bool has_bias = job_.bias != kNone;
-    const Segment bias =
-        has_bias ? load_segment(call_.bias.format, segment_at(call_.bias, job_.bias, panel, 0)) : Segment{};
+    Segment bias{};
     for (int row = 0; row < rows_; ++row) {
       sums[row] = in_register(sums[row]);
+      if (has_bias && (row == 0 || call_.bias.rows > 1)) {
+        const int64_t bias_row = (task_.out_row + row) % call_.bias.rows;
+        bias = load_segment(call_.bias.format, segment_at(call_.bias, job_.bias, panel, bias_row));
+      }
       if (has_bias) sums[row] = map([&](int i) { return add(sums[row].v[i], bias.v[i], call_.wide); });
     }
     if (call_.activation) activate(*call_.activation, sums, rows_);
@@ -180,7 +184,7 @@ class Product {
 template <Format format>
 void matmul_as(const MatmulCall& call, const MatmulTask& task, uint8_t* scratch) {
   Product<format> product(call, task, scratch);
-  for (int64_t panel = task.first_panel; panel < task.end_panel; ++panel) product.run(panel);
+  for (int64_t i = task.first_panel; i < task.end_panel; ++i) product.run(call.panels ? call.panels[i] : i);
 }
 
 void matmul(const MatmulCall& call, const MatmulTask& task, uint8_t* scratch) {

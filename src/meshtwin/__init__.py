@@ -23,8 +23,8 @@ from meshtwin.ops.device import (
     synchronize_device,
 )
 from meshtwin.ops.download import from_device, is_tensor_storage_on_device, to_torch
+from meshtwin.ops.explain import MatmulExplanation, explain_matmul, matmul_output_spec
 from meshtwin.ops.files import as_tensor, dump_tensor, load_tensor
-from meshtwin.ops.matmul import MatmulExplanation, explain_matmul, matmul_output_spec
 from meshtwin.ops.methods import attach as _attach_methods
 from meshtwin.ops.missing import missing as _missing
 from meshtwin.ops.placement import (

@@ -65,9 +65,8 @@ class CoreCalls:
         activation = self._program(pick(programs)) if programs and random.random() < 0.7 else None
         plan = _count(64), _count(1), _count(2), random.random() < 0.5, True, _count(1), _count(1), activation
         instalments = pick([(None, None, None), (_indices(2, 2), _indices(2, 2) * 2, _packed(2, panels, rows, 128))])
-        core.matmul(
-            *arrays, [*map(_count, formats)], _indices(2, 4), *plan, random.random() < 0.3, *instalments, threads
-        )
+        plan, some_panels = (*plan, random.random() < 0.3), pick([None, None, _indices(pick([0, 1, 2]))])
+        core.matmul(*arrays, [*map(_count, formats)], _indices(2, 4), *plan, *instalments, threads, some_panels)
 
     def _run(self, core, threads):
         program, shapes, jobs = pick(self.runs)

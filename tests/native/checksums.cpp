@@ -160,7 +160,7 @@ void multiply(const Packed& out) {
   const Pass activation = relu.pass(1, 1);
   const MatmulJob job{0, 0, 0, below(3) ? kNone : 0};
   MatmulCall call{out, a.packed, w.packed, bias.packed, {}, &job, 1, nullptr, nullptr, 1, k, block, 1, 1};
-  call.phases = 1 + below(4), call.wide = below(2), call.packer_l1_acc = below(2);
+  call.phases = 1 + below(4), call.wide = below(2), call.l1_acc = below(2);
   call.activation = below(4) ? nullptr : &activation;
   alignas(64) static uint8_t scratch[1 << 20];
   kernels.matmul(call, {0, 0, 0, 0, rows, 0, panels, false}, scratch);

@@ -13,6 +13,7 @@ import ttnn
 
 sys.path.append(str(Path(__file__).parent.parent))
 from examples import INTEGERS, declarations, found, instantiated, mapped, random_values, resized, sizes_in, spread
+from helpers import FUSABLE
 from meshtwin.ops.declaration import Like
 
 FLOATS = [ttnn.float32, ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b]
@@ -55,17 +56,17 @@ def compute():
     )
 
 
-def config(k):
+def activation(choices):
+    return random.choice([None, random.choice(choices)])
+
+
+def config(k, one_a_for_many_b=False):
+    fields = {"in0_block_w": k, "out_subblock_h": 1, "out_subblock_w": 1, "per_core_M": 1, "fuse_batch": False}
+    fields["compute_with_storage_grid_size"] = 8, 4
+    if one_a_for_many_b:
+        return ttnn.MatmulMultiCoreReuseMultiCast1DProgramConfig(**fields, per_core_N=3, mcast_in0=False)
     return ttnn.MatmulMultiCoreReuseMultiCastProgramConfig(
-        compute_with_storage_grid_size=(8, 4),
-        in0_block_w=k,
-        out_subblock_h=1,
-        out_subblock_w=1,
-        per_core_M=1,
-        per_core_N=1,
-        transpose_mcast=False,
-        fuse_batch=False,
-        fused_activation=random.choice([None, random.choice(FUNCTIONS)]),
+        **fields, per_core_N=1, transpose_mcast=False, fused_activation=activation(FUSABLE)
     )
 
 
@@ -99,12 +100,28 @@ def binary():
 def linear():
     block, blocks, columns = random.choice([1, 2]), random.choice([1, 2, 3]), size()
     k, batches = 32 * block * blocks - random.choice([0, 0, 5]), random.choice([(1, 1)] * 5 + [(2, 1), (1, 2), (2, 2)])
+    rows, transpose_a, transpose_b = size(), random.random() < 0.2, random.random() < 0.2
     return ttnn.linear(
-        put(batches[0], size(), k),
-        put(batches[1], k, columns),
-        bias=put(columns) if random.random() < 0.3 else None,
+        put(batches[0], *(rows, k)[:: -1 if transpose_a else 1]),
+        put(batches[1], *(k, columns)[:: -1 if transpose_b else 1]),
+        bias=put(random.choice([1, rows]), columns) if random.random() < 0.4 else None,
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
         dtype=random.choice(FLOATS),
-        program_config=config(block),
+        program_config=config(block, one_a_for_many_b=batches == (1, 2)),
+        compute_kernel_config=compute(),
+    )
+
+
+def minimal():
+    k, columns = random.choice([20, 64, 91, 160]), random.choice([7, 70, 160])
+    return ttnn.experimental.minimal_matmul(
+        put(random.choice([1, 2]), size(), k),
+        put(k, columns),
+        bias_tensor=put(columns) if random.random() < 0.4 else None,
+        fused_activation=activation(FUNCTIONS),
+        config=ttnn.MinimalMatmulConfig(K_block_size=random.choice([1, 2, 3]), compute_with_storage_grid_size=(2, 2)),
+        dtype=random.choice(FLOATS),
         compute_kernel_config=compute(),
     )
 
@@ -174,7 +191,7 @@ def words(part):
     return torch.where(bits << 1 == 0, 0, bits)  # -0 and +0 are one value to the chip
 
 
-OPS = [linear, upload, convert, binary, linear, scatter, binary, linear, fused, *[declared] * 6]
+OPS = [linear, upload, convert, binary, linear, scatter, binary, minimal, fused, *[declared] * 6]
 for seed in range(int(sys.argv[1])):
     random.seed(seed)
     torch.manual_seed(seed)

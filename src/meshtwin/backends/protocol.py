@@ -49,10 +49,10 @@ class MatmulPlan:
 
     formats: MatmulFormats
     k: int
-    block_tiles: int  # in0_block_w; it divides K's tile count
+    block_tiles: int  # in0_block_w. The last block may be shorter
     phases: int  # 1 (LoFi) to 4 (HiFi4)
     wide: bool  # the 32-bit register
-    packer_l1_acc: bool  # as asked for; it has no effect on a single block
+    l1_acc: bool  # the packer adds each block to the partial sums, which on the 16-bit register are then bfloat16
     a_batches: int = 1
     w_batches: int = 1
     activation: Program | None = None  # one pass from ARGUMENT to RESULT, after the bias and before the last pack
@@ -66,12 +66,13 @@ class Slices:
     Job i meets the slices in the order `order[i]`. One call takes it from position `spans[i, 0]` up to `spans[i, 1]`,
     and reads no other slice of `a`. It resumes from `carry` unless it starts at 0, and leaves its partial sums there
     unless it reaches the end, where it writes the result. `carry` is indexed like `out`, and may be None if every
-    span is whole.
+    span is whole. With `panels`, a call computes only those, and leaves the rest of `out` and `carry` as they are.
     """
 
     order: Indices  # [jobs, slices]
     spans: Indices  # [jobs, 2]
     carry: Packed | None  # F32
+    panels: Indices | None = None  # each at most once
 
 
 @lru_cache(maxsize=64)
@@ -121,4 +122,7 @@ class Backend(Protocol):
         plan: MatmulPlan,
         slices: Slices | None = None,
     ) -> None:
-        """Each row of `jobs` names the slots of out, a, w and the one-row bias (NONE without) of one product."""
+        """Each row of `jobs` names the slots of out, a, w and the bias (NONE without) of one product.
+
+        The bias's rows repeat down each matrix of the result, whose rows they divide.
+        """

@@ -17,6 +17,7 @@ from meshtwin.nn.target import ttnn
 
 _MATMUL_ROWS = 4  # of cores, across the whole grid; the gather has those below them
 _MAX_K_BLOCK = 8
+_FUSABLE = "RELU", "SILU", "GELU", "GELU_TANH", "TANH", "RELU6", "SIGMOID", "HARDSIGMOID", "SOFTPLUS"
 _WITH_PARAMETERS = {"gelu": ("GELU", [0.0]), "gelu_approx": ("GELU", [1.0]), "sigmoid_approx": ("SIGMOID", [4.0, 1.0])}
 # Of the 1D and 2D program configs. TTNN's cannot be copied whole.
 _CONFIG_FIELDS = (
@@ -31,7 +32,7 @@ class AllGatherLinear:
 
     `weight` is [inputs, outputs] and `bias` is [outputs]. Input and output are both split on their last dim.
     By default the result has the input's dtype, lies in DRAM, and is computed at HiFi2 in the 32-bit register.
-    `activation` becomes the config's `fused_activation`, or if `program_config` has one already, an op after it.
+    `activation` becomes the config's `fused_activation`, or if that is taken or cannot be this one, an op after it.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class AllGatherLinear:
         x = flatten_rows(self._inputs.take(x, ttnn.DRAM_MEMORY_CONFIG))
         weight = self._weight.get_device_weight()
         config = self._program_config or _choose_program(self._mesh, x, weight, self._dtype or x.dtype)
-        fuses = self._activation is not None and getattr(config, "fused_activation", False) is None
+        fuses = _is_fusable(self._activation) and getattr(config, "fused_activation", False) is None
         _, product = ttnn.experimental.all_gather_matmul_async(
             x,
             weight,
@@ -118,6 +119,11 @@ def _named(activation: str) -> ttnn.UnaryWithParam:
             f"activation {activation!r} is unknown; use a UnaryOpType's name in lower case, such as 'silu'"
         )
     return ttnn.UnaryWithParam(getattr(ttnn.UnaryOpType, kind), *parameters)
+
+
+def _is_fusable(activation: Any) -> bool:
+    kind = getattr(activation, "op_type", activation)
+    return any(kind == getattr(ttnn.UnaryOpType, name) for name in _FUSABLE)
 
 
 def _activated(config: Any, activation: ttnn.UnaryWithParam | None) -> Any:

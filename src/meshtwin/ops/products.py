@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -10,37 +11,44 @@ from typing import Any
 import numpy as np
 
 from meshtwin.backends.formats import Format, Geometry, Packed, format_of
+from meshtwin.backends.program import Program
 from meshtwin.backends.protocol import NONE, Backend, Indices, MatmulFormats, MatmulPlan
 from meshtwin.ops import arguments
 from meshtwin.ops.activations import activated, activation_call
 from meshtwin.ops.binary import add
-from meshtwin.ops.programmed import NO_FIDELITY, converter
+from meshtwin.ops.programmed import converter
 from meshtwin.programs.kernel import PHASES, Kernel, pack
 from meshtwin.programs.lowering import lower_activation
+from meshtwin.programs.values import Value
+from meshtwin.programs.words import chop, fit
 from meshtwin.rules.activations import activation_of
 from meshtwin.rules.matmul.buffers import overflow
-from meshtwin.rules.matmul.plan import Compute, Product, Request
+from meshtwin.rules.matmul.plan import DESTINATION, Product
 from meshtwin.rules.matmul.problem import blocking_of
+from meshtwin.rules.matmul.request import Compute, Request
 from meshtwin.runtime.apply import apply
 from meshtwin.runtime.calls import Buffers
 from meshtwin.runtime.settings import get_numerics
 from meshtwin.runtime.store import Devices, Slots, jobs
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import (
+    Chip,
     CoreGrid,
     DataType,
-    MathFidelity,
     MemoryConfig,
     ProgramConfig,
+    Refusal,
     TensorSpec,
+    Tile,
     UnaryOpType,
     UnaryWithParam,
     WormholeComputeKernelConfig,
 )
 from meshtwin.spec.value import flag, optional
 
-# Recordings fix these on a matmul's 32-bit register, though not as ops on float32.
-_VERIFIED_WIDE = UnaryWithParam(UnaryOpType.SILU), UnaryWithParam(UnaryOpType.GELU, True)
+# The activations that recordings fix in a matmul: on either register, and on the 16-bit one.
+_VERIFIED = UnaryWithParam(UnaryOpType.RELU), UnaryWithParam(UnaryOpType.SILU), UnaryWithParam(UnaryOpType.GELU, True)
+_VERIFIED_NARROW = UnaryWithParam(UnaryOpType.GELU), UnaryWithParam(UnaryOpType.GELU, False)
 
 
 def request(
@@ -57,10 +65,18 @@ def request(
     activation: str | UnaryWithParam | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     core_grid: CoreGrid | None = None,
+    output_tile: Tile | None = None,
+    global_cb: None = None,
+    prefetcher_pipes: Sequence[Any] = (),
+    in0_column_offset: None = None,
 ) -> Request:
     """Checked arguments as values, which later changes to the caller's configs cannot reach."""
     arguments.output_options(dtype, memory_config)
-    compute = optional("compute_kernel_config", compute_kernel_config, WormholeComputeKernelConfig)
+    arguments.not_implemented(
+        global_cb=global_cb, prefetcher_pipes=prefetcher_pipes, in0_column_offset=in0_column_offset
+    )
+    if optional("output_tile", output_tile, Tile) is not None and destination is not None:
+        raise Refusal(f"output_tile is {output_tile}, but {DESTINATION} sets the tile; leave out output_tile")
     return Request(
         a,
         b,
@@ -71,7 +87,7 @@ def request(
         dtype,
         None if program_config is None else blocking_of(program_config),
         None if activation is None else activation_of("activation", activation),
-        None if compute is None else Compute(compute.math_fidelity, compute.fp32_dest_acc_en, compute.packer_l1_acc),
+        Compute.of(compute_kernel_config),
         optional("core_grid", core_grid, CoreGrid),
         destination,
     )
@@ -81,32 +97,39 @@ class Multiplier:
     """The tuned kernel's plan for a product, and the programs that bring operands into the form that it reads."""
 
     def __init__(self, asked: Request, product: Product) -> None:
-        problem, activation, shape = product.problem, product.blocking.activation, product.product.shape
-        t, out = Kernel(problem.machine.chip, problem.wide_register), format_of(dtype := product.product.dtype)
-        is_vector = len(asked.b.shape) == 1
-        a, self._read_a = _reader(asked.a, asked.transpose_a)
-        w, self._read_w = _reader(asked.b, asked.transpose_b or is_vector)
+        problem, blocking, shape, dtype = (
+            product.problem,
+            product.blocking,
+            product.product.shape,
+            product.product.dtype,
+        )
+        out, is_vector, wide = format_of(dtype), len(asked.b.shape) == 1, problem.wide_register
+        self.guesses = list(product.guesses)
+        a, self._read_a = format_of(asked.a.dtype), _as_stored
+        w, self._read_w = format_of(asked.b.dtype), _as_stored
+        if asked.transpose_a:
+            self._read_a = _repacked(asked.a, wide or blocking.transposes_first)
+        if asked.transpose_b and blocking.transposes_first:
+            self._read_w = _repacked(asked.b, wide=True)
+        elif asked.transpose_b or is_vector:
+            w = Format.BF16 if w.block_bits else w  # which holds the stored values exactly
+            self._read_w = _transposed(asked.b, w, lambda x: x)
         self._exact = MatmulPlan(
             MatmulFormats(out, a, w, format_of(asked.bias.dtype) if asked.bias and product.fused_bias else None),
             k=product.k,
-            block_tiles=product.blocking.in0_block_w,
+            block_tiles=blocking.in0_block_w,
             phases=PHASES[product.fidelity],
-            wide=problem.wide_register,
-            packer_l1_acc=problem.packer_l1_acc,
+            wide=wide,
+            l1_acc=problem.l1_acc(blocking.in0_block_w),
             a_batches=problem.a_batch if problem.b_batch > 1 else 1,
             w_batches=problem.b_batch,
-            activation=None
-            if activation is None
-            else lower_activation(partial(activated, t, [activation], dtype=dtype)),
+            activation=fused_activation_program(blocking.activation, problem.machine.chip, wide, dtype, self.guesses),
         )
         self._fast = replace(self._exact, fast=True)
         self._is_empty = not product.k or 0 in shape
         self._column = Geometry(1, math.prod(shape), out) if is_vector else None
         if is_vector:
             self._as_result = converter((*shape, 1), out, out, lambda x: pack(x.reshape(shape).padded(-1, 0), out))
-        self.guesses = [] if activation in _VERIFIED_WIDE else t.guesses
-        if asked.compute is not None and asked.compute.fidelity is MathFidelity.Invalid:
-            self.guesses.append(NO_FIDELITY)
 
     @property
     def plan(self) -> MatmulPlan:
@@ -125,16 +148,33 @@ class Multiplier:
             self._as_result(backend, product, out)
 
 
-def _reader(spec: TensorSpec, transposed: bool) -> tuple[Format, Any]:
-    """The format that the kernel gets, and what makes that array. Transposing keeps the stored values exactly."""
-    stored, shape = format_of(spec.dtype), (1, *spec.shape)
-    if not transposed:
-        return stored, lambda _, data: data
-    exact, order = (
-        Format.BF16 if stored.block_bits else stored,
-        [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2],
+def _as_stored(_: Backend, data: Packed, /) -> Packed:
+    return data
+
+
+def _transposed(spec: TensorSpec, target: Format, finish: Callable[[Value], Value]) -> Callable[..., Packed]:
+    shape = (1, *spec.shape)
+    order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+    return converter(shape, format_of(spec.dtype), target, lambda x: finish(x.permute(order).padded(-1, 0)))
+
+
+def _repacked(spec: TensorSpec, wide: bool) -> Callable[..., Packed]:
+    """Transposed through the register, and stored again in its own format."""
+    format = format_of(spec.dtype)
+    return _transposed(
+        spec, format, lambda x: pack(fit(chop(x, 8)) if format is Format.F32 and not wide else x, format)
     )
-    return exact, converter(shape, stored, exact, lambda x: x.permute(order).padded(-1, 0))
+
+
+def fused_activation_program(
+    activation: UnaryWithParam | None, chip: Chip, wide: bool, dtype: DataType, guesses: list[str]
+) -> Program | None:
+    """What the tuned kernel does to the register before it packs it to `dtype`."""
+    if activation is None:
+        return None
+    if activation not in _VERIFIED and (wide or activation not in _VERIFIED_NARROW):
+        guesses.append(f"{activation} as a fused activation{' with fp32_dest_acc_en' * wide}")
+    return lower_activation(partial(activated, Kernel(chip, wide), [activation], dtype=dtype))
 
 
 def buffers_of(product: Product) -> Buffers:

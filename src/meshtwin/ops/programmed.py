@@ -13,6 +13,7 @@ from meshtwin.ops.dense import every
 from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.values import Array, Stored, Value
+from meshtwin.rules.matmul.request import NO_FIDELITY
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Call, Operand, Output, common_devices
 from meshtwin.runtime.store import Store, jobs
@@ -86,6 +87,3 @@ def configured(default: Kernel, config: WormholeComputeKernelConfig | None) -> K
         t.fidelity = default.fidelity
         t.guess(NO_FIDELITY)
     return t
-
-
-NO_FIDELITY = "compute_kernel_config has no math_fidelity, so the default is used; set one"

@@ -13,6 +13,8 @@ from meshtwin.spec.cores import CoreCoord, CoreRangeSet, core_coord
 from meshtwin.spec.enums import Arch, MathFidelity, ThrottleLevel, UnaryOpType
 from meshtwin.spec.value import Value, flag, instance, integer, optional, shown
 
+_ONE_CORE = CoreCoord(1, 1)
+
 
 class UnaryWithParam(Value):
     op_type: UnaryOpType
@@ -181,6 +183,16 @@ class MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig(Config):
     per_core_N: int
     fused_activation: UnaryWithParam | None = None
     num_workers_per_dram_bank: int = 1
+
+
+@dataclass(kw_only=True, eq=False)
+class MinimalMatmulConfig(Config):
+    M_block_size: int = 1
+    K_block_size: int = 1
+    N_block_size: int = 1
+    subblock_h: int = 1
+    subblock_w: int = 1
+    compute_with_storage_grid_size: CoreCoord | tuple[int, int] = _ONE_CORE
 
 
 @dataclass(kw_only=True, eq=False)

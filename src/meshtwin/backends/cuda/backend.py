@@ -100,10 +100,14 @@ class Cuda:
         if not len(jobs) or 0 in out.shape:
             return
         slices = slices or Slices(np.zeros((len(jobs), 1), np.int32), np.array([[0, 1]] * len(jobs), np.int32), None)
-        batches, blocks = max(plan.a_batches, plan.w_batches), a.shape[1] // plan.block_tiles
-        rows, panels, count = out.shape[2] // batches, out.shape[1], slices.order.shape[1]
-        recipe = _recipe(plan, bias is not None, blocks)
-        patch = self.patch(len(jobs) if (slices.spans == slices.spans[0]).all() else 1, rows, panels, plan)
+        batches, blocks = max(plan.a_batches, plan.w_batches), cdiv(a.shape[1], plan.block_tiles)
+        rows, count = out.shape[2] // batches, slices.order.shape[1]
+        panels = out.shape[1] if slices.panels is None else len(slices.panels)
+        if not panels:
+            return
+        recipe = _recipe(plan, bias is not None, slices)
+        shared = (slices.spans, slices.order) if recipe.short_block else (slices.spans,)
+        patch = self.patch(len(jobs) if all((each == each[0]).all() for each in shared) else 1, rows, panels, plan)
         programs = cdiv(len(jobs), patch.jobs) * batches * cdiv(rows, patch.rows) * cdiv(panels, patch.panels)
         flags = torch.zeros(len(a) + programs, dtype=torch.int32, device=self.device)
         strays = matmul.Strays(*flags.split([len(a), programs]))
@@ -117,7 +121,9 @@ class Cuda:
         activation, numbers = None, flags  # any pointer will do where nothing reads it
         if plan.activation is not None:
             activation, numbers, *_ = self._prepared(plan.activation, passes.activation_for)[0]
-        tables = matmul.Tables(self._indices(jobs), self._indices(slices.order), self._indices(slices.spans), numbers)
+        chosen = flags if slices.panels is None else self._indices(slices.panels)
+        order, spans = self._indices(slices.order), self._indices(slices.spans)
+        tables = matmul.Tables(self._indices(jobs), order, spans, chosen, numbers)
         for mode in (matmul.TENSOR_CORES,) if plan.fast else (matmul.FLOATS, matmul.INTEGERS):
             self.launch(
                 matmul.matmul,
@@ -126,7 +132,9 @@ class Cuda:
                 operands=operands,
                 tables=tables,
                 strays=strays,
-                shape=matmul.Shape(rows, panels, plan.k, plan.a_batches, plan.w_batches),
+                shape=matmul.Shape(
+                    rows, panels, plan.k, plan.a_batches, plan.w_batches, 1 if bias is None else bias.shape[2]
+                ),
                 job_count=len(jobs),
                 slices=count,
                 per_slice=blocks // count,
@@ -218,7 +226,7 @@ class Cuda:
             ) from None
 
 
-def _recipe(plan: MatmulPlan, has_bias: bool, blocks: int) -> matmul.Recipe:
+def _recipe(plan: MatmulPlan, has_bias: bool, slices: Slices) -> matmul.Recipe:
     formats = plan.formats
     return matmul.Recipe(
         out=traits_of(formats.out),
@@ -227,6 +235,8 @@ def _recipe(plan: MatmulPlan, has_bias: bool, blocks: int) -> matmul.Recipe:
         phases=plan.phases,
         a_has_low=plan.phases > 2 and not formats.a.block_bits,
         wide=plan.wide,
-        l1_acc=plan.packer_l1_acc and blocks > 1,
+        l1_acc=plan.l1_acc,
         ragged=plan.k % PANEL != 0,
+        short_block=cdiv(plan.k, PANEL) % plan.block_tiles != 0,
+        some_panels=slices.panels is not None,
     )

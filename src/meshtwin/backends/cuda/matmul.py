@@ -43,6 +43,7 @@ class Tables(NamedTuple):
     jobs: Block
     order: Block
     spans: Block
+    panels: Block
     numbers: Block  # the activation's
 
 
@@ -59,6 +60,7 @@ class Shape(NamedTuple):
     k: Block
     a_batches: Block
     w_batches: Block
+    bias_rows: Block
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Recipe:
     wide: bool
     l1_acc: bool
     ragged: bool  # K ends within a tile
+    short_block: bool  # K ends before a block's last tile
+    some_panels: bool  # those of a table
 
 
 @dataclass(frozen=True)
@@ -169,7 +173,7 @@ def matmul(
     PATCH: tl.constexpr,
     MODE: tl.constexpr,
 ) -> None:
-    """The jobs of one program have the same span."""
+    """The jobs of one program have the same span, and if a block is short, the same order."""
     OUT: tl.constexpr = RECIPE.out
     W: tl.constexpr = RECIPE.w
     BIAS_FORMAT: tl.constexpr = RECIPE.bias
@@ -186,6 +190,8 @@ def matmul(
     real = (job < job_count) & (row < shape.rows) & (panel < shape.panels) & (column >= 0)
     job, row = tl.minimum(job, job_count - 1), tl.minimum(row, shape.rows - 1)
     panel = tl.minimum(panel, shape.panels - 1)
+    if RECIPE.some_panels:
+        panel = tl.load(tables.panels + panel)
     slots, span = tables.jobs + 4 * job, tables.spans + 2 * first_job
     out_slot, a_slot = tl.load(slots), tl.load(slots + 1)
     a_row = (a_slot.to(tl.int64) * shape.a_batches + batch % shape.a_batches) * shape.rows + row
@@ -205,7 +211,10 @@ def matmul(
         index = tl.load(tables.order + job * slices + position // per_slice) * per_slice + position % per_slice
         packs_out = position == slices * per_slice - (RECIPE.bias is None)
         d, count = tl.where(packs_out, kept, 0) if RECIPE.l1_acc else kept, 0
-        while count < block_tiles:
+        length = block_tiles
+        if RECIPE.short_block:
+            length = tl.minimum(length, tl.cdiv(shape.k, 32) - tl.max(index) * block_tiles)
+        while count < length:
             first = (index * block_tiles + count).to(tl.int64) * 32
             tile = a_start + first, w_start + first * W.segment_bytes, (shape.k - first).to(tl.int32), column
             if MODE == FLOATS:
@@ -236,7 +245,9 @@ def matmul(
     else:
         kept = _in_register(kept, RECIPE.wide)
         if RECIPE.bias is not None:
-            bias = load(segments_at(operands.bias, tl.load(slots + 3), panel, 0 * row), column, BIAS_FORMAT)
+            bias = load(
+                segments_at(operands.bias, tl.load(slots + 3), panel, row % shape.bias_rows), column, BIAS_FORMAT
+            )
             kept = add(kept, bias, RECIPE.wide)
         if ACTIVATION is not None:
             kept = ACTIVATION(kept, tables.numbers)

@@ -22,7 +22,10 @@ def matmul(
     plan: MatmulPlan,
     slices: Slices | None = None,
 ) -> None:
-    blocks, formats = -(-plan.k // PANEL) // plan.block_tiles, plan.formats
+    if slices is not None and slices.panels is not None:
+        _some_panels(out, a, w, bias, jobs, plan, slices)
+        return
+    blocks, formats = -(-plan.k // (PANEL * plan.block_tiles)), plan.formats
     for job, (out_slot, a_slot, w_slot, bias_slot) in enumerate(jobs.tolist()):
         order, (start, stop) = ([0], (0, 1)) if slices is None else (slices.order[job], slices.spans[job])
         per_slice = blocks // len(order)
@@ -32,14 +35,21 @@ def matmul(
             continue
         carry = out if slices is None or slices.carry is None else slices.carry
         partial = read(carry[out_slot], Format.F32) if start else np.zeros((out.shape[2], out.shape[1] * PANEL))
-        row = (
-            None
-            if bias is None or formats.bias is None or bias_slot == NONE
-            else read(bias[bias_slot], formats.bias)[:1]
-        )
+        row = None if bias is None or formats.bias is None or bias_slot == NONE else read(bias[bias_slot], formats.bias)
         _advance(partial, read(a[a_slot], formats.a), read(w[w_slot], formats.w), row, steps, blocks, plan)
         target, format = (out, formats.out) if stop == len(order) else (carry, Format.F32)
         write(target[out_slot], format, partial)
+
+
+def _some_panels(
+    out: Packed, a: Packed, w: Packed, bias: Packed | None, jobs: Indices, plan: MatmulPlan, slices: Slices
+) -> None:
+    kept = np.s_[:, slices.panels]
+    part, carry, narrow_bias = (None if each is None else each[kept] for each in (out, slices.carry, bias))
+    matmul(part, a, w[kept], narrow_bias, jobs, plan, Slices(slices.order, slices.spans, carry))
+    out[kept] = part
+    if slices.carry is not None:
+        slices.carry[kept] = carry
 
 
 def _advance(
@@ -56,12 +66,12 @@ def _advance(
     rows, columns, padding = len(partial) // batches, partial.shape[1], -plan.k % PANEL
     a = np.pad(operand(a[:, : plan.k]), [(0, 0), (0, padding)]).reshape(plan.a_batches, rows, plan.k + padding)
     w = np.pad(operand(w).reshape(plan.w_batches, plan.k, columns), [(0, 0), (0, padding), (0, 0)])
-    width = plan.block_tiles * PANEL
+    width, bias = plan.block_tiles * PANEL, None if bias is None else np.resize(bias, (rows, columns))
     for batch, matrix in enumerate(partial.reshape(batches, rows, columns)):
         for row in range(0, rows, _PIECE_ROWS):
             for column in range(0, columns, _PIECE_COLUMNS):
                 down, across = slice(row, row + _PIECE_ROWS), slice(column, column + _PIECE_COLUMNS)
-                piece, piece_bias = matrix[down, across], None if bias is None else bias[:, across]
+                piece, piece_bias = matrix[down, across], None if bias is None else bias[down, across]
                 for position, block in steps:
                     k = slice(block * width, (block + 1) * width)
                     operands = a[batch % plan.a_batches, down, k], w[batch % plan.w_batches, k, across]
@@ -78,7 +88,7 @@ def _block(
     plan: MatmulPlan,
 ) -> Values:
     """The partial sums after one more block; after the last block, the result."""
-    last, l1_acc = position == blocks - 1, plan.packer_l1_acc and blocks > 1
+    last, l1_acc = position == blocks - 1, plan.l1_acc
     arithmetic = plan.phases, plan.wide, plan.fast
     if last and bias is None:
         return _finished(multiply_block(partial, a, w, *arithmetic), plan)

@@ -20,7 +20,7 @@ def check_call(
             raise Refusal(f"{name} is {list(spec.shape)}; the fused op takes one matrix, as [1, 1, rows, columns]")
     if dim != 3:
         raise Refusal(f"dim is {dim}; the fused op gathers K, so use dim=3")
-    if blocking is None or blocking.family == "reuse":
+    if blocking is None or blocking.family in ("reuse", "dram"):
         raise Refusal("the fused op needs a 1D or 2D multicast program_config; nn.AllGatherLinear picks one for you")
     if topology is not Topology.Ring:
         raise Refusal(f"topology is {topology}; the fused op runs only as Topology.Ring")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from meshtwin.rules.matmul.defaults import blocks_by_size
+from meshtwin.rules.matmul.dram_sharded import dram_sharded_buffers
 from meshtwin.rules.matmul.problem import Blocking, Problem
-from meshtwin.spec import Refusal
+from meshtwin.spec import Chip, Refusal
 from meshtwin.spec.dtypes import divisors
 
 
@@ -13,13 +14,15 @@ def circular_buffers(problem: Problem, blocking: Blocking) -> dict[str, int]:
     p, k, (height, width) = problem, blocking.in0_block_w, blocking.block
     if blocking.family == "plain":
         return {"A": 2 * p.a_tile, "B": 2 * p.b_tile, "output": 2 * p.out_tile}
+    if blocking.family == "dram":
+        return dram_sharded_buffers(p, blocking)
     several_blocks = p.depth > k
     batched = max(p.a_batch, p.b_batch) > 1 and not blocking.fuse_batch
     a = (2 if several_blocks or batched else 1) * k * height * p.a_tile
     if blocking.family == "tall" and p.a_memory.is_sharded():
         a = height * p.depth * p.a_tile * several_blocks
     b_copies = 2 if several_blocks or (batched and blocking.family == "2d") else 1
-    partial = 4096 if p.wide_register else 2048 if p.packer_l1_acc and several_blocks else p.out_tile
+    partial = p.partial_tile(k)
     sharded = p.out_memory.is_sharded()
     in_the_output = partial == p.out_tile and not (sharded and blocking.block != blocking.per_core)
     return {
@@ -33,13 +36,17 @@ def circular_buffers(problem: Problem, blocking: Blocking) -> dict[str, int]:
 
 def overflow(problem: Problem, blocking: Blocking, lowest_tensor: int) -> Refusal:
     """The refusal of buffers that do not fit below the lowest tensor in L1."""
-    machine, sizes = problem.machine, circular_buffers(problem, blocking)
-    room = lowest_tensor - machine.chip.l1_reserved
-    where = "L1 has" if lowest_tensor == machine.chip.l1_size else f"below the L1 tensor at {lowest_tensor:,} there are"
+    chip, sizes = problem.machine.chip, circular_buffers(problem, blocking)
+    remedy = _remedy(problem, blocking, lowest_tensor - chip.l1_reserved)
+    return Refusal(f"{shortage(sizes, chip, lowest_tensor)}. The blocking is {blocking}. {remedy}")
+
+
+def shortage(sizes: dict[str, int], chip: Chip, lowest_tensor: int) -> str:
+    where = "L1 has" if lowest_tensor == chip.l1_size else f"below the L1 tensor at {lowest_tensor:,} there are"
     each = ", ".join(f"{name} {size:,}" for name, size in sizes.items() if size)
-    return Refusal(
+    return (
         f"the matmul's circular buffers need {sum(sizes.values()):,} bytes of L1 on each core ({each}), but {where} "
-        f"{room:,}. The blocking is {blocking}. {_remedy(problem, blocking, room)}"
+        f"{lowest_tensor - chip.l1_reserved:,}"
     )
 
 
@@ -52,8 +59,6 @@ def _remedy(problem: Problem, blocking: Blocking, room: int) -> str:
     for k in reversed(divisors(blocking.in0_block_w)):
         for height, width in blocks:
             if sum(circular_buffers(problem, blocking._replace(in0_block_w=k, block=(height, width))).values()) <= room:
-                return (
-                    f"This would fit: in0_block_w={k}, out_block_h={height}, out_block_w={width}, "
-                    "out_subblock_h=1, out_subblock_w=1."
-                )
+                rest = f", out_block_h={height}, out_block_w={width}, out_subblock_h=1, out_subblock_w=1"
+                return f"This would fit: in0_block_w={k}{'' if blocking.family == 'dram' else rest}."
     return "No blocking fits: deallocate L1 tensors, or keep them in DRAM."

@@ -2,35 +2,27 @@
 
 from __future__ import annotations
 
+from meshtwin.rules.matmul.dram_sharded import check_dram_sharded
 from meshtwin.rules.matmul.problem import Blocking, Problem
-from meshtwin.rules.memory import BLOCK, HEIGHT, WIDTH
-from meshtwin.spec import (
-    TILE_SIZE,
-    BufferType,
-    CoreRangeSet,
-    MemoryConfig,
-    Refusal,
-    ShardOrientation,
-    ShardSpec,
-    num_cores_to_corerangeset,
-)
+from meshtwin.rules.matmul.shards import check_shards
+from meshtwin.spec import TILE_SIZE, CoreRangeSet, MemoryConfig, Refusal, ShardSpec, num_cores_to_corerangeset
 from meshtwin.spec.cores import rectangle
 from meshtwin.spec.dtypes import ceil_div, divisors
 
-_SHARDED_AS = {"wide": WIDTH, "tall": HEIGHT, "2d": BLOCK, "reuse": HEIGHT}
-
 
 def check_blocking(problem: Problem, blocking: Blocking) -> None:
+    _check_batches(problem, blocking)
     if blocking.family == "plain":
-        if problem.out_memory.is_sharded():
-            raise Refusal("the plain kernel cannot shard its output; use an interleaved memory_config")
+        for name, memory in (("input_tensor_b", problem.b_memory), ("memory_config", problem.out_memory)):
+            if memory.is_sharded():
+                raise Refusal(f"{name} is {memory}, but the plain kernel takes no shards; use interleaved memory")
         return
+    if blocking.family == "dram":
+        check_dram_sharded(problem, blocking)
     _check_sizes(problem, blocking)
-    _check_coverage(problem, blocking)
-    if problem.a_memory.shard_spec is not None:
-        _check_sharded_a(problem, blocking, problem.a_memory.shard_spec)
-    if problem.out_memory.is_sharded():
-        _check_sharded_output(problem, blocking)
+    if blocking.family != "dram":
+        _check_coverage(problem, blocking)
+    check_shards(problem, blocking)
 
 
 def working_cores(problem: Problem, blocking: Blocking) -> CoreRangeSet:
@@ -46,15 +38,30 @@ def output_memory(problem: Problem, blocking: Blocking) -> MemoryConfig:
     if problem.out_memory.interleaved:
         return problem.out_memory
     shape = [TILE_SIZE * size for size in blocking.per_core]
-    return problem.out_memory.with_shard_spec(ShardSpec(working_cores(problem, blocking), shape, _order(blocking)))
-
-
-def _order(blocking: Blocking) -> ShardOrientation:
-    return ShardOrientation.COL_MAJOR if blocking.transpose_mcast else ShardOrientation.ROW_MAJOR
+    return problem.out_memory.with_shard_spec(ShardSpec(working_cores(problem, blocking), shape, blocking.order))
 
 
 def _shares(problem: Problem, blocking: Blocking) -> tuple[int, int]:
     return ceil_div(blocking.rows(problem), blocking.per_core[0]), ceil_div(problem.columns, blocking.per_core[1])
+
+
+def _check_batches(problem: Problem, blocking: Blocking) -> None:
+    p, family = problem, blocking.family
+    if family == "dram" and p.b_batch > 1:
+        raise Refusal(f"the DRAM-sharded config needs one matrix as input_tensor_b, not {p.b_batch}; use a 2D config")
+    if blocking.fuse_batch and p.b_batch > 1 and family != "reuse":
+        raise Refusal(f"fuse_batch needs one matrix as input_tensor_b, not {p.b_batch}; set fuse_batch=False")
+    if family == "reuse" and p.a_batch > p.b_batch:
+        raise Refusal(
+            f"input_tensor_a has {p.a_batch} matrices and input_tensor_b one, but MatmulMultiCoreReuseProgramConfig "
+            "takes them in pairs; use a 1D or 2D config"
+        )
+    interleaved = p.a_memory.interleaved and p.b_memory.interleaved
+    if p.a_batch < p.b_batch and not (family == "tall" and interleaved and blocking.activation is None):
+        raise Refusal(
+            f"input_tensor_a has one matrix and input_tensor_b {p.b_batch}, which needs interleaved operands and a 1D "
+            "config without mcast_in0, fuse_batch or fused_activation; use that, or repeat input_tensor_a"
+        )
 
 
 def _check_sizes(problem: Problem, blocking: Blocking) -> None:
@@ -83,8 +90,6 @@ def _check_sizes(problem: Problem, blocking: Blocking) -> None:
             f"out_subblock_h x out_subblock_w is {height} x {width}, but the register holds {problem.register_tiles} "
             f"tiles{' with fp32_dest_acc_en' * problem.wide_register}; use a smaller subblock"
         )
-    if blocking.fuse_batch and problem.b_batch > 1 and blocking.family != "reuse":
-        raise Refusal(f"fuse_batch needs one matrix as input_tensor_b, not {problem.b_batch}; set fuse_batch=False")
 
 
 def _check_coverage(problem: Problem, blocking: Blocking) -> None:
@@ -103,8 +108,8 @@ def _check_coverage(problem: Problem, blocking: Blocking) -> None:
         raise Refusal(f"per_core_M is {m}, but with mcast_in0 each core takes all of M; use per_core_M={rows}")
     if blocking.family != "wide" and across > 1:
         raise Refusal(f"per_core_N is {n}, but without mcast_in0 each core takes all of N; use per_core_N={columns}")
-    if blocking.family == "reuse" and (problem.rows % m and m % problem.rows):
-        raise Refusal(f"per_core_M is {m}; make it a divisor or a multiple of a matrix's {problem.rows} rows of tiles")
+    if blocking.family == "reuse":
+        _check_whole_matrices(problem, blocking)
     cores = grid.x * grid.y
     if down * across > cores and (blocking.family != "reuse" or problem.out_memory.is_sharded()):
         letter, size = ("N", columns) if blocking.family == "wide" else ("M", rows)
@@ -114,47 +119,16 @@ def _check_coverage(problem: Problem, blocking: Blocking) -> None:
         )
 
 
-def _check_sharded_a(problem: Problem, blocking: Blocking, shards: ShardSpec) -> None:
-    layout, wanted = problem.a_memory.memory_layout, _SHARDED_AS[blocking.family]
-    what = f"input_tensor_a is {problem.a_memory}"
-    one_column = blocking.family == "2d" and layout is HEIGHT and shards.grid.bounding_box().grid_size().x == 1
-    if layout is not wanted and not one_column:
-        raise Refusal(f"{what}, but this kind of config takes {wanted.name}; move it with to_memory_config")
-    if not blocking.fuse_batch:
-        raise Refusal(f"{what}, and a sharded input needs fuse_batch=True")
-    height, width = (size // TILE_SIZE for size in shards.shape)
-    if height != blocking.per_core[0]:
-        raise Refusal(f"{what}, so per_core_M must be {height}, its shards' height, not {blocking.per_core[0]}")
-    if width % blocking.in0_block_w:
+def _check_whole_matrices(problem: Problem, blocking: Blocking) -> None:
+    (m, n), rows, all_rows = blocking.per_core, problem.rows, blocking.rows(problem)
+    if (rows % m and m % rows) or all_rows % m:
+        fitting = [each for each in divisors(all_rows) if not (rows % each and each % rows)]
         raise Refusal(
-            f"{what}, so in0_block_w must divide {width}, its shards' width, and {blocking.in0_block_w} doesn't"
+            f"per_core_M is {m}, but there are {problem.a_batch} matrices of {rows} rows of tiles; use one of {fitting}"
         )
-    if shards.orientation is not _order(blocking):
-        raise Refusal(f"{what}, but this config needs {_order(blocking).name}: COL_MAJOR goes with transpose_mcast")
-    if problem.out_memory.is_sharded() and problem.out_memory.memory_layout is not layout:
-        raise Refusal(f"{what}, so memory_config must be {layout.name} or interleaved, not {problem.out_memory}")
-
-
-def _check_sharded_output(problem: Problem, blocking: Blocking) -> None:
-    memory, wanted, (m, n) = problem.out_memory, _SHARDED_AS[blocking.family], blocking.per_core
-    what = f"memory_config is {memory}"
-    if memory.buffer_type is not BufferType.L1:
-        raise Refusal(f"{what}, but a matmul shards its output only in L1; use L1, or interleaved memory")
-    if memory.memory_layout is not wanted and not _is_line_of_blocks(memory, blocking):
-        raise Refusal(f"{what}, but this kind of config makes {wanted.name} shards; use that, or interleaved memory")
-    if blocking.family == "wide" and m != blocking.rows(problem):
-        raise Refusal(f"{what}, so per_core_M must be all of M, {blocking.rows(problem)}, not {m}")
-    if blocking.family == "tall" and n != problem.columns:
-        raise Refusal(f"{what}, so per_core_N must be all of N, {problem.columns}, not {n}")
-    for name, (height, width) in (("out_subblock", blocking.subblock), ("out_block", blocking.block)):
-        if height != 1 and width != n:
-            raise Refusal(
-                f"{what}, so {name}_h must be 1 or {name}_w must be per_core_N, {n}, not {height} and {width}"
-            )
-
-
-def _is_line_of_blocks(memory: MemoryConfig, blocking: Blocking) -> bool:
-    if memory.memory_layout is not BLOCK or memory.shard_spec is None or memory.shard_spec.grid.empty():
-        return False
-    box = memory.shard_spec.grid.bounding_box().grid_size()
-    return (box.y if blocking.family == "wide" else box.x) == 1
+    if n != problem.columns:
+        raise Refusal(f"per_core_N is {n}, but each core takes exactly all of N; use per_core_N={problem.columns}")
+    if problem.b_batch > 1 and rows % blocking.subblock[0]:
+        raise Refusal(
+            f"out_subblock_h is {blocking.subblock[0]}, but a matrix has {rows} rows of tiles; use a divisor of that"
+        )

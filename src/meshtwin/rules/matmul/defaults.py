@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from meshtwin.rules.matmul.problem import Blocking, Family, Problem
 from meshtwin.rules.memory import BLOCK, HEIGHT, WIDTH
-from meshtwin.spec import CoreCoord, CoreGrid, Refusal, ShardOrientation, ShardSpec
+from meshtwin.spec import BufferType, CoreCoord, CoreGrid, Refusal, ShardOrientation, ShardSpec
 from meshtwin.spec.dtypes import ceil_div, divisors, tiles
 
 Pair = tuple[int, int]
@@ -19,10 +19,17 @@ _SUBBLOCKS: tuple[Pair, ...] = (
 )
 _SWAPPED = tuple((width, height) for height, width in _SUBBLOCKS)
 _NARROW_RATIO = 8
+_SWEPT_COLUMNS = 8  # of the grids on which TTNN's choices were recorded
 
 
-def default_blocking(problem: Problem, core_grid: CoreGrid | None, free_l1: int) -> Blocking:
-    chooser = _Chooser(problem, free_l1)
+def default_blocking(problem: Problem, core_grid: CoreGrid | None, free_l1: int, guesses: list[str]) -> Blocking:
+    """Where in0_block_w follows only TTNN's source, it adds to `guesses`."""
+    if problem.b_memory.is_sharded() and problem.b_memory.buffer_type is BufferType.DRAM:
+        raise Refusal(
+            f"input_tensor_b is {problem.b_memory}, and no default config takes shards in DRAM; "
+            "pass a DRAM-sharded or 2D program_config"
+        )
+    chooser = _Chooser(problem, free_l1, guesses)
     if core_grid is not None:
         return chooser.on_grid(core_grid)
     shards = problem.a_memory.shard_spec
@@ -36,8 +43,8 @@ def blocks_by_size(per_core: Pair) -> list[Pair]:
 
 
 class _Chooser:
-    def __init__(self, problem: Problem, free_l1: int) -> None:
-        self.problem, self.free_l1 = problem, free_l1
+    def __init__(self, problem: Problem, free_l1: int, guesses: list[str]) -> None:
+        self.problem, self.free_l1, self.guesses = problem, free_l1, guesses
 
     def interleaved(self, grid: CoreCoord) -> Blocking:
         p, cores = self.problem, grid.x * grid.y
@@ -60,6 +67,8 @@ class _Chooser:
             return self._blocked("tall", grid, k, (ceil_div(p.rows, cores), p.columns))
         if p.all_dram:
             per_core = ceil_div(p.rows, grid.y), ceil_div(p.columns, grid.x)
+            if grid.x != _SWEPT_COLUMNS and 0 in (p.depth % grid.x, p.depth % _SWEPT_COLUMNS):
+                self._guess(f"on {grid.x} columns of cores")
             depths = divisors(p.depth // grid.x if p.depth % grid.x == 0 else 1)[::-1]
             options = ((block, k) for block in blocks_by_size(per_core) for k in depths if self._fits(block, k))
             block, k = next(options, ((1, 1), 1))
@@ -76,6 +85,8 @@ class _Chooser:
             raise Refusal("both operands are sharded, and TTNN has no default for that; pass a program_config")
         # TTNN's source takes the gcd, which is the shards' width unless the last one overhangs.
         m, k = tiles(shards.shape[0]), math.gcd(tiles(shards.shape[1]), p.depth)
+        if k != tiles(shards.shape[1]):
+            self._guess("for shards that overhang K")
         transposed = shards.orientation is ShardOrientation.COL_MAJOR
         family: Family
         if p.a_memory.memory_layout is WIDTH:
@@ -92,9 +103,17 @@ class _Chooser:
         p, grid = self.problem, self.problem.machine.grid
         if asked.x <= grid.x and asked.y <= grid.y:  # TTNN does not refuse a larger one
             grid = CoreCoord(asked.x, asked.y)
+        if p.a_memory.is_sharded():
+            self._guess("for core_grid and a sharded input_tensor_a")
         if p.b_batch > 1:
             whole = p.rows, p.columns
-            if p.a_batch == 1 or not self._fits(whole, 1):
+            if p.a_batch == 1:
+                raise Refusal(
+                    f"input_tensor_a has one matrix and input_tensor_b {p.b_batch}, which core_grid cannot share out; "
+                    "leave it out"
+                )
+            if not self._fits(whole, 1):
+                self._guess("for core_grid and a batch of matrices that are too large for one core")
                 return self.interleaved(grid)
             return Blocking("reuse", grid, 1, whole, whole, self._subblock(whole, _SWAPPED), fuse_batch=True)
         rows, cores, layout = p.rows * p.a_batch, grid.x * grid.y, p.a_memory.memory_layout
@@ -113,6 +132,9 @@ class _Chooser:
         height, width = chosen.subblock
         return chosen._replace(subblock=(height if width == chosen.per_core[1] else 1, width), fuse_batch=True)
 
+    def _guess(self, when: str) -> None:
+        self.guesses.append(f"the default in0_block_w {when}; pass a program_config")
+
     def _blocked(
         self, family: Family, grid: CoreCoord, k: int, per_core: Pair, subblocks: Iterable[Pair] = _SUBBLOCKS
     ) -> Blocking:
@@ -127,7 +149,7 @@ class _Chooser:
         return inputs + height * width * (p.a_tile + partial_sums) + width * p.bias_tile < self.free_l1
 
     def _subblock(self, block: Pair, choices: Iterable[Pair]) -> Pair:
-        room = self.problem.register_tiles
+        room = self.problem.machine.chip.register_tiles(self.problem.wide_register)  # whatever dst_full_sync_en says
         return next((h, w) for h, w in choices if h * w <= room and block[0] % h == block[1] % w == 0)
 
 

@@ -8,6 +8,7 @@ from meshtwin.rules.activations import activation_of
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     CoreCoord,
+    DataType,
     Machine,
     MatmulMultiCoreReuseMultiCast1DProgramConfig,
     MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig,
@@ -15,13 +16,16 @@ from meshtwin.spec import (
     MatmulMultiCoreReuseProgramConfig,
     MemoryConfig,
     ProgramConfig,
+    Refusal,
+    ShardOrientation,
     UnaryWithParam,
 )
+from meshtwin.spec.dtypes import TILE_BYTES
 from meshtwin.spec.value import shown
 
 # wide and tall are the 1D configs with and without mcast_in0. reuse gives each core whole matrices of a batch.
-# plain is the kernel that has no config.
-Family: TypeAlias = Literal["wide", "tall", "2d", "reuse", "plain"]
+# dram is the DRAM-sharded config, and plain is the kernel that has none.
+Family: TypeAlias = Literal["wide", "tall", "2d", "reuse", "dram", "plain"]
 
 _NOT_IMPLEMENTED = ("gather_in0", "untilize_out", "stream_in1", "allowed_worker_cores")
 
@@ -42,6 +46,7 @@ class Problem(NamedTuple):
     bias_tile: int  # 0 unless a bias is fused
     wide_register: bool
     packer_l1_acc: bool
+    full_sync: bool
 
     @property
     def all_dram(self) -> bool:
@@ -49,7 +54,17 @@ class Problem(NamedTuple):
 
     @property
     def register_tiles(self) -> int:
-        return self.machine.chip.register_tiles(self.wide_register)
+        return self.machine.chip.register_tiles(self.wide_register, self.full_sync)
+
+    def l1_acc(self, in0_block_w: int) -> bool:
+        """Whether packer_l1_acc has effect."""
+        return self.packer_l1_acc and self.depth > in0_block_w
+
+    def partial_tile(self, in0_block_w: int) -> int:
+        """The bytes of a tile of partial sums."""
+        if self.wide_register:
+            return TILE_BYTES[DataType.FLOAT32]
+        return TILE_BYTES[DataType.BFLOAT16] if self.l1_acc(in0_block_w) else self.out_tile
 
 
 class Blocking(NamedTuple):
@@ -64,6 +79,16 @@ class Blocking(NamedTuple):
     fuse_batch: bool = False
     transpose_mcast: bool = False
     activation: UnaryWithParam | None = None
+    workers: int = 1  # for each bank of DRAM
+
+    @property
+    def order(self) -> ShardOrientation:
+        return ShardOrientation.COL_MAJOR if self.transpose_mcast else ShardOrientation.ROW_MAJOR
+
+    @property
+    def transposes_first(self) -> bool:
+        """Whether TTNN calls `transpose` on an operand, because the kernel cannot read one transposed."""
+        return self.family in ("plain", "dram")
 
     def rows(self, problem: Problem) -> int:
         """The rows of tiles that the cores share out."""
@@ -72,6 +97,8 @@ class Blocking(NamedTuple):
     def __str__(self) -> str:
         if self.family == "plain":
             return "plain"
+        if self.family == "dram":
+            return f"DRAM-sharded in0_block_w={self.in0_block_w} per_core={self.per_core[0]}x{self.per_core[1]}"
         pairs = {"grid": tuple(self.grid), "per_core": self.per_core, "block": self.block, "subblock": self.subblock}
         name = {"wide": "1D wide", "tall": "1D tall", "2d": "2D"}.get(self.family, self.family)
         return f"{name} in0_block_w={self.in0_block_w} " + " ".join(f"{key}={x}x{y}" for key, (x, y) in pairs.items())
@@ -86,25 +113,28 @@ def blocking_of(config: Any) -> Blocking:
     elif isinstance(config, MatmulMultiCoreReuseProgramConfig):
         family = "reuse"
     elif isinstance(config, MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig):
-        raise NotImplementedError("the DRAM-sharded program_config is not implemented; use a 1D or 2D config")
+        family = "dram"
     else:
         raise TypeError(f"program_config must be one of the Matmul...ProgramConfig classes, not {shown(config)}")
     fields = vars(config)
     for name in _NOT_IMPLEMENTED:
         if fields.get(name):
             raise NotImplementedError(f"program_config.{name} is not implemented; leave it at its default")
+    if (hop_cores := fields.get("hop_cores")) is not None and not hop_cores.empty():
+        raise Refusal(f"program_config.hop_cores is {hop_cores}, but they serve only gather_in0; leave them out")
     m, n = per_core = config.per_core_M, config.per_core_N
     height, width, activation = fields.get("out_block_h"), fields.get("out_block_w"), fields.get("fused_activation")
     return Blocking(
         family,
-        fields["compute_with_storage_grid_size"],
+        fields.get("compute_with_storage_grid_size", CoreCoord(0, 0)),  # the DRAM-sharded kernel gets the device's
         config.in0_block_w,
         per_core,
         (m if height is None else height, n if width is None else width),
-        (config.out_subblock_h, config.out_subblock_w),
+        (fields.get("out_subblock_h", 1), fields.get("out_subblock_w", 1)),
         fields.get("fuse_batch", True),
         fields.get("transpose_mcast", False),
         activation and activation_of("program_config.fused_activation", activation),
+        fields.get("num_workers_per_dram_bank", 1),
     )
 
 
@@ -112,8 +142,11 @@ def config_of(blocking: Blocking) -> ProgramConfig | None:
     """The config that asks for this blocking, without its activation. The plain kernel has none."""
     if blocking.family == "plain":
         return None
-    fields: dict[str, Any] = {"compute_with_storage_grid_size": blocking.grid, "in0_block_w": blocking.in0_block_w}
+    fields: dict[str, Any] = {"in0_block_w": blocking.in0_block_w}
     fields["per_core_M"], fields["per_core_N"] = blocking.per_core
+    if blocking.family == "dram":
+        return MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig(**fields)
+    fields["compute_with_storage_grid_size"] = blocking.grid
     fields["out_subblock_h"], fields["out_subblock_w"] = blocking.subblock
     if blocking.family == "reuse":
         return MatmulMultiCoreReuseProgramConfig(**fields)
