@@ -137,5 +137,5 @@ def _new_padding(backend: Backend, spec: TensorSpec, size: int) -> Packed:
 
 
 def _array(backend: Backend, padding: Packed | None, spec: TensorSpec) -> Packed:
-    """An array without slots reads as zeros."""
-    return _new_padding(backend, spec, 0) if padding is None or padding is ZEROS else padding
+    """An array without rows reads as zeros."""
+    return _new_padding(backend, spec, 0)[:, :, :0] if padding is None or padding is ZEROS else padding
