@@ -69,6 +69,27 @@ struct MatmulTask {
   bool same_a;  // the scratch memory still holds these rows of A, from this thread's last task
 };
 
+struct Arithmetic {
+  int phases;
+  bool wide, fast;
+};
+
+// backends/attention.py gives the meaning of these two.
+struct SweepTask {
+  int32_t q, q_row, rows, k, v, mask, mask_row, pages, first, end, chunk, piece, resumed, lowest, highest, limit, keys;
+};
+
+struct SweepCall {
+  Packed state, q, k, v, mask;
+  const SweepTask* tasks;
+  const int32_t* pages;
+  int64_t pages_per_row, page_tiles, longest_chunk;
+  Arithmetic how;
+  bool decode, half_tiles;
+  const uint32_t *weights, *factors;
+  int table_shift;
+};
+
 // encode and decode take a range of tiles, and run a range of blocks.
 struct Kernels {
   const char* name;
@@ -77,6 +98,8 @@ struct Kernels {
   void (*run)(const RunCall&, int64_t begin, int64_t end);
   int64_t (*matmul_scratch_bytes)(const MatmulCall&, int64_t rows);
   void (*matmul)(const MatmulCall&, const MatmulTask&, uint8_t* scratch);
+  int64_t (*sweep_scratch_bytes)(const SweepCall&);
+  void (*sweep)(const SweepCall&, int64_t task, uint8_t* scratch);
   double (*multiply_adds)(int64_t rounds);  // keeps the FMA units full, and returns how many products that took
 };
 

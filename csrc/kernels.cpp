@@ -1,4 +1,5 @@
 // The one body of the kernels. The build compiles it once for each instruction set, which MESHTWIN_ISA names.
+#include "kernels/attention.h"
 #include "kernels/interpreter.h"
 #include "kernels/matmul.h"
 #include "kernels/transfer.h"
@@ -34,8 +35,8 @@ void guarded(Arguments... arguments) {
 namespace isa {
 extern const Kernels MESHTWIN_ISA;
 const Kernels MESHTWIN_ISA = {
-    NAME_OF(MESHTWIN_ISA), guarded<encode>, guarded<decode>, guarded<run>,
-    matmul_scratch_bytes,  guarded<matmul>, multiply_adds,
+    NAME_OF(MESHTWIN_ISA), guarded<encode>,     guarded<decode>, guarded<run>,  matmul_scratch_bytes,
+    guarded<matmul>,       sweep_scratch_bytes, guarded<sweep>,  multiply_adds,
 };
 }  // namespace isa
 }  // namespace meshtwin

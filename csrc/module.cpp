@@ -13,6 +13,7 @@ namespace meshtwin {
 namespace {
 
 constexpr int kMaxThreads = 4096, kMaxJobs = 1 << 24;
+constexpr int kMaxKeyTiles = 1 << 26, kMaxChunkTiles = 1 << 10, kMaxSweepRows = 1 << 12;
 constexpr int64_t kTileGrain = 16;
 constexpr double kCostGrain = 1 << 12;  // of a program: what is worth waking a thread, or giving up the GIL, for
 
@@ -131,6 +132,42 @@ struct Core {
     without_gil(threads, [&](const Team& team) { return run_matmul(team, *kernels, call); });
   }
 
+  void sweep(Output state, Input q, Input k, Input v, std::optional<Input> mask, std::array<int, 4> formats,
+             Indices tasks, Indices pages, int32_t page_tiles, int phases, bool wide, bool fast, bool decode,
+             bool half_tiles, Indices weights, Indices factors, int threads) const {
+    require(tasks.ndim() == 2 && tasks.shape(1) == sizeof(SweepTask) / sizeof(int32_t) && pages.ndim() == 2,
+            "tables of tasks and pages");
+    const int table_shift = wide ? 12 : 16;
+    require(weights.size() == size_t{1} << (32 - table_shift) && factors.size() == weights.size(),
+            "a weight and a factor for every difference");
+    SweepCall call{packed(state, Format::F32),
+                   packed(q, float_format(formats[0])),
+                   packed(k, float_format(formats[1])),
+                   packed(v, float_format(formats[2])),
+                   mask ? packed(*mask, float_format(formats[3])) : Packed{},
+                   reinterpret_cast<const SweepTask*>(tasks.data()),
+                   pages.data(),
+                   int64_t(pages.shape(1)),
+                   within(page_tiles, 1, kMaxKeyTiles),
+                   1,
+                   {int(within(phases, 1, 4)), wide, fast},
+                   decode,
+                   half_tiles,
+                   reinterpret_cast<const uint32_t*>(weights.data()),
+                   reinterpret_cast<const uint32_t*>(factors.data()),
+                   table_shift};
+    require(int64_t(tasks.shape(0)) == call.state.slots && call.state.panels == call.q.panels + 2 &&
+                call.state.rows <= kMaxSweepRows && call.k.panels == call.q.panels && call.q.panels <= kMaxChunkTiles,
+            "a state for each task, of the heads' width");
+    require_alike(call.k, call.v);
+    require_within(pages, kNone, call.k.rows);
+    for (int64_t i = 0; i < call.state.slots; ++i) {
+      check_task(call, call.tasks[i], int64_t(pages.shape(0)));
+      call.longest_chunk = std::max<int64_t>(call.longest_chunk, call.tasks[i].chunk);
+    }
+    without_gil(threads, [&](const Team& team) { return run_sweep(team, *kernels, call); });
+  }
+
   // Keeps every thread's FMA units full for a while, and returns how many products that took.
   double multiply_adds(int32_t rounds, int threads) const {
     std::atomic<double> each{0};
@@ -155,6 +192,14 @@ struct Core {
                 call.w.panels == call.out.panels,
             "operands of the result's size");
     require(!has_bias || (call.bias.rows > 0 && call.bias.panels == call.out.panels), "a bias of the result's width");
+  }
+
+  static void check_task(const SweepCall& call, const SweepTask& task, int64_t rows_of_pages) {
+    within(task.q, 0, call.q.slots - 1), within(task.k, 0, call.k.slots - 1), within(task.v, 0, call.v.slots - 1);
+    within(task.rows, 1, call.state.rows), within(task.q_row, 0, call.q.rows - task.rows);
+    if (within(task.mask, kNone, call.mask.slots - 1) != kNone) within(task.mask_row, 0, call.mask.rows - task.rows);
+    within(task.pages, 0, rows_of_pages - 1), within(task.end, 0, kMaxKeyTiles), within(task.first, 0, task.end);
+    within(task.chunk, 1, kMaxChunkTiles), within(task.piece, 0, kMaxChunkTiles);
   }
 
   static void check_instalments(const MatmulCall& call, const Indices& order, const Indices& spans, bool has_carry) {
@@ -197,5 +242,7 @@ NB_MODULE(_native, module) {
       .def("run", &Core::run)
       .def("matmul", &Core::matmul, array, array, array, maybe, value, array, value, value, value, value, value, value,
            value, maybe, value, maybe, maybe, maybe, value, nb::arg("panels").noconvert() = nb::none())
+      .def("sweep", &Core::sweep, array, array, array, array, maybe, value, array, array, value, value, value, value,
+           value, value, array, array, value)
       .def("multiply_adds", &Core::multiply_adds);
 }

@@ -57,11 +57,38 @@ bool run_units(const Team& team, void (*kernel)(const Call&, int64_t, int64_t), 
                    [&](int64_t index, int) { kernel(call, index * step, std::min(units, (index + 1) * step)); });
 }
 
+// Memory of each thread's own.
+class Scratch {
+ public:
+  Scratch(int64_t threads, int64_t bytes)
+      : bytes_(ceil_div(bytes, kAlignment) * kAlignment), memory_(new uint8_t[threads * bytes_ + kAlignment]) {}
+
+  uint8_t* of(int thread) const {
+    return memory_.get() + (kAlignment - reinterpret_cast<uintptr_t>(memory_.get()) % kAlignment) + thread * bytes_;
+  }
+
+ private:
+  static constexpr int64_t kAlignment = 64;
+  const int64_t bytes_;
+  const std::unique_ptr<uint8_t[]> memory_;
+};
+
+// From the last task on: in causal attention the later rows have more keys, and short tasks should come at the end.
+inline bool run_sweep(Team team, const Kernels& kernels, const SweepCall& call) {
+  constexpr int64_t kTilesWorthThreads = 16;
+  const int64_t count = call.state.slots;
+  int64_t tiles = 0;
+  for (int64_t i = 0; i < count; ++i) tiles += call.tasks[i].end - call.tasks[i].first;
+  if (tiles * call.q.panels < kTilesWorthThreads) team.threads = 1;
+  const Scratch scratch(std::min<int64_t>(team.threads, count), kernels.sweep_scratch_bytes(call));
+  return run_tasks(team, count, [&](int64_t i, int thread) { kernels.sweep(call, count - 1 - i, scratch.of(thread)); });
+}
+
 // A task is a band of one job's rows, over a run of panels. Unpacking a tile of weights is shared by the band's rows,
 // and unpacking the band by the panels that a thread goes on to.
 inline bool run_matmul(const Team& team, const Kernels& kernels, const MatmulCall& call) {
   constexpr int64_t kBandRows = 144, kRowMultiple = 24, kBandElements = 1 << 21, kTaskProducts = 1 << 26;
-  constexpr int64_t kSmallestTask = 1 << 16, kAlignment = 64;
+  constexpr int64_t kSmallestTask = 1 << 16;
   std::vector<int64_t> jobs;
   for (int64_t job = 0; job < call.job_count; ++job) {
     if (!call.spans || call.spans[2 * job] < call.spans[2 * job + 1]) jobs.push_back(job);
@@ -79,9 +106,7 @@ inline bool run_matmul(const Team& team, const Kernels& kernels, const MatmulCal
   const int64_t run = ceil_div(panels, ceil_div(panels, longest)), runs = ceil_div(panels, run);
 
   const int64_t threads = std::min<int64_t>(team.threads, strips * runs);
-  const int64_t bytes = ceil_div(kernels.matmul_scratch_bytes(call, band), kAlignment) * kAlignment;
-  const std::unique_ptr<uint8_t[]> memory(new uint8_t[threads * bytes + kAlignment]);
-  uint8_t* const scratch = memory.get() + (kAlignment - reinterpret_cast<uintptr_t>(memory.get()) % kAlignment);
+  const Scratch scratch(threads, kernels.matmul_scratch_bytes(call, band));
   std::vector<std::pair<int64_t, int64_t>> unpacked(threads, {kNone, 0});  // each thread's slot and first row of A
 
   return run_tasks(team, strips * runs, [&](int64_t index, int thread) {
@@ -97,7 +122,7 @@ inline bool run_matmul(const Team& team, const Kernels& kernels, const MatmulCal
                           std::min(panels, first_panel + run),
                           unpacked[thread] == a};
     unpacked[thread] = a;
-    kernels.matmul(call, task, scratch + thread * bytes);
+    kernels.matmul(call, task, scratch.of(thread));
   });
 }
 

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "interpreter.h"
-#include "matmul_fast.h"
-#include "matmul_general.h"
+#include "matmul_tile.h"
 
 namespace meshtwin {
 namespace {
@@ -12,15 +11,10 @@ constexpr int kCacheLine = 64;
 
 INLINE int64_t depth_tiles(const MatmulCall& call) { return (call.k + kTile - 1) / kTile; }
 
-// Only HiFi3 and HiFi4 read A's low part, and a block format has none.
-INLINE ACut cut_of(const MatmulCall& call) {
-  const bool matters = call.phases > 2 && !is_block(call.a.format), whole = call.fast && call.phases == 4;
-  return {matters && !whole, whole, !call.fast};
-}
+INLINE Arithmetic arithmetic_of(const MatmulCall& call) { return {call.phases, call.wide, call.fast}; }
 
 INLINE int64_t a_tile_bytes(const MatmulCall& call, int64_t rows) {
-  const ACut cut = cut_of(call);
-  return rows * 4 * (kTile + kTile * cut.has_low + kGroup * cut.exact);
+  return a_tile_bytes(cut_of(call.a.format, arithmetic_of(call)), rows);
 }
 
 // A thread's memory: the weights' tile, the registers and the partial sums, then A's tiles and the kind of each.
@@ -36,7 +30,7 @@ class Product {
         task_(task),
         job_(call.jobs[task.job]),
         rows_(int(task.rows)),
-        cut_(cut_of(call)),
+        cut_(cut_of(call.a.format, arithmetic_of(call))),
         blocks_((depth_tiles(call) + call.block_tiles - 1) / call.block_tiles),
         l1_acc_(call.l1_acc),
         partial_format_(call.wide ? Format::F32
@@ -85,26 +79,13 @@ class Product {
 
   INLINE void multiply(int64_t panel, int64_t tile) {
     const int depth = int(min<int64_t>(kTile, call_.k - tile * kTile));
-    const uint8_t* a_from = segment_at(call_.a, job_.a, tile, task_.a_row);
-    auto* floats = reinterpret_cast<float (*)[kTile]>(a_tiles_ + tile * a_bytes_);
-    const ATile a{floats, floats + rows_, reinterpret_cast<uint32_t (*)[kGroup]>(floats + rows_ * (1 + cut_.has_low))};
+    const ARows rows{call_.a.format, segment_at(call_.a, job_.a, tile, task_.a_row), call_.a.row_stride, rows_, depth};
+    const ATile a = a_tile_in(a_tiles_ + tile * a_bytes_, cut_, rows_);
     Kind& kind = a_kinds_[tile];
-    if (kind == Kind::Unread) kind = read_a(call_.a, a_from, rows_, depth, cut_, a);
+    if (kind == Kind::Unread) kind = read_a(rows, cut_, a);
     if (kind == Kind::Zero) return;
     const uint8_t* w = weights(panel, tile, depth);
-    if (is_zero_tile<format>(w)) return;
-
-    if (call_.fast) {
-      (call_.phases == 1 ? fast_tile<format, true> : fast_tile<format, false>)(a.high, rows_, w, w_tile_, registers_);
-      if (cut_.has_low) fast_tile<format, true>(a.low, rows_, w, w_tile_, registers_);
-      return;
-    }
-    const ExactPlan plan{call_.phases, cut_.has_low, call_.phases > 1 && format != Format::BF4};
-    if (ordinary_ && kind == Kind::Ordinary &&
-        (plan.w_has_low ? read_exact_w<format, true>(w, w_tile_) : read_exact_w<format, false>(w, w_tile_))) {
-      (call_.wide ? exact_tile<true> : exact_tile<false>)(a, 0, rows_, w_tile_, registers_, plan);
-    } else {
-      general_tile(call_, a_from, rows_, depth, w, registers_);
+    if (!multiply_tile<format>(arithmetic_of(call_), rows, cut_, a, kind, w, w_tile_, registers_, ordinary_)) {
       ordinary_ = are_ordinary(registers_, 2 * rows_);
     }
   }
@@ -131,7 +112,8 @@ class Product {
         for (int i = 0; i < count; ++i) d[i] = round_away<8>(d[i]);
       }
       if (partial_format_ == Format::F32) return;
-      for (int row = 0; row < rows_; ++row) registers_[row] = repacked(partial_format_, in_register(registers_[row]));
+      for (int row = 0; row < rows_; ++row)
+        registers_[row] = repacked(partial_format_, in_register(registers_[row], call_.wide));
     } else if (!ordinary_) {
       for (int i = 0; i < count; ++i) partial[i] = add_even(partial[i], d[i], call_.wide), d[i] = U{};
     } else if (call_.wide) {
@@ -144,16 +126,11 @@ class Product {
     if (!ordinary_) ordinary_ = are_ordinary(registers_, 2 * rows_);
   }
 
-  // Fast sums have more bits than the 16-bit register. For exact ones this changes nothing.
-  INLINE Segment in_register(const Segment& sums) const {
-    return map([&](int i) { return call_.wide ? fit(sums.v[i]) : round_away<8>(fit(sums.v[i])); });
-  }
-
   NOINLINE void write(int64_t panel, Segment* sums) const {
     const bool has_bias = job_.bias != kNone;
     Segment bias{};
     for (int row = 0; row < rows_; ++row) {
-      sums[row] = in_register(sums[row]);
+      sums[row] = in_register(sums[row], call_.wide);
       if (has_bias && (row == 0 || call_.bias.rows > 1)) {
         const int64_t bias_row = (task_.out_row + row) % call_.bias.rows;
         bias = load_segment(call_.bias.format, segment_at(call_.bias, job_.bias, panel, bias_row));

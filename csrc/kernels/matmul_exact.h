@@ -43,6 +43,7 @@ constexpr float kJustUnderHalf = 0x1.fffffep-2f;
 struct ExactPlan {
   int phases;
   bool a_has_low, w_has_low;
+  bool lifted;  // A and the register are 2^kLift times too large, so what the chip would flush has to be cleared
 };
 
 // Byte `group` of `tops` is the anchor's biased exponent, and moves to a float's. Only the last byte starts above that.
@@ -123,6 +124,16 @@ INLINE void step_wide(U* d, const Step& step) {
   EACH d[r * kVectors + v] = U(F(units[r][v]) * F(kReciprocal - U(per_unit[r][v])));
 }
 
+template <int Rows, int Vectors>
+INLINE void clear_absent(Patch<Rows, Vectors>& sums, const Patch<Rows, Vectors>& anchors, int offset) {
+  EACH sums[r][v] = I(anchors[r][v]) > int32_t(binades(kFloor + 1 + offset)) ? sums[r][v] : F{};
+}
+
+template <int Rows, int Vectors>
+INLINE void clear_underflows(U* d) {
+  EACH d[r * kVectors + v] &= U(I(d[r * kVectors + v] & kExponent) > int32_t(binades(kLift)));
+}
+
 #undef ALL
 #undef EACH
 
@@ -139,6 +150,7 @@ NOINLINE void exact_patch(const ATile& a, int row, const WTile& w, int vector, S
     if ((plan.a_has_low || !phase.low_a) && (plan.w_has_low || !phase.low_w)) {
       NO_UNROLL for (int g = 0; g < kGroups; ++g) {
         sum_group<Rows, Vectors, Wide>(left + g * kGroup, right + g * kGroup * kVectors, anchors[g], sums[g]);
+        if (plan.lifted) clear_absent<Rows, Vectors>(sums[g], anchors[g], phase.offset);
       }
     } else {
       std::memset(sums, 0, sizeof sums);
@@ -147,6 +159,7 @@ NOINLINE void exact_patch(const ATile& a, int row, const WTile& w, int vector, S
       NO_UNROLL for (int r = 0; r < Rows; r += kStepRows) {
         const Step step{{sums[g][r], sums[g + 1][r]}, {anchors[g][r], anchors[g + 1][r]}, phase.offset};
         (Wide ? step_wide<kStepRows, Vectors> : step_narrow<kStepRows, Vectors>)(registers[row + r].v + vector, step);
+        if (plan.lifted) clear_underflows<kStepRows, Vectors>(registers[row + r].v + vector);
       }
     }
   }

@@ -22,32 +22,34 @@ INLINE GroupSum general_group(const uint32_t* a, const Segment* w, int vector, P
   return if_present(units, top);
 }
 
-NOINLINE void general_tile(const MatmulCall& call, const uint8_t* a_from, int rows, int columns, const uint8_t* w_from,
+NOINLINE void general_tile(const Arithmetic& how, const ARows& rows, Format w_format, const uint8_t* w_from,
                            Segment* registers) {
   Segment w[kTile];
-  for (int k = 0; k < kTile; ++k) w[k] = load_segment(call.w.format, w_from + k * segment_bytes(call.w.format));
-  for (int row = 0; row < rows; ++row) {
+  for (int k = 0; k < kTile; ++k) w[k] = load_segment(w_format, w_from + k * segment_bytes(w_format));
+  for (int row = 0; row < rows.rows; ++row) {
     uint32_t a[kTile];
-    store(a, load_a(call.a.format, a_from + row * call.a.row_stride, columns));
-    for (int index = 0; index < call.phases; ++index) {
+    store(a, load_a(rows.format, rows.from + row * rows.stride, rows.columns));
+    for (int index = 0; index < how.phases; ++index) {
       for (int k = 0; k < kTile; k += 2 * kGroup) {
         for (int v = 0; v < kVectors; ++v) {
           const GroupSum first = general_group(a + k, w + k, v, kPhases[index]);
           const GroupSum second = general_group(a + k + kGroup, w + k + kGroup, v, kPhases[index]);
-          registers[row].v[v] = step(registers[row].v[v], first, second, call.wide);
+          registers[row].v[v] = step(registers[row].v[v], first, second, how.wide);
         }
       }
     }
   }
 }
 
-// Whether the float kernel may go on from these sums: each is zero, or from 2^-89 to 2^100.
+constexpr int kLowestSum = kBias - 89, kHighestSum = kBias + 100;
+
+// Whether the float kernel may go on from these sums: each is zero, or between those biased exponents.
 NOINLINE bool are_ordinary(const Segment* sums, int rows) {
   U extreme{};
   for (int row = 0; row < rows; ++row) {
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const I exponent = exponent_of(sums[row].v[v]);
-      extreme |= U((exponent != 0) & ((exponent < kBias - 89) | (exponent >= kBias + 100)));
+      extreme |= U((exponent != 0) & ((exponent < kLowestSum) | (exponent >= kHighestSum)));
     }
   }
   return !any(extreme);

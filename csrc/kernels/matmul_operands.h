@@ -15,7 +15,11 @@ constexpr int kLowestA = kBias - 43, kLowestW = kBias - 35, kHighest = kBias + 3
 // kFloor.
 constexpr int kWeightOffset = 64, kDistanceOrigin = 178, kFloor = 49;
 
-enum class Kind : uint8_t { Unread, Zero, Ordinary, Extreme };
+// A tile of A with smaller values than that, and none from 2 up, is *tiny*, as the weights of a softmax often are. It
+// is multiplied 2^kLift times too large. That brings the smallest product that the chip keeps, 2^-126, to kFloor + 1.
+constexpr int kLift = 36, kHighestTiny = kBias;
+
+enum class Kind : uint8_t { Unread, Zero, Ordinary, Tiny, Extreme };
 
 // Low parts are scaled up by their phase's offset, so that all phases share their anchors.
 
@@ -42,27 +46,59 @@ struct ACut {
   bool has_low, keep_whole, exact;
 };
 
-NOINLINE Kind read_a(const Packed& a, const uint8_t* from, int rows, int columns, ACut cut, const ATile& tile) {
+// Only HiFi3 and HiFi4 read A's low part, and a block format has none.
+INLINE ACut cut_of(Format format, const Arithmetic& how) {
+  const bool matters = how.phases > 2 && !is_block(format), whole = how.fast && how.phases == 4;
+  return {matters && !whole, whole, !how.fast};
+}
+
+INLINE int64_t a_tile_bytes(ACut cut, int64_t rows) {
+  return rows * 4 * (kTile + kTile * cut.has_low + kGroup * cut.exact);
+}
+
+INLINE ATile a_tile_in(uint8_t* memory, ACut cut, int rows) {
+  auto* floats = reinterpret_cast<float (*)[kTile]>(memory);
+  return {floats, floats + rows, reinterpret_cast<uint32_t (*)[kGroup]>(floats + rows * (1 + cut.has_low))};
+}
+
+// Where some rows of one tile of A are stored.
+struct ARows {
+  Format format;
+  const uint8_t* from;
+  int64_t stride;
+  int rows, columns;
+};
+
+INLINE U lifted(U x, int binades) { return x == 0 ? U{} : x + (uint32_t(binades) << 23); }
+
+template <int Lift = 0>
+NOINLINE Kind read_a(const ARows& a, ACut cut, const ATile& tile) {
   const F nudge = splat(cut.exact ? 1 + 0x1p-15f : 1);
-  U seen{}, extreme{};
-  for (int row = 0; row < rows; ++row) {
-    const Segment x = load_a(a.format, from + row * a.row_stride, columns);
+  I highest{};
+  U below_lowest = ~U{};
+  for (int row = 0; row < a.rows; ++row) {
+    const Segment stored = load_a(a.format, a.from + row * a.stride, a.columns);
     uint32_t distances[kTile];
     UNROLL for (int i = 0; i < kVectors; ++i) {
-      const I exponent = exponent_of(x.v[i]);
-      const F high = F(cut.keep_whole ? x.v[i] : chop<7>(x.v[i]));
+      const U x = Lift ? lifted(stored.v[i], Lift) : stored.v[i];
+      const I exponent = exponent_of(x);
+      const F high = F(cut.keep_whole ? x : chop<7>(x));
       store(tile.high[row] + i * kLanes, high * nudge);
-      if (cut.has_low) store(tile.low[row] + i * kLanes, (F(x.v[i]) - high) * (cut.exact ? nudge * 0x1p7f : nudge));
+      if (cut.has_low) store(tile.low[row] + i * kLanes, (F(x) - high) * (cut.exact ? nudge * 0x1p7f : nudge));
       store(distances + i * kLanes, exponent == 0 ? splat(255) : kDistanceOrigin - exponent);
-      seen |= x.v[i];
-      extreme |= U((exponent != 0) & ((exponent < kLowestA) | (exponent > kHighest)));
+      highest = max(highest, exponent);
+      below_lowest = min(below_lowest, U(exponent - 1));  // zeros wrap round, out of the way
     }
     if (!cut.exact) continue;
     for (int j = 0; j < kGroup; ++j) {
       tile.distances[row][j] = distances[j] | distances[j + 8] << 8 | distances[j + 16] << 16 | distances[j + 24] << 24;
     }
   }
-  return !any(seen) ? Kind::Zero : cut.exact && any(extreme) ? Kind::Extreme : Kind::Ordinary;
+  if constexpr (Lift != 0) return Kind::Tiny;
+  if (!any(U(highest))) return Kind::Zero;
+  if (!cut.exact) return Kind::Ordinary;
+  if (!any(U(below_lowest < kLowestA - 1))) return any(U(highest > kHighest)) ? Kind::Extreme : Kind::Ordinary;
+  return any(U(highest > kHighestTiny)) ? Kind::Extreme : read_a<kLift>(a, cut, tile);
 }
 
 // 2^(E - 127 - bits + 1) for each exponent byte. Where that is denormal, the smallest normal marks the tile as extreme.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-from meshtwin import experimental, spec
+from meshtwin import experimental, spec, transformer
 from meshtwin.ops.catalogue import declared_in as _declared_in
 from meshtwin.ops.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, zeros
 from meshtwin.ops.device import (
@@ -109,6 +109,7 @@ __all__ = [
     "synchronize_device",
     "to_device",
     "to_torch",
+    "transformer",
     "zeros",
 ]
 __all__ += spec.__all__

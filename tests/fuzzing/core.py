@@ -44,7 +44,7 @@ class CoreCalls:
 
     def call(self):
         """Only a TypeError, a ValueError or a BufferError may come of it."""
-        pick([self._transfer, self._matmul, *[self._run] * 3 * bool(self.runs)])(
+        pick([self._transfer, self._matmul, self._sweep, *[self._run] * 3 * bool(self.runs)])(
             pick(self.cores), pick([1, 2, 3, 0, -5])
         )
 
@@ -67,6 +67,19 @@ class CoreCalls:
         instalments = pick([(None, None, None), (_indices(2, 2), _indices(2, 2) * 2, _packed(2, panels, rows, 128))])
         plan, some_panels = (*plan, random.random() < 0.3), pick([None, None, _indices(pick([0, 1, 2]))])
         core.matmul(*arrays, [*map(_count, formats)], _indices(2, 4), *plan, *instalments, threads, some_panels)
+
+    def _sweep(self, core, threads):
+        rows, panels, formats = pick([1, 5, 32]), pick([1, 2]), [random.randrange(4) for _ in range(4)]
+        sizes = (panels, 40), (panels, 70), (panels, 70), (2, 40)
+        arrays = [_packed(2, *size, _SEGMENT_BYTES[each]) for size, each in zip(sizes, formats, strict=True)]
+        slots_and_rows, tiles = [1, 8, rows, 0, 1, pick([-1, 1]), 3, 1], [pick([0, 1]), 4, pick([1, 3]), pick([0, 2])]
+        task = [*slots_and_rows, *tiles, 1, *(pick([-(2**31), -5, 0, 40, 99, 2**31 - 1]) for _ in range(4))]
+        tasks = np.array([[min(_count(each), 2**31 - 1) for each in task]], np.int32)
+        tasks[:, 9] %= 1000  # a later end may be right, but takes long
+        pages, flags = pick([_indices(2, 2) * 69, _indices(2, 1) - 1]), [random.random() < 0.5 for _ in range(4)]
+        tables = [np.random.randint(-(2**31), 2**31, _count(2**20 if flags[0] else 2**16) % 2**21, np.int32)] * 2
+        work = tasks, pages, _count(pick([1, 3])), _count(2), *flags, *tables
+        core.sweep(_packed(1, panels + 2, rows, 128), *arrays, [*map(_count, formats)], *work, threads)
 
     def _run(self, core, threads):
         program, shapes, jobs = pick(self.runs)

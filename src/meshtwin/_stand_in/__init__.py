@@ -11,7 +11,8 @@ PATH_ENTRY = os.path.join(os.path.dirname(__file__), "path")
 
 def install() -> None:
     sys.modules["ttnn"] = import_module("meshtwin")
-    sys.modules["ttnn.experimental"] = import_module("meshtwin.experimental")
+    for space in ("experimental", "transformer"):
+        sys.modules[f"ttnn.{space}"] = import_module(f"meshtwin.{space}")
     if os.environ.get("MESHTWIN_STRICT"):
         warnings.simplefilter("error", sys.modules["ttnn"].HazardWarning)
 

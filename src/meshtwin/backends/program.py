@@ -104,7 +104,9 @@ class Access(NamedTuple):
 
     array: int  # of those that the program is given, and then of its scratch arrays
     format: Format
-    entry: Affine | None  # where in the job's row of the table its slot stands. None: the slot is the job's number
+    # Where in the job's row of the table its slot stands, or None if the slot is the job's number. A load's may vary
+    # with any variable but the lane and the panel, and a store's with a loop's.
+    entry: Affine | None
     row: Affine
     column: Affine
     pitch: int = 0  # if not 0, columns from this one on continue in the next row

@@ -15,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from meshtwin.backends.attention import Sweep
 from meshtwin.backends.formats import Format, Geometry, Packed
 from meshtwin.backends.program import Program
 
@@ -90,6 +91,12 @@ class Backend(Protocol):
 
     name: str
     device: torch.device  # where its arrays live
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def sweep(self) -> Sweep | None:
+        """A tuned kernel for attention, if it has one."""
 
     def empty(self, slots: int, geometry: Geometry) -> Packed:
         """A contiguous array with any contents."""

@@ -38,6 +38,7 @@ from meshtwin.programs.words import (
 _RECIPROCAL_SEED = 0.323232501745224, 1.4545459747314453, 2.1212124824523926
 _BFLOAT16_RECIPROCAL_SEED = 0.32133400440216064, 1.4514148235321045, 2.120088338851929
 _LOG2_E = 1.442695
+FAST_SLOPE, FAST_OFFSET = 369.3299255371094, 32500.818359375
 
 
 def reciprocal(t: Kernel, x: Value) -> Value:
@@ -89,13 +90,13 @@ def exponential(t: Kernel, x: Value) -> Value:
 
 def fast_exponential(x: Value) -> Value:
     """A straight line to the result's bits, off by up to 3%."""
-    return nearest_integer(mad(369.3299255371094, maximum(x, -88.5), 32500.818359375), most=65535) << 15
+    return nearest_integer(mad(FAST_SLOPE, maximum(x, -88.5), FAST_OFFSET), most=65535) << 15
 
 
-def bfloat16_exponential(x: Value) -> Value:
+def bfloat16_exponential(x: Value, at_zero: float = 1.001953125) -> Value:
     z = smaller(larger(mad(x, 1.4426950216293335, float(BIAS)), 0), 255.0)
     fixed_point = to_integer(z + (PLACES << PLACES))
-    y = polynomial(to_float(fixed_point & FRACTION), 4.791750143340323e-15, 7.839635491371155e-8, 1.001953125)
+    y = polynomial(to_float(fixed_point & FRACTION), 4.791750143340323e-15, 7.839635491371155e-8, at_zero)
     return near(y & FRACTION | fixed_point & EXPONENT)
 
 

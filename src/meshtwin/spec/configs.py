@@ -45,6 +45,8 @@ def unary(name: str, value: Any) -> UnaryWithParam:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "int": integer,
     "bool": flag,
+    "bool | None": lambda name, value: None if value is None else flag(name, value),
+    "MathFidelity | None": lambda name, value: optional(name, value, MathFidelity),
     "int | None": lambda name, value: None if value is None else integer(name, value),
     "CoreCoord | tuple[int, int]": core_coord,
     "CoreRangeSet | None": lambda name, value: optional(name, None if value in ({}, ()) else value, CoreRangeSet),
@@ -89,6 +91,25 @@ class WormholeComputeKernelConfig(Config):
 
 
 DeviceComputeKernelConfig = WormholeComputeKernelConfig
+
+
+@dataclass(kw_only=True, eq=False)
+class SDPAProgramConfig(Config):
+    compute_with_storage_grid_size: CoreCoord | tuple[int, int]
+    sub_core_grids: CoreRangeSet | None = None
+    q_chunk_size: int
+    k_chunk_size: int
+    exp_approx_mode: bool | None = None
+    max_cores_per_head_batch: int = 16
+    max_k_splits: int = 1
+    matmul_math_fidelity: MathFidelity | None = None
+    segmented_accumulation: bool = False
+
+
+@dataclass(kw_only=True, eq=False)
+class PagedCacheGeometryOverride(Config):
+    block_size: int = 0
+    num_kv_heads: int = 0
 
 
 def init_device_compute_kernel_config(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from meshtwin.backends.attention import TASK, Operands, SweepPlan, Tasks
 from meshtwin.backends.cpu.assembly import assemble
 from meshtwin.backends.formats import Format, Geometry, Packed, as_numpy
 from meshtwin.backends.program import Program
@@ -66,6 +67,11 @@ class Cpu:
             torch.get_num_threads(),
             None if slices is None else slices.panels,
         )
+
+    def sweep(self, states: Packed, operands: Operands, work: Tasks, plan: SweepPlan) -> None:
+        tasks, formats = work.tasks.view(np.int32).reshape(-1, TASK.itemsize // 4), [each.code for each in plan.formats]
+        arrays = [as_numpy(states), *map(_optional, operands)]
+        self.core.sweep(*arrays, formats, tasks, work.pages, work.page_tiles, *plan[1:], torch.get_num_threads())
 
 
 def _optional(packed: Packed | None) -> Any:

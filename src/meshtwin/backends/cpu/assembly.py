@@ -38,13 +38,14 @@ def assemble(work: Pass) -> ListedPass:
             detail if isinstance(detail, tuple) else (detail.code if isinstance(detail, Format) else detail or 0, 0)
         )
         instructions.append([int(primitive), register, *map(int, details), *(registers[each] for each in operands)])
-    return ListedPass(work.grid, _along(work.grid), constants, instructions, accesses)
+    return ListedPass(work.grid, _along(work), constants, instructions, accesses)
 
 
-def _along(grid: Sequence[int]) -> int:
-    """Rows lie next to each other in memory, so a block runs down them if there are enough."""
-    in_order = [*range(PANEL_NUMBER + 1, len(grid)), PANEL_NUMBER]
-    return max(in_order, key=lambda variable: min(grid[variable], _LONG_ENOUGH))
+def _along(work: Pass) -> int:
+    """Rows lie next to each other in memory, so a block runs down them if there are enough. It stays in one slot."""
+    entries = [step.detail.entry for step in work.steps if type(step.detail) is Access and step.detail.entry]
+    rows = [each for each in range(PANEL_NUMBER + 1, len(work.grid)) if not any(x.factor(each) for x in entries)]
+    return max([*rows, PANEL_NUMBER], key=lambda variable: min(work.grid[variable], _LONG_ENOUGH))
 
 
 def _listed(access: Access, variables: int) -> list[int]:

@@ -38,6 +38,7 @@ class _Prepared(NamedTuple):
 
 class Cuda:
     name = "cuda"
+    sweep = None
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.interpreted = device, device.type == "cpu"

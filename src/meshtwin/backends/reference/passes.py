@@ -55,7 +55,7 @@ class _OverGrid(_Evaluation):
         super().__init__(work, tables, len(work.grid))
         self.arrays, self.job, self.entries, self.shape = arrays, job, entries, work.grid[::-1]
         self.variables.update(enumerate(np.indices(self.shape, np.int64, sparse=True)[::-1]))
-        self.decoded: dict[tuple[int, int], Bits] = {}
+        self.decoded: dict[tuple[int, ...], Bits] = {}
 
     def evaluate(self, step: Step, operands: list[Bits]) -> Bits:
         if step.primitive is Primitive.POSITION:
@@ -69,22 +69,24 @@ class _OverGrid(_Evaluation):
     def _at(self, index: Affine) -> np.ndarray:
         return np.full(self.ones, index.offset) + sum(self.variables[each] * factor for each, factor in index.terms)
 
-    def _slot(self, access: Access) -> int:
-        return self.job if access.entry is None else int(self.entries[self._at(access.entry).item()])
+    def _slots(self, access: Access) -> np.ndarray:
+        return np.full(self.ones, self.job) if access.entry is None else self.entries[self._at(access.entry)]
 
     def _load(self, access: Access) -> Bits:
-        slot, row, column = self._slot(access), self._at(access.row), self._at(access.column)
-        if slot == NONE or not self.arrays[access.array].size:
+        slots, row, column = self._slots(access), self._at(access.row), self._at(access.column)
+        if not self.arrays[access.array].size:
             return np.zeros(self.ones, np.uint32)
-        if (bits := self.decoded.get((access.array, slot))) is None:
-            bits = self.decoded[access.array, slot] = read_bits(self.arrays[access.array][slot], access.format)
+        used, number = np.unique(slots.clip(0), return_inverse=True)
+        if (bits := self.decoded.get(key := (access.array, *used.tolist()))) is None:
+            bits = self.decoded[key] = np.stack([read_bits(self.arrays[access.array][i], access.format) for i in used])
         if access.pitch:
             row, column = row + column // access.pitch, column % access.pitch
-        inside_row, inside_column = row.clip(0, bits.shape[0] - 1), column.clip(0, bits.shape[1] - 1)
-        return bits[inside_row, inside_column] * ((inside_row == row) & (inside_column == column))
+        inside_row, inside_column = row.clip(0, bits.shape[1] - 1), column.clip(0, bits.shape[2] - 1)
+        inside = (inside_row == row) & (inside_column == column) & (slots != NONE)
+        return bits[number.reshape(slots.shape), inside_row, inside_column] * inside
 
     def _store(self, access: Access, x: Bits) -> Bits:
-        if (slot := self._slot(access)) == NONE:
+        if (slot := self._slots(access).item()) == NONE:
             return x
         array = self.arrays[access.array][slot]
         row, panel = (np.broadcast_to(self._at(each), self.shape)[..., 0] for each in (access.row, access.column))

@@ -1,0 +1,180 @@
+"""Attention's arithmetic around its two products: a running softmax, over chunks of keys and over cores.
+
+A row's *state* is its output o, its sums l and its maximum m. A *visit* takes it through one more chunk.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from meshtwin.backends.formats import PANEL, Format
+from meshtwin.backends.program import ROWS_PER_STEP
+from meshtwin.programs import functions
+from meshtwin.programs.kernel import Kernel, pack
+from meshtwin.programs.reductions import largest, over_panels, row_sum
+from meshtwin.programs.values import Value, equal, keep, larger, less, select
+from meshtwin.programs.words import (
+    INFINITY,
+    SIGN,
+    bfloat16_bits,
+    chop,
+    cut,
+    even8,
+    fit,
+    mad,
+    maximum,
+    near,
+    nearest_integer,
+    negated,
+    plus,
+    polynomial,
+    scaled,
+    signed_like,
+    times,
+    to_float,
+)
+from meshtwin.spec import Chip, MathFidelity
+
+HIDDEN = SIGN | INFINITY  # the score of a key that a row may not see
+_WIDE_SERIES = 0.04195944, 0.16792157983, 0.49998365705, 0.99996228117, 1.00000015108
+_NARROW_SERIES = 0.50628367057, 1.01508760099, 0.99984879292
+_MOST_DOUBLINGS = 127
+
+
+class State(NamedTuple):
+    out: Value
+    sums: Value  # one panel. Prefill has a sum for each lane, and decode the same one in all
+    maximum: Value  # one panel, with the same in all lanes
+
+    @staticmethod
+    def of(panels: Value) -> State:
+        width = panels.shape[-1] - 2 * PANEL
+        return State(panels.resized(width), panels.window(-1, width, PANEL), panels.window(-1, width + PANEL, PANEL))
+
+
+def packer_sum(a: Value, b: Value, wide: bool) -> Value:
+    """The packer adding into memory."""
+    return fit(plus(a, b)) if wide else even8(fit(plus(a, b)))
+
+
+def _across(x: Value, like: Value) -> Value:
+    """A row's one value, in every column."""
+    return x.resized(1).expand(like.shape)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """All the settings that decide the bits."""
+
+    chip: Chip
+    wide: bool
+    fidelity: MathFidelity
+    approximate: bool  # math_approx_mode
+    approximate_exp: bool  # exp_approx_mode
+    scale: float  # a float32. Scores are never scaled: the exponentials apply it
+    decode: bool
+    half_tiles: bool = False
+
+    @cached_property
+    def t(self) -> Kernel:
+        return Kernel(self.chip, self.wide, self.fidelity, self.approximate)
+
+    def weight(self, x: Value) -> Value:
+        """The softmax's numerator, of a score less the maximum."""
+        t = self.t
+        if self.approximate_exp or self.half_tiles or not (self.wide or self.decode):
+            line = mad(float(np.float32(functions.FAST_SLOPE) * np.float32(self.scale)), x, functions.FAST_OFFSET)
+            weight = t.store(nearest_integer(larger(line, 0), most=32767) << 15)
+        elif self.wide:
+            weight = functions.full_exponential(times(x, self.scale))
+        else:
+            weight = functions.bfloat16_exponential(t.store(times(x, self.scale)))
+        return near(weight) if self.decode else weight
+
+    def _decay(self, x: Value) -> Value:
+        x = times(x, bfloat16_bits(self.scale, nearest=False))
+        return functions.full_exponential(x) if self.wide else functions.bfloat16_exponential(x, at_zero=1.0017248)
+
+    def factor(self, x: Value) -> Value:
+        """What rescales earlier sums, of the old maximum less the new."""
+        if self.approximate_exp:
+            return near(self._decay(x))
+        x = times(x, bfloat16_bits(self.scale, nearest=False))
+        doublings = times(x, 1.442695)
+        power = signed_like(doublings, nearest_integer(doublings, most=_MOST_DOUBLINGS))
+        series = polynomial(mad(to_float(power), -0.69314718, x), *(_WIDE_SERIES if self.wide else _NARROW_SERIES))
+        return select(equal(power, -_MOST_DOUBLINGS), 0, near(scaled(series, power)))
+
+    def scores(self, products: Value, mask: Value | None, lowest: Value, highest: Value) -> Value:
+        """Each row sees the columns from its `lowest` to its `highest`."""
+        s = near(products) if self.decode else products
+        if mask is not None:
+            s = self.t.fadd(s, mask) if self.wide or self.decode else packer_sum(s, mask, wide=False)
+            s = near(s) if self.decode else s
+        column = s.position(-1)
+        return keep(select(less(column, lowest) | less(highest, column), HIDDEN, s))
+
+    def new_maximum(self, old: Value, scores: Value) -> Value:
+        return maximum(old, chop(largest(scores, -1), 8))
+
+    def weights(self, scores: Value, maximum: Value) -> Value:
+        return self.weight(self.t.fadd(scores, negated(_across(maximum, scores))))
+
+    def sums(self, weights: Value) -> Value:
+        if not self.decode:
+            return over_panels(weights, 0, 0, lambda total, panel: packer_sum(total, panel, self.wide))
+        if not self.half_tiles:
+            return near(row_sum(self.t, weights))
+
+        def by_halves(total: Value, panel: Value) -> Value:
+            is_first = less(panel.position(-1), ROWS_PER_STEP)
+            return self.t.add_lanes(self.t.add_lanes(total, panel & is_first, 1.0), panel & ~is_first, 1.0)
+
+        return near(over_panels(weights, 0, 0, by_halves).resized(1))
+
+    def continued(self, old: State, visit: State) -> State:
+        """After any visit but the first."""
+        t = self.t
+        factor = keep(self.factor(t.fadd(old.maximum, negated(visit.maximum))))
+        out, sums = near(t.fmul(old.out, _across(factor, old.out))), t.fmul(old.sums, factor)
+        if self.decode:
+            return State(near(t.fadd(visit.out, out)), near(t.fadd(visit.sums, near(sums))), visit.maximum)
+        sums = t.fadd(visit.sums, sums) if self.wide else packer_sum(visit.sums, sums, wide=False)
+        return State(packer_sum(visit.out, out, wide=False), sums, visit.maximum)
+
+    def merged(self, parent: State, child: State) -> State:
+        """The states of two cores."""
+        t, top = self.t, maximum(parent.maximum, child.maximum)
+        ours, theirs = (keep(self._decay(mad(top, -1.0, each.maximum))) for each in (parent, child))
+        if self.wide:
+            sums = near(mad(theirs, child.sums, times(ours, parent.sums)))
+        else:
+            sums = t.store(plus(t.store(times(theirs, child.sums)), t.store(times(ours, parent.sums))))
+        parts = [near(t.fmul(x.out, near(_across(a, x.out)))) for x, a in ((parent, ours), (child, theirs))]
+        return State(near(t.fadd(*parts)), sums, top)
+
+    def result(self, state: State) -> Value:
+        """The register before the last pack."""
+        t = self.t
+        if not self.decode:
+            return t.fmul(state.out, keep(self._inverse(cut(row_sum(t, state.sums)))))
+        return near(t.fmul(state.out, keep(near(self._inverse(state.sums.resized(1))))))
+
+    def _inverse(self, x: Value) -> Value:
+        if self.approximate:
+            return self.t.store(functions.rough_reciprocal(x))
+        if self.wide:
+            return functions.full_reciprocal(x)
+        return near(functions.rough_reciprocal(x)) if self.decode else functions.bfloat16_reciprocal(x)
+
+
+def scaled_mask(chip: Chip, mask: Value, format: Format, scale: float) -> Value:
+    """Prefill divides a mask by the scale that the exponentials will apply."""
+    with np.errstate(all="ignore"):
+        factor = bfloat16_bits(float(np.float32(1) / np.float32(scale)))
+    product = Kernel(chip).fmul(mask, factor) if format.block_bits else even8(times(mask, factor))
+    return pack(product, format)

@@ -1,0 +1,1 @@
+"""Scaled dot-product attention: what is refused, and how its work is cut up."""

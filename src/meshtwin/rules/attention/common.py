@@ -1,0 +1,79 @@
+"""What prefill and decode have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from meshtwin.spec import TILE_SIZE, DataType, Layout, Machine, Refusal, SDPAProgramConfig, TensorSpec
+
+_DTYPES = (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.BFLOAT4_B)
+
+
+def check_operands(q: TensorSpec, k: TensorSpec, v: TensorSpec, mask: TensorSpec | None, heads: int) -> None:
+    named = {"input_tensor_q": q, "input_tensor_k": k, "input_tensor_v": v, "attn_mask": mask}
+    for name, x in named.items():
+        if x is not None and (
+            len(x.shape) != 4 or 0 in x.shape or x.dtype not in _DTYPES or x.layout is not Layout.TILE
+        ):
+            raise Refusal(
+                f"{name} is {x}; attention takes tiles of bfloat16, bfloat8_b or bfloat4_b, in 4 dims, none empty"
+            )
+    if k.shape != v.shape or q.shape[-1] != k.shape[-1]:
+        raise Refusal(
+            f"input_tensor_q is {list(q.shape)}, input_tensor_k {list(k.shape)} and input_tensor_v {list(v.shape)}; "
+            "give K and V one shape, and Q their last dim"
+        )
+    if heads % k.shape[1]:
+        raise Refusal(
+            f"input_tensor_q has {heads} heads and input_tensor_k {k.shape[1]}; make the first a multiple of the second"
+        )
+
+
+def check_mask_alone(mask: TensorSpec | None, causal: bool) -> None:
+    if mask is not None and causal:
+        raise Refusal("attn_mask is given while is_causal is true; pass is_causal=False, or leave the mask out")
+
+
+def cores_of(config: SDPAProgramConfig | None, machine: Machine) -> int:
+    if config is None:
+        return machine.cores
+    x, y = config.compute_with_storage_grid_size
+    if not 0 < x * y <= machine.cores:
+        raise Refusal(
+            f"compute_with_storage_grid_size is {x}x{y}, but a {machine.name} has {machine.cores} cores; "
+            f"use at most {machine.grid.x}x{machine.grid.y}"
+        )
+    return x * y
+
+
+def check_indices(name: str, x: TensorSpec, rank: int | None = None) -> None:
+    if (
+        x.dtype is not DataType.INT32
+        or x.layout is not Layout.ROW_MAJOR
+        or 0 in x.shape
+        or rank not in (None, len(x.shape))
+    ):
+        dims = f", in {rank} dims" if rank else ""
+        raise Refusal(f"{name} is {x}; make it int32 in ROW_MAJOR_LAYOUT{dims}")
+
+
+def paged_keys(k: TensorSpec, table: TensorSpec) -> int:
+    """How many keys each user's row of the table reaches."""
+    check_indices("page_table_tensor", table, rank=2)
+    if k.shape[2] % TILE_SIZE:
+        raise NotImplementedError(f"pages of {k.shape[2]} rows are not implemented; use a multiple of {TILE_SIZE}")
+    return table.shape[1] * k.shape[2]
+
+
+def row_bytes(x: TensorSpec | None) -> int:
+    """What a row of indices takes in L1."""
+    return 0 if x is None else -(-4 * x.padded_shape[-1] // 32) * 32
+
+
+def overflow(sizes: Mapping[str, int], machine: Machine, remedy: str, lowest_tensor: int) -> Refusal:
+    where = "L1 has" if lowest_tensor == machine.chip.l1_size else f"below the L1 tensor at {lowest_tensor:,} there are"
+    each = ", ".join(f"{name} {size:,}" for name, size in sizes.items() if size)
+    return Refusal(
+        f"attention's circular buffers need {sum(sizes.values()):,} bytes of L1 on each core ({each}), but {where} "
+        f"{lowest_tensor - machine.chip.l1_reserved:,}. {remedy}"
+    )

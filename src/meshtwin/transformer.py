@@ -1,0 +1,14 @@
+"""The ops that TTNN keeps under `transformer`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from meshtwin.ops.catalogue import declared_in as _declared_in
+from meshtwin.ops.missing import missing as _missing
+
+__all__ = list(_declared_in("transformer"))
+globals().update(_declared_in("transformer"))
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
+    raise _missing("ttnn.transformer", name, [f"transformer.{each}" for each in __all__])

@@ -1,0 +1,164 @@
+"""Attention, beyond what the recordings show."""
+
+import random
+import tracemalloc
+import warnings
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import meshtwin as ttnn
+from helpers import ROW_MAJOR, TILE, compute, error, parts, put, read
+
+prefill, chunked = ttnn.transformer.scaled_dot_product_attention, ttnn.transformer.chunked_scaled_dot_product_attention
+decode = ttnn.transformer.scaled_dot_product_attention_decode
+paged_decode = ttnn.transformer.paged_scaled_dot_product_attention_decode
+DTYPES = [ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b]
+
+
+def indices(mesh, values, dim=None):
+    return put(mesh, torch.as_tensor(values), ttnn.int32, dim=dim, layout=ROW_MAJOR)
+
+
+def chunks(q, k, **fields):
+    return ttnn.SDPAProgramConfig(compute_with_storage_grid_size=(8, 8), q_chunk_size=q, k_chunk_size=k, **fields)
+
+
+def random_call(rng, mesh):
+    """Of any form, with scores that are flat, peaked, or so far apart that weights reach the smallest floats."""
+    users, kv_heads, width = rng.randint(1, 2), rng.randint(1, 2), rng.choice([32, 64])
+    heads, keys, form = kv_heads * rng.choice([1, 3, 17]), 32 * rng.randint(1, 6), rng.choice(["prefill", "decode"])
+    kernel = compute(rng.choice(["LoFi", "HiFi2", "HiFi3", "HiFi4"]), wide=rng.random() < 0.5)
+    kernel.math_approx_mode, masked = rng.random() < 0.5, rng.random() < 0.25
+    options = {"compute_kernel_config": kernel, "is_causal": not masked}
+    options["sliding_window_size"] = None if masked else rng.choice([None, None, 20, 70])
+    fields = {"exp_approx_mode": rng.random() < 0.5, "max_cores_per_head_batch": rng.randint(1, 5)}
+    if form == "prefill":
+        heads, keys = min(heads, 2 * kv_heads), keys - rng.choice([0, 0, 5])
+        q, mask = (users, heads, keys, width), (1, rng.choice([1, heads]), keys, keys)
+        options["is_causal"] &= rng.random() < 0.7
+        options["program_config"] = chunks(32 * rng.randint(1, 3), 32 * rng.randint(1, 4), **fields)
+    else:
+        q, mask = (1, users, heads, width), (users, 1, heads, keys)
+        options |= {"program_config": chunks(0, 0, **fields), "cur_pos": rng.choices(range(keys), k=users)}
+    if masked:
+        hidden = (torch.rand(mask) < 0.4) & (torch.arange(keys) > 0)
+        options["attn_mask"] = put(mesh, torch.randn(mask).masked_fill(hidden, -torch.inf))
+    k, v = (put(mesh, torch.randn(users, kv_heads, keys, width), rng.choice(DTYPES)) for _ in "kv")
+    return prefill if form == "prefill" else decode, (put(mesh, torch.randn(q) * rng.choice([1, 8, 40])), k, v), options
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(each, marks=pytest.mark.slow) for each in range(4, 40))])
+def test_the_tuned_kernel_has_the_bits_of_the_programs(chip, seed):
+    warnings.simplefilter("ignore", ttnn.HazardWarning)
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    for _ in range(10):
+        function, tensors, options = random_call(rng, chip)
+        with ttnn.backend("reference"):
+            expected = read(function(*tensors, **options))
+        assert torch.equal(read(function(*tensors, **options)), expected), (tensors, options)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("fidelity", ["LoFi", "HiFi2", "HiFi4"])
+def test_tiny_activations_keep_their_bits_in_a_matmul(chip, fidelity, wide):
+    """Each row spans its own range, down to where the chip flushes products and sums."""
+    exponents = torch.randint(-126, -80, (48, 1)) + (torch.rand(48, 128) ** 6 * torch.randint(0, 80, (48, 1))).floor()
+    a = put(chip, (torch.rand(48, 128) + 1) * 2**exponents * (torch.rand(48, 128) < 0.8), ttnn.float32)
+    w = put(chip, torch.randn(128, 64) * 2.0 ** torch.randint(-12, 8, (64,)) * (torch.rand(128, 64) < 0.8))
+    options = {"compute_kernel_config": compute(fidelity, wide), "dtype": ttnn.float32}
+    with ttnn.backend("reference"):
+        expected = read(ttnn.matmul(a, w, **options))
+    assert 0 < (expected == 0).float().mean() < 0.5
+    assert torch.equal(read(ttnn.matmul(a, w, **options)), expected)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_fast_numerics_covers_both_products(chip, backend):
+    q, k, v = (put(chip, torch.randn(1, 2, 96, 64)) for _ in "qkv")
+    exact = read(prefill(q, k, v))
+    with ttnn.backend(backend), ttnn.numerics("fast"):
+        assert 0 < error(read(prefill(q, k, v)), exact) < 0.03
+
+
+def test_chunks_of_a_prompt_give_the_bits_of_the_whole(chip):
+    q, (k, v), order = torch.randn(1, 4, 128, 32), torch.randn(2, 1, 2, 128, 32), torch.randperm(4)
+    whole = read(prefill(put(chip, q), put(chip, k), put(chip, v)))
+    caches = [put(chip, each.reshape(2, 4, 32, 32).transpose(0, 1)[order]) for each in (k, v)]
+    table = indices(chip, order.argsort()[None])
+    first = chunked(put(chip, q[:, :, :64]), *caches, table, 0)
+    second = chunked(put(chip, q[:, :, 64:]), *caches, table, chunk_start_idx_tensor=indices(chip, [64]))
+    assert torch.equal(torch.cat([read(first), read(second)], dim=2), whole)
+
+
+def test_a_trace_reads_each_devices_positions_and_pages_at_each_replay(open_mesh):
+    mesh = open_mesh(1, 2, trace_region_size=1 << 20)
+    q, (k, v) = torch.randn(1, 1, 4, 32), torch.randn(2, 6, 1, 32, 32)
+    table, positions = indices(mesh, [[0, 0, 0]] * 2, dim=0), indices(mesh, [0, 0], dim=0)
+    tensors = put(mesh, q), put(mesh, k), put(mesh, v), table
+    trace = ttnn.begin_trace_capture(mesh)
+    out = paged_decode(*tensors, cur_pos_tensor=positions)
+    ttnn.end_trace_capture(mesh, trace)
+    for pages, places in (([[5, 1, 2], [0, 3, 4]], [70, 3]), ([[2, 0, 1], [4, 3, 5]], [70, 95])):
+        for values, tensor in ((pages, table), (places, positions)):
+            ttnn.copy_host_to_device_tensor(indices(mesh, values, dim=0).cpu(), tensor)
+        ttnn.execute_trace(mesh, trace)
+        for actual, own, place in zip(parts(out), pages, places, strict=True):
+            keys, values = (each[own].reshape(1, 1, -1, 32)[:, :, : place + 1] for each in (k, v))
+            assert error(actual, scaled_dot_product_attention(q, keys, values)) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("pages", "position", "message"),
+    [
+        ([0, 1], 64, r"cur_pos_tensor\[0\] is 64.* use 0 to 63"),
+        ([0, 1], -2, "-1 for an idle user"),
+        ([0, 2], 40, r"page_table_tensor\[0, 1\] is 2.* use pages 0 to 1"),
+        ([-1, 0], 5, r"page_table_tensor\[0, 0\] is -1"),
+    ],
+)
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_an_index_out_of_range_is_a_hazard(chip, backend, pages, position, message):
+    q, cache = put(chip, torch.randn(1, 1, 4, 32)), put(chip, torch.randn(2, 1, 32, 32))
+    with ttnn.backend(backend), pytest.warns(ttnn.HazardWarning, match=message) as caught:
+        out = paged_decode(q, cache, cache, indices(chip, [pages]), cur_pos_tensor=indices(chip, [position]))
+    assert [each.filename for each in caught] == [__file__]
+    assert read(out).isfinite().all()
+
+
+def test_idle_users_and_unused_pages_need_no_valid_entries(chip):
+    q, cache = put(chip, torch.randn(1, 2, 4, 32)), put(chip, torch.randn(2, 1, 32, 32))
+    for places in ([31, -1], [-1, -1]):
+        out = read(
+            paged_decode(q, cache, cache, indices(chip, [[1, 99], [-1, -1]]), cur_pos_tensor=indices(chip, places))
+        )
+        assert [bool(each.any()) for each in out[0]] == [place >= 0 for place in places]
+
+
+def test_a_start_that_the_chip_does_not_check_is_a_hazard(chip):
+    q, cache = put(chip, torch.randn(1, 1, 32, 32)), put(chip, torch.randn(2, 1, 32, 32))
+    with pytest.warns(ttnn.HazardWarning, match="reaches 64 keys; add pages"):
+        chunked(q, cache, cache, indices(chip, [[0, 1]]), chunk_start_idx_tensor=indices(chip, [64]))
+
+
+def peak_bytes(function):
+    """The host's arrays are NumPy's, which reports them to tracemalloc. The first call makes the tables."""
+    function()
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_decode_does_not_copy_the_cache(chip):
+    q, cache = put(chip, torch.randn(1, 1, 4, 64)), ttnn.zeros([1, 1, 1 << 15, 64], ttnn.bfloat16, TILE, chip)
+    assert 0 < peak_bytes(lambda: decode(q, cache, cache, cur_pos=[30_000])) < 2 * cache.volume() / 20
+
+
+def test_prefill_takes_memory_in_proportion_to_the_sequence(chip):
+    short, long = (ttnn.zeros([1, 1, length, 32], ttnn.bfloat16, TILE, chip) for length in (256, 2560))
+    assert peak_bytes(lambda: prefill(long, long, long)) < 11 * peak_bytes(lambda: prefill(short, short, short))
