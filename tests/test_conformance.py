@@ -18,7 +18,8 @@ RECORDINGS = CONFORMANCE / "recordings"
 GROUPS = {path.name: import_module(f"cases.{path.name}") for path in sorted(RECORDINGS.iterdir()) if path.is_dir()}
 
 # A group or a case with one of these in its name has a real model's size, which only `cpu` replays in seconds.
-LARGE = ["llama"]
+LARGE = ["llama", "smollm"]
+DOWNLOADS = "smollm"  # a checkpoint of 270 MB
 VALUES = [name for name, group in GROUPS.items() if group.VALUES]
 SMALL_VALUES = [name for name in VALUES if not any(text in name for text in LARGE)]
 
@@ -36,7 +37,8 @@ def cases_of(group, keyword="", skip=()):
 
 
 @pytest.mark.parametrize(
-    ("backend", "group"), [*(("cpu", name) for name in GROUPS), *(("reference", name) for name in SMALL_VALUES)]
+    ("backend", "group"), [
+ *(pytest.param("cpu", name, marks=[pytest.mark.slow] * (name == DOWNLOADS)) for name in GROUPS), *(("reference", name) for name in SMALL_VALUES)]
 )
 def test_group(open_mesh, backend, group):
     """`open_mesh` restores the fabric afterwards."""
