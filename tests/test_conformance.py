@@ -37,8 +37,11 @@ def cases_of(group, keyword="", skip=()):
 
 
 @pytest.mark.parametrize(
-    ("backend", "group"), [
- *(pytest.param("cpu", name, marks=[pytest.mark.slow] * (name == DOWNLOADS)) for name in GROUPS), *(("reference", name) for name in SMALL_VALUES)]
+    ("backend", "group"),
+    [
+        *(pytest.param("cpu", name, marks=[pytest.mark.slow] * (name == DOWNLOADS)) for name in GROUPS),
+        *(("reference", name) for name in SMALL_VALUES),
+    ],
 )
 def test_group(open_mesh, backend, group):
     """`open_mesh` restores the fabric afterwards."""
