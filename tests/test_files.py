@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -55,8 +56,16 @@ def test_the_cache_is_never_stale(open_mesh, tmp_path):
     assert len(list(tmp_path.iterdir())) == len(cases)
 
 
+def flip(file, place, bit=0):
+    data = bytearray(file.read_bytes())
+    data[place] ^= 1 << bit
+    file.write_bytes(data)
+
+
 DAMAGE = {
     "cut off": lambda file: file.write_bytes(file.read_bytes()[:-100]),
+    "a flipped bit": lambda file: flip(file, file.stat().st_size - 1000),
+    "a zeroed tail": lambda file: file.write_bytes(file.read_bytes()[:-100] + bytes(100)),
     "empty": lambda file: file.write_bytes(b""),
     "text": lambda file: file.write_text("not a tensor at all"),
     "foreign": lambda file: safetensors.torch.save_file({"packed": torch.ones(3)}, file),
@@ -112,6 +121,52 @@ def test_dump_and_load(ring, open_mesh, tmp_path, dtype):
         ttnn.load_tensor(tmp_path / "x.tensorbin", device=open_mesh(2, 4))
 
 
+def test_a_flipped_bit_anywhere_in_a_dump_is_refused(open_mesh, tmp_path):
+    file = tmp_path / "x"
+    ttnn.dump_tensor(file, put(open_mesh(1, 2), torch.randn(2, 64), ttnn.bfloat8_b, dim=1))
+    for place in range(file.stat().st_size):
+        flip(file, place, place % 8)
+        with pytest.raises(ValueError, match=str(file)):
+            ttnn.load_tensor(file)
+        flip(file, place, place % 8)
+    assert ttnn.load_tensor(file).shape == [2, 32]
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    ttnn.dump_tensor("~/x", ttnn.as_tensor(torch.ones(3), cache_file_name="~/w"))
+    assert ttnn.to_torch(ttnn.load_tensor("~/x")).eq(1).all()
+    assert [each.name for each in tmp_path.iterdir()] == ["home"] and len(list((tmp_path / "home").iterdir())) == 2
+
+
+# The files in this folder were written from these values by release 0.1.0, at commit 7f8ae19.
+RELEASE = ROOT / "tests" / "fixtures" / "release-0.1.0"
+RELEASED_VALUES = (torch.arange(4.0 * 64).reshape(4, 64) * 37 % 101 - 50) / 7
+
+
+def as_released(mesh, dtype, **cache):
+    mapper = ttnn.ShardTensorToMesh(mesh, 1)
+    return ttnn.as_tensor(RELEASED_VALUES, dtype, layout=TILE, device=mesh, mesh_mapper=mapper, **cache)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "bfloat8_b", "bfloat4_b"])
+def test_dumps_and_caches_of_the_first_release_open(open_mesh, tmp_path, name):
+    mesh, dtype = open_mesh(1, 2), getattr(ttnn, name)
+    expected, loaded = as_released(mesh, dtype), ttnn.load_tensor(RELEASE / f"{name}.tensorbin", device=mesh)
+    assert same(loaded, expected) and loaded.tensor_topology() == expected.tensor_topology()
+    (released,) = RELEASE.glob(f"w_{name}_*")
+    shutil.copy(released, tmp_path)
+    assert same(as_released(mesh, dtype, cache_file_name=tmp_path / "w"), expected)
+    (file,) = tmp_path.iterdir()
+    for damaged, cause in [(file.read_bytes(), "checksum"), (released.read_bytes(), "source")]:
+        file.write_bytes(damaged)
+        flip(file, -1)
+        with pytest.warns(UserWarning, match=f"rebuilding a cached weight.* its {cause}"):
+            assert same(as_released(mesh, dtype, cache_file_name=tmp_path / "w"), expected)
+
+
 def test_format_version_1_opens():
     loaded = ttnn.load_tensor(ROOT / "tests" / "fixtures" / "tensor-v1.safetensors")
     assert loaded.spec == ttnn.TensorSpec([3, 40], ttnn.bfloat8_b, TILE, width_sharded([32, 32], 2))
@@ -120,7 +175,12 @@ def test_format_version_1_opens():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "version 2.*upgrade"), ({"shape": [3, 99]}, "damaged"), ({"slots": [0, 7]}, "damaged")],
+    [
+        ({"version": 3}, "version 3.*upgrade"),
+        ({"version": 2}, "checksum"),
+        ({"shape": [3, 99]}, "damaged"),
+        ({"slots": [0, 7]}, "damaged"),
+    ],
 )
 def test_a_file_that_cannot_be_trusted_is_refused(tmp_path, change, message):
     with safetensors.safe_open(ROOT / "tests" / "fixtures" / "tensor-v1.safetensors", "pt") as file:

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from meshtwin import fabric
+from meshtwin.backends.formats import as_torch
 from meshtwin.backends.protocol import NONE
 from meshtwin.ops import upload
 from meshtwin.ops.download import whole
@@ -26,6 +27,8 @@ from meshtwin.spec import DataType, DumpTensorMode, Layout, MemoryConfig
 from meshtwin.spec.value import instance, shown
 
 FileName = str | os.PathLike[str]
+
+_KEY_VERSION = 1  # a new number renames every cached file; a new file format needs none
 
 
 def dump_tensor(
@@ -83,30 +86,41 @@ def as_tensor(
         return upload.from_torch(source, dtype, **options)
     stem, key = _path("cache_file_name", cache_file_name), _cache_key(source, how)
     path = stem.parent / f"{stem.name}_{how.spec.dtype.name.lower()}_{key[:32]}.safetensors"
-    host = _cached(path, key, how)
-    if host is None:
-        host = upload.convert(source, how, None)
-        store = host.store
-        try:
-            tensor_file.write(
-                path, Contents(how.spec, how.labels, how.mesh_shape, how.devices, store.slots, store.data, key)
-            )
-        except OSError as error:
-            warn(f"the weight was converted but not cached: {error}. Give cache_file_name a folder that may be written")
+    found = _cached(path, key, how)
+    host = (
+        _tensor(found, how.owners) if found is not None and found.verified else _rebuilt(path, key, source, how, found)
+    )
     host.buffer.home = source.device
     return host if device is None else upload.to_device(host, open_mesh("device", device))
 
 
-def _cached(path: Path, key: str, how: upload.Conversion) -> Tensor | None:
+def _cached(path: Path, key: str, how: upload.Conversion) -> Contents | None:
     with suppress(FileNotFoundError, NotADirectoryError):
         try:
             contents = tensor_file.read(path)
             if (contents.cache_key, contents.slots) != (key, how.work.slots) or contents.spec.shape != how.spec.shape:
                 raise ValueError(f"{str(path)!r} holds another tensor")
-            return _tensor(contents._replace(spec=how.spec, labels=how.labels), how.owners)
+            return contents._replace(spec=how.spec, labels=how.labels)
         except (ValueError, PermissionError) as error:
             warn(f"rebuilding a cached weight, because {str(error).rsplit(';', 1)[0]}")
     return None
+
+
+def _rebuilt(path: Path, key: str, source: torch.Tensor, how: upload.Conversion, unverified: Contents | None) -> Tensor:
+    """Only the source can vouch for a file of version 1, so that is converted too, and the file gains a checksum."""
+    host = upload.convert(source, how, None)
+    store = host.store
+    sound = unverified is not None and torch.equal(as_torch(unverified.data), as_torch(store.data).cpu())
+    if unverified is not None and not sound:
+        warn(f"rebuilding a cached weight, because {str(path)!r} is damaged: it does not match its source")
+    try:
+        tensor_file.write(
+            path, Contents(how.spec, how.labels, how.mesh_shape, how.devices, store.slots, store.data, key)
+        )
+    except OSError as error:
+        if not sound:
+            warn(f"the weight was converted but not cached: {error}. Give cache_file_name a folder that may be written")
+    return host
 
 
 def _cache_key(source: torch.Tensor, how: upload.Conversion) -> str:
@@ -114,9 +128,7 @@ def _cache_key(source: torch.Tensor, how: upload.Conversion) -> str:
     order = sorted(range(source.ndim), key=lambda dim: -source.stride()[dim])
     spec, parts = how.spec, how.work.table.tolist()
     facts = source.shape, source.dtype, order, spec.shape, spec.dtype, spec.layout, how.rounding.name, how.cuts
-    digest = hashlib.sha256(
-        repr((tensor_file.VERSION, facts, how.mesh_shape, how.devices, how.work.slots, parts)).encode()
-    )
+    digest = hashlib.sha256(repr((_KEY_VERSION, facts, how.mesh_shape, how.devices, how.work.slots, parts)).encode())
     if source.numel():
         digest.update(
             source.permute(order)
@@ -140,4 +152,4 @@ def _tensor(contents: Contents, owners: tuple[int, ...] | None) -> Tensor:
 def _path(name: str, value: FileName) -> Path:
     if not isinstance(value, (str, os.PathLike)):
         raise TypeError(f"{name} must be a path, not {shown(value)}")
-    return Path(value)
+    return Path(os.path.expanduser(value))

@@ -10,6 +10,7 @@ import os
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
@@ -35,7 +36,7 @@ from meshtwin.spec import (
 from meshtwin.spec.placement import placement_of
 from meshtwin.spec.value import integers
 
-VERSION = 1
+VERSION = 2
 _KEY = "meshtwin.tensor"
 
 
@@ -47,6 +48,7 @@ class Contents(NamedTuple):
     slots: Slots
     data: Packed
     cache_key: str | None = None
+    verified: bool = False  # read from a file with a checksum, which version 1 lacks
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
@@ -72,18 +74,20 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "slots": contents.slots,
         "cache_key": contents.cache_key,
     }
-    with replacing(path) as draft:
+    data = as_torch(contents.data).cpu().contiguous()
+    description["checksum"] = _checksum(description, data)
+    with replacing(path, durable=contents.cache_key is None) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # safetensors would make the file private, whatever the umask
         try:
-            save_file({"packed": as_torch(contents.data).cpu().contiguous()}, draft, {_KEY: json.dumps(description)})
+            save_file({"packed": data}, draft, {_KEY: json.dumps(description)})
         except SafetensorError as error:
             raise OSError(f"cannot write {str(path)!r}: {error}") from None
         draft.chmod(mode)
 
 
 def read(path: str | os.PathLike[str]) -> Contents:
-    """The array is mapped, not read. Anything but a whole file of ours is a ValueError."""
+    """The array is mapped, not copied. Anything but a whole file of ours is a ValueError."""
     name = repr(os.fspath(path))
     with open(path, "rb"):  # for an OSError that names the file and the cause
         pass
@@ -97,11 +101,27 @@ def read(path: str | os.PathLike[str]) -> Contents:
         raise ValueError(f"{name} is a safetensors file, but not one of dump_tensor's; load it with safetensors")
     try:
         description = json.loads(text)
-        if (version := description["version"]) == VERSION:
-            return _checked(description, data)
+        version = description["version"]
+        contents = _checked(description, data) if version in (1, VERSION) else None
     except (ValueError, TypeError, LookupError, RuntimeError) as error:
         raise ValueError(f"{name} has a damaged description ({error!r}); write it again") from None
-    raise ValueError(f"{name} has format version {version!r}, and this meshtwin reads {VERSION}; upgrade meshtwin")
+    if contents is None:
+        raise ValueError(
+            f"{name} has format version {version!r}, and this meshtwin reads 1 to {VERSION}; upgrade meshtwin"
+        )
+    stored = description.pop("checksum", None)
+    if version == 1 and stored is None:
+        return contents
+    if stored != _checksum(description, data):
+        raise ValueError(f"{name} is damaged: its contents do not match its checksum; write or copy it again")
+    return contents._replace(verified=True)
+
+
+def _checksum(description: dict[str, Any], data: torch.Tensor) -> str:
+    """It covers the description too, since another slot or dtype gives other values as surely as other bytes do."""
+    digest = xxhash.xxh3_128(json.dumps(description, sort_keys=True, separators=(",", ":")).encode())
+    digest.update(data.numpy().reshape(-1).data)
+    return digest.hexdigest()
 
 
 def _checked(given: dict[str, Any], data: torch.Tensor) -> Contents:
