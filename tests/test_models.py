@@ -1,9 +1,13 @@
 """Whole models, on tiny random checkpoints. Only the last test downloads one."""
 
+import copy
 import json
 import re
+import shutil
+import sys
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -115,6 +119,177 @@ def test_generate(folder):
     assert re.search(r"Mesh 2x2 .*: 5 tokens in .* tokens/s", result.stderr) and "stay in PyTorch" in result.stderr
 
 
+def edited(folder, to, name, **changes):
+    """A copy of the checkpoint, with other values in one of its JSON files."""
+    file = shutil.copytree(folder, to) / name
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    return to
+
+
+def edit_weight(folder, name, place, change):
+    file = folder / json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"][name]
+    tensors = safetensors.torch.load(file.read_bytes())
+    tensors[name][place] = change(tensors[name][place])
+    safetensors.torch.save_file(tensors, file, {"format": "pt"})
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_only_the_temperature_decides_the_tokens(folder, tmp_path, temperature):
+    model, tokenizer = load_model(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer("Once", return_tensors="pt").input_ids
+    with on_mesh(model, "1x1"), torch.no_grad():
+        torch.manual_seed(0)
+        while ids.shape[1] < 4 + 12 and ids[0, -1] != 2:
+            logits = model(ids).logits[:, -1]
+            ids = torch.cat([ids, logits.softmax(-1).multinomial(1) if temperature else logits.argmax(-1, True)], 1)
+    settings = {"do_sample": True, "repetition_penalty": 0.1, "top_k": 2, "return_dict_in_generate": True}
+    opinionated = edited(folder, tmp_path / "model", "generation_config.json", **settings, _from_model_config=False)
+    options = ["Once", "--mesh", "1x1", "--max-new-tokens", 12, "--temperature", temperature, "--compare"]
+    plain, other = invoke("generate", folder, *options), invoke("generate", opinionated, *options)
+    assert plain.stdout == other.stdout == tokenizer.decode(ids[0, 4:]) + "\n"
+    assert "not the checkpoint's repetition_penalty=0.1, top_k=2." in other.stderr and "checkpoint" not in plain.stderr
+    assert len({re.search("answers: .*", each.stderr)[0] for each in (plain, other)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value", "message"),
+    [
+        *(("model.safetensors.index.json", "weight_map", each, "needs a weight_map") for each in (None, [], {"a": 1})),
+        ("model.safetensors.index.json", "metadata", None, "needs a metadata"),
+        ("generation_config.json", "eos_token_id", "</s>", "eos_token_id is '</s>'"),
+        ("generation_config.json", "max_new_tokens", "many", "not a valid generation config"),
+    ],
+)
+def test_a_faulty_json_file_is_named(folder, tmp_path, name, key, value, message):
+    line = complaint("generate", edited(folder, tmp_path / "model", name, **{key: value}), "Once", "--mesh", "1x1")
+    assert name in line and message in line
+
+
+def test_a_config_that_asks_for_tuples(folder, tmp_path):
+    options = ["--mesh", "1x1", "--precision", "accuracy", "--max-tokens", 8]
+    tuples = edited(folder, tmp_path / "model", "config.json", return_dict=False)
+    assert report("eval", tuples, *options)["results"] == report("eval", folder, *options)["results"]
+
+
+@pytest.mark.parametrize(("name", "value"), [("mlp.up_proj", "nan"), ("self_attn.v_proj", "-inf")])
+def test_a_weight_that_is_not_finite_is_named(folder, tmp_path, name, value):
+    broken, name = shutil.copytree(folder, tmp_path / "model"), f"model.layers.0.{name}.weight"
+    edit_weight(broken, name, (3, 5), lambda _: float(value))
+    for command, *options in [["tune", "--max-kl", 1, "-o", tmp_path / "p"], ["eval"], ["mlp"], ["generate", "Once"]]:
+        assert f"{name}[3, 5] is {value}" in complaint(command, broken, *options, "--mesh", "1x1")
+
+
+def test_a_model_that_overflows_cannot_be_scored(folder, tmp_path):
+    broken = shutil.copytree(folder, tmp_path / "model")
+    edit_weight(broken, "model.norm.weight", slice(None), lambda _: 3e38)
+    for command, *options in [["tune", "--max-kl", 1, "-o", tmp_path / "p"], ["eval"]]:
+        assert "predicts NaN or infinity" in complaint(command, broken, *options, "--mesh", "1x1", *SHORT)
+
+
+def test_a_tilde_is_the_home_folder(folder, tmp_path, monkeypatch, request):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "model").symlink_to(folder)
+    (tmp_path / "text").write_text("Some words")
+    shutil.copy(request.path.parent / "fixtures" / "plan-v1.json", tmp_path)
+    assert report("eval", "~/model", "--text-file=~/text", "--precision=~/plan-v1.json", "--mesh=1x1")["tokens"] == 9
+
+
+IDS = torch.arange(3, 11)[None]
+
+
+@torch.no_grad()
+def logits_on_a_mesh(model):
+    with on_mesh(model, "1x2"):
+        return model(IDS).logits
+
+
+CHANGES = {
+    "state dict": lambda model, _, state: model.load_state_dict(state),
+    "assigned state dict": lambda model, _, state: model.load_state_dict(state, assign=True),
+    "one value": lambda _, mlp, __: mlp.up_proj.weight[3, 5].add_(4),
+    "through data": lambda _, mlp, __: mlp.up_proj.weight.data.mul_(2),
+    "parameter": lambda _, mlp, __: setattr(mlp.up_proj, "weight", torch.nn.Parameter(2 * mlp.up_proj.weight)),
+    "projection": lambda _, mlp, __: setattr(mlp, "up_proj", torch.nn.Linear(64, 160, bias=False)),
+    "activation": lambda _, mlp, __: setattr(mlp, "act_fn", torch.nn.ReLU()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_the_mesh_follows_the_model(change):
+    model = tiny()
+    with on_mesh(model, "1x2"):
+        before = model(IDS).logits
+        CHANGES[change](model, model.model.layers[0].mlp, tiny().state_dict())
+        after = model(IDS).logits
+    assert torch.equal(after, logits_on_a_mesh(model)) and not torch.equal(after, before)
+
+
+@torch.no_grad()
+def test_a_stored_model_takes_a_state_dict(folder):
+    stored, newer = load_model(folder), tiny()
+    state, key = newer.state_dict(), "model.layers.1.mlp.up_proj.weight"
+    with on_mesh(stored, "1x2"):
+        stored.load_state_dict(state)
+        assert torch.equal(stored(IDS).logits, logits_on_a_mesh(newer))
+    assert all(torch.equal(each, state[name]) for name, each in stored.state_dict().items())
+    with pytest.raises(RuntimeError, match=f"size mismatch for {key}"):
+        stored.load_state_dict(state | {key: state[key].T})
+    state[f"{key}s"] = state.pop(key)
+    assert tuple(stored.load_state_dict(state, strict=False)) == ([key], [f"{key}s"])
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@torch.no_grad()
+def test_a_newer_checkpoint_is_never_mixed_in(folder, tmp_path, in_place):
+    own = shutil.copytree(folder, tmp_path / "own")
+    model = load_model(own)
+    with on_mesh(model, "1x2"):
+        before = model(IDS).logits
+        save(tiny(), tmp_path / "newer" if in_place else own)
+        if in_place:
+            shutil.copytree(tmp_path / "newer", own, dirs_exist_ok=True)
+        assert torch.equal(model(IDS).logits, before)
+    for use in (lambda: model(IDS), lambda: on_mesh(model, "1x2"), model.state_dict):
+        with pytest.raises(ValueError, match=r"safetensors has been changed or removed.*load the model again"):
+            use()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_model_on_a_mesh_keeps_no_file_mapped(folder, tmp_path):
+    with on_mesh(shutil.copytree(folder, tmp_path / "model"), "2x2"), open("/proc/self/maps") as maps:
+        assert maps.read().count(str(tmp_path)) == 0
+
+
+@torch.no_grad()
+def test_hooks_on_an_mlp_see_real_data_and_outlast_the_swap():
+    model, seen = tiny(), []
+    mlp = model.model.layers[0].mlp
+    mlp.register_forward_hook(lambda _, given, out: seen.append((*given[0].shape, bool(out.any()))) or 0 * out)
+    with on_mesh(model, "1x2"):
+        mlp.register_forward_hook(lambda _, given, out: seen.append(bool(out.any())))
+        model(IDS)
+    model(IDS)
+    assert seen == [(1, 8, 64, True), False] * 2
+
+
+def test_what_a_swapped_model_cannot_follow_is_refused():
+    model = tiny()
+    mlp = model.model.layers[0].mlp
+    with mlp.act_fn.register_forward_hook(pytest.fail), pytest.raises(ValueError, match="act_fn has a forward hook"):
+        on_mesh(model, "1x2")
+    with on_mesh(model, "1x2"):
+        with mlp.up_proj.register_forward_pre_hook(pytest.fail), pytest.raises(ValueError, match="up_proj has a"):
+            model(IDS)
+        with pytest.raises(TypeError, match="cannot be copied"):
+            copy.deepcopy(model)
+        with pytest.raises(ValueError, match="on a mesh already"):
+            on_mesh(model, "1x2")
+        mlp.up_proj = torch.nn.Sequential(mlp.up_proj)
+        with pytest.raises(ValueError, match="merge adapters first"):
+            model(IDS)
+
+
 def test_eval(folder, tmp_path):
     found = report("eval", folder, "--mesh", "2x2", "--plot", tmp_path / "plot.png", "--context", 50, *SHORT)
     kl = {(each["precision"], each["mesh"]): each["kl"] for each in found["results"]}
@@ -183,6 +358,22 @@ def test_an_interrupted_search_resumes(tuning, tmp_path, monkeypatch):
     assert (tmp_path / "plan.json").read_text() == plan.read_text()
 
 
+def test_a_search_resumes_only_for_the_same_model(folder, tmp_path):
+    model = shutil.copytree(folder, tmp_path / "model")
+
+    def search():
+        """The budget is out of reach, so the journal stays."""
+        return invoke("tune", model, "--max-kl", 1e-9, "-o", tmp_path / "p", "--mesh", "1x1", "--max-tokens", 8).stderr
+
+    search()
+    assert "Resuming" in search()
+    for name in ("mlp.up_proj", "self_attn.q_proj"):
+        edit_weight(model, f"model.layers.1.{name}.weight", (3, 5), lambda value: 2 * value)
+        assert "Starting afresh" in search()
+    shutil.copy(edited(model, tmp_path / "other", "config.json", rms_norm_eps=0.1) / "config.json", model)
+    assert "Starting afresh" in search()
+
+
 def test_plans_from_other_editors_and_for_other_models(folder, tuning, tmp_path):
     text, plan = tuning[1].read_text(), tmp_path / "edited.json"
 
@@ -206,6 +397,26 @@ def test_plans_from_other_editors_and_for_other_models(folder, tuning, tmp_path)
 def test_plan_version_1_opens(request):
     with on_mesh(tiny(), "2x2", request.path.parent / "fixtures" / "plan-v1.json") as swap:
         assert swap.weight_bytes == 64 * 160 * (9 + 17 + 32 + 9 + 9 + 17) // 16
+
+
+def released_model():
+    """Its weights depend on no random generator."""
+    model = tiny()
+    for index, (_, weight) in enumerate(sorted(model.named_parameters())):
+        weight.data = ((torch.arange(weight.numel()) ** 2 * (index + 7) % 1009 - 504) / 4096).reshape(weight.shape)
+    return model
+
+
+def test_a_plan_of_the_first_release_opens(request):
+    """`meshtwin tune` wrote it for `released_model`, at commit 7f8ae19."""
+    plan = request.path.parent / "fixtures" / "release-0.1.0" / "plan.json"
+    dtypes = [each["dtype"] for layer in json.loads(plan.read_text())["layers"] for each in layer.values()]
+    with on_mesh(released_model(), "2x2", plan) as swap:
+        assert (
+            swap.weight_bytes == 64 * 160 * sum(map({"bfloat16": 32, "bfloat8_b": 17, "bfloat4_b": 9}.get, dtypes)) / 16
+        )
+    with pytest.raises(ValueError, match="is for another model"):
+        on_mesh(tiny(), "2x2", plan)
 
 
 @pytest.mark.slow

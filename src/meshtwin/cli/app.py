@@ -1,8 +1,10 @@
 """Gathers the commands, and reports a user's mistake in one line."""
 
 import functools
+import os
 from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -20,7 +22,7 @@ def _register(name: str, command: Callable[..., None], **context_settings: Any) 
     @functools.wraps(command)
     def reporting(**arguments: Any) -> None:
         try:
-            command(**arguments)
+            command(**{key: _at_home(value) for key, value in arguments.items()})
         except (typer.Exit, typer.Abort, BrokenPipeError):
             raise
         except _MISTAKES as error:
@@ -28,6 +30,11 @@ def _register(name: str, command: Callable[..., None], **context_settings: Any) 
             raise typer.Exit(1) from error
 
     app.command(name, context_settings=context_settings)(reporting)
+
+
+def _at_home(argument: Any) -> Any:
+    """A shell leaves the tilde of `--output=~/plan.json` alone."""
+    return Path(os.path.expanduser(argument)) if isinstance(argument, Path) else argument
 
 
 def _show_version(wanted: bool) -> None:

@@ -57,6 +57,7 @@ def command(
     with settings(backend, numerics), progress_bar() as progress, ExitStack() as stack:
         checkpoint = Checkpoint(model, progress)
         passage = Passage.of(text, checkpoint, max_tokens, context)
+        checkpoint.check_finite()
         identity = identify(model, checkpoint.sites)
         places = [*(stack.enter_context(opened(shape)) for shape in shapes), *[None] * stand_in]
         variants = [Variant(each.plan_for(identity), mesh) for each in wanted for mesh in places]

@@ -13,7 +13,7 @@ from meshtwin.cli.model_options import ModelArgument, PrecisionOption
 from meshtwin.cli.options import BackendOption, MeshOption, NumericsOption, RanksOption, settings
 from meshtwin.cli.ranks import relaunch
 from meshtwin.models.checkpoint import Checkpoint
-from meshtwin.models.generate import Timing, generate, prompt_tokens
+from meshtwin.models.generate import Timing, decode_plainly, generate, prompt_tokens
 from meshtwin.models.mesh import mesh_name, parse_mesh
 from meshtwin.models.plan import Precision
 from meshtwin.models.swap import SCOPE, swap_mlps
@@ -47,8 +47,12 @@ def command(
             tokenizer = checkpoint.load_tokenizer()
             tokens = prompt_tokens(tokenizer, prompt, chat)
             _check_length(checkpoint, tokens, max_new_tokens)
+            checkpoint.check_finite()
             swap = swap_mlps(checkpoint.load_model(), shape, wanted, progress)
         with swap:
+            if unused := decode_plainly(swap.model):
+                listed = ", ".join(f"{key}={value}" for key, value in sorted(unused.items()))
+                note(f"Only --temperature decides the tokens, not the checkpoint's {listed}.")
             torch.manual_seed(seed)
             ours = generate(swap.model, tokenizer, tokens, partial(print, end="", flush=True), **options)
         print(flush=True)
@@ -56,6 +60,7 @@ def command(
         note(f"Mesh {mesh_name(swap.mesh)} ({how}): {_speed(ours)}, counting the prompt's time.")
     if compare:
         plain, answer = checkpoint.load_plain_model(), list[str]()
+        decode_plainly(plain)
         torch.manual_seed(seed)
         generate(plain, tokenizer, tokens, answer.append, **options)
         note(f"Plain float32 transformers answers: {''.join(answer)}")

@@ -25,13 +25,13 @@ class Journal:
         try:
             stored = json.loads(path.read_bytes())
             intact = stored["digest"] == self._digest(stored["values"])
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, RecursionError):
             intact = False
         if intact:
             self._values = stored["values"]
             note(f"Resuming from {path}, which holds {len(self._values)} results.")
         else:
-            note(f"Starting afresh: {path} is damaged, or is for another model, text, mesh or numerics.")
+            note(f"Starting afresh: {path} is damaged, or is for other weights, text, settings or another release.")
 
     def remember(self, name: str, work_out: Callable[[], Any]) -> Any:
         if name not in self._values:

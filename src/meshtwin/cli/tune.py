@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import asdict, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import meshtwin
 from meshtwin.cli import scores
 from meshtwin.cli.display import print_json, print_table, progress_bar, say
 from meshtwin.cli.journal import Journal
@@ -54,9 +56,11 @@ def command(
     with settings(backend, numerics), settings(None, "exact"), progress_bar() as progress, opened(shape) as device:
         checkpoint = Checkpoint(model, progress)
         searched, held_back = Passage.of(text, checkpoint, max_tokens, context).halves()
+        checkpoint.check_finite()
         loaded, sites = checkpoint.load_model(), checkpoint.sites
         identity = identify(model, sites)
-        journal = Journal(output.with_name(f"{output.name}.search"), (identity, searched, shape, numerics))
+        subject = checkpoint.digest(), searched, shape, numerics, meshtwin.get_backend(), version("meshtwin")
+        journal = Journal(output.with_name(f"{output.name}.search"), subject)
         found, kl = Search(loaded, sites, identity, searched, device, numerics, journal.remember, progress).run(max_kl)
         plan = replace(found, name=str(output))
         search = {"mesh": mesh_name(device), "max_kl": max_kl, "search_kl": kl}

@@ -8,24 +8,28 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+import xxhash
 
 from meshtwin.models.progress import Progress, silent
-from meshtwin.models.sites import Site, StoredMLP, check_config, check_dtype, find_sites, set_module
+from meshtwin.models.sites import FLOAT_DTYPES, Site, StoredMLP, check_config, check_dtype, find_sites, set_module
+from meshtwin.models.weight_file import WeightFile
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_CHUNK_BYTES = 2**20
+SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def load_model(name: str | os.PathLike[str]) -> Any:
     """The causal language model of this Hugging Face name or folder, in float32, for `on_mesh`.
 
-    Its MLPs hold no weights. Each reads its own from the safetensors files when it is called or put on a mesh.
+    Its MLPs hold no weights. Each reads its own from the safetensors files when it is called or put on a mesh,
+    and refuses if those files have changed.
     """
     return Checkpoint(name).load_model()
 
@@ -34,7 +38,7 @@ class Checkpoint:
     """A model's files. A model that cannot run is refused by its config, before any weights are downloaded."""
 
     def __init__(self, name: str | os.PathLike[str], progress: Progress = silent) -> None:
-        self.name = os.fspath(name)
+        self.name = os.path.expanduser(name)
         progress(f"Opening {self.name}", 0, 1)
         config_file = self._fetch("config.json")
         if config_file is None:
@@ -42,9 +46,9 @@ class Checkpoint:
         self._folder = config_file.parent
         with quiet():
             self._config = self._read_config(config_file)
-            self._skeleton = self._build_skeleton()
-        self._model_class = type(self._skeleton)
-        self._empty_sites = find_sites(self._skeleton)
+            skeleton = self._build_skeleton()
+        self._model_class = type(skeleton)
+        self._empty_sites = find_sites(skeleton)
         self.layers = len(self._empty_sites)
         self.vocabulary: int = self._config.get_text_config().vocab_size
         self.max_positions: int | None = getattr(self._config.get_text_config(), "max_position_embeddings", None)
@@ -53,8 +57,29 @@ class Checkpoint:
     @cached_property
     def sites(self) -> list[Site]:
         """The MLPs, as readers of the weight files. Those are downloaded now, if need be."""
-        files = self._fetch_weights()
-        return [self._on_disk(site, files) for site in self._empty_sites]
+        return [self._on_disk(site) for site in self._empty_sites]
+
+    def digest(self) -> str:
+        """Of every byte of the config and the weights."""
+        digest = xxhash.xxh3_128()
+        for path in [self._folder / "config.json", *(each.path for each in self._files)]:
+            with path.open("rb") as file:
+                while chunk := file.read(_CHUNK_BYTES):
+                    digest.update(chunk)
+        self._check_unchanged()
+        return digest.hexdigest()
+
+    def check_finite(self) -> None:
+        """Refuse weights from which no answer or score would mean anything."""
+        for name, file in self._tensors.items():
+            weight = file.read(name)
+            if not (name.endswith((".weight", ".bias")) and weight.dtype in FLOAT_DTYPES and weight.numel()):
+                continue
+            if not torch.stack(weight.aminmax()).isfinite().all():
+                place = (~weight.isfinite()).nonzero()[0].tolist()
+                raise ValueError(
+                    f"{self.name}: {name}{place} is {weight[tuple(place)].item()}; use a checkpoint with finite weights"
+                )
 
     def load_model(self, layers: int | None = None) -> Any:
         """The model in float32 with stored MLPs; only its first `layers` layers, if given."""
@@ -71,11 +96,12 @@ class Checkpoint:
                 set_module(model, site.path, StoredMLP(site, saves_weights=False))
 
         hollow: Any = type(base.__name__, (base,), {"__init__": without_mlps, "__module__": base.__module__})
-        self._fetch("generation_config.json")
+        generation_config = self._read_generation_config()
         with quiet():
             model, report = hollow.from_pretrained(
                 self._folder,
                 config=config,
+                generation_config=generation_config,
                 dtype=torch.float32,
                 use_safetensors=True,
                 ignore_mismatched_sizes=True,
@@ -83,6 +109,10 @@ class Checkpoint:
             )
         if faulty := [*report["missing_keys"], *report["mismatched_keys"]]:
             raise ValueError(f"{self.name}: the weights do not match config.json, starting with {min(faulty, key=str)}")
+        for weight in [*model.parameters(), *model.buffers()]:
+            if not weight.untyped_storage().resizable():  # mapped, so it would follow a file that is overwritten
+                weight.data = weight.data.clone()
+        self._check_unchanged()
         for site in sites:
             set_module(model, site.path, StoredMLP(site).eval())
         model.name_or_path = self.name
@@ -90,7 +120,7 @@ class Checkpoint:
 
     def load_plain_model(self) -> Any:
         """The whole model in float32, as transformers alone would load it."""
-        self._fetch_weights()
+        self._check_unchanged()
         with quiet():
             return self._model_class.from_pretrained(self._folder, dtype=torch.float32, use_safetensors=True)
 
@@ -161,7 +191,25 @@ class Checkpoint:
         except Exception as error:  # config validators raise exceptions of their own
             raise ValueError(f"{path} is not a valid {kind} config: {error}") from error
         check_config(self.name, config)
+        config.return_dict = True
         return config
+
+    def _read_generation_config(self) -> Any:
+        from transformers import GenerationConfig
+
+        path = self._fetch("generation_config.json")
+        if path is None:
+            return None
+        fields = _read_json(path)
+        for key in SPECIAL_TOKENS:
+            ids = fields.get(key)
+            if ids is not None and any(type(each) is not int for each in (ids if isinstance(ids, list) else [ids])):
+                raise ValueError(f"{path}: {key} is {ids!r}; give a token's number, or a list of them")
+        try:
+            with quiet():
+                return GenerationConfig.from_dict(fields)
+        except Exception as error:  # a value of the wrong type fails in any way at all
+            raise ValueError(f"{path} is not a valid generation config ({error}); mend or remove it") from error
 
     def _build_skeleton(self) -> Any:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
@@ -176,51 +224,58 @@ class Checkpoint:
         skeleton.name_or_path = self.name
         return skeleton.eval()
 
-    def _fetch_weights(self) -> dict[str, Path]:
-        """The file that holds each tensor."""
+    @cached_property
+    def _files(self) -> list[WeightFile]:
         index = None if (self._folder / _SINGLE).is_file() else self._fetch(_INDEX)
-        filenames = sorted(set(_read_json(index).get("weight_map", {}).values())) if index else [_SINGLE]
-        files = {}
-        for filename in filenames:
+        files = []
+        for filename in _shard_names(index) if index else [_SINGLE]:
             path = self._fetch(filename)
             if path is None:
                 raise ValueError(f"{self.name} has no {filename}; meshtwin reads safetensors only, never pickles")
-            try:
-                with safe_open(path, "pt") as tensors:
-                    files.update(dict.fromkeys(tensors.keys(), path))
-            except SafetensorError as error:
-                raise ValueError(f"{path} is damaged ({error}); download it again") from error
+            files.append(WeightFile(path))
         return files
 
-    def _on_disk(self, site: Site, files: dict[str, Path]) -> Site:
+    @cached_property
+    def _tensors(self) -> dict[str, WeightFile]:
+        return {name: file for file in self._files for name in file.names}
+
+    def _check_unchanged(self) -> None:
+        for file in self._files:
+            file.check_unchanged()
+
+    def _on_disk(self, site: Site) -> Site:
         # Checkpoints differ in what comes before "layers.N.mlp".
         tail = ".".join(site.path.split(".")[-3:])
-        places = {}
-        for projection in site.projections:
+        readers = {}
+        for projection, expected in zip(site.projections, site.shapes, strict=True):
             wanted = f"{site.path}.{projection}.weight"
-            similar = [key for key in files if f".{key}".endswith(f".{tail}.{projection}.weight")]
+            similar = [key for key in self._tensors if f".{key}".endswith(f".{tail}.{projection}.weight")]
             if wanted not in similar and len(similar) != 1:
                 raise ValueError(f"{self.name} lacks the tensor {wanted}")
             key = wanted if wanted in similar else similar[0]
-            places[projection] = files[key].absolute(), key
-            weight, expected = _read_tensor(*places[projection]), self._skeleton.get_parameter(wanted).shape
+            readers[projection] = partial(self._tensors[key].read, key)
+            weight = readers[projection]()
             check_dtype(f"{self.name}: {key}", weight)
             if weight.shape != expected:
                 raise ValueError(f"{self.name}: {key} is {list(weight.shape)}, but config.json says {list(expected)}")
-        return replace(site, read_weight=lambda projection: _read_tensor(*places[projection]))
+        return replace(site, read_weight=lambda projection: readers[projection]())
 
 
-def _read_tensor(path: Path, key: str) -> torch.Tensor:
-    """A view of the mapped file, which is unmapped when the last view goes."""
-    with safe_open(path, "pt") as tensors:
-        return tensors.get_tensor(key)
+def _shard_names(index: Path) -> list[str]:
+    fields = _read_json(index)
+    files = fields.get("weight_map")
+    if not (isinstance(files, dict) and files and all(isinstance(each, str) for each in files.values())):
+        raise ValueError(f"{index} needs a weight_map from each tensor's name to its file's; download it again")
+    if not isinstance(fields.get("metadata"), dict):
+        raise ValueError(f'{index} needs a metadata object; download it again, or add "metadata": {{}}')
+    return sorted(set(files.values()))
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_text(encoding="utf-8")))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path} is not a JSON object: {error}") from error
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{path} is not a JSON object in UTF-8: {error}") from error
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from meshtwin.models.mesh import mesh_name, placed, with_rounded_weights
 from meshtwin.models.plan import Plan
 from meshtwin.models.precision import LayerPrecision
 from meshtwin.models.progress import Progress
-from meshtwin.models.sites import Site, swapped
+from meshtwin.models.sites import Site, model_name, swapped
 from meshtwin.models.text import Passage
 from meshtwin.models.weights import MLPWeights
 
@@ -70,6 +70,14 @@ def predict(
         return model(window[None, :-1], use_cache=False).logits[0]
 
 
+def check_logits(model: Any, logits: torch.Tensor) -> None:
+    if not logits.isfinite().all():
+        raise ValueError(
+            f"{model_name(model)} predicts NaN or infinity in plain float32, so there is nothing to compare with; "
+            "check its weights and its config.json"
+        )
+
+
 @torch.no_grad()
 def evaluate(
     model: Any, sites: Sequence[Site], passage: Passage, variants: Sequence[Variant], progress: Progress
@@ -91,6 +99,7 @@ def evaluate(
 
     for window in windows:
         expected = predict(model, sites, window, in_float32)
+        check_logits(model, expected)
         surprise += _surprise(expected, window[1:])
         for tally in tallies:
             tally.compare(predict(model, sites, window, partial(in_variant, tally)), expected, window[1:])

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from meshtwin.models.checkpoint import quiet
+from meshtwin.models.checkpoint import SPECIAL_TOKENS, quiet
+
+# What a generation config may hold that has no bearing on the choice of tokens, or that the options always replace.
+_HARMLESS = {"transformers_version", "max_length", "max_new_tokens", "do_sample", "use_cache", "cache_implementation"}
 
 
 class Timing(NamedTuple):
@@ -31,6 +34,21 @@ def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
     except TemplateError as error:
         raise ValueError(f"the model's chat template fails ({error}); pass --no-chat to do without it") from error
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def decode_plainly(model: Any) -> dict[str, Any]:
+    """Drop all of the checkpoint's generation config but its special tokens, and return the settings that went."""
+    from transformers import GenerationConfig
+
+    own = model.generation_config
+    # transformers' own top_k is 50, and 0 is none.
+    with quiet():
+        model.generation_config = GenerationConfig(top_k=0, **{key: getattr(own, key) for key in SPECIAL_TOKENS})
+    kept = {*SPECIAL_TOKENS, *_HARMLESS}
+    settings = own.to_diff_dict().items()
+    return {
+        key: value for key, value in settings if key not in kept and not key.startswith(("_", "output_", "return_"))
+    }
 
 
 def generate(model: Any, tokenizer: Any, prompt: list[int], write: Callable[[str], object], **options: Any) -> Timing:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -96,10 +96,18 @@ def build_layer(mlp: MLPWeights, mesh: ttnn.MeshDevice, precision: LayerPrecisio
     return layer
 
 
+def placed(
+    mlp: MLPWeights, mesh: ttnn.MeshDevice, precision: LayerPrecision
+) -> AbstractContextManager[nn.MLP1D | nn.MLP2D]:
+    """The layer of `build_layer`, taken off the mesh afterwards.
+
+    This is no generator, whose frame would keep `mlp`, and with it the mappings of whole checkpoint files.
+    """
+    return _until_deallocated(build_layer(mlp, mesh, precision))
+
+
 @contextmanager
-def placed(mlp: MLPWeights, mesh: ttnn.MeshDevice, precision: LayerPrecision) -> Iterator[nn.MLP1D | nn.MLP2D]:
-    """The layer of `build_layer`, taken off the mesh afterwards."""
-    layer = build_layer(mlp, mesh, precision)
+def _until_deallocated(layer: nn.MLP1D | nn.MLP2D) -> Iterator[nn.MLP1D | nn.MLP2D]:
     try:
         yield layer
     finally:

@@ -73,7 +73,7 @@ class Precision:
     def read(cls, precision: str | os.PathLike[str]) -> Precision:
         if precision in PRESETS:
             return cls(str(precision))
-        path = Path(precision)
+        path = Path(os.path.expanduser(precision))
         if not path.exists() or path.is_dir():
             raise ValueError(f"precision {str(precision)!r} is not accuracy, performance or the path of a plan file")
         with path.open("rb") as file:

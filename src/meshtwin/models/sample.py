@@ -68,7 +68,10 @@ def _real(name: str, layer: int, text: str, mode: str | None, wanted: Precision,
     x, origin = _layer_input(checkpoint, layer, tokens), f"{len(tokens)} tokens"
     if mode == "decode" and len(x) > DECODE_ROWS:
         x, origin = x[-DECODE_ROWS:], f"the last {DECODE_ROWS} of {origin}"
-    return Sample(checkpoint.sites[layer].read(), x, precision, mode or _mode_for(len(x)), origin)
+    mlp = checkpoint.sites[layer].read()
+    if not mlp(x[-1:]).isfinite().all():  # which spares a sound model the reading of all its weights
+        checkpoint.check_finite()
+    return Sample(mlp, x, precision, mode or _mode_for(len(x)), origin)
 
 
 def _mode_for(rows: int) -> str:

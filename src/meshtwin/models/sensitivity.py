@@ -13,7 +13,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import meshtwin as ttnn
-from meshtwin.models.evaluate import predict
+from meshtwin.models.evaluate import check_logits, predict
 from meshtwin.models.mesh import placed
 from meshtwin.models.precision import PRESETS, LayerPrecision, Setting
 from meshtwin.models.sites import Site
@@ -53,6 +53,7 @@ def _probe_window(model: Any, sites: Sequence[Site], window: torch.Tensor, gener
         return checkpoint(lambda rows: sites[layer].read()(rows), x, use_reentrant=False) + taps[-1]
 
     logits = predict(model, sites, window, tapped)
+    check_logits(model, logits)
     draws = torch.multinomial(logits.detach().softmax(-1), _DRAWS, replacement=True, generator=generator)
     losses = (torch.nn.functional.cross_entropy(logits, tokens, reduction="sum") for tokens in draws.T)
     gradients = [torch.autograd.grad(loss, taps, retain_graph=True) for loss in losses]

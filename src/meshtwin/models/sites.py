@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -15,6 +15,7 @@ from meshtwin.models.weights import ACTIVATIONS, MLPWeights
 Forward: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 ReadWeight: TypeAlias = Callable[[str], torch.Tensor]  # a projection's [out, in] weight, by the projection's name
 
+FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _SEPARATE = ("gate_proj", "up_proj", "down_proj")
 _FUSED = ("gate_up_proj", "down_proj")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
@@ -27,6 +28,7 @@ class Site:
 
     path: str
     projections: tuple[str, ...]
+    shapes: tuple[torch.Size, ...]
     activation: str
     read_weight: ReadWeight
 
@@ -35,37 +37,62 @@ class Site:
 
 
 class StoredMLP(torch.nn.Module):
-    """A float32 MLP that reads its weights from the checkpoint at every call."""
+    """A float32 MLP that reads its weights from the checkpoint at every call, until a state dict gives it others."""
 
     def __init__(self, site: Site, saves_weights: bool = True) -> None:
         super().__init__()
-        self.site, self._saves_weights = site, saves_weights
+        self._stored, self._saves_weights = site, saves_weights
+        self._given: dict[str, torch.Tensor] = {}
+
+    @property
+    def site(self) -> Site:
+        return replace(self._stored, read_weight=self._weight)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.site.read()(x.float()).to(x.dtype)
 
+    def _weight(self, projection: str) -> torch.Tensor:
+        return self._given[projection] if projection in self._given else self._stored.read_weight(projection)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """A saved model must be whole."""
-        for name in self.site.projections if self._saves_weights else ():
-            destination[f"{prefix}{name}.weight"] = self.site.read_weight(name).to(torch.float32, copy=True)
+        for name in self._stored.projections if self._saves_weights else ():
+            destination[f"{prefix}{name}.weight"] = self._weight(name).to(torch.float32, copy=True)
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: Any, unexpected: Any, errors: Any
+    ) -> None:
+        keys = [f"{prefix}{name}.weight" for name in self._stored.projections]
+        unexpected += [key for key in state if key.startswith(prefix) and key not in keys]
+        for key, name, shape in zip(keys, self._stored.projections, self._stored.shapes, strict=True):
+            if key not in state:
+                missing.append(key)
+            elif state[key].shape != shape:
+                errors.append(f"size mismatch for {key}: expected {list(shape)}, got {list(state[key].shape)}")
+            else:
+                self._given[name] = state[key].detach().to("cpu", torch.float32, copy=True)
 
 
-class SwappedMLP(torch.nn.Module):
-    """Stands in an MLP's place. It adopts the MLP's projections, so that the model's state dict stays whole."""
+class _Substitute:
+    """Takes the place of an MLP's `forward`. The module itself stays, with its hooks and its state dict."""
 
-    def __init__(self, original: torch.nn.Module, compute: Forward) -> None:
+    def __init__(self, original: Forward, compute: Forward) -> None:
+        self.original, self._compute = original, compute
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self._compute(x)
+
+
+class _Unhooked(torch.nn.Module):
+    """An MLP's own arithmetic, out of sight of the hooks on it."""
+
+    def __init__(self, mlp: torch.nn.Module) -> None:
         super().__init__()
-        self.compute = compute
-        self.training = original.training
-        self._save_original = original._save_to_state_dict
-        for name, child in original.named_children():
-            self.add_module(name, child)
+        self.mlp = mlp
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.compute(x)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        self._save_original(destination, prefix, keep_vars)
+        forward = self.mlp.forward
+        return (forward.original if isinstance(forward, _Substitute) else forward)(x)
 
 
 def model_name(model: Any) -> str:
@@ -96,16 +123,12 @@ def find_sites(model: torch.nn.Module) -> list[Site]:
         check_config(name, model.config)
     sites = []
     for path, module in model.named_modules():
-        if isinstance(module, SwappedMLP):
+        if isinstance(module.forward, _Substitute):
             raise ValueError(f"{name} is on a mesh already; call undo() on what on_mesh returned first")
         if path.endswith("experts"):
             raise ValueError(f"{name} is a mixture of experts ({path}); use a dense model")
-        if isinstance(module, StoredMLP):
-            sites.append(module.site)
-        elif path and (projections := _projections(module)):
-            _check_parameters(f"{name}: {path}", module, projections)
-            activation = _identify_activation(f"{name}: {path}", module, projections)
-            sites.append(Site(path, projections, activation, partial(_weight_in_memory, module)))
+        if isinstance(module, StoredMLP) or (path and _projections(module)):
+            sites.append(site_of(name, path, module))
     if not sites:
         raise ValueError(
             f"{name} has no gated MLP (gate_proj and up_proj, or gate_up_proj, then down_proj); "
@@ -114,17 +137,41 @@ def find_sites(model: torch.nn.Module) -> list[Site]:
     return sites
 
 
+def site_of(name: str, path: str, module: torch.nn.Module) -> Site:
+    """One MLP of the model of this name, as it is now."""
+    if isinstance(module, StoredMLP):
+        return module.site
+    where, projections = f"{name}: {path}", _projections(module)
+    if projections is None:
+        raise ValueError(f"{where} has lost a projection, and is no longer a gated MLP; undo on_mesh first")
+    _check_parameters(where, module, projections)
+    check_hooks(where, module)
+    shapes = tuple(module.get_parameter(f"{each}.weight").shape for each in projections)
+    activation = _identify_activation(where, module, projections)
+    return Site(path, projections, shapes, activation, partial(_weight_in_memory, module))
+
+
+def check_hooks(where: str, module: torch.nn.Module) -> None:
+    """The mesh computes the MLP as a whole, so its parts are never called."""
+    for name, part in module.named_children():
+        if part._forward_hooks or part._forward_pre_hooks:
+            raise ValueError(f"{where}.{name} has a forward hook, which the mesh would never call; hook the whole MLP")
+
+
 @contextmanager
 def swapped(model: torch.nn.Module, sites: Sequence[Site], forwards: Sequence[Forward]) -> Iterator[None]:
     """Compute each site by its own function for a while."""
-    originals = [model.get_submodule(site.path) for site in sites]
+    modules = [model.get_submodule(site.path) for site in sites]
+    patches = [vars(module).get("forward") for module in modules]  # such as accelerate's
     try:
-        for site, original, forward in zip(sites, originals, forwards, strict=True):
-            set_module(model, site.path, SwappedMLP(original, forward))
+        for module, forward in zip(modules, forwards, strict=True):
+            vars(module)["forward"] = _Substitute(module.forward, forward)
         yield
     finally:
-        for site, original in zip(sites, originals, strict=True):
-            set_module(model, site.path, original)
+        for module, patch in zip(modules, patches, strict=True):
+            vars(module).pop("forward", None)
+            if patch is not None:
+                vars(module)["forward"] = patch
 
 
 def set_module(model: torch.nn.Module, path: str, module: torch.nn.Module) -> None:
@@ -165,7 +212,7 @@ def _check_parameters(where: str, module: torch.nn.Module, projections: tuple[st
 
 
 def check_dtype(where: str, weight: torch.Tensor) -> None:
-    if weight.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+    if weight.dtype not in FLOAT_DTYPES:
         raise ValueError(f"{where} is quantised to {weight.dtype}; use the unquantised checkpoint")
 
 
@@ -179,7 +226,7 @@ def _identify_activation(where: str, module: torch.nn.Module, projections: tuple
     weights = {f"{name}.weight": normal(16 if name == "gate_up_proj" else 8) for name in projections}
     x = (normal(8) * torch.logspace(-1, 2, 8, dtype=torch.float64, device="cpu")[:, None])[None]
     try:
-        actual = torch.func.functional_call(module, weights, (x,))
+        actual = torch.func.functional_call(_Unhooked(module), {f"mlp.{key}": weights[key] for key in weights}, (x,))
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"{where} ({type(module).__name__}) is not a plain gated MLP: {error}") from error
     for activation, function in ACTIVATIONS.items():

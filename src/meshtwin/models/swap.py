@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
-from typing import Any, NoReturn
+from contextlib import ExitStack, closing
+from typing import Any
 
 import torch
 
 import meshtwin as ttnn
 from meshtwin.models.checkpoint import load_model
-from meshtwin.models.mesh import mesh_name, opened, placed
+from meshtwin.models.mesh import mesh_name, opened
 from meshtwin.models.plan import Precision, identify
 from meshtwin.models.progress import Progress, silent
+from meshtwin.models.resident import ResidentMLP
 from meshtwin.models.sites import find_sites, model_name, swapped
 
 SCOPE = "Only the MLPs run on the mesh; attention, norms and embeddings stay in PyTorch."
@@ -56,7 +56,7 @@ def on_mesh(
     """Swap every gated MLP of a Hugging Face causal language model, in place, for MLP2D, or MLP1D on a line.
 
     Attention, norms and embeddings stay in PyTorch. A call with up to 32 rows in all is a decode, and any other a
-    prefill. If anything is refused, the model stays as it was.
+    prefill. If anything is refused, the model stays as it was. Weights that change later are placed again.
 
     Args:
         model: a loaded model, or a name or folder for `load_model`.
@@ -77,26 +77,11 @@ def swap_mlps(
         loaded = model if isinstance(model, torch.nn.Module) else load_model(model)
         sites = find_sites(loaded)
         plan = precision.plan_for(identify(model_name(loaded), sites))
-        layers: list[Any] = []
+        layers: list[ResidentMLP] = []
         for site, settings in zip(sites, plan.layers, strict=True):
             progress("Placing weights", len(layers), len(sites))
-            layers.append(cleanup.enter_context(placed(site.read(), device, settings)))
-        cleanup.enter_context(swapped(loaded, sites, [partial(_forward, layer) for layer in layers]))
+            layer = ResidentMLP(model_name(loaded), site, loaded.get_submodule(site.path), device, settings)
+            layers.append(cleanup.enter_context(closing(layer)))
+        cleanup.enter_context(swapped(loaded, sites, layers))
         label = f"{model_name(loaded)} on mesh {mesh_name(device)}, precision {plan.name}"
         return Swap(loaded, device, plan.weight_bytes, label, cleanup.pop_all())
-
-
-def _forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    return _WithoutGradient.apply(layer, x) if x.requires_grad else layer.run_torch(x).to(x.device)
-
-
-class _WithoutGradient(torch.autograd.Function):
-    """Lets a forward pass run outside `no_grad`, and stops a backward pass that would skip the MLPs in silence."""
-
-    @staticmethod
-    def forward(context: Any, layer: Any, x: torch.Tensor) -> torch.Tensor:
-        return _forward(layer, x.detach())
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> NoReturn:
-        raise NotImplementedError("an MLP on the mesh has no gradient; undo on_mesh before calling backward")
