@@ -214,26 +214,34 @@ class Sweep {
   NOINLINE void rescale(int row) {
     const U factor = factors_[row].v[0];
     const int phases = call_.how.phases;
+    const bool only_adds = factor[0] == kOne && phases > 1 && !call_.decode;
     for (int panel = 0; panel <= panels_; ++panel) {
       Segment& old = out_[panel * rows_ + row];
       const Segment& fresh = fresh_out_[panel * rows_ + row];
       const bool is_float32 = wide_ && panel == panels_ && !call_.decode;
-      if (is_float32 || factor[0] != kOne || phases == 1 || has_small(old)) {
-        old = map([&](int v) { return multiply(old.v[v], factor, phases, wide_); });
-      }
-      old = map([&](int v) {
-        if (is_float32) return add(fresh.v[v], old.v[v], true);
-        if (call_.decode) return to_bf16(add(fresh.v[v], to_bf16(old.v[v]), wide_));
-        return packer_sum(fresh.v[v], to_bf16(old.v[v]), false);
+      if (only_adds && !is_float32 && add_ordinary(old, fresh)) continue;
+      old = map([&](int v) ALWAYS_INLINE {
+        const U scaled = multiply(old.v[v], factor, phases, wide_);
+        if (is_float32) return add(fresh.v[v], scaled, true);
+        if (call_.decode) return to_bf16(add(fresh.v[v], to_bf16(scaled), wide_));
+        return packer_sum(fresh.v[v], to_bf16(scaled), false);
       });
     }
   }
 
-  // Otherwise a bfloat16 times 1 is itself, from HiFi2 up.
-  static INLINE bool has_small(const Segment& x) {
-    U lowest = ~U{};
-    UNROLL for (const U each : x.v) lowest = min(lowest, U(exponent_of(each) - 1));
-    return any(U(lowest < uint32_t(kPhases[1].offset)));
+  // Most visits leave the maximum as it was, and from HiFi2 up a bfloat16 times 1 is itself, unless it is so small that
+  // the second phase drops out. False, with nothing changed, for such a value or an infinite sum.
+  static INLINE bool add_ordinary(Segment& old, const Segment& fresh) {
+    U lowest = ~U{}, highest{};
+    const Segment sums = map([&](int v) ALWAYS_INLINE {
+      const U sum = U(F(old.v[v]) + F(fresh.v[v]));
+      lowest = min(lowest, (old.v[v] & kExponent) - 1);  // zeros wrap round, out of the way
+      highest = max(highest, sum & kExponent);
+      return flush(round_even_to_bf16(sum));
+    });
+    if (any(U((lowest < binades(kPhases[1].offset)) | (highest == kExponent)))) return false;
+    old = sums;
+    return true;
   }
 
   // Whether the registers are ordinary afterwards.
