@@ -73,10 +73,12 @@ class Value:
         return self.window(-1, 0, width)
 
     def expand(self, shape: Sequence[int]) -> Value:
-        """Broadcast as NumPy does. A single column fills the padding too."""
+        """Broadcast as NumPy does, or drop leading 1s. A single column fills the padding too."""
         shape = tuple(shape) or (1,)
         if shape == self.shape:
             return self
+        if len(shape) < len(self.shape) and self.shape[0] == 1:
+            return self.squeeze(0).expand(shape)
         source = self if self.is_cheap or self.shape[-1] == shape[-1] else keep(self)
         spare = len(shape) - len(self.shape)
         kept = [own == wanted for own, wanted in zip(self.shape, shape[spare:], strict=True)]
