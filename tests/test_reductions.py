@@ -85,6 +85,15 @@ def test_scalar(chip, name, scalar):
         )
 
 
+@pytest.mark.parametrize("scalar", [0.5, -3.0])
+@pytest.mark.parametrize("name", ["sum", "max", "min"])
+def test_scalar_of_integers(chip, name, scalar):
+    values = small_integers(2, 4, 16, largest=99)
+    for dim in (0, 2, [1, 2]):
+        result = getattr(ttnn, name)(put(chip, values, ttnn.int32), dim, scalar=scalar)
+        assert result.dtype is ttnn.int32 and torch.equal(read(result), MEANINGS[name](values * scalar, dim).trunc())
+
+
 @pytest.mark.parametrize(
     ("dtype", "layout"), [(ttnn.bfloat16, TILE), (ttnn.float32, ROW_MAJOR), (ttnn.int32, ROW_MAJOR)], ids=str
 )
@@ -119,6 +128,8 @@ def test_topk_with_other_indices_and_long_rows(chip):
     values = torch.randperm(64).float()[None]
     names = put(chip, torch.arange(64)[None] + 1000, ttnn.uint16)
     assert torch.equal(read(ttnn.topk(put(chip, values), 3, indices_tensor=names)[1]), values.topk(3)[1] + 1000.0)
+    names = put(chip, torch.arange(64)[None] + 70_000, ttnn.uint32)
+    assert torch.equal(read(ttnn.topk(put(chip, values), 3, indices_tensor=names)[1]), values.topk(3)[1] + 70_000.0)
     _, indices = ttnn.topk(put(chip, (torch.arange(70_000) == 69_000).float()[None]), 1)
     assert indices.dtype is ttnn.uint32 and read(indices) == 69_000
     with pytest.raises(ttnn.Refusal, match="k is 65"):
@@ -133,3 +144,21 @@ def test_softmax_over_any_dim(chip, dtype, layout, config):
         for dim in range(len(shape) or 1):
             result = ttnn.softmax(x, dim, compute_kernel_config=config)
             assert result.layout is TILE and error(read(result), read(x).softmax(dim)) < 0.04, (shape, dim)
+
+
+@pytest.mark.parametrize("heads", [2, 3])
+def test_a_mask_of_lower_rank_goes_by_batch(chip, heads):
+    x, mask = put(chip, torch.randn(2, heads, 5, 40)), torch.randn(2, 1, 40)
+    short, full = (ttnn.scale_mask_softmax(x, 0.5, put(chip, each)) for each in (mask, mask[:, None]))
+    assert torch.equal(read(short), read(full))
+
+
+def test_a_causal_mask_may_have_rows_to_spare(chip):
+    x, mask = put(chip, torch.randn(1, 2, 5, 32)), torch.full((1, 1, 32, 32), -torch.inf).triu(1)
+    result = ttnn.scale_mask_softmax(x, 0.5, put(chip, mask), is_causal_mask=True)
+    assert error(read(result), (read(x) / 2 + mask[..., :5, :]).softmax(-1)) < 0.04
+
+
+def test_a_scale_of_nan_is_a_float32(chip):
+    x, mask = put(chip, torch.ones(1, 1, 2, 32)), put(chip, torch.zeros(1, 1, 1, 32))
+    assert ttnn.scale_mask_softmax(x, torch.nan, mask).shape == x.shape

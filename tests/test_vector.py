@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import meshtwin as ttnn
-from helpers import FUSABLE, ROW_MAJOR, TILE, compute, config_2d, error, put, read, small_integers
+from helpers import FUSABLE, L1, ROW_MAJOR, TILE, compute, config_2d, error, put, read, small_integers, width_sharded
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
 Type = ttnn.UnaryOpType
@@ -162,6 +162,17 @@ def test_integer_division(chip, mode, dtype):
     assert result.dtype is dtype and integers(result) == [wrapped(each, dtype) for each in quotients]
 
 
+@pytest.mark.parametrize("dtype", [ttnn.int32, ttnn.uint32, ttnn.uint16], ids=str)
+def test_integer_powers(chip, dtype):
+    numbers = hard_integers(dtype, 4)
+    x = put_integers(chip, numbers, dtype)
+    for exponent in (0, 1, 2.0, 13):
+        assert integers(x**exponent) == [wrapped(n ** int(exponent), dtype) for n in numbers]
+    for exponent in (-1, 0.5, x):
+        with pytest.raises(ttnn.Refusal, match="whole and not negative"):
+            x**exponent
+
+
 def test_integers_that_give_floats(chip):
     a = torch.randint(-999, 999, (3, 40))
     x = put(chip, a, ttnn.int32)
@@ -217,3 +228,24 @@ def test_broadcasts(chip, a, b, layout):
     assert torch.equal(read(x - y), a - b) and torch.equal(read(y - x), b - a)
     assert torch.equal(read(ttnn.where(y, y, ttnn.to_layout(x, TILE))), torch.where(b != 0, b, a))
     assert torch.equal(read(ttnn.clamp(x, y, y + 1)), torch.clamp(a, b, b + 1))
+
+
+@pytest.mark.parametrize(("given", "held"), [((1, 1, 3, 40), (3, 40)), ((3, 40), (1, 1, 3, 40)), ((1, 1), ())])
+def test_a_destination_may_differ_in_leading_ones(chip, given, held):
+    x = put(chip, torch.randn(given))
+    for op, others in [(ttnn.exp, ()), (ttnn.add, (x,)), (ttnn.where, (x, 2)), (ttnn.clamp, (0, 1))]:
+        into = put(chip, torch.zeros(held))
+        op(x, *others, output_tensor=into)
+        assert torch.equal(read(into), read(op(x, *others)).view(held))
+
+
+def test_where_follows_one_operands_memory(chip):
+    values = small_integers(1, 1, 32, 128)
+    plain, sharded = put(chip, values, memory=L1), put(chip, values, memory=width_sharded([32, 32], 4))
+    for operands, model in [
+        ((sharded, plain, 0), plain),
+        ((plain, 0, sharded), sharded),
+        ((plain, sharded, sharded), plain),
+        ((sharded, plain, plain), sharded),
+    ]:
+        assert ttnn.where(*operands).memory_config() == model.memory_config()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from meshtwin.ops.declaration import OUTPUT, WHOLE_BLOCKS, Like, example, op, with_keywords
-from meshtwin.ops.operands import ACTIVATIONS, Arithmetic, Side, binary_call, side, tensors_of
+from meshtwin.ops.operands import ACTIVATIONS, Arithmetic, Side, binary_call, is_fraction, side, tensors_of
 from meshtwin.programs import binary, functions, words
 from meshtwin.programs.binary import Pair, Relation
 from meshtwin.programs.kernel import Kernel
@@ -157,23 +156,29 @@ minimum = _extreme("minimum", words.minimum, takes_lower=True)
 
 def _pow(input_tensor: Operand | float, exponent: Operand | float, **options: Any) -> Call:
     base, power = side("input_tensor", input_tensor), side("exponent", exponent)
-    tensors = tensors_of("pow", (base, power))
-    is_whole = not isinstance(power, Operand) and math.isfinite(power) and power == int(power)
+    first = tensors_of("pow", (base, power))[0]
+    whole = None if isinstance(power, Operand) or is_fraction(power) else int(power)
 
     def floats(t: Kernel, x: Pair) -> Value:
-        if is_whole and power in (1, 2, 3):
-            square = words.times(x.a, x.a)
-            return x.a if power == 1 else t.store(square if power == 2 else words.times(x.a, square))
         if t.wide or not isinstance(base, Operand):
             t.guess("float32, or a scalar base")
-        if not isinstance(power, Operand) and abs(power) >= _HUGE_EXPONENT:
+        if whole in (1, 2, 3):
+            square = words.times(x.a, x.a)
+            return x.a if whole == 1 else t.store(square if whole == 2 else words.times(x.a, square))
+        if not isinstance(power, Operand) and not abs(power) < _HUGE_EXPONENT:
             t.guess("so large an exponent")
         return functions.wide_power(x.a, x.b) if t.wide else words.near(functions.power(x.a, x.b))
 
-    if tensors[0].dtype in INTEGERS:
-        raise Refusal(f"{tensors[0].name} is {tensors[0].dtype}, but pow takes floats; convert it with typecast")
     how = Arithmetic("pow", floats, None, mixes=False, scalars_whole=isinstance(base, Operand))
-    return binary_call(how, base, power, **options)
+    if first.dtype not in INTEGERS:
+        return binary_call(how, base, power, **options)
+    if whole is None or whole < 0 or first.dtype is DataType.UINT8:
+        raise Refusal(
+            f"{first.name} is {first.dtype}, but of integers, pow takes only int32, uint32 or uint16 to a scalar "
+            "exponent that is whole and not negative; convert it with typecast"
+        )
+    how = how._replace(integers=lambda n, *_: binary.integer_power(n, whole))
+    return binary_call(how, base, power, guess="integers", **options)
 
 
 pow = op(
@@ -181,6 +186,7 @@ pow = op(
     example(_X, 2),
     example(_POSITIVE, -1.5),
     example(2, _X),
+    example(_INTEGERS, 3),
     ideal=torch.pow,
     verified="vector",
-)(with_keywords("pow", "Exponents other than the scalars 1, 2 and 3 go by way of a logarithm.", _pow, _BASIC))
+)(with_keywords("pow", "Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm.", _pow, _BASIC))

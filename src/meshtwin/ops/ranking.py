@@ -15,7 +15,7 @@ from meshtwin.ops.programmed import converter
 from meshtwin.programs.kernel import pack
 from meshtwin.rules.dims import dim_of
 from meshtwin.rules.reductions import argmax_spec, topk_specs
-from meshtwin.runtime.calls import Call, Operand, Output, common_devices, destination, on_mesh
+from meshtwin.runtime.calls import Call, Operand, Output, common_devices, destination, on_mesh, spec_of
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.store import Store, jobs
 from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig, Refusal
@@ -93,7 +93,8 @@ def topk(
     )
     if len(into) != 2:
         raise TypeError(f"output_tensor has {len(into)} tensors; give (values, indices)")
-    specs = topk_specs(x.spec, k, dim, memory_config, [destination("output_tensor", each, x, devices) for each in into])
+    given = [destination("output_tensor", each, x, devices) for each in into]
+    specs = topk_specs(x.spec, k, dim, memory_config, spec_of(indices_tensor), given)
     exact = Format.BF16 if x.format.block_bits else x.format
     repack = converter(specs[0].shape, exact, x.format, lambda values: pack(values, x.format))
 

@@ -14,6 +14,7 @@ from meshtwin.ops import arguments
 from meshtwin.ops.declaration import Like, example, op, with_keywords
 from meshtwin.ops.programmed import configured, programmed
 from meshtwin.programs import totals
+from meshtwin.programs.conversions import integer_to_float, typecast
 from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.reductions import packed
 from meshtwin.programs.values import Value, keep
@@ -71,11 +72,16 @@ def _reduce(
     )
     t = configured(Kernel(machine.chip, True, machine.chip.accurate_fidelity), compute_kernel_config)
 
+    smallest = (name == "min") != (scalar < 0)
+
     def total(value: Value) -> Value:
         if format is Format.INTEGER:
             t.guess("integers")
-            arguments.not_implemented(**{"a scalar for integers": scalar != 1})
-            return totals.of_integers(value, dims, name, signed=x.dtype is DataType.INT32)
+            kind = name if name == "sum" else "min" if smallest else "max"
+            exact = totals.of_integers(value, dims, kind, signed=x.dtype is DataType.INT32)
+            if scalar == 1:
+                return exact
+            return typecast(times(integer_to_float(exact, x.dtype), scalar), DataType.FLOAT32, x.dtype)
         if name in ("sum", "mean"):
             with np.errstate(all="ignore"):
                 count = np.float32(math.prod(value.shape[each] for each in dims) if name == "mean" else 1)
@@ -83,7 +89,9 @@ def _reduce(
             cores = machine.cores if sub_core_grids is None else sub_core_grids.num_cores()
             how = totals.Summation(t, format, cores, fast, x.layout is Layout.ROW_MAJOR, name == "mean")
             return how.over(value, dims, factor)
-        best = totals.extreme(t, value, dims, format, (name == "min") != (scalar < 0), exact=t.wide and not fast)
+        best = totals.extreme(t, value, dims, format, smallest, exact=t.wide and not fast)
+        if format is Format.F32 and (fast or not t.wide):
+            t.guess("float32 in the fast mode, or on the 16-bit register")
         if scalar != 1:
             t.guess("a scalar")
         return best if scalar == 1 else packed(times(best, scalar), format)

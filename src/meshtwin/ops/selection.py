@@ -9,6 +9,7 @@ import torch
 from meshtwin.ops import arguments
 from meshtwin.ops.declaration import Like, example, op
 from meshtwin.ops.operands import (
+    NARROW_INTEGERS,
     Side,
     check_same_dtype,
     finished,
@@ -74,14 +75,17 @@ def where(
         dtype = DataType.FLOAT32
     if len(tensors) == 2 or any(each.dtype in INTEGERS for each in tensors[1:]):
         check_same_dtype("where", tensors[-2:])
+    ranked = tensors[::-1] if len(tensors) == 2 else tensors
+    if memory_config is None and output_tensor is None and not ranked[0].spec.memory_config.is_sharded():
+        memory_config = ranked[0].spec.memory_config  # unlike a binary op, it ignores the others' shards
     options = {"memory_config": memory_config, "output_tensor": output_tensor, "sub_core_grids": sub_core_grids}
-    spec = result_spec(
-        tensors[::-1] if len(tensors) == 2 else tensors, dtype if output_tensor is None else None, options
-    )
+    spec = result_spec(ranked, dtype if output_tensor is None else None, options)
     dtypes = {spec.dtype, *(each.dtype for each in tensors)}
     t = Kernel(condition.site.machine.chip, wide=DataType.FLOAT32 in dtypes)
     if len(dtypes) > 1:
         t.guess("mixed dtypes")
+    if dtype in NARROW_INTEGERS:
+        t.guess(f"{dtype}")
 
     def result(*stored: Value) -> Value:
         chosen = select(*_values(t, sides, stored, dtype, spec))
@@ -121,6 +125,8 @@ def clamp(
     t = Kernel(x.site.machine.chip, wide=DataType.FLOAT32 in (dtype, spec.dtype))
     if len(tensors) > 1:
         t.guess("tensors as bounds")
+    if x.dtype in NARROW_INTEGERS:
+        t.guess(f"{x.dtype}")
     widest = (-(largest := torch.finfo(torch.float32).max), largest)
     ends: Any = (integer_range(dtype)[0], integer_range(dtype)[-1]) if dtype in INTEGERS else widest
     sides = [x, ends[0] if min is None else bounds[0], ends[1] if max is None else bounds[-1]]

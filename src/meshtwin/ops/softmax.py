@@ -82,7 +82,7 @@ def scale_mask_softmax(
 ) -> Call:
     """As in TTNN, `scale` must be exactly a float32. The mask's first row serves all, unless `is_causal_mask`."""
     with np.errstate(over="ignore"):
-        if scale is not None and (nearest := float(np.float32(arguments.number("scale", scale)))) != scale:
+        if scale is not None and abs((nearest := float(np.float32(arguments.number("scale", scale)))) - scale) > 0:
             raise TypeError(f"scale is {scale}, but TTNN takes only what is exactly a float32; use {nearest}")
     options = {"scale": scale, "mask": mask, "causal": is_causal_mask, "memory": memory_config}
     return _softmax("scale_mask_softmax", input_tensor, compute_kernel_config, numeric_stable, **options)  # type: ignore[arg-type]
@@ -154,12 +154,15 @@ def _softmax(
         t.approximate, long = False, False
     if isinstance(in_place, SoftmaxShardedMultiCoreProgramConfig):
         t.guess("a sharded program_config")
-    by_row = mask is not None and causal and mask.shape[-2] == x.shape[-2]
+    by_row = mask is not None and causal and mask.shape[-2] >= x.shape[-2]
     if mask is not None and causal and not by_row:
         t.guess("a causal mask that lacks a row for each of the input's")
 
     def result(scores: Value, hidden: Value | None = None) -> Value:
-        hidden = hidden if hidden is None or by_row else hidden.window(-2, 0)
+        if hidden is not None:
+            hidden = hidden.window(-2, 0, scores.shape[-2] if by_row else 1)
+            while 2 < len(hidden.shape) < len(shape):  # its first dim is the input's first, whatever its rank
+                hidden = hidden.split(0, hidden.shape[0], 1)
         y = program.softmax(t, scores.permute(order), hidden, factor, format_of(between), stable, long)
         if dim < len(shape) - 1:
             y = keep(y).permute([order.index(each) for each in range(len(shape))]).padded(-1, 0)

@@ -8,7 +8,7 @@ from meshtwin.backends.formats import Format
 from meshtwin.programs import functions
 from meshtwin.programs.conversions import integer_to_float
 from meshtwin.programs.kernel import Kernel, pack
-from meshtwin.programs.values import Value, equal, less, select
+from meshtwin.programs.values import Value, constant, equal, less, select
 from meshtwin.programs.words import (
     INFINITY,
     MAGNITUDE,
@@ -103,6 +103,14 @@ def unsigned_quotient(a: Value, b: Value) -> Value:
     """Twice that of half of a, which is an int32, and then at most one more."""
     quotient = select(b & SIGN, 0, integer_quotient(a >> 1, b, floor=False) << 1)
     return select(b, quotient - ~less(a - quotient * b ^ SIGN, b ^ SIGN), 0)
+
+
+def integer_power(n: Value, exponent: int) -> Value:
+    """Modulo 2^32, by squaring."""
+    result = constant(1)
+    for bit in f"{exponent:b}":
+        result = result * result * n if bit == "1" else result * result
+    return result
 
 
 def whole_part(x: Value, towards: int = 0) -> Value:

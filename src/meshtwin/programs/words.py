@@ -10,7 +10,6 @@ from meshtwin.programs.values import Value, Word, bits_of, constant, equal, less
 SIGN, MAGNITUDE, EXPONENT, FRACTION = 0x80000000, 0x7FFFFFFF, 0x7F800000, 0x007FFFFF
 PLACES, BIAS = 23, 127
 ONE, INFINITY, NAN = 0x3F800000, EXPONENT, 0x7FC00000
-LARGEST = 0x7F7FFFFF
 
 
 def mad(x: Word, y: Word, z: Word) -> Value:

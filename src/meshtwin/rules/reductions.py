@@ -92,9 +92,14 @@ def argmax_spec(
 
 
 def topk_specs(
-    x: TensorSpec, k: int, dim: int, memory: MemoryConfig | None, into: Sequence[TensorSpec | None]
+    x: TensorSpec,
+    k: int,
+    dim: int,
+    memory: MemoryConfig | None,
+    names: TensorSpec | None,
+    into: Sequence[TensorSpec | None],
 ) -> list[TensorSpec]:
-    """The values and the indices."""
+    """The values and the indices. `names` is the indices_tensor."""
     if x.layout is not Layout.TILE:
         raise Refusal(f"input_tensor is {x.layout}, but topk takes tiles; use to_layout(input_tensor, TILE_LAYOUT)")
     check_dtype("topk", x, _REDUCIBLE[:3])
@@ -104,7 +109,8 @@ def topk_specs(
         raise Refusal(f"k is {k}, but dim {dim} of input_tensor {list(x.shape)} has {size} values; use at most that")
     shape = [k if each == dim else other for each, other in enumerate(x.shape)]
     short = x.dtype is not DataType.FLOAT32 and size <= _MOST_SHORT_INDICES
-    counts = DataType.UINT16 if short and not (into[1] and into[1].dtype is DataType.UINT32) else DataType.UINT32
+    wide = any(each and each.dtype in (DataType.UINT32, DataType.INT32) for each in (names, into[1]))
+    counts = DataType.UINT16 if short and not wide else DataType.UINT32
     specs = []
     for name, dtype, given in zip(("output_tensor[0]", "output_tensor[1]"), (x.dtype, counts), into, strict=True):
         specs.append(TensorSpec(shape, dtype, Layout.TILE, requested(name, given, None, memory)[1] or x.memory_config))

@@ -28,7 +28,7 @@ def check_mask(x: TensorSpec, mask: TensorSpec | None, scale: float | None, take
     check_dtype("softmax", mask, (*_DTYPES, DataType.BFLOAT4_B), "mask")
     shapes = f"mask is {list(mask.shape)} and input_tensor is {list(x.shape)}"
     if min(len(mask.shape), len(x.shape)) < 2 or len(mask.shape) > len(x.shape):
-        raise Refusal(f"{shapes}; give both the same rank, of at least 2")
+        raise Refusal(f"{shapes}; give both at least 2 dims, and the mask no more than the input")
     (*batch, height, width), (*own_batch, own_height, own_width) = mask.shape, x.shape
     if width != own_width or (batch or [1])[0] != (own_batch or [1])[0]:
         raise Refusal(f"{shapes}; give the mask the input's first and last dims")
