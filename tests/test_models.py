@@ -165,6 +165,12 @@ def test_a_faulty_json_file_is_named(folder, tmp_path, name, key, value, message
     assert name in line and message in line
 
 
+def test_a_generation_config_from_another_editor(folder, tmp_path):
+    model = shutil.copytree(folder, tmp_path / "model")
+    (model / "generation_config.json").write_text('{"eos_token_id": [7, 9]}\r\n', encoding="utf-8-sig")
+    assert load_model(model).generation_config.eos_token_id == [7, 9]
+
+
 def test_a_config_that_asks_for_tuples(folder, tmp_path):
     options = ["--mesh", "1x1", "--precision", "accuracy", "--max-tokens", 8]
     tuples = edited(folder, tmp_path / "model", "config.json", return_dict=False)

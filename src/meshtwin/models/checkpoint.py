@@ -121,8 +121,11 @@ class Checkpoint:
     def load_plain_model(self) -> Any:
         """The whole model in float32, as transformers alone would load it."""
         self._check_unchanged()
+        generation_config = self._read_generation_config()
         with quiet():
-            return self._model_class.from_pretrained(self._folder, dtype=torch.float32, use_safetensors=True)
+            return self._model_class.from_pretrained(
+                self._folder, generation_config=generation_config, dtype=torch.float32, use_safetensors=True
+            )
 
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -200,7 +203,7 @@ class Checkpoint:
         path = self._fetch("generation_config.json")
         if path is None:
             return None
-        fields = _read_json(path)
+        fields = _read_json(path, "utf-8-sig")  # transformers reads the other files too, and takes no byte-order mark
         for key in SPECIAL_TOKENS:
             ids = fields.get(key)
             if ids is not None and any(type(each) is not int for each in (ids if isinstance(ids, list) else [ids])):
@@ -271,9 +274,9 @@ def _shard_names(index: Path) -> list[str]:
     return sorted(set(files.values()))
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path, encoding: str = "utf-8") -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_text(encoding="utf-8")))
+        return dict(json.loads(path.read_text(encoding=encoding)))
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is not a JSON object in UTF-8: {error}") from error
 
