@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO
 
 from meshtwin.text import one_line
@@ -27,6 +28,17 @@ class Console:
         os.dup2(self._held.fileno(), _STDERR)
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), _STDOUT)
+
+    @contextmanager
+    def without_output(self) -> Iterator[None]:
+        """Drop what a library prints meanwhile, which would end up in the program's standard output."""
+        self.flush()
+        with open(os.dup(_STDOUT), "wb") as own, open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), _STDOUT)
+            try:
+                yield
+            finally:
+                os.dup2(own.fileno(), _STDOUT)
 
     def flush(self) -> None:
         for stream in (sys.stdout, sys.stderr):

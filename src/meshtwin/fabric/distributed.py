@@ -84,7 +84,8 @@ class DistributedFabric:
         self._watchdog = Watchdog(store, self.rank, self.size, self.timeout, self._history, self.console)
         store.set_timeout(timedelta(seconds=self.timeout))
         # Groups of our own leave the default one to the script. The watchdog knows whom to blame, so it goes first.
-        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), self.rank, self.size, 2 * start)
+        with self.console.without_output():  # the Gloo of PyTorch 2.8 announces its peers
+            self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), self.rank, self.size, 2 * start)
         self._nccl: Any = None
         if all(from_every_rank(self, dist.is_nccl_available() and torch.cuda.device_count() >= local_ranks)):
             self._nccl = dist.ProcessGroupNCCL(
