@@ -1,24 +1,24 @@
 """Attention, beyond what the recordings show."""
 
+import json
+import math
 import random
 import tracemalloc
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import meshtwin as ttnn
-from helpers import ROW_MAJOR, TILE, compute, error, parts, put, read
+from decoding import indices, on_cores
+from helpers import PROGRAMS, ROW_MAJOR, TILE, compute, error, meshtwin, output_of, parts, put, read
 
 prefill, chunked = ttnn.transformer.scaled_dot_product_attention, ttnn.transformer.chunked_scaled_dot_product_attention
 decode = ttnn.transformer.scaled_dot_product_attention_decode
 paged_decode = ttnn.transformer.paged_scaled_dot_product_attention_decode
 DTYPES = [ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b]
-
-
-def indices(mesh, values, dim=None):
-    return put(mesh, torch.as_tensor(values), ttnn.int32, dim=dim, layout=ROW_MAJOR)
 
 
 def chunks(q, k, **fields):
@@ -45,8 +45,19 @@ def random_call(rng, mesh):
     if masked:
         hidden = (torch.rand(mask) < 0.4) & (torch.arange(keys) > 0)
         options["attn_mask"] = put(mesh, torch.randn(mask).masked_fill(hidden, -torch.inf))
-    k, v = (put(mesh, torch.randn(users, kv_heads, keys, width), rng.choice(DTYPES)) for _ in "kv")
-    return prefill if form == "prefill" else decode, (put(mesh, torch.randn(q) * rng.choice([1, 8, 40])), k, v), options
+    paged = options["is_causal"] and rng.random() < 0.5
+    cache = (3, kv_heads, rng.choice([32, 96]), width) if paged else (users, kv_heads, keys, width)
+    tensors = [put(mesh, torch.randn(q) * rng.choice([1, 8, 40]))]
+    tensors += [put(mesh, torch.randn(cache), rng.choice(DTYPES)) for _ in "kv"]
+    if not paged:
+        return prefill if form == "prefill" else decode, tensors, options
+    tensors.append(indices(mesh, torch.randint(-1, 3, (users, 18)).tolist()))  # some pages are missing
+    if form == "decode":
+        options["cur_pos_tensor"] = indices(mesh, options.pop("cur_pos"))
+        return paged_decode, tensors, options
+    config = options["program_config"]
+    del options["is_causal"]
+    return chunked, [*tensors, math.lcm(config.q_chunk_size, config.k_chunk_size)], options
 
 
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(each, marks=pytest.mark.slow) for each in range(4, 40))])
@@ -76,18 +87,25 @@ def test_tiny_activations_keep_their_bits_in_a_matmul(chip, fidelity, wide):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_fast_numerics_covers_both_products(chip, backend):
-    q, k, v = (put(chip, torch.randn(1, 2, 96, 64)) for _ in "qkv")
-    exact = read(prefill(q, k, v))
-    with ttnn.backend(backend), ttnn.numerics("fast"):
-        assert 0 < error(read(prefill(q, k, v)), exact) < 0.03
+@pytest.mark.parametrize("product", ["scores", "output"])
+def test_fast_numerics_covers_both_products(chip, backend, product):
+    """The other product has nothing to round: V is the identity, or Q is zero."""
+    q, k, v = torch.randn(3, 1, 1, 64, 64)
+    tensors = [
+        put(chip, each) for each in ((q, k, torch.eye(64)[None, None]) if product == "scores" else (0 * q, k, v))
+    ]
+    options = {"compute_kernel_config": compute("HiFi4"), "program_config": chunks(64, 64)}
+    with ttnn.backend(backend):
+        exact = read(prefill(*tensors, **options))
+        with ttnn.numerics("fast"):
+            assert 0 < error(read(prefill(*tensors, **options)), exact) < 0.03
 
 
 def test_chunks_of_a_prompt_give_the_bits_of_the_whole(chip):
     q, (k, v), order = torch.randn(1, 4, 128, 32), torch.randn(2, 1, 2, 128, 32), torch.randperm(4)
     whole = read(prefill(put(chip, q), put(chip, k), put(chip, v)))
     caches = [put(chip, each.reshape(2, 4, 32, 32).transpose(0, 1)[order]) for each in (k, v)]
-    table = indices(chip, order.argsort()[None])
+    table = indices(chip, [order.argsort().tolist()])
     first = chunked(put(chip, q[:, :, :64]), *caches, table, 0)
     second = chunked(put(chip, q[:, :, 64:]), *caches, table, chunk_start_idx_tensor=indices(chip, [64]))
     assert torch.equal(torch.cat([read(first), read(second)], dim=2), whole)
@@ -137,10 +155,99 @@ def test_idle_users_and_unused_pages_need_no_valid_entries(chip):
         assert [bool(each.any()) for each in out[0]] == [place >= 0 for place in places]
 
 
-def test_a_start_that_the_chip_does_not_check_is_a_hazard(chip):
-    q, cache = put(chip, torch.randn(1, 1, 32, 32)), put(chip, torch.randn(2, 1, 32, 32))
-    with pytest.warns(ttnn.HazardWarning, match="reaches 64 keys; add pages"):
-        chunked(q, cache, cache, indices(chip, [[0, 1]]), chunk_start_idx_tensor=indices(chip, [64]))
+@pytest.mark.parametrize(
+    ("start", "taken", "remedy"),
+    [(70, 64, "both chunk sizes"), (-32, 0, "both chunk sizes"), (1 << 30, 128, "add pages")],
+)
+def test_a_start_that_the_chip_does_not_check_is_a_hazard(chip, start, taken, remedy):
+    q, cache = (
+        put(chip, torch.randn(1, 1, 32, 32)),
+        put(chip, torch.randn(5, 1, 32, 32) * (torch.arange(5) < 4).view(5, 1, 1, 1)),
+    )
+    with pytest.warns(ttnn.HazardWarning, match=remedy):
+        out = chunked(q, cache, cache, indices(chip, [[0, 1, 2, 3]]), chunk_start_idx_tensor=indices(chip, [start]))
+    assert torch.equal(read(out), read(chunked(q, cache, cache, indices(chip, [[0, 1, 2, 3, 4]]), taken)))
+
+
+def test_the_chip_takes_dim_1_of_a_decode_mask_to_be_1(chip):
+    q, cache, masks = (
+        put(chip, torch.randn(1, 2, 4, 32)),
+        put(chip, torch.randn(2, 1, 32, 32)),
+        torch.randn(4, 1, 4, 32),
+    )
+    for count in (1, 2):
+        with pytest.warns(ttnn.HazardWarning, match=rf"first {count} of these masks. Make it \[2, 1, 4, 32\]"):
+            out = decode(q, cache, cache, is_causal=False, attn_mask=put(chip, masks.view(count, -1, 4, 32)))
+        assert torch.equal(
+            read(out), read(decode(q, cache, cache, is_causal=False, attn_mask=put(chip, masks[:count])))
+        )
+
+
+def test_a_paged_mask_must_reach_as_far_as_the_table(chip):
+    q, cache, mask = (put(chip, torch.randn(shape)) for shape in ((1, 1, 4, 32), (2, 1, 32, 32), (1, 1, 4, 32)))
+    with pytest.warns(ttnn.HazardWarning, match="has 32 columns.* Give it 64"):
+        paged_decode(q, cache, cache, indices(chip, [[0, 1]]), is_causal=False, attn_mask=mask)
+
+
+def square(left=0):
+    return ttnn.CoreRangeSet([ttnn.CoreRange((left, 0), (left + 1, 1))])
+
+
+@pytest.mark.parametrize(
+    ("cores", "height", "order", "sub_grid", "is_sound"),
+    [
+        (square(), 32, "ROW_MAJOR", None, True),
+        (square(3), 32, "ROW_MAJOR", square(3), True),
+        (square(), 32, "COL_MAJOR", None, False),
+        (square(), 64, "ROW_MAJOR", None, False),
+        (square(3), 32, "ROW_MAJOR", None, False),
+        (square(), 32, "ROW_MAJOR", square(3), False),
+    ],
+)
+def test_each_user_of_a_sharded_q_must_lie_where_the_chip_reads_it(chip, cores, height, order, sub_grid, is_sound):
+    shards = ttnn.ShardSpec(cores, [height, 32], ttnn.ShardOrientation[order])
+    memory = ttnn.MemoryConfig(ttnn.TensorMemoryLayout.HEIGHT_SHARDED, ttnn.BufferType.L1, shards)
+    q, cache = put(chip, torch.randn(1, 4, 4, 32), memory=memory), put(chip, torch.randn(4, 1, 32, 32))
+    config = chunks(0, 0, sub_core_grids=sub_grid)
+    config.compute_with_storage_grid_size = 2, 2
+    with nullcontext() if is_sound else pytest.warns(ttnn.HazardWarning, match="one user from each of the first 4"):
+        decode(q, cache, cache, cur_pos=[5] * 4, program_config=config)
+
+
+def sharded_table(mesh, dtype):
+    return put(mesh, torch.zeros(2, 32, dtype=torch.int32), dtype, on_cores([(0, 0)], 32), layout=ROW_MAJOR)
+
+
+DECODE_REFUSALS = {
+    r"cur_pos is \[\]": lambda m, *x: decode(*x),
+    r"cur_pos is \[0, 32\]": lambda m, *x: decode(*x, cur_pos=[0, 32], is_causal=False),
+    r"cur_pos is \[32\]": lambda m, *x: decode(*x, cur_pos=[32], cur_pos_tensor=indices(m, [0, 0])),
+    "leave share_cache out": lambda m, *x: decode(*x, cur_pos=[0, 0], share_cache=True),
+    "in 2 dims": lambda m, *x: paged_decode(*x, indices(m, 0), is_causal=False),
+    "only a table of uint16": lambda m, *x: paged_decode(*x, sharded_table(m, ttnn.int32), is_causal=False),
+}
+
+
+@pytest.mark.parametrize("message", DECODE_REFUSALS)
+def test_decode_refusals(chip, message):
+    q, cache = put(chip, torch.randn(1, 2, 4, 32)), put(chip, torch.randn(2, 1, 32, 32))
+    with pytest.raises(ttnn.Refusal, match=message):
+        DECODE_REFUSALS[message](chip, q, cache, cache)
+
+
+def test_a_sharded_table_that_ttnn_takes_is_not_called_a_refusal(chip):
+    q, cache = put(chip, torch.randn(1, 2, 4, 32)), put(chip, torch.randn(2, 1, 32, 32))
+    with pytest.raises(NotImplementedError, match="page_table_tensor"):
+        paged_decode(q, cache, cache, sharded_table(chip, ttnn.uint16), is_causal=False)
+
+
+def test_a_layer_with_sharded_heads_gives_the_same_on_two_ranks(tmp_path):
+    for options in ([], ["--ranks", 2]):
+        output_of(meshtwin("run", "--strict", *options, PROGRAMS / "sharded_heads.py", tmp_path))
+    alone = json.loads((tmp_path / "rank0of1.json").read_text())
+    assert [json.loads((tmp_path / f"rank{rank}of2.json").read_text()) for rank in range(2)] == [alone] * 2
+    whole, *steps = map(torch.tensor, alone)
+    assert error(torch.cat(steps, 2), whole[:, :, 31:34]) < 0.05  # decoding a token gives what prefill gave for it
 
 
 def peak_bytes(function):

@@ -262,6 +262,7 @@ REFUSALS = {
     "a full rectangle": lambda m: pre(
         randn(m, 1, 1, 32, 320, memory=sharded([32, 64], *FIVE_CORES)), program_config=blocks((3, 2))
     ),
+    "its own statistics": lambda m: post(randn(m, 1, 1, 32, 64), randn(m, 1, 1, 32, 0)),
     "stats is DataType.FLOAT32": lambda m: post(randn(m, 1, 1, 32, 64), randn(m, 1, 1, 32, 32, dtype=ttnn.float32)),
 }
 

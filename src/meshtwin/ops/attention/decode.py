@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from meshtwin.backends.attention import EXTRA_PANELS, TASK, Operands, Tasks
 from meshtwin.backends.formats import PANEL, Format
@@ -15,7 +14,7 @@ from meshtwin.backends.program import Affine, Program
 from meshtwin.backends.protocol import NONE, Backend, Indices
 from meshtwin.fabric import Fabric
 from meshtwin.ops import arguments, indices
-from meshtwin.ops.attention import prefill
+from meshtwin.ops.attention import ideals
 from meshtwin.ops.attention.common import Settings, buffers, missing_page, optional_operand, pages_of, states_by_table
 from meshtwin.ops.attention.sweep import sweep
 from meshtwin.ops.declaration import Like, example, op
@@ -50,31 +49,11 @@ _POSITIONS, _TABLE = (
 )
 
 
-def _ideal(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    page_table_tensor: torch.Tensor | None = None,
-    *,
-    cur_pos: Sequence[int] = (),
-    cur_pos_tensor: torch.Tensor | None = None,
-    attn_mask: torch.Tensor | None = None,
-    is_causal: bool = True,
-    **options: Any,
-) -> torch.Tensor:
-    if page_table_tensor is not None:
-        k, v = (prefill.unpaged(each, page_table_tensor) for each in (k, v))
-    listed = torch.tensor(cur_pos or [k.shape[2] - 1] * len(k)) if cur_pos_tensor is None else cur_pos_tensor.flatten()
-    positions = listed[: len(k), None, None, None] if is_causal else k.shape[2] - 1
-    mask = None if attn_mask is None else attn_mask.transpose(1, 2)
-    return prefill.ideal(q[0, : len(k), :, None], k, v, positions, attn_mask=mask, **options)[None, :, :, 0]
-
-
 @op(
     example(_Q, _CACHE, _CACHE, cur_pos=[5, 80]),
     example(_Q, _CACHE, _CACHE, cur_pos_tensor=_POSITIONS, sliding_window_size=40),
-    ideal=_ideal,
-    error=prefill.ERROR,
+    ideal=ideals.decode,
+    error=ideals.ERROR,
     verified="attention",
     within="transformer",
 )
@@ -110,8 +89,8 @@ def scaled_dot_product_attention_decode(
 
 @op(
     example(_Q, _PAGES, _PAGES, _TABLE, cur_pos_tensor=_POSITIONS),
-    ideal=_ideal,
-    error=prefill.ERROR,
+    ideal=ideals.decode,
+    error=ideals.ERROR,
     verified="attention",
     within="transformer",
 )
@@ -173,11 +152,8 @@ class _Work:
         specs = given.q.spec, given.k.spec, given.v.spec, spec_of(mask), spec_of(table), spec_of(positions)
         options = flag("is_causal", causal), given.window, share_cache, memory or DRAM_MEMORY_CONFIG, given.config
         self._problem = problem = Decode(*specs, *options, given.t.wide, given.machine)
-        if listed and causal and positions is None:
-            problem.check_listed(listed)
-        if causal and not listed and positions is None:
-            given.t.guess("no positions, so that each user is at the last key")
-        self._listed = listed if listed and causal else [problem.keys - 1] * problem.users
+        problem.check_listed(listed)
+        self._listed = listed if causal else [problem.keys - 1] * problem.users
         self._given, self._mask, self._table, self._positions = given, mask, table, positions if causal else None
         self._indices = [each for each in (table, self._positions) if each is not None]
         self._reads = [given.q, given.k, given.v, *([mask] if mask else ()), *self._indices]
@@ -270,8 +246,7 @@ class _Work:
         tasks["pages"], tasks["mask"] = (job * self._problem.users + user) * len(head) + head, NONE
         tasks["limit"], tasks["keys"] = MAX_SIZE, self._problem.keys
         if self._mask is not None:
-            count, each = self._mask.shape[:2]
-            tasks["mask"], tasks["mask_row"] = slots[job, 3], user % count * each * q_heads + head * self._rows
+            tasks["mask"], tasks["mask_row"] = slots[job, 3], user % self._mask.shape[0] * q_heads + head * self._rows
         return tasks.reshape(-1)
 
     def _hazard(self, user: int, position: int, shares: Sequence[Share], table: Indices | None) -> str | None:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
-import torch
 
 from meshtwin.backends.attention import TASK, Operands, Tasks
 from meshtwin.backends.formats import PANEL
@@ -15,6 +13,7 @@ from meshtwin.backends.program import Program
 from meshtwin.backends.protocol import NONE, Backend, Indices
 from meshtwin.fabric import Fabric
 from meshtwin.ops import arguments
+from meshtwin.ops.attention import ideals
 from meshtwin.ops.attention.common import Settings, buffers, missing_page, optional_operand, pages_of, states_by_table
 from meshtwin.ops.attention.sweep import sweep
 from meshtwin.ops.declaration import Like, example, op
@@ -46,47 +45,13 @@ from meshtwin.spec.dtypes import tiles
 from meshtwin.spec.value import flag, integer
 
 _Q, _KV = (Like((2, heads, 40, 32), -1, 1, DataType.BFLOAT16) for heads in (4, 2))
-ERROR = 0.03  # of the fast exponential
-
-
-def ideal(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    start: int | torch.Tensor = 0,
-    *,
-    attn_mask: torch.Tensor | None = None,
-    is_causal: bool = True,
-    scale: float | None = None,
-    sliding_window_size: int | None = None,
-    output_concat_heads: bool = False,
-    **_: Any,
-) -> torch.Tensor:
-    back = start + torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
-    visible = back >= 0 if is_causal else torch.ones_like(back, dtype=torch.bool)
-    if window := sliding_window_size:
-        visible &= back < window if is_causal else back.abs() <= window // 2
-    mask = visible if attn_mask is None else attn_mask
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-    return out.transpose(1, 2).flatten(2)[:, None] if output_concat_heads else out
-
-
-def unpaged(cache: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    """For an ideal: each user's keys, in order."""
-    return cache[table.long()].transpose(1, 2).flatten(2, 3)
-
-
-def _ideal_chunked(*given: Any, chunk_start_idx: Any = None, chunk_start_idx_tensor: Any = None, **options: Any) -> Any:
-    q, k, v, table, *start = given
-    start = [*start, chunk_start_idx, chunk_start_idx_tensor]
-    return ideal(q, unpaged(k, table), unpaged(v, table), next(int(x) for x in start if x is not None), **options)
 
 
 @op(
     example(_Q, _KV, _KV),
     example(_Q, _KV, _KV, is_causal=False, sliding_window_size=9, scale=0.5, output_concat_heads=True),
-    ideal=ideal,
-    error=ERROR,
+    ideal=ideals.prefill,
+    error=ideals.ERROR,
     verified="attention",
     within="transformer",
 )
@@ -128,8 +93,8 @@ _PAGES = Like((4, 2, 32, 32), -1, 1, DataType.BFLOAT16)
 
 @op(
     example(_Q, _PAGES, _PAGES, Like((2, 3), 0, 3, DataType.INT32, Layout.ROW_MAJOR), 32),
-    ideal=_ideal_chunked,
-    error=ERROR,
+    ideal=ideals.chunked,
+    error=ideals.ERROR,
     verified="attention",
     within="transformer",
 )
@@ -156,11 +121,11 @@ def chunked_scaled_dot_product_attention(
     starts = optional_operand("chunk_start_idx_tensor", chunk_start_idx_tensor)
     if (starts is None) == (chunk_start_idx is None):
         raise Refusal("the rows need one start; give either chunk_start_idx or chunk_start_idx_tensor")
-    start = integer("chunk_start_idx", chunk_start_idx or 0)
+    start = 0 if chunk_start_idx is None else integer("chunk_start_idx", chunk_start_idx)
     work = _Work(given, True, table=on_mesh("page_table_tensor", page_table_tensor), starts=starts, start=start)
     if starts is not None:
         check_indices("chunk_start_idx_tensor", starts.spec)
-    if problem := work.problem.start_problem("chunk_start_idx", start):
+    if problem := work.problem.start_problem("chunk_start_idx" if starts is None else "the earliest start", start):
         raise Refusal(problem)
     return work.call("chunked_scaled_dot_product_attention", memory_config, joins_heads=False)
 
@@ -237,8 +202,8 @@ class _Work:
             return None, 0
         table, start = values[0], int(values[1].flat[0]) if self._starts else self._start
         if problem := self.problem.start_problem("chunk_start_idx_tensor", start):
-            warn(f"{problem}. The chip does not check that, and returns garbage", HazardWarning)
-            return table, 0
+            warn(f"{problem}. The chip does not check that, and attends to the wrong keys", HazardWarning)
+            return table, self.problem.start_taken(start)
         window, end = self._given.window, start + self._given.q.shape[2]
         for user in range(len(table)):
             if problem := missing_page(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from meshtwin.ops.declaration import Like
-from meshtwin.rules.heads.operands import on_cores
 from meshtwin.rules.memory import HEIGHT
+from meshtwin.rules.shard_cores import on_cores
 from meshtwin.spec import TILE_SIZE, DataType, Layout
 
 

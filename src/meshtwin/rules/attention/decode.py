@@ -17,6 +17,7 @@ from meshtwin.rules.attention.common import (
     row_bytes,
 )
 from meshtwin.rules.memory import HEIGHT
+from meshtwin.rules.shard_cores import cores_in_order
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     TILE_SIZE,
@@ -26,9 +27,10 @@ from meshtwin.spec import (
     MemoryConfig,
     Refusal,
     SDPAProgramConfig,
+    ShardSpec,
     TensorSpec,
 )
-from meshtwin.spec.cores import cores_of as coordinates_of
+from meshtwin.spec.cores import rectangle
 from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, tiles
 
 IDLE = -1  # the position of a user who is skipped
@@ -72,6 +74,7 @@ class Decode:
         check_operands(q, k, self.v, self.mask, q.shape[2] if len(q.shape) == 4 else 0)
         check_mask_alone(self.mask, self.causal)
         self._check_memories()
+        self._check_table()
         self._check_users()
         self._check_cores()
         self._check_chunk()
@@ -95,14 +98,26 @@ class Decode:
         if self.memory.is_sharded() and self.memory.memory_layout is not HEIGHT:
             raise Refusal(f"memory_config is {self.memory}; decode's result is interleaved, or sharded by height")
 
+    def _check_table(self) -> None:
+        if (table := self.table) is None:
+            return
+        if table.memory_config.is_sharded():
+            error = NotImplementedError if table.dtype is DataType.UINT16 else Refusal
+            raise error(
+                f"page_table_tensor is {table}. TTNN shards only a table of uint16, which is not implemented; make it "
+                "int32, in DRAM_MEMORY_CONFIG"
+            )
+        paged_keys(self.k, table)
+
     def _check_users(self) -> None:
         q, users, positions = self.q.shape, self.users, self.positions
         if self.table is not None:
-            paged_keys(self.k, self.table)
             if self.causal and positions is None:
                 raise Refusal("causal paged decode needs cur_pos_tensor; give each user's position, or is_causal=False")
             if q[1] < users:
                 raise Refusal(f"page_table_tensor has {users} rows and input_tensor_q {q[1]} users; give each user one")
+        elif self.share_cache and self.k.shape[0] != 1:
+            raise Refusal(f"input_tensor_k is {list(self.k.shape)}; make its dim 0 be 1, or leave share_cache out")
         elif q[0] != 1 or self.k.shape[0] != users:
             raise Refusal(
                 f"input_tensor_q is {list(q)} and input_tensor_k {list(self.k.shape)}; make them [1, users, heads, "
@@ -139,8 +154,13 @@ class Decode:
             raise Refusal("k_chunk_size is 0, which paged decode takes only if it is causal; give a chunk size")
 
     def check_listed(self, positions: Sequence[int]) -> None:
-        if len(positions) < self.users or max(positions) >= self.keys:
-            raise Refusal(f"cur_pos is {list(positions)}; give each of {self.users} users a position below {self.keys}")
+        """TTNN checks the range even of a list that it does not use."""
+        needed = self.users if self.causal and self.positions is None else 0
+        if len(positions) < needed or max(positions, default=0) >= self.keys:
+            raise Refusal(
+                f"cur_pos is {list(positions)}; give each of {self.users} users a position below {self.keys}, there or "
+                "in cur_pos_tensor"
+            )
 
     @cached_property
     def users(self) -> int:
@@ -220,22 +240,34 @@ class Decode:
         return found
 
     def hazards(self) -> Iterator[str]:
-        q, shards = self.q.shape, self.q.memory_config.shard_spec
+        q = self.q.shape
         if self.mask and self.mask.shape[1] > 1:
             yield (
-                f"attn_mask is {list(self.mask.shape)}, and the chip never looks past the first entry of dim 1, so "
-                f"users get one mask. Reshape it to [{self.users}, 1, {q[2]}, {self.keys}]"
+                f"attn_mask is {list(self.mask.shape)}, but the chip takes dim 1 to be 1, so it reads only the first "
+                f"{self.mask.shape[0]} of these masks. Make it [{self.users}, 1, {q[2]}, {self.keys}]"
+            )
+        if self.mask and self.mask.shape[3] != self.keys:
+            yield (
+                f"attn_mask has {self.mask.shape[3]} columns, but the chip reads one for each key that the page table "
+                f"reaches, and returns garbage. Give it {self.keys}"
             )
         if self.share_cache and q[1] > 1:
             yield f"share_cache returns only one of the {q[1]} users, with values that no rule gives; repeat the cache"
-        if shards and not (self.config and self.config.sub_core_grids):
-            width, _ = self.config.compute_with_storage_grid_size if self.config else self.machine.grid
-            first = sorted(coordinates_of(shards.grid), key=lambda core: core[::-1])[: self.users]
-            if first != [(user % width, user // width) for user in range(self.users)]:
-                yield (
-                    f"input_tensor_q is on cores {shards.grid}, but the chip reads it from the first {self.users} of a "
-                    f"grid {width} wide, and returns garbage. Shard it there, or name its cores in sub_core_grids"
-                )
+        if shards := self.q.memory_config.shard_spec:
+            yield from self._stray_queries(shards)
+
+    def _stray_queries(self, shards: ShardSpec) -> Iterator[str]:
+        grid = rectangle(*(self.config.compute_with_storage_grid_size if self.config else self.machine.grid))
+        grid = (self.config and self.config.sub_core_grids) or grid
+        held, read = cores_in_order(shards.grid, shards.orientation), cores_in_order(grid)
+        height = self.q.padded_shape[2]
+        one_each = shards.shape[0] == height or (self.users == 1 and shards.shape[0] > height)
+        if held[: self.users] != read[: self.users] or not one_each:
+            yield (
+                f"input_tensor_q is in {self.q.memory_config}, but the chip reads one user from each of the first "
+                f"{self.users} cores of {grid}, row by row, and returns garbage. Put ROW_MAJOR shards of {height} rows "
+                "there, or name its cores in sub_core_grids"
+            )
 
     def circular_buffers(self) -> dict[str, int]:
         d, r, whole = tiles(self.q.shape[3]), tiles(self.q.shape[2]), TILE_BYTES[DataType.BFLOAT16]

@@ -101,9 +101,17 @@ class Prefill:
         h, w = _subblock(q, tiles(self.q.shape[-1]), tallest=2)
         return 2 if h == 1 and w <= 4 and q > 1 else h
 
+    @property
+    def _reach(self) -> int:
+        return paged_keys(self.k, self.table) if self.table else self.k.shape[2]
+
+    def start_taken(self, start: int) -> int:
+        """The chip counts a start in whole chunks of Q. Here it also stays within the table, which bounds the work."""
+        return min(max(start, 0), self._reach) // self._chunk_sizes[0] * self._chunk_sizes[0]
+
     def start_problem(self, name: str, start: int) -> str | None:
         """What is wrong with the position at which a chunked call's rows start."""
-        reach = paged_keys(self.k, self.table) if self.table else 0
+        reach = self._reach
         if start < 0 or any(start % size for size in self._chunk_sizes):
             return f"{name} is {start}; make it a multiple of both chunk sizes, {self._chunk_sizes}"
         if start + self.q.shape[2] > reach:

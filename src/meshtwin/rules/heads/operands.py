@@ -1,28 +1,22 @@
-"""What these ops ask of an operand, and the cores that hold its users."""
+"""What these ops ask of an operand."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import Protocol, TypeAlias
+from collections.abc import Collection
+from typing import Protocol
 
 from meshtwin.rules.memory import HEIGHT
+from meshtwin.rules.shard_cores import cores_in_order
 from meshtwin.spec import (
     BufferType,
-    CoreRange,
-    CoreRangeSet,
     DataType,
     Layout,
     MemoryConfig,
     Refusal,
     Shape,
-    ShardOrientation,
     ShardSpec,
-    TensorMemoryLayout,
     TensorSpec,
 )
-from meshtwin.spec.dtypes import whole_tiles
-
-Core: TypeAlias = tuple[int, int]
 
 PLAIN_FLOATS = DataType.BFLOAT16, DataType.FLOAT32
 NO_BF4 = *PLAIN_FLOATS, DataType.BFLOAT8_B
@@ -85,31 +79,3 @@ def per_user_shards(x: Named) -> ShardSpec:
 def check_disjoint(one: Named, other: Named) -> None:
     if both := set(cores_in_order(height_shards(one).grid)) & set(cores_in_order(height_shards(other).grid)):
         raise Refusal(f"{one.name} and {other.name} both have shards on core {min(both)}; give each its own cores")
-
-
-def cores_in_order(grid: CoreRangeSet, orientation: ShardOrientation = ShardOrientation.ROW_MAJOR) -> list[Core]:
-    """As shards are dealt: one rectangle after another."""
-    cores = []
-    for each in grid.ranges():
-        by_rows = [(x, y) for y in range(each.start.y, each.end.y + 1) for x in range(each.start.x, each.end.x + 1)]
-        cores += by_rows if orientation is ShardOrientation.ROW_MAJOR else sorted(by_rows)
-    return cores
-
-
-def on_cores(layout: TensorMemoryLayout, cores: Sequence[Core], height: int, width: int) -> MemoryConfig:
-    """L1 shards on these cores, in this order."""
-    lines: list[list[int]] = []  # left, top, right, bottom
-    for x, y in cores:
-        if lines and lines[-1][2:] == [x - 1, y]:
-            lines[-1][2] = x
-        else:
-            lines.append([x, y, x, y])
-    boxes = lines[:1]
-    for left, top, right, bottom in lines[1:]:
-        if boxes[-1] == [left, boxes[-1][1], right, top - 1]:
-            boxes[-1][3] = bottom
-        else:
-            boxes.append([left, top, right, bottom])
-    grid = CoreRangeSet([CoreRange((left, top), (right, bottom)) for left, top, right, bottom in boxes])
-    shards = ShardSpec(grid, [whole_tiles(height), width], ShardOrientation.ROW_MAJOR)
-    return MemoryConfig(layout, BufferType.L1, shards)

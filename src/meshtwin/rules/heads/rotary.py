@@ -11,11 +11,10 @@ from meshtwin.rules.heads.operands import (
     check_disjoint,
     check_interleaved,
     check_tiles,
-    cores_in_order,
     height_shards,
-    on_cores,
 )
 from meshtwin.rules.memory import HEIGHT, WIDTH, matrix
+from meshtwin.rules.shard_cores import cores_in_order, on_cores
 from meshtwin.spec import TILE_SIZE, DataType, Machine, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.cores import rectangle
 from meshtwin.spec.dtypes import divisors, whole_tiles

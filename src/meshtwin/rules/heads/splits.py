@@ -7,14 +7,12 @@ from typing import NamedTuple
 from meshtwin.rules.heads.operands import (
     NO_BF4,
     PLAIN_FLOATS,
-    Core,
     Named,
     check_tiles,
-    cores_in_order,
-    on_cores,
     per_user_shards,
 )
 from meshtwin.rules.memory import HEIGHT, WIDTH
+from meshtwin.rules.shard_cores import Core, cores_in_order, on_cores
 from meshtwin.spec import TILE_SIZE, CoreCoord, CoreRangeSet, MemoryConfig, Refusal, ShardOrientation, TensorSpec
 from meshtwin.spec.cores import rectangle
 from meshtwin.spec.dtypes import whole_tiles

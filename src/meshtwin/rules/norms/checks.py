@@ -122,7 +122,7 @@ def check_interleaved_half(norm: Norm, wide: bool) -> None:
         return
     check_dtype(op, stats, ACTIVATIONS, "stats")
     _check_tiled(op, "stats", stats)
-    if stats.padded_shape[:-1] != x.padded_shape[:-1]:
+    if stats.padded_shape[:-1] != x.padded_shape[:-1] or not stats.shape[-1]:
         raise Refusal(
             f"stats is {list(stats.shape)} and input_tensor is {list(x.shape)}, but each row needs its own statistics; "
             "gather the results of rms_norm_pre_all_gather along the last dim"

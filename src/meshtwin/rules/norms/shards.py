@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from meshtwin.rules.memory import HEIGHT, matrix
 from meshtwin.rules.norms.checks import Norm
+from meshtwin.rules.shard_cores import cores_in_order
 from meshtwin.spec import (
     TILE_SIZE,
+    CoreRangeSet,
     LayerNormShardedMultiCoreProgramConfig,
     Machine,
     Refusal,
@@ -61,10 +63,7 @@ def sharing(norm: Norm, machine: Machine) -> Sharing | None:
 
 
 def _lacks_only_the_last(shards: ShardSpec) -> bool:
-    box = shards.grid.bounding_box()
-    whole = [(x, y) for y in range(box.start.y, box.end.y + 1) for x in range(box.start.x, box.end.x + 1)]
-    if shards.orientation is ShardOrientation.COL_MAJOR:
-        whole.sort()
+    whole = cores_in_order(CoreRangeSet([shards.grid.bounding_box()]), shards.orientation)
     return cores_of(shards.grid) == set(whole[: shards.num_cores()])
 
 
