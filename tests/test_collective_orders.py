@@ -260,6 +260,8 @@ def test_all_reduce_async_into_a_buffer(open_mesh, wide):
         (ttnn.reduce_scatter, 8, (8, 1, 32, 64), {"dim": 0, "num_links": 1, "num_workers_per_link": 2}, None),
         (ttnn.all_reduce, 5, (32, 64), {}, None),
         (ttnn.reduce_scatter, 5, (32, 160), {"dim": 1}, "a ring of 5"),
+        (ttnn.reduce_scatter, 8, (64, 256), {"dim": 1}, None),
+        (ttnn.reduce_scatter, 8, (96, 256), {"dim": 1}, "over 32 KiB"),
         (ttnn.reduce_scatter, 8, (257, 1024), {"dim": 1}, "over 512 KiB"),
         (ttnn.reduce_scatter, 8, (8, 1, 32, 64), {"dim": 0, "chunks_per_sync": 1}, "links and workers set the order"),
         (ttnn.reduce_scatter, 8, (8, 32, 64), {"dim": 0, "chunks_per_sync": 1}, "rank 3"),

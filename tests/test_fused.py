@@ -52,6 +52,15 @@ def test_each_device_multiplies_in_its_own_order(open_mesh, chip, count):
         assert torch.equal(actual, parts(ttnn.linear(put(chip, x[..., k]), put(chip, w[..., k, own]), **options))[0])
 
 
+@pytest.mark.filterwarnings("error::meshtwin.UnverifiedWarning")
+def test_only_an_order_that_no_recording_fixes_warns(open_mesh, monkeypatch):
+    monkeypatch.setattr("meshtwin.runtime.guesses._admitted", set())
+    two, four, eight = (open_mesh(1, count, "FABRIC_1D_RING") for count in (2, 4, 8))
+    fused(two, *operands(two)), fused(eight, *operands(eight))
+    with pytest.raises(ttnn.UnverifiedWarning, match="a ring of 4"):
+        fused(four, *operands(four))
+
+
 def test_the_activation_argument_is_ignored(ring):
     data = operands(ring)
     with pytest.warns(ttnn.HazardWarning, match="ignores activation='relu'.*fused_activation to .*RELU"):

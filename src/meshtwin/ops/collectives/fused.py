@@ -157,7 +157,7 @@ def _fused(
         [Output(gather.output, labels, into), Output(plan.product, propagate(labels, weight_tensor.labels))],
         x.devices,
         pipeline_work(multiplier, x.site.owners),
-        multiplier.guesses,
+        [*multiplier.guesses, *rules.unrecorded_order(route)],
         hazards=() if activation is None else [_ignored(activation)],
         apart=[(into, each) for each in operands] if into else (),
         buffers=products.buffers_of(plan),

@@ -120,8 +120,8 @@ def reduce_scatter(
     """`reduce_scatter_minimal_async` with semaphores of its own and the fabric's topology. On a ring, up to 512 KiB
     of whole tiles go directly to their owners and are rounded once, unless an argument tunes the ring.
 
-    Unverified: more than that, both axes of a 2D mesh, row-major inputs, ragged bfloat4_b, and the same rings as for
-    the async op.
+    Unverified: over 32 KiB of those, both axes of a 2D mesh, row-major inputs, ragged bfloat4_b, and the same rings as
+    for the async op.
     """
     tuning = chunks_per_sync, num_workers_per_link, num_buffers_per_channel
     call.check_tuning(*tuning)

@@ -12,7 +12,8 @@ from meshtwin.spec import TILE_SIZE, DataType, Layout, TensorSpec
 from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, ceil_div, tiles
 
 _MOST_DIRECT_BYTES = 512 * 1024
-_RECORDED_RING = 8
+_MOST_RECORDED_BYTES = 32 * 1024  # of those that went directly
+RECORDED_RING = 8
 _USUAL_WORKERS = 2  # per link, in Tenstorrent's models
 BOTH_AXES = "a sum over both axes of a mesh; sum along each with cluster_axis"
 
@@ -59,9 +60,13 @@ def scatter_algorithm(x: TensorSpec, plan: Transfer, asked: Asked) -> Algorithm:
 
 def _ring_order(x: TensorSpec, plan: Transfer, asked: Asked) -> tuple[Order, list[str]]:
     size, rank = plan.route.size, len(x.shape)
-    guesses = [] if size == _RECORDED_RING else [f"a ring of {size} devices"]
+    guesses = [] if size == RECORDED_RING else [f"a ring of {size} devices"]
     if plan.whole_tiles and not (asked.is_async or asked.tuned):
         if is_small(x):
+            if _bytes(x) > _MOST_RECORDED_BYTES:
+                guesses.append(
+                    f"over {_MOST_RECORDED_BYTES // 1024} KiB, at which slices are taken to go directly still"
+                )
             return Order.DIRECT, guesses
         guesses.append(f"over {_MOST_DIRECT_BYTES // 1024} KiB, from which slices are taken to go round the ring")
     if size % 2:

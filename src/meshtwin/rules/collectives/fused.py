@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+from meshtwin.rules.collectives.algorithms import RECORDED_RING
 from meshtwin.rules.collectives.ways import Route
 from meshtwin.rules.matmul.checks import working_cores
 from meshtwin.rules.matmul.plan import Product
@@ -34,6 +35,11 @@ def check_call(
             f"input_tensor is {x.shape[-1]} wide on each device, and on hardware the matmul would misread slices that "
             f"are not whole tiles; pad it to {whole_tiles(x.shape[-1])}, and the weight's rows to match"
         )
+
+
+def unrecorded_order(route: Route) -> list[str]:
+    """Two slices have only one order that starts with a device's own."""
+    return [] if route.size in (2, RECORDED_RING) else [f"a ring of {route.size} devices"]
 
 
 def check_buffer(buffer: TensorSpec, route: Route) -> None:
