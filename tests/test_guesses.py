@@ -72,6 +72,14 @@ GUESSES = [
     lambda x, wide, n: ttnn.where(x, x, wide),
     lambda x, wide, n: ttnn.typecast(n, ttnn.uint16),
     lambda x, wide, n: ttnn.typecast(x, ttnn.uint8),
+    lambda x, wide, n: ttnn.pad(n, [(0, 1)], -1),
+    lambda x, wide, n: ttnn.pad(n.to(ROW_MAJOR), [(0, 1)], 0.5),
+    lambda x, wide, n: ttnn.fill_implicit_tile_padding(n[:5], 2**24 + 1),
+    lambda x, wide, n: ttnn.full_like(n, float("nan")),
+    lambda x, wide, n: ttnn.pad(x[0], [(0, 1)], 0),
+    lambda x, wide, n: ttnn.reshape(x.cpu(), [32, 128]),
+    lambda x, wide, n: ttnn.repeat_interleave(x, 2, 0),
+    lambda x, wide, n: ttnn.repeat_interleave(x.reshape(1, 1, 1, 64, 64), 2, 0),
     lambda x, wide, n: ttnn.sum(n),
     lambda x, wide, n: ttnn.sum(ttnn.to_layout(x, ROW_MAJOR)),
     lambda x, wide, n: ttnn.max(x, 0, scalar=2.0),
@@ -93,4 +101,9 @@ def test_what_is_verified_does_not_warn(operands):
     x + wide, wide / wide, x**x, x**0.5, n + n, n > 3, ttnn.mul(x, x, input_tensor_a_activations=SILU)
     ttnn.where(x, x, 0.5), ttnn.clamp(x, 0, 1), ttnn.typecast(n, ttnn.bfloat16), ttnn.typecast(x, ttnn.uint32)
     ttnn.sum(x), ttnn.mean(wide, 0), ttnn.max(x, 1), ttnn.argmax(x, 0), ttnn.topk(x, 3), ttnn.topk(x * 0, stable=True)
+    (
+        ttnn.pad(n, [(0, 1)], 7),
+        ttnn.full_like(n, 7),
+        ttnn.repeat_interleave(x.cpu().reshape(2, 32, 64).to(x.device()), 2, 0),
+    )
     ttnn.softmax(wide), ttnn.matmul(x, x, activation="silu", compute_kernel_config=compute())

@@ -114,6 +114,48 @@ def test_what_the_padding_holds(chip, dtype):
     assert torch.equal(tiles_of(x), zero_padded if dtype in BLOCKS else with_twos)
 
 
+def in_shards(shape, strategy):
+    return ttnn.create_sharded_memory_config(shape, ttnn.CoreGrid(y=1, x=2), ttnn.ShardStrategy[strategy])
+
+
+def test_a_slice_of_everything_makes_the_shards_that_are_asked_for(chip):
+    values = small_integers(64, 96)
+    (y,) = ttnn.split(put(chip, values), 64, memory_config=ttnn.L1_WIDTH_SHARDED_MEMORY_CONFIG)
+    assert list(y.memory_config().shard_spec.shape) == [64, 32] and torch.equal(read(y), values)
+    assert ttnn.slice(y, [0, 0], [64, 96]).buffer_address() == y.buffer_address()
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:3])
+def test_a_pad_within_tiles_moves_only_into_shards_or_out_of_them(chip, dtype):
+    values, shards = small_integers(60, 64), in_shards((64, 64), "WIDTH")
+    x = put(chip, values, dtype)
+    assert ttnn.pad(x, [(0, 2), (0, 0)], 1, memory_config=L1).memory_config() == x.memory_config()
+    y = ttnn.pad(x, [(0, 2), (0, 0)], 1, memory_config=shards)
+    z = ttnn.pad(y, [(0, 2), (0, 0)], 1, memory_config=L1)
+    assert (y.memory_config(), z.memory_config()) == (shards, L1)
+    assert torch.equal(read(z), F.pad(values, (0, 0, 0, 4), value=1))
+
+
+def test_a_view_keeps_its_shards(chip):
+    own, other = in_shards((64, 64), "WIDTH"), in_shards((64, 64), "HEIGHT")
+    x = ttnn.to_memory_config(put(chip, small_integers(64, 64)), own)
+    view = ttnn.reshape(x, [2, 32, 64], memory_config=other)
+    assert (view.memory_config(), view.buffer_address()) == (own, x.buffer_address())
+    assert ttnn.reshape(x, [64, 64], memory_config=other).memory_config() == other
+
+
+@pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
+def test_interleaved_rows_pass_the_register(chip):
+    host = ttnn.from_torch(torch.full((1, 3, 40), 2.0**-130), ttnn.bfloat16, layout=TILE, pad_value=2)
+    x = host.to(chip)
+    assert read(ttnn.repeat_interleave(x, 2, 0)).all()
+    assert not tiles_of(ttnn.repeat_interleave(x, 2, 1)).any()
+
+
+def test_an_empty_slice_shows_no_padding(chip):
+    assert put(chip, torch.ones(20, 40))[32:32].shape == [0, 40]
+
+
 def test_padding_that_no_rule_gives_is_zeros_with_a_warning(chip):
     y = put(chip, torch.ones(5, 32)) + 1
     with pytest.warns(ttnn.UnverifiedWarning, match="fill_implicit_tile_padding") as caught:
@@ -162,6 +204,7 @@ def test_a_trace_reads_a_view_that_hides_rows_afresh(open_mesh):
         (lambda x: x[:, :100], "clamps no bound; use 0 to 64"),
         (lambda x: x.cpu()[::2], "host tensor takes only 1"),
         (lambda x: ttnn.concat([x, x], output_tensor=x), "takes no output_tensor"),
+        (lambda x: ttnn.ones_like(x, optional_tensor=x[:5]), "optional_tensor cannot hold"),
         (lambda x: ttnn.arange(0, 5, 0), "never leads from 0 to 5"),
         (lambda x: ttnn.arange(2**40), "from 0 to 2147483647"),
     ],

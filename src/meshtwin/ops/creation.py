@@ -16,6 +16,7 @@ from meshtwin.programs.values import constant
 from meshtwin.programs.words import chop8
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.eltwise import elementwise_spec
+from meshtwin.rules.movement import unsure_filler
 from meshtwin.rules.placement import replicated
 from meshtwin.runtime import results
 from meshtwin.runtime.calls import Call, Operand, destination
@@ -88,10 +89,14 @@ def ones(
 def _filled_like(tensor: Operand, number: float, memory_config: MemoryConfig | None, into: Operand | None) -> Call:
     """On the device, the value is chopped, and reaches the padding too."""
     wanted = destination("optional_tensor", into, tensor, tensor.devices)
+    if wanted is not None:
+        _, memory = requested("optional_tensor", wanted, None, memory_config)
+        check_destination("optional_tensor", wanted, tensor.spec.replace(memory_config=memory))
     spec = elementwise_spec((tensor.spec,), None, memory_config, wanted)
     format = tensor.format
     word = constant(dense.word_of(number, spec.dtype)) if format.is_wide else pack(chop8(constant(number)), format)
-    return tile_by_tile("full_like", tensor, spec, lambda own, _: word.expand(own.shape), into)
+    guesses = unsure_filler(number, spec.dtype)
+    return tile_by_tile("full_like", tensor, spec, lambda own, _: word.expand(own.shape), into, guesses=guesses)
 
 
 @declare(example(Like(), 1.5), ideal=torch.full_like, verified="movement")

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshtwin.spec import TILE_SIZE, DataType, Layout, Refusal, Shape, TensorSpec
+from meshtwin.spec.dtypes import INTEGERS, integer_range
 from meshtwin.spec.limits import MAX_SIZE
 from meshtwin.spec.value import integer, integers, items
+
+KERNEL_RANK = 4  # above it, TTNN composes some moves of others
 
 
 def is_ragged(spec: TensorSpec) -> bool:
@@ -19,6 +22,13 @@ def in_rows(dtype: DataType, reason: str) -> DataType:
     if dtype is DataType.BFLOAT4_B:
         raise Refusal(f"{reason}, and bfloat4_b tiles cannot be changed to rows; typecast the tensor to bfloat16 first")
     return DataType.BFLOAT16 if dtype is DataType.BFLOAT8_B else dtype
+
+
+def unsure_filler(number: float, dtype: DataType) -> list[str]:
+    """The guess, if there is one. TTNN takes the number as a float32, which each kernel casts in its own way."""
+    if dtype not in INTEGERS or (0 <= number <= min(integer_range(dtype)[-1], 2**24) and number == int(number)):
+        return []
+    return [f"the value {number} in {dtype}"]
 
 
 def concatenated(specs: Sequence[TensorSpec], dim: int) -> list[int]:

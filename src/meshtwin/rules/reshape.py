@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from meshtwin.rules import shards
 from meshtwin.rules.memory import matrix
-from meshtwin.spec import TILE_SIZE, Layout, MemoryConfig, Refusal, Shape, TensorSpec
+from meshtwin.spec import TILE_SIZE, BufferType, Layout, MemoryConfig, Refusal, Shape, TensorSpec
 
 
 class Reshape(NamedTuple):
@@ -23,7 +23,8 @@ def plan_reshape(spec: TensorSpec, shape: tuple[int, ...], memory_config: Memory
     whole_tile_rows = (
         spec.layout is Layout.ROW_MAJOR or rows == old_rows or not (rows % TILE_SIZE or old_rows % TILE_SIZE)
     )
-    if _stays(own, memory_config) and width == old_width and whole_tile_rows:
+    ignored = result.shape != spec.shape and _kind(memory_config or own) == _kind(own)
+    if (ignored or _stays(own, memory_config)) and width == old_width and whole_tile_rows:
         return Reshape(result, is_view=True)
     return Reshape(result.replace(memory_config=shards.of_reshape(spec, result, memory_config)), is_view=False)
 
@@ -58,6 +59,11 @@ def same_tiles(
 
 def _stays(own: MemoryConfig, asked: MemoryConfig | None) -> bool:
     return asked is None or asked in (own, own.with_shard_spec(None))
+
+
+def _kind(memory: MemoryConfig) -> tuple[bool, BufferType]:
+    """All of a config that TTNN looks at before it makes a view."""
+    return memory.is_sharded(), memory.buffer_type
 
 
 def _complete(shape: tuple[int, ...], old: Shape) -> Shape:

@@ -61,8 +61,7 @@ def of_slice(x: TensorSpec, result: TensorSpec, whole_tiles: bool) -> MemoryConf
 
 
 def of_split(x: TensorSpec, result: TensorSpec, equal: bool) -> MemoryConfig:
-    if not x.memory_config.is_sharded():
-        return x.memory_config
+    """For a sharded `x`."""
     return (equal and scaled(x, result)) or DRAM_MEMORY_CONFIG
 
 

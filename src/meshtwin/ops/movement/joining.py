@@ -11,7 +11,7 @@ from meshtwin.ops import arguments
 from meshtwin.ops.conversion import itself_or_moved
 from meshtwin.ops.declaration import Like, example, op
 from meshtwin.ops.movement.permuting import repacked
-from meshtwin.ops.padded import rearranged, row_by_row, tile_by_tile, zero_padded
+from meshtwin.ops.padded import Writes, rearranged, row_by_row, tile_by_tile, zero_padded
 from meshtwin.programs import moves
 from meshtwin.programs.lowering import Write
 from meshtwin.programs.values import Stored, Value, keep
@@ -110,11 +110,7 @@ def repeat(
     if not movement.is_ragged(x.spec):
         return rearranged("repeat", [x], spec, copies, into)
     movement.in_rows(x.dtype, f"input_tensor is {list(x.shape)}, which has tile padding")
-
-    def by_rows(place: Stored, value: Stored) -> list[Write]:
-        return [Write(where, repacked(each.padded(-1, 0), x)) for where, each in copies(place, value)]
-
-    return zero_padded("repeat", [x], spec, by_rows, into)
+    return zero_padded("repeat", [x], spec, _by_rows(x, copies), into)
 
 
 @op(
@@ -123,7 +119,7 @@ def repeat(
 def repeat_interleave(
     input_tensor: Operand, repeats: int, dim: int, *, memory_config: MemoryConfig | None = None
 ) -> Call | Alias:
-    """Along the last dim, block floats are packed twice. Along the one before, bfloat16 tiles are unverified."""
+    """Along the last dim, block floats are packed twice. Tiles go by rows along the one before, and above rank 4."""
     x, count = on_mesh("input_tensor", input_tensor), integer("repeats", repeats, low=1)
     arguments.output_options(None, memory_config)
     dim = dim_of("dim", dim, x.shape) - len(x.shape)
@@ -139,10 +135,15 @@ def repeat_interleave(
         each = moves.each_repeated(value, dim, count)
         return [Write(place.reshape(each.shape), each)]
 
-    if dim < -2 or x.layout is not Layout.TILE:
+    if x.layout is not Layout.TILE or (dim < -2 and len(shape) <= movement.KERNEL_RANK):
         return row_by_row("repeat_interleave", [x], spec, copies)
-    guesses = ["rows of bfloat16 tiles, whose denormals and NaN are kept"] * (x.format is Format.BF16)
-    return rearranged("repeat_interleave", [x], spec, copies, guesses=guesses)
+    guesses = ["bfloat16 tiles by way of rows, which changes denormals and NaN"] * (x.format is Format.BF16)
+    return zero_padded("repeat_interleave", [x], spec, _by_rows(x, copies), guesses=guesses)
+
+
+def _by_rows(x: Operand, writes: Writes) -> Writes:
+    """The same writes, of tiles that become rows and then tiles again."""
+    return lambda *values: [Write(where, repacked(each.padded(-1, 0), x)) for where, each in writes(*values)]
 
 
 def _interleaved_columns(x: Operand, spec: TensorSpec, count: int) -> Call:

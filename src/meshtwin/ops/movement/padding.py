@@ -9,6 +9,7 @@ import torch
 
 from meshtwin.backends.formats import Format, format_of
 from meshtwin.ops import arguments, dense
+from meshtwin.ops.conversion import to_memory_config
 from meshtwin.ops.declaration import Like, applied, example, op
 from meshtwin.ops.padded import rearranged, tile_by_tile, whole
 from meshtwin.programs import conversions, moves
@@ -42,10 +43,12 @@ def _narrowed(x: Value, dtype: DataType) -> Value:
     return conversions.typecast(x, DataType.BFLOAT16, dtype) if format_of(dtype).block_bits else x
 
 
-def _fill(op: str, x: Operand, number: float, spec: TensorSpec, **facts: Any) -> Call:
+def _fill(op: str, x: Operand, number: float, spec: TensorSpec, doubts: Sequence[str] = (), **facts: Any) -> Call:
     """In place, unless `x` is a block float. Only then may `spec` be another than its own."""
-    into = None if x.format.block_bits else x
-    return tile_by_tile(op, x, spec, lambda own, _: filled(own, x.spec, number), into, **facts)
+    into, guesses = None if x.format.block_bits else x, movement.unsure_filler(number, x.dtype)
+    return tile_by_tile(
+        op, x, spec, lambda own, _: filled(own, x.spec, number), into, guesses=[*guesses, *doubts], **facts
+    )
 
 
 @op(example(_X, 0.0), example(Like(dtype=DataType.BFLOAT16), 1.5), ideal=lambda x, _: x, verified="movement")
@@ -120,7 +123,7 @@ def _filler(x: Operand, number: float, doubled: bool, remedy: str) -> tuple[int,
 def _pad_rows(x: Operand, spec: TensorSpec, margins: Margins, number: float) -> Call:
     word, hazards = _filler(x, number, True, "in TILE_LAYOUT")
     writes = whole(lambda value: _narrowed(moves.surrounded(value, margins, word), x.dtype))
-    guesses = ["tiles on the host"] * (x.layout is Layout.TILE)
+    guesses = ["tiles on the host"] * (x.layout is Layout.TILE) + movement.unsure_filler(number, x.dtype)
     return rearranged("pad", [x], spec, writes, hazards=hazards, guesses=guesses)
 
 
@@ -128,10 +131,7 @@ def _pad_tiles(x: Operand, spec: TensorSpec, margins: Margins, number: float, us
     if any(before for before, _ in margins):
         raise Refusal(f"padding is {margins}, but tiles take none in front; pad in ROW_MAJOR_LAYOUT, or use concat")
     if spec.padded_shape == x.spec.padded_shape:
-        spec = spec.replace(memory_config=x.memory_config)
-        if x.format.block_bits:
-            return _fill("pad", x, number, spec)
-        return _fill("pad", x, number, x.spec, then=lambda tensors, _: view(tensors[0], spec, x.devices))
+        return _within_tiles(x, spec, number)
     if x.dtype is DataType.BFLOAT4_B:
         raise Refusal(f"padding {margins} needs new tiles, which bfloat4_b cannot have; typecast to bfloat16 first")
     if x.format.block_bits or not movement.is_ragged(x.spec):
@@ -139,6 +139,24 @@ def _pad_tiles(x: Operand, spec: TensorSpec, margins: Margins, number: float, us
 
     def then(tensors: Sequence[Tensor], _: Sequence[Tensor]) -> Any:
         return _add_tiles(tensors[0], spec, number, use_multicore)
+
+    return _fill("pad", x, number, x.spec, _unsure_vector(x), then=then)
+
+
+def _unsure_vector(x: Operand) -> list[str]:
+    return ["a tiled vector that needs new tiles, which TTNN does not add"] * (len(x.shape) == 1)
+
+
+def _within_tiles(x: Operand, spec: TensorSpec, number: float) -> Call:
+    """The memory config counts only if it takes the result into shards, or out of them."""
+    in_place = spec.replace(memory_config=x.memory_config)
+    is_moved = spec.memory_config.is_sharded() != x.memory_config.is_sharded()
+    if x.format.block_bits:
+        return _fill("pad", x, number, spec if is_moved else in_place)
+
+    def then(tensors: Sequence[Tensor], _: Sequence[Tensor]) -> Any:
+        result = view(tensors[0], in_place, x.devices)
+        return to_memory_config(result, spec.memory_config) if is_moved else result
 
     return _fill("pad", x, number, x.spec, then=then)
 
@@ -151,7 +169,8 @@ def _new_tiles(x: Operand, spec: TensorSpec, number: float, use_multicore: bool)
         tiles = _filled_wide(own, x.spec, number).resized(x.spec.padded_shape[-1])
         return _narrowed(moves.surrounded(tiles, margins, word), x.dtype)
 
-    return tile_by_tile("pad", x, spec, result, hazards=hazards)
+    guesses = _unsure_vector(x) + movement.unsure_filler(number, x.dtype)
+    return tile_by_tile("pad", x, spec, result, hazards=hazards, guesses=guesses)
 
 
 _add_tiles = applied(_new_tiles)

@@ -16,12 +16,12 @@ from meshtwin.programs.moves import through_register
 from meshtwin.programs.values import Stored, Value
 from meshtwin.rules import shards
 from meshtwin.rules.dims import dim_of
+from meshtwin.rules.movement import KERNEL_RANK
 from meshtwin.runtime.calls import Alias, Call, Operand, on_mesh
 from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.value import items
 
 _X = Like()
-_KERNEL_RANK = 4  # TTNN has kernels of its own for transposes up to this rank
 
 
 @op(example(_X, [2, 0, 1]), example(_X, [1, 0, 2]), ideal=torch.permute, verified="movement")
@@ -59,7 +59,7 @@ def transpose(
         raise Refusal(f"input_tensor is a tiled vector, {list(x.shape)}; give it a second dim with unsqueeze")
     order = [*range(rank)]
     order[one], order[other] = order[other], order[one]
-    if rank > _KERNEL_RANK:
+    if rank > KERNEL_RANK:
         return _permute("transpose", x, order, fill, memory_config)
     if one == other or x.spec.padded_shape[one] == x.spec.padded_shape[other] == 1:
         is_cast = x.dtype is DataType.BFLOAT8_B and (one, other) not in ((-2, -1), (-4, -3))

@@ -17,7 +17,7 @@ from meshtwin.rules.dims import dim_of, distinct_dims
 from meshtwin.rules.movement import is_ragged
 from meshtwin.rules.reshape import plan_reshape, same_tiles
 from meshtwin.runtime.calls import Alias, Call, Operand, operand
-from meshtwin.spec import CoreRangeSet, MemoryConfig, Refusal, Shape, TileReshapeMapMode
+from meshtwin.spec import CoreRangeSet, Layout, MemoryConfig, Refusal, Shape, TileReshapeMapMode
 from meshtwin.spec.limits import MAX_SIZE
 from meshtwin.spec.value import flag, instance, integer, integers
 
@@ -39,7 +39,7 @@ def reshape(
     skip_padding_fill: bool = False,
 ) -> Call | Alias:
     """It shares the input's buffer when the last dim and whole rows of tiles survive. A `Shape`, or a second shape,
-    can also hide rows of tiles as padding, and show padding."""
+    can also hide rows of tiles as padding, and show padding. A view keeps its shards, even if others are asked for."""
     x, given = operand("input_tensor", input_tensor), logical_shape if shape is None else shape
     arguments.output_options(None, memory_config, sub_core_grids)
     instance("reshape_tile_mode", reshape_tile_mode, TileReshapeMapMode)
@@ -62,9 +62,10 @@ def _reshaped(
         moved = value.reshape((1, 1, *spec.shape)[-max(len(spec.shape), 2) :]).padded(-1, 0)
         return pack(moved, x.format) if x.format.block_bits else moved
 
+    guesses = ["tiles on the host, which TTNN does not rearrange"] * (x.on_host and x.layout is Layout.TILE)
     if fill is not None and is_ragged(spec):
-        return tile_by_tile(op, x, spec, lambda *values: filled(result(*values), spec, fill))
-    return (zero_padded if x.format.block_bits else rearranged)(op, [x], spec, whole(result))
+        return tile_by_tile(op, x, spec, lambda *values: filled(result(*values), spec, fill), guesses=guesses)
+    return (zero_padded if x.format.block_bits else rearranged)(op, [x], spec, whole(result), guesses=guesses)
 
 
 @op(example(_X, 1), example(_X, -1), ideal=torch.unsqueeze, verified=_VERIFIED)

@@ -69,7 +69,7 @@ def slice(
     fill = None if pad_value is None else arguments.number("pad_value", pad_value)
     kept = movement.ranges(x.spec, *bounds)
     if kept == [*map(range, x.shape)] and _has_unit_steps(kept) and output_tensor is None:
-        return itself_or_moved("slice", x, memory_config)
+        return itself_or_moved("slice", x, shards.settled(x.spec, x.spec, memory_config, x.site.machine.grid))
     spec = _result(x, kept, memory_config, destination("output_tensor", output_tensor, x, x.devices))
     if movement.is_whole_tiles(x.spec, kept):
         return _whole_tiles(x, spec, kept, fill, output_tensor)
@@ -90,10 +90,8 @@ def _result(x: Operand, kept: Sequence[range], asked: MemoryConfig | None, into:
     if x.dtype is DataType.BFLOAT8_B and not _has_unit_steps(kept):
         steps = [each.step for each in kept]
         raise Refusal(f"the slice's steps are {steps}, but bfloat8_b takes only 1; typecast to bfloat16 first")
-    spec, (_, asked) = (
-        x.spec.replace(shape=[*map(len, kept)], dtype=dtype),
-        requested("output_tensor", into, None, asked),
-    )
+    spec = x.spec.replace(shape=[*map(len, kept)], dtype=dtype)
+    _, asked = requested("output_tensor", into, None, asked)
     memory = shards.settled(x.spec, spec, asked, x.site.machine.grid) or shards.of_slice(x.spec, spec, as_tiles)
     spec = spec.replace(memory_config=memory)
     if into is not None:
@@ -111,7 +109,7 @@ def _whole_tiles(x: Operand, spec: TensorSpec, kept: list[range], fill: float | 
         f"this slice of {list(x.shape)} ends at {[each.stop for each in kept]}, so it returns tile padding as values, "
         "as TTNN does. End it within the shape"
     )
-    hazards = [hazard] * overhangs
+    hazards = [hazard] * (overhangs and 0 not in spec.shape)
     if fill is None and rows == range(height):
         writes = whole(lambda value: moves.sliced(value, [*batch, range(value.shape[-2]), columns]))
         return row_by_row("slice", [x], spec, writes, into, hazards=hazards)
