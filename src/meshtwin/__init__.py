@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from meshtwin import experimental, spec, transformer
 from meshtwin.ops.catalogue import declared_in as _declared_in
 from meshtwin.ops.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, zeros
+from meshtwin.ops.declaration import DECLARED as _DECLARED
 from meshtwin.ops.device import (
     GetDefaultDevice,
     SetDefaultDevice,
@@ -23,6 +24,7 @@ from meshtwin.ops.device import (
     synchronize_device,
 )
 from meshtwin.ops.download import from_device, is_tensor_storage_on_device, to_torch
+from meshtwin.ops.eager import keep_eager as _keep_eager
 from meshtwin.ops.explain import MatmulExplanation, explain_matmul, matmul_output_spec
 from meshtwin.ops.files import as_tensor, dump_tensor, load_tensor
 from meshtwin.ops.methods import attach as _attach_methods
@@ -116,6 +118,7 @@ __all__ += spec.__all__
 __all__ += _declared_in("")
 globals().update(_declared_in(""))
 _attach_methods()
+_keep_eager([*map(globals().get, __all__), *(each.function for each in _DECLARED.values())])
 
 if TYPE_CHECKING:
 

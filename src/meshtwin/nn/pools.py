@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 from meshtwin.nn.target import ttnn
 
@@ -17,7 +18,10 @@ TUNING: dict[str, Any] = {
 }
 
 _SEMAPHORES_PER_SLOT = {"barrier": 1, "all_gather": 2, "reduce_scatter": 3}
-_pools_by_mesh_id: dict[int, TT_CCL] = {}
+# Pools hold their mesh, so it is the mesh that keeps them, and both are collected together.
+_KEPT_AS = "_shared_tt_ccl"
+_pools_by_mesh_id: WeakValueDictionary[int, TT_CCL] = WeakValueDictionary()
+_kept_here: list[TT_CCL] = []  # for meshes that take no attribute, as the vendor's may not
 
 
 class TT_CCL:
@@ -58,15 +62,23 @@ class TT_CCL:
 
 def get_tt_ccl(mesh_device: ttnn.MeshDevice) -> TT_CCL:
     """The pools that all layers on this mesh share."""
-    key = mesh_device.id()
-    if key not in _pools_by_mesh_id:
-        _pools_by_mesh_id[key] = TT_CCL(mesh_device)
-    return _pools_by_mesh_id[key]
+    pools = _pools_by_mesh_id.get(mesh_device.id())
+    if pools is None:
+        pools = _pools_by_mesh_id[mesh_device.id()] = TT_CCL(mesh_device)
+        try:
+            setattr(mesh_device, _KEPT_AS, pools)
+        except AttributeError:
+            _kept_here.append(pools)
+    return pools
 
 
 def clear_tt_ccl_cache() -> None:
     """Forget every mesh's shared pools. Layers that already exist keep theirs."""
+    for pools in list(_pools_by_mesh_id.values()):
+        if pools not in _kept_here:
+            delattr(pools.mesh_device, _KEPT_AS)
     _pools_by_mesh_id.clear()
+    _kept_here.clear()
 
 
 def default_topology(mesh_device: ttnn.MeshDevice) -> ttnn.Topology | None:

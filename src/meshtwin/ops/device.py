@@ -113,8 +113,7 @@ def close_mesh_device(mesh_device: MeshDevice) -> None:
     """Close a mesh and its submeshes. Their tensors can no longer be used."""
     for submesh in instance("mesh_device", mesh_device, MeshDevice).get_submeshes():
         close_mesh_device(submesh)
-    mesh_device.closed, mesh_device.capture = True, None
-    mesh_device.traces.clear()
+    mesh_device._close()
     if _process.default_device is mesh_device:
         _process.default_device = None
 

@@ -53,7 +53,7 @@ def to_torch(
         backend.decode(read[0], data, format, _picks(slots, join.devices))
 
     transfer("to_torch", mesh, work, tensor)
-    joined = _joined(read[0], spec.shape, join.cuts).reshape(tuple(shape))
+    joined = _joined(read[0], spec.shape, join.cuts).contiguous().view(tuple(shape))
     if spec.dtype in arguments.TORCH_INTEGERS:
         joined = joined.to(arguments.TORCH_INTEGERS[spec.dtype])
     return joined.to(tensor.buffer.home, dtype)
@@ -77,7 +77,7 @@ def from_device(tensor: Tensor, blocking: bool = True, *, queue_id: QueueId | in
         return tensor
     between_traces("from_device", mesh)
     alone = mesh.fabric.size == len(mesh.devices) == 1  # then it suits any mesh
-    where = (None, None) if alone else (buffer.mesh_shape, buffer.store.owners)
+    where = (None, None) if alone else (mesh.shape, buffer.store.owners)
     result = results.on_host(tensor.spec, tensor.labels, tensor.devices, *where)
     result.buffer.home = buffer.home
     (store := tensor.store).refresh()

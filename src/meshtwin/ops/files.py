@@ -21,7 +21,7 @@ from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.observers import between_traces
 from meshtwin.runtime.source import warn
 from meshtwin.runtime.store import jobs
-from meshtwin.runtime.tensor import Tensor, readable
+from meshtwin.runtime.tensor import Tensor, mesh_shape_of, readable
 from meshtwin.runtime.tensor_file import Contents
 from meshtwin.spec import DataType, DumpTensorMode, Layout, MemoryConfig
 from meshtwin.spec.value import instance, shown
@@ -35,7 +35,7 @@ def dump_tensor(
     file_name: FileName, tensor: Tensor, *, mode: DumpTensorMode = DumpTensorMode.DISTRIBUTED_GATHER
 ) -> None:
     """Write every device's part, packed, to one file. Among several ranks, the first writes it."""
-    path, buffer, transport = _path("file_name", file_name), readable("tensor", tensor).buffer, fabric.current()
+    path, tensor, transport = _path("file_name", file_name), readable("tensor", tensor), fabric.current()
     if instance("mode", mode, DumpTensorMode) is DumpTensorMode.LOCAL and transport.size > 1:
         raise NotImplementedError("DumpTensorMode.LOCAL is not implemented for several ranks; use DISTRIBUTED_GATHER")
     if tensor.mesh is not None:
@@ -44,7 +44,7 @@ def dump_tensor(
     used = jobs(tensor.devices, slots)
     if used.table[:, 0].tolist() != [*range(len(data))]:
         data = data[used.table[:, 0].tolist()]
-    mesh_shape = None if len(slots) == 1 else buffer.mesh_shape
+    mesh_shape = None if len(slots) == 1 else mesh_shape_of(tensor)
     if transport.rank == 0:
         tensor_file.write(path, Contents(tensor.spec, tensor.labels, mesh_shape, tensor.devices, used.slots, data))
     transport.note("dump_tensor")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect
+from typing import Any
 
 from meshtwin.spec import Refusal
 
@@ -13,6 +14,7 @@ class Allocator:
 
     def __init__(self, name: str, base: int, limit: int, top_down: bool, remedy: str) -> None:
         self.name, self.base, self.limit, self.remedy = name, base, limit, remedy
+        self.stores: set[Any] = set()  # of the tensors here, for the mesh to empty when it closes
         self._top_down = top_down
         self._starts, self._ends = [base], [limit]  # of the free ranges, in order
         self._released: list[tuple[int, int]] = []

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
-
 from meshtwin.backends.protocol import HOST
+from meshtwin.runtime.alive import Alive
 from meshtwin.runtime.allocator import Allocator
 from meshtwin.runtime.source import Line
 from meshtwin.runtime.store import Store
@@ -53,10 +52,10 @@ class Buffer:
         self.store = store
         self.cuts: dict[int, Store] | None = None  # by ragged height, once a view hides or shows rows
         self.number = number  # by which ranks tell tensors apart
-        self.mesh_shape = mesh_shape  # None for a host tensor that belongs to no device in particular
+        self.mesh_shape = mesh_shape  # of a host tensor, unless it belongs to no device in particular
         self.home = HOST  # where to_torch puts the values: where the first operand's came from
         self.freed_at: Line | None = None
-        self.views: list[weakref.ref[object]] | None = None  # every tensor on this buffer, once there are two
+        self.views: Alive | None = None  # every tensor on this buffer, once there are two
         self.reading: Reading | None = None  # kept once a collective has written here
         self.spoiled: str | None = None  # why hardware would hold other values here
 
@@ -69,5 +68,6 @@ class Buffer:
 
     def __del__(self) -> None:
         if self.memory is not None:
+            self.memory.stores.discard(self.store)
             self.memory.release(self.address, self.size)
             self.memory = None

@@ -77,6 +77,7 @@ class MeshDevice:
         self._id, self._device_ids = next(_ids), list(device_ids)
         self._options = l1_small_size, trace_region_size, num_command_queues
         self._submeshes: list[MeshDevice] = []
+        self._parent: MeshDevice | None = None
         self._survey()
 
         chip = machine.chip
@@ -158,8 +159,10 @@ class MeshDevice:
         shape = rows_and_columns("submesh_shape", submesh_shape)
         block = self._block("offset", optional("offset", offset, MeshCoordinate) or MeshCoordinate(0, 0), shape)
         ids = [self._device_ids[each] for each in block]
-        self._submeshes.append(MeshDevice(shape, self.machine, self.fabric_config, ids, *self._options))
-        return self._submeshes[-1]
+        submesh = MeshDevice(shape, self.machine, self.fabric_config, ids, *self._options)
+        submesh._parent = self
+        self._submeshes.append(submesh)
+        return submesh
 
     def create_submeshes(self, submesh_shape: MeshShape) -> list[MeshDevice]:
         height, width = shape = rows_and_columns("submesh_shape", submesh_shape)
@@ -169,7 +172,7 @@ class MeshDevice:
         return [self.create_submesh(shape, MeshCoordinate(corner)) for corner in corners]
 
     def get_submeshes(self) -> list[MeshDevice]:
-        return [each for each in self._submeshes if not each.closed]
+        return list(self._submeshes)
 
     def create_sub_device_manager(self, sub_devices: Sequence[SubDevice], local_l1_size: int) -> SubDeviceManagerId:
         return open_mesh("the mesh", self).sub_devices.create(sub_devices, local_l1_size)
@@ -191,6 +194,17 @@ class MeshDevice:
 
     def reset_sub_device_stall_group(self) -> None:
         """Ops finish before they return here, so there is nothing to stall on."""
+
+    def _close(self) -> None:
+        """Its tensors may outlive it, but their values need not."""
+        self.closed, self.capture = True, None
+        self.traces.clear()
+        for memory in self.memories.values():
+            while memory.stores:
+                memory.stores.pop().drop()
+        if self._parent is not None:
+            self._parent._submeshes.remove(self)
+            self._parent = None
 
     def _survey(self) -> None:
         self.site = _site(self.machine, self.shape, self.fabric_config, self.owners, self.sub_devices.count)

@@ -46,7 +46,8 @@ def allocate(what: Footprint, mesh: MeshDevice) -> Tensor:
     spec, labels, devices, shape, size = what
     memory = mesh.memories[spec.memory_config.buffer_type]
     address = memory.allocate(size, spec)
-    buffer = Buffer(Store(shape, mesh.owners), mesh.shape, memory, address, size, next(mesh.buffer_numbers))
+    memory.stores.add(store := Store(shape, mesh.owners))
+    buffer = Buffer(store, None, memory, address, size, next(mesh.buffer_numbers))
     if mesh.traces:
         mesh.after_capture.add(buffer)
     return new_tensor(spec, mesh, buffer, labels, devices)

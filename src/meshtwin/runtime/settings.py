@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,11 +12,17 @@ from meshtwin.backends.protocol import Backend
 
 
 class _Setting:
-    """A choice among names. Its default comes from the environment, at first use, or is the first name."""
+    """A choice among names. Its default comes from the environment, at first use, or is the first name.
+
+    A thread follows its own innermost block, or if it has none, the open block that began last.
+    """
 
     def __init__(self, what: str, variable: str, names: tuple[str, ...]) -> None:
         self._what, self._variable, self._names = what, variable, names
-        self.value: str | None = None
+        self.value: str | None = None  # if it is known, and the same in every thread
+        self._default: str | None = None
+        self._blocks: dict[object, tuple[int, str]] = {}  # each with its thread and its choice, oldest first
+        self._lock = threading.RLock()
 
     def _checked(self, name: str, origin: str) -> str:
         if name not in self._names:
@@ -23,17 +30,30 @@ class _Setting:
         return name
 
     def get(self) -> str:
-        if self.value is None:
-            self.value = self._checked(os.environ.get(self._variable) or self._names[0], self._variable)
-        return self.value
+        if (value := self.value) is not None:
+            return value
+        with self._lock:
+            if blocks := list(self._blocks.values()):
+                return dict(blocks).get(threading.get_ident(), blocks[-1][1])
+            self.value = self._default = self._checked(os.environ.get(self._variable) or self._names[0], self._variable)
+            return self._default
 
     @contextmanager
     def set(self, name: str) -> Iterator[None]:
-        before, self.value = self.value, self._checked(name, self._what)
+        block = object()
+        with self._lock:
+            self._blocks[block] = threading.get_ident(), self._checked(name, self._what)
+            self._settle()
         try:
             yield
         finally:
-            self.value = before
+            with self._lock:
+                del self._blocks[block]
+                self._settle()
+
+    def _settle(self) -> None:
+        choices = {*dict(self._blocks.values()).values()} or {self._default}
+        self.value = choices.pop() if len(choices) == 1 else None
 
 
 _numerics = _Setting("numerics", "MESHTWIN_NUMERICS", ("exact", "fast"))
@@ -42,14 +62,14 @@ _backend = _Setting("the back end", "MESHTWIN_BACKEND", backends.NAMES)
 
 @contextmanager
 def numerics(name: str) -> Iterator[None]:
-    """Use "exact" or "fast" numerics inside a `with` block, in every thread."""
+    """Use "exact" or "fast" numerics inside a `with` block, and in threads that are in none."""
     with _numerics.set(name):
         yield
 
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Compute on "cpu", "reference" or "cuda" inside a `with` block, in every thread."""
+    """Compute on "cpu", "reference" or "cuda" inside a `with` block, and in threads that are in none."""
     with _backend.set(name):
         backends.load(name)
         yield

@@ -12,6 +12,7 @@ import torch
 
 from meshtwin.backends.formats import Geometry, Packed, as_torch
 from meshtwin.backends.protocol import HOST, NONE, Backend, Indices
+from meshtwin.runtime.alive import Alive, joined
 from meshtwin.runtime.padding import UNKNOWN, ZEROS, recut
 from meshtwin.runtime.source import warn
 from meshtwin.spec import UnverifiedWarning
@@ -94,7 +95,7 @@ class Store:
         self.geometry, self.owners = geometry, owners
         self.slots: Slots = ()
         self.padding: Packed | None = None
-        self._sharers: list[weakref.ref[Store]] | None = None
+        self._sharers: Alive | None = None
         self._peers: weakref.WeakKeyDictionary[Store, int] | None = None  # each with its ragged height
 
     def claim(self, backend: Backend, slots: Slots, size: int, operands: Sequence[Store] = ()) -> Packed:
@@ -158,13 +159,7 @@ class Store:
         if source is self:
             return
         self._leave_sharers()
-        sharers = source._sharers
-        if sharers is None:
-            sharers = source._sharers = [weakref.ref(source)]
-        else:
-            sharers[:] = [each for each in sharers if each() is not None]
-        sharers.append(weakref.ref(self))
-        self._sharers = sharers
+        self._sharers = source._sharers = joined(source._sharers, source, self)
 
     def assign(self, backend: Backend, source: Store, slots: Slots) -> None:
         """Give each device that `slots` names the values in that slot of `source`, by sharing if it can."""
@@ -205,6 +200,12 @@ class Store:
         self.padding, self.slots, self.device = None if unknown else padding, newer.slots, self.data.device
         self.newer = None
 
+    def drop(self) -> None:
+        """Give up the values for good, with those of the peers."""
+        for each in list(self._peers or (self,)):
+            each._leave_sharers()
+            each.data = each.padding = None
+
     def _outdate_peers(self, slots: Slots) -> None:
         if self._holds_others(slots):
             self.refresh()
@@ -217,13 +218,16 @@ class Store:
         return NONE in slots and any(new == NONE != old for new, old in zip(slots, self.slots, strict=True))
 
     def _is_private(self, backend: Backend) -> bool:
-        if self._sharers is not None and sum(each() is not None for each in self._sharers) > 1:
+        if self._sharers is not None and len(self._sharers) > 1:
             return False
-        return self.device == backend.device and as_torch(self.data).is_contiguous()
+        data = as_torch(self.data)
+        if data is self.data and data.is_inference() and not torch.is_inference_mode_enabled():
+            return False  # PyTorch would refuse the write
+        return self.device == backend.device and data.is_contiguous()
 
     def _leave_sharers(self) -> None:
         if self._sharers is not None:
-            self._sharers[:] = [each for each in self._sharers if each() is not self]
+            self._sharers.discard(weakref.ref(self))
             self._sharers = None
 
     def _claim_part(self, backend: Backend, slots: Slots, size: int) -> torch.Tensor:

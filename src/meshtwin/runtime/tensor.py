@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import weakref
 from typing import TYPE_CHECKING, Any
 
 from meshtwin.backends.formats import Geometry
 from meshtwin.rules.placement import Labels
+from meshtwin.runtime.alive import joined
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.padding import ragged_height
@@ -36,7 +36,7 @@ class TensorTopology:
 
     def __init__(self, tensor: Tensor) -> None:
         self._labels, self._devices = tensor.labels, tensor.devices
-        self._mesh_shape = tensor.buffer.mesh_shape or MeshShape(1, 1)
+        self._mesh_shape = mesh_shape_of(tensor) or MeshShape(1, 1)
 
     def placements(self) -> list[Placement]:
         return list(self._labels.placements)
@@ -160,7 +160,7 @@ class Tensor:
     def deallocate(self, force: bool = False) -> None:
         """Free the device memory. Without `force`, only if no other tensor is a view of it. Host tensors stay."""
         buffer = self.buffer
-        if not flag("force", force) and buffer.views and sum(each() is not None for each in buffer.views) > 1:
+        if not flag("force", force) and buffer.views and len(buffer.views) > 1:
             return
         if self.mesh is not None:
             buffer.free(user_line())
@@ -183,11 +183,13 @@ def view(of: Tensor, spec: TensorSpec, devices: Devices) -> Tensor:
         if of.mesh is None or of.mesh.capture is None:
             cuts[height].refresh()  # so that a warning names this line
     tensor = new_tensor(spec, of.mesh, buffer, of.labels, devices)
-    alive: list[weakref.ref[object]] = (
-        [weakref.ref(of)] if buffer.views is None else [each for each in buffer.views if each() is not None]
-    )
-    buffer.views = [*alive, weakref.ref(tensor)]
+    buffer.views = joined(buffer.views, of, tensor)
     return tensor
+
+
+def mesh_shape_of(tensor: Tensor) -> MeshShape | None:
+    """A tensor on a mesh follows it when it is reshaped."""
+    return tensor.buffer.mesh_shape if tensor.mesh is None else tensor.mesh.shape
 
 
 def not_a_tensor(name: str, value: object) -> TypeError:

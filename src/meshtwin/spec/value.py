@@ -16,6 +16,8 @@ def shown(value: object) -> str:
     """A wrong argument as an error message quotes it: short, whatever its size."""
     simple = value is None or isinstance(value, (int, float, str, list, tuple))
     kind = getattr(type(value), "shown_as", type(value).__name__)
+    if type(value).__module__.partition(".")[0] == "torch":  # whose Tensor would pass for ours
+        kind = f"{type(value).__module__}.{kind}"
     return reprlib.repr(value) if simple else f"a value of type {kind}"
 
 

@@ -12,11 +12,13 @@ import torch
 
 from meshtwin.backends.attention import TASK, Operands, SweepPlan, Tasks
 from meshtwin.backends.cpu.assembly import assemble
+from meshtwin.backends.cpu.forks import prepare_for_forks
 from meshtwin.backends.formats import Format, Geometry, Packed, as_numpy
 from meshtwin.backends.program import Program
 from meshtwin.backends.protocol import HOST, Backend, Indices, MatmulPlan, Rounding, Slices, pad_bits
 
 _native = import_module("meshtwin._native")
+prepare_for_forks(str(_native.__file__))
 _BITS = {torch.float32: torch.int32, torch.int32: torch.int32, torch.bfloat16: torch.int16}
 
 

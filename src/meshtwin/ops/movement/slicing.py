@@ -161,7 +161,8 @@ def _bounds(entry: Any, dim: int, shape: Sequence[int]) -> tuple[int, int, int]:
     if not isinstance(entry, Integral):
         raise TypeError(f"an index must be an integer, a slice or one ellipsis, not {shown(entry)}")
     if not -size <= (position := int(entry)) < size:
-        raise IndexError(f"index {position} is outside dim {dim} of {list(shape)}; use {-size} to {size - 1}")
+        remedy = f"use {-size} to {size - 1}" if size else "it is empty, so take a slice"
+        raise IndexError(f"index {position} is outside dim {dim} of {list(shape)}; {remedy}")
     return position % size, position % size + 1, 1
 
 
