@@ -2,6 +2,8 @@ import json
 import os
 import re
 import sys
+import zlib
+from contextlib import nullcontext
 
 import pytest
 
@@ -25,9 +27,9 @@ def test_every_rank_sees_what_one_process_sees(tmp_path):
         ("stop", "rank 1 stalled for 5 s.*all_gather"),
         ("sleep", "rank 1 stalled for 5 s.*all_gather"),
         ("raise", "rank 1.*ZeroDivisionError"),
-        ("another op", "ranks disagree at op 8. rank 0: all_gather.*rank 1: relu"),
-        ("another tensor", "ranks disagree at op 8. rank 0: .*tensors #1.*rank 1: .*tensors #2"),
-        ("another shape", r"ranks disagree at op 8. rank 0: .*\[32, 512\].*rank 1: .*\[128, 128\]"),
+        ("another op", "ranks disagree at op 9. rank 0: all_gather.*rank 1: relu"),
+        ("another tensor", "ranks disagree at op 9. rank 0: .*tensors #1.*rank 1: .*tensors #2"),
+        ("another shape", r"ranks disagree at op 9. rank 0: .*\[32, 512\].*rank 1: .*\[128, 128\]"),
     ],
 )
 def test_a_fault_ends_every_rank(tmp_path, fault, message):
@@ -41,6 +43,64 @@ def test_a_fault_ends_every_rank(tmp_path, fault, message):
     for pid in pids:
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
+
+
+@pytest.mark.parametrize("source", ["pipe", "file"])
+def test_ranks_get_the_same_arguments_input_hash_seed_and_errors(tmp_path, source):
+    (tmp_path / "s.py").write_text("""
+import json, sys, zlib, ttnn
+x = ttnn.ones([4, 32], device=ttnn.open_mesh_device(ttnn.MeshShape(1, 2)))
+try:
+    ttnn.dump_tensor(__file__ + "/x", x)
+except OSError as error:
+    failure = type(error).__name__, str(error)
+ttnn.to_torch(ttnn.get_device_tensors(x)[1])
+seen = sys.argv[1:], zlib.crc32(open("/dev/stdin", "rb").read()), hash("name"), failure
+json.dump(seen, open(f"rank{ttnn.ranks.rank()}.json", "w"))
+""")
+    arguments, text = ["solve $$x^2$$", "${local_rank}", "$local_rank $"], "".join(map(str, range(100_000)))
+    (tmp_path / "input").write_text(text)
+    with (tmp_path / "input").open() if source == "file" else nullcontext() as file:
+        streams = {"stdin": file} if file else {"input": text}
+        options = {"cwd": tmp_path, "env": {"PYTHONHASHSEED": "random"}, "timeout": 200}
+        output_of(meshtwin("run", "--ranks", 2, "s.py", *arguments, **options, **streams))
+    first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2))
+    assert first == second and first[:2] == [arguments, zlib.crc32(text.encode())]
+
+
+def test_other_values_on_one_rank_end_the_run(tmp_path):
+    """The program tries each kind of difference, in a pair of forked ranks, which saves importing PyTorch for each."""
+    outcomes = json.loads(output_of(python(PROGRAMS / "differing.py", tmp_path, timeout=600)))
+    assert len(outcomes) == 15
+    for name, (line, codes, message) in outcomes.items():
+        if name.startswith("same"):
+            assert (codes, message) == ([0, 0], ""), name
+        else:
+            place = rf"at \S*differing.py:{line}"
+            assert codes == [1, 1], name
+            assert re.search(f"ranks disagree at op .* rank 0: .*{place}; rank 1: .*{place}$", message, re.M), name
+
+
+def test_nccl_is_given_the_timeout_and_loopback(tmp_path):
+    """Only what NCCL is told. A stand-in takes its place, so this says nothing of what it then does."""
+    (tmp_path / "s.py").write_text("""
+import os, types, torch
+from meshtwin.cli.app import main
+class Nccl:
+    Options = types.SimpleNamespace
+    def __init__(self, store, rank, size, options):
+        if rank == 0:
+            print(options._timeout.total_seconds(), os.environ["NCCL_SOCKET_IFNAME"].rstrip("0"))
+torch.distributed.ProcessGroupNCCL, torch.distributed.is_nccl_available = Nccl, lambda: True
+torch.cuda.device_count = lambda: 2
+if "RANK" in os.environ:
+    import meshtwin
+    meshtwin.ranks.count()
+else:
+    main()
+""")
+    finished = python("s.py", "run", "--ranks", 2, "s.py", cwd=tmp_path, env={"MESHTWIN_TIMEOUT": "1000"}, timeout=200)
+    assert output_of(finished) == "2000.0 =lo\n"
 
 
 def test_torchrun_and_one_timeline(tmp_path):

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from meshtwin import fabric
+from meshtwin.cli import shared_input
 from meshtwin.fabric import documents
 
 MAX_LOCAL_RANKS = 64  # each is a Python process that has imported PyTorch
@@ -25,6 +26,7 @@ def relaunch(ranks: int | None, *inputs: str | Path | None) -> None:
 
     `inputs` are what the command may go on to read as files.
     """
+    shared_input.take()
     if fabric.launched() or (ranks or 1) > 1:
         for each in filter(None, inputs):
             if os.path.exists(each) and not os.path.isfile(each):
@@ -62,6 +64,9 @@ def _launch(ranks: int) -> int:
     logging.disable(logging.ERROR)  # the ranks explain a failure themselves
     os.environ.pop(fabric.JOINED, None)
     os.environ["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // ranks))
+    if os.environ.get("PYTHONHASHSEED", "") in ("", "random"):  # so that sets have one order
+        os.environ["PYTHONHASHSEED"] = str(random.getrandbits(32))
+    shared_input.offer(ranks)
     # The launcher's own store would listen on every interface. It shares one that this process already serves.
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
@@ -80,7 +85,8 @@ def _launch(ranks: int) -> int:
             max_restarts=0,
         )
         try:
-            elastic_launch(config, sys.executable)(*sys.orig_argv[1:])
+            # The launcher takes each argument for a string.Template.
+            elastic_launch(config, sys.executable)(*(each.replace("$", "$$") for each in sys.orig_argv[1:]))
         except SignalException as interruption:
             return 128 + interruption.sigval
         except ChildFailedError as error:

@@ -48,8 +48,8 @@ class DistributedFabric:
         self._excepthook, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._leave)
 
-    def note(self, op: str) -> None:
-        self._history.add(op)
+    def note(self, op: str, where: object = None) -> None:
+        self._history.add(op, where)
 
     def agree(self) -> None:
         ours = as_tensor(self._history.digest())
@@ -59,7 +59,7 @@ class DistributedFabric:
         self._move(sends, receives, _ignore, _DIGEST_TAG)
         self._tag = self._tag % 2**30 + 1
         if not bool((digests == ours).all()):
-            self._watchdog.stop(first_difference(from_every_rank(self, list(self._history.unchecked))))
+            self._watchdog.stop(first_difference(from_every_rank(self, self._history.to_compare())))
         self._history.unchecked.clear()
 
     def exchange(self, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> None:
@@ -77,7 +77,8 @@ class DistributedFabric:
     def _join(self) -> None:
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if local_ranks == self.size:
-            os.environ["GLOO_SOCKET_IFNAME"] = _LOOPBACK
+            # NCCL avoids loopback unless it is named. Without "=", the name would be a prefix.
+            os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=f"={_LOOPBACK}")
         start = timedelta(seconds=max(self.timeout, _TIME_TO_START))
         store, _, _ = next(dist.rendezvous("env://", timeout=start))
         store = dist.PrefixStore(f"meshtwin/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -88,9 +89,9 @@ class DistributedFabric:
             self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), self.rank, self.size, 2 * start)
         self._nccl: Any = None
         if all(from_every_rank(self, dist.is_nccl_available() and torch.cuda.device_count() >= local_ranks)):
-            self._nccl = dist.ProcessGroupNCCL(
-                dist.PrefixStore("nccl", store), self.rank, self.size, dist.ProcessGroupNCCL.Options()
-            )
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = 2 * start  # as init_process_group sets it
+            self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), self.rank, self.size, options)
 
     def _move(
         self, sends: Sequence[Parcel], receives: Sequence[Parcel], landed: Callable[[int], None], tag: int

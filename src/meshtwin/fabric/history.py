@@ -14,28 +14,33 @@ class History:
 
     def __init__(self) -> None:
         self._digest = hashlib.blake2b(digest_size=16)
-        self.unchecked: deque[tuple[int, str]] = deque(maxlen=_REMEMBERED)
+        self.unchecked: deque[tuple[int, str, object]] = deque(maxlen=_REMEMBERED)
         self.latest = 0, "the start of the program"
 
-    def add(self, op: str) -> None:
+    def add(self, op: str, where: object) -> None:
         self._digest.update(op.encode(errors="replace") + b"\0")
         self.latest = self.latest[0] + 1, op
-        self.unchecked.append(self.latest)
+        self.unchecked.append((*self.latest, where))
 
     def digest(self) -> bytes:
         return self._digest.digest()
 
+    def to_compare(self) -> list[tuple[int, str, str]]:
+        return [(number, op, "" if where is None else f", at {where}") for number, op, where in self.unchecked]
 
-def first_difference(histories: Sequence[Sequence[tuple[int, str]]]) -> str:
+
+def first_difference(histories: Sequence[Sequence[tuple[int, str, str]]]) -> str:
     """Where the ranks parted ways, given each one's unchecked ops."""
-    numbered = [dict(history) for history in histories]
+    numbered = [{number: (op, where) for number, op, where in history} for history in histories]
     for number in sorted({number for history in numbered for number in history}):
         ranks_by_op: dict[str, list[int]] = {}
         for rank, history in enumerate(numbered):
             if number in history:
-                ranks_by_op.setdefault(history[number], []).append(rank)
+                ranks_by_op.setdefault(history[number][0], []).append(rank)
         if len(ranks_by_op) > 1:
-            sides = "; ".join(f"{_ranks(ranks)}: {op}" for op, ranks in ranks_by_op.items())
+            sides = "; ".join(
+                f"{_ranks(ranks)}: {''.join(numbered[ranks[0]][number])}" for ranks in ranks_by_op.values()
+            )
             return f"ranks disagree at op {number}. {sides}"
     sides = "; ".join(f"rank {rank}: op {ops[-1][0]}, {ops[-1][1]}" for rank, ops in enumerate(histories) if ops)
     return f"ranks disagree at or before these ops. {sides}"

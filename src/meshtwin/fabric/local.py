@@ -16,7 +16,7 @@ class LocalFabric:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
 
-    def note(self, op: str) -> None:
+    def note(self, op: str, where: object = None) -> None:
         pass
 
     def agree(self) -> None:

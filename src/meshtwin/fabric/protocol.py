@@ -22,8 +22,8 @@ class Fabric(Protocol):
     size: int
     timeout: float  # seconds for which anything may keep this rank waiting
 
-    def note(self, op: str) -> None:
-        """Add an op to the history that every rank must share. It costs no message."""
+    def note(self, op: str, where: object = None) -> None:
+        """Add an op to the history that every rank must share. It costs no message. `where` is shown, not compared."""
 
     def agree(self) -> None:
         """Meet every other rank, and end the run unless all have the same history. It precedes an op's parcels."""

@@ -16,7 +16,7 @@ from meshtwin.backends.protocol import NONE
 from meshtwin.ops import upload
 from meshtwin.ops.download import whole
 from meshtwin.ops.placement import TensorToMesh
-from meshtwin.runtime import results, tensor_file
+from meshtwin.runtime import exchange, results, tensor_file
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.observers import between_traces
 from meshtwin.runtime.source import warn
@@ -45,10 +45,8 @@ def dump_tensor(
     if used.table[:, 0].tolist() != [*range(len(data))]:
         data = data[used.table[:, 0].tolist()]
     mesh_shape = None if len(slots) == 1 else mesh_shape_of(tensor)
-    if transport.rank == 0:
-        tensor_file.write(path, Contents(tensor.spec, tensor.labels, mesh_shape, tensor.devices, used.slots, data))
-    transport.note("dump_tensor")
-    transport.agree()  # no rank may look for the file before it is there
+    contents = Contents(tensor.spec, tensor.labels, mesh_shape, tensor.devices, used.slots, data)
+    exchange.on_first_rank("dump_tensor", lambda: tensor_file.write(path, contents))
 
 
 def load_tensor(file_name: FileName, *, device: MeshDevice | None = None) -> Tensor:

@@ -19,9 +19,11 @@ from meshtwin.rules import placement
 from meshtwin.rules.destination import check_destination
 from meshtwin.rules.memory import check_shards
 from meshtwin.runtime import results
+from meshtwin.runtime.agreement import in_words
 from meshtwin.runtime.calls import Operand, check_place, place_of
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.observers import between_traces, transfer
+from meshtwin.runtime.source import user_line
 from meshtwin.runtime.store import Devices, Jobs, Slots, jobs, replicas
 from meshtwin.runtime.tensor import Tensor, allocated, on_device
 from meshtwin.spec import DataType, Layout, MemoryConfig, MeshShape, QueueId, Refusal, Shape, TensorSpec, Tile
@@ -81,7 +83,8 @@ def from_torch(  # type: ignore[misc]
         if any(each is not None for each in (dtype, layout, memory_config)):
             raise Refusal("spec sets the dtype, layout and memory_config; leave those three out, or leave spec out")
         dtype, layout, memory_config = spec.dtype, spec.layout, spec.memory_config
-    how = conversion(source, dtype, layout, device, memory_config, mesh_mapper)
+    options = {"pad_value": pad_value, "preserve_nan_values": preserve_nan_values, "bfloat_opt": enable_bfloat_opt}
+    how = conversion(source, dtype, layout, device, memory_config, mesh_mapper, options)
     arguments.queue("cq_id", cq_id, device)
     if spec is not None and spec.shape != how.spec.shape:
         raise Refusal(f"spec has shape {list(spec.shape)}, but each device's part is {list(how.spec.shape)}")
@@ -115,12 +118,18 @@ def conversion(
     device: MeshDevice | None,
     memory_config: MemoryConfig | None,
     mapper: TensorToMesh | None,
+    options: dict[str, object] | None = None,
 ) -> Conversion:
+    """Every upload starts here, cached or not, so this is where ranks note the source and the other `options`."""
     arguments.output_options(dtype, memory_config)
     optional("layout", layout, Layout)
     optional("mesh_mapper", mapper, TensorToMesh)
     mesh_shape = None if device is None else open_mesh("device", device).shape
-    return _conversion(source.shape, source.dtype, dtype, layout, mesh_shape, memory_config, mapper)
+    how = _conversion(source.shape, source.dtype, dtype, layout, mesh_shape, memory_config, mapper)
+    if how.owners is not None and (transport := fabric.current()).size > 1:
+        form = {"dtype": how.spec.dtype, "layout": how.spec.layout, "mesh_mapper": mapper and mapper.config}
+        transport.note(f"uploading {in_words(source)} as {in_words(form | (options or {}))}", user_line())
+    return how
 
 
 @lru_cache(maxsize=4096)
@@ -204,7 +213,7 @@ def to_device(
     spec = tensor.spec.replace(memory_config=memory_config or tensor.memory_config())
     result = results.on_mesh(spec, labels, devices, mesh)
     result.buffer.home = tensor.buffer.home
-    transfer("to_device", mesh, lambda _: result.store.share(tensor.store, slots), result)
+    transfer("to_device", mesh, lambda _: result.store.share(tensor.store, slots), result, tensor)
     return result
 
 
@@ -222,7 +231,13 @@ def copy_host_to_device_tensor(host_tensor: Tensor, device_tensor: Tensor, cq_id
     check_destination("device_tensor", device_tensor.spec, wanted)
     store = results.overwritten(device_tensor, labels, devices).store
     source = host_tensor.store
-    transfer("copy_host_to_device_tensor", mesh, lambda backend: store.assign(backend, source, slots), device_tensor)
+    transfer(
+        "copy_host_to_device_tensor",
+        mesh,
+        lambda backend: store.assign(backend, source, slots),
+        device_tensor,
+        host_tensor,
+    )
 
 
 def check_mesh(name: str, into: Tensor, mesh: MeshDevice, devices: Devices) -> None:

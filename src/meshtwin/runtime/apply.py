@@ -14,7 +14,7 @@ from meshtwin.runtime import profile, results
 from meshtwin.runtime.calls import Alias, Call
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice
-from meshtwin.runtime.observers import observed
+from meshtwin.runtime.observers import host_name, observed
 from meshtwin.runtime.prepared import Rule, look_up
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.source import user_line, warn
@@ -32,7 +32,7 @@ def apply(
 ) -> Any:
     """An op's result, or the list of them. With `sees_l1`, the rule is also told `free_l1`, in bytes on each core."""
     tensors: list[Tensor] = []
-    call, footprints = look_up(rule, given, named, tensors, sees_l1)
+    call, footprints, arguments = look_up(rule, given, named, tensors, sees_l1)
     if call.hazards:
         for message in call.hazards:
             warn(message, HazardWarning)
@@ -48,12 +48,12 @@ def apply(
         _check(call, tensors)
     mesh = reads[0].mesh
     if mesh is None:
-        writes = _on_host(call, reads)
+        writes = _on_host(call, arguments, reads)
     elif call.staging is None and call.buffers is None and watch is None:
         writes = _results(call, footprints, tensors, mesh)
-        _launch(call, mesh, reads, writes, None)
+        _launch(call, arguments, mesh, reads, writes, None)
     else:
-        writes = _with_extras(call, footprints, tensors, reads, mesh, watch)
+        writes = _with_extras(call, arguments, footprints, tensors, reads, mesh, watch)
     if call.then is not None:
         return call.then(tensors, writes)
     return writes[0] if len(writes) == 1 else writes
@@ -95,6 +95,7 @@ def _results(
 
 def _with_extras(
     call: Call,
+    arguments: str,
     footprints: Sequence[results.Footprint],
     tensors: Sequence[Tensor],
     reads: Sequence[Tensor],
@@ -105,7 +106,7 @@ def _with_extras(
     address = mesh.memories[staging.buffer_type].allocate(staging.size, staging.purpose) if staging else 0
     try:
         writes = _results(call, footprints, tensors, mesh)
-        _launch(call, mesh, reads, writes, watch_results(writes) if watch_results else None)
+        _launch(call, arguments, mesh, reads, writes, watch_results(writes) if watch_results else None)
     finally:
         if staging:
             mesh.memories[staging.buffer_type].release(address, staging.size)
@@ -113,7 +114,12 @@ def _with_extras(
 
 
 def _launch(
-    call: Call, mesh: MeshDevice, reads: Sequence[Tensor], writes: Sequence[Tensor], before: Callable[[], None] | None
+    call: Call,
+    arguments: str,
+    mesh: MeshDevice,
+    reads: Sequence[Tensor],
+    writes: Sequence[Tensor],
+    before: Callable[[], None] | None,
 ) -> None:
     mesh.hazards.last_op = line = user_line(known=3)
     backend, transport, home, sources, targets = current_backend(), mesh.fabric, reads[0].buffer.home, [], []
@@ -141,7 +147,15 @@ def _launch(
         work(backend)
         return
     run = observed(
-        call.op, mesh, work, reads, writes, call.config, call.buffers.size if call.buffers else 0, call.link_bytes
+        call.op,
+        mesh,
+        work,
+        reads,
+        writes,
+        call.config,
+        call.buffers.size if call.buffers else 0,
+        call.link_bytes,
+        arguments,
     )
     if mesh.capture is None:
         run(backend)
@@ -150,8 +164,10 @@ def _launch(
         mesh.capture.record(run, line, [(x.store, x.buffer) for x in reads], [x.buffer for x in writes], slots)
 
 
-def _on_host(call: Call, reads: Sequence[Tensor]) -> list[Tensor]:
+def _on_host(call: Call, arguments: str, reads: Sequence[Tensor]) -> list[Tensor]:
     first, backend = reads[0].buffer, current_backend()
+    if arguments and first.store.owners is not None:
+        fabric.current().note(f"{call.op} of {' '.join(map(host_name, reads))}, given {arguments}", user_line())
     writes = [
         results.on_host(spec, labels, call.devices, first.mesh_shape, first.store.owners)
         for spec, labels, _ in call.outputs

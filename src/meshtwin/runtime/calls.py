@@ -44,6 +44,12 @@ class Operand:
         self.on_host, self._site = mesh is None, None if mesh is None else mesh.site
 
     @property
+    def in_words(self) -> str:
+        """What other ranks are told, beside its spec."""
+        whole = self._site is not None and len(self.devices) == len(self._site.owners)
+        return "tensor" if whole else f"tensor on devices {list(self.devices)}"
+
+    @property
     def site(self) -> Site:
         if self._site is None:
             raise on_the_host(self.name)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -11,7 +13,10 @@ from meshtwin import fabric
 from meshtwin.backends.protocol import NONE
 from meshtwin.fabric import Fabric, Parcel, documents
 from meshtwin.runtime import profile
+from meshtwin.runtime.source import user_line
 from meshtwin.runtime.store import Devices, Slots, jobs
+
+_ERRORS: dict[str, type[Any]] = {name: each for name, each in vars(builtins).items() if name.endswith("Error")}
 
 
 def swap(transport: Fabric, name: str, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> None:
@@ -28,6 +33,33 @@ def show_transfer(name: str, start: float, sends: Sequence[Parcel], receives: Se
         profile.span("transfers", name, start, time.perf_counter(), sent_bytes=sent, received_bytes=received)
 
 
+def on_first_rank(op: str, action: Callable[[], object]) -> None:
+    """Have rank 0 do something for all. Every rank returns once it is done, or raises what it raised."""
+    transport = fabric.current()
+    if transport.size == 1:
+        action()
+        return
+    cause, report = None, None
+    if transport.rank == 0:
+        try:
+            action()
+        except Exception as error:
+            kind = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
+            number = error.errno if isinstance(error, OSError) else None
+            cause, report = (
+                error,
+                ("ValueError" if isinstance(error, UnicodeError) else kind.__name__, str(error), number),
+            )
+    transport.note(op, user_line())
+    transport.agree()
+    if (failure := documents.from_every_rank(transport, report)[0]) is not None:
+        name, message, number = failure
+        raised = _ERRORS.get(name, RuntimeError)(message)
+        if number is not None:
+            raised.errno = number
+        raise raised from cause
+
+
 def runs(data: torch.Tensor, counts: Sequence[tuple[int, int]]) -> list[Parcel]:
     """Consecutive slots of a contiguous array as parcels: so many for each rank."""
     parcels, start = [], 0
@@ -40,7 +72,9 @@ def runs(data: torch.Tensor, counts: Sequence[tuple[int, int]]) -> list[Parcel]:
 def whole(data: torch.Tensor, slots: Slots, devices: Devices, owners: tuple[int, ...]) -> tuple[torch.Tensor, Slots]:
     """An array and slots that hold all of `devices`, wherever they live. Every rank must call this."""
     transport = fabric.current()
-    transport.note(f"reading {'x'.join(map(str, data.shape[1:]))} bytes from each of devices {list(devices)}")
+    transport.note(
+        f"reading {'x'.join(map(str, data.shape[1:]))} bytes from each of devices {list(devices)}", user_line()
+    )
     transport.agree()
     ours = jobs(tuple(device for device in devices if owners[device] == transport.rank), slots)
     tables = documents.from_every_rank(transport, ours.slots)

@@ -8,9 +8,12 @@ from functools import lru_cache
 
 import torch
 
+from meshtwin.backends.formats import as_torch
 from meshtwin.backends.protocol import Backend
 from meshtwin.runtime import profile
+from meshtwin.runtime.agreement import in_words
 from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.padding import ZEROS
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.source import user_line
 from meshtwin.runtime.tensor import Tensor
@@ -26,15 +29,17 @@ def observed(
     config: object = None,
     circular_bytes: int = 0,
     link_bytes: int = 0,
+    arguments: str = "",
 ) -> Callable[[Backend], None]:
     """`work`, reported each time that it runs. The result holds no tensor, so a trace can keep it."""
     operands, results = (_describe(*(each.spec for each in side)) for side in (reads, writes))
     setting, numbers = "" if config is None else str(config), [f"#{each.buffer.number}" for each in (*reads, *writes)]
     note = f"{op}({operands}) -> {results}, on tensors {' '.join(numbers)} of {mesh} {setting}".rstrip()
+    note += f", given {arguments}" * bool(arguments)
     fabric, line, peak = mesh.fabric, user_line(), mesh.l1.used() + circular_bytes
 
     def run(backend: Backend) -> None:
-        fabric.note(note)
+        fabric.note(note, line)
         if not profile.running:
             work(backend)
             return
@@ -64,11 +69,24 @@ def between_traces(op: str, mesh: MeshDevice) -> None:
         )
 
 
-def transfer(op: str, mesh: MeshDevice | None, work: Callable[[Backend], None], tensor: Tensor) -> None:
-    """Run work that moves `tensor` to or from the host. Without a mesh, it is the host's own work."""
+def transfer(
+    op: str, mesh: MeshDevice | None, work: Callable[[Backend], None], tensor: Tensor, host: Tensor | None = None
+) -> None:
+    """Run work that moves `tensor` to the host, or from it, as `host`. Without a mesh, it is the host's own work."""
     if mesh is not None and (profile.running or mesh.fabric.size > 1):
-        work = observed(op, mesh, work, (), (tensor,))
+        source = host_name(host) if host is not None and mesh.fabric.size > 1 else ""
+        work = observed(op, mesh, work, (), (tensor,), arguments=source)
     work(current_backend())
+
+
+def host_name(tensor: Tensor) -> str:
+    """How ranks tell a host tensor from others: by its number if each holds a part, and otherwise by its values."""
+    store = tensor.store
+    if store.owners is not None:
+        return f"host tensor #{tensor.buffer.number}"
+    store.refresh()
+    arrays = [as_torch(each) for each in (store.data, store.padding) if each is not None and each is not ZEROS]
+    return f"the packed values {in_words(arrays)}"
 
 
 @lru_cache(maxsize=4096)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from meshtwin import fabric
+from meshtwin.runtime.agreement import in_words
 from meshtwin.runtime.calls import Alias, Call, Operand
 from meshtwin.runtime.results import Footprint, footprint
 from meshtwin.runtime.tensor import Tensor, allocated
@@ -27,6 +29,7 @@ _ONLY_INTEGERS = frozenset([int])
 class Prepared(NamedTuple):
     answer: Call | Alias
     footprints: Sequence[Footprint]  # of the outputs
+    arguments: str = ""  # for other ranks to compare, if there are any
 
 
 _kept: dict[tuple[Any, ...], Prepared] = {}
@@ -108,11 +111,15 @@ def _prepare(rule: Rule, given: Sequence[Any], named: Mapping[str, Any]) -> Prep
 
     names = [*_positional_names(rule), *(f"argument {number}" for number in range(1, len(given) + 1))]
     positional = list(map(without_values, names, given))
-    answer = rule(*positional, **{name: without_values(name, x) for name, x in named.items()})
+    keywords = {name: without_values(name, x) for name, x in named.items()}
+    answer = rule(*positional, **keywords)
     if isinstance(answer, Alias):
         return Prepared(answer, ())
     machine = None if answer.reads[0].on_host else answer.reads[0].site.machine
-    return Prepared(answer, [footprint(spec, labels, answer.devices, machine) for spec, labels, _ in answer.outputs])
+    footprints = [footprint(spec, labels, answer.devices, machine) for spec, labels, _ in answer.outputs]
+    if not fabric.launched():
+        return Prepared(answer, footprints)
+    return Prepared(answer, footprints, in_words(dict(zip(names, positional, strict=False)) | keywords))
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.store import Devices, Store
 from meshtwin.runtime.tensor import Tensor, new_tensor
 from meshtwin.spec import Machine, MeshShape, TensorSpec
+
+_host_numbers = itertools.count(1)  # of the host tensors of which each rank holds a part
 
 
 class Footprint(NamedTuple):
@@ -64,7 +67,8 @@ def on_host(
     mesh_shape: MeshShape | None,
     owners: tuple[int, ...] | None,
 ) -> Tensor:
-    return new_tensor(spec, None, Buffer(Store(geometry(spec), owners), mesh_shape), labels, devices)
+    number = 0 if owners is None else next(_host_numbers)
+    return new_tensor(spec, None, Buffer(Store(geometry(spec), owners), mesh_shape, number=number), labels, devices)
 
 
 def overwritten(destination: Tensor, labels: Labels, devices: Devices) -> Tensor:
