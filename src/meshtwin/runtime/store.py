@@ -220,8 +220,9 @@ class Store:
     def _is_private(self, backend: Backend) -> bool:
         if self._sharers is not None and len(self._sharers) > 1:
             return False
-        data = as_torch(self.data)
-        if data is self.data and data.is_inference() and not torch.is_inference_mode_enabled():
+        if type(data := self.data) is np.ndarray:
+            return self.device == backend.device and data.flags.c_contiguous
+        if data.is_inference() and not torch.is_inference_mode_enabled():
             return False  # PyTorch would refuse the write
         return self.device == backend.device and data.is_contiguous()
 
