@@ -9,7 +9,7 @@ WORKERS ?= auto
 # A worker keeps to a run of neighbouring tests, which share fixtures, until it has none left.
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all lint docs bench fuzz gpu-check study
+.PHONY: demo test test-all lint docs bench fuzz gpu-check gpu-check-all study
 
 demo: $(READY)
 	$(BIN)/meshtwin mlp $(DEMO_MODEL) --mesh 8x4
@@ -41,10 +41,14 @@ fuzz: $(READY)
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/python tests/fuzz.py --calls $(FUZZ_CALLS) --core build/sanitized/meshtwin/_native*.so
 
+# The MLP's recordings share most of their kernels with the benchmark, so a cold start compiles few.
 gpu-check: $(READY)
+	$(BIN)/meshtwin run --backend cuda conformance/harness.py check mlp2d
+	$(BIN)/meshtwin bench llama-70b --backend cuda --rows 1 --rows 32 --rows 512 --repeats 20
+
+gpu-check-all: gpu-check
 	$(BIN)/meshtwin run --backend cuda conformance/harness.py check
 	$(BIN)/python -m pytest -m gpu
-	$(BIN)/meshtwin bench llama-70b --backend cuda --rows 1 --rows 32 --rows 512 --repeats 20
 
 study: $(READY)
 	PATH="$(abspath $(BIN)):$$PATH" sh benchmarks/study.sh
