@@ -166,14 +166,38 @@ void multiply(const Packed& out) {
   kernels.matmul(call, {0, 0, 0, 0, rows, 0, panels, false}, scratch);
 }
 
+// A state, from weights and factors of every size below 1.
+void attend(const Packed& state) {
+  static const std::vector<uint32_t> table = [] {
+    std::vector<uint32_t> words(1 << 20);
+    for (uint32_t& bits : words) bits = below(2) ? 0x3F800000 : uint32_t(below(0x3F80)) << 16;
+    return words;
+  }();
+  const int rows = int(state.rows), panels = int(state.panels) - 2, keys = 1 + below(128);
+  const Buffer q(panels, rows, any_format()), k(panels, keys, any_format()), v(panels, keys, any_format());
+  const Buffer mask(4, rows, Format::BF16);
+  const int32_t page = 0, masked = below(2) - 1, chunk = 1 + below(3), piece = below(3), highest = below(keys);
+  const SweepTask task{0, 0, rows, 0, 0, masked, 0, 0, 0, 4, chunk, piece, 0, -rows, highest, keys, keys};
+  SweepCall call{state, q.packed, k.packed, v.packed, mask.packed, &task, &page, 1, 4, chunk};
+  call.how.phases = 1 + below(4), call.how.wide = below(2), call.decode = below(2), call.half_tiles = below(2);
+  call.weights = call.factors = table.data(), call.table_shift = call.how.wide ? 12 : 16;
+  alignas(64) static uint8_t scratch[1 << 20];
+  kernels.sweep(call, 0, scratch);
+}
+
 }  // namespace
 
 int main() {
   const int first = int(Primitive::And), count = int(Primitive::ColumnSum) + 1 - first;
   for (int number = 0; number < 6000; ++number) {
-    const int panels = 1 + below(2), rows = 1 + below(20);
-    const Buffer out(panels, rows, below(2) ? Format::F32 : any_format());
-    number % 5 ? interpret(Primitive(first + below(count)), out.packed) : multiply(out.packed);
+    const bool attends = number % 25 == 0;
+    const int panels = 1 + below(2) + 2 * attends, rows = 1 + below(20);
+    const Buffer out(panels, rows, attends || below(2) ? Format::F32 : any_format());
+    if (number % 5) {
+      interpret(Primitive(first + below(count)), out.packed);
+    } else {
+      attends ? attend(out.packed) : multiply(out.packed);
+    }
     std::printf("%016llx\n", static_cast<unsigned long long>(out.checksum()));
   }
 }
