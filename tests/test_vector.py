@@ -2,7 +2,6 @@
 
 import operator
 import random
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -171,6 +170,14 @@ def test_integer_powers(chip, dtype):
     for exponent in (-1, 0.5, x):
         with pytest.raises(ttnn.Refusal, match="whole and not negative"):
             x**exponent
+
+
+def test_a_number_on_the_left(chip, monkeypatch):
+    monkeypatch.setattr("meshtwin.runtime.guesses._admitted", set())
+    x = put(chip, torch.randn(32, 64) + 9, ttnn.bfloat8_b)
+    assert torch.equal(read(0.3 * x), read(x * 0.3)) and not torch.equal(read(0.3 * x), read(ttnn.mul(0.3, x)))
+    with pytest.warns(ttnn.UnverifiedWarning, match="rdiv"):
+        2 / x
 
 
 def test_integers_that_give_floats(chip):

@@ -47,7 +47,7 @@ class Tasks(NamedTuple):
     page_tiles: int
 
 
-class Operands(NamedTuple):
+class SweepOperands(NamedTuple):
     q: Packed
     k: Packed
     v: Packed
@@ -66,4 +66,4 @@ class SweepPlan(NamedTuple):
     factors: npt.NDArray[np.int32]
 
 
-Sweep: TypeAlias = Callable[[Packed, Operands, Tasks, SweepPlan], None]  # into the states
+Sweep: TypeAlias = Callable[[Packed, SweepOperands, Tasks, SweepPlan], None]  # into the states

@@ -10,6 +10,7 @@ import torch
 
 from meshtwin.ops import binary, download, layouts, matmul, movement, unary, upload
 from meshtwin.ops.missing import missing
+from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import DataType, Layout, MemoryConfig, QueueId
@@ -66,6 +67,11 @@ def _comparison(compare: Callable[..., Tensor]) -> Callable[[Tensor, Any], Any]:
     return lambda self, other: compare(self, other) if isinstance(other, (Tensor, Real)) else NotImplemented
 
 
+def _rdiv(self: Tensor, other: float) -> Tensor:
+    admit("rdiv", ["a number over a tensor, for which TTNN has a kernel of its own"])
+    return binary.divide(other, self)
+
+
 def _operators() -> dict[str, Callable[..., Any]]:
     operators: dict[str, Callable[..., Any]] = {
         "__neg__": lambda self: unary.neg(self),
@@ -81,6 +87,8 @@ def _operators() -> dict[str, Callable[..., Any]]:
     for name, function in arithmetic.items():
         operators[f"__{name}__"] = lambda self, other, function=function: function(self, other)
         operators[f"__r{name}__"] = lambda self, other, function=function: function(other, self)
+    # As in TTNN, these keep the tensor first, which the matrix unit's product can tell.
+    operators |= {"__radd__": operators["__add__"], "__rmul__": operators["__mul__"], "__rtruediv__": _rdiv}
     return operators | {
         f"__{name}__": _comparison(getattr(binary, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")
     }

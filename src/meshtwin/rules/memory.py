@@ -8,6 +8,7 @@ from functools import lru_cache
 from meshtwin.spec import (
     TILE_SIZE,
     BufferType,
+    Chip,
     Layout,
     Machine,
     MemoryConfig,
@@ -104,6 +105,12 @@ def bank_bytes(spec: TensorSpec, machine: Machine) -> int:
 
 def _align(size: int, alignment: int) -> int:
     return ceil_div(size, alignment) * alignment
+
+
+def room_for_buffers(chip: Chip, lowest_tensor: int) -> str:
+    """For a refusal of circular buffers."""
+    where = "L1 has" if lowest_tensor == chip.l1_size else f"below the L1 tensor at {lowest_tensor:,} there are"
+    return f"{where} {lowest_tensor - chip.l1_reserved:,}"
 
 
 def refit(memory: MemoryConfig, result: TensorSpec) -> MemoryConfig:

@@ -17,7 +17,7 @@ from meshtwin.runtime.results import Footprint, footprint
 from meshtwin.runtime.tensor import Tensor, allocated
 from meshtwin.spec import Shape
 from meshtwin.spec.configs import Config
-from meshtwin.spec.value import Value
+from meshtwin.spec.value import Frozen
 
 Rule: TypeAlias = Callable[..., Call | Alias]
 
@@ -57,6 +57,8 @@ def look_up(
     whole = (*key, mesh and mesh.site, free_l1)
     if usual and (found := _kept.get(whole)) is not None:
         return found
+    if sees_l1 and "free_l1" in named:
+        raise TypeError(f"{rule.__name__}() got an unexpected keyword argument 'free_l1'")
     found = _prepare(rule, given, {**named, "free_l1": free_l1} if sees_l1 else named)
     if usual and not any(each is _Unforeseen for each in key):
         if len(_kept) >= _MOST_KEPT:
@@ -87,7 +89,7 @@ def _describe(arguments: Any, key: list[Any], tensors: list[Tensor]) -> None:
 
 @cache
 def _is_plain(kind: type) -> bool:
-    return kind in (int, bool, str, type(None)) or issubclass(kind, (Enum, Value))
+    return kind in (int, bool, str, type(None)) or issubclass(kind, (Enum, Frozen))
 
 
 def _describe_rare(argument: object) -> tuple[Any, ...]:

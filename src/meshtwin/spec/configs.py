@@ -11,12 +11,12 @@ from typing import Any, TypeAlias, TypeVar
 from meshtwin.spec.chips import CHIPS
 from meshtwin.spec.cores import CoreCoord, CoreRangeSet, core_coord
 from meshtwin.spec.enums import Arch, MathFidelity, ThrottleLevel, UnaryOpType
-from meshtwin.spec.value import Value, flag, instance, integer, optional, shown
+from meshtwin.spec.value import Frozen, flag, instance, integer, optional, shown
 
 _ONE_CORE = CoreCoord(1, 1)
 
 
-class UnaryWithParam(Value):
+class UnaryWithParam(Frozen):
     op_type: UnaryOpType
     params: tuple[float, ...]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from meshtwin.spec.errors import Refusal
 from meshtwin.spec.limits import MAX_CORE
-from meshtwin.spec.value import Value, flag, instance, integer, items, shown
+from meshtwin.spec.value import Frozen, flag, instance, integer, items, shown
 
 
-class CoreCoord(Value):
+class CoreCoord(Frozen):
     x: int
     y: int
 
@@ -35,7 +35,7 @@ def core_coord(name: str, value: Any) -> CoreCoord:
     return CoreCoord(*value)
 
 
-class CoreGrid(Value):
+class CoreGrid(Frozen):
     x: int
     y: int
 
@@ -47,7 +47,7 @@ class CoreGrid(Value):
         return self.x * self.y
 
 
-class CoreRange(Value):
+class CoreRange(Frozen):
     """A rectangle of cores, with both corners included."""
 
     start: CoreCoord
@@ -70,7 +70,7 @@ class CoreRange(Value):
         return f"({self.start.x},{self.start.y})-({self.end.x},{self.end.y})"
 
 
-class CoreRangeSet(Value):
+class CoreRangeSet(Frozen):
     """Rectangles that do not overlap. Two sets are equal if they hold the same cores."""
 
     _ranges: tuple[CoreRange, ...]

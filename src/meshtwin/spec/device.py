@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from meshtwin.spec.cores import CoreRangeSet
 from meshtwin.spec.enums import DispatchCoreAxis, DispatchCoreType, FabricTensixConfig
 from meshtwin.spec.errors import Refusal
-from meshtwin.spec.value import Value, instance, integer, items, optional
+from meshtwin.spec.value import Frozen, instance, integer, items, optional
 
 
-class DispatchCoreConfig(Value):
+class DispatchCoreConfig(Frozen):
     type: DispatchCoreType | None
     axis: DispatchCoreAxis | None
     fabric_tensix_config: FabricTensixConfig | None
@@ -30,7 +30,7 @@ class DispatchCoreConfig(Value):
         )
 
 
-class FabricRouterConfig(Value):
+class FabricRouterConfig(Frozen):
     max_packet_payload_size_bytes: int | None
 
     def __init__(self, max_packet_payload_size_bytes: int | None = None) -> None:
@@ -40,14 +40,14 @@ class FabricRouterConfig(Value):
         )
 
 
-class SubDevice(Value):
+class SubDevice(Frozen):
     cores: tuple[CoreRangeSet, ...]
 
     def __init__(self, cores: Sequence[CoreRangeSet]) -> None:
         self._freeze(cores=tuple(instance("each of cores", each, CoreRangeSet) for each in items("cores", cores)))
 
 
-class _Id(Value):
+class _Id(Frozen):
     id: int
 
     def __init__(self, id: int) -> None:

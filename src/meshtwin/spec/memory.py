@@ -9,10 +9,10 @@ from meshtwin.spec.cores import CoreGrid, CoreRangeSet, rectangle
 from meshtwin.spec.enums import BufferType, ShardOrientation, ShardStrategy, TensorMemoryLayout
 from meshtwin.spec.errors import Refusal
 from meshtwin.spec.shapes import Shape
-from meshtwin.spec.value import Value, flag, instance, integers, optional
+from meshtwin.spec.value import Frozen, flag, instance, integers, optional
 
 
-class ShardSpec(Value):
+class ShardSpec(Frozen):
     grid: CoreRangeSet
     shape: Shape
     orientation: ShardOrientation
@@ -34,7 +34,7 @@ class ShardSpec(Value):
         return f"ShardSpec({self.grid}, {list(self.shape)}, {self.orientation.name})"
 
 
-class MemoryConfig(Value):
+class MemoryConfig(Frozen):
     memory_layout: TensorMemoryLayout
     buffer_type: BufferType
     shard_spec: ShardSpec | None

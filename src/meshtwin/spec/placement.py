@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 
 from meshtwin.spec.limits import MAX_SIZE
 from meshtwin.spec.shapes import MeshCoordinate, MeshShape
-from meshtwin.spec.value import Value, integer, integers, items, optional, shown
+from meshtwin.spec.value import Frozen, integer, integers, items, optional, shown
 
 
-class PlacementReplicate(Value):
+class PlacementReplicate(Frozen):
     def __init__(self) -> None:
         self._freeze()
 
 
-class PlacementShard(Value):
+class PlacementShard(Frozen):
     dim: int
 
     def __init__(self, dim: int, /) -> None:
@@ -47,7 +47,7 @@ def _overrides(arguments: dict[str, Any]) -> dict[str, Any]:
     return {"mesh_shape_override": shape, "mesh_offset_override": offset or MeshCoordinate([])}
 
 
-class MeshMapperConfig(Value):
+class MeshMapperConfig(Frozen):
     """`(placements, ...)` or `(row_dim, col_dim, ...)`, then `mesh_shape_override` and `mesh_offset_override`."""
 
     placements: tuple[Placement, ...]
@@ -66,7 +66,7 @@ class MeshMapperConfig(Value):
         self._freeze(placements=placements, **_overrides(arguments))
 
 
-class MeshComposerConfig(Value):
+class MeshComposerConfig(Frozen):
     """`(dims, ...)` or `(row_dim, col_dim, ...)`, then `mesh_shape_override` and `mesh_offset_override`."""
 
     dims: tuple[int, ...]

@@ -12,10 +12,10 @@ from meshtwin.spec.errors import Refusal
 from meshtwin.spec.limits import MAX_ELEMENTS, MAX_SIZE
 from meshtwin.spec.memory import DRAM_MEMORY_CONFIG, MemoryConfig, ShardSpec
 from meshtwin.spec.shapes import Shape
-from meshtwin.spec.value import Value, flag, instance, integers, optional
+from meshtwin.spec.value import Frozen, flag, instance, integers, optional
 
 
-class Tile(Value):
+class Tile(Frozen):
     """The one tile that is implemented: 32 x 32, not transposed."""
 
     tile_shape: Shape
@@ -42,7 +42,7 @@ def storable(name: str, dtype: Any) -> DataType:
     return dtype
 
 
-class TensorSpec(Value):
+class TensorSpec(Frozen):
     """Takes TTNN's forms, `(shape, dtype, layout, buffer_type)` and `(shape, dtype, layout, memory_layout,
     shard_spec, buffer_type)`, and also a whole MemoryConfig after the layout.
     """

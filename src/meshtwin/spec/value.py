@@ -61,7 +61,7 @@ def optional(name: str, value: Any, kind: type[T]) -> T | None:
     return value if value is None or isinstance(value, kind) else instance(name, value, kind)
 
 
-class Value:
+class Frozen:
     """An immutable record. A subclass checks its arguments and passes its fields to `_freeze`."""
 
     _fields: dict[str, Any]
@@ -75,7 +75,7 @@ class Value:
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
-            isinstance(other, Value) and type(other) is type(self) and other._fields == self._fields
+            isinstance(other, Frozen) and type(other) is type(self) and other._fields == self._fields
         )
 
     # Every op hashes dozens of values to find its cached plans. This way, that runs no Python code.
@@ -89,7 +89,7 @@ class Value:
         return _restore, (type(self), self._fields)
 
 
-def _restore(kind: type[Value], fields: dict[str, Any]) -> Value:
+def _restore(kind: type[Frozen], fields: dict[str, Any]) -> Frozen:
     value = object.__new__(kind)
     value._freeze(**fields)
     return value

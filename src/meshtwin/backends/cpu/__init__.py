@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshtwin.backends.attention import TASK, Operands, SweepPlan, Tasks
+from meshtwin.backends.attention import TASK, SweepOperands, SweepPlan, Tasks
 from meshtwin.backends.cpu.assembly import assemble
 from meshtwin.backends.cpu.forks import prepare_for_forks
 from meshtwin.backends.formats import Format, Geometry, Packed, as_numpy
@@ -70,7 +70,7 @@ class Cpu:
             None if slices is None else slices.panels,
         )
 
-    def sweep(self, states: Packed, operands: Operands, work: Tasks, plan: SweepPlan) -> None:
+    def sweep(self, states: Packed, operands: SweepOperands, work: Tasks, plan: SweepPlan) -> None:
         tasks, formats = work.tasks.view(np.int32).reshape(-1, TASK.itemsize // 4), [each.code for each in plan.formats]
         arrays = [as_numpy(states), *map(_optional, operands)]
         self.core.sweep(*arrays, formats, tasks, work.pages, work.page_tiles, *plan[1:], torch.get_num_threads())

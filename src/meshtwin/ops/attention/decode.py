@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshtwin.backends.attention import EXTRA_PANELS, TASK, Operands, Tasks
+from meshtwin.backends.attention import EXTRA_PANELS, TASK, SweepOperands, Tasks
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.backends.program import Affine, Program
 from meshtwin.backends.protocol import NONE, Backend, Indices
@@ -83,7 +83,7 @@ def scaled_dot_product_attention_decode(
     if min(listed, default=0) < 0:
         raise TypeError(f"cur_pos is {list(listed)}, but a list takes no negative position; use cur_pos_tensor")
     shares = bool(optional("share_cache", share_cache, bool))
-    work = _Work(given, is_causal, attn_mask, cur_pos_tensor, memory_config, None, listed, shares)
+    work = _DecodeWork(given, is_causal, attn_mask, cur_pos_tensor, memory_config, None, listed, shares)
     return work.call("scaled_dot_product_attention_decode")
 
 
@@ -122,7 +122,7 @@ def paged_scaled_dot_product_attention_decode(
     )
     tensors = input_tensor_q, input_tensor_k, input_tensor_v
     given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config)
-    work = _Work(
+    work = _DecodeWork(
         given, is_causal, attn_mask, cur_pos_tensor, memory_config, on_mesh("page_table_tensor", page_table_tensor)
     )
     return work.call("paged_scaled_dot_product_attention_decode")
@@ -135,7 +135,7 @@ class _Schedule(NamedTuple):
     hazards: Sequence[str]
 
 
-class _Work:
+class _DecodeWork:
     def __init__(
         self,
         given: Settings,
@@ -181,7 +181,7 @@ class _Work:
             tasks, merges, roots, hazards = last[1]
             for message in hazards:
                 warn(message, HazardWarning)
-            operands = Operands(
+            operands = SweepOperands(
                 sources[0].data, sources[1].data, sources[2].data, sources[3].data if self._mask else None
             )
             states = sweep(backend, self._how, formats, operands, tasks, rows)

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from meshtwin.backends.attention import TASK, Operands, Tasks
+from meshtwin.backends.attention import TASK, SweepOperands, Tasks
 from meshtwin.backends.formats import PANEL
 from meshtwin.backends.program import Program
 from meshtwin.backends.protocol import NONE, Backend, Indices
@@ -84,7 +84,7 @@ def scaled_dot_product_attention(
     )
     tensors = input_tensor_q, input_tensor_k, input_tensor_v
     given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config)
-    work = _Work(given, flag("is_causal", is_causal), mask=optional_operand("attn_mask", attn_mask))
+    work = _PrefillWork(given, flag("is_causal", is_causal), mask=optional_operand("attn_mask", attn_mask))
     return work.call("scaled_dot_product_attention", memory_config, flag("output_concat_heads", output_concat_heads))
 
 
@@ -122,7 +122,7 @@ def chunked_scaled_dot_product_attention(
     if (starts is None) == (chunk_start_idx is None):
         raise Refusal("the rows need one start; give either chunk_start_idx or chunk_start_idx_tensor")
     start = 0 if chunk_start_idx is None else integer("chunk_start_idx", chunk_start_idx)
-    work = _Work(given, True, table=on_mesh("page_table_tensor", page_table_tensor), starts=starts, start=start)
+    work = _PrefillWork(given, True, table=on_mesh("page_table_tensor", page_table_tensor), starts=starts, start=start)
     if starts is not None:
         check_indices("chunk_start_idx_tensor", starts.spec)
     if problem := work.problem.start_problem("chunk_start_idx" if starts is None else "the earliest start", start):
@@ -130,7 +130,7 @@ def chunked_scaled_dot_product_attention(
     return work.call("chunked_scaled_dot_product_attention", memory_config, joins_heads=False)
 
 
-class _Work:
+class _PrefillWork:
     def __init__(
         self,
         given: Settings,
@@ -164,7 +164,7 @@ class _Work:
             tasks = plain_tasks(operand_slots) if self._table is None else self._tasks(table, sources[3:])
             q, k, v, *rest = (each.data for each in sources)
             masks = None if mask is None else scale_mask(backend, rest[0]) if scale_mask else rest[0]
-            states = sweep(backend, how, formats, Operands(q, k, v, masks), tasks, PANEL)
+            states = sweep(backend, how, formats, SweepOperands(q, k, v, masks), tasks, PANEL)
             entries = every(len(states)).reshape(size, users * heads * tiles(rows))
             backend.run(finish, (states, targets[0].claim(backend, slots, size)), entries)
 

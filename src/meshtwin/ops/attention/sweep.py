@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from meshtwin.backends.attention import EXTRA_PANELS, Operands, SweepPlan, Tasks
+from meshtwin.backends.attention import EXTRA_PANELS, SweepOperands, SweepPlan, Tasks
 from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, as_numpy
 from meshtwin.backends.protocol import Backend, Indices
 from meshtwin.ops.attention.visits import Formats, visit_by_visit
@@ -17,7 +17,9 @@ from meshtwin.programs.values import Array, Stored
 from meshtwin.runtime.settings import get_numerics
 
 
-def sweep(backend: Backend, how: Attention, formats: Formats, operands: Operands, tasks: Tasks, rows: int) -> Packed:
+def sweep(
+    backend: Backend, how: Attention, formats: Formats, operands: SweepOperands, tasks: Tasks, rows: int
+) -> Packed:
     """The tasks' states, of so many rows each."""
     states = backend.empty(len(tasks.tasks), Geometry(operands.q.shape[1] + EXTRA_PANELS, rows, Format.F32))
     fast = get_numerics() == "fast"

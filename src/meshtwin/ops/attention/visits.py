@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from meshtwin.backends.attention import EXTRA_PANELS, Operands, Tasks
+from meshtwin.backends.attention import EXTRA_PANELS, SweepOperands, Tasks
 from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, as_torch
 from meshtwin.backends.program import Program
 from meshtwin.backends.protocol import NONE, Backend, MatmulFormats, MatmulPlan
@@ -38,7 +38,7 @@ class _Visit(NamedTuple):
 
 
 def visit_by_visit(
-    backend: Backend, how: Attention, formats: Formats, fast: bool, states: Packed, operands: Operands, work: Tasks
+    backend: Backend, how: Attention, formats: Formats, fast: bool, states: Packed, operands: SweepOperands, work: Tasks
 ) -> None:
     tasks, kept, panels = work.tasks, as_torch(states), operands.q.shape[1]
     kept.zero_()
@@ -64,7 +64,7 @@ def visit_by_visit(
 
 
 def _visit(
-    backend: Backend, visit: _Visit, old: torch.Tensor, operands: Operands, work: Tasks, starts: np.ndarray
+    backend: Backend, visit: _Visit, old: torch.Tensor, operands: SweepOperands, work: Tasks, starts: np.ndarray
 ) -> torch.Tensor:
     tasks, count, width = work.tasks, len(work.tasks), visit.tiles * PANEL
     keys, row, panels = starts[:, None] * PANEL + np.arange(width), np.arange(visit.rows), np.arange(visit.panels)[None]

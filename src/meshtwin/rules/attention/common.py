@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from meshtwin.rules.memory import room_for_buffers
 from meshtwin.spec import TILE_SIZE, DataType, Layout, Machine, Refusal, SDPAProgramConfig, TensorSpec
 
 _DTYPES = (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.BFLOAT4_B)
@@ -71,9 +72,8 @@ def row_bytes(x: TensorSpec | None) -> int:
 
 
 def overflow(sizes: Mapping[str, int], machine: Machine, remedy: str, lowest_tensor: int) -> Refusal:
-    where = "L1 has" if lowest_tensor == machine.chip.l1_size else f"below the L1 tensor at {lowest_tensor:,} there are"
     each = ", ".join(f"{name} {size:,}" for name, size in sizes.items() if size)
     return Refusal(
-        f"attention's circular buffers need {sum(sizes.values()):,} bytes of L1 on each core ({each}), but {where} "
-        f"{lowest_tensor - machine.chip.l1_reserved:,}. {remedy}"
+        f"attention's circular buffers need {sum(sizes.values()):,} bytes of L1 on each core ({each}), but "
+        f"{room_for_buffers(machine.chip, lowest_tensor)}. {remedy}"
     )

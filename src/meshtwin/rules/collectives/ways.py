@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from meshtwin.rules.collectives.orders import Chain, lines
 from meshtwin.spec import FabricConfig, Machine, MeshShape, Refusal, SubDeviceId, Topology
 from meshtwin.spec.limits import MAX_SIZE
-from meshtwin.spec.value import Value, integer, optional
+from meshtwin.spec.value import Frozen, integer, optional
 
 _WRAPPING = {
     FabricConfig.FABRIC_1D_RING: (0, 1),
@@ -18,7 +18,7 @@ _WRAPPING = {
 }
 
 
-class Way(Value):
+class Way(Frozen):
     """The arguments that every collective takes, from `way_of`."""
 
     cluster_axis: int | None

@@ -20,12 +20,14 @@ from meshtwin.spec.dtypes import whole_tiles
 _MOST_USERS = TILE_SIZE
 
 
-class Split(NamedTuple):
+class HeadSplit(NamedTuple):
     specs: list[TensorSpec]  # of q, k and v
     width: int  # of a head in the input
 
 
-def split(x: Named, kv: Named | None, heads: int, kv_heads: int, transposed: bool, asked: MemoryConfig | None) -> Split:
+def split(
+    x: Named, kv: Named | None, heads: int, kv_heads: int, transposed: bool, asked: MemoryConfig | None
+) -> HeadSplit:
     check_tiles(x, "B, 1, S, W", NO_BF4)
     batch, _, rows, _ = x.shape
     width = _head_width(x, x.spec.padded_shape[-1], heads + 2 * kv_heads if kv is None else heads)
@@ -37,12 +39,12 @@ def split(x: Named, kv: Named | None, heads: int, kv_heads: int, transposed: boo
     memory, whole = _interleaved_result(x, asked), whole_tiles(width)
     q, v = ([batch, count, rows, whole] for count in (heads, kv_heads))
     k = [batch, kv_heads, whole, rows] if transposed else v
-    return Split([x.spec.replace(shape=shape, memory_config=memory) for shape in (q, k, v)], width)
+    return HeadSplit([x.spec.replace(shape=shape, memory_config=memory) for shape in (q, k, v)], width)
 
 
 def split_by_user(
     x: Named, heads: int, kv_heads: int, overlap: bool, asked: MemoryConfig | None, device: CoreCoord
-) -> Split:
+) -> HeadSplit:
     check_tiles(x, "1, 1, B, W", PLAIN_FLOATS)
     users, shards = _users(x, 2), x.memory_config.shard_spec
     if kv_heads > heads:
@@ -65,7 +67,7 @@ def split_by_user(
         x.spec.replace(shape=[1, users, count, width], memory_config=on_cores(HEIGHT, own, count, width))
         for count, own in places
     ]
-    return Split(specs, width)
+    return HeadSplit(specs, width)
 
 
 def joined(x: Named, asked: MemoryConfig | None) -> TensorSpec:

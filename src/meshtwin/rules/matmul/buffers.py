@@ -5,6 +5,7 @@ from __future__ import annotations
 from meshtwin.rules.matmul.defaults import blocks_by_size
 from meshtwin.rules.matmul.dram_sharded import dram_sharded_buffers
 from meshtwin.rules.matmul.problem import Blocking, Problem
+from meshtwin.rules.memory import room_for_buffers
 from meshtwin.spec import Chip, Refusal
 from meshtwin.spec.dtypes import divisors
 
@@ -42,11 +43,10 @@ def overflow(problem: Problem, blocking: Blocking, lowest_tensor: int) -> Refusa
 
 
 def shortage(sizes: dict[str, int], chip: Chip, lowest_tensor: int) -> str:
-    where = "L1 has" if lowest_tensor == chip.l1_size else f"below the L1 tensor at {lowest_tensor:,} there are"
     each = ", ".join(f"{name} {size:,}" for name, size in sizes.items() if size)
     return (
-        f"the matmul's circular buffers need {sum(sizes.values()):,} bytes of L1 on each core ({each}), but {where} "
-        f"{lowest_tensor - chip.l1_reserved:,}"
+        f"the matmul's circular buffers need {sum(sizes.values()):,} bytes of L1 on each core ({each}), but "
+        f"{room_for_buffers(chip, lowest_tensor)}"
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from meshtwin.rules.memory import room_for_buffers
 from meshtwin.rules.norms.checks import Norm
 from meshtwin.rules.norms.shards import Sharing
 from meshtwin.spec import Chip, DataType, Layout, Refusal, TensorSpec
@@ -57,8 +58,7 @@ def second_half(norm: Norm, stats: TensorSpec, result: TensorSpec, wide: bool) -
 
 
 def overflow(op: str, chip: Chip, size: int, remedy: str, lowest_tensor: int) -> Refusal:
-    where = "L1 has" if lowest_tensor == chip.l1_size else f"below the L1 tensor at {lowest_tensor:,} there are"
     return Refusal(
-        f"the circular buffers of {op} need {size:,} bytes of L1 on each core, but {where} "
-        f"{lowest_tensor - chip.l1_reserved:,}. Deallocate L1 tensors, turn fp32_dest_acc_en off, or {remedy}"
+        f"the circular buffers of {op} need {size:,} bytes of L1 on each core, but "
+        f"{room_for_buffers(chip, lowest_tensor)}. Deallocate L1 tensors, turn fp32_dest_acc_en off, or {remedy}"
     )
