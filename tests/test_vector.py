@@ -2,6 +2,7 @@
 
 import operator
 import random
+
 import pytest
 import torch
 import torch.nn.functional as F

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from meshtwin.spec.configs import Config
-from meshtwin.spec.value import Value
+from meshtwin.spec.value import Frozen
 
 _VALUES_AT_ONCE = 1 << 22
-_PRINTABLE = Number, str, Enum, Value, Config, slice, range, np.bool_, type(None)
+_PRINTABLE = Number, str, Enum, Frozen, Config, slice, range, np.bool_, type(None)
 
 
 def in_words(argument: object) -> str:
