@@ -83,7 +83,11 @@ def from_torch(  # type: ignore[misc]
         if any(each is not None for each in (dtype, layout, memory_config)):
             raise Refusal("spec sets the dtype, layout and memory_config; leave those three out, or leave spec out")
         dtype, layout, memory_config = spec.dtype, spec.layout, spec.memory_config
-    options = {"pad_value": pad_value, "preserve_nan_values": preserve_nan_values, "bfloat_opt": enable_bfloat_opt}
+    options: dict[str, object] = {
+        "pad_value": pad_value,
+        "preserve_nan_values": preserve_nan_values,
+        "bfloat_opt": enable_bfloat_opt,
+    }
     how = conversion(source, dtype, layout, device, memory_config, mesh_mapper, options)
     arguments.queue("cq_id", cq_id, device)
     if spec is not None and spec.shape != how.spec.shape:

@@ -52,7 +52,7 @@ class _Setting:
                 self._settle()
 
     def _settle(self) -> None:
-        choices = {*dict(self._blocks.values()).values()} or {self._default}
+        choices: set[str | None] = {*dict(self._blocks.values()).values()} or {self._default}
         self.value = choices.pop() if len(choices) == 1 else None
 
 
