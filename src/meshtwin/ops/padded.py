@@ -99,14 +99,15 @@ def tile_by_tile(
         writes.append(Write(_place(padding_shape(spec), spec, 3), value.window(-2, height, -height % TILE_SIZE)))
     program = lower(writes, arrays=4)
     reads_padding = reads_padding and _loads(lower(writes[1:], arrays=4), 1)
+    needs_padding, geometry = _loads(program, 1), Geometry.of(padding_shape(spec), format_of(spec.dtype))
 
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         data, before = sources[0].data, sources[0].padding
         if before is None and shows_padding:
             warn(UNKNOWN, UnverifiedWarning)
         slots, size, table = jobs(x.devices, sources[0].slots)
-        out, padding = targets[0].claim(backend, slots, size, sources), _new_padding(backend, spec, size)
-        backend.run(program, (data, _array(backend, before, x.spec), out, padding), table)
+        out, padding = targets[0].claim(backend, slots, size, sources), backend.empty(size, geometry)
+        backend.run(program, (data, _array(backend, before, x.spec) if needs_padding else data, out, padding), table)
         if before is not None or not reads_padding:
             targets[0].pad(padding, slots)
 
