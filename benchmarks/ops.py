@@ -32,6 +32,7 @@ def tile(chip: ttnn.MeshDevice) -> None:
         "scalar mul": lambda: ttnn.mul(x, 0.3),
         "column broadcast": lambda: ttnn.mul(x, column),
         "slice": lambda: ttnn.slice(x, [0, 0, 0, 0], [1, 1, 16, 16]),
+        "x[..., :16]": lambda: x[..., :16],
     }
     times = interleaved({name: partial(timeit.timeit, each, number=CALLS) for name, each in ops.items()}, repeats=21)
     for name, each in times.items():

@@ -23,7 +23,7 @@ Rule: TypeAlias = Callable[..., Call | Alias]
 
 _MOST_KEPT = 8192
 _LISTS = (list, tuple, Shape)
-_ONLY_INTEGERS = frozenset([int])
+_ONLY_INTEGERS, _BOUNDS = frozenset([int]), frozenset([int, type(None)])
 
 
 class Prepared(NamedTuple):
@@ -89,10 +89,13 @@ def _describe(arguments: Any, key: list[Any], tensors: list[Tensor]) -> None:
 
 @cache
 def _is_plain(kind: type) -> bool:
-    return kind in (int, bool, str, type(None)) or issubclass(kind, (Enum, Frozen))
+    return kind in (int, bool, str, type(None), type(...)) or issubclass(kind, (Enum, Frozen))
 
 
 def _describe_rare(argument: object) -> tuple[Any, ...]:
+    if type(argument) is slice:
+        bounds = argument.start, argument.stop, argument.step
+        return (slice, *bounds) if _BOUNDS.issuperset(map(type, bounds)) else (_Unforeseen,)
     if isinstance(argument, Config):
         return type(argument), *vars(argument).values()
     if isinstance(argument, np.number):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import inspect
 import itertools
 from collections.abc import Sequence
 from numbers import Integral
@@ -23,12 +24,13 @@ from meshtwin.rules import movement, shards
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
 from meshtwin.runtime.calls import Alias, Call, Operand, destination, on_mesh
-from meshtwin.runtime.tensor import Tensor, allocated, on_device
+from meshtwin.runtime.tensor import Tensor, on_device
 from meshtwin.spec import TILE_SIZE, CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.dtypes import ceil_div, whole_tiles
 from meshtwin.spec.value import integer, shown
 
 _X = Like()
+_KEEP_THEIR_DIMS = frozenset([builtins.slice, type(...)])
 
 
 def _ideal_slice(x: torch.Tensor, *bounds: Sequence[int]) -> torch.Tensor:
@@ -123,7 +125,6 @@ def _whole_tiles(x: Operand, spec: TensorSpec, kept: list[range], fill: float | 
     return tile_by_tile("slice", x, spec, result, into, shows_padding=rows.stop > height, hazards=hazards)
 
 
-@applied
 def _slice_on_host(x: Operand, *bounds: Sequence[int]) -> Call:
     kept = movement.ranges(x.spec.replace(dtype=DataType.FLOAT32, layout=Layout.ROW_MAJOR), *bounds)
     if not _has_unit_steps(kept):
@@ -141,17 +142,27 @@ def _slice_on_host(x: Operand, *bounds: Sequence[int]) -> Call:
 
 def getitem(x: Tensor, index: Any) -> Tensor:
     """`x[index]`, with integers, slices and one ellipsis. An integer removes its dim."""
-    shape = allocated("the tensor", x).shape
-    entries = list(index) if isinstance(index, tuple) else [index]
+    entries = index if isinstance(index, tuple) else (index,)
+    part = _indexed(x, *entries)
+    if _KEEP_THEIR_DIMS.issuperset(map(type, entries)):
+        return part
+    sizes = zip(part.shape, _for_each_dim(entries, part.shape), strict=True)
+    return reshape(part, [size for size, entry in sizes if isinstance(entry, builtins.slice)])
+
+
+@applied
+def _indexed(tensor: Operand, *entries: Any) -> Call | Alias:
+    bounds = [_bounds(entry, dim, tensor.shape) for dim, entry in enumerate(_for_each_dim(entries, tensor.shape))]
+    rule = _slice_on_host if tensor.on_host else inspect.unwrap(slice)
+    return rule(tensor, *([each[i] for each in bounds] for i in range(3)))
+
+
+def _for_each_dim(entries: Sequence[Any], shape: Sequence[int]) -> list[Any]:
     where = next((i for i, each in enumerate(entries) if each is Ellipsis), len(entries))
     spare = len(shape) - len(entries) + (where < len(entries))
     if spare < 0:
         raise IndexError(f"the tensor is {list(shape)}, so it takes at most {len(shape)} indices")
-    entries[where : where + 1] = [builtins.slice(None)] * spare
-    bounds = [_bounds(entry, dim, shape) for dim, entry in enumerate(entries)]
-    part = (_slice_on_host if x.mesh is None else slice)(x, *([each[i] for each in bounds] for i in range(3)))
-    kept = [size for size, entry in zip(part.shape, entries, strict=True) if isinstance(entry, builtins.slice)]
-    return part if len(kept) == len(shape) else reshape(part, kept)
+    return [*entries[:where], *[builtins.slice(None)] * spare, *entries[where + 1 :]]
 
 
 def _bounds(entry: Any, dim: int, shape: Sequence[int]) -> tuple[int, int, int]:
