@@ -321,8 +321,8 @@ def primitives_in(names):
         def run(self, program, arrays, jobs):
             programs.append(program)
 
-        def matmul(self, out, a, w, bias, jobs, plan):
-            programs.append(plan.activation)
+        def matmul(self, out, a, w, bias, jobs, plan, slices=None):
+            programs.extend([plan.activation] if plan.activation else [])
 
     for name in names:
         outcome(name, Listening())

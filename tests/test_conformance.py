@@ -69,9 +69,10 @@ def test_ranks_in_full(ranks):
     replay_in_a_process(["--ranks", ranks], list(GROUPS) if ranks == 2 else on_a_mesh(VALUES))
 
 
-def test_interpreted_gpu_kernels():
+@pytest.mark.parametrize(("groups", "keyword"), [(on_one_chip(SMALL_VALUES), "special"), (["attention"], "one-tile")])
+def test_interpreted_gpu_kernels(groups, keyword):
     pytest.importorskip("triton")
-    replay_in_a_process(["--backend", "cuda"], on_one_chip(SMALL_VALUES), "special", ["scale"], TRITON_INTERPRET="1")
+    replay_in_a_process(["--backend", "cuda"], groups, keyword, ["scale"], TRITON_INTERPRET="1")
 
 
 @pytest.mark.slow
