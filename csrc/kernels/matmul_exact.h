@@ -43,7 +43,6 @@ constexpr float kJustUnderHalf = 0x1.fffffep-2f;
 struct ExactPlan {
   int phases;
   bool a_has_low, w_has_low;
-  bool lifted;  // A and the register are 2^kLift times too large, so what the chip would flush has to be cleared
 };
 
 // Byte `group` of `tops` is the anchor's biased exponent, and moves to a float's. Only the last byte starts above that.
@@ -137,8 +136,8 @@ INLINE void clear_underflows(U* d) {
 #undef ALL
 #undef EACH
 
-// One tile of K into a patch of the register.
-template <int Rows, int Vectors, bool Wide>
+// One tile of K into a patch of the register. If both are `Lifted`, what the chip would flush has to be cleared.
+template <int Rows, int Vectors, bool Wide, bool Lifted>
 NOINLINE void exact_patch(const ATile& a, int row, const WTile& w, int vector, Segment* registers, ExactPlan plan) {
   constexpr int kStepRows = Rows > 1 ? Rows / 2 : 1;
   Patch<Rows, Vectors> anchors[kGroups], sums[kGroups];
@@ -150,7 +149,7 @@ NOINLINE void exact_patch(const ATile& a, int row, const WTile& w, int vector, S
     if ((plan.a_has_low || !phase.low_a) && (plan.w_has_low || !phase.low_w)) {
       NO_UNROLL for (int g = 0; g < kGroups; ++g) {
         sum_group<Rows, Vectors, Wide>(left + g * kGroup, right + g * kGroup * kVectors, anchors[g], sums[g]);
-        if (plan.lifted) clear_absent<Rows, Vectors>(sums[g], anchors[g], phase.offset);
+        if constexpr (Lifted) clear_absent<Rows, Vectors>(sums[g], anchors[g], phase.offset);
       }
     } else {
       std::memset(sums, 0, sizeof sums);
@@ -159,20 +158,20 @@ NOINLINE void exact_patch(const ATile& a, int row, const WTile& w, int vector, S
       NO_UNROLL for (int r = 0; r < Rows; r += kStepRows) {
         const Step step{{sums[g][r], sums[g + 1][r]}, {anchors[g][r], anchors[g + 1][r]}, phase.offset};
         (Wide ? step_wide<kStepRows, Vectors> : step_narrow<kStepRows, Vectors>)(registers[row + r].v + vector, step);
-        if (plan.lifted) clear_underflows<kStepRows, Vectors>(registers[row + r].v + vector);
+        if constexpr (Lifted) clear_underflows<kStepRows, Vectors>(registers[row + r].v + vector);
       }
     }
   }
 }
 
 // As many rows at a time as keep their sums in the vector registers (16 in 32, or 12 in 16), and then the rest.
-template <bool Wide, int Rows = kRegisters == 32 ? 8 : 6>
+template <bool Wide, bool Lifted, int Rows = kRegisters == 32 ? 8 : 6>
 INLINE void exact_tile(const ATile& a, int row, int rows, const WTile& w, Segment* registers, ExactPlan plan) {
   constexpr int kAcross = Rows > 2 || kVectors < 4 ? 2 : 4;
   for (; row + Rows <= rows; row += Rows) {
-    for (int v = 0; v < kVectors; v += kAcross) exact_patch<Rows, kAcross, Wide>(a, row, w, v, registers, plan);
+    for (int v = 0; v < kVectors; v += kAcross) exact_patch<Rows, kAcross, Wide, Lifted>(a, row, w, v, registers, plan);
   }
-  if constexpr (Rows > 1) exact_tile<Wide, (Rows > 4 ? 4 : Rows / 2)>(a, row, rows, w, registers, plan);
+  if constexpr (Rows > 1) exact_tile<Wide, Lifted, (Rows > 4 ? 4 : Rows / 2)>(a, row, rows, w, registers, plan);
 }
 
 }  // namespace

@@ -28,14 +28,18 @@ INLINE bool multiply_tile(const Arithmetic& how, const ARows& rows, ACut cut, co
     if (cut.has_low) fast_tile<format, true>(a.low, rows.rows, w, unpacked, registers);
     return true;
   }
-  const ExactPlan plan{how.phases, cut.has_low, how.phases > 1 && format != Format::BF4, kind == Kind::Tiny};
+  const ExactPlan plan{how.phases, cut.has_low, how.phases > 1 && format != Format::BF4};
+  const bool is_tiny = kind == Kind::Tiny;
   const bool in_floats =
-      (plan.lifted || (ordinary && kind == Kind::Ordinary)) &&
+      (is_tiny || (ordinary && kind == Kind::Ordinary)) &&
       (plan.w_has_low ? read_exact_w<format, true>(w, unpacked) : read_exact_w<format, false>(w, unpacked)) &&
-      (!plan.lifted || lift_registers(registers, rows.rows));
+      (!is_tiny || lift_registers(registers, rows.rows));
   if (!in_floats) return general_tile(how, rows, format, w, registers), false;
-  (how.wide ? exact_tile<true> : exact_tile<false>)(a, 0, rows.rows, unpacked, registers, plan);
-  if (!plan.lifted) return true;
+  if (!is_tiny) {
+    (how.wide ? exact_tile<true, false> : exact_tile<false, false>)(a, 0, rows.rows, unpacked, registers, plan);
+    return true;
+  }
+  (how.wide ? exact_tile<true, true> : exact_tile<false, true>)(a, 0, rows.rows, unpacked, registers, plan);
   for (U *d = registers[0].v, *end = d + rows.rows * kVectors; d < end; ++d) *d = lifted(flush(*d), -kLift);
   return false;
 }
