@@ -79,7 +79,8 @@ def test_interpreted_gpu_kernels(groups, keyword):
 @pytest.mark.parametrize("group", SMALL_VALUES)
 def test_interpreted_gpu_kernels_in_full(group):
     pytest.importorskip("triton")
-    replay_in_a_process(["--backend", "cuda"], [group], skip=LARGE, TRITON_INTERPRET="1")
+    skip = () if group == "attention" else LARGE  # its Llamas are a few heads
+    replay_in_a_process(["--backend", "cuda"], [group], skip=skip, TRITON_INTERPRET="1")
 
 
 DTYPES = {"f32": ttnn.float32, "bf16": ttnn.bfloat16, "bf8": ttnn.bfloat8_b, "bf4": ttnn.bfloat4_b}
