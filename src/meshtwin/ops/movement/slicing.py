@@ -23,7 +23,7 @@ from meshtwin.programs.values import Stored, Value
 from meshtwin.rules import movement, shards
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
-from meshtwin.runtime.calls import Alias, Call, Operand, destination, on_mesh
+from meshtwin.runtime.calls import Alias, Call, Operand, destination, on_mesh, operand
 from meshtwin.runtime.tensor import Tensor, on_device
 from meshtwin.spec import TILE_SIZE, CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.dtypes import ceil_div, whole_tiles
@@ -152,7 +152,8 @@ def getitem(x: Tensor, index: Any) -> Tensor:
 
 @applied
 def _indexed(tensor: Operand, *entries: Any) -> Call | Alias:
-    bounds = [_bounds(entry, dim, tensor.shape) for dim, entry in enumerate(_for_each_dim(entries, tensor.shape))]
+    shape = operand("the tensor", tensor).shape
+    bounds = [_bounds(entry, dim, shape) for dim, entry in enumerate(_for_each_dim(entries, shape))]
     rule = _slice_on_host if tensor.on_host else inspect.unwrap(slice)
     return rule(tensor, *([each[i] for each in bounds] for i in range(3)))
 
