@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from meshtwin import experimental, spec, transformer
 from meshtwin.ops.catalogue import declared_in as _declared_in
+from meshtwin.ops.core_lists import corerange_to_cores, grid_to_cores, num_cores_to_corerangeset_in_subcoregrids
 from meshtwin.ops.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, zeros
 from meshtwin.ops.declaration import DECLARED as _DECLARED
 from meshtwin.ops.device import (
@@ -29,6 +30,7 @@ from meshtwin.ops.explain import MatmulExplanation, explain_matmul, matmul_outpu
 from meshtwin.ops.files import as_tensor, dump_tensor, load_tensor
 from meshtwin.ops.methods import attach as _attach_methods
 from meshtwin.ops.missing import missing as _missing
+from meshtwin.ops.parts import aggregate_tensor, combine_device_tensors, distribute_tensor, from_host_shards
 from meshtwin.ops.placement import (
     ConcatMesh2dToTensor,
     ConcatMeshToTensor,
@@ -51,10 +53,15 @@ from meshtwin.runtime.tensor import Tensor, TensorTopology
 from meshtwin.spec import *  # noqa: F403
 
 Device = MeshDevice
+CppMeshToTensor, CppTensorToMesh = MeshToTensor, TensorToMesh
+replicate_tensor_to_mesh_mapper, shard_tensor_to_mesh_mapper = ReplicateTensorToMesh, ShardTensorToMesh
+concat_mesh_to_tensor_composer = ConcatMeshToTensor
 
 __all__ = [
     "ConcatMesh2dToTensor",
     "ConcatMeshToTensor",
+    "CppMeshToTensor",
+    "CppTensorToMesh",
     "Device",
     "GetDefaultDevice",
     "MatmulExplanation",
@@ -69,6 +76,7 @@ __all__ = [
     "Tensor",
     "TensorToMesh",
     "TensorTopology",
+    "aggregate_tensor",
     "allocate_tensor_on_device",
     "arange",
     "as_tensor",
@@ -76,11 +84,15 @@ __all__ = [
     "begin_trace_capture",
     "close_device",
     "close_mesh_device",
+    "combine_device_tensors",
+    "concat_mesh_to_tensor_composer",
     "copy_host_to_device_tensor",
+    "corerange_to_cores",
     "create_global_semaphore",
     "create_mesh_composer",
     "create_mesh_mapper",
     "deallocate",
+    "distribute_tensor",
     "dump_tensor",
     "empty",
     "end_trace_capture",
@@ -88,6 +100,7 @@ __all__ = [
     "experimental",
     "explain_matmul",
     "from_device",
+    "from_host_shards",
     "from_torch",
     "full",
     "get_arch_name",
@@ -97,17 +110,21 @@ __all__ = [
     "get_num_devices",
     "get_numerics",
     "global_semaphore",
+    "grid_to_cores",
     "is_tensor_storage_on_device",
     "load_tensor",
     "matmul_output_spec",
+    "num_cores_to_corerangeset_in_subcoregrids",
     "numerics",
     "ones",
     "open_device",
     "open_mesh_device",
     "profile",
     "release_trace",
+    "replicate_tensor_to_mesh_mapper",
     "reset_global_semaphore_value",
     "set_fabric_config",
+    "shard_tensor_to_mesh_mapper",
     "synchronize_device",
     "to_device",
     "to_torch",

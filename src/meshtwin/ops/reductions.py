@@ -16,13 +16,22 @@ from meshtwin.ops.programmed import configured, programmed
 from meshtwin.programs import totals
 from meshtwin.programs.conversions import integer_to_float, typecast
 from meshtwin.programs.kernel import Kernel
-from meshtwin.programs.reductions import packed
+from meshtwin.programs.reductions import over_runs, packed
 from meshtwin.programs.values import Value, keep
 from meshtwin.programs.words import times
-from meshtwin.rules.reductions import reduced_dims, reduction_spec
-from meshtwin.runtime.calls import Call, Operand, on_mesh
-from meshtwin.spec import DataType, Layout
-from meshtwin.spec.value import flag, optional
+from meshtwin.rules.destination import check_destination
+from meshtwin.rules.reductions import check_dtype, reduced_dims, reduction_spec
+from meshtwin.runtime.calls import Call, Operand, destination, on_mesh
+from meshtwin.spec import (
+    DRAM_MEMORY_CONFIG,
+    CoreRangeSet,
+    DataType,
+    Layout,
+    MemoryConfig,
+    Refusal,
+    WormholeComputeKernelConfig,
+)
+from meshtwin.spec.value import flag, integers, optional
 
 _OPTIONS = {
     "memory_config": None,
@@ -45,9 +54,9 @@ def _reduction(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Calla
     def meaning(x: torch.Tensor, dim: Any = None, keepdim: bool = False, scalar: float = 1.0) -> torch.Tensor:
         return ideal(x * scalar, tuple(range(x.ndim)) if dim is None or dim == [] else dim, keepdim)
 
-    integers = [] if name == "mean" else [example(Like(low=-99, high=99, dtype=DataType.INT32), [1, 2])]
+    whole = [] if name == "mean" else [example(Like(low=-99, high=99, dtype=DataType.INT32), [1, 2])]
     keywords = _OPTIONS | ({"output_layout": None} if name in ("sum", "mean") else {})
-    return op(*_EXAMPLES, *integers, ideal=meaning, verified="reductions")(with_keywords(name, doc, rule, keywords))
+    return op(*_EXAMPLES, *whole, ideal=meaning, verified="reductions")(with_keywords(name, doc, rule, keywords))
 
 
 def _reduce(
@@ -119,3 +128,43 @@ sum = _reduction("sum", torch.sum, "By default at HiFi3, in the 32-bit register.
 mean = _reduction("mean", torch.mean, "In bfloat16 it is up to 0.8% low, unless the count is a power of two.")
 max = _reduction("max", torch.amax, "")
 min = _reduction("min", torch.amin, "")
+
+
+@op(
+    example(Like((3, 4, 64, 32), low=-1), dims=[1]),
+    example(Like((3, 4, 64, 32), low=-1), dims=[0, 1]),
+    ideal=lambda x, dims: x.sum(dims, keepdim=True),
+    verified=None,
+    within="experimental",
+    error=0.005,
+)
+def fast_reduce_nc(
+    input: Operand,
+    *,
+    dims: Sequence[int] = (),
+    output: Operand | None = None,
+    memory_config: MemoryConfig = DRAM_MEMORY_CONFIG,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+) -> Call:
+    """Sums tiles along batch dims, which stay with size 1. By default it adds in the 16-bit register."""
+    x = on_mesh("input", input)
+    arguments.output_options(None, memory_config, sub_core_grids)
+    check_dtype("fast_reduce_nc", x.spec, (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32))
+    order = sorted(set(integers("dims", dims)), reverse=True)
+    if x.layout is not Layout.TILE or not order or order[0] >= len(x.shape) - 2:
+        raise Refusal(f"dims is {list(dims)} for {x.spec}, but fast_reduce_nc takes batch dims of tiles; use sum")
+    shape = [1 if dim in order else size for dim, size in enumerate(x.shape)]
+    spec = x.spec.replace(shape=shape, memory_config=memory_config)
+    if (given := destination("output", output, x, x.devices)) is not None:
+        check_destination("output", given, spec := spec.replace(memory_config=given.memory_config))
+    t = configured(Kernel(x.site.machine.chip, x.dtype is DataType.FLOAT32), compute_kernel_config)
+    t.guess("any input")
+
+    def result(value: Value) -> Value:
+        for dim in order:
+            value = packed(over_runs(value, dim, 1, 0, 0, t.accumulate), x.format)
+            value = value if dim == order[-1] else keep(value, x.format)
+        return value
+
+    return programmed("fast_reduce_nc", [x], spec, result, output, t)

@@ -76,6 +76,7 @@ from meshtwin.spec.memory import (
     MemoryConfig,
     ShardSpec,
     create_sharded_memory_config,
+    create_sharded_memory_config_,
 )
 from meshtwin.spec.norm_configs import LayerNormDefaultProgramConfig, LayerNormShardedMultiCoreProgramConfig
 from meshtwin.spec.placement import MeshComposerConfig, MeshMapperConfig, PlacementReplicate, PlacementShard
@@ -160,6 +161,7 @@ __all__ = [
     "bfloat8_b",
     "bfloat16",
     "create_sharded_memory_config",
+    "create_sharded_memory_config_",
     "float32",
     "init_device_compute_kernel_config",
     "int32",

@@ -62,7 +62,9 @@ class CoreRange(Frozen):
     def grid_size(self) -> CoreCoord:
         return CoreCoord(self.end.x - self.start.x + 1, self.end.y - self.start.y + 1)
 
-    def contains(self, core: CoreCoord | tuple[int, int]) -> bool:
+    def contains(self, core: CoreCoord | CoreRange | tuple[int, int]) -> bool:
+        if isinstance(core, CoreRange):
+            return self.contains(core.start) and self.contains(core.end)
         x, y = core_coord("core", core)
         return self.start.x <= x <= self.end.x and self.start.y <= y <= self.end.y
 
@@ -105,6 +107,12 @@ class CoreRangeSet(Frozen):
     def contains(self, core: CoreCoord | tuple[int, int]) -> bool:
         return tuple(core_coord("core", core)) in self._cores
 
+    def merge(self, other: CoreRangeSet) -> CoreRangeSet:
+        return _covering(self._cores | instance("other", other, CoreRangeSet)._cores)
+
+    def subtract(self, other: CoreRangeSet) -> CoreRangeSet:
+        return _covering(self._cores - instance("other", other, CoreRangeSet)._cores)
+
     def bounding_box(self) -> CoreRange:
         if not self._cores:
             raise Refusal("an empty CoreRangeSet has no bounding box; give it at least one CoreRange")
@@ -116,6 +124,17 @@ class CoreRangeSet(Frozen):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CoreRangeSet, (self._ranges,)
+
+
+def _covering(cores: frozenset[tuple[int, int]]) -> CoreRangeSet:
+    """Each row's runs of cores, joined with the equal runs below them."""
+    starts: dict[tuple[int, int], tuple[int, int]] = {}  # of the rectangles, by their last cores
+    for x, y in sorted(cores):
+        starts[x, y] = starts.pop((x - 1, y), (x, y))
+    for x, y in sorted(starts):
+        if (x, y - 1) in starts and starts[x, y - 1][0] == starts[x, y][0]:
+            starts[x, y] = starts.pop((x, y - 1))
+    return CoreRangeSet({CoreRange(start, end) for end, start in starts.items()})
 
 
 def cores_of(cores: CoreRangeSet) -> frozenset[tuple[int, int]]:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from meshtwin.spec.cores import CoreGrid, CoreRangeSet, rectangle
+from meshtwin.spec.dtypes import TILE_SIZE, ceil_div
 from meshtwin.spec.enums import BufferType, ShardOrientation, ShardStrategy, TensorMemoryLayout
 from meshtwin.spec.errors import Refusal
 from meshtwin.spec.shapes import Shape
@@ -101,11 +102,7 @@ def create_sharded_memory_config(
             "pass use_height_and_width_as_shard_shape=True, or a CoreGrid"
         )
     else:
-        down, across = {
-            ShardStrategy.HEIGHT: (core_grid.num_cores, 1),
-            ShardStrategy.WIDTH: (1, core_grid.num_cores),
-            ShardStrategy.BLOCK: (core_grid.x, core_grid.y) if by_columns else (core_grid.y, core_grid.x),
-        }[strategy]
+        down, across = _counts(strategy, core_grid.num_cores, core_grid.x, core_grid.y, by_columns)
         height, width = math.prod(shape[:-1]), shape[-1]
         if height % down or width % across:
             raise Refusal(
@@ -117,3 +114,48 @@ def create_sharded_memory_config(
     grid = core_grid if isinstance(core_grid, CoreRangeSet) else rectangle(core_grid.x, core_grid.y)
     layout = TensorMemoryLayout[f"{strategy.name}_SHARDED"]
     return MemoryConfig(layout, BufferType.L1, ShardSpec(grid, shard, orientation))
+
+
+def create_sharded_memory_config_(
+    shape: Sequence[int],
+    core_grid: CoreGrid | CoreRangeSet | Sequence[CoreGrid],
+    strategy: ShardStrategy | TensorMemoryLayout,
+    orientation: ShardOrientation,
+    use_height_and_width_as_shard_shape: bool = False,
+    tile_layout: bool = False,
+) -> MemoryConfig:
+    """The same, where the last shards may overhang. A second grid of a pair gives one more row of cores."""
+    if isinstance(core_grid, (list, tuple)) and len(core_grid) == 2:
+        block, row = (instance("each of core_grid", each, CoreGrid) for each in core_grid)
+        grid = CoreRangeSet(rectangle(block.x, block.y).ranges() + rectangle(row.x, 1, (0, block.y)).ranges())
+    elif isinstance(core_grid, CoreGrid):
+        grid = rectangle(core_grid.x, core_grid.y)
+    else:
+        grid = instance("core_grid", core_grid, CoreRangeSet)
+    if isinstance(strategy, TensorMemoryLayout):
+        if strategy.name.removesuffix("_SHARDED") not in ShardStrategy.__members__:
+            raise Refusal(f"strategy is {strategy}; shard by WIDTH, HEIGHT or BLOCK")
+        strategy = ShardStrategy[strategy.name.removesuffix("_SHARDED")]
+    by_columns = instance("orientation", orientation, ShardOrientation) is ShardOrientation.COL_MAJOR
+    shape, tiled = Shape(shape), flag("tile_layout", tile_layout)
+    config = create_sharded_memory_config(shape, grid, strategy, orientation, True)
+    shard = (shape[-1], shape[-2]) if by_columns else (shape[-2], shape[-1])
+    if not flag("use_height_and_width_as_shard_shape", use_height_and_width_as_shard_shape):
+        box, cores = grid.bounding_box().grid_size(), grid.num_cores()
+        if strategy is ShardStrategy.BLOCK and box.x * box.y != cores:
+            raise Refusal(f"core_grid is {grid}, but BLOCK shards need one rectangle of cores")
+        down, across = _counts(strategy, cores, box.x, box.y, by_columns)
+        unit = TILE_SIZE if tiled and strategy is ShardStrategy.BLOCK else 1
+        shard = ceil_div(math.prod(shape[:-1]), down * unit) * unit, ceil_div(shape[-1], across)
+    if tiled and all(size % TILE_SIZE for size in shard):
+        raise Refusal(f"with tile_layout, a shard needs a side of whole tiles, not {list(shard)}; use other cores")
+    return config.with_shard_spec(ShardSpec(grid, shard, orientation))
+
+
+def _counts(strategy: ShardStrategy, cores: int, columns: int, rows: int, by_columns: bool) -> tuple[int, int]:
+    """Of shards, down and across."""
+    return {
+        ShardStrategy.HEIGHT: (cores, 1),
+        ShardStrategy.WIDTH: (1, cores),
+        ShardStrategy.BLOCK: (columns, rows) if by_columns else (rows, columns),
+    }[strategy]

@@ -9,8 +9,9 @@ import torch
 from meshtwin.backends.formats import BLOCK, PANEL, Format
 from meshtwin.ops import arguments
 from meshtwin.ops.conversion import itself_or_moved
-from meshtwin.ops.declaration import Like, example, op
+from meshtwin.ops.declaration import Like, declare, example, op
 from meshtwin.ops.movement.permuting import repacked
+from meshtwin.ops.movement.reshaping import unsqueeze
 from meshtwin.ops.padded import Writes, rearranged, row_by_row, tile_by_tile, zero_padded
 from meshtwin.programs import moves
 from meshtwin.programs.lowering import Write
@@ -19,6 +20,7 @@ from meshtwin.rules import movement, shards
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
 from meshtwin.runtime.calls import Alias, Call, Operand, destination, on_mesh
+from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     TILE_SIZE,
@@ -158,3 +160,9 @@ def _interleaved_columns(x: Operand, spec: TensorSpec, count: int) -> Call:
 
     shows = bool(x.format.block_bits and (1, *x.shape)[-2] % BLOCK)
     return tile_by_tile("repeat_interleave", x, spec, result, shows_padding=shows)
+
+
+@declare(example([_X, _X, _X], 0), example([_X, _X], -2), ideal=torch.stack, verified=None)
+def stack(input_tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """An `unsqueeze` of each, and a `concat`."""
+    return concat([unsqueeze(each, dim) for each in items("input_tensors", input_tensors)], dim)

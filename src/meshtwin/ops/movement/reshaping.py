@@ -16,7 +16,7 @@ from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.dims import dim_of, distinct_dims
 from meshtwin.rules.movement import is_ragged
 from meshtwin.rules.reshape import plan_reshape, same_tiles
-from meshtwin.runtime.calls import Alias, Call, Operand, operand
+from meshtwin.runtime.calls import Alias, Call, Operand, on_mesh, operand
 from meshtwin.spec import CoreRangeSet, Layout, MemoryConfig, Refusal, Shape, TileReshapeMapMode
 from meshtwin.spec.limits import MAX_SIZE
 from meshtwin.spec.value import flag, instance, integer, integers
@@ -97,3 +97,16 @@ def squeeze(input_tensor: Operand, dim: Any = None) -> Call | Alias:
     if dim is not None:
         dims = distinct_dims("dim", dim, shape) if isinstance(dim, Sequence) else [dim_of("dim", dim, shape or (1,))]
     return _reshaped("squeeze", input_tensor, [size for i, size in enumerate(shape) if size != 1 or i not in dims])
+
+
+@op(example(Like((2, 3, 33, 70)), [6, 33, -1]), ideal=torch.reshape, verified=None)
+def view(input_tensor: Operand, shape: Sequence[int]) -> Alias:
+    """A `reshape` that is refused unless it shares the input's buffer."""
+    x = on_mesh("input_tensor", input_tensor)
+    spec, is_view = plan_reshape(x.spec, integers("shape", shape, low=-MAX_SIZE), None)
+    if not is_view:
+        raise Refusal(
+            f"{list(spec.shape)} is no view of {x.spec}: the last dim must stay, and so must whole rows of tiles; "
+            "use reshape"
+        )
+    return Alias(x, spec)

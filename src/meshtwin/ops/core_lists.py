@@ -1,0 +1,70 @@
+"""Choosing cores from a grid, in the order in which TTNN counts them."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from meshtwin.ops.arguments import overloaded
+from meshtwin.spec import CoreCoord, CoreRange, CoreRangeSet, Refusal
+from meshtwin.spec.cores import core_coord, rectangle
+from meshtwin.spec.value import flag, instance, integer
+
+
+def corerange_to_cores(
+    core_range_set: CoreRangeSet, max_cores: int | None = None, row_wise: bool = False
+) -> list[CoreCoord]:
+    """Range after range, and in each, column by column, or row by row if `row_wise`."""
+    ranges, by_rows = instance("core_range_set", core_range_set, CoreRangeSet).ranges(), flag("row_wise", row_wise)
+    cores = (core for each in ranges for line in _lines(each, by_rows) for core in line)
+    return list(itertools.islice(cores, None if max_cores is None else integer("max_cores", max_cores)))
+
+
+def grid_to_cores(*given: Any, **named: Any) -> list[CoreCoord]:
+    """From `(num_cores, grid_size_x, grid_size_y, row_wise=False)` or `(start, end, row_wise=False)`."""
+
+    def first(num_cores: int, grid_size_x: int, grid_size_y: int, row_wise: bool = False) -> list[CoreCoord]:
+        grid = rectangle(integer("grid_size_x", grid_size_x, low=1), integer("grid_size_y", grid_size_y, low=1))
+        return corerange_to_cores(grid, integer("num_cores", num_cores, high=grid.num_cores()), row_wise)
+
+    def between(start: CoreCoord, end: CoreCoord, row_wise: bool = False) -> list[CoreCoord]:
+        return corerange_to_cores(CoreRangeSet([CoreRange(start, end)]), None, row_wise)
+
+    forms = (first,) if given and isinstance(given[0], int) else (between, first)
+    return overloaded("grid_to_cores", forms, given, named)
+
+
+def num_cores_to_corerangeset_in_subcoregrids(
+    start_core: CoreCoord, target_num_cores: int, sub_core_grids: CoreRangeSet, row_wise: bool = False
+) -> CoreRangeSet:
+    """So many of `sub_core_grids`' cores from `start_core` on, counted as by `corerange_to_cores`."""
+    start, count = core_coord("start_core", start_core), integer("target_num_cores", target_num_cores, low=1)
+    grids, by_rows = instance("sub_core_grids", sub_core_grids, CoreRangeSet), flag("row_wise", row_wise)
+    if not grids.contains(start):
+        raise Refusal(f"start_core is {start}, which is not among sub_core_grids {grids}; start at one of those")
+    lines = (line for each in grids.ranges() for line in _lines(each, by_rows))
+    ranges: list[CoreRange] = []
+    missing = count
+    for line in itertools.dropwhile(lambda each: start not in each, lines):
+        taken = line[0 if ranges else line.index(start) :][:missing]
+        ranges.append(CoreRange(taken[0], taken[-1]))
+        if len(ranges) > 1 and _continues(ranges[-2], ranges[-1], by_rows):
+            ranges[-2:] = [CoreRange(ranges[-2].start, taken[-1])]
+        if not (missing := missing - len(taken)):
+            return CoreRangeSet(ranges)
+    raise Refusal(
+        f"target_num_cores is {count}, but sub_core_grids {grids} has only {count - missing} cores from {start} on"
+    )
+
+
+def _lines(cores: CoreRange, by_rows: bool) -> list[list[CoreCoord]]:
+    xs, ys = (range(first, last + 1) for first, last in zip(cores.start, cores.end, strict=True))
+    if by_rows:
+        return [[CoreCoord(x, y) for x in xs] for y in ys]
+    return [[CoreCoord(x, y) for y in ys] for x in xs]
+
+
+def _continues(block: CoreRange, line: CoreRange, by_rows: bool) -> bool:
+    if by_rows:
+        return line == CoreRange((block.start.x, block.end.y + 1), (block.end.x, block.end.y + 1))
+    return line == CoreRange((block.end.x + 1, block.start.y), (block.end.x + 1, block.end.y))
