@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-from meshtwin import experimental, spec, transformer
+from meshtwin import experimental, spec, surface, transformer
 from meshtwin.ops.catalogue import declared_in as _declared_in
 from meshtwin.ops.core_lists import corerange_to_cores, grid_to_cores, num_cores_to_corerangeset_in_subcoregrids
 from meshtwin.ops.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, zeros
@@ -48,9 +48,11 @@ from meshtwin.ops.upload import copy_host_to_device_tensor, from_torch, to_devic
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.profile import Profile, ProfiledOp, profile
 from meshtwin.runtime.semaphore import GlobalSemaphore as global_semaphore
-from meshtwin.runtime.settings import backend, get_backend, get_numerics, numerics
+from meshtwin.runtime.settings import backend, get_backend, get_machine, get_numerics, machine, numerics
 from meshtwin.runtime.tensor import Tensor, TensorTopology
 from meshtwin.spec import *  # noqa: F403
+from meshtwin.surface import *  # noqa: F403
+from meshtwin.surface.layout import lay_out as _lay_out
 
 Device = MeshDevice
 CppMeshToTensor, CppTensorToMesh = MeshToTensor, TensorToMesh
@@ -107,12 +109,14 @@ __all__ = [
     "get_backend",
     "get_device_tensors",
     "get_fabric_config",
+    "get_machine",
     "get_num_devices",
     "get_numerics",
     "global_semaphore",
     "grid_to_cores",
     "is_tensor_storage_on_device",
     "load_tensor",
+    "machine",
     "matmul_output_spec",
     "num_cores_to_corerangeset_in_subcoregrids",
     "numerics",
@@ -132,9 +136,11 @@ __all__ = [
     "zeros",
 ]
 __all__ += spec.__all__
+__all__ += surface.__all__
 __all__ += _declared_in("")
 globals().update(_declared_in(""))
 _attach_methods()
+_lay_out(globals())
 _keep_eager([*map(globals().get, __all__), *(each.function for each in _DECLARED.values())])
 
 if TYPE_CHECKING:

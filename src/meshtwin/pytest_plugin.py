@@ -17,6 +17,7 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin import _stand_in
+from meshtwin.spec.machines import PRODUCTS
 from meshtwin.text import parse_pair
 
 # Now and not in a hook: a conftest.py imports ttnn before pytest is configured.
@@ -34,9 +35,29 @@ _FABRIC_KEYS = {
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("meshtwin").addoption(
-        "--meshtwin-mesh", metavar="RxC", default="1x8", help="the mesh_device of a test that names none (1x8)"
+    group = parser.getgroup("meshtwin")
+    group.addoption(
+        "--meshtwin-mesh",
+        metavar="RxC",
+        help="the mesh_device of a test that names none (the machine's chips in a row, or 1x8)",
     )
+    group.addoption(
+        "--machine",
+        dest="meshtwin_machine",
+        metavar="|".join(PRODUCTS),
+        help="default: MESHTWIN_MACHINE, or else the size of each mesh chooses",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py asks about the machine as soon as it is loaded."""
+    undo = ExitStack()
+    early_config.add_cleanup(undo.close)
+    try:
+        undo.enter_context(ttnn.machine(early_config.known_args_namespace.meshtwin_machine or ttnn.get_machine()))
+    except ValueError as error:
+        raise pytest.UsageError(error) from None
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -45,7 +66,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_report_header() -> str:
-    return f"meshtwin stands in for ttnn: {ttnn.get_backend()} back end, {ttnn.get_numerics()} numerics"
+    settings = f"{ttnn.get_backend()} back end, {ttnn.get_numerics()} numerics, machine {ttnn.get_machine()}"
+    return f"meshtwin stands in for ttnn: {settings}"
 
 
 @pytest.fixture
@@ -110,11 +132,16 @@ def silicon_arch_name() -> str:
 
 
 def _default_shape(config: pytest.Config) -> ttnn.MeshShape:
-    text = config.getoption("--meshtwin-mesh")
+    text = config.getoption("--meshtwin-mesh") or f"1x{_chips() or 8}"
     try:
         return ttnn.MeshShape(*parse_pair(text))
     except (ValueError, ttnn.Refusal) as error:
         raise pytest.UsageError(f"--meshtwin-mesh {text!r} is not a mesh such as 8x4: {error}") from None
+
+
+def _chips() -> int | None:
+    """Of the machine, if one is named."""
+    return None if ttnn.get_machine() == "auto" else ttnn.get_num_devices()
 
 
 @contextmanager
@@ -130,6 +157,8 @@ def _one_chip(params: dict[str, Any]) -> Iterator[ttnn.MeshDevice]:
 
 def _mesh(shape: int | tuple[int, ...], params: dict[str, Any]) -> Any:
     mesh_shape = ttnn.MeshShape(1, shape) if isinstance(shape, int) else ttnn.MeshShape(shape)
+    if (chips := _chips()) and mesh_shape.mesh_size() > chips:
+        pytest.skip(f"the test needs {mesh_shape.mesh_size()} chips, and the machine has {chips}")
     return _opened(partial(ttnn.open_mesh_device, mesh_shape), params)
 
 

@@ -1,18 +1,19 @@
-"""Makes `import ttnn` give meshtwin."""
+"""Makes `import ttnn` give meshtwin, and `import tracy` its signposts."""
 
 import os
 import sys
 import warnings
 from importlib import import_module
 
-# Holds a `ttnn.py` that calls `install`, for child processes, which inherit a path but no modules.
+# Holds modules that call `install`, for child processes, which inherit a path but no modules.
 PATH_ENTRY = os.path.join(os.path.dirname(__file__), "path")
 
 
 def install() -> None:
     sys.modules["ttnn"] = import_module("meshtwin")
-    for space in ("experimental", "transformer"):
+    for space in ("experimental", "transformer", *import_module("meshtwin.surface.layout").SPACES):
         sys.modules[f"ttnn.{space}"] = import_module(f"meshtwin.{space}")
+    sys.modules["tracy"] = import_module("meshtwin.surface.tracy")
     if os.environ.get("MESHTWIN_STRICT"):
         warnings.simplefilter("error", sys.modules["ttnn"].HazardWarning)
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import meshtwin
+from meshtwin.spec.machines import PRODUCTS
 
 MeshOption = Annotated[str, typer.Option("--mesh", metavar="RxC", help="Rows and columns of chips, such as 8x4.")]
 BackendOption = Annotated[
@@ -17,6 +18,12 @@ NumericsOption = Annotated[
     str | None,
     typer.Option("--numerics", metavar="exact|fast", help="Default: MESHTWIN_NUMERICS, or else exact."),
 ]
+MachineOption = Annotated[
+    str | None,
+    typer.Option(
+        "--machine", metavar="|".join(PRODUCTS), help="Default: MESHTWIN_MACHINE, or else the size of the mesh chooses."
+    ),
+]
 RanksOption = Annotated[
     int | None,
     typer.Option("--ranks", metavar="N", min=1, help="Spread the mesh over this many local processes."),
@@ -24,9 +31,10 @@ RanksOption = Annotated[
 
 
 @contextmanager
-def settings(backend: str | None, numerics: str | None) -> Iterator[None]:
-    """Apply `--backend` and `--numerics`. One that was not given keeps its default."""
+def settings(backend: str | None, numerics: str | None, machine: str | None = None) -> Iterator[None]:
+    """Apply `--backend`, `--numerics` and `--machine`. One that was not given keeps its default."""
     with ExitStack() as stack:
         stack.enter_context(meshtwin.backend(meshtwin.get_backend() if backend is None else backend))
         stack.enter_context(meshtwin.numerics(meshtwin.get_numerics() if numerics is None else numerics))
+        stack.enter_context(meshtwin.machine(meshtwin.get_machine() if machine is None else machine))
         yield

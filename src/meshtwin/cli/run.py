@@ -17,7 +17,7 @@ import typer
 
 import meshtwin
 from meshtwin import _stand_in
-from meshtwin.cli.options import BackendOption, NumericsOption, RanksOption, settings
+from meshtwin.cli.options import BackendOption, MachineOption, NumericsOption, RanksOption, settings
 from meshtwin.cli.ranks import relaunch
 
 _CANNOT_OPEN = 2  # Python's exit code
@@ -35,6 +35,7 @@ def command(
     table: Annotated[bool, typer.Option("--profile", help="Print a table of the ops to standard error.")] = False,
     csv: Annotated[Path | None, _file_option("--profile-csv", "Write one row for each op.")] = None,
     trace: Annotated[Path | None, _file_option("--profile-trace", "Write a timeline that Perfetto opens.")] = None,
+    machine: MachineOption = None,
     backend: BackendOption = None,
     numerics: NumericsOption = None,
     ranks: RanksOption = None,
@@ -45,10 +46,14 @@ def command(
         typer.echo(f"meshtwin run: cannot open {script!r}: {cause}", err=True)
         raise typer.Exit(_CANNOT_OPEN)
     _check_reports(script, {"--profile-csv": csv, "--profile-trace": trace})
-    with settings(backend, numerics):
+    with settings(backend, numerics, machine):
         relaunch(ranks)
         # Exit handlers and child processes outlive this block, and take their settings from the environment.
-        os.environ.update(MESHTWIN_BACKEND=meshtwin.get_backend(), MESHTWIN_NUMERICS=meshtwin.get_numerics())
+        os.environ.update(
+            MESHTWIN_BACKEND=meshtwin.get_backend(),
+            MESHTWIN_NUMERICS=meshtwin.get_numerics(),
+            MESHTWIN_MACHINE=meshtwin.get_machine(),
+        )
         if strict:
             os.environ["MESHTWIN_STRICT"] = "1"
         _stand_in.install()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from meshtwin.ops import arguments
 from meshtwin.runtime.mesh import MeshDevice, open_mesh, rows_and_columns
 from meshtwin.runtime.observers import between_traces, wait_for
 from meshtwin.runtime.semaphore import GlobalSemaphore
-from meshtwin.runtime.settings import current_backend
+from meshtwin.runtime.settings import current_backend, named_product, product_of
 from meshtwin.spec import (
     BufferType,
     CoreRangeSet,
@@ -29,7 +30,7 @@ from meshtwin.spec import (
 )
 from meshtwin.spec.cores import cores_of
 from meshtwin.spec.limits import MAX_DEVICES
-from meshtwin.spec.machines import machine_for
+from meshtwin.spec.machines import PRODUCTS, Product, product_for
 from meshtwin.spec.value import instance, integer, integers, optional
 from meshtwin.text import parse_pair
 
@@ -40,6 +41,7 @@ _MAX_SEMAPHORE = 2**32 - 1
 class _Process:
     fabric_config: FabricConfig = FabricConfig.DISABLED
     default_device: MeshDevice | None = None
+    meshes: WeakKeyDictionary[MeshDevice, Product] = field(default_factory=WeakKeyDictionary)  # open, oldest first
 
 
 _process = _Process()
@@ -78,20 +80,25 @@ def open_mesh_device(
     physical_device_ids: Sequence[int] = (),
     worker_l1_size: int = 0,
 ) -> MeshDevice:
-    """A mesh of fresh chips. Without a shape, it is the whole machine that MESHTWIN_MESH names."""
-    shape = _system_shape() if mesh_shape is None else rows_and_columns("mesh_shape", mesh_shape)
-    machine = machine_for(shape.mesh_size(), dispatch_core_config)
+    """A mesh of fresh chips. Without a shape, it is the whole machine, or what MESHTWIN_MESH names."""
+    shape = _default_shape() if mesh_shape is None else rows_and_columns("mesh_shape", mesh_shape)
+    product = product_of(shape)
+    machine = product.opened(dispatch_core_config)
     optional("offset", offset, MeshCoordinate)
     arguments.not_implemented(worker_l1_size=integer("worker_l1_size", worker_l1_size) or None)
     ids = integers("physical_device_ids", physical_device_ids) or range(shape.mesh_size())
     if len(set(ids)) != len(ids) or len(ids) != shape.mesh_size():
         raise Refusal(f"physical_device_ids is {list(ids)}; name {shape.mesh_size()} different chips, or none")
+    if named_product() and max(ids) >= product.devices:
+        raise Refusal(f"there is no chip {max(ids)}: the machine, {product.name}, has 0 to {product.devices - 1}")
     options = (
         integer("l1_small_size", l1_small_size, high=machine.chip.l1_usable),
         integer("trace_region_size", trace_region_size, high=machine.chip.dram_banks * machine.chip.dram_bank_size),
         integer("num_command_queues", num_command_queues, 1, 2),
     )
-    return MeshDevice(shape, machine, _process.fabric_config, ids, *options)
+    mesh = MeshDevice(shape, machine, _process.fabric_config, ids, *options)
+    _process.meshes[mesh] = product
+    return mesh
 
 
 def open_device(
@@ -114,6 +121,7 @@ def close_mesh_device(mesh_device: MeshDevice) -> None:
     for submesh in instance("mesh_device", mesh_device, MeshDevice).get_submeshes():
         close_mesh_device(submesh)
     mesh_device._close()
+    _process.meshes.pop(mesh_device, None)
     if _process.default_device is mesh_device:
         _process.default_device = None
 
@@ -143,12 +151,12 @@ def GetDefaultDevice() -> MeshDevice | None:
 
 
 def get_num_devices() -> int:
-    """How many chips the machine has that MESHTWIN_MESH names. Larger meshes open all the same."""
-    return _system_shape().mesh_size()
+    """How many chips the machine has. If none is named, that is MESHTWIN_MESH, and larger meshes open all the same."""
+    return system_shape().mesh_size()
 
 
 def get_arch_name() -> str:
-    return machine_for(get_num_devices()).chip.name
+    return current_product().chip.name
 
 
 def create_global_semaphore(
@@ -171,8 +179,19 @@ def reset_global_semaphore_value(global_semaphore: GlobalSemaphore, reset_value:
     integer("reset_value", reset_value, high=_MAX_SEMAPHORE)
 
 
-def _system_shape() -> MeshShape:
-    text = os.environ.get("MESHTWIN_MESH") or "8x4"
+def current_product() -> Product:
+    """The machine that is named, or else that of the newest open mesh, or else of the default one."""
+    newest = list(_process.meshes.values())[-1:]
+    return named_product() or (newest[0] if newest else product_for(get_num_devices()))
+
+
+def system_shape() -> MeshShape:
+    return MeshShape(*named.shape) if (named := named_product()) else _default_shape()
+
+
+def _default_shape() -> MeshShape:
+    if not (text := os.environ.get("MESHTWIN_MESH")):
+        return MeshShape(*(named_product() or PRODUCTS["galaxy"]).shape)
     try:
         return MeshShape(*parse_pair(text))
     except ValueError:

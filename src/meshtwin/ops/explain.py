@@ -10,6 +10,7 @@ from meshtwin.rules.matmul.buffers import overflow
 from meshtwin.rules.matmul.plan import DESTINATION, plan_matmul
 from meshtwin.rules.matmul.problem import config_of
 from meshtwin.rules.memory import bank_bytes
+from meshtwin.runtime.settings import product_of
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import (
     BufferType,
@@ -21,7 +22,6 @@ from meshtwin.spec import (
     SubDeviceId,
     TensorSpec,
 )
-from meshtwin.spec.machines import machine_for
 from meshtwin.spec.value import instance, integer, optional
 
 
@@ -62,7 +62,7 @@ def explain_matmul(
         machine = mesh.machine
     else:
         shape = (mesh.shape if mesh else (1, 1)) if mesh_shape is None else mesh_shape
-        machine = machine_for(MeshShape(shape).mesh_size(), dispatch_core_config)
+        machine = product_of(MeshShape(shape)).opened(dispatch_core_config)
     usable = machine.chip.l1_usable
     free = usable if free_l1 is None else integer("free_l1", free_l1, high=usable)
     plan = plan_matmul(request(a, b, row, into, **options), machine, free)

@@ -122,6 +122,8 @@ def _launch(
     before: Callable[[], None] | None,
 ) -> None:
     mesh.hazards.last_op = line = user_line(known=3)
+    if mesh.programs is not None:
+        mesh.programs.add(call.program)
     backend, transport, home, sources, targets = current_backend(), mesh.fabric, reads[0].buffer.home, [], []
     for each in writes:
         buffer = each.buffer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from meshtwin.backends.formats import Format, format_of
@@ -95,6 +96,11 @@ class Call:
     then: Callable[[Sequence[Tensor], Sequence[Tensor]], Any] | None = None
     config: object = None  # for the profile, as is the next
     link_bytes: int = 0
+
+    @cached_property
+    def program(self) -> int:
+        """What TTNN's program cache would tell this call from others by."""
+        return hash((self.op, str(self.config), *(x.spec for x in self.reads), *(y.spec for y in self.outputs)))
 
 
 class Alias(NamedTuple):

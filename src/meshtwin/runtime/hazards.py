@@ -36,7 +36,15 @@ class Tracker:
         self._previous: dict[int, tuple[int, Collective]] = {}  # by axis
 
     def synchronize(self) -> None:
-        self._synchronized = self.time = self.time + 1
+        self.wait_until(self.mark())
+
+    def mark(self) -> int:
+        """A time after all that has been asked so far."""
+        self.time += 1
+        return self.time
+
+    def wait_until(self, time: int) -> None:
+        self._synchronized = max(self._synchronized, time)
 
     def read(self, buffer: Buffer, line: Line | None) -> None:
         if buffer.reading is not None:

@@ -68,6 +68,7 @@ class MeshDevice:
         self.owners = fabric.owners(*shape, self.fabric.size)
         self.hazards = Tracker()
         self.closed = False
+        self.programs: set[int] | None = set()  # that TTNN would have compiled; None while its cache is off
         self.buffer_numbers = itertools.count(1)
         self.queues = num_command_queues
         self.traces: dict[MeshTraceId, Trace] = {}
@@ -134,13 +135,18 @@ class MeshDevice:
         return CoreCoord(self.machine.chip.dram_banks, 1)
 
     def enable_program_cache(self) -> None:
-        """The program cache affects only speed on hardware."""
+        self.programs = self.programs or set()
 
     def clear_program_cache(self) -> None:
-        """The program cache affects only speed on hardware."""
+        if self.programs:
+            self.programs.clear()
 
     def disable_and_clear_program_cache(self) -> None:
-        """The program cache affects only speed on hardware."""
+        self.programs = None
+
+    def num_program_cache_entries(self) -> int:
+        """The ops that have run here, told apart by their tensors' specs and their program config."""
+        return len(self.programs or ())
 
     def reshape(self, new_shape: MeshShape) -> None:
         """Arrange the same devices, in the same order, in other rows and columns."""

@@ -55,7 +55,7 @@ class Profile:
             milliseconds = 1000 * sum(each.seconds for each in calls)
             peak, traffic = max(each.peak_l1_bytes for each in calls), max(each.link_bytes for each in calls)
             figures = str(len(calls)), f"{milliseconds:.2f}", f"{peak:,}", f"{traffic:,}"
-            rows.append((op, printable(os.path.basename(line)), *figures, results, config))
+            rows.append((op, printable(os.path.basename(line)), *figures, printable(results), printable(config)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join(
             "  ".join(
@@ -119,6 +119,14 @@ def record(op: str, start: float, end: float, **facts: Any) -> None:
     for each in running:
         each.ops.append(ProfiledOp(op, start=start - each._began, seconds=end - start, **facts))
     span("ops", op, start, end, **facts)
+
+
+def mark(header: str, message: str, line: str) -> None:
+    """Add a signpost, as an op that takes no time."""
+    now = time.perf_counter()
+    for each in running:
+        each.ops.append(ProfiledOp("signpost", line, "", header, message, 0, 0, now - each._began, 0.0))
+    span("signposts", header, now, now, line=line, message=message)
 
 
 def span(lane: str, name: str, start: float, end: float, **details: Any) -> None:

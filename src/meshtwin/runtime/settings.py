@@ -1,14 +1,16 @@
-"""The two process-wide settings: which back end computes, and with which numerics."""
+"""The process-wide settings: which back end computes, with which numerics, and as which machine."""
 
 from __future__ import annotations
 
+import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from meshtwin import backends
 from meshtwin.backends.protocol import Backend
+from meshtwin.spec.machines import PRODUCTS, Product, product_for
 
 
 class _Setting:
@@ -25,9 +27,9 @@ class _Setting:
         self._lock = threading.RLock()
 
     def _checked(self, name: str, origin: str) -> str:
-        if name not in self._names:
+        if not isinstance(name, str) or name.lower() not in self._names:
             raise ValueError(f"{origin} is {name!r}, but the choices are {', '.join(self._names)}")
-        return name
+        return name.lower()
 
     def get(self) -> str:
         if (value := self.value) is not None:
@@ -58,6 +60,7 @@ class _Setting:
 
 _numerics = _Setting("numerics", "MESHTWIN_NUMERICS", ("exact", "fast"))
 _backend = _Setting("the back end", "MESHTWIN_BACKEND", backends.NAMES)
+_machine = _Setting("the machine", "MESHTWIN_MACHINE", ("auto", *PRODUCTS))
 
 
 @contextmanager
@@ -71,8 +74,20 @@ def numerics(name: str) -> Iterator[None]:
 def backend(name: str) -> Iterator[None]:
     """Compute on "cpu", "reference" or "cuda" inside a `with` block, and in threads that are in none."""
     with _backend.set(name):
-        backends.load(name)
+        current_backend()
         yield
+
+
+@contextmanager
+def machine(name: str) -> Iterator[None]:
+    """Open meshes on this machine, such as "t3k", inside a `with` block. With "auto", a mesh's size chooses."""
+    with _machine.set(name):
+        yield
+
+
+def get_machine() -> str:
+    """The name of the machine in force, or "auto"."""
+    return _machine.get()
 
 
 def get_numerics() -> str:
@@ -87,3 +102,15 @@ def get_backend() -> str:
 
 def current_backend() -> Backend:
     return backends.load(_backend.value or _backend.get())
+
+
+def named_product() -> Product | None:
+    return PRODUCTS.get(_machine.get())
+
+
+def product_of(shape: Sequence[int]) -> Product:
+    """The machine on which a mesh of this shape would open."""
+    if (named := named_product()) is None:
+        return product_for(math.prod(shape))
+    named.check_fits(shape)
+    return named

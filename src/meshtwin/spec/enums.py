@@ -14,6 +14,28 @@ class _Choice(Enum):
         return f"{type(self).__name__}.{self.name}"
 
 
+class ClusterType(_Choice):
+    INVALID = auto()
+    N150 = auto()
+    N300 = auto()
+    T3K = auto()
+    GALAXY = auto()
+    TG = auto()
+    P100 = auto()
+    P150 = auto()
+    P150_X2 = auto()
+    P150_X4 = auto()
+    SIMULATOR_WORMHOLE_B0 = auto()
+    SIMULATOR_BLACKHOLE = auto()
+    N300_2x2 = auto()
+    P150_X8 = auto()
+    P300 = auto()
+    SIMULATOR_QUASAR = auto()
+    BLACKHOLE_GALAXY = auto()
+    P300_X2 = auto()
+    CUSTOM = auto()
+
+
 class DataType(_Choice):
     BFLOAT16 = auto()
     FLOAT32 = auto()

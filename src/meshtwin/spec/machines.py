@@ -1,13 +1,16 @@
-"""The machines that chips are built into. The size of a mesh chooses which one it is."""
+"""The machines that chips are built into. Unless one is named, the size of a mesh chooses it."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshtwin.spec.chips import WORMHOLE, Chip
 from meshtwin.spec.cores import CoreCoord
 from meshtwin.spec.device import DispatchCoreConfig
-from meshtwin.spec.enums import DispatchCoreAxis, DispatchCoreType
+from meshtwin.spec.enums import ClusterType, DispatchCoreAxis, DispatchCoreType
+from meshtwin.spec.errors import Refusal
 from meshtwin.spec.value import optional
 
 
@@ -22,11 +25,14 @@ class Machine(NamedTuple):
         return self.grid.x * self.grid.y
 
 
-class _Model(NamedTuple):
+class Product(NamedTuple):
     """A machine before it is opened. Some of each chip's cores will dispatch the ops, and the rest compute."""
 
     name: str
+    cluster: ClusterType
     chip: Chip
+    shape: tuple[int, int]  # the rows and columns in which its chips are cabled
+    on_pcie: int  # the chips that the host reaches directly
     links: int
     workers: CoreCoord  # all that work, of which a row or a column dispatches unless Ethernet cores do
     dispatch: DispatchCoreType  # the default
@@ -38,14 +44,33 @@ class _Model(NamedTuple):
         by_workers = (self.dispatch if config.type is None else config.type) is DispatchCoreType.WORKER
         return CoreCoord(self.workers.x, self.workers.y - 1 if by_workers else self.most_rows)
 
+    @property
+    def devices(self) -> int:
+        return self.shape[0] * self.shape[1]
 
-_N150 = _Model("N150", WORMHOLE, 0, CoreCoord(8, 9), DispatchCoreType.WORKER, most_rows=8)
-_N300 = _Model("N300", WORMHOLE, 2, CoreCoord(8, 8), DispatchCoreType.ETH, most_rows=8)
-_T3K = _Model("T3K", WORMHOLE, 2, CoreCoord(8, 8), DispatchCoreType.ETH, most_rows=8)
-_GALAXY = _Model("Galaxy", WORMHOLE, 4, CoreCoord(8, 10), DispatchCoreType.WORKER, most_rows=10)
+    def opened(self, dispatch_core_config: DispatchCoreConfig | None = None) -> Machine:
+        config = optional("dispatch_core_config", dispatch_core_config, DispatchCoreConfig) or DispatchCoreConfig()
+        return Machine(self.name, self.chip, self.grid(config), self.links)
+
+    def check_fits(self, shape: Sequence[int]) -> None:
+        """A line may wind through the machine; a rectangle may only be turned."""
+        (short, long), (narrow, wide) = sorted(shape if len(shape) == 2 else (1, math.prod(shape))), sorted(self.shape)
+        if long > self.devices if short == 1 else short > narrow or long > wide:
+            raise Refusal(
+                f"a mesh of {'x'.join(map(str, shape))} does not fit the {self.shape[0]}x{self.shape[1]} chips of the "
+                f"machine, {self.name}; open a smaller mesh, or choose another --machine or MESHTWIN_MACHINE"
+            )
 
 
-def machine_for(devices: int, dispatch_core_config: DispatchCoreConfig | None = None) -> Machine:
-    config = optional("dispatch_core_config", dispatch_core_config, DispatchCoreConfig) or DispatchCoreConfig()
-    model = _N150 if devices == 1 else _N300 if devices == 2 else _T3K if devices <= 8 else _GALAXY
-    return Machine(model.name, model.chip, model.grid(config), model.links)
+_WORKER, _ETH = DispatchCoreType.WORKER, DispatchCoreType.ETH
+_BY_SIZE = (
+    Product("N150", ClusterType.N150, WORMHOLE, (1, 1), 1, 0, CoreCoord(8, 9), _WORKER, most_rows=8),
+    Product("N300", ClusterType.N300, WORMHOLE, (1, 2), 1, 2, CoreCoord(8, 8), _ETH, most_rows=8),
+    Product("T3K", ClusterType.T3K, WORMHOLE, (2, 4), 4, 2, CoreCoord(8, 8), _ETH, most_rows=8),
+    Product("Galaxy", ClusterType.GALAXY, WORMHOLE, (8, 4), 32, 4, CoreCoord(8, 10), _WORKER, most_rows=10),
+)
+PRODUCTS = {each.name.lower(): each for each in _BY_SIZE}
+
+
+def product_for(devices: int) -> Product:
+    return next((each for each in _BY_SIZE if devices <= each.devices), _BY_SIZE[-1])

@@ -1,0 +1,31 @@
+"""Names that drive the vendor's own profilers, reports and caches. Real code calls them, and here they do nothing."""
+
+from __future__ import annotations
+
+from meshtwin.runtime.mesh import MeshDevice, open_mesh
+from meshtwin.runtime.source import warn
+
+SQLITE_CONNECTION = None
+DEVICE_IDS_IN_DATABASE: set[int] = set()
+_ENABLE_TRACE = False
+
+
+def _nothing() -> None:
+    """No effect here."""
+
+
+ClearKernelCache = EnableMemoryReports = DisableMemoryReports = _nothing
+enable_detailed_buffer_tracing = disable_detailed_buffer_tracing = disable_tracing = _nothing
+
+
+def is_tracing_enabled() -> bool:
+    return False
+
+
+def ReadDeviceProfiler(device: MeshDevice) -> None:
+    """No effect here."""
+    open_mesh("device", device)
+
+
+def import_report(report_path: object, output_dir: object, *given: object, **named: object) -> None:
+    warn(f"meshtwin writes no database for TTNN's visualizer, so {output_dir} gets none; see `meshtwin run --profile`")
