@@ -197,3 +197,14 @@ def test_a_loaded_tensor_does_not_follow_its_file(chip, tmp_path):
     loaded = ttnn.load_tensor(tmp_path / "x", device=chip)
     (tmp_path / "x").write_bytes(b"")
     assert ttnn.to_torch(loaded).eq(1).all()
+
+
+def test_a_file_that_is_written_again_keeps_its_permissions(chip, tmp_path):
+    with ttnn.profile() as profile:
+        x = put(chip, torch.ones(32, 32))
+    for write in (lambda path: ttnn.dump_tensor(path, x), profile.write_csv):
+        path = tmp_path / "private"
+        path.write_text("")
+        path.chmod(0o600)
+        write(path)
+        assert path.stat().st_size and path.stat().st_mode & 0o777 == 0o600

@@ -108,3 +108,11 @@ def test_bench_reports_every_contestant(tmp_path, monkeypatch):
     ]
     assert all(each["fastest_seconds"] <= each["median_seconds"] <= each["slowest_seconds"] for each in results)
     assert "<svg" in (tmp_path / "b.svg").read_text()
+
+
+def test_a_profile_goes_where_it_was_told_to_go(tmp_path):
+    (tmp_path / "home").mkdir()
+    (tmp_path / "s.py").write_text("import os; os.chdir('home')")
+    options = ["--profile-csv=~/ops.csv", "--profile-trace", "trace.json"]
+    output_of(meshtwin("run", *options, "s.py", cwd=tmp_path, env={"HOME": str(tmp_path / "home")}))
+    assert (tmp_path / "home" / "ops.csv").is_file() and (tmp_path / "trace.json").is_file()

@@ -24,7 +24,7 @@ _CANNOT_OPEN = 2  # Python's exit code
 
 
 def _file_option(name: str, help: str) -> Any:
-    return typer.Option(name, metavar="FILE", dir_okay=False, writable=True, resolve_path=True, help=help)
+    return typer.Option(name, metavar="FILE", dir_okay=False, writable=True, help=help)
 
 
 def command(
@@ -45,6 +45,7 @@ def command(
         cause = "it may not be read" if os.path.exists(script) else "no such file (a module's name goes after -m)"
         typer.echo(f"meshtwin run: cannot open {script!r}: {cause}", err=True)
         raise typer.Exit(_CANNOT_OPEN)
+    csv, trace = (each and each.resolve() for each in (csv, trace))  # the script may change folder
     _check_reports(script, {"--profile-csv": csv, "--profile-trace": trace})
     with settings(backend, numerics, machine):
         relaunch(ranks)
@@ -71,6 +72,8 @@ def _check_reports(script: str, reports: dict[str, Path | None]) -> None:
             continue
         if path in taken or path.suffix == ".py":
             raise ValueError(f"{option} would overwrite {taken.get(path, 'a Python file')}, {path}; name another file")
+        if path.is_dir():
+            raise ValueError(f"{option} {path} is a folder; give a file's name")
         folder = next(each for each in path.parents if each.exists())
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise ValueError(f"{option} cannot write {path}: {folder} is not a folder that may be written")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -25,6 +26,8 @@ def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Pa
         if durable:
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
+        with suppress(FileNotFoundError, PermissionError):  # it is new, or its file system has no modes
+            shutil.copymode(target, draft)
         os.replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
