@@ -214,6 +214,9 @@ CHANGES = {
     "assigned state dict": lambda model, _, state: model.load_state_dict(state, assign=True),
     "one value": lambda _, mlp, __: mlp.up_proj.weight[3, 5].add_(4),
     "through data": lambda _, mlp, __: mlp.up_proj.weight.data.mul_(2),
+    "a row, through data": lambda _, mlp, __: mlp.up_proj.weight.data[5].zero_(),
+    "a column, through data": lambda _, mlp, __: mlp.down_proj.weight.data[:, 5].zero_(),
+    "a part's forward": lambda _, mlp, __: setattr(mlp.act_fn, "forward", torch.relu),
     "parameter": lambda _, mlp, __: setattr(mlp.up_proj, "weight", torch.nn.Parameter(2 * mlp.up_proj.weight)),
     "projection": lambda _, mlp, __: setattr(mlp, "up_proj", torch.nn.Linear(64, 160, bias=False)),
     "activation": lambda _, mlp, __: setattr(mlp, "act_fn", torch.nn.ReLU()),
@@ -229,6 +232,14 @@ def test_the_mesh_follows_the_model(change):
         CHANGES[change](model, model.model.layers[0].mlp, tiny().state_dict())
         after = model(IDS).logits
     assert torch.equal(after, logits_on_a_mesh(model)) and not torch.equal(after, before)
+
+
+@torch.no_grad()
+def test_a_swapped_mlp_takes_its_input_by_name():
+    model, x = tiny("phi3"), torch.randn(1, 4, 64)
+    mlp = model.model.layers[0].mlp
+    with on_mesh(model, "1x2"):
+        assert torch.equal(mlp(hidden_states=x), mlp(x))
 
 
 @torch.no_grad()

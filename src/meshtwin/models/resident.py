@@ -47,15 +47,21 @@ class ResidentMLP:
 
 
 def _stamp(module: torch.nn.Module) -> object:
-    """What changes when a part is replaced or a weight is written."""
-    return [*module.modules()], [_weight_stamp(weight) for weight in module.parameters()]
+    """What changes when a part is replaced or patched, or a weight is written."""
+    parts = [(part, vars(part).get("forward")) for part in module.modules() if part is not module]
+    return parts, [_weight_stamp(weight) for weight in module.parameters()]
 
 
 def _weight_stamp(weight: torch.Tensor) -> object:
-    """PyTorch counts no write through `.data` or to an inference tensor, so a sample of the values stands in."""
+    """PyTorch counts no write through `.data` or to an inference tensor, so a sample of the values stands in.
+
+    It meets every row and every column, because silencing a neuron is the commonest small edit.
+    """
     if weight.is_meta:
         return None
-    sample = weight.detach()[tuple(slice(None, None, max(1, size // _SAMPLES)) for size in weight.shape)]
+    values = torch.atleast_2d(weight.detach())
+    grid = values[tuple(slice(None, None, max(1, size // _SAMPLES)) for size in values.shape)]
+    sample = torch.cat([part.flatten() for part in (grid, values[-1:], values[:, -1:])])
     writes = None if weight.is_inference() else weight._version
     return weight.data_ptr(), weight.shape, weight.stride(), writes, sample.to("cpu", torch.float64).numpy().tobytes()
 

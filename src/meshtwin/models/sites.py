@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -79,8 +80,9 @@ class _Substitute:
     def __init__(self, original: Forward, compute: Forward) -> None:
         self.original, self._compute = original, compute
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._compute(x)
+    def __call__(self, *given: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
+        """The input's name is the original's, which differs between families."""
+        return self._compute(*(inspect.signature(self.original).bind(*given, **named).args if named else given))
 
 
 class _Unhooked(torch.nn.Module):
