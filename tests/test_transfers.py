@@ -36,3 +36,8 @@ def test_indexing_an_empty_dim(chip):
 def test_a_torch_tensor_is_named_as_one(function):
     with pytest.raises(TypeError, match=r"not a value of type torch\.Tensor"):
         function(torch.ones(2))
+
+
+def test_uploading_twice_is_explained(chip):
+    with pytest.raises(TypeError, match="is a meshtwin Tensor already"):
+        ttnn.from_torch(ttnn.from_torch(torch.ones(2)), device=chip)

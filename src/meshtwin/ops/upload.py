@@ -106,6 +106,8 @@ def host_source(tensor: Any) -> torch.Tensor:
     """A caller's tensor, with plain values."""
     if isinstance(tensor, np.ndarray):
         tensor = torch.tensor(np.ascontiguousarray(tensor)).reshape(tensor.shape)
+    if isinstance(tensor, Tensor):
+        raise TypeError("tensor must be a torch.Tensor, but is a meshtwin Tensor already; use to_device or to_torch")
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"tensor must be a torch.Tensor, not {shown(tensor)}")
     if tensor.dtype not in _DEFAULT_DTYPES:
