@@ -71,7 +71,7 @@ json.dump(seen, open(f"rank{ttnn.ranks.rank()}.json", "w"))
 def test_other_values_on_one_rank_end_the_run(tmp_path):
     """The program tries each kind of difference, in a pair of forked ranks, which saves importing PyTorch for each."""
     outcomes = json.loads(output_of(python(PROGRAMS / "differing.py", tmp_path, timeout=600)))
-    assert len(outcomes) == 15
+    assert len(outcomes) == 22
     for name, (line, codes, message) in outcomes.items():
         if name.startswith("same"):
             assert (codes, message) == ([0, 0], ""), name
@@ -142,13 +142,23 @@ def test_the_calculated_bytes_are_those_sent():
 
 def test_an_unseeded_script_with_worker_processes(tmp_path):
     (tmp_path / "s.py").write_text("""
-import multiprocessing, random, numpy, torch, ttnn
+import multiprocessing, os, random, sys, numpy, torch, ttnn
 mesh = ttnn.open_mesh_device(ttnn.MeshShape(1, 4))
 x = torch.randn(4, 32) + random.random() + numpy.random.rand()
-if __name__ == "__main__":
-    with multiprocessing.get_context("fork").Pool(2) as pool:
-        pool.map(abs, range(4))
 on_mesh = ttnn.from_torch(x, device=mesh, mesh_mapper=ttnn.ShardTensorToMesh(mesh, 0))
-print(torch.equal(ttnn.to_torch(on_mesh, mesh_composer=ttnn.ConcatMeshToTensor(mesh, 0)), x))
+def read():
+    return torch.equal(ttnn.to_torch(on_mesh, mesh_composer=ttnn.ConcatMeshToTensor(mesh, 0)), x)
+def on_the_host(value):
+    return ttnn.to_torch(ttnn.from_torch(torch.tensor([value]))).item()
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(pool.map(on_the_host, [1.0, 2.0]))
+    try:
+        pool.apply_async(read).get(20)
+    except RuntimeError as error:
+        print(str(error).split(",")[0], flush=True)
+if not (child := os.fork()):
+    sys.exit(3)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), read())
 """)
-    assert output_of(meshtwin("run", "--ranks", 2, tmp_path / "s.py", timeout=200)) == "True\n"
+    printed = output_of(meshtwin("run", "--ranks", 2, tmp_path / "s.py", timeout=200))
+    assert printed.splitlines() == ["[1.0, 2.0]", "this process was forked from rank 0", "3 True"]

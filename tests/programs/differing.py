@@ -33,12 +33,22 @@ def cached(mesh, values, name):
     return ttnn.as_tensor(values, **TILED, device=mesh, cache_file_name=folder / name)
 
 
+def one_of_two(mesh, rank):
+    return [split(mesh, ramp(0)), split(mesh, ramp(1))][rank]
+
+
 CASES = {
     "generator": lambda m, x, r: ttnn.from_torch(np.random.default_rng().random((8, 32)), device=m),
     "large": lambda m, x, r: ttnn.from_torch(ramp(r, 70_000).T, device=m),
     "split on the host": lambda m, x, r: ttnn.from_torch(ramp(r), mesh_mapper=ttnn.ShardTensorToMesh(m, 0)),
     "whole on the host": lambda m, x, r: ttnn.to_device(ttnn.from_torch(ramp(r)), m),
-    "choice of host tensor": lambda m, x, r: ttnn.to_device([split(m, ramp(0)), split(m, ramp(1))][r], m),
+    "choice of host tensor": lambda m, x, r: ttnn.to_device(one_of_two(m, r), m),
+    "choice to read": lambda m, x, r: ttnn.to_torch(one_of_two(m, r), mesh_composer=ttnn.ConcatMeshToTensor(m, 0)),
+    "choice to dump": lambda m, x, r: ttnn.dump_tensor(folder / "d", [x, ttnn.neg(x)][r]),
+    "values to dump": lambda m, x, r: ttnn.dump_tensor(folder / "d", ttnn.from_torch(ramp(r))),
+    "name to dump as": lambda m, x, r: ttnn.dump_tensor(folder / f"d{r}", x),
+    "numerics": lambda m, x, r: ttnn.numerics(["exact", "fast"][r])(lambda: x @ ttnn.transpose(x, 0, 1))(),
+    "broadcast": lambda m, x, r: ttnn.from_torch(torch.arange(8.0).expand(8, 8).transpose(0, r), device=m),
     "overwrite": lambda m, x, r: ttnn.copy_host_to_device_tensor(ttnn.from_torch(ramp(r), **TILED), x),
     "padding": lambda m, x, r: ttnn.from_torch(ramp(0), **TILED, device=m, pad_value=r),
     "full": lambda m, x, r: ttnn.full([8, 32], r, device=m),
@@ -47,6 +57,7 @@ CASES = {
     "device": lambda m, x, r: ttnn.neg(ttnn.get_device_tensors(x)[r]),
     "cache": lambda m, x, r: ttnn.as_tensor(ramp(r), device=m, cache_file_name=folder / "c"),
     "same, but cached on one": lambda m, x, r: [cached(m, ramp(0), name).cpu().to(m) for name in ("w", f"w{r or ''}")],
+    "same, dumped in other folders": lambda m, x, r: ttnn.dump_tensor(folder / str(r) / "d", x),
     "same, with other strides": lambda m, x, r: split(m, ramp(0).T.contiguous().T if r else ramp(0)),
     "same, with private host work": lambda m, x, r: r and ttnn.typecast(ttnn.from_torch(ramp(r)), ttnn.bfloat16),
 }

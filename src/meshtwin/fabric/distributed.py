@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
 import queue
 import sys
@@ -42,11 +43,13 @@ class DistributedFabric:
         self._to_self = LocalFabric(timeout)
         self._tag = 1  # changes with each agreement, so that one op's bytes cannot pass for another's
         self._error: str | None = None
+        self._forked = False
         self._join()
         self._posted: queue.Queue[_Batch] = queue.Queue()
         threading.Thread(target=self._deliver, name="meshtwin courier", daemon=True).start()
         self._excepthook, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._leave)
+        os.register_at_fork(after_in_child=self._disown)
 
     def note(self, op: str, where: object = None) -> None:
         self._history.add(op, where)
@@ -93,9 +96,20 @@ class DistributedFabric:
             options._timeout = 2 * start  # as init_process_group sets it
             self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), self.rank, self.size, options)
 
+    def _disown(self) -> None:
+        """A forked child shares this rank's sockets, and has none of the threads that serve them."""
+        self._forked = True
+        atexit.unregister(self._leave)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # gloo's destructor would wait for those threads
+
     def _move(
         self, sends: Sequence[Parcel], receives: Sequence[Parcel], landed: Callable[[int], None], tag: int
     ) -> None:
+        if self._forked:
+            raise RuntimeError(
+                f"this process was forked from rank {self.rank}, and cannot reach the other ranks; "
+                "read tensors and run collectives in the rank itself"
+            )
         own = [index for index, parcel in enumerate(receives) if parcel.peer == self.rank]
         own_sends = [parcel for parcel in sends if parcel.peer == self.rank]
         self._to_self.post(own_sends, [receives[index] for index in own], lambda index: landed(own[index]))

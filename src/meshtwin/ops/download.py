@@ -15,7 +15,7 @@ from meshtwin.ops.placement import MeshToTensor
 from meshtwin.rules import placement
 from meshtwin.runtime import exchange, results
 from meshtwin.runtime.mesh import MeshDevice
-from meshtwin.runtime.observers import between_traces, transfer
+from meshtwin.runtime.observers import between_traces, name_among_ranks, transfer
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import Devices, Slots
 from meshtwin.runtime.tensor import Tensor, readable
@@ -65,7 +65,7 @@ def whole(tensor: Tensor, devices: Devices) -> tuple[Packed, Slots]:
     store.bring(current_backend())
     if store.owners is None or fabric.current().size == 1:
         return store.data, store.slots
-    return exchange.whole(as_torch(store.data), store.slots, devices, store.owners)
+    return exchange.whole(name_among_ranks(tensor), as_torch(store.data), store.slots, devices, store.owners)
 
 
 def from_device(tensor: Tensor, blocking: bool = True, *, queue_id: QueueId | int | None = None) -> Tensor:

@@ -18,7 +18,7 @@ from meshtwin.ops.download import whole
 from meshtwin.ops.placement import TensorToMesh
 from meshtwin.runtime import exchange, results, tensor_file
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
-from meshtwin.runtime.observers import between_traces
+from meshtwin.runtime.observers import between_traces, name_among_ranks
 from meshtwin.runtime.source import warn
 from meshtwin.runtime.store import jobs
 from meshtwin.runtime.tensor import Tensor, mesh_shape_of, readable
@@ -46,7 +46,9 @@ def dump_tensor(
         data = data[used.table[:, 0].tolist()]
     mesh_shape = None if len(slots) == 1 else mesh_shape_of(tensor)
     contents = Contents(tensor.spec, tensor.labels, mesh_shape, tensor.devices, used.slots, data)
-    exchange.on_first_rank("dump_tensor", lambda: tensor_file.write(path, contents))
+    # The folder may differ, as each host's home or each rank's temporary folder does.
+    op = f"dump_tensor of {name_among_ranks(tensor)}, as {path.name!r}" if transport.size > 1 else ""
+    exchange.on_first_rank(op, lambda: tensor_file.write(path, contents))
 
 
 def load_tensor(file_name: FileName, *, device: MeshDevice | None = None) -> Tensor:

@@ -34,7 +34,9 @@ def _checksum(values: torch.Tensor, before: int) -> int:
     """Of the values in their logical order, copied a part at a time. A broadcast dim counts once."""
     if not values.numel():
         return before
-    values = values[tuple(slice(None if stride else 1) for stride in values.stride())].squeeze()
+    values = values[tuple(slice(None if stride else 1) for stride in values.stride())]
+    before = zlib.crc32(str(list(values.shape)).encode(), before)  # which dims those were
+    values = values.squeeze()
     if values.numel() > _VALUES_AT_ONCE:
         for part in values.split(max(1, _VALUES_AT_ONCE // values[0].numel())):
             before = _checksum(part, before)

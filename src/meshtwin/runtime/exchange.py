@@ -69,12 +69,12 @@ def runs(data: torch.Tensor, counts: Sequence[tuple[int, int]]) -> list[Parcel]:
     return parcels
 
 
-def whole(data: torch.Tensor, slots: Slots, devices: Devices, owners: tuple[int, ...]) -> tuple[torch.Tensor, Slots]:
+def whole(
+    name: str, data: torch.Tensor, slots: Slots, devices: Devices, owners: tuple[int, ...]
+) -> tuple[torch.Tensor, Slots]:
     """An array and slots that hold all of `devices`, wherever they live. Every rank must call this."""
     transport = fabric.current()
-    transport.note(
-        f"reading {'x'.join(map(str, data.shape[1:]))} bytes from each of devices {list(devices)}", user_line()
-    )
+    transport.note(f"reading {name}, from devices {list(devices)}", user_line())
     transport.agree()
     ours = jobs(tuple(device for device in devices if owners[device] == transport.rank), slots)
     tables = documents.from_every_rank(transport, ours.slots)

@@ -14,7 +14,7 @@ from meshtwin.runtime import profile
 from meshtwin.runtime.agreement import in_words
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.padding import ZEROS
-from meshtwin.runtime.settings import current_backend
+from meshtwin.runtime.settings import current_backend, get_numerics
 from meshtwin.runtime.source import user_line
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import Refusal, TensorSpec
@@ -39,7 +39,7 @@ def observed(
     fabric, line, peak = mesh.fabric, user_line(), mesh.l1.used() + circular_bytes
 
     def run(backend: Backend) -> None:
-        fabric.note(note, line)
+        fabric.note(f"{note}, in fast numerics" if get_numerics() == "fast" else note, line)
         if not profile.running:
             work(backend)
             return
@@ -87,6 +87,11 @@ def host_name(tensor: Tensor) -> str:
     store.refresh()
     arrays = [as_torch(each) for each in (store.data, store.padding) if each is not None and each is not ZEROS]
     return f"the packed values {in_words(arrays)}"
+
+
+def name_among_ranks(tensor: Tensor) -> str:
+    name = host_name(tensor) if tensor.mesh is None else f"tensor #{tensor.buffer.number} of {tensor.mesh}"
+    return f"{name}, {_describe(tensor.spec)}"
 
 
 @lru_cache(maxsize=4096)
