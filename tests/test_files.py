@@ -173,10 +173,16 @@ def test_format_version_1_opens():
     assert torch.equal(torch.cat(parts(loaded)), torch.arange(-120.0, 120).reshape(6, 40) / 4)
 
 
+def test_format_version_2_opens():
+    loaded = ttnn.load_tensor(ROOT / "tests" / "fixtures" / "tensor-v2.safetensors")
+    assert loaded.spec == ttnn.TensorSpec([3, 40], ttnn.bfloat8_b, TILE)
+    assert torch.equal(ttnn.to_torch(loaded), torch.arange(-60.0, 60).reshape(3, 40) / 4)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "version 3.*upgrade"),
+        ({"version": 4}, "version 4.*upgrade"),
         ({"version": 2}, "checksum"),
         ({"shape": [3, 99]}, "damaged"),
         ({"slots": [0, 7]}, "damaged"),

@@ -198,6 +198,7 @@ def test_dst_full_sync_en_doubles_the_subblock(chip, wide, full_sync):
             "without mcast_in0, fuse_batch or fused_activation",
         ),
         (PAIRS | {"program_config": reuse(4, 2, 3)}, "use per_core_N=2"),
+        (PAIRS | {"program_config": reuse(4, 1, 2), "bias": (64, 64)}, "only into whole matrices"),
         (PAIRS | {"program_config": reuse(4, 4, 2, height=4)}, "out_subblock_h is 4"),
         (PAIRS | {"b_in": sharded("HEIGHT", (128, 64), 2), "program_config": reuse(4, 1, 2)}, "a multiple of"),
         (PAIRS | {"b_in": width_sharded((256, 32), 2), "program_config": reuse(4, 2, 2)}, "whole matrices"),

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from meshtwin.spec import DataType
+from meshtwin.spec import DataType, TensorSpec
 from meshtwin.spec.dtypes import tiles
 
 # A NumPy array or a torch tensor. The host's back ends allocate the first, which is several times quicker to pass on.
@@ -60,6 +60,12 @@ _FLOATS = {
 
 def format_of(dtype: DataType) -> Format:
     return _FLOATS.get(dtype, Format.INTEGER)
+
+
+def stored_format(spec: TensorSpec) -> Format:
+    """The blocks of a transposed tile run down columns, so its block floats are held in BF16, which is exact."""
+    format = format_of(spec.dtype)
+    return Format.BF16 if format.block_bits and spec.tile.transpose_of_faces else format
 
 
 class Geometry(NamedTuple):

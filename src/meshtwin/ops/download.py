@@ -20,6 +20,7 @@ from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import Devices, Slots
 from meshtwin.runtime.tensor import Tensor, readable
 from meshtwin.spec import QueueId, Refusal, Shape
+from meshtwin.spec.dtypes import BLOCK_FLOATS
 from meshtwin.spec.value import flag, instance, optional
 
 
@@ -43,7 +44,7 @@ def to_torch(
         between_traces("to_torch", mesh)
     spec, store = tensor.spec, tensor.store
     format = store.geometry.format
-    kind = torch.float32 if format.block_bits else format.dense
+    kind = torch.float32 if spec.dtype in BLOCK_FLOATS else format.dense
     read: list[torch.Tensor] = []
 
     def work(backend: Backend) -> None:

@@ -12,16 +12,18 @@ from meshtwin.programs.moves import through_register
 from meshtwin.programs.values import Stored, Value
 from meshtwin.rules import shards
 from meshtwin.rules.movement import in_rows, is_ragged
-from meshtwin.runtime.calls import Alias, Call, Operand, on_mesh, operand
+from meshtwin.runtime.calls import Alias, Call, Operand, check_full_tile, on_mesh, operand
+from meshtwin.runtime.prepared import any_tile
 from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, Tile
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
+from meshtwin.spec.tensor import FULL_TILE
 from meshtwin.spec.value import flag, instance, optional
 
 _TILES, _ROWS = Like(), Like(layout=Layout.ROW_MAJOR)
-_TILE = Tile()
 
 
 @op(example(_TILES, Layout.ROW_MAJOR), example(_ROWS, Layout.TILE), ideal=unchanged, verified="movement")
+@any_tile
 def to_layout(
     tensor: Operand,
     layout: Layout,
@@ -38,6 +40,7 @@ def to_layout(
     x.spec.replace(dtype=DataType.FLOAT32, layout=layout)  # which refuses Layout.INVALID
     if x.on_host:
         return _on_host(x, layout, dtype or x.dtype, memory_config, fill)
+    check_full_tile("to_layout on a mesh", x)
     if layout is Layout.TILE:
         return _to_tiles("to_layout", x, dtype, memory_config, fill)
     return _to_rows("to_layout", x, dtype, memory_config)
@@ -90,13 +93,15 @@ def tilize(
     dtype: DataType | None = None,
     use_multicore: bool = True,
     use_low_perf: bool = False,
-    tile: Tile = _TILE,
+    tile: Tile = FULL_TILE,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
     """`to_layout`, for rows that fill whole tiles."""
     x = _in_layout(Layout.ROW_MAJOR, input_tensor)
     arguments.output_options(dtype, memory_config, sub_core_grids)
-    flag("use_multicore", use_multicore), flag("use_low_perf", use_low_perf), optional("tile", tile, Tile)
+    flag("use_multicore", use_multicore), flag("use_low_perf", use_low_perf)
+    if optional("tile", tile, Tile) not in (None, FULL_TILE):
+        raise NotImplementedError(f"tilize is not implemented for {tile}; pass the tile to from_torch")
     if is_ragged(x.spec.replace(layout=Layout.TILE)):
         raise Refusal(f"input_tensor is {list(x.shape)}, which fills no whole tiles; use tilize_with_zero_padding")
     return _to_tiles("tilize", x, dtype, memory_config)

@@ -14,6 +14,7 @@ from meshtwin.ops.products import Multiplier, buffers_of, finish, product_jobs, 
 from meshtwin.rules.matmul.plan import DESTINATION, plan_matmul
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Call, Operand, Output, common_devices, destination, on_mesh, spec_of, tensor_of
+from meshtwin.runtime.prepared import any_tile
 from meshtwin.runtime.store import Store
 from meshtwin.runtime.subdevices import check_id
 from meshtwin.spec import (
@@ -46,6 +47,7 @@ def _ideal(
     error=0.005,
     sees_l1=True,
 )
+@any_tile
 def matmul(
     input_tensor_a: Operand,
     input_tensor_b: Operand,
@@ -77,6 +79,7 @@ def matmul(
     error=0.005,
     sees_l1=True,
 )
+@any_tile
 def linear(
     input_tensor_a: Operand,
     input_tensor_b: Operand,

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from meshtwin.backends.formats import Format, Geometry, Packed, format_of
+from meshtwin.backends.formats import Format, Geometry, Packed, format_of, stored_format
 from meshtwin.backends.program import Program
 from meshtwin.backends.protocol import NONE, Backend, Indices, MatmulFormats, MatmulPlan
 from meshtwin.ops import arguments
@@ -90,6 +90,7 @@ def request(
         Compute.of(compute_kernel_config),
         optional("core_grid", core_grid, CoreGrid),
         destination,
+        output_tile,
     )
 
 
@@ -106,7 +107,7 @@ class Multiplier:
         out, is_vector, wide = format_of(dtype), len(asked.b.shape) == 1, problem.wide_register
         self.guesses = list(product.guesses)
         a, self._read_a = format_of(asked.a.dtype), _as_stored
-        w, self._read_w = format_of(asked.b.dtype), _as_stored
+        w, self._read_w = stored_format(asked.b), _as_stored
         if asked.transpose_a:
             self._read_a = _repacked(asked.a, wide or blocking.transposes_first)
         if asked.transpose_b and blocking.transposes_first:
@@ -155,7 +156,7 @@ def _as_stored(_: Backend, data: Packed, /) -> Packed:
 def _transposed(spec: TensorSpec, target: Format, finish: Callable[[Value], Value]) -> Callable[..., Packed]:
     shape = (1, *spec.shape)
     order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
-    return converter(shape, format_of(spec.dtype), target, lambda x: finish(x.permute(order).padded(-1, 0)))
+    return converter(shape, stored_format(spec), target, lambda x: finish(x.permute(order).padded(-1, 0)))
 
 
 def _repacked(spec: TensorSpec, wide: bool) -> Callable[..., Packed]:

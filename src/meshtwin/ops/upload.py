@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
 
 from meshtwin import fabric
-from meshtwin.backends.formats import format_of
-from meshtwin.backends.protocol import NONE, Backend, Rounding
+from meshtwin.backends.formats import Format, Geometry, Packed, format_of, stored_format
+from meshtwin.backends.protocol import NONE, Backend, Indices, Rounding
 from meshtwin.ops import arguments, dense
 from meshtwin.ops.conversion import typecast
 from meshtwin.ops.placement import TensorToMesh
@@ -21,6 +21,7 @@ from meshtwin.rules.memory import check_shards
 from meshtwin.runtime import results
 from meshtwin.runtime.agreement import in_words
 from meshtwin.runtime.calls import Operand, check_place, place_of
+from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.observers import between_traces, transfer
 from meshtwin.runtime.source import user_line
@@ -28,6 +29,7 @@ from meshtwin.runtime.store import Devices, Jobs, Slots, jobs, replicas
 from meshtwin.runtime.tensor import Tensor, allocated, on_device
 from meshtwin.spec import DataType, Layout, MemoryConfig, MeshShape, QueueId, Refusal, Shape, TensorSpec, Tile
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
+from meshtwin.spec.tensor import FULL_TILE
 from meshtwin.spec.value import flag, optional, shown
 
 _DEFAULT_DTYPES = {
@@ -78,28 +80,45 @@ def from_torch(  # type: ignore[misc]
         return None
     source = host_source(tensor)
     optional("tile", tile, Tile)
-    arguments.not_implemented(col_tilize=col_tilize)
+    if flag("col_tilize", col_tilize):
+        _check_col_tilize(source, dtype, layout, spec)
+        source = source.float().mT
     if optional("spec", spec, TensorSpec) and spec is not None:
-        if any(each is not None for each in (dtype, layout, memory_config)):
-            raise Refusal("spec sets the dtype, layout and memory_config; leave those three out, or leave spec out")
-        dtype, layout, memory_config = spec.dtype, spec.layout, spec.memory_config
+        if any(each is not None for each in (dtype, layout, memory_config, tile)):
+            raise Refusal("spec sets the dtype, layout, memory_config and tile; leave those out, or leave spec out")
+        dtype, layout, memory_config, tile = spec.dtype, spec.layout, spec.memory_config, spec.tile
     options: dict[str, object] = {
         "pad_value": pad_value,
         "preserve_nan_values": preserve_nan_values,
         "bfloat_opt": enable_bfloat_opt,
     }
-    how = conversion(source, dtype, layout, device, memory_config, mesh_mapper, options)
+    how = conversion(source, dtype, layout, device, memory_config, mesh_mapper, options, tile)
+    if col_tilize:
+        how = how._replace(rounding=Rounding.HOST)  # even into shards
     arguments.queue("cq_id", cq_id, device)
     if spec is not None and spec.shape != how.spec.shape:
         raise Refusal(f"spec has shape {list(spec.shape)}, but each device's part is {list(how.spec.shape)}")
     pad_value = 0.0 if pad_value is None else arguments.number("pad_value", pad_value)
     quickly = flag("enable_bfloat_opt", enable_bfloat_opt) and how.spec.dtype in BLOCK_FLOATS
+    could_be_on_device = device and mesh_mapper and how.spec.tile == FULL_TILE
     if flag("preserve_nan_values", preserve_nan_values):
         how = how._replace(rounding=Rounding.HOST) if how.rounding is Rounding.HOST_THEN_FIT else how
-    elif source.dtype is torch.bfloat16 and device and mesh_mapper and (quickly or how.spec.dtype is DataType.FLOAT32):
+    elif source.dtype is torch.bfloat16 and could_be_on_device and (quickly or how.spec.dtype is DataType.FLOAT32):
         as_it_is = conversion(source, DataType.BFLOAT16, how.spec.layout, device, memory_config, mesh_mapper)
         return typecast(convert(source, as_it_is, device, pad_value), how.spec.dtype)
     return convert(source, how, device, pad_value)
+
+
+def _check_col_tilize(source: torch.Tensor, dtype: Any, layout: Any, spec: Any) -> None:
+    """Programs match on the beginnings of these messages, which are TTNN's."""
+    if spec is not None:
+        raise Refusal("col_tilize=True is not supported with spec; pass the spec's parts instead")
+    if optional("dtype", dtype, DataType) not in BLOCK_FLOATS:
+        raise Refusal(f"col_tilize=True requires BFP dtype, not {dtype}; use bfloat8_b or bfloat4_b")
+    if source.ndim < 2:
+        raise Refusal(f"col_tilize=True requires tensor.ndim >= 2, but tensor is {list(source.shape)}; add a dim")
+    if optional("layout", layout, Layout) not in (None, Layout.TILE):
+        raise Refusal(f"col_tilize=True requires layout to be None or ttnn.TILE_LAYOUT, not {layout}")
 
 
 def host_source(tensor: Any) -> torch.Tensor:
@@ -125,15 +144,21 @@ def conversion(
     memory_config: MemoryConfig | None,
     mapper: TensorToMesh | None,
     options: dict[str, object] | None = None,
+    tile: Tile | None = None,
 ) -> Conversion:
     """Every upload starts here, cached or not, so this is where ranks note the source and the other `options`."""
     arguments.output_options(dtype, memory_config)
     optional("layout", layout, Layout)
     optional("mesh_mapper", mapper, TensorToMesh)
     mesh_shape = None if device is None else open_mesh("device", device).shape
-    how = _conversion(source.shape, source.dtype, dtype, layout, mesh_shape, memory_config, mapper)
+    how = _conversion(source.shape, source.dtype, dtype, layout, mesh_shape, memory_config, mapper, tile)
     if how.owners is not None and (transport := fabric.current()).size > 1:
-        form = {"dtype": how.spec.dtype, "layout": how.spec.layout, "mesh_mapper": mapper and mapper.config}
+        form: dict[str, object] = {
+            "dtype": how.spec.dtype,
+            "layout": how.spec.layout,
+            "mesh_mapper": mapper and mapper.config,
+        }
+        form |= {} if how.spec.tile == FULL_TILE else {"tile": tile}
         transport.note(f"uploading {in_words(source)} as {in_words(form | (options or {}))}", user_line())
     return how
 
@@ -147,6 +172,7 @@ def _conversion(
     mesh: MeshShape | None,
     memory: MemoryConfig | None,
     mapper: TensorToMesh | None,
+    tile: Tile | None,
 ) -> Conversion:
     dtype = dtype or _DEFAULT_DTYPES[source]
     rounding = Rounding.HOST
@@ -162,7 +188,7 @@ def _conversion(
             _check_mesh_shape("mesh_mapper", mapper.mesh_shape, mesh)
         mesh, split = mapper.mesh_shape, placement.split(Shape(shape), mapper.config, mapper.mesh_shape)
     layout = layout or (Layout.TILE if dtype in BLOCK_FLOATS else Layout.ROW_MAJOR)
-    spec = TensorSpec(split.part_shape, dtype, layout, memory_config=memory)
+    spec = TensorSpec(split.part_shape, dtype, layout, memory_config=memory, tile=tile)
     check_shards(spec)
     owners, parts = None, (0,)  # type: tuple[int, ...] | None, Slots
     if mesh is not None:
@@ -173,6 +199,9 @@ def _conversion(
 
 
 def convert(source: torch.Tensor, how: Conversion, mesh: MeshDevice | None, pad_value: float = 0.0) -> Tensor:
+    by_columns = stored_format(how.spec) is not format_of(how.spec.dtype)
+    if by_columns:
+        admit("from_torch", ["block floats in a transposed tile, which share exponents down columns"])
     if mesh is None:
         result = results.on_host(how.spec, how.labels, how.devices, how.mesh_shape, how.owners)
     else:
@@ -185,11 +214,22 @@ def convert(source: torch.Tensor, how: Conversion, mesh: MeshDevice | None, pad_
         out = result.store.claim(backend, how.work.slots, how.work.size)
         if 0 not in out.shape:
             parts = _parts(dense.storable_values(source, how.spec.dtype).to(backend.device), how.cuts)
-            backend.encode(out, format, parts, how.work.table[:, 0], how.rounding, padding)
+            encode = partial(_encode_columns, backend) if by_columns else backend.encode
+            encode(out, format, parts, how.work.table[:, 0], how.rounding, padding)
         result.store.padding = dense.padding_rows(backend, how.spec, how.work.size, padding)
 
     transfer("from_torch", mesh, work, result)
     return result
+
+
+def _encode_columns(
+    backend: Backend, out: Packed, format: Format, parts: torch.Tensor, picks: Indices, rounding: Rounding, pad: float
+) -> None:
+    """Round the transposed matrices to blocks, and store what they then hold."""
+    shape = parts.mT.shape[2:]
+    blocks = backend.empty(len(out), Geometry.of(shape, format))
+    backend.encode(blocks, format, parts.mT, picks, rounding, pad)
+    dense.fill(backend, out, Format.BF16, dense.values(backend, blocks, format, shape, dense.every(len(out))).mT, pad)
 
 
 def _parts(source: torch.Tensor, cuts: tuple[tuple[int, int], ...]) -> torch.Tensor:

@@ -29,7 +29,8 @@ def requested(
 def check_destination(name: str, destination: TensorSpec, result: TensorSpec) -> None:
     """Refuse unless `destination` has the spec of `result`, leading 1s of the shape aside."""
     rows: list[tuple[str, Any, Any]] = [
-        (field, getattr(result, field), getattr(destination, field)) for field in ("dtype", "layout", "memory_config")
+        (field, getattr(result, field), getattr(destination, field))
+        for field in ("dtype", "layout", "memory_config", "tile")
     ]
     wrong = [row for row in rows if row[1] != row[2]]
     if _essential(result.shape) != _essential(destination.shape):

@@ -18,7 +18,8 @@ from meshtwin.spec import (
     TensorMemoryLayout,
     TensorSpec,
 )
-from meshtwin.spec.dtypes import TILE_BYTES, ceil_div, whole_tiles
+from meshtwin.spec.dtypes import TILE_BYTES, ceil_div
+from meshtwin.spec.tensor import in_whole_tiles
 
 WIDTH = TensorMemoryLayout.WIDTH_SHARDED
 HEIGHT = TensorMemoryLayout.HEIGHT_SHARDED
@@ -43,8 +44,7 @@ def check_shards(spec: TensorSpec, name: str = "memory_config") -> None:
         )
     problem = f"{name} {memory} does not suit a tensor of {list(spec.shape)}, which pads to {height} x {width}"
     kind, (shard_height, shard_width) = memory.memory_layout, shards.shape
-    if spec.layout is Layout.TILE and (shard_height % TILE_SIZE or shard_width % TILE_SIZE):
-        rounded = [whole_tiles(shard_height), whole_tiles(shard_width)]
+    if spec.layout is Layout.TILE and (rounded := in_whole_tiles(shards.shape, spec.tile)) != list(shards.shape):
         raise Refusal(f"{problem}: shards must be whole tiles, such as {rounded}")
     if kind is WIDTH and shard_height != height:
         raise Refusal(f"{problem}: WIDTH shards span the height, so the shard height must be {height}")
@@ -94,7 +94,7 @@ def bank_bytes(spec: TensorSpec, machine: Machine) -> int:
     if 0 in spec.shape:
         return 0
     if spec.layout is Layout.TILE:
-        pages, page = height * width // TILE_SIZE**2, TILE_BYTES[spec.dtype]
+        pages, page = height * width // math.prod(spec.tile.tile_shape), spec.tile.get_tile_size(spec.dtype)
     else:
         pages, page = height, width * TILE_BYTES[spec.dtype] // TILE_SIZE**2
     if not memory.is_sharded():
@@ -125,5 +125,5 @@ def refit(memory: MemoryConfig, result: TensorSpec) -> MemoryConfig:
     }[memory.memory_layout]
     shape = [max(ceil_div(size, parts), 1) for size, parts in zip(matrix(result), (down, across), strict=True)]
     if result.layout is Layout.TILE:
-        shape = [whole_tiles(size) for size in shape]
+        shape = in_whole_tiles(shape, result.tile)
     return memory.with_shard_spec(ShardSpec(shards.grid, shape, shards.orientation))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from meshtwin.backends.formats import Format, format_of
+from meshtwin.backends.formats import Format, stored_format
 from meshtwin.backends.protocol import Backend
 from meshtwin.fabric import Fabric
 from meshtwin.rules.placement import Labels
@@ -15,6 +15,7 @@ from meshtwin.runtime.mesh import MeshDevice, Site
 from meshtwin.runtime.store import Devices, Store
 from meshtwin.runtime.tensor import Tensor, not_a_tensor, on_the_host
 from meshtwin.spec import BufferType, Refusal, TensorSpec
+from meshtwin.spec.tensor import FULL_TILE
 
 # From the stores that an op reads to those that it writes. It runs at once, or each time that a trace is replayed.
 Work: TypeAlias = Callable[[Backend, Fabric, Sequence[Store], Sequence[Store]], None]
@@ -39,7 +40,7 @@ class Operand:
             spec.layout,
             spec.memory_config,
         )
-        self.format: Format = format_of(spec.dtype)
+        self.format: Format = stored_format(spec)
         mesh = tensor.mesh
         self.place = place_of(mesh)
         self.on_host, self._site = mesh is None, None if mesh is None else mesh.site
@@ -123,6 +124,14 @@ def on_mesh(name: str, value: object) -> Operand:
     if operand(name, value).on_host:
         raise on_the_host(name)
     return operand(name, value)
+
+
+def check_full_tile(op: str, x: Operand) -> None:
+    if x.spec.tile != FULL_TILE:
+        raise NotImplementedError(
+            f"{x.name} has {x.spec.tile}, and {op} is implemented only for {FULL_TILE}; "
+            "make the tensor with that tile, by way of to_torch and from_torch"
+        )
 
 
 def spec_of(optional: Operand | None) -> TensorSpec | None:

@@ -10,6 +10,7 @@ import torch
 from meshtwin.backends.formats import Packed, as_torch
 from meshtwin.spec import TILE_SIZE, Layout, TensorSpec
 from meshtwin.spec.dtypes import whole_tiles
+from meshtwin.spec.tensor import FULL_TILE
 
 ZEROS: Final[Packed] = np.empty(0)  # in place of an array, for rows that are known to hold zeros
 
@@ -20,9 +21,9 @@ UNKNOWN = (
 
 
 def ragged_height(spec: TensorSpec) -> int:
-    """The rows of each matrix, or 0 if no padding rows follow them."""
+    """The rows of each matrix, or 0 if no padding rows follow them. No op shows those of other tiles."""
     height = spec.shape[-2] if len(spec.shape) > 1 else 1
-    return height if height % TILE_SIZE and spec.layout is Layout.TILE else 0
+    return height if height % TILE_SIZE and spec.layout is Layout.TILE and spec.tile == FULL_TILE else 0
 
 
 def padding_shape(spec: TensorSpec) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from meshtwin import fabric
 from meshtwin.runtime.agreement import in_words
-from meshtwin.runtime.calls import Alias, Call, Operand
+from meshtwin.runtime.calls import Alias, Call, Operand, check_full_tile
 from meshtwin.runtime.results import Footprint, footprint
 from meshtwin.runtime.tensor import Tensor, allocated
 from meshtwin.spec import Shape
@@ -33,6 +33,13 @@ class Prepared(NamedTuple):
 
 
 _kept: dict[tuple[Any, ...], Prepared] = {}
+_for_any_tile: set[Rule] = set()
+
+
+def any_tile(rule: Rule) -> Rule:
+    """Marks a rule that looks at its operands' tiles. All others meet only tiles of 32 x 32 that are not transposed."""
+    _for_any_tile.add(rule)
+    return rule
 
 
 class _Unforeseen:
@@ -117,6 +124,9 @@ def _prepare(rule: Rule, given: Sequence[Any], named: Mapping[str, Any]) -> Prep
     names = [*_positional_names(rule), *(f"argument {number}" for number in range(1, len(given) + 1))]
     positional = list(map(without_values, names, given))
     keywords = {name: without_values(name, x) for name, x in named.items()}
+    if rule not in _for_any_tile:
+        for each in operands:
+            check_full_tile("this op", each)
     answer = rule(*positional, **keywords)
     if isinstance(answer, Alias):
         return Prepared(answer, ())

@@ -6,7 +6,7 @@ import itertools
 from functools import lru_cache
 from typing import NamedTuple
 
-from meshtwin.backends.formats import Geometry, format_of
+from meshtwin.backends.formats import Geometry, stored_format
 from meshtwin.rules.memory import bank_bytes
 from meshtwin.rules.placement import Labels
 from meshtwin.runtime.buffer import Buffer
@@ -30,7 +30,7 @@ class Footprint(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def geometry(spec: TensorSpec) -> Geometry:
-    return Geometry.of(spec.shape, format_of(spec.dtype))
+    return Geometry.of(spec.shape, stored_format(spec))
 
 
 @lru_cache(maxsize=8192)

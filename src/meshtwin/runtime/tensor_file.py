@@ -32,11 +32,12 @@ from meshtwin.spec import (
     ShardSpec,
     TensorMemoryLayout,
     TensorSpec,
+    Tile,
 )
 from meshtwin.spec.placement import placement_of
 from meshtwin.spec.value import integers
 
-VERSION = 2
+VERSION = 3
 _KEY = "meshtwin.tensor"
 
 
@@ -59,6 +60,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "shape": spec.shape,
         "dtype": spec.dtype.name,
         "layout": spec.layout.name,
+        "tile": {"shape": spec.tile.tile_shape, "transposed": spec.tile.transpose_of_faces},
         "memory_layout": memory.memory_layout.name,
         "buffer_type": memory.buffer_type.name,
         "shards": shards
@@ -102,7 +104,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
     try:
         description = json.loads(text)
         version = description["version"]
-        contents = _checked(description, data) if version in (1, VERSION) else None
+        contents = _checked(description, data) if version in range(1, VERSION + 1) else None
     except (ValueError, TypeError, LookupError, RuntimeError) as error:
         raise ValueError(f"{name} has a damaged description ({error!r}); write it again") from None
     if contents is None:
@@ -130,7 +132,8 @@ def _checked(given: dict[str, Any], data: torch.Tensor) -> Contents:
         cores = CoreRangeSet([CoreRange(*corners) for corners in shards["cores"]])
         shards = ShardSpec(cores, shards["shape"], ShardOrientation[shards["orientation"]])
     memory = MemoryConfig(TensorMemoryLayout[given["memory_layout"]], BufferType[given["buffer_type"]], shards)
-    spec = TensorSpec(given["shape"], DataType[given["dtype"]], Layout[given["layout"]], memory)
+    tile = Tile(given["tile"]["shape"], given["tile"]["transposed"]) if "tile" in given else None  # since version 3
+    spec = TensorSpec(given["shape"], DataType[given["dtype"]], Layout[given["layout"]], memory, tile=tile)
     labels = Labels(MeshShape(given["distribution"]), tuple(map(placement_of, given["placements"])))
     mesh_shape = None if given["mesh_shape"] is None else MeshShape(given["mesh_shape"])
     count = 1 if mesh_shape is None else mesh_shape.mesh_size()

@@ -14,22 +14,60 @@ from meshtwin.spec.memory import DRAM_MEMORY_CONFIG, MemoryConfig, ShardSpec
 from meshtwin.spec.shapes import Shape
 from meshtwin.spec.value import Frozen, flag, instance, integers, optional
 
+_FACE = 16
+_HEIGHTS, _WIDTHS = (1, 2, 4, 8, 16, 32), (16, 32)
+
 
 class Tile(Frozen):
-    """The one tile that is implemented: 32 x 32, not transposed."""
+    """A transposed tile holds the same values column by column, so its block floats share exponents down columns."""
 
     tile_shape: Shape
+    transpose_of_faces: bool
 
     def __init__(self, tile_shape: Sequence[int] = (TILE_SIZE, TILE_SIZE), transpose_tile: bool = False) -> None:
         shape = integers("tile_shape", tile_shape)
-        if shape != (TILE_SIZE, TILE_SIZE) or flag("transpose_tile", transpose_tile):
-            raise NotImplementedError(
-                f"a tile of {list(shape)} with transpose_tile={transpose_tile} is not implemented; use Tile([32, 32])"
-            )
-        self._freeze(tile_shape=Shape(shape))
+        if len(shape) != 2 or shape[0] not in _HEIGHTS or shape[1] not in _WIDTHS:
+            raise Refusal(f"tile_shape is {list(shape)}; choose a height of {_HEIGHTS} and a width of {_WIDTHS}")
+        if flag("transpose_tile", transpose_tile) and shape[0] < _FACE:
+            raise Refusal(f"tile_shape is {list(shape)}, but transpose_tile needs a height of 16 or 32; leave it out")
+        self._freeze(tile_shape=Shape(shape), transpose_of_faces=bool(transpose_tile))
+
+    @property
+    def face_shape(self) -> Shape:
+        return Shape((min(self.tile_shape[0], _FACE), _FACE))
+
+    @property
+    def num_faces(self) -> int:
+        return math.prod(self.tile_shape) // math.prod(self.face_shape)
+
+    @property
+    def partial_face(self) -> int:
+        return int(self.tile_shape[0] < TILE_SIZE)
+
+    @property
+    def narrow_tile(self) -> int:
+        return int(self.tile_shape[1] < TILE_SIZE)
+
+    @property
+    def transpose_within_face(self) -> bool:
+        return self.transpose_of_faces
 
     def get_tile_size(self, dtype: DataType) -> int:
-        return TILE_BYTES[storable("dtype", dtype)]
+        """In bytes. A block float's exponents, one for 16 values, are padded to a multiple of 16."""
+        count = math.prod(self.tile_shape)
+        size = TILE_BYTES[storable("dtype", dtype)] * count // TILE_SIZE**2
+        return size + -(count // _FACE) % 16 * (dtype in BLOCK_FLOATS)
+
+    def __repr__(self) -> str:
+        return f"Tile({list(self.tile_shape)}{', transpose_tile=True' * self.transpose_of_faces})"
+
+
+FULL_TILE = Tile()
+
+
+def in_whole_tiles(sizes: Sequence[int], tile: Tile) -> list[int]:
+    """A height and a width, rounded up."""
+    return [size + -size % step for size, step in zip(sizes, tile.tile_shape, strict=True)]
 
 
 def storable(name: str, dtype: Any) -> DataType:
@@ -52,7 +90,7 @@ class TensorSpec(Frozen):
     layout: Layout
     memory_config: MemoryConfig
     padded_shape: Shape
-    tile = Tile()
+    tile: Tile = FULL_TILE
 
     def __init__(
         self,
@@ -68,7 +106,9 @@ class TensorSpec(Frozen):
     ) -> None:
         shape = Shape(shape)
         storable("dtype", dtype)
-        optional("tile", tile, Tile)
+        if isinstance(memory_layout, BufferType) and isinstance(shard_spec, Tile) and tile is None:
+            shard_spec, tile = None, shard_spec  # in this form, the tile comes fifth
+        tile = optional("tile", tile, Tile) or FULL_TILE
         if instance("layout", layout, Layout) is Layout.INVALID:
             raise Refusal("layout is Layout.INVALID; choose TILE_LAYOUT or ROW_MAJOR_LAYOUT")
         if dtype in BLOCK_FLOATS and layout is not Layout.TILE:
@@ -76,18 +116,24 @@ class TensorSpec(Frozen):
         padded: Sequence[int] = shape or (1,)
         if layout is Layout.TILE:
             *batch, height, width = (1,) * (2 - len(shape)) + shape
-            padded = (*batch, whole_tiles(height), whole_tiles(width))
+            padded = (*batch, *in_whole_tiles((height, width), tile))
+        elif tile != FULL_TILE:
+            raise Refusal(f"tile is {tile}, but {layout} has no tiles; pass layout=TILE_LAYOUT, or leave tile out")
         _check_size(shape, padded)
         memory = _memory(memory_config, memory_layout, shard_spec, buffer_type)
-        self._freeze(shape=shape, dtype=dtype, layout=layout, memory_config=memory, padded_shape=Shape(padded))
+        self._freeze(
+            shape=shape, dtype=dtype, layout=layout, memory_config=memory, padded_shape=Shape(padded), tile=tile
+        )
 
     def replace(self, **changes: Any) -> TensorSpec:
-        """A copy with another shape, dtype, layout or memory_config."""
+        """A copy with another shape, dtype, layout, memory_config or tile."""
         kept = {"shape": self.shape, "dtype": self.dtype, "layout": self.layout, "memory_config": self.memory_config}
-        return TensorSpec(**kept | changes)  # type: ignore[arg-type]
+        tile = self.tile if changes.get("layout", self.layout) is Layout.TILE else None
+        return TensorSpec(**kept | {"tile": tile} | changes)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
-        return f"TensorSpec({list(self.shape)}, {self.dtype.name}, {self.layout.name}, {self.memory_config})"
+        tile = "" if self.tile == FULL_TILE else f", {self.tile}"
+        return f"TensorSpec({list(self.shape)}, {self.dtype.name}, {self.layout.name}, {self.memory_config}{tile})"
 
 
 def _check_size(shape: Shape, padded: Sequence[int]) -> None:
@@ -110,7 +156,6 @@ def _memory(whole: Any, layout: Any, shard_spec: Any, buffer_type: Any) -> Memor
         raise TypeError("give a TensorSpec either a memory_config or its parts, not both")
     if isinstance(layout, BufferType) and buffer_type is None:
         layout, buffer_type = None, layout
-        shard_spec = None if isinstance(shard_spec, Tile) else shard_spec  # in this form, the tile comes fifth
     return MemoryConfig(
         TensorMemoryLayout.INTERLEAVED if layout is None else layout,
         BufferType.DRAM if buffer_type is None else buffer_type,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from meshtwin.rules.matmul.dram_sharded import check_dram_sharded
 from meshtwin.rules.matmul.problem import Blocking, Problem
 from meshtwin.rules.matmul.shards import check_shards
-from meshtwin.spec import TILE_SIZE, CoreRangeSet, MemoryConfig, Refusal, ShardSpec, num_cores_to_corerangeset
+from meshtwin.spec import CoreRangeSet, MemoryConfig, Refusal, ShardSpec, num_cores_to_corerangeset
 from meshtwin.spec.cores import rectangle
 from meshtwin.spec.dtypes import ceil_div, divisors
 
@@ -37,7 +37,7 @@ def output_memory(problem: Problem, blocking: Blocking) -> MemoryConfig:
     """A sharded output has the shards that the blocking makes, whichever were asked for."""
     if problem.out_memory.interleaved:
         return problem.out_memory
-    shape = [TILE_SIZE * size for size in blocking.per_core]
+    shape = [size * step for size, step in zip(blocking.per_core, problem.tile.tile_shape, strict=True)]
     return problem.out_memory.with_shard_spec(ShardSpec(working_cores(problem, blocking), shape, blocking.order))
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from meshtwin.rules.matmul.problem import Blocking, Family, Problem
 from meshtwin.rules.memory import BLOCK, HEIGHT, WIDTH
-from meshtwin.spec import BufferType, CoreCoord, CoreGrid, Refusal, ShardOrientation, ShardSpec
-from meshtwin.spec.dtypes import ceil_div, divisors, tiles
+from meshtwin.spec import TILE_SIZE, BufferType, CoreCoord, CoreGrid, Refusal, ShardOrientation, ShardSpec
+from meshtwin.spec.dtypes import ceil_div, divisors
 
 Pair = tuple[int, int]
 
@@ -52,8 +52,11 @@ class _Chooser:
         down, across = ceil_div(p.rows, side), ceil_div(p.columns, side)
         tiled = down * across > 1 and down <= grid.y and across <= grid.x
         output, k = p.out_memory.memory_layout, 1 if p.depth % 2 else 2
-        longer, shorter = max(p.rows, p.columns), min(p.rows, p.columns)
-        narrow = p.out_memory.interleaved and (longer // shorter > _NARROW_RATIO or (p.all_dram and shorter == 1))
+        height, width = p.rows * p.tile.tile_shape[0], p.columns * p.tile.tile_shape[1]
+        shorter, longer = sorted((height, width))
+        narrow = p.out_memory.interleaved and (
+            longer // shorter > _NARROW_RATIO or (p.all_dram and shorter <= TILE_SIZE)
+        )
         one_a_for_many_b = p.a_batch < p.b_batch and p.out_memory.interleaved
         plain = Blocking("plain", grid, p.depth)
 
@@ -61,7 +64,7 @@ class _Chooser:
             return self._blocked("tall", grid, k, (ceil_div(p.rows, cores), p.columns))
         if not p.all_dram and (down * across > cores or (down * across == k == 1 and p.out_memory.interleaved)):
             return plain
-        if (narrow and p.columns > p.rows) or (down == 1 and not p.all_dram if tiled else output is WIDTH):
+        if (narrow and width > height) or (down == 1 and not p.all_dram if tiled else output is WIDTH):
             return self._blocked("wide", grid, k, (p.rows, ceil_div(p.columns, cores)))
         if narrow or (across == 1 and not p.all_dram if tiled else output is HEIGHT):
             return self._blocked("tall", grid, k, (ceil_div(p.rows, cores), p.columns))
@@ -84,8 +87,8 @@ class _Chooser:
         if p.b_memory.is_sharded():
             raise Refusal("both operands are sharded, and TTNN has no default for that; pass a program_config")
         # TTNN's source takes the gcd, which is the shards' width unless the last one overhangs.
-        m, k = tiles(shards.shape[0]), math.gcd(tiles(shards.shape[1]), p.depth)
-        if k != tiles(shards.shape[1]):
+        m, width = p.a_tiles(shards)
+        if (k := math.gcd(width, p.depth)) != width:
             self._guess("for shards that overhang K")
         transposed = shards.orientation is ShardOrientation.COL_MAJOR
         family: Family

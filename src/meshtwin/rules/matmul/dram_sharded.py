@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from meshtwin.rules.matmul.problem import Blocking, Problem
-from meshtwin.rules.matmul.shards import in_tiles
 from meshtwin.rules.memory import WIDTH
 from meshtwin.spec import BufferType, MemoryConfig, Refusal, ShardSpec
 from meshtwin.spec.cores import cores_of
@@ -32,7 +31,7 @@ def check_dram_sharded(problem: Problem, blocking: Blocking) -> None:
             "DRAM-sharded config needs both to be 1; use a 2D config for more rows"
         )
     shards = _shards(p.a_memory)
-    used, rest = divmod(p.depth, in_tiles(shards)[1])
+    used, rest = divmod(p.depth, p.a_tiles(shards)[1])
     if rest:
         raise Refusal(
             f"input_tensor_a is {p.a_memory}, but the DRAM-sharded config needs equal shards; "
@@ -89,7 +88,7 @@ def _share(problem: Problem) -> int:
 def _columns_by_bank(problem: Problem, memory: MemoryConfig) -> tuple[int, list[tuple[int, int]]]:
     """A shard's width in tiles, and the banks that hold one."""
     shards = _shards(memory)
-    width = in_tiles(shards)[1]
+    width = problem.b_tiles(shards)[1]
     return width, sorted(cores_of(shards.grid))[: ceil_div(problem.columns, width)]
 
 

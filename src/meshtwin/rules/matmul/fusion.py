@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from meshtwin.rules.matmul.dram_sharded import check_banked_bias
 from meshtwin.rules.matmul.problem import Blocking, Problem
 from meshtwin.rules.matmul.request import Request
-from meshtwin.spec import TILE_SIZE, BufferType, Layout, MemoryConfig, Refusal, UnaryOpType, UnaryWithParam
+from meshtwin.spec import BufferType, Layout, MemoryConfig, Refusal, UnaryOpType, UnaryWithParam
 
 _FUSABLE = ("RELU", "SILU", "GELU", "GELU_TANH", "TANH", "RELU6", "SIGMOID", "HARDSIGMOID", "SOFTPLUS")
 
@@ -24,7 +24,7 @@ def fuses_bias(request: Request, problem: Problem, matrix: Sequence[int], guesse
         if height == rows == 1:
             guesses.append("whether MatmulMultiCoreReuseProgramConfig fuses the bias of a result of one row")
         return height == rows > 1
-    if height > TILE_SIZE:
+    if request.bias.padded_shape[-2] != problem.tile.tile_shape[0]:
         return False
     if height not in (1, rows):
         guesses.append("a bias with more rows than the product")
@@ -46,6 +46,11 @@ def check_fused_bias(problem: Problem, blocking: Blocking, bias: MemoryConfig) -
     shards = problem.b_memory.shard_spec
     if blocking.family == "dram":
         check_banked_bias(problem, bias)
+    elif blocking.family == "reuse" and blocking.per_core[0] < problem.rows:
+        raise Refusal(
+            f"per_core_M is {blocking.per_core[0]}, but this config fuses a bias only into whole matrices; "
+            f"use per_core_M={problem.rows}, or add the bias afterwards"
+        )
     elif blocking.family == "wide" and shards and (not bias.shard_spec or bias.shard_spec.shape[1] != shards.shape[1]):
         raise Refusal(
             f"bias is {bias}, but input_tensor_b is {problem.b_memory}; shard the bias with the same width, "

@@ -15,9 +15,10 @@ from meshtwin.rules.matmul.dram_sharded import dram_sharded_guesses
 from meshtwin.rules.matmul.fusion import check_fused_activation, check_fused_bias, fuses_bias
 from meshtwin.rules.matmul.problem import Blocking, Problem
 from meshtwin.rules.matmul.request import Request, check_float_result, check_operands, compute_of, shapes_of
+from meshtwin.rules.matmul.tiles import check_later_ops, check_tiles, output_tile, product_tile
 from meshtwin.rules.memory import check_placeable, check_shards
 from meshtwin.spec import DRAM_MEMORY_CONFIG, Layout, Machine, MathFidelity, Refusal, TensorSpec, UnaryWithParam
-from meshtwin.spec.dtypes import TILE_BYTES, tiles
+from meshtwin.spec.dtypes import TILE_BYTES, ceil_div, tiles
 
 DESTINATION = "optional_output_tensor"
 
@@ -49,27 +50,43 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
     compute = compute_of(request, dtype, machine.chip, guesses)
     memories = request.a.memory_config, request.b.memory_config, memory
     tile_bytes = TILE_BYTES[request.a.dtype], TILE_BYTES[request.b.dtype], TILE_BYTES[dtype]
-    sizes = max(a_batch, 1), max(b_batch, 1), tiles(m or 1), tiles(k or 1), tiles(n or 1)
+    tile = product_tile(request, guesses)
+    height, width = tile.tile_shape
+    sizes = max(a_batch, 1), max(b_batch, 1), ceil_div(m or 1, height), tiles(k or 1), ceil_div(n or 1, width)
     registers = compute.wide_register, compute.packer_l1_acc, compute.full_sync
-    problem = Problem(machine, *sizes, *memories, *tile_bytes, 0, *registers)
+    problem = Problem(machine, *sizes, *memories, *tile_bytes, 0, *registers, tile, output_tile(request, tile, memory))
     fused = request.bias if k > 0 and fuses_bias(request, problem, (m, n), guesses) else None
     if fused is not None:
         problem = problem._replace(bias_tile=TILE_BYTES[fused.dtype])
 
     blocking, later_activation = _blocking(request, problem, free_l1, guesses)
+    problem = problem._replace(  # only now, since TTNN's defaults reckon with the bytes of full tiles
+        a_tile=request.a.tile.get_tile_size(request.a.dtype),
+        b_tile=request.b.tile.get_tile_size(request.b.dtype),
+        out_tile=tile.get_tile_size(dtype),
+        bias_tile=0 if fused is None else tile.get_tile_size(fused.dtype),
+    )
     whole = shape if request.bias is None else broadcast(shape, request.bias.shape, "the product and bias")
     same_size = math.prod(whole) == math.prod(shape)
     try:
+        check_tiles(request, problem, blocking, fused)
         check_blocking(problem, blocking)
         _check_transposes(request, problem, blocking, guesses)
         if fused is not None:
             check_fused_bias(problem, blocking, fused.memory_config)
-        product = TensorSpec(whole if same_size else shape, dtype, Layout.TILE, output_memory(problem, blocking))
+        product = TensorSpec(
+            whole if same_size else shape,
+            dtype,
+            Layout.TILE,
+            output_memory(problem, blocking),
+            tile=problem.output_tile,
+        )
         check_placeable(product, machine, "the output's memory config")
     except Refusal as refusal:
         if request.blocking is not None:
             raise
         raise Refusal(f"without a program_config TTNN picks {blocking}, and then refuses it: {refusal}") from None
+    check_later_ops(product, request.bias if fused is None else None, later_activation is not None)
     if blocking.family == "dram":
         guesses += dram_sharded_guesses(problem)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from meshtwin.rules.activations import activation_of
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
+    TILE_SIZE,
     CoreCoord,
     DataType,
     Machine,
@@ -18,9 +20,10 @@ from meshtwin.spec import (
     ProgramConfig,
     Refusal,
     ShardOrientation,
+    ShardSpec,
+    Tile,
     UnaryWithParam,
 )
-from meshtwin.spec.dtypes import TILE_BYTES
 from meshtwin.spec.value import shown
 
 # wide and tall are the 1D configs with and without mcast_in0. reuse gives each core whole matrices of a batch.
@@ -47,6 +50,8 @@ class Problem(NamedTuple):
     wide_register: bool
     packer_l1_acc: bool
     full_sync: bool
+    tile: Tile  # that the kernel makes. It gives the height of A's, and the width of B's.
+    output_tile: Tile
 
     @property
     def all_dram(self) -> bool:
@@ -54,7 +59,15 @@ class Problem(NamedTuple):
 
     @property
     def register_tiles(self) -> int:
-        return self.machine.chip.register_tiles(self.wide_register, self.full_sync)
+        full = self.machine.chip.register_tiles(self.wide_register, self.full_sync)
+        return full * TILE_SIZE**2 // math.prod(self.output_tile.tile_shape)
+
+    def a_tiles(self, shards: ShardSpec) -> tuple[int, int]:
+        """The size of a shard of A."""
+        return shards.shape[0] // self.tile.tile_shape[0], shards.shape[1] // TILE_SIZE
+
+    def b_tiles(self, shards: ShardSpec) -> tuple[int, int]:
+        return shards.shape[0] // TILE_SIZE, shards.shape[1] // self.tile.tile_shape[1]
 
     def l1_acc(self, in0_block_w: int) -> bool:
         """Whether packer_l1_acc has effect."""
@@ -63,8 +76,8 @@ class Problem(NamedTuple):
     def partial_tile(self, in0_block_w: int) -> int:
         """The bytes of a tile of partial sums."""
         if self.wide_register:
-            return TILE_BYTES[DataType.FLOAT32]
-        return TILE_BYTES[DataType.BFLOAT16] if self.l1_acc(in0_block_w) else self.out_tile
+            return self.tile.get_tile_size(DataType.FLOAT32)
+        return self.tile.get_tile_size(DataType.BFLOAT16) if self.l1_acc(in0_block_w) else self.out_tile
 
 
 class Blocking(NamedTuple):

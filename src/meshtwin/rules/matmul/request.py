@@ -15,6 +15,7 @@ from meshtwin.spec import (
     MemoryConfig,
     Refusal,
     TensorSpec,
+    Tile,
     UnaryWithParam,
     WormholeComputeKernelConfig,
 )
@@ -54,6 +55,7 @@ class Request(NamedTuple):
     compute: Compute | None
     core_grid: CoreGrid | None
     destination: TensorSpec | None
+    output_tile: Tile | None
 
 
 def check_operands(request: Request) -> None:

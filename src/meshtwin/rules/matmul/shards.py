@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from meshtwin.rules.matmul.problem import Blocking, Problem
 from meshtwin.rules.memory import BLOCK, HEIGHT, WIDTH
-from meshtwin.spec import TILE_SIZE, BufferType, MemoryConfig, Refusal, ShardSpec
+from meshtwin.spec import BufferType, MemoryConfig, Refusal, ShardSpec
 
 _SHARDED_AS = {"wide": WIDTH, "tall": HEIGHT, "2d": BLOCK, "reuse": HEIGHT, "dram": WIDTH}
 _MOVE = "move it with to_memory_config"
-
-
-def in_tiles(shards: ShardSpec) -> tuple[int, int]:
-    return shards.shape[0] // TILE_SIZE, shards.shape[1] // TILE_SIZE
 
 
 def check_shards(problem: Problem, blocking: Blocking) -> None:
@@ -31,7 +27,7 @@ def _check_a(problem: Problem, blocking: Blocking, shards: ShardSpec) -> None:
         raise Refusal(f"{what}, but this kind of config takes {wanted.name}; {_MOVE}")
     if not blocking.fuse_batch:
         raise Refusal(f"{what}, and a sharded input needs fuse_batch=True")
-    height, width = in_tiles(shards)
+    height, width = problem.a_tiles(shards)
     if height != blocking.per_core[0]:
         raise Refusal(f"{what}, so per_core_M must be {height}, its shards' height, not {blocking.per_core[0]}")
     if (one_column or blocking.family == "reuse") and k != problem.depth:
@@ -49,7 +45,7 @@ def _check_a(problem: Problem, blocking: Blocking, shards: ShardSpec) -> None:
 def _need_of_b(problem: Problem, blocking: Blocking, shards: ShardSpec) -> str | None:
     """What the kernel needs of a sharded B, and does not find."""
     family, layout, in_l1 = blocking.family, problem.b_memory.memory_layout, _in_l1(problem.b_memory)
-    height, width = in_tiles(shards)
+    height, width = problem.b_tiles(shards)
     if family == "dram":
         return None
     if family == "tall":
@@ -73,7 +69,7 @@ def _need_of_b(problem: Problem, blocking: Blocking, shards: ShardSpec) -> str |
 
 
 def _reuse_need_of_b(problem: Problem, blocking: Blocking, shards: ShardSpec) -> str | None:
-    (height, width), a, b = in_tiles(shards), problem.a_memory, problem.b_memory
+    (height, width), a, b = problem.b_tiles(shards), problem.a_memory, problem.b_memory
     if blocking.per_core[0] % problem.rows:
         return f"then per_core_M must be a multiple of a matrix's {problem.rows} rows of tiles"
     if b.memory_layout is WIDTH or width != problem.columns or height % problem.depth:
