@@ -49,7 +49,7 @@ def test_tiles_and_specs_that_cannot_be(chip):
         ttnn.from_torch(torch.ones(2, 2), tile=LOW, spec=spec([2, 2], LOW))
     with pytest.raises(ttnn.Refusal, match=r"whole tiles, such as \[16, 48\]"):
         tiled(chip, torch.ones(16, 80), FACE, memory_config=shards_of([16, 40], 2))
-    with pytest.raises(ttnn.Refusal, match="tile +Tile"):
+    with pytest.raises(ttnn.Refusal, match=r"tile +Tile"):
         ttnn.copy_host_to_device_tensor(tiled(None, torch.ones(32, 32), LOW), put(chip, torch.ones(32, 32)))
 
 
