@@ -45,6 +45,11 @@ def user_line(known: int = 0) -> Line:
     return Line(frame.f_code, frame.f_lasti)
 
 
+def called_by_user() -> bool:
+    """Whether the caller's caller is outside this package."""
+    return not sys._getframe(2).f_code.co_filename.startswith(_PACKAGE)
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Issue a warning that points at the user's line."""
     warnings.warn(message, category, stacklevel=_user_frame(0)[1] + 1)

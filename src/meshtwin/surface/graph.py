@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from enum import Enum
 from typing import Any
@@ -78,9 +79,12 @@ def pretty_print(captured_graph: Graph) -> None:
 
 def visualize(captured_graph: Graph, *, file_name: str | os.PathLike[str] | None = None) -> Any:
     """A Matplotlib figure of the ops, from top to bottom."""
+    return drawn(pretty_format(captured_graph).splitlines(), file_name)
+
+
+def drawn(calls: Sequence[str], file_name: str | os.PathLike[str] | None) -> Any:
     from matplotlib.figure import Figure  # which takes half a second to import
 
-    calls = pretty_format(captured_graph).splitlines()
     figure = Figure(figsize=(8, 0.5 * len(calls) + 0.5))
     for at, call in enumerate(calls):
         box = {"boxstyle": "round", "facecolor": "aliceblue"}

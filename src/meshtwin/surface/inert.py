@@ -15,11 +15,7 @@ def _nothing() -> None:
 
 
 ClearKernelCache = EnableMemoryReports = DisableMemoryReports = _nothing
-enable_detailed_buffer_tracing = disable_detailed_buffer_tracing = disable_tracing = _nothing
-
-
-def is_tracing_enabled() -> bool:
-    return False
+enable_detailed_buffer_tracing = disable_detailed_buffer_tracing = _nothing
 
 
 def ReadDeviceProfiler(device: MeshDevice) -> None:

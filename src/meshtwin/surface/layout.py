@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from meshtwin.ops.missing import missing
 from meshtwin.spec import enums
 from meshtwin.spec.dtypes import ceil_div
-from meshtwin.surface import golden, graph, inert, model_preprocessing, system
+from meshtwin.surface import golden, graph, inert, model_preprocessing, system, tracer
 
 _DEVICE = """
     Arch Device DispatchCoreType DispatchCoreAxis DispatchCoreConfig DEFAULT_L1_SMALL_SIZE DEFAULT_TRACE_REGION_SIZE
@@ -46,7 +46,7 @@ SPACES = {
         ParameterDict ParameterList make_parameter_dict move_to_device preprocess_model preprocess_model_parameters
         preprocess_linear_weight preprocess_linear_bias preprocess_layernorm_parameter preprocess_embedding_weight
     """,
-    "operation_tracer": "_ENABLE_TRACE is_tracing_enabled",
+    "operation_tracer": "_ENABLE_TRACE",
     "operations": "",
     "operations.activations": "get_golden_function_for_activation",
     "operations.ccl": "Topology",
@@ -62,7 +62,7 @@ SPACES = {
     """,
     "operations.reduction": "ReduceType",
     "operations.transformer": "SDPAProgramConfig",
-    "tracer": "disable_tracing is_tracing_enabled",
+    "tracer": "trace visualize disable_tracing is_tracing_enabled",
     "types": f"""
         {_TENSOR} Shape CoreGrid MeshShape MeshCoordinate QueueId ShardStrategy UnaryOpType UnaryWithParam
         WormholeComputeKernelConfig DeviceComputeKernelConfig TILE_SIZE TILE_LAYOUT ROW_MAJOR_LAYOUT
@@ -79,6 +79,8 @@ SPACES = {
     "_ttnn.tensor": f"{_TENSOR} dump_tensor_flatbuffer load_tensor_flatbuffer",
     "_ttnn.types": "Shape CoreGrid QueueId",
 }
+
+_OWN = {"graph": graph, "tracer": tracer}  # which each have a `visualize`
 
 
 class _Space(ModuleType):
@@ -98,10 +100,11 @@ def lay_out(package: dict[str, Any]) -> None:
         "dump_tensor_flatbuffer": package["dump_tensor"],
         "load_tensor_flatbuffer": package["load_tensor"],
     }
-    known = ChainMap(package, renamed, *map(vars, (enums, golden, graph, inert, model_preprocessing, system)))
+    known = ChainMap(package, renamed, *map(vars, (enums, golden, inert, model_preprocessing, system)))
     for path, names in SPACES.items():
         space = sys.modules[f"meshtwin.{path}"] = _Space(f"meshtwin.{path}")
         space.__path__, space.__all__ = [], names.split()
-        vars(space).update({name: known[name] for name in space.__all__})
-        parent, _, own = space.__name__.rpartition(".")
-        setattr(sys.modules[parent], own, space)
+        own = known.new_child(vars(_OWN[path]) if path in _OWN else {})
+        vars(space).update({name: own[name] for name in space.__all__})
+        parent, _, last = space.__name__.rpartition(".")
+        setattr(sys.modules[parent], last, space)

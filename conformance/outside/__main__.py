@@ -1,0 +1,132 @@
+"""Run other people's TTNN code, unchanged, and count what passes. docs/outside.md says what it needs.
+
+python conformance/outside TT_METAL TTNN_MODELS [SUITE ...]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import offline
+
+HERE = Path(__file__).resolve().parent
+MODULES, MATMUL = "models/common/tests/modules", "tests/ttnn/unit_tests/operations/matmul"
+TRANSFORMERS = ["models/tt_transformers/tests/test_model.py", "models/tt_transformers/tests/test_model_prefill.py"]
+CHIPS = {"n150": [1], "n300": [2], "t3k": [4, 8], "galaxy": [32]}  # so that each mesh runs on its smallest machine
+CONVOLUTION = "ttnn.conv2d"
+
+
+class Tests(NamedTuple):
+    machine: str
+    arguments: list[str]  # for pytest
+    sample: int
+    by_function: bool = True  # whether `sample` is of each test function, or of all
+    longest: int = 1024  # a `seq_len` above this is left out
+
+
+PYTEST = {
+    **{
+        f"modules-{machine}": Tests(machine, [MODULES, f"--ignore={MODULES}/attention/profiling"], 4)
+        for machine in CHIPS
+    },
+    "matmul": Tests("n150", [f"{MATMUL}/test_matmul.py", f"{MATMUL}/test_linear.py"], 300, by_function=False),
+    "all-gather-matmul": Tests("t3k", ["tests/nightly/t3000/ccl/test_minimal_all_gather_matmul_async.py"], 8),
+    **{f"tt_transformers-{machine}": Tests(machine, TRANSFORMERS, 4, longest=128) for machine in ("n150", "t3k")},
+}
+
+
+class Runner:
+    def __init__(self, tt_metal: Path, ttnn_models: Path, work: Path):
+        self.tt_metal, self.work = tt_metal, work
+        self.env = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(HERE), str(tt_metal)])),
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "TTNN_MODELS": str(ttnn_models),
+            "HF_HUB_CACHE": str(work / "hub"),
+            "HF_HUB_OFFLINE": "1",
+            "HF_MODEL": offline.LLAMA,
+            "TT_CACHE_PATH": str(work / "weights"),
+            "TT_DEVICE_LOCK_PATH": str(work / f"{os.getpid()}.lock"),
+            "TTNN_TUTORIALS_MODELS_TRACER_PATH": str(work / "tutorials"),
+        }
+
+    def run(self, name, arguments, cwd):
+        """The outcome of one `meshtwin run`, whose output goes to a log of this name."""
+        with open(path := self.work / f"{name}.log", "w") as log:
+            command = [sys.executable, "-m", "meshtwin", "run", *map(str, arguments)]
+            failed = subprocess.run(command, cwd=cwd, env=self.env, stdout=log, stderr=log).returncode
+        cause = "".join(path.read_text(errors="replace").strip().splitlines()[-1:])
+        return {"test": name, "outcome": "failed" if failed else "passed", "cause": cause}
+
+    def llama(self):
+        check = [HERE.parent / "harness.py", "check", "--recordings", HERE / "recordings"]
+        return [
+            self.run(group.name, [*check, group.name], self.work) for group in sorted((HERE / "recordings").iterdir())
+        ]
+
+    def tutorials(self):
+        offline.fill_tutorials(folder := self.work / "tutorials")
+        tutorials = self.tt_metal / "ttnn/tutorials"
+        scripts = sorted(tutorials.glob("basic_python/ttnn_*.py"))
+        for notebook in sorted(tutorials.glob("*.ipynb")):
+            cells = [
+                cell["source"] for cell in json.loads(notebook.read_bytes())["cells"] if cell["cell_type"] == "code"
+            ]
+            scripts.append(folder / f"{notebook.stem}_notebook.py")
+            scripts[-1].write_text("\n".join(map("".join, cells)))
+        return [self.run(each.stem, [each], folder) for each in scripts if CONVOLUTION not in each.read_text()]
+
+    def examples(self):
+        scripts = sorted(self.tt_metal.glob("ttnn/ttnn/examples/usage/[a-z]*.py"))
+        return [self.run(each.stem, [each], self.work) for each in scripts]
+
+    def tests(self, name, suite):
+        offline.fill_hub(self.work / "hub", self.tt_metal)
+        (outcomes := self.work / f"{name}.jsonl").write_text("")
+        options = {"outcomes": str(outcomes), "chips": CHIPS[suite.machine], "models": list(offline.CONFIGS)}
+        sampling = ["-p", "sampling_plugin", f"--outside={json.dumps(options | suite._asdict())}"]
+        # The checkout's own options write reports into it, and its time limits are for hardware.
+        quiet = ["-o", "addopts=--import-mode=importlib", "-p", "no:cacheprovider", "-p", "no:timeout"]
+        pytest = ["--machine", suite.machine, "-m", "pytest", *suite.arguments, *sampling, *quiet]
+        whole = self.run(name, pytest, self.tt_metal)
+        rows = list(map(json.loads, outcomes.read_text().splitlines()))
+        explained = any(row.get("outcome") == "failed" for row in rows)
+        return rows + [whole] * (whole["outcome"] == "failed" and not explained)
+
+
+def main():
+    suites = ["llama", "tutorials", "examples", *PYTEST]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tt_metal", type=Path, help="a checkout of tt-metal")
+    parser.add_argument("ttnn_models", type=Path, help="a checkout of yieldthought/ttnn_models")
+    parser.add_argument("suites", nargs="*", help=f"default: {' '.join(suites)}")
+    parser.add_argument("--work", type=Path, default=Path("build/outside"), help="for logs and weights (%(default)s)")
+    args = parser.parse_intermixed_args()
+    for checkout, sign in ((args.tt_metal, MODULES), (args.ttnn_models, "models/meta-llama")):
+        if not (checkout / sign).is_dir():
+            parser.error(f"{checkout} has no {sign}; give the checkouts that docs/outside.md names")
+    if unknown := set(args.suites) - set(suites):
+        parser.error(f"there is no suite {', '.join(sorted(unknown))}; choose from {', '.join(suites)}")
+    args.work.mkdir(parents=True, exist_ok=True)
+    runner, failures = Runner(args.tt_metal.resolve(), args.ttnn_models.resolve(), args.work.resolve()), 0
+    for name in args.suites or suites:
+        rows = runner.tests(name, PYTEST[name]) if name in PYTEST else getattr(runner, name)()
+        counts = Counter(row.get("outcome") for row in rows)
+        pool = "".join(f" (sampled from {r['eligible']} of {r['collected']})" for r in rows if "collected" in r)
+        print(
+            f"{name}: {', '.join(f'{counts[each]} {each}' for each in ('passed', 'failed', 'skipped'))}{pool}",
+            flush=True,
+        )
+        for row in rows:
+            if row.get("outcome") == "failed":
+                print(f"  {row['test']}\n    {row['cause']}", flush=True)
+        failures += counts["failed"]
+    sys.exit(1 if failures else 0)
+
+
+main()
