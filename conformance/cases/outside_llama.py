@@ -1,4 +1,4 @@
-"""Somebody else's Llama, unchanged, with small random weights. TTNN_MODELS names a checkout of yieldthought/ttnn_models."""
+"""Somebody else's Llama, unchanged, with small random weights. TTNN_MODELS is a yieldthought/ttnn_models checkout."""
 
 import importlib.util
 import os
