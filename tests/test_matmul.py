@@ -142,6 +142,45 @@ def test_a_fused_bias_may_be_taller_than_a_thread_s_rows(chip):
     assert torch.equal(read(result), x @ w + bias)
 
 
+def test_the_reuse_kernel_fuses_a_bias_only_into_whole_matrices(chip):
+    x, w, bias = (put(chip, torch.randn(shape)) for shape in ((2, 64, 64), (2, 64, 32), (64, 32)))
+    apart = read(ttnn.matmul(x, w, dtype=BF8, program_config=reuse(2, 1, 1)) + bias)
+    assert torch.equal(read(ttnn.linear(x, w, bias=bias, dtype=BF8, program_config=reuse(2, 1, 1))), apart)
+    assert not torch.equal(read(ttnn.linear(x, w, bias=bias, dtype=BF8, program_config=reuse(2, 2, 1))), apart)
+
+
+@pytest.mark.parametrize(("k", "has_effect"), [(3, False), (2, True)])
+def test_packer_l1_acc_needs_three_blocks_in_the_reuse_kernel(chip, k, has_effect):
+    x, w = put(chip, torch.randn(2, 32, 192)), put(chip, torch.randn(2, 192, 32))
+    on, off = (
+        read(ttnn.matmul(x, w, dtype=BF8, program_config=reuse(k, 1, 1), compute_kernel_config=compute(l1_acc=each)))
+        for each in (True, False)
+    )
+    assert torch.equal(on, off) is not has_effect
+
+
+def test_batches_in_height_shards_have_a_default(chip):
+    x, w = small_integers(2, 96, 64), small_integers(2, 64, 32)
+    a, b = put(chip, x, memory=sharded("HEIGHT", (96, 64), 2)), put(chip, w, memory=sharded("HEIGHT", (64, 32), 2))
+    assert torch.equal(read(ttnn.matmul(a, b)), x @ w)
+    told = ttnn.explain_matmul(a, b)
+    assert told.program_config.in0_block_w == 2 and told.circular_buffer_bytes == 3 * 2048  # the output alone
+
+
+def test_shards_in_l1_need_no_buffers():
+    def tiles_needed(config, a_in=None, b_in=None, bias_in=None):
+        shapes = ((32, 128), a_in), ((128, 128), b_in), ((1, 128), bias_in)
+        a, b, bias = (ttnn.TensorSpec(shape, BF16, TILE, memory_config=memory) for shape, memory in shapes)
+        return ttnn.explain_matmul(a, b, bias=bias, program_config=config).circular_buffer_bytes / 2048
+
+    weights, row, wide = width_sharded((128, 64), 2), width_sharded((32, 64), 2), config_1d((2, 1), 2, 1, 2)
+    assert tiles_needed(wide) == 4 + 8 + 2 + 2  # A, B, the output and the bias
+    assert tiles_needed(wide, b_in=weights, bias_in=row) == 4 + 2
+    assert tiles_needed(config_2d((2, 1), 2, 1, 2), b_in=weights) == 4 + 2 + 2
+    one_column = config_2d((1, 1), 4, 1, 4, fuse_batch=True)
+    assert tiles_needed(one_column, a_in=sharded("HEIGHT", (32, 128), 1)) == 16 + 4 + 4
+
+
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("full_sync", [False, True])
 def test_dst_full_sync_en_doubles_the_subblock(chip, wide, full_sync):
@@ -198,7 +237,7 @@ def test_dst_full_sync_en_doubles_the_subblock(chip, wide, full_sync):
             "without mcast_in0, fuse_batch or fused_activation",
         ),
         (PAIRS | {"program_config": reuse(4, 2, 3)}, "use per_core_N=2"),
-        (PAIRS | {"program_config": reuse(4, 1, 2), "bias": (64, 64)}, "only into whole matrices"),
+        ({"b": (96, 32)}, "The width of the first tensor must be equal to the height of the second tensor"),
         (PAIRS | {"program_config": reuse(4, 4, 2, height=4)}, "out_subblock_h is 4"),
         (PAIRS | {"b_in": sharded("HEIGHT", (128, 64), 2), "program_config": reuse(4, 1, 2)}, "a multiple of"),
         (PAIRS | {"b_in": width_sharded((256, 32), 2), "program_config": reuse(4, 2, 2)}, "whole matrices"),

@@ -121,7 +121,7 @@ class Multiplier:
             block_tiles=blocking.in0_block_w,
             phases=PHASES[product.fidelity],
             wide=wide,
-            l1_acc=problem.l1_acc(blocking.in0_block_w),
+            l1_acc=problem.l1_acc(blocking),
             a_batches=problem.a_batch if problem.b_batch > 1 else 1,
             w_batches=problem.b_batch,
             activation=fused_activation_program(blocking.activation, problem.machine.chip, wide, dtype, self.guesses),

@@ -5,34 +5,43 @@ from __future__ import annotations
 from meshtwin.rules.matmul.defaults import blocks_by_size
 from meshtwin.rules.matmul.dram_sharded import dram_sharded_buffers
 from meshtwin.rules.matmul.problem import Blocking, Problem
-from meshtwin.rules.memory import room_for_buffers
-from meshtwin.spec import Chip, Refusal
+from meshtwin.rules.memory import HEIGHT, room_for_buffers
+from meshtwin.spec import BufferType, Chip, Refusal
 from meshtwin.spec.dtypes import divisors
 
 
 def circular_buffers(problem: Problem, blocking: Blocking) -> dict[str, int]:
     """Bytes per core, by what they hold."""
-    p, k, (height, width) = problem, blocking.in0_block_w, blocking.block
+    p, (height, width) = problem, blocking.block
     if blocking.family == "plain":
         return {"A": 2 * p.a_tile, "B": 2 * p.b_tile, "output": 2 * p.out_tile}
     if blocking.family == "dram":
         return dram_sharded_buffers(p, blocking)
-    several_blocks = p.depth > k
-    batched = max(p.a_batch, p.b_batch) > 1 and not blocking.fuse_batch
-    a = (2 if several_blocks or batched else 1) * k * height * p.a_tile
-    if blocking.family == "tall" and p.a_memory.is_sharded():
-        a = height * p.depth * p.a_tile * several_blocks
-    b_copies = 2 if several_blocks or (batched and blocking.family == "2d") else 1
-    partial = p.partial_tile(k)
+    a_tiles, b_tiles = _operand_tiles(p, blocking)
+    partial = p.partial_tile(blocking)
     sharded = p.out_memory.is_sharded()
     in_the_output = partial == p.out_tile and not (sharded and blocking.block != blocking.per_core)
     return {
-        "A": a,
-        "B": b_copies * k * width * p.b_tile,
+        "A": a_tiles * p.a_tile,
+        "B": b_tiles * p.b_tile,
         "output": 0 if sharded else height * width * p.out_tile,
         "partial sums": 0 if in_the_output else height * width * partial,
-        "bias": width * p.bias_tile,
+        "bias": (p.rows if blocking.family == "reuse" else 1) * width * p.bias_tile,
     }
+
+
+def _operand_tiles(problem: Problem, blocking: Blocking) -> tuple[int, int]:
+    """Of A and of B. A shard in L1 serves as the buffer, where a core needs only its own."""
+    p, k, (height, width), family = problem, blocking.in0_block_w, blocking.block, blocking.family
+    several_blocks = p.depth > k
+    batched = max(p.a_batch, p.b_batch) > 1 and not blocking.fuse_batch
+    a = (2 if several_blocks or batched else 1) * k * height
+    b = (2 if several_blocks or (batched and family == "2d") else 1) * k * width
+    if family == "reuse":
+        a, b = 2 * k * min(height, p.rows), 2 * k * width
+    if p.a_memory.memory_layout is HEIGHT:
+        a = height * p.depth if family == "tall" and several_blocks else 0
+    return a, 0 if p.b_memory.is_sharded() and p.b_memory.buffer_type is BufferType.L1 else b
 
 
 def overflow(problem: Problem, blocking: Blocking, lowest_tensor: int) -> Refusal:

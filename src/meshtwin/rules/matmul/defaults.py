@@ -84,8 +84,11 @@ class _Chooser:
     def following(self, shards: ShardSpec) -> Blocking:
         """The cores that hold A do the work."""
         p, grid = self.problem, shards.grid.bounding_box().grid_size()
-        if p.b_memory.is_sharded():
-            raise Refusal("both operands are sharded, and TTNN has no default for that; pass a program_config")
+        if p.b_memory.is_sharded() and (p.b_batch == 1 or p.a_memory.memory_layout is not HEIGHT):
+            raise Refusal(
+                "both operands are sharded, and TTNN has a default only for batches of both in HEIGHT shards; "
+                "pass a program_config"
+            )
         # TTNN's source takes the gcd, which is the shards' width unless the last one overhangs.
         m, width = p.a_tiles(shards)
         if (k := math.gcd(width, p.depth)) != width:

@@ -23,7 +23,7 @@ def fuses_bias(request: Request, problem: Problem, matrix: Sequence[int], guesse
     if request.blocking is not None and request.blocking.family == "reuse":
         if height == rows == 1:
             guesses.append("whether MatmulMultiCoreReuseProgramConfig fuses the bias of a result of one row")
-        return height == rows > 1
+        return height == rows > 1 and request.blocking.per_core[0] >= problem.rows  # only into whole matrices
     if request.bias.padded_shape[-2] != problem.tile.tile_shape[0]:
         return False
     if height not in (1, rows):
@@ -46,11 +46,6 @@ def check_fused_bias(problem: Problem, blocking: Blocking, bias: MemoryConfig) -
     shards = problem.b_memory.shard_spec
     if blocking.family == "dram":
         check_banked_bias(problem, bias)
-    elif blocking.family == "reuse" and blocking.per_core[0] < problem.rows:
-        raise Refusal(
-            f"per_core_M is {blocking.per_core[0]}, but this config fuses a bias only into whole matrices; "
-            f"use per_core_M={problem.rows}, or add the bias afterwards"
-        )
     elif blocking.family == "wide" and shards and (not bias.shard_spec or bias.shard_spec.shape[1] != shards.shape[1]):
         raise Refusal(
             f"bias is {bias}, but input_tensor_b is {problem.b_memory}; shard the bias with the same width, "

@@ -60,11 +60,12 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
         problem = problem._replace(bias_tile=TILE_BYTES[fused.dtype])
 
     blocking, later_activation = _blocking(request, problem, free_l1, guesses)
+    reads_in_place = fused is not None and blocking.family == "wide" and fused.memory_config.is_sharded()
     problem = problem._replace(  # only now, since TTNN's defaults reckon with the bytes of full tiles
         a_tile=request.a.tile.get_tile_size(request.a.dtype),
         b_tile=request.b.tile.get_tile_size(request.b.dtype),
         out_tile=tile.get_tile_size(dtype),
-        bias_tile=0 if fused is None else tile.get_tile_size(fused.dtype),
+        bias_tile=0 if fused is None or reads_in_place else tile.get_tile_size(fused.dtype),
     )
     whole = shape if request.bias is None else broadcast(shape, request.bias.shape, "the product and bias")
     same_size = math.prod(whole) == math.prod(shape)

@@ -46,7 +46,7 @@ class Problem(NamedTuple):
     a_tile: int  # bytes
     b_tile: int
     out_tile: int
-    bias_tile: int  # 0 unless a bias is fused
+    bias_tile: int  # 0 unless a bias is fused, and needs a buffer
     wide_register: bool
     packer_l1_acc: bool
     full_sync: bool
@@ -69,15 +69,15 @@ class Problem(NamedTuple):
     def b_tiles(self, shards: ShardSpec) -> tuple[int, int]:
         return shards.shape[0] // TILE_SIZE, shards.shape[1] // self.tile.tile_shape[1]
 
-    def l1_acc(self, in0_block_w: int) -> bool:
-        """Whether packer_l1_acc has effect."""
-        return self.packer_l1_acc and self.depth > in0_block_w
+    def l1_acc(self, blocking: Blocking) -> bool:
+        """Whether packer_l1_acc has effect. In TTNN's source, the reuse kernel wants three blocks for that."""
+        return self.packer_l1_acc and self.depth > blocking.in0_block_w * (2 if blocking.family == "reuse" else 1)
 
-    def partial_tile(self, in0_block_w: int) -> int:
+    def partial_tile(self, blocking: Blocking) -> int:
         """The bytes of a tile of partial sums."""
         if self.wide_register:
             return self.tile.get_tile_size(DataType.FLOAT32)
-        return self.tile.get_tile_size(DataType.BFLOAT16) if self.l1_acc(in0_block_w) else self.out_tile
+        return self.tile.get_tile_size(DataType.BFLOAT16) if self.l1_acc(blocking) else self.out_tile
 
 
 class Blocking(NamedTuple):

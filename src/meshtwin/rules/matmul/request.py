@@ -83,7 +83,10 @@ def shapes_of(request: Request) -> tuple[int, int, tuple[int, int, int], tuple[i
     depth, n = b[:-3:-1] if request.transpose_b else b[-2:] if len(b) > 1 else (b[0], 1)
     shapes = f"input_tensor_a is {list(a)} and input_tensor_b is {list(b)}"
     if k != depth:
-        raise Refusal(f"{shapes}, so K is {k} in one and {depth} in the other; make them equal, or transpose one")
+        raise Refusal(  # programs match on the first sentence, which is TTNN's
+            f"The width of the first tensor must be equal to the height of the second tensor. Here {shapes}, "
+            f"so K is {k} in one and {depth} in the other; make them equal, or transpose one"
+        )
     rank = max(len(a), len(b))
     a_batch, b_batch = ((1,) * (rank - max(len(shape), 2)) + shape[:-2] for shape in (a, b))
     if a_batch != b_batch and 1 not in (math.prod(a_batch), math.prod(b_batch)):
