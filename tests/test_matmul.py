@@ -144,9 +144,10 @@ def test_a_fused_bias_may_be_taller_than_a_thread_s_rows(chip):
 
 def test_the_reuse_kernel_fuses_a_bias_only_into_whole_matrices(chip):
     x, w, bias = (put(chip, torch.randn(shape)) for shape in ((2, 64, 64), (2, 64, 32), (64, 32)))
-    apart = read(ttnn.matmul(x, w, dtype=BF8, program_config=reuse(2, 1, 1)) + bias)
-    assert torch.equal(read(ttnn.linear(x, w, bias=bias, dtype=BF8, program_config=reuse(2, 1, 1))), apart)
-    assert not torch.equal(read(ttnn.linear(x, w, bias=bias, dtype=BF8, program_config=reuse(2, 2, 1))), apart)
+    wide = {"compute_kernel_config": compute(wide=True)}
+    apart = read(ttnn.matmul(x, w, program_config=reuse(2, 1, 1), **wide) + bias)
+    assert torch.equal(read(ttnn.linear(x, w, bias=bias, program_config=reuse(2, 1, 1), **wide)), apart)
+    assert not torch.equal(read(ttnn.linear(x, w, bias=bias, program_config=reuse(2, 2, 1), **wide)), apart)
 
 
 @pytest.mark.parametrize(("k", "has_effect"), [(3, False), (2, True)])
