@@ -47,7 +47,7 @@ class Runner:
         self.tt_metal, self.work = tt_metal, work
         self.env = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(HERE), str(tt_metal)])),
-            "PYTHONDONTWRITEBYTECODE": "1",
+            "PYTHONPYCACHEPREFIX": str(work / "bytecode"),
             "TTNN_MODELS": str(ttnn_models),
             "HF_HUB_CACHE": str(work / "hub"),
             "HF_HUB_OFFLINE": "1",
