@@ -168,6 +168,13 @@ def test_batches_in_height_shards_have_a_default(chip):
     assert told.program_config.in0_block_w == 2 and told.circular_buffer_bytes == 3 * 2048  # the output alone
 
 
+def test_transpose_a_takes_a_buffer_that_the_default_leaves_room_for():
+    a, b = (ttnn.TensorSpec(shape, BF16, TILE) for shape in ((4096, 4096), (4096, 2048)))
+    usual, turned = ttnn.explain_matmul(a, b), ttnn.explain_matmul(a, b, transpose_a=True)
+    assert (usual.program_config.in0_block_w, turned.program_config.in0_block_w) == (8, 4)
+    assert turned.circular_buffer_bytes == (2 * 2 * 4 * 16 + 2 * 4 * 8 + 16 * 8) * 2048
+
+
 def test_shards_in_l1_need_no_buffers():
     def tiles_needed(config, a_in=None, b_in=None, bias_in=None):
         shapes = ((32, 128), a_in), ((128, 128), b_in), ((1, 128), bias_in)

@@ -11,7 +11,7 @@ from meshtwin.spec.dtypes import divisors
 
 
 def circular_buffers(problem: Problem, blocking: Blocking) -> dict[str, int]:
-    """Bytes per core, by what they hold."""
+    """Bytes per core, by what they hold. A shard in L1 serves as the buffer, where a core needs only its own."""
     p, (height, width) = problem, blocking.block
     if blocking.family == "plain":
         return {"A": 2 * p.a_tile, "B": 2 * p.b_tile, "output": 2 * p.out_tile}
@@ -22,8 +22,9 @@ def circular_buffers(problem: Problem, blocking: Blocking) -> dict[str, int]:
     sharded = p.out_memory.is_sharded()
     in_the_output = partial == p.out_tile and not (sharded and blocking.block != blocking.per_core)
     return {
-        "A": a_tiles * p.a_tile,
-        "B": b_tiles * p.b_tile,
+        "A": 0 if _reads_a_in_place(p, blocking) else a_tiles * p.a_tile,
+        "transposed A": a_tiles * p.a_tile * p.transpose_a,
+        "B": 0 if p.b_memory.is_sharded() and p.b_memory.buffer_type is BufferType.L1 else b_tiles * p.b_tile,
         "output": 0 if sharded else height * width * p.out_tile,
         "partial sums": 0 if in_the_output else height * width * partial,
         "bias": (p.rows if blocking.family == "reuse" else 1) * width * p.bias_tile,
@@ -31,7 +32,7 @@ def circular_buffers(problem: Problem, blocking: Blocking) -> dict[str, int]:
 
 
 def _operand_tiles(problem: Problem, blocking: Blocking) -> tuple[int, int]:
-    """Of A and of B. A shard in L1 serves as the buffer, where a core needs only its own."""
+    """Of A and of B."""
     p, k, (height, width), family = problem, blocking.in0_block_w, blocking.block, blocking.family
     several_blocks = p.depth > k
     batched = max(p.a_batch, p.b_batch) > 1 and not blocking.fuse_batch
@@ -39,9 +40,12 @@ def _operand_tiles(problem: Problem, blocking: Blocking) -> tuple[int, int]:
     b = (2 if several_blocks or (batched and family == "2d") else 1) * k * width
     if family == "reuse":
         a, b = 2 * k * min(height, p.rows), 2 * k * width
-    if p.a_memory.memory_layout is HEIGHT:
-        a = height * p.depth if family == "tall" and several_blocks else 0
-    return a, 0 if p.b_memory.is_sharded() and p.b_memory.buffer_type is BufferType.L1 else b
+    return height * p.depth if p.a_memory.memory_layout is HEIGHT else a, b
+
+
+def _reads_a_in_place(problem: Problem, blocking: Blocking) -> bool:
+    cuts_blocks_out = blocking.family == "tall" and problem.depth > blocking.in0_block_w
+    return problem.a_memory.memory_layout is HEIGHT and not cuts_blocks_out
 
 
 def overflow(problem: Problem, blocking: Blocking, lowest_tensor: int) -> Refusal:

@@ -151,7 +151,7 @@ class _Chooser:
         """TTNN's estimate, which counts the output in A's dtype. The real sizes are in `buffers`."""
         p, (height, width) = self.problem, block
         partial_sums = 4096 if p.wide_register else max(2048, p.out_tile)
-        inputs = 2 * k * (height * p.a_tile + width * p.b_tile)
+        inputs = 2 * k * ((1 + p.transpose_a) * height * p.a_tile + width * p.b_tile)
         return inputs + height * width * (p.a_tile + partial_sums) + width * p.bias_tile < self.free_l1
 
     def _subblock(self, block: Pair, choices: Iterable[Pair]) -> Pair:

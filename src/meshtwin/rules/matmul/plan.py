@@ -54,7 +54,17 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
     height, width = tile.tile_shape
     sizes = max(a_batch, 1), max(b_batch, 1), ceil_div(m or 1, height), tiles(k or 1), ceil_div(n or 1, width)
     registers = compute.wide_register, compute.packer_l1_acc, compute.full_sync
-    problem = Problem(machine, *sizes, *memories, *tile_bytes, 0, *registers, tile, output_tile(request, tile, memory))
+    problem = Problem(
+        machine,
+        *sizes,
+        *memories,
+        *tile_bytes,
+        0,
+        *registers,
+        request.transpose_a,
+        tile,
+        output_tile(request, tile, memory),
+    )
     fused = request.bias if k > 0 and fuses_bias(request, problem, (m, n), guesses) else None
     if fused is not None:
         problem = problem._replace(bias_tile=TILE_BYTES[fused.dtype])

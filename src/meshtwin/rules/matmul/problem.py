@@ -50,6 +50,7 @@ class Problem(NamedTuple):
     wide_register: bool
     packer_l1_acc: bool
     full_sync: bool
+    transpose_a: bool
     tile: Tile  # that the kernel makes. It gives the height of A's, and the width of B's.
     output_tile: Tile
 
