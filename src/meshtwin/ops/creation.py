@@ -18,7 +18,7 @@ from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.eltwise import elementwise_spec
 from meshtwin.rules.movement import unsure_filler
 from meshtwin.rules.placement import replicated
-from meshtwin.runtime import results
+from meshtwin.runtime import profile, results
 from meshtwin.runtime.calls import Call, Operand, destination
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.settings import current_backend
@@ -209,6 +209,7 @@ def allocate_tensor_on_device(*given: Any, **named: Any) -> Tensor:
 def _allocate(spec: TensorSpec, mesh: MeshDevice) -> Tensor:
     result = results.on_mesh(spec, replicated(len(mesh.devices)), mesh.devices, mesh)
     result.store.clear(current_backend(), replicas(mesh.devices, mesh.owners, mesh.fabric.rank))
+    profile.announce("empty", mesh, (), (result,))
     return result
 
 

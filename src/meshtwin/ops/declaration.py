@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from meshtwin.runtime import following
 from meshtwin.runtime.apply import apply
 from meshtwin.runtime.prepared import Rule
 from meshtwin.spec import DataType, Layout, MemoryConfig
@@ -60,12 +61,19 @@ class Declaration:
     across_devices: bool
     error: float  # how far from the ideal the chip's arithmetic may be, relatively, beyond the rounding of the result
     module: str  # that declared it
+    # For an op of several forms: from the arguments after the first, to all of those by name.
+    by_name: Callable[..., dict[str, Any]] | None = None
 
 
 DECLARED: dict[str, Declaration] = {}  # by public name, such as "exp" or "experimental.all_gather_async"
 
 
-def declare(
+def declare(*examples: Example, **facts: Any) -> Callable[[Function], Function]:
+    """Publish a function of tensors under its own name. Its docstring's first paragraph is its row of the API page."""
+    return lambda function: _publisher(*examples, **facts)(following.followed(function))
+
+
+def _publisher(
     *examples: Example,
     ideal: Callable[..., Any],
     verified: str | None,
@@ -73,11 +81,12 @@ def declare(
     within: str = "",
     across_devices: bool = False,
     error: float = 0.0,
+    by_name: Callable[..., dict[str, Any]] | None = None,
 ) -> Callable[[Function], Function]:
-    """Publish a function of tensors under its own name. Its docstring's first paragraph is its row of the API page."""
-
     def publish(function: Function) -> Function:
-        declaration = Declaration(function, ideal, examples, verified, across_devices, error, _running_module())
+        declaration = Declaration(
+            function, ideal, examples, verified, across_devices, error, _running_module(), by_name
+        )
         for name in (function.__name__, *aliases):
             DECLARED[f"{within}.{name}" if within else name] = declaration
         return function
@@ -87,14 +96,19 @@ def declare(
 
 def op(*examples: Example, sees_l1: bool = False, **facts: Any) -> Callable[[Rule], Callable[..., Any]]:
     """Declare an op by its rule: a function with TTNN's signature, from operands to a Call. `facts` are `declare`'s."""
-    return lambda rule: declare(*examples, **facts)(applied(rule, sees_l1))
+    return lambda rule: _publisher(*examples, **facts)(applied(rule, sees_l1))
 
 
 def applied(rule: Rule, sees_l1: bool = False) -> Callable[..., Any]:
     """The function of tensors that a rule stands for."""
 
+    def unseen(*given: Any, **named: Any) -> Any:
+        return apply(rule, given, named, sees_l1)
+
     @functools.wraps(rule)
     def function(*given: Any, **named: Any) -> Any:
+        if following.follower is not None:  # as `followed` does, without a second call on every op's path
+            return following.follower.call(function, unseen, given, named)
         return apply(rule, given, named, sees_l1)
 
     parameters = [each for each in inspect.signature(rule).parameters.values() if each.name != "free_l1"]

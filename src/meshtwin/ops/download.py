@@ -13,7 +13,7 @@ from meshtwin.backends.protocol import Backend, Indices
 from meshtwin.ops import arguments
 from meshtwin.ops.placement import MeshToTensor
 from meshtwin.rules import placement
-from meshtwin.runtime import exchange, results
+from meshtwin.runtime import exchange, following, results
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.observers import between_traces, name_among_ranks, transfer
 from meshtwin.runtime.settings import current_backend
@@ -83,6 +83,8 @@ def from_device(tensor: Tensor, blocking: bool = True, *, queue_id: QueueId | in
     result.buffer.home = buffer.home
     (store := tensor.store).refresh()
     transfer("from_device", mesh, lambda _: result.store.share(store, store.slots), tensor)
+    if following.follower is not None:
+        following.follower.copied(tensor, result, tensor.devices)
     return result
 
 

@@ -16,7 +16,7 @@ from meshtwin.backends.protocol import NONE
 from meshtwin.ops import upload
 from meshtwin.ops.download import whole
 from meshtwin.ops.placement import TensorToMesh
-from meshtwin.runtime import exchange, results, tensor_file
+from meshtwin.runtime import exchange, following, results, tensor_file
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.observers import between_traces, name_among_ranks
 from meshtwin.runtime.source import warn
@@ -87,9 +87,12 @@ def as_tensor(
     stem, key = _path("cache_file_name", cache_file_name), _cache_key(source, how)
     path = stem.parent / f"{stem.name}_{how.spec.dtype.name.lower()}_{key[:32]}.safetensors"
     found = _cached(path, key, how)
-    host = (
-        _tensor(found, how.owners) if found is not None and found.verified else _rebuilt(path, key, source, how, found)
-    )
+    if found is not None and found.verified:
+        host = _tensor(found, how.owners)
+        if following.follower is not None:
+            following.follower.uploaded(source, how, host)
+    else:
+        host = _rebuilt(path, key, source, how, found)
     host.buffer.home = source.device
     return host if device is None else upload.to_device(host, open_mesh("device", device))
 

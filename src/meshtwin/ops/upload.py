@@ -18,7 +18,7 @@ from meshtwin.ops.placement import TensorToMesh
 from meshtwin.rules import placement
 from meshtwin.rules.destination import check_destination
 from meshtwin.rules.memory import check_shards
-from meshtwin.runtime import results
+from meshtwin.runtime import following, results
 from meshtwin.runtime.agreement import in_words
 from meshtwin.runtime.calls import Operand, check_place, place_of
 from meshtwin.runtime.guesses import admit
@@ -213,12 +213,14 @@ def convert(source: torch.Tensor, how: Conversion, mesh: MeshDevice | None, pad_
         format, padding = format_of(how.spec.dtype), 0 if how.spec.dtype in INTEGERS else pad_value
         out = result.store.claim(backend, how.work.slots, how.work.size)
         if 0 not in out.shape:
-            parts = _parts(dense.storable_values(source, how.spec.dtype).to(backend.device), how.cuts)
+            parts = cut_parts(dense.storable_values(source, how.spec.dtype).to(backend.device), how.cuts)
             encode = partial(_encode_columns, backend) if by_columns else backend.encode
             encode(out, format, parts, how.work.table[:, 0], how.rounding, padding)
         result.store.padding = dense.padding_rows(backend, how.spec, how.work.size, padding)
 
     transfer("from_torch", mesh, work, result)
+    if following.follower is not None:
+        following.follower.uploaded(source, how, result)
     return result
 
 
@@ -232,7 +234,7 @@ def _encode_columns(
     dense.fill(backend, out, Format.BF16, dense.values(backend, blocks, format, shape, dense.every(len(out))).mT, pad)
 
 
-def _parts(source: torch.Tensor, cuts: tuple[tuple[int, int], ...]) -> torch.Tensor:
+def cut_parts(source: torch.Tensor, cuts: tuple[tuple[int, int], ...]) -> torch.Tensor:
     """`[parts0, parts1, batch, rows, columns]`: a view, unless the leading dims cannot be merged."""
     shape, strides = list(source.shape), list(source.stride())
     for dim, count in cuts:
@@ -260,6 +262,8 @@ def to_device(
     result = results.on_mesh(spec, labels, devices, mesh)
     result.buffer.home = tensor.buffer.home
     transfer("to_device", mesh, lambda _: result.store.share(tensor.store, slots), result, tensor)
+    if following.follower is not None:
+        following.follower.copied(tensor, result, devices)
     return result
 
 
@@ -284,6 +288,8 @@ def copy_host_to_device_tensor(host_tensor: Tensor, device_tensor: Tensor, cq_id
         device_tensor,
         host_tensor,
     )
+    if following.follower is not None:
+        following.follower.copied(host_tensor, device_tensor, devices)
 
 
 def check_mesh(name: str, into: Tensor, mesh: MeshDevice, devices: Devices) -> None:

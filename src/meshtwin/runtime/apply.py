@@ -17,7 +17,7 @@ from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.observers import host_name, observed
 from meshtwin.runtime.prepared import Rule, look_up
 from meshtwin.runtime.settings import current_backend
-from meshtwin.runtime.source import user_line, warn
+from meshtwin.runtime.source import Line, user_line, warn
 from meshtwin.runtime.store import replicas
 from meshtwin.runtime.tensor import Tensor, readable, view
 from meshtwin.spec import HazardWarning, Refusal
@@ -50,8 +50,8 @@ def apply(
     if mesh is None:
         writes = _on_host(call, arguments, reads)
     elif call.staging is None and call.buffers is None and watch is None:
-        writes = _results(call, footprints, tensors, mesh)
-        _launch(call, arguments, mesh, reads, writes, None)
+        writes = _results(call, footprints, tensors, mesh, line := user_line(known=2))
+        _launch(call, arguments, mesh, reads, writes, None, line)
     else:
         writes = _with_extras(call, arguments, footprints, tensors, reads, mesh, watch)
     if call.then is not None:
@@ -71,18 +71,18 @@ def _check(call: Call, tensors: Sequence[Tensor]) -> None:
 
 
 def _results(
-    call: Call, footprints: Sequence[results.Footprint], tensors: Sequence[Tensor], mesh: MeshDevice
+    call: Call, footprints: Sequence[results.Footprint], tensors: Sequence[Tensor], mesh: MeshDevice, line: Line
 ) -> list[Tensor]:
     """New tensors come first, since they can be refused, and a destination must then be left as it was."""
     if len(footprints) == 1 and call.outputs[0].into is None and call.buffers is None:
-        return [results.allocate(footprints[0], mesh)]
+        return [results.allocate(footprints[0], mesh, line)]
     pairs = list(zip(call.outputs, footprints, strict=True))
     fresh: list[Tensor] = []
     try:
         for output, what in pairs:
-            fresh += [results.allocate(what, mesh)] if output.into is None else []
+            fresh += [results.allocate(what, mesh, line)] if output.into is None else []
         if call.buffers is not None and mesh.l1.base + call.buffers.size > mesh.l1.lowest():
-            raise call.buffers.refusal(mesh.l1.lowest())
+            raise mesh.l1.clash(call.buffers.refusal(mesh.l1.lowest()))
     except Refusal:
         for each in fresh:  # which the traceback would keep
             each.deallocate(force=True)
@@ -102,11 +102,11 @@ def _with_extras(
     mesh: MeshDevice,
     watch: Watch | None,
 ) -> list[Tensor]:
-    watch_results, staging = watch and watch(call), call.staging
-    address = mesh.memories[staging.buffer_type].allocate(staging.size, staging.purpose) if staging else 0
+    watch_results, staging, line = watch and watch(call), call.staging, user_line(known=3)
+    address = mesh.memories[staging.buffer_type].allocate(staging.size, staging.purpose, line) if staging else 0
     try:
-        writes = _results(call, footprints, tensors, mesh)
-        _launch(call, arguments, mesh, reads, writes, watch_results(writes) if watch_results else None)
+        writes = _results(call, footprints, tensors, mesh, line)
+        _launch(call, arguments, mesh, reads, writes, watch_results(writes) if watch_results else None, line)
     finally:
         if staging:
             mesh.memories[staging.buffer_type].release(address, staging.size)
@@ -120,8 +120,9 @@ def _launch(
     reads: Sequence[Tensor],
     writes: Sequence[Tensor],
     before: Callable[[], None] | None,
+    line: Line,
 ) -> None:
-    mesh.hazards.last_op = line = user_line(known=3)
+    mesh.hazards.last_op = line
     if mesh.programs is not None:
         mesh.programs.add(call.program)
     backend, transport, home, sources, targets = current_backend(), mesh.fabric, reads[0].buffer.home, [], []

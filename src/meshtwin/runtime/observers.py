@@ -32,6 +32,9 @@ def observed(
     arguments: str = "",
 ) -> Callable[[Backend], None]:
     """`work`, reported each time that it runs. The result holds no tensor, so a trace can keep it."""
+    profile.announce(op, mesh, reads, writes, circular_bytes)
+    if mesh.capture is None and mesh.fabric.size == 1 and not profile.profiles():
+        return work
     operands, results = (_describe(*(each.spec for each in side)) for side in (reads, writes))
     setting, numbers = "" if config is None else str(config), [f"#{each.buffer.number}" for each in (*reads, *writes)]
     note = f"{op}({operands}) -> {results}, on tensors {' '.join(numbers)} of {mesh} {setting}".rstrip()

@@ -6,7 +6,7 @@ import csv
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, fields
 from typing import Any
@@ -18,7 +18,15 @@ from meshtwin.text import printable
 
 FORMAT_VERSION = 1
 
-running: list[Profile] = []  # profiles may nest, and each sees every op
+
+class Observer:
+    """While one is `running`, no op takes a short cut past `observed`."""
+
+    def _launching(self, op: str, mesh: Any, reads: Sequence[Any], writes: Sequence[Any], circular_bytes: int) -> None:
+        """An op has its memory, and is about to run or to be recorded. A transfer has its tensor in `writes`."""
+
+
+running: list[Observer] = []  # they may nest, and each sees every op
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,7 @@ class ProfiledOp:
     seconds: float  # of the host that simulates; no estimate of hardware
 
 
-class Profile:
+class Profile(Observer):
     """The ops that ran inside `with meshtwin.profile()`, in order."""
 
     def __init__(self) -> None:
@@ -114,9 +122,18 @@ def profile() -> Iterator[Profile]:
     result._ranks = _from_every_rank(result._spans)
 
 
+def profiles() -> list[Profile]:
+    return [each for each in running if isinstance(each, Profile)]
+
+
+def announce(op: str, mesh: Any, reads: Sequence[Any], writes: Sequence[Any], circular_bytes: int = 0) -> None:
+    for each in running:
+        each._launching(op, mesh, reads, writes, circular_bytes)
+
+
 def record(op: str, start: float, end: float, **facts: Any) -> None:
     """Add an op, timed by `time.perf_counter`, with the other fields of a ProfiledOp."""
-    for each in running:
+    for each in profiles():
         each.ops.append(ProfiledOp(op, start=start - each._began, seconds=end - start, **facts))
     span("ops", op, start, end, **facts)
 
@@ -124,14 +141,14 @@ def record(op: str, start: float, end: float, **facts: Any) -> None:
 def mark(header: str, message: str, line: str) -> None:
     """Add a signpost, as an op that takes no time."""
     now = time.perf_counter()
-    for each in running:
+    for each in profiles():
         each.ops.append(ProfiledOp("signpost", line, "", header, message, 0, 0, now - each._began, 0.0))
     span("signposts", header, now, now, line=line, message=message)
 
 
 def span(lane: str, name: str, start: float, end: float, **details: Any) -> None:
     """Add a bar to the timeline of every running profile. Any thread may call this."""
-    for each in tuple(running):
+    for each in profiles():
         each._spans.append((lane, name, start, end, details))
 
 

@@ -11,6 +11,7 @@ from meshtwin.rules.memory import bank_bytes
 from meshtwin.rules.placement import Labels
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.source import Line, user_line
 from meshtwin.runtime.store import Devices, Store
 from meshtwin.runtime.tensor import Tensor, new_tensor
 from meshtwin.spec import Machine, MeshShape, TensorSpec
@@ -45,10 +46,10 @@ def footprint(spec: TensorSpec, labels: Labels, devices: Devices, machine: Machi
     return Footprint._make((*map(_first_equal, (spec, labels, devices)), geometry(spec), size))
 
 
-def allocate(what: Footprint, mesh: MeshDevice) -> Tensor:
+def allocate(what: Footprint, mesh: MeshDevice, line: Line) -> Tensor:
     spec, labels, devices, shape, size = what
     memory = mesh.memories[spec.memory_config.buffer_type]
-    address = memory.allocate(size, spec)
+    address = memory.allocate(size, spec, line)
     memory.stores.add(store := Store(shape, mesh.owners))
     buffer = Buffer(store, None, memory, address, size, next(mesh.buffer_numbers))
     if mesh.traces:
@@ -57,7 +58,7 @@ def allocate(what: Footprint, mesh: MeshDevice) -> Tensor:
 
 
 def on_mesh(spec: TensorSpec, labels: Labels, devices: Devices, mesh: MeshDevice) -> Tensor:
-    return allocate(footprint(spec, labels, devices, mesh.machine), mesh)
+    return allocate(footprint(spec, labels, devices, mesh.machine), mesh, user_line(known=2))
 
 
 def on_host(

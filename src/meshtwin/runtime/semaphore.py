@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.source import user_line
 from meshtwin.spec import BufferType, CoreRangeSet
 
 
@@ -14,7 +15,7 @@ class GlobalSemaphore:
     def __init__(self, mesh: MeshDevice, cores: CoreRangeSet, buffer_type: BufferType) -> None:
         self.mesh, self.cores = mesh, cores
         self._memory = mesh.memories[buffer_type]
-        self.address = self._memory.allocate(mesh.machine.chip.semaphore_bytes, "a global semaphore")
+        self.address = self._memory.allocate(mesh.machine.chip.semaphore_bytes, "a global semaphore", user_line())
         self._size = mesh.machine.chip.semaphore_bytes
 
     def __del__(self) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from meshtwin.backends.protocol import Backend
+from meshtwin.runtime import following
 from meshtwin.runtime.allocator import Allocator
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.hazards import Tracker
@@ -76,6 +77,8 @@ class Trace:
 
     def replay(self) -> None:
         replacements = self._find_inputs()
+        if following.follower is not None:
+            following.follower.replaying(self, self._outputs, replacements)
         backend = current_backend()
         for run, line, reads in self._steps:
             for store, reference in reads:

@@ -7,6 +7,7 @@ from weakref import finalize
 
 from meshtwin.ops.creation import empty
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
+from meshtwin.runtime.source import user_line
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import BufferType, CoreCoord, CoreRangeSet, DataType, Layout, Refusal, TensorMemoryLayout
 from meshtwin.spec.cores import cores_of
@@ -23,7 +24,7 @@ class GlobalCircularBuffer:
         self._receivers, self._size = receivers, size
         memory, step = mesh.memories[buffer_type], mesh.machine.chip.allocation_alignment
         taken = ceil_div(size, step) * step
-        finalize(self, memory.release, memory.allocate(taken, "a global circular buffer"), taken)
+        finalize(self, memory.release, memory.allocate(taken, "a global circular buffer", user_line()), taken)
 
     def size(self) -> int:
         return self._size

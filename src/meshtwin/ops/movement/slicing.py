@@ -24,6 +24,7 @@ from meshtwin.rules import movement, shards
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
 from meshtwin.runtime.calls import Alias, Call, Operand, destination, on_mesh, operand
+from meshtwin.runtime.following import followed
 from meshtwin.runtime.tensor import Tensor, on_device
 from meshtwin.spec import TILE_SIZE, CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.dtypes import ceil_div, whole_tiles
@@ -140,6 +141,7 @@ def _slice_on_host(x: Operand, *bounds: Sequence[int]) -> Call:
     )
 
 
+@followed
 def getitem(x: Tensor, index: Any) -> Tensor:
     """`x[index]`, with integers, slices and one ellipsis. An integer removes its dim."""
     entries = index if isinstance(index, tuple) else (index,)
