@@ -41,3 +41,13 @@ def test_a_torch_tensor_is_named_as_one(function):
 def test_uploading_twice_is_explained(chip):
     with pytest.raises(TypeError, match="is a meshtwin Tensor already"):
         ttnn.from_torch(ttnn.from_torch(torch.ones(2)), device=chip)
+
+
+def test_the_correlation_of_a_result(chip):
+    pcc, nan = ttnn.pearson_correlation_coefficient, float("nan")
+    rising, result = torch.tensor([1.0, 2, 3]), ttnn.from_torch(torch.tensor([[1.0, 3, 2]]), device=chip)
+    assert pcc(rising, result) == pytest.approx(0.5)
+    assert pcc(rising, torch.tensor([nan, 1, 2])) == pytest.approx(1)
+    assert [pcc(torch.ones(3), each) for each in (torch.ones(3) + 1e-5, rising, rising * nan)] == [1, 0, 0]
+    with pytest.raises(ValueError, match="one size"):
+        pcc(rising, torch.ones(2))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from meshtwin import experimental, spec, surface, transformer
 from meshtwin.ops.catalogue import declared_in as _declared_in
 from meshtwin.ops.core_lists import corerange_to_cores, grid_to_cores, num_cores_to_corerangeset_in_subcoregrids
+from meshtwin.ops.correlation import pearson_correlation_coefficient
 from meshtwin.ops.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, zeros
 from meshtwin.ops.declaration import DECLARED as _DECLARED
 from meshtwin.ops.device import (
@@ -123,6 +124,7 @@ __all__ = [
     "ones",
     "open_device",
     "open_mesh_device",
+    "pearson_correlation_coefficient",
     "profile",
     "release_trace",
     "replicate_tensor_to_mesh_mapper",
