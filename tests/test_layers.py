@@ -101,6 +101,8 @@ SETTINGS = {
     "ff2_compute_kernel_cfg": compute("LoFi"),
     "ff3_compute_kernel_cfg": compute("LoFi"),
     "prefill_len_cutoff": 64,
+    "ff1_3_out_dtype": ttnn.bfloat16,
+    "decode_product_memcfg": L1,
 }
 
 

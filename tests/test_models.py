@@ -10,45 +10,19 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from helpers import error, invoke, printed_by
+from checkpoints import complaint, edited, report, save, tiny
+from helpers import error, invoke
 from meshtwin.cli.journal import Journal
 from meshtwin.models import load_model, on_mesh
 
-SIZES = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "vocab_size": 256, "pad_token_id": 0}
-SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.1}
 SHORT = ["--max-tokens", 120]
-
-
-def tiny(family="llama", **changes):
-    config = transformers.AutoConfig.for_model(family, **SIZES | {"bos_token_id": 1, "eos_token_id": 2} | changes)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
-def save(model, folder):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    model.save_pretrained(folder, max_shard_size="100KB")
-    return folder
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     torch.manual_seed(0)
     return save(tiny(), tmp_path_factory.mktemp("model"))
-
-
-def report(*arguments):
-    return json.loads(printed_by(*arguments, "--json"))
-
-
-def complaint(*arguments):
-    result = invoke(*arguments)
-    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1), result.output
-    return result.stderr
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3"])
@@ -114,16 +88,9 @@ def test_mistakes_get_one_line(folder, tmp_path):
 
 
 def test_generate(folder):
-    result = invoke("generate", folder, "Once", "--mesh", "2x2", "--max-new-tokens", 5, "--compare")
+    result = invoke("generate", folder, "Once", "--mesh", "2x2", "--max-new-tokens", 5, "--compare", "--on-mesh", "mlp")
     assert result.exit_code == 0 and result.stdout.strip()
     assert re.search(r"Mesh 2x2 .*: 5 tokens in .* tokens/s", result.stderr) and "stay in PyTorch" in result.stderr
-
-
-def edited(folder, to, name, **changes):
-    """A copy of the checkpoint, with other values in one of its JSON files."""
-    file = shutil.copytree(folder, to) / name
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-    return to
 
 
 def edit_weight(folder, name, place, change):
@@ -145,6 +112,7 @@ def test_only_the_temperature_decides_the_tokens(folder, tmp_path, temperature):
     settings = {"do_sample": True, "repetition_penalty": 0.1, "top_k": 2, "return_dict_in_generate": True}
     opinionated = edited(folder, tmp_path / "model", "generation_config.json", **settings, _from_model_config=False)
     options = ["Once", "--mesh", "1x1", "--max-new-tokens", 12, "--temperature", temperature, "--compare"]
+    options += ["--on-mesh", "mlp"]
     plain, other = invoke("generate", folder, *options), invoke("generate", opinionated, *options)
     assert plain.stdout == other.stdout == tokenizer.decode(ids[0, 4:]) + "\n"
     assert "not the checkpoint's repetition_penalty=0.1, top_k=2." in other.stderr and "checkpoint" not in plain.stderr

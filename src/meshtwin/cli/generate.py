@@ -1,23 +1,31 @@
-"""`meshtwin generate`: a model's answer, with its MLPs on a mesh."""
+"""`meshtwin generate`: a model's answer, computed on a mesh."""
 
 import math
-from functools import partial
 from typing import Annotated, Any
 
 import torch
 import typer
 
 import meshtwin
-from meshtwin.cli.display import note, progress_bar
-from meshtwin.cli.model_options import ModelArgument, PrecisionOption
+from meshtwin.cli.display import note, print_json, progress_bar
+from meshtwin.cli.model_options import (
+    SCOPES,
+    JsonOption,
+    ModelArgument,
+    OnMeshOption,
+    PrecisionOption,
+    check_on_mesh,
+    choose_on_mesh,
+)
 from meshtwin.cli.options import BackendOption, MeshOption, NumericsOption, RanksOption, settings
 from meshtwin.cli.ranks import relaunch
 from meshtwin.models.checkpoint import Checkpoint
-from meshtwin.models.generate import Timing, decode_plainly, generate, prompt_tokens
+from meshtwin.models.generate import Answer, decode_plainly, generate, prompt_tokens
 from meshtwin.models.mesh import mesh_name, parse_mesh
 from meshtwin.models.plan import Precision
-from meshtwin.models.swap import SCOPE, swap_mlps
+from meshtwin.models.swap import swap_mlps
 from meshtwin.models.text import check_tokens, check_typed
+from meshtwin.models.whole import place_whole
 
 
 def command(
@@ -32,14 +40,18 @@ def command(
     compare: Annotated[
         bool, typer.Option("--compare", help="Then run plain float32 transformers, and compare answers and speeds.")
     ] = False,
+    on_mesh: OnMeshOption = None,
+    trace: Annotated[bool, typer.Option(help="With the whole model on the mesh, decode from a trace.")] = True,
+    as_json: JsonOption = False,
     backend: BackendOption = None,
     numerics: NumericsOption = None,
     ranks: RanksOption = None,
 ) -> None:
-    """Stream a model's answer, with its MLPs on a mesh."""
+    """Stream a model's answer, computed on a mesh."""
     relaunch(ranks, precision)
     shape, wanted = parse_mesh(mesh), Precision.read(precision)
     check_typed("PROMPT", prompt)
+    check_on_mesh(on_mesh)
     options = _decoding(max_new_tokens, temperature)
     with settings(backend, numerics):
         with progress_bar() as progress:
@@ -47,28 +59,64 @@ def command(
             tokenizer = checkpoint.load_tokenizer()
             tokens = prompt_tokens(tokenizer, prompt, chat)
             _check_length(checkpoint, tokens, max_new_tokens)
-            checkpoint.check_finite()
-            swap = swap_mlps(checkpoint.load_model(), shape, wanted, progress)
-        with swap:
-            if unused := decode_plainly(swap.model):
+            context = len(tokens) + max_new_tokens
+            on_mesh = choose_on_mesh(on_mesh, checkpoint, context, wanted)
+            if on_mesh == "all":
+                placed = language_model = place_whole(checkpoint, shape, wanted, context, progress, trace=trace)
+            else:
+                checkpoint.check_finite()
+                placed = swap_mlps(checkpoint.load_model(), shape, wanted, progress)
+                language_model = placed.model
+        with placed:
+            if unused := decode_plainly(language_model):
                 listed = ", ".join(f"{key}={value}" for key, value in sorted(unused.items()))
                 note(f"Only --temperature decides the tokens, not the checkpoint's {listed}.")
             torch.manual_seed(seed)
-            ours = generate(swap.model, tokenizer, tokens, partial(print, end="", flush=True), **options)
+            ours = generate(language_model, tokenizer, tokens, None if as_json else _stream, **options)
+        report = {
+            "model": checkpoint.name,
+            "mesh": mesh_name(placed.mesh),
+            "on_mesh": on_mesh,
+            "precision": precision,
+            "backend": meshtwin.get_backend(),
+            "numerics": meshtwin.get_numerics(),
+            "prompt_tokens": len(tokens),
+            "text": ours.text,
+            "tokens": ours.tokens,
+            "seconds": ours.seconds,
+            "tokens_per_second": ours.rate,
+        }
+    if not as_json:
         print(flush=True)
-        how = f"{precision}, {meshtwin.get_backend()} back end, {meshtwin.get_numerics()} numerics"
-        note(f"Mesh {mesh_name(swap.mesh)} ({how}): {_speed(ours)}, counting the prompt's time.")
+        how = f"{precision}, {report['backend']} back end, {report['numerics']} numerics"
+        note(f"Mesh {report['mesh']} ({how}): {_speed(ours)}, counting the prompt's time.")
     if compare:
-        plain, answer = checkpoint.load_plain_model(), list[str]()
-        decode_plainly(plain)
-        torch.manual_seed(seed)
-        generate(plain, tokenizer, tokens, answer.append, **options)
-        note(f"Plain float32 transformers answers: {''.join(answer)}")
-        # The answers may differ in length, and a shorter one spends more of its time on the prompt.
-        same_length = {**options, "min_new_tokens": ours.tokens, "max_new_tokens": ours.tokens}
-        theirs = generate(plain, tokenizer, tokens, answer.append, **same_length)
-        note(f"Plain float32 transformers: {_speed(theirs)}. The mesh has {ours.rate / theirs.rate:.2f} of its speed.")
-    note(SCOPE)
+        theirs = _in_float32(checkpoint, tokenizer, tokens, seed, ours.tokens, options)
+        report |= {"float32_text": theirs.text, "float32_tokens_per_second": theirs.rate}
+        if not as_json:
+            share = ours.rate / theirs.rate
+            note(f"Plain float32 transformers answers: {theirs.text}")
+            note(f"Plain float32 transformers: {_speed(theirs)}. The mesh has {share:.2f} of its speed.")
+    if as_json:
+        print_json(report | {"scope": SCOPES[on_mesh]})
+    else:
+        note(SCOPES[on_mesh])
+
+
+def _stream(text: str) -> None:
+    print(text, end="", flush=True)
+
+
+def _in_float32(
+    checkpoint: Checkpoint, tokenizer: Any, prompt: list[int], seed: int, length: int, options: dict[str, Any]
+) -> Answer:
+    """Its own text, but the time of `length` tokens: a shorter answer would spend more of its time on the prompt."""
+    plain = checkpoint.load_plain_model()
+    decode_plainly(plain)
+    torch.manual_seed(seed)
+    text = generate(plain, tokenizer, prompt, None, **options).text
+    same_length = {**options, "min_new_tokens": length, "max_new_tokens": length}
+    return generate(plain, tokenizer, prompt, None, **same_length)._replace(text=text)
 
 
 def _decoding(max_new_tokens: int, temperature: float) -> dict[str, Any]:
@@ -89,5 +137,5 @@ def _check_length(checkpoint: Checkpoint, tokens: list[int], max_new_tokens: int
         )
 
 
-def _speed(timing: Timing) -> str:
-    return f"{timing.tokens} tokens in {timing.seconds:.2f} s, {timing.rate:.1f} tokens/s"
+def _speed(answer: Answer) -> str:
+    return f"{answer.tokens} tokens in {answer.seconds:.2f} s, {answer.rate:.1f} tokens/s"

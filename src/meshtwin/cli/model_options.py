@@ -6,9 +6,23 @@ from typing import Annotated
 
 import typer
 
+from meshtwin.cli.display import note
+from meshtwin.models import swap, whole
+from meshtwin.models.architecture import Architecture, NotWhole
+from meshtwin.models.checkpoint import Checkpoint
+from meshtwin.models.plan import Precision
+
+SCOPES = {"all": whole.SCOPE, "mlp": swap.SCOPE}  # what ran where, for each value of --on-mesh
+
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
 PrecisionOption = Annotated[
     str, typer.Option("--precision", metavar="accuracy|performance|PLAN", help="A preset, or a plan from `tune`.")
+]
+OnMeshOption = Annotated[
+    str | None,
+    typer.Option(
+        "--on-mesh", metavar="all|mlp", help="The whole model, or only its MLPs. Default: all, if the model allows it."
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
 TextFileOption = Annotated[
@@ -21,6 +35,25 @@ ContextOption = Annotated[
     int | None,
     typer.Option("--context", metavar="N", help="Tokens read at a time. Default: 512, or the model's limit if less."),
 ]
+
+
+def check_on_mesh(on_mesh: str | None) -> None:
+    if on_mesh is not None and on_mesh not in SCOPES:
+        raise ValueError(f"--on-mesh is {on_mesh!r}; choose all or mlp")
+
+
+def choose_on_mesh(on_mesh: str | None, checkpoint: Checkpoint, context: int, *precisions: Precision) -> str:
+    """The value of --on-mesh, for sequences of `context` positions."""
+    if on_mesh == "mlp" or (on_mesh is None and not all(each.covers_whole_models for each in precisions)):
+        return "mlp"
+    try:
+        Architecture.of(checkpoint).context(context)
+    except NotWhole as reason:
+        if on_mesh is not None:
+            raise ValueError(f"{reason}; use --on-mesh mlp") from reason
+        note(f"Using --on-mesh mlp: {reason}.")
+        return "mlp"
+    return "all"
 
 
 def check_output(option: str, path: Path, *inputs: Path | None) -> None:

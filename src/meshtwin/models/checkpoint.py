@@ -1,4 +1,4 @@
-"""Hugging Face checkpoints, opened so that the MLPs' weights stay on disk."""
+"""Hugging Face checkpoints, opened so that weights stay on disk until they are needed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,19 +45,32 @@ class Checkpoint:
             raise ValueError(f"{self.name} has no config.json; give a Hugging Face model's name or folder")
         self._folder = config_file.parent
         with quiet():
-            self._config = self._read_config(config_file)
-            skeleton = self._build_skeleton()
+            self.config = self._read_config(config_file)
+            self.skeleton = skeleton = self._build_skeleton()  # without values
         self._model_class = type(skeleton)
         self._empty_sites = find_sites(skeleton)
         self.layers = len(self._empty_sites)
-        self.vocabulary: int = self._config.get_text_config().vocab_size
-        self.max_positions: int | None = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        self.vocabulary: int = self.config.get_text_config().vocab_size
+        self.max_positions: int | None = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         progress(f"Opening {self.name}", 1, 1)  # downloads draw their own bars
 
     @cached_property
     def sites(self) -> list[Site]:
         """The MLPs, as readers of the weight files. Those are downloaded now, if need be."""
         return [self._on_disk(site) for site in self._empty_sites]
+
+    def has_weight(self, name: str) -> bool:
+        return self._key(name) is not None
+
+    def weight(self, name: str) -> torch.Tensor:
+        """The model's parameter of this name, as a view of its file."""
+        if (key := self._key(name)) is None:
+            raise ValueError(f"{self.name} lacks the tensor {name}")
+        weight, expected = self._tensors[key].read(key), self.skeleton.get_parameter(name).shape
+        check_dtype(f"{self.name}: {key}", weight)
+        if weight.shape != expected:
+            raise ValueError(f"{self.name}: {key} is {list(weight.shape)}, but config.json says {list(expected)}")
+        return weight
 
     def digest(self) -> str:
         """Of every byte of the config and the weights."""
@@ -84,7 +97,7 @@ class Checkpoint:
     def load_model(self, layers: int | None = None) -> Any:
         """The model in float32 with stored MLPs; only its first `layers` layers, if given."""
         sites = self.sites[:layers]
-        config = copy.deepcopy(self._config)
+        config = copy.deepcopy(self.config)
         if len(self.sites) == config.get_text_config().num_hidden_layers:
             config.get_text_config().num_hidden_layers = len(sites)
         base: Any = self._model_class
@@ -96,7 +109,7 @@ class Checkpoint:
                 set_module(model, site.path, StoredMLP(site, saves_weights=False))
 
         hollow: Any = type(base.__name__, (base,), {"__init__": without_mlps, "__module__": base.__module__})
-        generation_config = self._read_generation_config()
+        generation_config = self.read_generation_config()
         with quiet():
             model, report = hollow.from_pretrained(
                 self._folder,
@@ -121,7 +134,7 @@ class Checkpoint:
     def load_plain_model(self) -> Any:
         """The whole model in float32, as transformers alone would load it."""
         self._check_unchanged()
-        generation_config = self._read_generation_config()
+        generation_config = self.read_generation_config()
         with quiet():
             return self._model_class.from_pretrained(
                 self._folder, generation_config=generation_config, dtype=torch.float32, use_safetensors=True
@@ -197,7 +210,7 @@ class Checkpoint:
         config.return_dict = True
         return config
 
-    def _read_generation_config(self) -> Any:
+    def read_generation_config(self) -> Any:
         from transformers import GenerationConfig
 
         path = self._fetch("generation_config.json")
@@ -217,11 +230,11 @@ class Checkpoint:
     def _build_skeleton(self) -> Any:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
-        if type(self._config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise ValueError(f"{self.name} is a {self._config.model_type} model, not a causal language model")
+        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(f"{self.name} is a {self.config.model_type} model, not a causal language model")
         try:
             with torch.device("meta"):
-                skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(self._config), trust_remote_code=False)
+                skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), trust_remote_code=False)
         except Exception as error:  # sizes that make no sense fail in any way at all
             raise ValueError(f"{self.name}: no model can be built from its config.json: {error!r}") from error
         skeleton.name_or_path = self.name
@@ -247,21 +260,17 @@ class Checkpoint:
             file.check_unchanged()
 
     def _on_disk(self, site: Site) -> Site:
-        # Checkpoints differ in what comes before "layers.N.mlp".
-        tail = ".".join(site.path.split(".")[-3:])
-        readers = {}
-        for projection, expected in zip(site.projections, site.shapes, strict=True):
-            wanted = f"{site.path}.{projection}.weight"
-            similar = [key for key in self._tensors if f".{key}".endswith(f".{tail}.{projection}.weight")]
-            if wanted not in similar and len(similar) != 1:
-                raise ValueError(f"{self.name} lacks the tensor {wanted}")
-            key = wanted if wanted in similar else similar[0]
-            readers[projection] = partial(self._tensors[key].read, key)
-            weight = readers[projection]()
-            check_dtype(f"{self.name}: {key}", weight)
-            if weight.shape != expected:
-                raise ValueError(f"{self.name}: {key} is {list(weight.shape)}, but config.json says {list(expected)}")
-        return replace(site, read_weight=lambda projection: readers[projection]())
+        for projection in site.projections:
+            self.weight(f"{site.path}.{projection}.weight")
+        return replace(site, read_weight=lambda projection: self.weight(f"{site.path}.{projection}.weight"))
+
+    def _key(self, name: str) -> str | None:
+        """Checkpoints differ in what comes before "layers.N.mlp", or before "embed_tokens"."""
+        if name in self._tensors:
+            return name
+        tail = ".".join(name.split(".")[-4:]).removeprefix("model.")
+        similar = [key for key in self._tensors if f".{key}".endswith(f".{tail}")]
+        return similar[0] if len(similar) == 1 else None
 
 
 def _shard_names(index: Path) -> list[str]:

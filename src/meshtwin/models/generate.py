@@ -14,7 +14,8 @@ from meshtwin.models.checkpoint import SPECIAL_TOKENS, quiet
 _HARMLESS = {"transformers_version", "max_length", "max_new_tokens", "do_sample", "use_cache", "cache_implementation"}
 
 
-class Timing(NamedTuple):
+class Answer(NamedTuple):
+    text: str
     tokens: int
     seconds: float  # from the prompt to the last token
 
@@ -51,17 +52,21 @@ def decode_plainly(model: Any) -> dict[str, Any]:
     }
 
 
-def generate(model: Any, tokenizer: Any, prompt: list[int], write: Callable[[str], object], **options: Any) -> Timing:
+def generate(
+    model: Any, tokenizer: Any, prompt: list[int], write: Callable[[str], object] | None, **options: Any
+) -> Answer:
     """`options` are those of transformers' `generate`."""
     from transformers import TextStreamer
 
     class Streamer(TextStreamer):
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-            write(text)
+            pieces.append(text)
+            if write is not None:
+                write(text)
 
-    ids = torch.tensor([prompt])
+    ids, pieces = torch.tensor([prompt]), list[str]()
     streamer = Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     with quiet(), torch.no_grad():
         start = time.perf_counter()
         out = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, num_beams=1, **options)
-        return Timing(out.shape[-1] - len(prompt), time.perf_counter() - start)
+        return Answer("".join(pieces), out.shape[-1] - len(prompt), time.perf_counter() - start)

@@ -12,6 +12,7 @@ import meshtwin as ttnn
 from meshtwin import nn
 from meshtwin.models.precision import LayerPrecision, Setting
 from meshtwin.models.weights import MLPWeights
+from meshtwin.nn.layer import compute_config
 from meshtwin.text import parse_pair
 
 # Weights are padded to a multiple of 32 times the device count both ways, so memory grows with its square.
@@ -61,20 +62,17 @@ def is_line(mesh: ttnn.MeshDevice) -> bool:
     return min(mesh.shape) == 1
 
 
-def _compute_config(setting: Setting) -> ttnn.WormholeComputeKernelConfig:
-    return ttnn.WormholeComputeKernelConfig(
-        math_fidelity=getattr(ttnn.MathFidelity, setting.fidelity),
-        math_approx_mode=False,
-        fp32_dest_acc_en=False,
-        packer_l1_acc=True,
-    )
+def dtype_of(setting: Setting) -> ttnn.DataType:
+    return getattr(ttnn, setting.dtype)
 
 
-def build_layer(mlp: MLPWeights, mesh: ttnn.MeshDevice, precision: LayerPrecision) -> nn.MLP1D | nn.MLP2D:
+def build_layer(
+    mlp: MLPWeights, mesh: ttnn.MeshDevice, precision: LayerPrecision, **settings: Any
+) -> nn.MLP1D | nn.MLP2D:
     """MLP2D, or MLP1D on a line, with its weights on the mesh. It keeps no reference to `mlp`."""
 
     def weight(source: torch.Tensor, setting: Setting) -> nn.LazyWeight:
-        return nn.LazyWeight(source, dtype=getattr(ttnn, setting.dtype))
+        return nn.LazyWeight(source, dtype=dtype_of(setting))
 
     fields: dict[str, Any] = {
         "w1": weight(mlp.gate, precision.gate),
@@ -83,9 +81,10 @@ def build_layer(mlp: MLPWeights, mesh: ttnn.MeshDevice, precision: LayerPrecisio
         "mesh_device": mesh,
         "max_batch_size": DECODE_ROWS,
         "mlp_activation_type": getattr(ttnn.UnaryOpType, _ACTIVATION_OPS[mlp.activation]),
-        "ff1_3_compute_kernel_cfg": _compute_config(precision.gate),
-        "ff2_compute_kernel_cfg": _compute_config(precision.down),
-        "ff3_compute_kernel_cfg": _compute_config(precision.up),
+        "ff1_3_compute_kernel_cfg": compute_config(precision.gate.fidelity, fp32_dest_acc_en=False),
+        "ff2_compute_kernel_cfg": compute_config(precision.down.fidelity, fp32_dest_acc_en=False),
+        "ff3_compute_kernel_cfg": compute_config(precision.up.fidelity, fp32_dest_acc_en=False),
+        **settings,
     }
     layer: nn.MLP1D | nn.MLP2D
     if is_line(mesh):
@@ -117,7 +116,7 @@ def _until_deallocated(layer: nn.MLP1D | nn.MLP2D) -> Iterator[nn.MLP1D | nn.MLP
 def with_rounded_weights(mlp: MLPWeights, precision: LayerPrecision) -> MLPWeights:
     """The usual stand-in for a mesh: the weights as it stores them, to be multiplied in float32."""
     gate, up, down = (
-        ttnn.to_torch(ttnn.from_torch(matrix, dtype=getattr(ttnn, setting.dtype), layout=ttnn.TILE_LAYOUT))
+        ttnn.to_torch(ttnn.from_torch(matrix, dtype=dtype_of(setting), layout=ttnn.TILE_LAYOUT))
         for matrix, setting in zip(mlp.matrices, precision, strict=True)
     )
     return MLPWeights(gate, up, down, mlp.activation)

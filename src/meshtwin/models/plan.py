@@ -12,7 +12,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from meshtwin.models.precision import BYTES_PER_WEIGHT, PHASES, PRESETS, LayerPrecision, Setting
+from meshtwin.models.precision import (
+    BYTES_PER_WEIGHT,
+    PHASES,
+    PRESETS,
+    LayerPrecision,
+    ModelPrecision,
+    Setting,
+    whole_preset,
+)
 from meshtwin.models.sites import Site
 
 FORMAT = "meshtwin-plan"
@@ -82,6 +90,19 @@ class Precision:
             return cls(str(precision), _parse(str(precision), data))
         except ValueError as error:
             raise ValueError(f"plan {path}: {error}") from error
+
+    @property
+    def covers_whole_models(self) -> bool:
+        """A plan of version 1 is for the MLPs alone."""
+        return self.plan is None
+
+    def whole_for(self, model_name: str, layers: int) -> ModelPrecision:
+        if not self.covers_whole_models:
+            raise ValueError(
+                f"plan {self.name} has version 1, which says nothing of attention or the head; "
+                "use it with --on-mesh mlp, or in Python with on_mesh"
+            )
+        return whole_preset(self.name, model_name, layers)
 
     def plan_for(self, model: Identity) -> Plan:
         if self.plan is None:

@@ -1,7 +1,9 @@
-"""The dtype and fidelity of each projection, and the two presets."""
+"""The dtype and fidelity of each part of a model, and the two presets."""
 
 from __future__ import annotations
 
+import re
+from pathlib import PurePath
 from typing import NamedTuple
 
 # A block format stores one exponent byte for every 16 values.
@@ -32,6 +34,35 @@ class LayerPrecision(NamedTuple):
         return round(sum(BYTES_PER_WEIGHT[setting.dtype] for setting in self) * dim * hidden_dim)
 
 
+class AttentionPrecision(NamedTuple):
+    wqkv: Setting
+    wo: Setting
+    cache: Setting  # its fidelity is that of a decode's products with keys and values; a prefill's is HiFi4
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {setting}" for name, setting in self._asdict().items())
+
+
+class ModelPrecision(NamedTuple):
+    """For a whole model: an entry for each layer's attention and MLP, and the head's."""
+
+    attention: tuple[AttentionPrecision, ...]
+    mlp: tuple[LayerPrecision, ...]
+    head: Setting
+
+
+BF16 = Setting("bfloat16", "HiFi4")
 BF4 = Setting("bfloat4_b", "LoFi")
 BF8 = Setting("bfloat8_b", "HiFi2")
 PRESETS = {"accuracy": LayerPrecision(BF8, BF8, BF8), "performance": LayerPrecision(BF4, BF4, BF8)}
+
+# tt_transformers goes by a model's name. These do well with attention in bfloat8_b, and those never do.
+_ROBUST = re.compile(r"Llama-3|Mistral-7B|Phi-3-mini|DeepSeek-R1-Distill-Llama-70B|Qwen2\.5-72B")
+_SENSITIVE = re.compile(r"Qwen2\.5-7B")
+
+
+def whole_preset(preset: str, model_name: str, layers: int) -> ModelPrecision:
+    name = PurePath(model_name).name
+    wide = not _ROBUST.match(name) if preset == "accuracy" else _SENSITIVE.match(name)
+    attention = AttentionPrecision(BF16, BF16, BF16) if wide else AttentionPrecision(BF8, BF8, BF8)
+    return ModelPrecision((attention,) * layers, (PRESETS[preset],) * layers, BF8)

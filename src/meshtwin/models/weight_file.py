@@ -27,7 +27,7 @@ class WeightFile:
     def check_unchanged(self) -> None:
         if self._stamp() != self._opened_as:
             raise ValueError(
-                f"{self.path} has been changed or removed since the model was loaded, and its MLPs' weights are read "
+                f"{self.path} has been changed or removed since the model was loaded, and its weights are read "
                 "from there; load the model again, or save new checkpoints to another folder"
             )
 

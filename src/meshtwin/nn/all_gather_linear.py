@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from meshtwin.nn.chip import CIRCULAR_BUFFER_BYTES, TILE, WIDE_REGISTER_TILES, tile_bytes
-from meshtwin.nn.layer import Activations, find_mesh, flatten_rows, hifi2, like, line_axis, matrix_shape, split
-from meshtwin.nn.lazy_weight import LazyWeight, adopt, also_padded, resolve_lazy_weight
+from meshtwin.nn.layer import Activations, compute_config, find_mesh, flatten_rows, like, line_axis, matrix_shape, split
+from meshtwin.nn.lazy_weight import LazyWeight, adopt, also_padded, release_source, resolve_lazy_weight, unload
 from meshtwin.nn.pools import TT_CCL, TUNING, get_tt_ccl
 from meshtwin.nn.target import ttnn
 
@@ -67,7 +67,7 @@ class AllGatherLinear:
         self._options: dict[str, Any] = {
             "num_links": num_links,
             "memory_config_mm": memory_config or ttnn.DRAM_MEMORY_CONFIG,
-            "compute_kernel_config": compute_kernel_config or hifi2(fp32_dest_acc_en=True),
+            "compute_kernel_config": compute_kernel_config or compute_config("HiFi2", fp32_dest_acc_en=True),
         }
 
     def forward(self, x: ttnn.Tensor | LazyWeight) -> ttnn.Tensor:
@@ -98,6 +98,18 @@ class AllGatherLinear:
 
     def __call__(self, x: ttnn.Tensor | LazyWeight) -> ttnn.Tensor:
         return self.forward(x)
+
+    def load_device_weights(self, *, release_sources: bool = False) -> None:
+        """Upload the weights, unless that is done. With `release_sources`, let go of their host tensors."""
+        for weight in filter(None, (self._weight, self._bias)):
+            weight.get_device_weight()
+            if release_sources:
+                release_source(weight)
+
+    def deallocate(self) -> None:
+        """Free the weights on the mesh. The next pass uploads them again, unless their sources were released."""
+        for weight in filter(None, (self._weight, self._bias)):
+            unload(weight)
 
     def from_torch(self, x: torch.Tensor, *, dtype: ttnn.DataType = ttnn.bfloat16) -> ttnn.Tensor:
         """`x`, of shape [..., inputs], padded and split as `forward` needs it."""

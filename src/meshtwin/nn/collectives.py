@@ -9,7 +9,7 @@ from meshtwin.nn.target import ttnn
 
 
 class AxisCollectives(NamedTuple):
-    """One axis of an MLP's mesh. With no axis, there is nobody to talk to, and tensors pass through."""
+    """One axis of a layer's mesh. With no axis, there is nobody to talk to, and tensors pass through."""
 
     config: Any
     axis: int | None
@@ -47,3 +47,6 @@ class AxisCollectives(NamedTuple):
             memory_config=memory_config,
             **TUNING,
         )
+
+    def all_reduce(self, tensor: ttnn.Tensor, memory_config: ttnn.MemoryConfig) -> ttnn.Tensor:
+        return self.all_gather(self.reduce_scatter(tensor, memory_config), memory_config)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -49,13 +49,26 @@ def split(mesh: ttnn.MeshDevice, dim_by_axis: dict[int, int]) -> ttnn.MeshMapper
     return ttnn.MeshMapperConfig(placements, ttnn.MeshShape(list(mesh.shape)))
 
 
-def hifi2(fp32_dest_acc_en: bool) -> ttnn.WormholeComputeKernelConfig:
+def compute_config(fidelity: str, *, fp32_dest_acc_en: bool) -> ttnn.WormholeComputeKernelConfig:
     return ttnn.WormholeComputeKernelConfig(
-        math_fidelity=ttnn.MathFidelity.HiFi2,
+        math_fidelity=getattr(ttnn.MathFidelity, fidelity),
         math_approx_mode=False,
         fp32_dest_acc_en=fp32_dest_acc_en,
         packer_l1_acc=True,
     )
+
+
+def check_count(name: str, value: object, low: int = 1, high: int | None = None) -> None:
+    if type(value) is not int or value < low or (high is not None and value > high):
+        allowed = f"{low} or more" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} is {value!r}; it must be a whole number, {allowed}")
+
+
+def vector_size(name: str, weight: LazyWeight, wanted: int | None = None) -> int:
+    shape = list(weight.source.shape)
+    if not shape or math.prod(shape) != shape[-1] or shape[-1] == 0 or wanted not in (None, shape[-1]):
+        raise ValueError(f"{name} has shape {shape}; it must be one vector, [{wanted or 'width'}]")
+    return shape[-1]
 
 
 def count_rows(shape: Any) -> int:
@@ -68,6 +81,15 @@ def flatten_rows(x: ttnn.Tensor) -> ttnn.Tensor:
     if len(shape) == 4 and shape[0] == shape[1] == 1:
         return x
     return ttnn.reshape(x, [1, 1, count_rows(shape), shape[-1]])
+
+
+class Layer:
+    """Calling a layer runs its `forward`."""
+
+    forward: Callable[..., ttnn.Tensor]
+
+    def __call__(self, *given: Any, **named: Any) -> ttnn.Tensor:
+        return self.forward(*given, **named)
 
 
 class Activations:

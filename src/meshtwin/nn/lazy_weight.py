@@ -45,6 +45,7 @@ class LazyWeight:
     layout: ttnn.Layout | None = None
     # Dims that are whole on each device, but meet a sharded dim in a collective and so need its padding.
     _also_padded: tuple[int, ...] = field(default=(), repr=False, kw_only=True)
+    _padded_already: bool = field(default=False, repr=False, kw_only=True)  # by a layer, within each device's part
     _loaded: ttnn.Tensor | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -69,7 +70,7 @@ class LazyWeight:
         for dim in (*sharded, *self._also_padded):
             if not -len(shape) <= dim < len(shape):
                 raise ValueError(f"mesh_mapper_config shards dim {dim}, which a source of shape {shape} lacks")
-            if count > 1:
+            if count > 1 and not self._padded_already:
                 shape[dim] = round_up(shape[dim], TILE * count)
         return tuple(shape)
 

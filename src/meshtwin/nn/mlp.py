@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import torch
 
 from meshtwin.nn import model_args, modes
-from meshtwin.nn.collectives import AxisCollectives
 from meshtwin.nn.layer import Activations, count_rows, like
 from meshtwin.nn.lazy_weight import LazyWeight, release_source, unload
 from meshtwin.nn.mlp_config import MLP1DConfig, MLP2DConfig, MLPConfig, mesh_axes, resolve, settings_of
+from meshtwin.nn.mlp_pass import MLPPass
 from meshtwin.nn.pools import TT_CCL
-from meshtwin.nn.stages import SPREADS_1D, SPREADS_2D, Spread, Stage
+from meshtwin.nn.stages import SPREADS_1D, SPREADS_2D, Observer, Spread
 from meshtwin.nn.target import ttnn
 
-Observer = Callable[[Stage], object]
 Layer = TypeVar("Layer", bound="GatedMLP")
 
 
@@ -34,7 +33,6 @@ class GatedMLP:
         self._hidden_axis, self._dim_axis = mesh_axes(self.config, mesh)
         self._inputs = Activations(mesh, dim, self._dim_axis)
         self._outputs = Activations(mesh, dim, self._hidden_axis) if self._dim_axis is None else self._inputs
-        self._one_chip = mesh.get_num_devices() == 1
 
     @classmethod
     def from_config(cls: type[Layer], config: MLPConfig) -> Layer:
@@ -49,52 +47,9 @@ class GatedMLP:
         A device tensor `x` is deallocated, to make room in L1. A LazyWeight can be used again.
         `observer` is called with each Stage in turn.
         """
-        config = self.config
-        memory = modes.input_memory(config, mode)
-        self.load_device_weights()
-        given = self._inputs.take(x, memory)
-        rows = count_rows(given.shape)
-        x, choices = modes.prepare(config, mode, given)
-        over_dim = AxisCollectives(config, self._dim_axis, config.row_topology or config.topology)
-        over_hidden = AxisCollectives(config, None if self._one_chip else self._hidden_axis, config.topology)
-        seen = _unobserved if observer is None else self._reporter(observer, rows)
-        seen("input", x)
-
-        # 1. Each device multiplies its share of dim by its block of w1, and of w3.
-        # 2. Those partial sums are added up over dim, and each device keeps a slice.
-        # They are the pass's largest tensors, so the gate's are gone before the next are made.
-        gate_compute = config.ff1_3_compute_kernel_cfg
-        gate = seen("gate_partial", _project(x, self.w1, choices, choices.up_program, gate_compute, ttnn.bfloat8_b))
-        whole = gate.memory_config()
-        gate = seen("gate", over_dim.reduce_scatter(gate, choices.gate_memory))
-
-        up_compute = config.ff3_compute_kernel_cfg or gate_compute
-        up = seen("up_partial", _project(x, self.w3, choices, choices.up_program, up_compute, ttnn.bfloat8_b))
-        ttnn.deallocate(given)
-        del x
-        up = seen("up", over_dim.reduce_scatter(up, choices.gate_memory))
-
-        # 3. The gate acts on the slices, so no device repeats another's work.
-        activation, memory = [config.mlp_activation_type], gate.memory_config()
-        hidden = ttnn.mul(gate, up, input_tensor_a_activations=activation, dtype=config.mul_dtype, memory_config=memory)
-        seen("gated", hidden)
-        del gate, up
-
-        # 4. The slices are put together again.
-        hidden = over_dim.all_gather(hidden, whole)
-        hidden = seen("hidden", modes.move(hidden, choices.hidden_memory))
-
-        # 5. Each device multiplies its share of hidden by its block of w2.
-        out = _project(hidden, self.w2, choices, choices.down_program, config.ff2_compute_kernel_cfg, config.ccl_dtype)
-        del hidden
-        out = seen("down_partial", modes.unfold(out, rows))
-
-        # 6. Those partial sums are added up over hidden. A line leaves the result split; a 2D mesh gathers it.
-        whole = out.memory_config()
-        out = seen("down", over_hidden.reduce_scatter(out, choices.down_memory))
-        if self._dim_axis is not None:
-            out = over_hidden.all_gather(out, whole)
-        return seen("out", modes.move(out, choices.out_memory))
+        x, on = self._begin(x, mode, observer)
+        hidden = on.gathered(on.gated(on.gate(x, self.w1), on.up(x, self.w3)))
+        return on.summed(on.down(hidden, self.w2))
 
     def __call__(self, x: ttnn.Tensor | LazyWeight, mode: str, **options: Any) -> ttnn.Tensor:
         return self.forward(x, mode, **options)
@@ -146,14 +101,14 @@ class GatedMLP:
     def _weights(self) -> tuple[LazyWeight, ...]:
         return self.config.w1, self.config.w2, self.config.w3
 
-    def _reporter(self, observer: Observer, rows: int) -> Callable[[str, ttnn.Tensor], ttnn.Tensor]:
-        def report(name: str, tensor: ttnn.Tensor) -> ttnn.Tensor:
-            if spread := self._spreads.get(name):
-                width = getattr(self.config, spread.width)
-                observer(Stage(name, tensor, spread, self.config.mesh_device, self._hidden_axis, rows, width))
-            return tensor
-
-        return report
+    def _begin(self, x: ttnn.Tensor | LazyWeight, mode: str, observer: Observer | None) -> tuple[ttnn.Tensor, MLPPass]:
+        """The input as the matmuls take it, and the pass that knows where each product goes."""
+        memory = modes.input_memory(self.config, mode)
+        self.load_device_weights()
+        given = self._inputs.take(x, memory)
+        x, choices = modes.prepare(self.config, mode, given)
+        on = MLPPass(self.config, choices, given, self._spreads, observer)
+        return on.seen("input", x), on
 
 
 class MLP2D(GatedMLP):
@@ -185,20 +140,3 @@ class MLP1D(GatedMLP):
 
     _config_type = MLP1DConfig
     _spreads = SPREADS_1D
-
-
-def _project(
-    x: ttnn.Tensor, weight: ttnn.Tensor, choices: modes.PassChoices, program: Any, compute: Any, dtype: ttnn.DataType
-) -> ttnn.Tensor:
-    return ttnn.linear(
-        x,
-        weight,
-        program_config=program,
-        compute_kernel_config=compute,
-        dtype=dtype,
-        memory_config=choices.product_memory,
-    )
-
-
-def _unobserved(name: str, tensor: ttnn.Tensor) -> ttnn.Tensor:
-    return tensor

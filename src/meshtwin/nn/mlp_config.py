@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from meshtwin.nn.chip import prefill_rows
-from meshtwin.nn.layer import find_mesh, hifi2, line_axis, matrix_shape, split
+from meshtwin.nn.layer import check_count, compute_config, find_mesh, line_axis, matrix_shape, split
 from meshtwin.nn.lazy_weight import LazyWeight, adopt, also_padded, resolve_lazy_weight
 from meshtwin.nn.pools import TT_CCL, default_topology, get_tt_ccl
 from meshtwin.nn.target import ttnn
@@ -25,6 +25,7 @@ _MAY_STAY_NONE = {
     "activation_dtype",
     "ff3_compute_kernel_cfg",
     "row_topology",
+    "decode_product_memcfg",
 }
 
 
@@ -65,6 +66,8 @@ class MLPConfig:
     prefill_len_cutoff: int | None = None
     ff3_compute_kernel_cfg: ttnn.WormholeComputeKernelConfig | None = field(default=None, kw_only=True)
     row_topology: ttnn.Topology | None = field(default=None, kw_only=True)
+    ff1_3_out_dtype: ttnn.DataType = field(default=ttnn.bfloat8_b, kw_only=True)
+    decode_product_memcfg: ttnn.MemoryConfig | None = field(default=None, kw_only=True)
 
     def is_resolved(self) -> bool:
         """Whether every setting that the layer needs has a value, as in a layer's own `config`."""
@@ -121,8 +124,8 @@ def resolve(config: Config) -> Config:
         "prefill_input_memcfg": ttnn.DRAM_MEMORY_CONFIG,
         "ccl_dtype": ttnn.bfloat8_b,
         "mul_dtype": config.activation_dtype or ttnn.bfloat8_b,
-        "ff1_3_compute_kernel_cfg": hifi2(fp32_dest_acc_en=False),
-        "ff2_compute_kernel_cfg": hifi2(fp32_dest_acc_en=False),
+        "ff1_3_compute_kernel_cfg": compute_config("HiFi2", fp32_dest_acc_en=False),
+        "ff2_compute_kernel_cfg": compute_config("HiFi2", fp32_dest_acc_en=False),
         "prefill_len_cutoff": prefill_rows(),
     }
     if isinstance(config, MLP2DConfig) and config.topology is None and defaults["topology"] == ttnn.Topology.Ring:
@@ -187,9 +190,7 @@ def _callers_level() -> int:
 
 def _check_values(config: MLPConfig) -> None:
     for name in ("num_reduce_scatter_links", "num_all_gather_links", "max_batch_size", "prefill_len_cutoff"):
-        value = getattr(config, name)
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"{name} is {value!r}; it must be a whole number, 1 or more")
+        check_count(name, getattr(config, name))
     for name in ("prefill_w1_w3_prg_config", "prefill_w2_prg_config"):
         value = getattr(config, name)
         if value is not None and not callable(value):

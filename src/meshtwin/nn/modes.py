@@ -44,7 +44,7 @@ def _decode(config: Any, x: ttnn.Tensor) -> tuple[ttnn.Tensor, PassChoices]:
     return flatten_rows(x), PassChoices(
         up_program=config.decode_w1_w3_prg_config,
         down_program=config.decode_w2_prg_config,
-        product_memory=ttnn.L1_WIDTH_SHARDED_MEMORY_CONFIG,
+        product_memory=config.decode_product_memcfg or ttnn.L1_WIDTH_SHARDED_MEMORY_CONFIG,
         gate_memory=config.ff1_out_reduce_scatter_memcfg,
         hidden_memory=ttnn.L1_MEMORY_CONFIG,
         down_memory=config.ff2_out_reduce_scatter_memcfg,

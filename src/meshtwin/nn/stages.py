@@ -1,7 +1,8 @@
-"""The tensors inside an MLP, as an observer sees them."""
+"""The tensors inside an MLP or a Transformer, as an observer sees them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from meshtwin.nn.target import ttnn
 
 
 class Spread(NamedTuple):
-    """How the devices share one logical tensor. "h" is the mesh axis that splits hidden, and "d" the other."""
+    """How the devices share one logical tensor. "h" is the axis that splits hidden and heads, and "d" the other."""
 
     split_over: str  # the axes that split its columns, the outer one first
     partial: bool  # whether the remaining axis holds terms of a sum, or copies
@@ -56,3 +57,6 @@ class Stage:
         if not self._spread.partial:
             values = values[tuple(slice(None if axis in kept else 1) for axis in axes)]
         return torch.einsum(f"{axes}rc->r{kept}c", values).flatten(1)[: self._rows, : self._width]
+
+
+Observer = Callable[[Stage], object]

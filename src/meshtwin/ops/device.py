@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 from meshtwin.ops import arguments
 from meshtwin.runtime.mesh import MeshDevice, open_mesh, rows_and_columns
@@ -157,6 +158,22 @@ def get_num_devices() -> int:
 
 def get_arch_name() -> str:
     return current_product().chip.name
+
+
+class _MemoryView(NamedTuple):
+    num_banks: int
+    total_bytes_per_bank: int
+    total_bytes_allocated_per_bank: int
+    total_bytes_free_per_bank: int
+
+
+def get_memory_view(device: MeshDevice, buffer_type: BufferType) -> _MemoryView:
+    """The size of one of a chip's memories, and how much of it is in use now."""
+    mesh = open_mesh("device", device)
+    memory = mesh.memories[instance("buffer_type", buffer_type, BufferType)]
+    in_l1 = buffer_type in (BufferType.L1, BufferType.L1_SMALL)
+    total, used = memory.limit - memory.base, memory.used()
+    return _MemoryView(mesh.machine.cores if in_l1 else mesh.machine.chip.dram_banks, total, used, total - used)
 
 
 def create_global_semaphore(

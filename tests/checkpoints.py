@@ -1,0 +1,43 @@
+"""Tiny random checkpoints, and the commands that take them."""
+
+import json
+import shutil
+
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from helpers import invoke, printed_by
+
+SIZES = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "vocab_size": 256, "pad_token_id": 0}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.1}
+
+
+def tiny(family="llama", **changes):
+    config = transformers.AutoConfig.for_model(family, **SIZES | {"bos_token_id": 1, "eos_token_id": 2} | changes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def save(model, folder):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size="100KB")
+    return folder
+
+
+def report(*arguments):
+    return json.loads(printed_by(*arguments, "--json"))
+
+
+def complaint(*arguments):
+    result = invoke(*arguments)
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1), result.output
+    return result.stderr
+
+
+def edited(folder, to, name, **changes):
+    """A copy of the checkpoint, with other values in one of its JSON files."""
+    file = shutil.copytree(folder, to) / name
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    return to
