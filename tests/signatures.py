@@ -1,11 +1,10 @@
 """TTNN's names and calls, as conformance/tables has them."""
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
-from helpers import ROOT
-
-TABLES = ROOT / "conformance" / "tables"
+TABLES = Path(__file__).resolve().parent.parent / "conformance" / "tables"
 
 
 class Argument(NamedTuple):

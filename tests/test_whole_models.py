@@ -75,11 +75,10 @@ def folder(saved):
 def test_each_family_prefills_and_decodes_as_transformers_does(saved, family, mesh, limit):
     """`limit` is for one part, given the mesh's own input. The roundings of all of them add up to about twice that."""
     (plain, folder), ids, seen = saved[family], torch.randint(300, (1, 68)), defaultdict(list)
-    with load_on_mesh(folder, mesh) as model:
-        with model.transformer.observe(lambda stage: seen[stage.name].append(stage.to_torch())):
-            outs = [model(ids[:, :60])]
-            for at in range(60, 68):  # onto a new page
-                outs.append(model(ids[:, at : at + 1], past_key_values=outs[-1].past_key_values))
+    with load_on_mesh(folder, mesh) as model, model.transformer.observe(lambda it: seen[it.name].append(it.to_torch())):
+        outs = [model(ids[:, :60])]
+        for at in range(60, 68):  # onto a new page
+            outs.append(model(ids[:, at : at + 1], past_key_values=outs[-1].past_key_values))
     seen = {name: torch.cat(each) for name, each in seen.items()}
     logits = torch.cat([each.logits[0] for each in outs])
     assert torch.equal(seen["head.out"], logits)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from meshtwin.ops import arguments
 from meshtwin.runtime.mesh import MeshDevice, open_mesh, rows_and_columns
