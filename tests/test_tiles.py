@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import meshtwin as ttnn
-from helpers import L1, ROW_MAJOR, TILE, compute, config_2d, put, read, small_integers, width_sharded
+from examples import DEVICES, declarations, found, instantiated, random_values, spread
+from helpers import L1, ROW_MAJOR, TILE, compute, config_2d, put, read, semaphores, small_integers, width_sharded
+from meshtwin.ops.declaration import Like
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
 
@@ -202,23 +204,25 @@ def test_the_dram_sharded_kernel_takes_half_tiles():
     assert ttnn.matmul_output_spec(a, b, **options) == spec([16, 64], LOW, memory=shards_of([16, 32], 2))
 
 
-@pytest.mark.parametrize("tile", [LOW, TURNED])
-def test_other_ops_say_that_they_lack_such_tiles(ring, tile):
-    x, full = tiled(ring, torch.ones(1, 1, 32, 256), tile), put(ring, torch.ones(1, 1, 32, 256))
-    for call in (
-        lambda: ttnn.exp(x),
-        lambda: full + x,
-        lambda: ttnn.add(full, full, output_tensor=x),
-        lambda: ttnn.concat([full, x], -1),
-        lambda: x[..., :32],
-        lambda: ttnn.reshape(x, [32, 256]),
-        lambda: ttnn.to_layout(x, ROW_MAJOR),
-        lambda: ttnn.zeros_like(x),
-        lambda: ttnn.all_gather(x, 3),
-        lambda: ttnn.all_reduce(x),
-        lambda: ttnn.experimental.minimal_matmul(x, put(ring, torch.ones(256, 32))),
-        lambda: ttnn.tilize(ttnn.untilize(full), tile=tile),
-    ):
+@pytest.mark.parametrize("name", sorted(declarations().keys() - {"matmul", "linear"}))
+def test_every_other_op_says_that_it_lacks_such_tiles(open_mesh, name):
+    mesh, declared = open_mesh(1, DEVICES), declarations()[name]
+
+    def tensor(like):
+        tile = TURNED if like.layout is TILE else None
+        options = {"device": mesh, "memory_config": like.memory_config, "tile": tile}
+        return spread(mesh, random_values(like, DEVICES), like.dtype or BF16, like.layout, **options)
+
+    for example in declared.examples:
+        if any(like.layout is TILE for like in found(example, Like)):
+            given, named = instantiated(example, tensor, semaphores(mesh, 12))
+            with pytest.raises(NotImplementedError, match=r"has Tile\("):
+                declared.function(*given, **named)
+
+
+def test_no_other_op_writes_such_tiles(chip):
+    x, full = tiled(chip, torch.ones(32, 64), LOW), put(chip, torch.ones(32, 64))
+    for call in (lambda: ttnn.add(full, full, output_tensor=x), lambda: ttnn.tilize(ttnn.untilize(full), tile=LOW)):
         with pytest.raises(NotImplementedError, match=r"Tile\("):
             call()
 
