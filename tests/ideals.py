@@ -1,10 +1,13 @@
 """Holds a declared op to its ideal."""
 
+from functools import partial
+
 import torch
 
 import meshtwin as ttnn
 from examples import INTEGERS, found, instantiated, mapped, random_values, spread
 from helpers import TILE, semaphores
+from meshtwin.ops.meaning import ideal_result
 
 # The relative error that a few roundings to each dtype leave.
 ROUNDING = {ttnn.float32: 1e-6, ttnn.bfloat16: 0.005, ttnn.bfloat8_b: 0.02, ttnn.bfloat4_b: 0.25}
@@ -49,7 +52,7 @@ class Trial:
 
     def ideal(self):
         """Each result's parts, stacked, from what the inputs hold now."""
-        call, ideal = mapped(self.call, ttnn.Tensor, stacked), self.declaration.ideal
+        call, ideal = mapped(self.call, ttnn.Tensor, stacked), partial(ideal_result, self.declaration)
         if self.declaration.across_devices:
             return found(ideal(*call.given, **call.named), torch.Tensor)
         results = []

@@ -23,6 +23,7 @@ from meshtwin.spec.dtypes import INTEGERS
 from meshtwin.spec.value import flag, instance, integer
 
 Formula = Callable[..., Value]  # (kernel, register, its own parameters) to the register
+_PRECISION = "fast_and_approximate_mode", "mode", "vector_mode"  # parameters that an ideal does not take
 
 
 class Function(NamedTuple):
@@ -44,6 +45,7 @@ class Function(NamedTuple):
 
 
 _ACTIVATIONS: dict[UnaryOpType, Callable[..., Value]] = {}
+_IDEALS: dict[UnaryOpType, Callable[..., torch.Tensor]] = {}  # of a tensor and the activation's parameters
 
 
 def unary(
@@ -62,16 +64,21 @@ def unary(
     def declare(formula: Formula) -> Callable[..., Any]:
         own = list(inspect.signature(formula).parameters.values())[2:]
         function = Function(formula.__name__, formula, own, in_float32, on_integers)
+
+        def meaning(x: torch.Tensor, *given: Any, **named: Any) -> torch.Tensor:
+            return ideal(x, *given, **{name: value for name, value in named.items() if name not in _PRECISION})
+
         if activation is not None:
             _ACTIVATIONS[activation] = lambda t, x, dtype, *given: function(
                 t, x, dtype, **_by_position(function, given)
             )
+            _IDEALS[activation] = lambda x, *given: meaning(x, **_by_position(function, given))
 
         def rule(input_tensor: Operand, **options: Any) -> Call:
             return _unary_call(function, on_mesh("input_tensor", input_tensor), **options)
 
         public = with_keywords(function.name, formula.__doc__, rule, {**OUTPUT, "sub_core_grids": None}, own)
-        return op(example(Like(WHOLE_BLOCKS, *domain), **needed), ideal=ideal, verified=verified)(public)
+        return op(example(Like(WHOLE_BLOCKS, *domain), **needed), ideal=meaning, verified=verified)(public)
 
     return declare
 
@@ -101,6 +108,13 @@ def guessed(t: Kernel, what: str, ideal: Callable[..., torch.Tensor], x: Value, 
 
 def also_activation(kind: UnaryOpType, same_as: UnaryWithParam) -> None:
     _ACTIVATIONS[kind] = lambda t, x, dtype: activated(t, [same_as], x, dtype)
+    _IDEALS[kind] = lambda x: ideal_activated([same_as], x)
+
+
+def ideal_activated(activations: Sequence[UnaryWithParam], x: torch.Tensor) -> torch.Tensor:
+    for each in activations:
+        x = _IDEALS[each.op_type](x.float() if x.dtype is torch.bool else x, *each.params)
+    return x
 
 
 def activated(t: Kernel, activations: Sequence[UnaryWithParam], x: Value, dtype: DataType) -> Value:

@@ -100,7 +100,9 @@ divide = op(
     example(_X, 3),
     example(3, _POSITIVE),
     example(_INTEGERS, Like(low=1, high=9, dtype=DataType.INT32), rounding_mode="floor"),
-    ideal=lambda a, b, rounding_mode=None: torch.div(a, b, rounding_mode=rounding_mode),
+    ideal=lambda a, b=None, value=None, rounding_mode=None: torch.div(
+        a, value if b is None else b, rounding_mode=rounding_mode
+    ),
     verified="vector",
     aliases=["div"],
 )(with_keywords("divide", "Integers give float32, unless there is a `rounding_mode`.", _divide, _FULL))
@@ -146,7 +148,10 @@ def _extreme(name: str, floats: Callable[[Value, Value], Value], takes_lower: bo
         a, b = on_mesh("input_tensor_a", input_tensor_a), _second(name, input_tensor_b, input_b, "input_b")
         return binary_call(how, a, b, **options)
 
-    declare = op(*_EXAMPLES, ideal=lambda a, b: getattr(torch, name)(a, torch.as_tensor(b)), verified="vector")
+    def ideal(a: torch.Tensor, input_b: Any) -> torch.Tensor:
+        return getattr(torch, name)(a, torch.as_tensor(input_b))
+
+    declare = op(*_EXAMPLES, ideal=ideal, verified="vector")
     return declare(with_keywords(name, "A scalar is chopped to the tensor's precision.", rule, _BASIC))
 
 

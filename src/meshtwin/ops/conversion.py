@@ -47,6 +47,10 @@ def unchanged(x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     return x
 
 
+def _ideal_cast(x: torch.Tensor, *dtypes: DataType, dtype: Any = None, output_dtype: Any = None) -> torch.Tensor:
+    return x.trunc() if (output_dtype or dtype or dtypes[-1]) in INTEGERS and x.is_floating_point() else x
+
+
 def copied(op: str, x: Operand, spec: TensorSpec, into: Operand | None = None) -> Call:
     """`x`'s bytes under another spec. They are shared until either side is written."""
 
@@ -73,7 +77,7 @@ def converted_on_host(op: str, x: Operand, spec: TensorSpec, pad_value: float = 
     example(_X, DataType.BFLOAT8_B),
     example(Like(high=99), DataType.INT32),
     example(Like(low=0, high=999, dtype=DataType.UINT32), DataType.FLOAT32),
-    ideal=lambda x, dtype: x.trunc() if dtype in INTEGERS else x,
+    ideal=_ideal_cast,
     verified="formats, vector",
 )
 def typecast(

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from meshtwin.runtime import following
 from meshtwin.runtime.apply import apply
 from meshtwin.runtime.prepared import Rule
@@ -51,10 +53,24 @@ def example(*given: Any, **named: Any) -> Example:
 
 
 @dataclass(frozen=True)
+class Rows:
+    """From an ideal, a tensor with some rows written, which spares a copy of the others. Rows are numbered through all
+    dims but the last."""
+
+    of: torch.Tensor
+    at: torch.Tensor
+    values: torch.Tensor
+    spoilt: torch.Tensor | None = None  # further rows, which the chip overwrites with padding
+
+    def whole(self) -> torch.Tensor:
+        return self.of.flatten(0, -2).index_copy(0, self.at, self.values.to(self.of.dtype)).view(self.of.shape)
+
+
+@dataclass(frozen=True)
 class Declaration:
     function: Callable[..., Any]
-    # The plain meaning, in PyTorch. It takes the op's arguments, with a torch tensor for each tensor: one device's
-    # part, or for an op that works `across_devices`, all of them stacked.
+    # The plain meaning, in PyTorch. It takes the arguments that `meaning.py` leaves, with a torch tensor for each
+    # tensor: one device's part, or for an op that works `across_devices`, those of one line, stacked.
     ideal: Callable[..., Any]
     examples: Sequence[Example]  # calls that TTNN accepts
     verified: str | None  # the groups of recordings that fix its values, or None if it follows only TTNN's source

@@ -40,7 +40,7 @@ from meshtwin.spec.value import flag
 _SMALL_BLOCKS = MinimalMatmulConfig(K_block_size=2, compute_with_storage_grid_size=CoreCoord(2, 2))
 
 
-def _ideal(a: torch.Tensor, b: torch.Tensor, bias_tensor: Any = 0, config: Any = None) -> torch.Tensor:
+def _ideal(a: torch.Tensor, b: torch.Tensor, bias_tensor: Any = 0) -> torch.Tensor:
     return a @ b + bias_tensor
 
 

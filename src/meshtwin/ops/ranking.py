@@ -62,7 +62,7 @@ def argmax(
 @op(
     example(_DISTINCT),
     example(_DISTINCT, 5, 1, False),
-    ideal=lambda x, k=32, dim=-1, largest=True: list(torch.topk(x, k, dim, largest)),
+    ideal=lambda x, k=32, dim=-1, largest=True, sorted=True, stable=False: list(torch.topk(x, k, dim, largest)),
     verified="reductions",
 )
 def topk(

@@ -51,7 +51,9 @@ def _reduction(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Calla
     ) -> Call:
         return _reduce(name, on_mesh("input_tensor", input_tensor), dim, flag("keepdim", keepdim), **options)
 
-    def meaning(x: torch.Tensor, dim: Any = None, keepdim: bool = False, scalar: float = 1.0) -> torch.Tensor:
+    def meaning(
+        x: torch.Tensor, dim: Any = None, keepdim: bool = False, scalar: float = 1.0, correction: Any = None
+    ) -> torch.Tensor:
         return ideal(x * scalar, tuple(range(x.ndim)) if dim is None or dim == [] else dim, keepdim)
 
     whole = [] if name == "mean" else [example(Like(low=-99, high=99, dtype=DataType.INT32), [1, 2])]

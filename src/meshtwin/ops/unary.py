@@ -139,7 +139,11 @@ def _tanh_gelu(x: torch.Tensor) -> torch.Tensor:
     return x * torch.sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))
 
 
-@unary(F.gelu, Type.GELU)
+def _ideal_gelu(x: torch.Tensor, variant: GeluVariant = GeluVariant.Accurate) -> torch.Tensor:
+    return F.gelu(x, approximate="tanh" if variant is GeluVariant.Tanh else "none")
+
+
+@unary(_ideal_gelu, Type.GELU)
 def gelu(
     t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False, variant: GeluVariant = GeluVariant.Accurate
 ) -> Value:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from meshtwin.spec.dtypes import ceil_div
+
 ERROR = 0.03  # of the fast exponential
 
 
@@ -21,26 +23,34 @@ def prefill(
     scale: float | None = None,
     sliding_window_size: int | None = None,
     output_concat_heads: bool = False,
-    **_: Any,
 ) -> torch.Tensor:
     back = start + torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
     visible = back >= 0 if is_causal else torch.ones_like(back, dtype=torch.bool)
     if window := sliding_window_size:
         visible &= back < window if is_causal else back.abs() <= window // 2
-    mask = visible if attn_mask is None else attn_mask
+    mask = visible if attn_mask is None else attn_mask[..., : k.shape[2]].masked_fill(~visible, -torch.inf)
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
     return out.transpose(1, 2).flatten(2)[:, None] if output_concat_heads else out
 
 
-def _unpaged(cache: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    """Each user's keys, in order."""
-    return cache[table.long()].transpose(1, 2).flatten(2, 3)
+def _unpaged(cache: torch.Tensor, table: torch.Tensor, length: int) -> torch.Tensor:
+    """Each user's first keys, in order. Its table may hold anything after its last page."""
+    pages = table[:, : ceil_div(length, cache.shape[2])].long().clamp(0, len(cache) - 1)
+    return cache[pages].transpose(1, 2).flatten(2, 3)
 
 
-def chunked(*given: Any, chunk_start_idx: Any = None, chunk_start_idx_tensor: Any = None, **options: Any) -> Any:
-    q, k, v, table, *start = given
-    start = [*start, chunk_start_idx, chunk_start_idx_tensor]
-    return prefill(q, _unpaged(k, table), _unpaged(v, table), next(int(x) for x in start if x is not None), **options)
+def chunked(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    table: torch.Tensor,
+    chunk_start_idx: int = 0,
+    chunk_start_idx_tensor: torch.Tensor | None = None,
+    **options: Any,
+) -> torch.Tensor:
+    start = chunk_start_idx if chunk_start_idx_tensor is None else int(chunk_start_idx_tensor)
+    k, v = (_unpaged(each, table, start + q.shape[2]) for each in (k, v))
+    return prefill(q, k, v, start, **options)
 
 
 def decode(
@@ -53,11 +63,17 @@ def decode(
     cur_pos_tensor: torch.Tensor | None = None,
     attn_mask: torch.Tensor | None = None,
     is_causal: bool = True,
+    share_cache: bool = False,
     **options: Any,
 ) -> torch.Tensor:
-    if page_table_tensor is not None:
-        k, v = (_unpaged(each, page_table_tensor) for each in (k, v))
-    listed = torch.tensor(cur_pos) if cur_pos_tensor is None else cur_pos_tensor.flatten()
-    positions = listed[: len(k), None, None, None] if is_causal else k.shape[2] - 1
-    mask = None if attn_mask is None else attn_mask.transpose(1, 2)
-    return prefill(q[0, : len(k), :, None], k, v, positions, attn_mask=mask, **options)[None, :, :, 0]
+    table = page_table_tensor
+    users = q.shape[1] if share_cache else len(k if table is None else table)
+    if is_causal:
+        positions = (torch.tensor(cur_pos) if cur_pos_tensor is None else cur_pos_tensor.flatten())[:users]
+    else:
+        positions = torch.full([users], k.shape[2] * (1 if table is None else table.shape[1]) - 1)
+    length = max(int(positions.max()), 0) + 1
+    k, v = (x[:, :, :length].expand(users, -1, -1, -1) if table is None else _unpaged(x, table, length) for x in (k, v))
+    mask = None if attn_mask is None else attn_mask.transpose(1, 2)[:, : q.shape[2]]
+    out = prefill(q[0, :users, :, None], k, v, positions[:, None, None, None], attn_mask=mask, **options)
+    return out[None, :, :, 0]

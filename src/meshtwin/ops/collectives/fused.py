@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from meshtwin.ops import arguments, products
+from meshtwin.ops.activations import ideal_activated
 from meshtwin.ops.collectives import call
 from meshtwin.ops.collectives.gather import ideal_gather
 from meshtwin.ops.collectives.pipeline import pipeline_work
@@ -42,8 +43,20 @@ from meshtwin.spec.value import instance, optional
 _OP, _BUFFER = "all_gather_matmul_async", "persistent_output_buffer"
 
 
-def _ideal(x: torch.Tensor, weight: torch.Tensor, bias: Any = 0, **_: Any) -> list[torch.Tensor]:
-    return [gathered := ideal_gather(x, -1), gathered @ weight + bias]
+def _ideal(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    dim: int,
+    bias: Any = None,
+    transpose_b: bool = False,
+    program_config: Any = None,
+    activation: Any = None,
+) -> list[torch.Tensor]:
+    """Only the config's activation counts, and only for the product."""
+    gathered, fused = ideal_gather(x, dim), getattr(program_config, "fused_activation", None)
+    products = [gathered[0] @ (each.mT if transpose_b else each) for each in weight]
+    product = torch.stack([each if bias is None else each + bias[at] for at, each in enumerate(products)])
+    return [gathered, ideal_activated([fused] if fused else [], product)]
 
 
 @declare(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -31,8 +32,19 @@ _POSITIONAL = (
 )
 
 
-def ideal_gather(parts: torch.Tensor, dim: int, *_: Any, **__: Any) -> torch.Tensor:
-    return torch.stack([torch.cat(list(parts), dim)] * len(parts))
+def ideal_gather(parts: torch.Tensor, dim: int) -> torch.Tensor:
+    joined = torch.cat(list(parts), dim)
+    return joined.expand(len(parts), *joined.shape)
+
+
+def _by_name(*given: Any, **named: Any) -> dict[str, Any]:
+    if given:
+        starts_with_buffer = not isinstance(given[0], Integral)
+        names = _POSITIONAL[1 if starts_with_buffer else 2 if len(given) > 1 and isinstance(given[1], int) else 0]
+        if len(given) > len(names) or not named.keys().isdisjoint(names[: len(given)]):
+            raise TypeError(f"all_gather_async takes {', '.join(names)} once each, and other arguments by name")
+        named.update(zip(names, given, strict=False))
+    return named
 
 
 @declare(
@@ -41,6 +53,7 @@ def ideal_gather(parts: torch.Tensor, dim: int, *_: Any, **__: Any) -> torch.Ten
     verified="collectives, collectives_ring",
     within="experimental",
     across_devices=True,
+    by_name=_by_name,
 )
 def all_gather_async(input_tensor: Tensor, *given: Any, **named: Any) -> Tensor:
     """Join the parts along `dim`.
@@ -51,13 +64,7 @@ def all_gather_async(input_tensor: Tensor, *given: Any, **named: Any) -> Tensor:
     - `persistent_output_buffer, dim, multi_device_global_semaphore`
     - `dim, cluster_axis, mesh_device, topology, multi_device_global_semaphore`
     """
-    if given:
-        starts_with_buffer = given[0] is None or isinstance(given[0], Tensor)
-        names = _POSITIONAL[1 if starts_with_buffer else 2 if len(given) > 1 and isinstance(given[1], int) else 0]
-        if len(given) > len(names) or not named.keys().isdisjoint(names[: len(given)]):
-            raise TypeError(f"all_gather_async takes {', '.join(names)} once each, and other arguments by name")
-        named.update(zip(names, given, strict=False))
-    return _all_gather_async(input_tensor, **named)
+    return _all_gather_async(input_tensor, **_by_name(*given, **named))
 
 
 def _all_gather_async(

@@ -21,7 +21,7 @@ from meshtwin.spec import TILE_SIZE, Layout, MemoryConfig, Refusal
 from meshtwin.spec.value import integer
 
 
-def _ideal(parts: torch.Tensor, dim: int, cluster_axis: int | None = None) -> torch.Tensor:
+def _ideal(parts: torch.Tensor, dim: int) -> torch.Tensor:
     return torch.stack([each.chunk(len(parts), dim)[device] for device, each in enumerate(parts)])
 
 

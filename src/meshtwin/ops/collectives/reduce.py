@@ -44,8 +44,15 @@ class _Stages(NamedTuple):
     gather: Signals | None = None
 
 
-def _ideal(parts: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+def _ideal(parts: torch.Tensor) -> torch.Tensor:
     return parts.sum(0).expand_as(parts)
+
+
+def _axis_only(*given: Any, **named: Any) -> dict[str, Any]:
+    """No other argument of `all_reduce_async` has a meaning. By position, the axis is the only number."""
+    has_mesh = "mesh_device" in named or any(isinstance(each, MeshDevice) for each in given)
+    numbers = [each for each in given[:2] if isinstance(each, int) and has_mesh]
+    return {"cluster_axis": numbers[0] if numbers else named.get("cluster_axis")}
 
 
 @declare(
@@ -83,6 +90,7 @@ def all_reduce(
     within="experimental",
     across_devices=True,
     error=0.001,
+    by_name=_axis_only,
 )
 def all_reduce_async(input_tensor: Tensor, *given: Any, **named: Any) -> Tensor:
     """`all_reduce` with the caller's semaphores, with which it is never direct; or of WIDTH shards, into a buffer.

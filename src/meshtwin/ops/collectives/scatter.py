@@ -29,7 +29,7 @@ _STAGING = "the reduce-scatter's staging tensor (see intermediate_memory_config)
 _X = Like((2, 33, 256))
 
 
-def _ideal(parts: torch.Tensor, dim: int, **_: Any) -> torch.Tensor:
+def _ideal(parts: torch.Tensor, dim: int) -> torch.Tensor:
     return torch.stack(parts.sum(0).chunk(len(parts), dim))
 
 

@@ -9,7 +9,7 @@ import torch
 
 from meshtwin.backends.protocol import Indices
 from meshtwin.ops import arguments
-from meshtwin.ops.declaration import Like, example, op
+from meshtwin.ops.declaration import Like, Rows, example, op
 from meshtwin.ops.heads.cache_writes import Move, RowWriter, Writer, cache_call
 from meshtwin.ops.heads.examples import indices, per_user
 from meshtwin.rules.heads import caches as rules
@@ -24,13 +24,31 @@ _CACHE, _PAGES = Like((3, 2, 64, 64), dtype=DataType.BFLOAT16), Like((5, 2, 64, 
 _EXPERIMENTAL: dict[str, Any] = {"verified": "heads", "within": "experimental"}
 
 
-def _filled(cache: torch.Tensor, x: torch.Tensor, user: int, update_idx: int = 0) -> torch.Tensor:
-    cache = cache.clone()
-    cache[user, :, update_idx : update_idx + x.shape[2]] = x[0]
-    return cache
+def _rows(cache: torch.Tensor, blocks: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """The numbers of these rows of these blocks, in each head in turn."""
+    return ((blocks * cache.shape[1] + torch.arange(cache.shape[1])[:, None]) * cache.shape[2] + rows).flatten()
 
 
-@op(example(Like((3, 2, 96, 64)), Like((1, 2, 32, 64)), 1, update_idx=32), ideal=_filled, verified="heads")
+def _filled(cache: torch.Tensor, x: torch.Tensor, pages: torch.Tensor, start: int = 0) -> Rows:
+    count, height = x.shape[2], cache.shape[2]
+    positions = start + torch.arange(tiles(count) * TILE_SIZE)
+    blocks, rows = pages[positions // height], positions % height
+    own, padding = ((blocks != _SKIP) & each for each in (positions < start + count, positions >= start + count))
+    values = x[0][:, own[:count]].flatten(0, 1)
+    return Rows(cache, _rows(cache, blocks[own], rows[own]), values, _rows(cache, blocks[padding], rows[padding]))
+
+
+def _ideal_paged_fill(
+    cache: torch.Tensor, x: torch.Tensor, pages: Any, batch_idx: int, batch_idx_tensor: Any = None
+) -> Rows:
+    return _filled(cache, x, pages[batch_idx if batch_idx_tensor is None else batch_idx_tensor.flatten()[0]].long())
+
+
+@op(
+    example(Like((3, 2, 96, 64)), Like((1, 2, 32, 64)), 1, update_idx=32),
+    ideal=lambda cache, x, user, update_idx=0: _filled(cache, x, torch.tensor([user]), update_idx),
+    verified="heads",
+)
 def fill_cache(cache_tensor: Operand, input_tensor: Operand, batch_idx: int, *, update_idx: int = 0) -> Call:
     """Writes whole tiles of one user in place, so the input's padding rows overwrite the cache too."""
     cache, x = on_mesh("cache_tensor", cache_tensor), on_mesh("input_tensor", input_tensor)
@@ -42,7 +60,7 @@ def fill_cache(cache_tensor: Operand, input_tensor: Operand, batch_idx: int, *, 
 
 @op(
     example(Like((5, 2, 64, 64)), Like((1, 2, 64, 64)), indices(3, 1, below=5), batch_idx=2),
-    ideal=lambda cache, x, pages, batch_idx: _filled(cache, x, pages[batch_idx, 0]),
+    ideal=_ideal_paged_fill,
     **_EXPERIMENTAL,
 )
 def paged_fill_cache(
@@ -86,17 +104,21 @@ def paged_fill_cache(
 
 
 def _updated(
-    cache: torch.Tensor, x: torch.Tensor, update_idxs_tensor: Any, page_table: torch.Tensor | None = None
-) -> torch.Tensor:
-    cache, rows = cache.clone(), cache.shape[2]
-    for user, position in enumerate(update_idxs_tensor):
-        cache[user if page_table is None else page_table[user, position // rows], :, position % rows] = x[0, user]
-    return cache
+    cache: torch.Tensor, x: torch.Tensor, update_idxs: Any = (), update_idxs_tensor: Any = None, page_table: Any = None
+) -> Rows:
+    positions = torch.tensor(update_idxs) if update_idxs_tensor is None else update_idxs_tensor.flatten().long()
+    (users,), (_, heads, height, _) = torch.where(positions[: x.shape[1]] != _SKIP), cache.shape
+    blocks = users if page_table is None else page_table[users, positions[users] // height].long()
+    return Rows(
+        cache, _rows(cache, blocks, positions[users] % height), x[0, users, :heads].transpose(0, 1).flatten(0, 1)
+    )
 
 
 @op(
     example(_CACHE, Like((1, 2, 3, 64)), 37),
-    ideal=lambda cache, x, position: _updated(cache, x.transpose(1, 2), [position] * len(cache)),
+    ideal=lambda cache, x, position, batch_offset=0: _updated(
+        cache, x.transpose(1, 2)[:, batch_offset:], [position] * len(cache)
+    ),
     verified="heads",
 )
 def update_cache(

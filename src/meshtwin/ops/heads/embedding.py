@@ -33,7 +33,7 @@ from meshtwin.spec.value import instance, integer, optional
 @op(
     example(indices(2, 5, below=40, dtype=DataType.UINT32), Like((40, 70))),
     example(indices(33, below=40, dtype=DataType.UINT32), Like((40, 64), layout=Layout.ROW_MAJOR)),
-    ideal=lambda tokens, weight: weight[tokens],
+    ideal=lambda tokens, weight, padding_idx=None, embeddings_type=None: weight.flatten(0, -2)[tokens.long()],
     verified="heads",
 )
 def embedding(

@@ -122,9 +122,11 @@ def rotary_embedding_llama_fused_qk(
     return Call(name, [*pair, *tables], outputs, devices, work, t.guesses, hazards, then=as_tuple)
 
 
-def _halves_ideal(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, token: int | None = None) -> torch.Tensor:
+def _halves_ideal(
+    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, token_index: int | None = None
+) -> torch.Tensor:
     x = F.pad(x, (0, 0, 0, -x.shape[2] % TILE_SIZE))
-    rows, (first, second) = slice(x.shape[2]) if token is None else [token], x.chunk(2, -1)
+    rows, (first, second) = slice(x.shape[2]) if token_index is None else [token_index], x.chunk(2, -1)
     return x * cos[:, :, rows] + torch.cat([-second, first], -1) * sin[:, :, rows]
 
 

@@ -23,8 +23,9 @@ _FACTS: dict[str, Any] = {"verified": "heads", "within": "experimental"}
 
 
 def _split_ideal(
-    x: torch.Tensor, *kv: torch.Tensor, num_heads: int, num_kv_heads: int, transpose_k_heads: bool = True
+    x: torch.Tensor, *kv: torch.Tensor, num_heads: int, num_kv_heads: int | None = None, transpose_k_heads: bool = True
 ) -> list[torch.Tensor]:
+    num_kv_heads = num_kv_heads or num_heads
     heads = torch.cat([x, *kv], -1)[:, 0].unflatten(-1, (num_heads + 2 * num_kv_heads, -1)).transpose(1, 2)
     q, k, v = heads.split([num_heads, num_kv_heads, num_kv_heads], 1)
     return [q, k.mT if transpose_k_heads else k, v]

@@ -80,7 +80,12 @@ def concat(
     return zero_padded("concat", parts, spec.replace(dtype=dtype), by_register)
 
 
-@op(example(_X, [2, 1, 3]), example(Like((32, 64)), [3, 2, 2]), ideal=torch.Tensor.repeat, verified="movement")
+@op(
+    example(_X, [2, 1, 3]),
+    example(Like((32, 64)), [3, 2, 2]),
+    ideal=lambda x, counts: x.tile(tuple(counts)),
+    verified="movement",
+)
 def repeat(
     input_tensor: Operand,
     repeat_dims: Sequence[int],

@@ -65,8 +65,15 @@ def fill_implicit_tile_padding(
     return _fill("fill_implicit_tile_padding", x, number, x.spec)
 
 
-def _ideal_pad(x: torch.Tensor, padding: Margins, value: float) -> torch.Tensor:
-    return torch.nn.functional.pad(x, [size for pair in reversed(padding) for size in pair], value=value)
+def _ideal_pad(x: torch.Tensor, *given: Any, **named: Any) -> torch.Tensor:
+    def by_margins(padding: Margins, value: float) -> torch.Tensor:
+        return torch.nn.functional.pad(x, [size for pair in reversed(padding) for size in pair], value=value)
+
+    def by_shape(output_padded_shape: Sequence[int], input_tensor_start: Sequence[int], value: float) -> torch.Tensor:
+        sizes = zip(output_padded_shape, input_tensor_start, x.shape, strict=True)
+        return by_margins([(before, whole - before - size) for whole, before, size in sizes], value)
+
+    return (by_margins if len(given) + len(named) == 2 else by_shape)(*given, **named)
 
 
 @op(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from meshtwin.rules.dims import dim_of, distinct_dims
 from meshtwin.rules.movement import is_ragged
 from meshtwin.rules.reshape import plan_reshape, same_tiles
 from meshtwin.runtime.calls import Alias, Call, Operand, on_mesh, operand
-from meshtwin.spec import CoreRangeSet, Layout, MemoryConfig, Refusal, Shape, TileReshapeMapMode
+from meshtwin.spec import TILE_SIZE, CoreRangeSet, Layout, MemoryConfig, Refusal, Shape, TileReshapeMapMode
 from meshtwin.spec.limits import MAX_SIZE
 from meshtwin.spec.value import flag, instance, integer, integers
 
@@ -25,7 +26,16 @@ _X, _WITH_ONES = Like(), Like((2, 1, 33, 1))
 _VERIFIED = "movement"
 
 
-@op(example(_X, [66, 70]), example(_X, [7, -1, 20]), ideal=torch.reshape, verified=_VERIFIED)
+def _ideal(x: torch.Tensor, shape: Any = None, padded_shape: Any = None, logical_shape: Any = None) -> torch.Tensor:
+    """Padding rows that it shows are zeros."""
+    sizes = list(logical_shape if shape is None else shape)
+    if -1 in sizes or math.prod(sizes) == x.numel():
+        return x.reshape(sizes)
+    tiles = torch.nn.functional.pad(torch.atleast_2d(x), (0, 0, 0, -(1, 1, *x.shape)[-2] % TILE_SIZE))
+    return tiles.reshape(*sizes[:-2], -1, x.shape[-1])[..., : sizes[-2], : sizes[-1]]
+
+
+@op(example(_X, [66, 70]), example(_X, [7, -1, 20]), ideal=_ideal, verified=_VERIFIED)
 def reshape(
     input_tensor: Operand,
     shape: Sequence[int] | None = None,

@@ -34,8 +34,9 @@ _X = Like()
 _KEEP_THEIR_DIMS = frozenset([builtins.slice, type(...)])
 
 
-def _ideal_slice(x: torch.Tensor, *bounds: Sequence[int]) -> torch.Tensor:
-    return x[tuple(map(builtins.slice, *bounds))]
+def _ideal_slice(x: torch.Tensor, *bounds: Sequence[int], **named: Sequence[int]) -> torch.Tensor:
+    later = (named.get(f"slice_{each}", named.get(f"{each}s")) for each in ("start", "end", "step"))
+    return x[tuple(map(builtins.slice, *bounds, *(each for each in later if each is not None)))]
 
 
 @op(

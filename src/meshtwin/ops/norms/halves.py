@@ -46,9 +46,11 @@ def _ideal_statistics(x: torch.Tensor, residual_input_tensor: Any = None) -> tor
     return torch.nn.functional.pad(x.square().sum(-1, keepdim=True), (0, TILE_SIZE - 1))
 
 
-def _ideal_result(x: torch.Tensor, stats: torch.Tensor, weight: Any = None, bias: Any = None) -> torch.Tensor:
+def _ideal_result(
+    x: torch.Tensor, stats: torch.Tensor, epsilon: float = 1e-12, weight: Any = None, bias: Any = None
+) -> torch.Tensor:
     mean_square = stats.sum(-1, keepdim=True) / (tiles(stats.shape[-1]) * x.shape[-1])
-    return ideal_finish(x, mean_square, 1e-12, weight, bias)
+    return ideal_finish(x, mean_square, epsilon, weight, bias)
 
 
 @op(example(_X), example(_X, residual_input_tensor=_X), ideal=_ideal_statistics, verified="norms", error=_ERROR)
