@@ -14,7 +14,7 @@ def test_every_rank_sees_what_one_process_sees(tmp_path):
     output_of(meshtwin("run", "--strict", PROGRAMS / "shared_mesh.py", tmp_path))
     printed = output_of(meshtwin("run", "--ranks", 3, PROGRAMS / "shared_mesh.py", tmp_path))
     alone = json.loads((tmp_path / "rank0of1.json").read_text())
-    assert len(alone) == 7 and alone["cached"] == alone["converted"]
+    assert len(alone) == 9 and alone["cached"] == alone["converted"]
     assert [json.loads((tmp_path / f"rank{rank}of3.json").read_text()) for rank in range(3)] == [alone] * 3
     if sys.platform == "linux":
         assert printed == "['0100007F']\n"  # once, and every listening socket is on 127.0.0.1

@@ -9,6 +9,7 @@ from models.tt_transformers.tt.model_config import ModelArgs
 
 import meshtwin
 from meshtwin.nn import MLP1D, MLP2D, AllGatherLinear, LazyWeight, target
+from transformer import converse, random_transformer
 
 
 def results(cache):
@@ -24,6 +25,12 @@ def results(cache):
         yield from stages
         yield layer.to_torch(layer(LazyWeight(torch.randn(1, 1, 32, 64)), "decode"))
         layer.deallocate()
+
+        extras = {"qkv_bias": weight("b", 288), "q_norm": weight("n", 24), "out_bias": weight("o", 72), "window": 40}
+        model = random_transformer(meshtwin.GetDefaultDevice(), attention=extras, users=2, prefill_chunk=64)
+        yield converse(model)
+        yield model.run_part("layers.0", torch.randn(3, 72))
+        model.deallocate()
 
     linear = AllGatherLinear(weight("w", 256, 100), weight("bias", 100), activation="relu")
     for rows in (1, 100):  # a 1D and a 2D program

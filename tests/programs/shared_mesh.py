@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import torch
 import ttnn
 
 from meshtwin.nn import MLP2D, AllGatherLinear, LazyWeight
+
+transformer = runpy.run_path(str(Path(__file__).parent.parent / "transformer.py"))
 
 folder, seen = Path(sys.argv[1]), {}
 torch.manual_seed(0)
@@ -33,6 +36,9 @@ mesh, weights = ttnn.open_mesh_device(ttnn.MeshShape(2, 4)), torch.randn(3, 256,
 for turn in ("converted", "cached"):
     layer = MLP2D(*(LazyWeight(each, (folder, "w")) for each in weights), mesh_device=mesh)
     seen[turn] = layer.run_torch(torch.ones(3, 256)).tolist()
+for shape in [(1, 8), (2, 2)]:
+    model = transformer["random_transformer"](ttnn.open_mesh_device(ttnn.MeshShape(*shape)), users=2, prefill_chunk=64)
+    seen[f"a whole model on {shape}"] = transformer["converse"](model).tolist()
 
 (folder / f"rank{ttnn.ranks.rank()}of{ttnn.ranks.count()}.json").write_text(json.dumps(seen))
 if sys.platform == "linux" and "MASTER_ADDR" in os.environ:

@@ -135,7 +135,8 @@ class Decoder:
     def _mlp(self, index: int, precision: LayerPrecision) -> nn.MLP1D | nn.MLP2D:
         dtypes = dict.fromkeys(("ff1_3_out_dtype", "ccl_dtype"), self._terms_dtype)
         weights = self.checkpoint.sites[index].read()
-        return build_layer(weights, self.mesh, precision, decode_product_memcfg=ttnn.L1_MEMORY_CONFIG, **dtypes)
+        # With all of its tensors in DRAM, a product of one row gets the same blocks whatever its width.
+        return build_layer(weights, self.mesh, precision, decode_product_memcfg=ttnn.DRAM_MEMORY_CONFIG, **dtypes)
 
     def _head(self, setting: Setting) -> nn.LMHead:
         tied = self.checkpoint.config.tie_word_embeddings and not self.checkpoint.has_weight(_HEAD)

@@ -135,7 +135,7 @@ def _named(activation: str) -> ttnn.UnaryWithParam:
 
 def _is_fusable(activation: Any) -> bool:
     kind = getattr(activation, "op_type", activation)
-    return any(kind == getattr(ttnn.UnaryOpType, name) for name in _FUSABLE)
+    return getattr(kind, "name", None) in _FUSABLE
 
 
 def _activated(config: Any, activation: ttnn.UnaryWithParam | None) -> Any:

@@ -28,7 +28,7 @@ class Footprint:
         return vocabulary * self._stream * _BFLOAT16_BYTES
 
     def rotary(self, context: int) -> int:
-        return 2 * round_up(context, TILE) * self._heads.width * _BFLOAT16_BYTES
+        return 2 * context * self._heads.width * _BFLOAT16_BYTES
 
     def norm(self) -> int:
         return _tiled(1, self._normed, ttnn.bfloat16)

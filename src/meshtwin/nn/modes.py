@@ -46,7 +46,7 @@ def _decode(config: Any, x: ttnn.Tensor) -> tuple[ttnn.Tensor, PassChoices]:
         down_program=config.decode_w2_prg_config,
         product_memory=config.decode_product_memcfg or ttnn.L1_WIDTH_SHARDED_MEMORY_CONFIG,
         gate_memory=config.ff1_out_reduce_scatter_memcfg,
-        hidden_memory=ttnn.L1_MEMORY_CONFIG,
+        hidden_memory=config.decode_product_memcfg or ttnn.L1_MEMORY_CONFIG,
         down_memory=config.ff2_out_reduce_scatter_memcfg,
         out_memory=config.sharded_attn_input_memcfg or config.ff2_out_reduce_scatter_memcfg,
     )

@@ -42,7 +42,6 @@ class Parts:
     def __init__(self, model: Any) -> None:
         self._model, self._on = model, Sharding(model.mesh_device)
         self.observed = False
-        self.rows = 0  # of the present pass, without a prompt's padding
         self._kinds = dict(_IN_MODEL)
         for index in range(len(model.layers)):
             self._kinds[f"layers.{index}"] = _BLOCK
@@ -81,17 +80,19 @@ class Parts:
         out = part(rows.from_torch(x, ttnn.bfloat16, ttnn.DRAM_MEMORY_CONFIG), *context)
         return self._stage(name, out, kind.gives).to_torch()
 
-    def replace(self, name: str, part: Any) -> Any:
-        """Returns the old part."""
+    def replaceable(self, name: str, part: Any) -> Any:
+        """The present part, if `part` can take its place."""
         old = self._find(name)
         if self._kinds[name] is _BLOCK:
             raise ValueError(f"{name} is a whole block; replace its parts, such as {name}.mlp")
         if self.observed:
             raise ValueError("the model is being observed; replace its parts before or after that")
         self._check(name, part)
+        return old
+
+    def put(self, name: str, part: Any) -> None:
         owner, _, attribute = name.rpartition(".")
         setattr(self._find(owner) if owner else self._model, attribute, part)
-        return old
 
     def _find(self, name: str) -> Any:
         if name not in self._kinds:
@@ -124,4 +125,4 @@ class Parts:
     def _stage(self, name: str, tensor: ttnn.Tensor, form: str) -> Stage:
         spread = self._spreads[form]
         width = getattr(self._model.head, spread.width)
-        return Stage(name, tensor, spread, self._on.mesh, self._on.hidden_axis, self.rows, width)
+        return Stage(name, tensor, spread, self._on.mesh, self._on.hidden_axis, tensor.shape[-2], width)

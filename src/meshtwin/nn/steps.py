@@ -48,14 +48,12 @@ class Positions:
         self._table_rows = integers([[0] * users], ttnn.uint32, self._mesh)
 
     def prefill(self, rows: int, *, user: int = 0, start: int = 0) -> Prefill:
-        """The step for `rows` positions of one user, from `start`. They are multiples of 32 and of 64."""
+        """The step for `rows` positions of one user, from `start`, which is a multiple of 64."""
         check_count("user", user, 0, self.users - 1)
         check_count("start", start, 0, self.context - 1)
-        check_count("rows", rows, 1, round_up(self.context, TILE) - start)
-        if rows % TILE or start % PREFILL_BLOCK:
-            raise ValueError(
-                f"rows is {rows} and start is {start}; they must be multiples of {TILE} and {PREFILL_BLOCK}"
-            )
+        check_count("rows", rows, 1, self.context - start)
+        if start % PREFILL_BLOCK:
+            raise ValueError(f"start is {start}; it must be a multiple of {PREFILL_BLOCK}")
         own = list(self._rows[user])
         pages, new_pages = (integers([each], ttnn.int32, self._mesh) for each in (own, own[start // PAGE :]))
         angles = self.rotary.by_row(integers([list(range(start, start + rows))], ttnn.uint32, self._mesh))

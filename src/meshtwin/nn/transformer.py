@@ -9,10 +9,8 @@ from typing import Any
 import torch
 
 from meshtwin.nn.attention import Attention
-from meshtwin.nn.chip import TILE
 from meshtwin.nn.embedding import Embedding
 from meshtwin.nn.layer import Layer, check_count
-from meshtwin.nn.lazy_weight import grow, round_up
 from meshtwin.nn.lm_head import LMHead
 from meshtwin.nn.mlp import MLP1D, MLP2D
 from meshtwin.nn.norm import RMSNorm
@@ -79,8 +77,8 @@ class Transformer(Layer):
         """Start a user's sequence afresh. Gives float32 logits, [1 or len(tokens), vocabulary]."""
         tokens, logits = self._checked(tokens), []
         for start, rows, step in self._chunks(len(tokens), user):
-            chunk = integers([tokens[start : start + rows] + [0] * (-rows % TILE)], ttnn.uint32, self.mesh_device)
-            logits.append(self.head.to_torch(self.forward(chunk, step, None if all_positions else rows - 1))[:rows])
+            chunk = integers([tokens[start : start + rows]], ttnn.uint32, self.mesh_device)
+            logits.append(self.head.to_torch(self.forward(chunk, step, None if all_positions else rows - 1)))
         self.sequences[user] = tokens
         return torch.cat(logits) if all_positions else logits[-1]
 
@@ -124,22 +122,19 @@ class Transformer(Layer):
         """One part alone, such as "layers.0.attention", as in a prefill of user 0: from [rows, dim] to float32."""
         if not isinstance(x, torch.Tensor) or x.ndim != 2:
             raise ValueError(f"x must be a torch.Tensor of shape [rows, {self.embedding.dim}]")
-        return torch.cat(
-            [
-                self._parts.run(name, grow(x[start : start + rows], [round_up(rows, TILE), x.shape[-1]]), step)
-                for start, rows, step in self._chunks(len(x), 0)
-            ]
-        )
+        chunks = self._chunks(len(x), 0)
+        return torch.cat([self._parts.run(name, x[start : start + rows], step) for start, rows, step in chunks])
 
     def replace(self, name: str, part: Any) -> None:
         """Put `part` in the place of the one with this name, which is freed, and forget every sequence."""
-        old = self._parts.replace(name, part)
+        old = self._parts.replaceable(name, part)
         self._release_trace()
-        if old is not part:
-            old.deallocate()
+        self._forget()
         if isinstance(part, Attention):
             part.setup_cache(self.positions)
-        self._forget()
+        self._parts.put(name, part)
+        if old is not part:
+            old.deallocate()
 
     def deallocate(self) -> None:
         """Free all that the model holds on the mesh, for good."""
@@ -153,14 +148,14 @@ class Transformer(Layer):
         self.sequences: list[list[int]] = [[] for _ in range(self.users)]
 
     def _chunks(self, length: int, user: int) -> Iterator[tuple[int, int, Step]]:
-        """Each chunk's start, its rows before they are padded to whole tiles, and its step."""
+        """Each chunk's start, its rows and its step."""
         if not 0 < length <= self.context:
             raise ValueError(f"the sequence has {length} positions; give from 1 to the model's context, {self.context}")
         check_count("user", user, 0, self.users - 1)
         self.sequences[user] = []
         for start in range(0, length, self._chunk):
-            self._parts.rows = rows = min(self._chunk, length - start)
-            yield start, rows, self.positions.prefill(round_up(rows, TILE), user=user, start=start)
+            rows = min(self._chunk, length - start)
+            yield start, rows, self.positions.prefill(rows, user=user, start=start)
 
     def _checked(self, tokens: Sequence[int]) -> list[int]:
         """The chip would read beyond its table."""
@@ -170,7 +165,6 @@ class Transformer(Layer):
         return tokens
 
     def _decoded(self) -> torch.Tensor:
-        self._parts.rows = self.users
         traced = self.trace and not self._parts.observed
         if traced and self._replay is not None:
             ttnn.execute_trace(self.mesh_device, self._replay[0])
