@@ -8,7 +8,7 @@ from meshtwin import experimental, spec, surface, transformer
 from meshtwin.ops.catalogue import declared_in as _declared_in
 from meshtwin.ops.core_lists import corerange_to_cores, grid_to_cores, num_cores_to_corerangeset_in_subcoregrids
 from meshtwin.ops.correlation import pearson_correlation_coefficient
-from meshtwin.ops.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, zeros
+from meshtwin.ops.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, rand, zeros
 from meshtwin.ops.declaration import DECLARED as _DECLARED
 from meshtwin.ops.device import (
     GetDefaultDevice,
@@ -45,6 +45,8 @@ from meshtwin.ops.placement import (
     create_mesh_mapper,
     get_device_tensors,
 )
+from meshtwin.ops.sampling import manual_seed
+from meshtwin.ops.shorthands import get_memory_config, is_sharded, move, reallocate, to_dtype
 from meshtwin.ops.traces import begin_trace_capture, end_trace_capture, execute_trace, release_trace
 from meshtwin.ops.upload import copy_host_to_device_tensor, from_torch, to_device
 from meshtwin.runtime.mesh import MeshDevice
@@ -112,15 +114,19 @@ __all__ = [
     "get_device_tensors",
     "get_fabric_config",
     "get_machine",
+    "get_memory_config",
     "get_memory_view",
     "get_num_devices",
     "get_numerics",
     "global_semaphore",
     "grid_to_cores",
+    "is_sharded",
     "is_tensor_storage_on_device",
     "load_tensor",
     "machine",
+    "manual_seed",
     "matmul_output_spec",
+    "move",
     "num_cores_to_corerangeset_in_subcoregrids",
     "numerics",
     "ones",
@@ -128,6 +134,8 @@ __all__ = [
     "open_mesh_device",
     "pearson_correlation_coefficient",
     "profile",
+    "rand",
+    "reallocate",
     "release_trace",
     "replicate_tensor_to_mesh_mapper",
     "reset_global_semaphore_value",
@@ -135,6 +143,7 @@ __all__ = [
     "shard_tensor_to_mesh_mapper",
     "synchronize_device",
     "to_device",
+    "to_dtype",
     "to_torch",
     "transformer",
     "zeros",

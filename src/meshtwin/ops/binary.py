@@ -12,7 +12,7 @@ from meshtwin.ops.operands import ACTIVATIONS, Arithmetic, Side, binary_call, is
 from meshtwin.programs import binary, functions, words
 from meshtwin.programs.binary import Pair, Relation
 from meshtwin.programs.kernel import Kernel
-from meshtwin.programs.values import Value, select
+from meshtwin.programs.values import Value, equal, select
 from meshtwin.runtime.calls import Call, Operand, on_mesh
 from meshtwin.spec import DataType, Refusal
 from meshtwin.spec.dtypes import INTEGERS
@@ -106,6 +106,44 @@ divide = op(
     verified="vector",
     aliases=["div"],
 )(with_keywords("divide", "Integers give float32, unless there is a `rounding_mode`.", _divide, _FULL))
+
+
+def _remainder(input_tensor_a: Operand, input_tensor_b: Operand | float, **options: Any) -> Call:
+    a, b = on_mesh("input_tensor_a", input_tensor_a), side("input_tensor_b", input_tensor_b)
+    how = Arithmetic("remainder", binary.remainder, binary.integer_remainder, scalars_whole=True, takes_fractions=True)
+    return binary_call(how, a, b, guess="" if a.dtype in INTEGERS else "floats", **options)
+
+
+remainder = op(
+    example(_X, 0.75),
+    example(_SIGNED._replace(high=-0.1, dtype=DataType.BFLOAT16), Like((80,), -2, -0.5, DataType.BFLOAT16)),
+    example(_INTEGERS, -7),
+    example(_INTEGERS._replace(low=0, dtype=DataType.UINT32), 7),
+    ideal=torch.remainder,
+    verified=None,
+)(with_keywords("remainder", "It has the divisor's sign.", _remainder, _FULL))
+
+
+def _logical(name: str, join: Callable[[Value, Value], Value]) -> Callable[..., Any]:
+    how = Arithmetic(
+        name,
+        lambda t, x: join(~words.is_zero(x.a), ~words.is_zero(x.b)) & words.ONE,
+        lambda a, b, _: join(~equal(a, 0), ~equal(b, 0)) & 1,
+    )
+
+    def rule(input_tensor_a: Operand, input_tensor_b: Operand | float, **options: Any) -> Call:
+        a, b = on_mesh("input_tensor_a", input_tensor_a), side("input_tensor_b", input_tensor_b)
+        return binary_call(how, a, b, **options)
+
+    few = Like(low=-1, high=2, dtype=DataType.INT32)
+    ideal = getattr(torch, name)
+    declare = op(example(_X, _X), example(few, few), ideal=lambda a, b: ideal(a, torch.as_tensor(b)), verified=None)
+    return declare(with_keywords(name, "1 or 0, in the first operand's dtype.", rule, _FULL))
+
+
+logical_and = _logical("logical_and", Value.__and__)
+logical_or = _logical("logical_or", Value.__or__)
+logical_xor = _logical("logical_xor", Value.__xor__)
 
 
 def _comparison(name: str, holds: Callable[[Relation], Value]) -> Callable[..., Any]:

@@ -126,7 +126,7 @@ def to_memory_config(
     arguments.output_options(dtype, instance("memory_config", memory_config, MemoryConfig))
     if output_tensor is None and memory_config == x.memory_config:
         return ignoring_dtype("to_memory_config", "memory config", x, dtype)
-    return _move("to_memory_config", x, memory_config, dtype, "output_tensor", output_tensor)
+    return moved("to_memory_config", x, memory_config, dtype, "output_tensor", output_tensor)
 
 
 def itself_or_moved(
@@ -139,7 +139,7 @@ def itself_or_moved(
     return copied(op, x, spec.replace(memory_config=memory))
 
 
-def _move(
+def moved(
     op: str, x: Operand, memory: MemoryConfig, dtype: DataType | None, name: str = "", into: Operand | None = None
 ) -> Call:
     given = destination(name, into, x, x.devices)
@@ -189,7 +189,7 @@ def cloned(op: str, x: Operand, memory_config: MemoryConfig | None, dtype: DataT
     own, memory = x.memory_config, memory_config or x.memory_config
     if (own.memory_layout, own.shard_spec) != (memory.memory_layout, memory.shard_spec):
         raise Refusal(f"{op} cannot go from {own} to {memory}, which is sharded otherwise; use to_memory_config")
-    return _move(op, x, memory, dtype)
+    return moved(op, x, memory, dtype)
 
 
 @op(example(_X, _X), ideal=unchanged, verified="movement")
@@ -198,7 +198,7 @@ def copy(input_a: Operand, input_b: Operand) -> Call:
     x, into = on_mesh("input_a", input_a), on_mesh("input_b", input_b)
     if x.shape != into.shape:
         raise Refusal(f"input_b is {list(into.shape)} and input_a is {list(x.shape)}; give them one shape")
-    return _move("copy", x, into.memory_config, None, "input_b", into)
+    return moved("copy", x, into.memory_config, None, "input_b", into)
 
 
 @op(example(_X), ideal=unchanged, verified="movement")
@@ -211,7 +211,7 @@ def sharded_to_interleaved(
         raise Refusal(f"memory_config is {memory_config}; pass an interleaved one, or use to_memory_config")
     if not x.memory_config.is_sharded():
         return ignoring_dtype("sharded_to_interleaved", "kind of memory", x, output_dtype)
-    return _move("sharded_to_interleaved", x, memory_config or DRAM_MEMORY_CONFIG, output_dtype)
+    return moved("sharded_to_interleaved", x, memory_config or DRAM_MEMORY_CONFIG, output_dtype)
 
 
 @op(
@@ -238,7 +238,7 @@ def interleaved_to_sharded(
         if input_tensor.memory_config.is_sharded() or memory.interleaved:
             raise Refusal(f"this op cannot go from {input_tensor.memory_config} to {memory}; use to_memory_config")
         op = "interleaved_to_sharded"
-        return _move(op, input_tensor, memory, output_dtype, "preallocated_output", preallocated_output)
+        return moved(op, input_tensor, memory, output_dtype, "preallocated_output", preallocated_output)
 
     def from_grid(
         grid: CoreCoord | CoreRangeSet,

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from meshtwin.ops import arguments, dense
 from meshtwin.ops.declaration import Like, applied, declare, example
 from meshtwin.ops.padded import tile_by_tile
+from meshtwin.ops.placement import create_mesh_mapper
 from meshtwin.ops.upload import check_mesh, conversion, convert, copy_host_to_device_tensor, from_torch
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.values import constant
@@ -20,15 +24,26 @@ from meshtwin.rules.movement import unsure_filler
 from meshtwin.rules.placement import replicated
 from meshtwin.runtime import profile, results
 from meshtwin.runtime.calls import Call, Operand, destination
+from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import replicas
 from meshtwin.runtime.tensor import Tensor, allocated
-from meshtwin.spec import DRAM_MEMORY_CONFIG, DataType, Layout, MemoryConfig, Refusal, Shape, TensorSpec
+from meshtwin.spec import (
+    DRAM_MEMORY_CONFIG,
+    DataType,
+    Layout,
+    MemoryConfig,
+    MeshMapperConfig,
+    Refusal,
+    Shape,
+    TensorSpec,
+)
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
 from meshtwin.spec.value import instance, integer, optional
 
 _FARTHEST = 2**61  # of arange's bounds, so that their difference is an int64
+_unseeded = itertools.count(1)  # every rank counts alike, and so draws alike
 
 
 def full(
@@ -175,6 +190,43 @@ def arange(
         device=device,
         memory_config=memory_config,
     )
+
+
+def rand(
+    shape: Sequence[int],
+    device: MeshDevice,
+    *,
+    dtype: DataType = DataType.BFLOAT16,
+    layout: Layout = Layout.TILE,
+    memory_config: MemoryConfig = DRAM_MEMORY_CONFIG,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: int = 0,
+    mesh_mapper: MeshMapperConfig | None = None,
+) -> Tensor:
+    """Uniform from `low` to below `high`, but not the chip's numbers. With seed 0, each call gives new ones."""
+    mesh, low, high = open_mesh("device", device), arguments.number("low", low), arguments.number("high", high)
+    kind = torch.bfloat16 if dtype is DataType.BFLOAT16 else torch.float32
+    shape, (least, most) = TensorSpec(shape, dtype, layout).shape, _held_range(low, high, kind)
+    if dtype is DataType.UINT8:
+        raise Refusal(f"dtype is {dtype}, which rand cannot make; make uint16, and typecast it")
+    mapper = None if mesh_mapper is None else create_mesh_mapper(mesh, mesh_mapper)
+    key = [integer("seed", seed, high=2**32 - 1)]
+    admit("rand", ["the random numbers"])
+    unit = np.random.default_rng(key if seed else [0, next(_unseeded)]).random(tuple(shape))
+    values = torch.as_tensor(low + (high - low) * unit).to(kind).clamp(least, most)
+    return from_torch(values, dtype, layout=layout, device=mesh, memory_config=memory_config, mesh_mapper=mapper)
+
+
+def _held_range(low: float, high: float, kind: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The first and the last value of `kind` from `low` to below `high`."""
+    least, most, far = torch.tensor([low, high, math.inf], dtype=torch.float64).to(kind)
+    finite = bool(least.isfinite() and most.isfinite())
+    least = least if least.item() >= low else least.nextafter(far)
+    most = most if most.item() < high else most.nextafter(-far)
+    if not (finite and least <= most):
+        raise Refusal(f"low is {low} and high is {high}; give finite bounds with a value of {kind} between them")
+    return least, most
 
 
 def empty(

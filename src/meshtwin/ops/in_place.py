@@ -35,3 +35,5 @@ _in_place(binary.mul, "multiply_")
 _in_place(binary.divide, "div_")
 for _comparison in (binary.eq, binary.ne, binary.lt, binary.le, binary.gt, binary.ge):
     _in_place(_comparison)
+for _logical in (binary.logical_and, binary.logical_or, binary.logical_xor):
+    _in_place(_logical)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from meshtwin.backends.formats import Format, Geometry, Packed, format_of
 from meshtwin.backends.program import Affine
 from meshtwin.backends.protocol import Backend
 from meshtwin.fabric import Fabric
-from meshtwin.ops.dense import every
+from meshtwin.ops import dense
 from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.values import Array, Stored, Value
@@ -72,7 +74,7 @@ def converter(
 
     def convert(backend: Backend, data: Packed, out: Packed | None = None) -> Packed:
         out = backend.empty(len(data), geometry) if out is None else out
-        backend.run(program, (data, out), every(len(data))[:, None])
+        backend.run(program, (data, out), dense.every(len(data))[:, None])
         return out
 
     return convert
@@ -87,3 +89,17 @@ def configured(default: Kernel, config: WormholeComputeKernelConfig | None) -> K
         t.fidelity = default.fidelity
         t.guess(NO_FIDELITY)
     return t
+
+
+def on_dense(
+    shape: Sequence[int], result: Sequence[int], target: Format, function: Callable[[Stored], Value]
+) -> Callable[[Backend, torch.Tensor], torch.Tensor]:
+    """A `converter` between PyTorch tensors: from float32 `[jobs, *shape]` to `[jobs, *result]`, on the CPU."""
+    convert = converter(shape, Format.F32, target, function)
+
+    def run(backend: Backend, values: torch.Tensor) -> torch.Tensor:
+        data = backend.empty(len(values), Geometry.of(shape, Format.F32))
+        data = convert(backend, dense.fill(backend, data, Format.F32, values.to(backend.device)))
+        return dense.values(backend, data, target, result, dense.every(len(values))).cpu()
+
+    return run

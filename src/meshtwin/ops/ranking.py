@@ -1,4 +1,4 @@
-"""argmax and topk. They only compare, so PyTorch does that, on whichever device the back end has."""
+"""argmax, topk and sort. They only compare, so PyTorch does that, on whichever device the back end has."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from meshtwin.backends.formats import Format, Geometry
 from meshtwin.backends.protocol import Backend
 from meshtwin.fabric import Fabric
 from meshtwin.ops import arguments, dense
+from meshtwin.ops.computed import computed
 from meshtwin.ops.declaration import Like, example, op
 from meshtwin.ops.programmed import converter
 from meshtwin.programs.kernel import pack
+from meshtwin.rules.destination import check_destination
 from meshtwin.rules.dims import dim_of
-from meshtwin.rules.reductions import argmax_spec, topk_specs
+from meshtwin.rules.reductions import argmax_spec, check_dtype, topk_specs
 from meshtwin.runtime.calls import Call, Operand, Output, common_devices, destination, on_mesh, spec_of
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.store import Store, jobs
@@ -101,7 +103,7 @@ def topk(
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         slots, size, table = jobs(devices, *(each.slots for each in sources))
         values = dense.values(backend, sources[0].data, x.format, shape, table[:, 0]).movedim(dim + 1, -1)
-        indices, tied = _ranked(values, k, largest)
+        indices, tied = ranked(values, k, largest)
         if not stable and tied:
             admit("topk", ["the order of equal values, without stable=True"])
         chosen = values.gather(-1, indices).movedim(-1, dim + 1)
@@ -116,7 +118,61 @@ def topk(
     return Call("topk", reads, outputs, devices, work, apart=[(into[0], into[1])] if None not in into else ())
 
 
-def _ranked(values: torch.Tensor, k: int, largest: bool) -> tuple[torch.Tensor, bool]:
+@op(
+    example(_DISTINCT),
+    example(Like(dtype=DataType.BFLOAT16), 1, True, True),
+    ideal=lambda x, dim=-1, descending=False, stable=True: list(x.sort(dim=dim, descending=descending, stable=True)),
+    verified=None,
+)
+def sort(
+    input_tensor: Operand,
+    dim: int = -1,
+    descending: bool = False,
+    stable: bool = False,
+    *,
+    memory_config: MemoryConfig | None = None,
+    out: Sequence[Operand] | None = None,
+) -> Call:
+    """[values, indices], in `topk`'s order."""
+    x, descending, stable = (
+        on_mesh("input_tensor", input_tensor),
+        flag("descending", descending),
+        flag("stable", stable),
+    )
+    arguments.output_options(None, memory_config)
+    check_dtype("sort", x.spec, (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32, DataType.UINT16))
+    dim = dim_of("dim", dim, x.shape or (1,))
+    size, spec = (x.shape or (1,))[dim], x.spec.replace(memory_config=memory_config or x.memory_config)
+    narrow = size < 2**16 - 1 and x.dtype in (DataType.BFLOAT16, DataType.BFLOAT8_B)
+    specs = [spec, spec.replace(dtype=DataType.UINT16 if narrow else DataType.UINT32)]
+    into = (None, None) if out is None else items("out", out)
+    if len(into) != 2:
+        raise TypeError(f"out has {len(into)} tensors; give (values, indices)")
+    for number, each in enumerate(into):
+        if (given := destination("out", each, x, x.devices)) is not None:
+            dtype = DataType.UINT32 if number and given.dtype is DataType.UINT32 else specs[number].dtype
+            specs[number] = spec.replace(dtype=dtype, memory_config=given.memory_config)
+            check_destination("out", given, specs[number])
+
+    def order(_: Backend, values: torch.Tensor) -> list[torch.Tensor]:
+        indices, tied = ranked(values.movedim(dim + 1, -1), size, descending)
+        if tied and not stable:
+            admit("sort", ["the order of equal values, without stable=True"])
+        indices = indices.movedim(-1, dim + 1)
+        return [values.gather(dim + 1, indices), indices]
+
+    apart = [(into[0], into[1])] if None not in into else ()
+    return computed(
+        "sort",
+        [x],
+        list(zip(specs, into, strict=True)),
+        order,
+        apart=apart,
+        guesses=["block floats"] * bool(x.format.block_bits),
+    )
+
+
+def ranked(values: torch.Tensor, k: int, largest: bool) -> tuple[torch.Tensor, bool]:
     """The indices of the first k along the last dim, by the vector unit's order, and whether a tie decided any."""
     bits, size = values.float().view(torch.int32), values.shape[-1]
     order = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long()

@@ -29,7 +29,7 @@ from meshtwin.spec import (
 from meshtwin.spec.value import flag, shown
 
 ProgramConfig = SoftmaxDefaultProgramConfig | SoftmaxShardedMultiCoreProgramConfig
-_FAST_EXP = 0.025
+FAST_EXP = 0.025
 _DEFAULT = SoftmaxDefaultProgramConfig()
 _X, _ROW = Like((2, 2, 64, 70)), Like((2, 1, 1, 70))
 
@@ -43,7 +43,7 @@ def _masked_ideal(x: torch.Tensor, scale: Any = None, mask: Any = None, is_causa
     return torch.softmax(x * (1 if scale is None else scale) + hidden, -1)
 
 
-@op(example(_X), example(_X, 1), example(Like((70,))), ideal=_ideal, verified="reductions", error=_FAST_EXP)
+@op(example(_X), example(_X, 1), example(Like((70,))), ideal=_ideal, verified="reductions", error=FAST_EXP)
 def softmax(
     input_tensor: Operand,
     dim: int = -1,
@@ -56,7 +56,7 @@ def softmax(
     return _softmax("softmax", input_tensor, compute_kernel_config, numeric_stable, dim=dim, memory=memory_config)
 
 
-@op(example(_X), ideal=_ideal, verified="reductions", error=_FAST_EXP)
+@op(example(_X), ideal=_ideal, verified="reductions", error=FAST_EXP)
 def softmax_in_place(
     input_tensor: Operand,
     dim: int = -1,
@@ -65,11 +65,11 @@ def softmax_in_place(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     numeric_stable: bool = True,
 ) -> Call:
-    options: dict[str, Any] = {"dim": dim, "in_place": _checked(program_config)}
+    options: dict[str, Any] = {"dim": dim, "in_place": checked_config(program_config)}
     return _softmax("softmax_in_place", input_tensor, compute_kernel_config, numeric_stable, **options)
 
 
-@op(example(_X, 0.5, _ROW), ideal=_masked_ideal, verified="reductions", error=_FAST_EXP)
+@op(example(_X, 0.5, _ROW), ideal=_masked_ideal, verified="reductions", error=FAST_EXP)
 def scale_mask_softmax(
     input_tensor: Operand,
     scale: float | None = None,
@@ -93,7 +93,7 @@ def scale_mask_softmax(
     example(_X, 0.25, Like((2, 1, 64, 70)), is_causal_mask=True),
     ideal=_masked_ideal,
     verified="reductions",
-    error=_FAST_EXP,
+    error=FAST_EXP,
 )
 def scale_mask_softmax_in_place(
     input_tensor: Operand,
@@ -110,12 +110,12 @@ def scale_mask_softmax_in_place(
         "scale": scale,
         "mask": mask,
         "causal": is_causal_mask,
-        "in_place": _checked(program_config),
+        "in_place": checked_config(program_config),
     }
     return _softmax("scale_mask_softmax_in_place", input_tensor, compute_kernel_config, numeric_stable, **options)
 
 
-def _checked(config: Any) -> ProgramConfig:
+def checked_config(config: Any) -> ProgramConfig:
     if not isinstance(config, ProgramConfig):
         raise TypeError(f"program_config must be one of the Softmax...ProgramConfig classes, not {shown(config)}")
     return config

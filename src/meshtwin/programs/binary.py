@@ -12,11 +12,14 @@ from meshtwin.programs.values import Value, constant, equal, less, select
 from meshtwin.programs.words import (
     INFINITY,
     MAGNITUDE,
+    NAN,
     SIGN,
     even8,
     flush,
     is_nan,
     is_zero,
+    mad,
+    near,
     negated,
     order,
     plus,
@@ -120,3 +123,16 @@ def whole_part(x: Value, towards: int = 0) -> Value:
         outward = less(x, 0) if towards < 0 else less(0, x)
         n += ~(equal(to_float(n), x) | is_zero(x)) & outward & towards
     return select(less(x & MAGNITUDE, 2.0**23), to_float(n), x)
+
+
+def remainder(t: Kernel, x: Pair) -> Value:
+    """With b's sign. The quotient is an estimate, so the result may need one more b added, or one taken away."""
+    rest = mad(negated(whole_part(times(x.a, functions.full_reciprocal(x.b)), -1)), x.b, x.a)
+    rest = select(less(rest ^ x.b, 0) & ~is_zero(rest), plus(rest, x.b), rest)
+    too_far = ~less(x.a ^ x.b, 0) & ~less(rest & MAGNITUDE, x.b & MAGNITUDE)
+    rest = select(is_zero(x.b), NAN, select(too_far, plus(rest, negated(x.b)), rest))
+    return rest if t.wide else near(rest)
+
+
+def integer_remainder(a: Value, b: Value, dtype: DataType) -> Value:
+    return a - b * (integer_quotient(a, b, floor=True) if dtype is DataType.INT32 else unsigned_quotient(a, b))

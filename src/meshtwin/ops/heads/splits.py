@@ -22,7 +22,7 @@ from meshtwin.spec.value import flag, integer, items
 _FACTS: dict[str, Any] = {"verified": "heads", "within": "experimental"}
 
 
-def _split_ideal(
+def split_ideal(
     x: torch.Tensor, *kv: torch.Tensor, num_heads: int, num_kv_heads: int | None = None, transpose_k_heads: bool = True
 ) -> list[torch.Tensor]:
     num_kv_heads = num_kv_heads or num_heads
@@ -34,7 +34,7 @@ def _split_ideal(
 @op(
     example(Like((2, 1, 40, 256)), num_heads=2, num_kv_heads=1),
     example(Like((1, 1, 33, 128)), Like((1, 1, 33, 64)), num_heads=4, num_kv_heads=1, transpose_k_heads=False),
-    ideal=_split_ideal,
+    ideal=split_ideal,
     **_FACTS,
 )
 def nlp_create_qkv_heads(
@@ -69,7 +69,7 @@ def nlp_create_qkv_heads(
 
 @op(
     example(Like((1, 1, 5, 512)), num_heads=4, num_kv_heads=2),
-    ideal=lambda x, **counts: [each.transpose(1, 2) for each in _split_ideal(x, transpose_k_heads=False, **counts)],
+    ideal=lambda x, **counts: [each.transpose(1, 2) for each in split_ideal(x, transpose_k_heads=False, **counts)],
     **_FACTS,
 )
 def nlp_create_qkv_heads_decode(
