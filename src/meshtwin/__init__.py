@@ -45,6 +45,7 @@ from meshtwin.ops.placement import (
     create_mesh_mapper,
     get_device_tensors,
 )
+from meshtwin.ops.printing import set_printoptions
 from meshtwin.ops.sampling import manual_seed
 from meshtwin.ops.shorthands import get_memory_config, is_sharded, move, reallocate, to_dtype
 from meshtwin.ops.traces import begin_trace_capture, end_trace_capture, execute_trace, release_trace
@@ -140,6 +141,7 @@ __all__ = [
     "replicate_tensor_to_mesh_mapper",
     "reset_global_semaphore_value",
     "set_fabric_config",
+    "set_printoptions",
     "shard_tensor_to_mesh_mapper",
     "synchronize_device",
     "to_device",

@@ -6,27 +6,12 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, NoReturn
 
-import torch
-
-from meshtwin.ops import binary, download, layouts, matmul, movement, unary, upload
+from meshtwin.ops import binary, download, layouts, matmul, movement, on_host, portability, printing, unary, upload
 from meshtwin.ops.missing import missing
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.tensor import Tensor
-from meshtwin.spec import DataType, Layout, MemoryConfig, QueueId
-
-
-def _new(
-    cls: type[Tensor],
-    tensor: torch.Tensor,
-    data_type: DataType | None = None,
-    device: MeshDevice | None = None,
-    layout: Layout | None = None,
-    mem_config: MemoryConfig | None = None,
-) -> Tensor:
-    return upload.from_torch(
-        upload.host_source(tensor), data_type, device=device, layout=layout, memory_config=mem_config
-    )
+from meshtwin.spec import Layout, MemoryConfig, QueueId
 
 
 def _to(
@@ -50,11 +35,6 @@ def _cpu(self: Tensor, blocking: bool = True, cq_id: QueueId | None = None) -> T
 
 def _reshape(self: Tensor, *shape: Any) -> Tensor:
     return movement.reshape(self, shape[0] if len(shape) == 1 and not isinstance(shape[0], int) else shape)
-
-
-def _describe(self: Tensor) -> str:
-    where = self.mesh or "the host"
-    return f"Tensor({self.spec}, {len(self.devices)} parts on {where}{', deallocated' * (not self.is_allocated())})"
 
 
 def _lacks(self: object, name: str) -> NoReturn:
@@ -101,8 +81,9 @@ def _refuse_copy(self: object, protocol: int) -> NoReturn:
 def attach() -> None:
     MeshDevice.__getattr__ = _lacks  # type: ignore[attr-defined]
     methods = {
-        "__new__": staticmethod(_new),
-        "__repr__": _describe,
+        "__new__": staticmethod(on_host.new),
+        "__repr__": printing.as_text,
+        **{each.__name__: each for each in on_host.METHODS},
         "__getattr__": _lacks,
         "__reduce_ex__": _refuse_copy,
         **_operators(),
@@ -114,3 +95,4 @@ def attach() -> None:
     }
     for name, method in methods.items():
         setattr(Tensor, name, method)
+    portability.attach()

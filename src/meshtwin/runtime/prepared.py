@@ -17,12 +17,13 @@ from meshtwin.runtime.results import Footprint, footprint
 from meshtwin.runtime.tensor import Tensor, allocated
 from meshtwin.spec import Shape
 from meshtwin.spec.configs import Config
+from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import Frozen
 
 Rule: TypeAlias = Callable[..., Call | Alias]
 
 _MOST_KEPT = 8192
-_LISTS = (list, tuple, Shape)
+_LISTS = (list, tuple, Shape, Sizes)
 _ONLY_INTEGERS, _BOUNDS = frozenset([int]), frozenset([int, type(None)])
 
 

@@ -9,7 +9,7 @@ from meshtwin.spec.cores import CoreGrid, CoreRangeSet, rectangle
 from meshtwin.spec.dtypes import TILE_SIZE, ceil_div
 from meshtwin.spec.enums import BufferType, ShardOrientation, ShardStrategy, TensorMemoryLayout
 from meshtwin.spec.errors import Refusal
-from meshtwin.spec.shapes import Shape
+from meshtwin.spec.shapes import Shape, Sizes
 from meshtwin.spec.value import Frozen, flag, instance, integers, optional
 
 
@@ -24,7 +24,7 @@ class ShardSpec(Frozen):
             raise ValueError(f"shard_shape must be [height, width], not {list(shape)}")
         self._freeze(
             grid=instance("grid", grid, CoreRangeSet),
-            shape=Shape(shape),
+            shape=Sizes(shape),
             orientation=instance("shard_orientation", shard_orientation, ShardOrientation),
         )
 

@@ -49,6 +49,15 @@ class Shape(_Integers):
         return Shape(self[spare:] if spare >= 0 else (1,) * -spare + self)
 
 
+class Sizes(Shape):
+    """A shape that TTNN gives as a list, so that it may be sliced."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
 def _spread(given: tuple[Any, ...], named: dict[str, Any], whole: str) -> Any:
     """TTNN takes the entries one by one, as s0, s1... or c0, c1..., or in one sequence."""
     names = [whole] if whole in named else [f"{whole[0]}{axis}" for axis in range(len(given), len(given) + len(named))]

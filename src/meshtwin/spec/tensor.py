@@ -11,7 +11,7 @@ from meshtwin.spec.enums import BufferType, DataType, Layout, TensorMemoryLayout
 from meshtwin.spec.errors import Refusal
 from meshtwin.spec.limits import MAX_ELEMENTS, MAX_SIZE
 from meshtwin.spec.memory import DRAM_MEMORY_CONFIG, MemoryConfig, ShardSpec
-from meshtwin.spec.shapes import Shape
+from meshtwin.spec.shapes import Shape, Sizes
 from meshtwin.spec.value import Frozen, flag, instance, integers, optional
 
 _FACE = 16
@@ -30,11 +30,11 @@ class Tile(Frozen):
             raise Refusal(f"tile_shape is {list(shape)}; choose a height of {_HEIGHTS} and a width of {_WIDTHS}")
         if flag("transpose_tile", transpose_tile) and shape[0] < _FACE:
             raise Refusal(f"tile_shape is {list(shape)}, but transpose_tile needs a height of 16 or 32; leave it out")
-        self._freeze(tile_shape=Shape(shape), transpose_of_faces=bool(transpose_tile))
+        self._freeze(tile_shape=Sizes(shape), transpose_of_faces=bool(transpose_tile))
 
     @property
     def face_shape(self) -> Shape:
-        return Shape((min(self.tile_shape[0], _FACE), _FACE))
+        return Sizes((min(self.tile_shape[0], _FACE), _FACE))
 
     @property
     def num_faces(self) -> int:

@@ -1,0 +1,133 @@
+"""Tensors as people handle them in Python: printed, listed, built from lists, and in ways that TTNN lacks."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import meshtwin as ttnn
+from helpers import L1, ROW_MAJOR, TILE, put, read, width_sharded
+
+pytestmark = pytest.mark.filterwarnings("error::meshtwin.PortabilityWarning")
+GAP = "\n" + " " * 13
+
+
+def ramp(shape, dtype=ttnn.bfloat16, layout=ROW_MAJOR, step=0.37, start=-1):
+    return ttnn.Tensor([i * step + start for i in range(int(np.prod(shape)))], shape, dtype, layout)
+
+
+def body(x):
+    return str(x).removeprefix("ttnn.Tensor(").partition(", shape=")[0]
+
+
+@pytest.fixture
+def options():
+    yield ttnn.set_printoptions
+    ttnn.set_printoptions(profile="short")
+
+
+def test_the_text_is_ttnns():
+    """The strings are what TTNN 0.81.1 printed for these host tensors."""
+    assert repr(ramp([2, 3], ttnn.bfloat8_b, TILE)) == (
+        f"ttnn.Tensor([[-1.0000, -0.6250, -0.2656],{GAP}[ 0.1094,  0.4766,  0.8516]], shape=Shape([2, 3]), "
+        "dtype=DataType::BFLOAT8_B, layout=Layout::TILE)"
+    )
+    assert body(ramp([7])) == "[-1.0000, -0.6289,  ...,  0.8516,  1.2188]"
+    assert (body(ramp([])), body(ramp([0, 3]))) == ("-1.0000", "[]")
+    assert body(ramp([5, 1, 6], ttnn.int32, step=1, start=-3)).split(f",\n{GAP}") == [
+        "[[[   -3,    -2,  ...,     1,     2]]",
+        "[[    3,     4,  ...,     7,     8]]",
+        "...",
+        "[[   15,    16,  ...,    19,    20]]",
+        "[[   21,    22,  ...,    25,    26]]]",
+    ]
+    special = ttnn.Tensor([1e9, np.inf, np.nan, -1e-7], [4], ttnn.float32, ROW_MAJOR)
+    assert body(special) == "[ 1.0000e+09,         inf,         nan, -1.0000e-07]"
+
+
+def test_print_options(options):
+    options(profile="full")
+    assert body(ramp([5])) == "[-1.0000, -0.6289, -0.2598,  0.1099,  0.4805]"
+    options(profile="short", sci_mode=True, precision=2)
+    assert body(ramp([5])) == "[-1.00e+00, -6.29e-01,  ...,  1.10e-01,  4.80e-01]"
+    options(profile="Empty")
+    with pytest.raises(ValueError, match="profile"):
+        options(profile="long")
+    assert body(ramp([5])) == "..."
+
+
+def test_printing_a_mesh_in_every_state(open_mesh):
+    mesh = open_mesh(1, 2, trace_region_size=1 << 20)
+    x = put(mesh, torch.tensor([1.0, 2.0]), dim=0)
+    lines = str(x).splitlines()
+    assert lines[2] == "device_id: 1, MeshCoordinate([0, 1])"
+    assert [body(each) for each in lines[1::2]] == ["[ 1.0000]", "[ 2.0000]"]
+    trace = ttnn.begin_trace_capture(mesh)
+    assert body(str(ttnn.neg(x)).splitlines()[1]) == "..."
+    ttnn.end_trace_capture(mesh, trace)
+    x.deallocate()
+    assert body(x) == "<buffer is not allocated>"
+
+
+def test_pythons_values(open_mesh):
+    mesh = open_mesh(1, 1)
+    x = ttnn.Tensor([1, 2, 2**32 - 1, 4], [2, 2], ttnn.uint32, TILE, mesh, L1)
+    assert x.memory_config() == L1 and x.to_list() == [[1, 2], [2**32 - 1, 4]]
+    assert x.to_numpy().dtype == np.uint32 and x[0, 1].item() == 2
+    assert ttnn.Tensor(x).buffer_address() == x.buffer_address()
+    split = ttnn.Tensor(tensor=torch.ones(2, 2), mesh_mapper=ttnn.ShardTensorToMesh(mesh, 0), layout=TILE, pad_value=7)
+    assert split.to_torch_with_padded_shape().sum() == 4 + 7 * 1020
+    for call in (x.item, lambda: ttnn.Tensor([1.0], [2], ttnn.float32, TILE), lambda: x.unpad([0, 0], [1, 1])):
+        with pytest.raises(ttnn.Refusal):
+            call()
+
+
+def test_padding_on_the_host():
+    x = ramp([2, 3], step=1)
+    padded = x.pad([3, 5], [1, 1], 9)
+    assert padded.to_list() == [[9] * 5, [9, -1, 0, 1, 9], [9, 2, 3, 4, 9]]
+    assert padded.unpad([1, 1], [3, 4]).to_list() == x.to_list()
+    tiles = x.pad_to_tile(9).to(TILE)
+    assert tiles.to_torch_with_padded_shape()[31, 31] == 9
+    assert torch.equal(read(tiles.to(ROW_MAJOR).unpad_from_tile([2, 3])), read(x))
+    with pytest.raises(ttnn.Refusal, match="no part of"):
+        x.pad([2, 3], [1, 0], 0)
+
+
+OURS_ONLY = {
+    "x.shape[:-1]": (2,),
+    "x.shape + (1,)": (2, 3, 1),
+    "(1,) + x.shape": (1, 2, 3),
+    "x.shape * 1": (2, 3),
+    "x.shape < (3,)": True,
+    "x.shape.index(3)": 1,
+    "mesh.shape[1:]": (1,),
+    "mesh.shape == (1, 1)": True,
+    "ttnn.MeshCoordinate(0, 1) != [0, 1]": False,
+    "[*ttnn.CoreCoord(1, 2)]": [1, 2],
+    "(-x)[1, 2].item()": -2,
+    "(x**2)[1, 2].item()": 4,
+    "x.reshape(3, 2).shape": [3, 2],
+    "x.to_numpy().sum()": 12,
+    "x.memory_config().with_shard_spec(None).interleaved": True,
+}
+
+
+@pytest.mark.parametrize("code", OURS_ONLY)
+def test_what_ttnn_lacks_works_and_warns_at_the_line(open_mesh, code):
+    mesh = open_mesh(1, 1)
+    names = {"ttnn": ttnn, "mesh": mesh, "x": put(mesh, torch.full((2, 3), 2.0))}
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        assert eval(compile(code, "mine.py", "eval"), names) == OURS_ONLY[code]
+    assert [(each.category, each.filename) for each in warned] == [(ttnn.PortabilityWarning, "mine.py")]
+
+
+def test_what_ttnn_has_does_not_warn(open_mesh):
+    mesh = open_mesh(1, 2)
+    x = put(mesh, torch.ones(2, 32, 64), memory=width_sharded([64, 32], 2))
+    assert (x.shape[-1], tuple(x.shape)[:-1], list(mesh.shape)) == (64, (2, 32), [1, 2]) and x.shape == (2, 32, 64)
+    assert mesh.shape == ttnn.MeshShape(1, 2) and torch.zeros(list(x.shape)).shape == (2, 32, 64)
+    assert x.memory_config().shard_spec.shape[:1] == (64,) and x.tile.tile_shape[1:] == (32,)
+    assert ttnn.sum(x.reshape(1, 2, 32, 64), 1).reshape([32, 64]).shape == [32, 64]
