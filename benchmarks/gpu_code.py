@@ -21,7 +21,9 @@ from meshtwin.backends.protocol import MatmulFormats, MatmulPlan
 
 def ff1(weights: Format, phases: int, wide: bool = False, fast: bool = False) -> MatmulPlan:
     """One device's FF1 in Llama-70B."""
-    return MatmulPlan(MatmulFormats(Format.BF8, Format.BF16, weights), 2048, 2, phases, wide, True, fast=fast)
+    return MatmulPlan(
+        MatmulFormats(Format.BF8, Format.BF16, weights), 2048, 2, phases, wide, True, fast=fast, quirk=True
+    )
 
 
 PRODUCTS = {

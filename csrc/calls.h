@@ -61,6 +61,7 @@ struct MatmulCall {
   const Pass* activation;  // or null
   const int32_t* panels;   // those to compute, or null for all
   int64_t panel_count;
+  bool quirk;
 };
 
 // Some rows of one job's product, over a run of the call's panels.
@@ -71,7 +72,7 @@ struct MatmulTask {
 
 struct Arithmetic {
   int phases;
-  bool wide, fast;
+  bool wide, fast, quirk;
 };
 
 // backends/attention.py gives the meaning of these two.

@@ -95,9 +95,10 @@ struct Core {
   }
 
   void matmul(Output out, Input a, Input w, std::optional<Input> bias, std::array<int, 4> formats, Indices jobs,
-              int32_t k, int32_t block_tiles, int phases, bool wide, bool l1_acc, int32_t a_batches, int32_t w_batches,
-              const CheckedProgram* activation, bool fast, std::optional<Indices> order, std::optional<Indices> spans,
-              std::optional<Output> carry, int threads, std::optional<Indices> panels) const {
+              int32_t k, int32_t block_tiles, int phases, bool wide, bool quirk, bool l1_acc, int32_t a_batches,
+              int32_t w_batches, const CheckedProgram* activation, bool fast, std::optional<Indices> order,
+              std::optional<Indices> spans, std::optional<Output> carry, int threads,
+              std::optional<Indices> panels) const {
     require(jobs.ndim() == 2 && jobs.shape(1) == 4 && order.has_value() == spans.has_value() &&
                 (!order || order->ndim() == 2),
             "four slots per job");
@@ -121,7 +122,8 @@ struct Core {
                           fast,
                           activation ? activation->activation() : nullptr,
                           panels ? panels->data() : nullptr,
-                          int64_t(panels ? panels->size() : out.shape(1))};
+                          int64_t(panels ? panels->size() : out.shape(1)),
+                          quirk};
     check_sizes(call, bias.has_value());
     require_within(jobs, 0, call.out.slots, 0, 4);
     require_within(jobs, 0, call.a.slots, 1, 4);
@@ -133,8 +135,8 @@ struct Core {
   }
 
   void sweep(Output state, Input q, Input k, Input v, std::optional<Input> mask, std::array<int, 4> formats,
-             Indices tasks, Indices pages, int32_t page_tiles, int phases, bool wide, bool fast, bool decode,
-             bool half_tiles, Indices weights, Indices factors, int threads) const {
+             Indices tasks, Indices pages, int32_t page_tiles, int phases, bool wide, bool quirk, bool fast,
+             bool decode, bool half_tiles, Indices weights, Indices factors, int threads) const {
     require(tasks.ndim() == 2 && tasks.shape(1) == sizeof(SweepTask) / sizeof(int32_t) && pages.ndim() == 2,
             "tables of tasks and pages");
     const int table_shift = wide ? 12 : 16;
@@ -150,7 +152,7 @@ struct Core {
                    int64_t(pages.shape(1)),
                    within(page_tiles, 1, kMaxKeyTiles),
                    1,
-                   {int(within(phases, 1, 4)), wide, fast},
+                   {int(within(phases, 1, 4)), wide, fast, quirk},
                    decode,
                    half_tiles,
                    reinterpret_cast<const uint32_t*>(weights.data()),
@@ -241,8 +243,8 @@ NB_MODULE(_native, module) {
       .def("decode", &Core::decode, array, array, value, array, value)
       .def("run", &Core::run)
       .def("matmul", &Core::matmul, array, array, array, maybe, value, array, value, value, value, value, value, value,
-           value, maybe, value, maybe, maybe, maybe, value, nb::arg("panels").noconvert() = nb::none())
+           value, value, maybe, value, maybe, maybe, maybe, value, nb::arg("panels").noconvert() = nb::none())
       .def("sweep", &Core::sweep, array, array, array, array, maybe, value, array, array, value, value, value, value,
-           value, value, array, array, value)
+           value, value, value, array, array, value)
       .def("multiply_adds", &Core::multiply_adds);
 }

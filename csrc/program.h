@@ -48,11 +48,13 @@ struct Table {
   uint32_t mask;
 };
 
+constexpr int kWideFlag = 1, kQuirkFlag = 2;  // of the matrix unit's instructions
+
 struct Instruction {
   Primitive primitive;
   int16_t out, operands[kMaxOperands];
   int32_t partner;       // of a Loop and its End
-  int64_t detail, more;  // an access, a table, a bit or a format; a variable and a count; phases and wide
+  int64_t detail, more;  // an access, a table, a bit or a format; a variable and a count; phases and flags
 };
 
 // The first registers are the constants, which have one segment each.

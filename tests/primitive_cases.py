@@ -20,8 +20,8 @@ LANE, PANEL_NUMBER, ROW, OUTER, INNER = range(5)  # variables
 SIGN = 1 << 31
 MAGNITUDES = [0, 1, 31, 32, 0x7FFFFF, 0x800000, 0x3F000000, 0x3F800000, 0x3FFFFFFF, 0x4F000000, 0x7F7FFFFF]
 SPECIALS = [sign | each for each in [*MAGNITUDES, 0x7F800000, 0x7F800001, 0x7FFFFFFF] for sign in (0, SIGN)]
-REGISTERS = [Accumulation(1, wide) for wide in (False, True)]
-FIDELITIES = [Accumulation(phases, wide) for phases in (1, 2, 3, 4) for wide in (False, True)]
+REGISTERS = [Accumulation(1, *register) for register in [(False, False), (True, False), (True, True)]]
+FIDELITIES = [each._replace(phases=phases) for phases in (1, 2, 3, 4) for each in REGISTERS]
 
 
 def words(rng, *shape):
@@ -93,14 +93,14 @@ ARITHMETIC = {
     Primitive.SELECT: (3, [None]),
     Primitive.SWAP: (1, [1, 2, 4, 8, 16]),
     Primitive.LOOK_UP: (1, [0, 1, 2]),
-    Primitive.MAD: (3, [None]),
+    Primitive.MAD: (3, [False, True]),
     Primitive.TO_FLOAT: (1, [None]),
     Primitive.TO_INTEGER: (1, [None]),
     Primitive.ROUND: (1, [7, 8, 11, 24]),
     Primitive.SHARE: (1, [each for each in Format if each.block_bits]),
-    Primitive.FADD: (2, REGISTERS),
+    Primitive.FADD: (2, REGISTERS[:2]),
     Primitive.ACCUMULATE: (3, REGISTERS),
-    Primitive.FMUL: (2, FIDELITIES),
+    Primitive.FMUL: (2, [each for each in FIDELITIES if not each.quirk]),
     Primitive.ROW_SUM: (3, FIDELITIES),
     Primitive.COLUMN_SUM: (2 + ROWS_PER_STEP, FIDELITIES),
 }
@@ -128,6 +128,12 @@ def operands_of(primitive, rng):
         rows = 0x3F800000 | rng.integers(1 << 23, size=(3, 2048, 1)) | rng.integers(2, size=(3, 2048, 1)) << 31
         rows[2] -= rng.integers(-2, 6, (2048, 1)) << 23
         x = np.concatenate([x, rows.astype(np.uint32).repeat(PANEL, 2)], 1)
+        # Sums below the normal numbers, whose significands are all ones or nearly.
+        tiny = words(rng, 3, 512, PANEL) & SIGN | np.array([0x1FFFFFFF, 0x1F800000, 0x800000], np.uint32)[:, None, None]
+        tiny += (rng.integers(-2, 4, tiny.shape) + (rng.integers(3, size=tiny.shape) << 23)).astype(np.uint32)
+        tiny[2, ::2] &= SIGN
+        tiny[0, 1::4], tiny[1, 1::4] = 0x3F800000, tiny[2, 3::4]
+        x = np.concatenate([x, tiny], 1)
     if primitive is Primitive.FMUL:  # one product in each row, with exponents on both sides of the shortcut's limits
         first = rng.choice([1, 10, 15, 16, 17, 127, 127, 127, 254, 255], 4096)
         nominal = rng.choice([0, 12, 19, 25, 26, 27, 28, 127, 127, 127, 249, 250, 251, 253, 254], 4096)
@@ -254,16 +260,17 @@ def activation(backend, rng, fast=False):
     steps = Steps()
     x = steps.add(Primitive.ARGUMENT)
     index = steps.add(Primitive.SHIFT_RIGHT, x, steps.add(Primitive.CONSTANT, detail=20))
-    scaled = steps.add(Primitive.MAD, x, steps.add(Primitive.LOOK_UP, index, detail=0), x)
+    scaled = steps.add(Primitive.MAD, x, steps.add(Primitive.LOOK_UP, index, detail=0), x, detail=True)
     shared = steps.add(Primitive.SHARE, steps.add(Primitive.SWAP, scaled, detail=16), detail=Format.BF8)
-    steps.add(Primitive.RESULT, steps.add(Primitive.FADD, shared, x, detail=Accumulation(1, True)))
+    steps.add(Primitive.RESULT, steps.add(Primitive.FADD, shared, x, detail=REGISTERS[1]))
     program = Program((Pass((PANEL, 1), tuple(steps)),), (), (rng.standard_normal(64, np.float32).view(np.uint32),))
     formats = MatmulFormats(Format.F32, Format.BF16, Format.BF8, Format.BF4)
     a, w, bias = (
         packed(backend, rng.integers(-3, 4, shape).astype(np.float32).view(np.uint32), format)
         for shape, format in zip([(1, 2, 20), (1, 20, 70), (1, 1, 70)], formats[1:], strict=True)
     )
-    out, plan = blank(backend, 1, 3, 2, Format.F32), MatmulPlan(formats, 20, 1, 1, True, False, 1, 1, program, fast)
+    out = blank(backend, 1, 3, 2, Format.F32)
+    plan = MatmulPlan(formats, 20, 1, 1, True, False, 1, 1, program, fast, quirk=True)
     backend.matmul(out, a, w, bias, table([0, 0, 0, 0]), plan)
     return [out]
 
@@ -275,9 +282,22 @@ def some_panels(backend, rng, fast=False):
         packed(backend, rng.integers(-9, 10, shape).astype(np.float32).view(np.uint32), format)
         for shape, format in zip([(1, 6, 70), (1, 70, 96), (1, 3, 96)], formats[1:], strict=True)
     )
-    out, plan = blank(backend, 1, 3, 6, Format.BF16), MatmulPlan(formats, 70, 2, 1, False, True, fast=fast)
+    out, plan = blank(backend, 1, 3, 6, Format.BF16), MatmulPlan(formats, 70, 2, 1, False, True, fast=fast, quirk=True)
     backend.matmul(out, a, w, bias, table([0, 0, 0, 0]), plan, Slices(table([1, 0]), table([0, 2]), None, table(2, 0)))
     return [out]
+
+
+def minus_one_unit(backend, rng):
+    """A step that totals minus one last place, with the quirk and without. The second scale is not an ordinary one."""
+    formats, outs = MatmulFormats(Format.F32, Format.BF16, Format.BF16), []
+    for scale, quirk in product([1, 2.0**50], [False, True]):
+        a, w = np.zeros((1, 1, 16), np.float32), np.full((1, 16, PANEL), scale, np.float32)
+        a[0, 0, [0, 1, 8]] = 1, -1, -(2.0**-23)
+        outs.append(blank(backend, 1, 1, 1, Format.F32))
+        operands = [packed(backend, each.view(np.uint32), Format.BF16) for each in (a, w)]
+        plan = MatmulPlan(formats, 16, 1, 1, True, False, quirk=quirk)
+        backend.matmul(outs[-1], *operands, None, table([0, 0, 0, NONE]), plan)
+    return outs
 
 
 def transfers(format, backend, rng):
@@ -297,7 +317,7 @@ def transfers(format, backend, rng):
 CASES = {
     **{each.name: partial(arithmetic, each) for each in ARITHMETIC},
     **{f"{case.__name__}-{each.name}": partial(case, each) for case in (loads, stores, transfers) for each in Format},
-    **{case.__name__: case for case in (together, loops, scratch, nothing, activation, some_panels)},
+    **{case.__name__: case for case in (together, loops, scratch, nothing, activation, some_panels, minus_one_unit)},
     "activation-fast": partial(activation, fast=True),
     "some_panels-fast": partial(some_panels, fast=True),
 }

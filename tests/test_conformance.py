@@ -14,7 +14,7 @@ _stand_in.install()  # the harness and the cases import ttnn
 harness = import_module("harness")
 
 CONFORMANCE = ROOT / "conformance"
-RECORDINGS = CONFORMANCE / "recordings"
+RECORDINGS, BLACKHOLE = CONFORMANCE / "recordings", CONFORMANCE / "recordings_blackhole"
 GROUPS = {path.name: import_module(f"cases.{path.name}") for path in sorted(RECORDINGS.iterdir()) if path.is_dir()}
 
 # A group or a case with one of these in its name has a real model's size, which only `cpu` replays in seconds.
@@ -32,8 +32,15 @@ def on_a_mesh(groups):
     return [name for name in groups if GROUPS[name].MESH != (1, 1)]
 
 
-def cases_of(group, keyword="", skip=()):
-    return harness.selected(RECORDINGS / group, keyword, skip)
+def cases_of(group, keyword="", skip=(), recordings=RECORDINGS):
+    return harness.selected(recordings / group, keyword, skip)
+
+
+def replay(backend, folder, cases):
+    with ttnn.backend(backend):
+        problems = dict(harness.replay(GROUPS[folder.name], folder, cases))
+    assert {case: problem for case, problem in problems.items() if problem} == {}
+    assert set(problems) == cases != set()
 
 
 @pytest.mark.parametrize(
@@ -45,18 +52,34 @@ def cases_of(group, keyword="", skip=()):
 )
 def test_group(open_mesh, backend, group):
     """`open_mesh` restores the fabric afterwards."""
-    cases = cases_of(group, skip=() if backend == "cpu" else LARGE)
-    with ttnn.backend(backend):
-        problems = dict(harness.replay(GROUPS[group], RECORDINGS / group, cases))
-    assert {case: problem for case, problem in problems.items() if problem} == {}
-    assert set(problems) == cases != set()
+    replay(backend, RECORDINGS / group, cases_of(group, skip=() if backend == "cpu" else LARGE))
 
 
-def replay_in_a_process(options, groups, keyword="", skip=(), **env):
+def blackhole_selections():
+    """All on `cpu`. The slower `reference` gets the small value cases, and at once only those that differ."""
+    for folder in sorted(BLACKHOLE.iterdir()):
+        name, own, wormholes = folder.name, harness.load(folder), harness.load(RECORDINGS / folder.name)
+        yield pytest.param("cpu", folder, set(own), id=f"cpu-{name}", marks=[pytest.mark.slow] * (name == DOWNLOADS))
+        small = harness.selected(folder, skip=LARGE) if name in SMALL_VALUES else set()
+        differing = {case for case in small if own[case] != wormholes[case]}
+        if differing:
+            yield pytest.param("reference", folder, differing, id=f"reference-{name}-differing")
+        if name in VALUES and name != DOWNLOADS and (rest := set(own) - differing):
+            yield pytest.param("reference", folder, rest, id=f"reference-{name}-rest", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("backend", "folder", "cases"), list(blackhole_selections()))
+def test_blackhole(open_mesh, backend, folder, cases):
+    with ttnn.machine("p150"):
+        replay(backend, folder, cases)
+
+
+def replay_in_a_process(options, groups, keyword="", skip=(), recordings=RECORDINGS, **env):
     """Through `meshtwin run`, as a user does. Ranks and Triton's interpreter are chosen when a process starts."""
-    selection = [f"-k={keyword}", *(f"--skip={text}" for text in skip)]
+    selection = [f"--recordings={recordings}", f"-k={keyword}", *(f"--skip={text}" for text in skip)]
     output = output_of(meshtwin("run", *options, CONFORMANCE / "harness.py", "check", *groups, *selection, env=env))
-    assert output.endswith(f"\n{sum(len(cases_of(name, keyword, skip)) for name in groups)} passed, 0 failed\n")
+    count = sum(len(cases_of(name, keyword, skip, recordings)) for name in groups)
+    assert output.endswith(f"\n{count} passed, 0 failed\n")
 
 
 def test_two_ranks():
@@ -81,6 +104,14 @@ def test_interpreted_gpu_kernels_in_full(group):
     pytest.importorskip("triton")
     skip = () if group == "attention" else LARGE  # its Llamas are a few heads
     replay_in_a_process(["--backend", "cuda"], [group], skip=skip, TRITON_INTERPRET="1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", [name for name in SMALL_VALUES if (BLACKHOLE / name).exists()])
+def test_interpreted_gpu_kernels_on_blackhole(group):
+    pytest.importorskip("triton")
+    options = ["--backend", "cuda", "--machine", "p150"]
+    replay_in_a_process(options, [group], skip=LARGE, recordings=BLACKHOLE, TRITON_INTERPRET="1")
 
 
 DTYPES = {"f32": ttnn.float32, "bf16": ttnn.bfloat16, "bf8": ttnn.bfloat8_b, "bf4": ttnn.bfloat4_b}

@@ -316,11 +316,16 @@ def test_what_rests_on_the_source_warns(chip, call, guess):
         linear_of_zeros(chip, **call)
 
 
-def test_the_default_config_on_another_grid_warns(open_mesh):
-    mesh = open_mesh(1, 1, dispatch_core_config=ttnn.DispatchCoreConfig(axis=ttnn.DispatchCoreAxis.COL))
-    linear_of_zeros(mesh, (64, 128), (128, 64))
-    with pytest.raises(ttnn.UnverifiedWarning, match="on 7 columns of cores"):
-        linear_of_zeros(mesh, (64, 512), (512, 64))
+@pytest.mark.parametrize(
+    ("machine", "axis", "blocks"), [("n150", "ROW", [7, 11]), ("n150", "COL", [8, 1]), ("p150", "COL", [1, 8])]
+)
+def test_the_default_config_cuts_k_by_the_width_of_the_grid(machine, axis, blocks):
+    dispatch = ttnn.DispatchCoreConfig(axis=ttnn.DispatchCoreAxis[axis])
+    for tiles, block in zip([56, 88], blocks, strict=True):
+        a, b = (ttnn.TensorSpec(shape, ttnn.bfloat16, TILE) for shape in ([64, 32 * tiles], [32 * tiles, 64]))
+        with ttnn.machine(machine):
+            choice = ttnn.explain_matmul(a, b, mesh_shape=(1, 1), dispatch_core_config=dispatch)
+        assert choice.program_config.in0_block_w == block
 
 
 def test_minimal_matmul_warns_of_a_bare_gelu(chip):

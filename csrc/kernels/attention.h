@@ -24,7 +24,7 @@ INLINE U to_bf16(U x) { return packer_round(x, 8); }
 
 // The packer adding into memory.
 INLINE U packer_sum(U a, U b, bool wide) {
-  const U sum = fit(vector_sum(a, b));
+  const U sum = fit(vector_sum<false>(a, b));
   return wide ? sum : round_even_to_bf16(sum);
 }
 
@@ -164,9 +164,10 @@ class Sweep {
           UNROLL for (int r = 0; r < kLanes; ++r) square[r] = r < count ? scores_[i * rows_ + row + r].v[v] : U{};
           transpose(square);
         }
-        if (!call_.half_tiles) total = sum_products<kGroups, false>(total, one, columns, phases, wide_);
+        if (!call_.half_tiles)
+          total = sum_products<kGroups, false>(total, one, columns, phases, wide_, call_.how.quirk);
         for (int k = 0; call_.half_tiles && k < kTile; k += kRowsPerStep) {
-          total = sum_products<kGroups / 2, false>(total, one, columns + k, phases, wide_);
+          total = sum_products<kGroups / 2, false>(total, one, columns + k, phases, wide_, call_.how.quirk);
         }
       }
       total = to_bf16(total);

@@ -22,7 +22,7 @@ NOINLINE void each_lane(Segment* out, int count, Function function, Registers...
 }
 
 // Rows become lanes, so that as many sums advance at once as a vector has lanes.
-NOINLINE void row_sum(Segment* out, int count, Register d, Register s, Register x, int phases, bool wide) {
+NOINLINE void row_sum(Segment* out, int count, Register d, Register s, Register x, int phases, bool wide, bool quirk) {
   for (int first = 0; first < count; first += kLanes) {
     U columns[kTile], sums, factors;
     UNROLL for (int lane = 0; lane < kLanes; ++lane) {
@@ -32,19 +32,19 @@ NOINLINE void row_sum(Segment* out, int count, Register d, Register s, Register 
     }
     UNROLL for (int v = 0; v < kVectors; ++v) transpose(columns + v * kLanes);
     uint32_t words[kLanes];
-    store(words, sum_products<kGroups, false>(sums, factors, columns, phases, wide));
+    store(words, sum_products<kGroups, false>(sums, factors, columns, phases, wide, quirk));
     for (int row = first; row < min(first + kLanes, count); ++row) {
       out[row] = map([&](int) { return splat(words[row - first]); });
     }
   }
 }
 
-NOINLINE void column_sum(Segment* out, int count, const Register* x, int phases, bool wide) {
+NOINLINE void column_sum(Segment* out, int count, const Register* x, int phases, bool wide, bool quirk) {
   for (int i = 0; i < count; ++i) {
     NO_UNROLL for (int v = 0; v < kVectors; ++v) {
       U rows[kRowsPerStep];
       UNROLL for (int row = 0; row < kRowsPerStep; ++row) rows[row] = x[2 + row][i].v[v];
-      out[i].v[v] = sum_products<kRowsPerStep / kGroup, true>(x[0][i].v[v], x[1][i].v[v], rows, phases, wide);
+      out[i].v[v] = sum_products<kRowsPerStep / kGroup, true>(x[0][i].v[v], x[1][i].v[v], rows, phases, wide, quirk);
     }
   }
 }
@@ -186,7 +186,7 @@ class Interpreter {
   INLINE void compute(const Instruction& next, Segment* out, int count, Register a, Register b) {
     const Register c = at(next.operands[2]);
     const int detail = int(next.detail);
-    const bool wide = next.more;
+    const bool wide = next.more & kWideFlag, quirk = next.more & kQuirkFlag;
     // clang-format off
     switch (next.primitive) {
       case Primitive::And: EACH_LANE(x & y, a, b);
@@ -205,8 +205,10 @@ class Interpreter {
       case Primitive::Swap: return swap_lanes(out, count, a, detail);
       case Primitive::LookUp: return look_up(out, count, a, pass_.tables[detail]);
       case Primitive::Mad:
-        if (a.is(kOne)) EACH_LANE(vector_sum(x, y), b, c);
-        EACH_LANE(mad(x, y, z), a, b, c);
+        if (detail && a.is(kOne)) EACH_LANE(vector_sum<true>(x, y), b, c);
+        if (detail) EACH_LANE(mad<true>(x, y, z), a, b, c);
+        if (a.is(kOne)) EACH_LANE(vector_sum<false>(x, y), b, c);
+        EACH_LANE(mad<false>(x, y, z), a, b, c);
       case Primitive::ToFloat: EACH_LANE(to_float(I(x)), a);
       case Primitive::ToInteger: EACH_LANE(to_integer(x), a);
       case Primitive::Round: EACH_LANE(packer_round(x, detail), a);
@@ -214,15 +216,15 @@ class Interpreter {
       case Primitive::FAdd:
         if (wide) EACH_LANE(add(x, y, true), a, b);
         EACH_LANE(add(x, y, false), a, b);
-      case Primitive::Accumulate: EACH_LANE(accumulate(x, y, z, wide), a, b, c);
+      case Primitive::Accumulate: EACH_LANE(accumulate(x, y, z, wide, quirk), a, b, c);
       case Primitive::FMul:
         if (wide) EACH_LANE(multiply(x, y, detail, true), a, b);
         EACH_LANE(multiply(x, y, detail, false), a, b);
-      case Primitive::RowSum: return row_sum(out, count, a, b, c, detail, wide);
+      case Primitive::RowSum: return row_sum(out, count, a, b, c, detail, wide, quirk);
       case Primitive::ColumnSum: {
         Register all[kMaxOperands];
         for (int i = 0; i < kMaxOperands; ++i) all[i] = at(next.operands[i]);
-        return column_sum(out, count, all, detail, wide);
+        return column_sum(out, count, all, detail, wide, quirk);
       }
       default: return;
     }

@@ -11,7 +11,7 @@ constexpr int kCacheLine = 64;
 
 INLINE int64_t depth_tiles(const MatmulCall& call) { return (call.k + kTile - 1) / kTile; }
 
-INLINE Arithmetic arithmetic_of(const MatmulCall& call) { return {call.phases, call.wide, call.fast}; }
+INLINE Arithmetic arithmetic_of(const MatmulCall& call) { return {call.phases, call.wide, call.fast, call.quirk}; }
 
 INLINE int64_t a_tile_bytes(const MatmulCall& call, int64_t rows) {
   return a_tile_bytes(cut_of(call.a.format, arithmetic_of(call)), rows);

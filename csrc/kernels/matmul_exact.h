@@ -43,6 +43,7 @@ constexpr float kJustUnderHalf = 0x1.fffffep-2f;
 struct ExactPlan {
   int phases;
   bool a_has_low, w_has_low;
+  int32_t minus_one_unit;
 };
 
 // Byte `group` of `tops` is the anchor's biased exponent, and moves to a float's. Only the last byte starts above that.
@@ -88,6 +89,7 @@ INLINE void sum_group(const float* a, const F* w, const Patch<Rows, Vectors>& an
 struct Step {
   const F *sums[2], *anchors[2];
   int offset;
+  int32_t minus_one_unit;
 };
 
 template <int Rows, int Vectors>
@@ -119,7 +121,7 @@ INLINE void step_wide(U* d, const Step& step) {
   UNROLL for (const F* sums : step.sums) {
     ALL(units, units[r][v] + floor_to_int(fma(sums[r * Vectors + v], F(U(per_unit[r][v]) - lower), splat(0.5f))));
   }
-  ALL(units, I(to_float_away(units[r][v] == -1 ? splat(kMinusOneUnitGives) : units[r][v])));
+  ALL(units, I(to_float_away(units[r][v] == -1 ? splat(step.minus_one_unit) : units[r][v])));
   EACH d[r * kVectors + v] = U(F(units[r][v]) * F(kReciprocal - U(per_unit[r][v])));
 }
 
@@ -156,7 +158,8 @@ NOINLINE void exact_patch(const ATile& a, int row, const WTile& w, int vector, S
     }
     NO_UNROLL for (int g = 0; g < kGroups; g += 2) {
       NO_UNROLL for (int r = 0; r < Rows; r += kStepRows) {
-        const Step step{{sums[g][r], sums[g + 1][r]}, {anchors[g][r], anchors[g + 1][r]}, phase.offset};
+        const Step step{
+            {sums[g][r], sums[g + 1][r]}, {anchors[g][r], anchors[g + 1][r]}, phase.offset, plan.minus_one_unit};
         (Wide ? step_wide<kStepRows, Vectors> : step_narrow<kStepRows, Vectors>)(registers[row + r].v + vector, step);
         if constexpr (Lifted) clear_underflows<kStepRows, Vectors>(registers[row + r].v + vector);
       }

@@ -34,7 +34,7 @@ NOINLINE void general_tile(const Arithmetic& how, const ARows& rows, Format w_fo
         for (int v = 0; v < kVectors; ++v) {
           const GroupSum first = general_group(a + k, w + k, v, kPhases[index]);
           const GroupSum second = general_group(a + k + kGroup, w + k + kGroup, v, kPhases[index]);
-          registers[row].v[v] = step(registers[row].v[v], first, second, how.wide);
+          registers[row].v[v] = step(registers[row].v[v], first, second, how.wide, how.quirk);
         }
       }
     }

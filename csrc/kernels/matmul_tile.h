@@ -28,7 +28,7 @@ INLINE bool multiply_tile(const Arithmetic& how, const ARows& rows, ACut cut, co
     if (cut.has_low) fast_tile<format, true>(a.low, rows.rows, w, unpacked, registers);
     return true;
   }
-  const ExactPlan plan{how.phases, cut.has_low, how.phases > 1 && format != Format::BF4};
+  const ExactPlan plan{how.phases, cut.has_low, how.phases > 1 && format != Format::BF4, minus_one_unit(how.quirk)};
   const bool is_tiny = kind == Kind::Tiny;
   const bool in_floats =
       (is_tiny || (ordinary && kind == Kind::Ordinary)) &&

@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kGroup = 8, kGroups = kTile / kGroup;
 
-// The silicon's quirk: in the 32-bit register, a step that totals exactly -1 unit gives this many.
-constexpr int32_t kMinusOneUnitGives = -(1 << 27);
+// The units that a step leaves in the 32-bit register if it totals exactly -1. Wormhole has the quirk.
+constexpr int32_t minus_one_unit(bool quirk) { return quirk ? -(1 << 27) : -1; }
 
 // A low part lies below its high part, which has 5 bits in W and 7 in A. `offset` is how far that lowers a product.
 struct Phase {
@@ -27,23 +27,23 @@ constexpr GroupSum kNoGroup{I{}, I{}};
 
 INLINE GroupSum if_present(I units, I top) { return {top > 0 ? units : I{}, max(top, I{})}; }
 
-INLINE U step(U d, GroupSum first, GroupSum second, bool wide) {
+INLINE U step(U d, GroupSum first, GroupSum second, bool wide, bool quirk) {
   constexpr int kFiner = 13;  // the register's terms meet on a grid of 2^(top - 23)
   const I top = max(max(first.top, second.top), exponent_of(d)), held = units_away<24>(d, top);
   const I sum0 = shift_up(first.units * (1 << kFiner), top - first.top);
   const I sum1 = shift_up(second.units * (1 << kFiner), top - second.top);
   if (wide) {
     const I units = sum0 + sum1 + held;
-    return scale(U(to_float_away(units == -1 ? splat(kMinusOneUnitGives) : units)), top - (kBias + 23));
+    return scale(U(to_float_away(units == -1 ? splat(minus_one_unit(quirk)) : units)), top - (kBias + 23));
   }
   const I coarser = splat(kFiner);
   const I units = shift_up(sum0, coarser) + shift_up(sum1, coarser) + with_sign_of(d, shift_up(abs(held), coarser));
   return from_units(units, top, false);
 }
 
-INLINE U accumulate(U d, U a, U b, bool wide) {
+INLINE U accumulate(U d, U a, U b, bool wide, bool quirk) {
   const I top = max(exponent_of(a), exponent_of(b));
-  return step(d, {units_away<11>(a, top) + units_away<11>(b, top), top}, kNoGroup, wide);
+  return step(d, {units_away<11>(a, top) + units_away<11>(b, top), top}, kNoGroup, wide, quirk);
 }
 
 // The product of a phase's parts of an 11-bit and a 10-bit significand.
@@ -61,7 +61,7 @@ NOINLINE U multiply_in_steps(U w, U a, int phases, bool wide) {
     const I units = with_sign_of(w ^ a, partial_product(whole_a, whole_w, kPhases[index]));
     const GroupSum term = if_present(units, nominal - kPhases[index].offset);
     if (wide) {
-      d = step(d, term, kNoGroup, true);
+      d = step(d, term, kNoGroup, true, false);  // nothing cancels, so no quirk shows
     } else {  // `step` in fewer instructions: a term of 12 bits is the same rounded once or twice
       const I top = max(term.top, exponent_of(d));
       d = from_units(shift_up(term.units, top - term.top) + units_away<11>(d, top), top, false);
@@ -112,7 +112,7 @@ INLINE void cut_in_parts(U x, F& high, F& low) {
 //
 // Each group is scaled so that its largest exponent is 0. One anchor then serves every group, as in matmul_exact.h.
 template <int Groups, bool XIsWeight>
-INLINE U sum_products(U d, U s, const U* x, int phases, bool wide) {
+INLINE U sum_products(U d, U s, const U* x, int phases, bool wide, bool quirk) {
   constexpr int32_t kNegligible = 16 << 23;  // so far below its group's top, a value rounds to nothing
   const F anchor = splat(0x1.8p13f);         // its last place is 2^-10
   const F outward = splat(1 + 0x1p-15f);     // turns the ties of 12-bit products away from zero
@@ -143,7 +143,7 @@ INLINE U sum_products(U d, U s, const U* x, int phases, bool wide) {
     const int offset = kPhases[index].offset;
     UNROLL for (int g = 0; g < Groups; g += 2) {
       d = step(d, if_present(units[index][g], tops[g] - offset), if_present(units[index][g + 1], tops[g + 1] - offset),
-               wide);
+               wide, quirk);
     }
   }
   return d;

@@ -1,4 +1,4 @@
-// The vector unit's multiply-add and conversions, for every input.
+// The vector unit's multiply-add and conversions, for every input. The `Revised` multiply-add is Blackhole's.
 #pragma once
 
 #include "arithmetic.h"
@@ -29,26 +29,38 @@ INLINE I nominal_exponent(U x, U y) {
   return min(of_x, of_y) == 0 ? splat(kAbsent) : of_x + of_y - kBias;
 }
 
+// Zero with the sum's sign, or the smallest normal number if the sum's top 24 bits are all ones.
+INLINE U below_normal(I sum) {
+  const I size = abs(sum), above = truncate(F(U(to_float(size >> 5)) & kExponent)) << 6;  // the next power of two
+  return (U(sum) & kSign) | (U(U(above - size - 1) < U(above >> 24)) & kSmallestNormal);
+}
+
+template <bool Revised>
 INLINE U finite_mad(U x, U y, U z, I nominal) {
   auto significand = [](U v) { return I((v & 0x7FFFFF) | kSmallestNormal); };
   const I top = max(nominal, exponent_of(z));
   const I product = shift_to_odd(product_to_odd(significand(x), significand(y)), top - nominal);
   const I addend = shift_to_odd(significand_of<24>(z) << (kMadPlaces - 23), top - exponent_of(z));
   const I sum = with_sign_of(x ^ y, product) + with_sign_of(z, addend), size = abs(sum);
-  const I kept = size & ~((size >> (kMadPlaces + 1)) & 2);  // a sum that carries twice loses one bit unnoticed
-  return nominal < 0 ? flush(z) : scale(U(to_float(kept)) | (U(sum) & kSign), top - (kBias + kMadPlaces));
+  // Before the revision, a sum that carries twice loses one bit unnoticed.
+  const I kept = Revised ? size : size & ~((size >> (kMadPlaces + 1)) & 2);
+  const U result = nominal < 0 ? flush(z) : scale(U(to_float(kept)) | (U(sum) & kSign), top - (kBias + kMadPlaces));
+  if constexpr (!Revised) return result;
+  return result != 0 ? result : (nominal < 0) | (sum == 0) ? (x ^ y) & z & kSign : below_normal(sum);
 }
 
+template <bool Revised>
 INLINE U with_specials(U finite, U x, U y, U z, I nominal) {
   const U largest = max(x & ~kSign, y & ~kSign), size_z = z & ~kSign, sign = (x ^ y) & kSign;
   const I endless = (largest >= kExponent) | (nominal >= 255);
-  const I opposed = (size_z == kExponent) & ((z & kSign) != sign);
+  const I opposed = (size_z == kExponent) & ((z & kSign) != sign) & (Revised ? largest >= kExponent : endless);
+  constexpr uint32_t kSignOfNan = Revised ? 0 : kSign;
   const I undefined = (largest > kExponent) | (endless & ((nominal == kAbsent) | opposed));
-  const U defined = size_z > kExponent    ? (z & kSign) | kNan
+  const U defined = size_z > kExponent    ? (z & kSignOfNan) | kNan
                     : size_z == kExponent ? z
                     : endless             ? sign | kExponent
                                           : finite;
-  return undefined ? sign | kNan : defined;
+  return undefined ? (sign & kSignOfNan) | kNan : defined;
 }
 
 // Where the CPU's fused result is the chip's too. A sticky bit rounds correctly if only one term has it, and the sum
@@ -61,22 +73,28 @@ INLINE I is_as_fused(U fused, U z, I nominal) {
   return (ordinary & z_is_whole) | (((of_z | of_sum) == 0) & (nominal < 0));
 }
 
+INLINE U flush_to(U x, U zero) { return (x & kExponent) == 0 ? zero : x; }
+
 // x * y + z, nearly fused.
+template <bool Revised>
 INLINE U mad(U x, U y, U z) {
   const I nominal = nominal_exponent(x, y);
   if constexpr (kFuses) {
     const U fused = U(fma(F(x), F(y), F(z)));
-    if (!any(U(~is_as_fused(fused, z, nominal)))) return flush(fused);
+    if (!any(U(~is_as_fused(fused, z, nominal)))) return Revised ? flush_to(fused, (x ^ y) & z & kSign) : flush(fused);
   }
-  const U finite = finite_mad(x, y, z, nominal);
+  const U finite = finite_mad<Revised>(x, y, z, nominal);
   const I largest = max(max(exponent_of(x), exponent_of(y)), max(exponent_of(z), nominal));
-  return any(U(largest >= 255)) ? with_specials(finite, x, y, z, nominal) : finite;
+  return any(U(largest >= 255)) ? with_specials<Revised>(finite, x, y, z, nominal) : finite;
 }
 
 // mad(1, a, b) is IEEE's sum, but for the sign of a zero or a NaN.
+template <bool Revised>
 INLINE U vector_sum(U a, U b) {
   const F sum = F(a) + F(b);
-  return any(U(sum != sum)) ? mad(splat(kOne), a, b) : flush(U(sum));
+  const I may_underflow = Revised ? ((U(sum) & kExponent) == 0) & (((a | b) & kExponent) != 0) : I{};
+  if (any(U((sum != sum) | may_underflow))) return mad<Revised>(splat(kOne), a, b);
+  return Revised ? flush_to(U(sum), a & b & kSign) : flush(U(sum));
 }
 
 INLINE U to_integer(U x) {

@@ -63,7 +63,16 @@ class CoreCalls:
         arrays = [_packed(2, *size, _SEGMENT_BYTES[each]) for size, each in zip(sizes, formats, strict=True)]
         programs = [*self.activations * 9, *(each[0] for each in self.runs[-1:])]
         activation = self._program(pick(programs)) if programs and random.random() < 0.7 else None
-        plan = _count(64), _count(1), _count(2), random.random() < 0.5, True, _count(1), _count(1), activation
+        plan = (
+            _count(64),
+            _count(1),
+            _count(2),
+            *random.choices([False, True], k=2),
+            True,
+            _count(1),
+            _count(1),
+            activation,
+        )
         instalments = pick([(None, None, None), (_indices(2, 2), _indices(2, 2) * 2, _packed(2, panels, rows, 128))])
         plan, some_panels = (*plan, random.random() < 0.3), pick([None, None, _indices(pick([0, 1, 2]))])
         core.matmul(*arrays, [*map(_count, formats)], _indices(2, 4), *plan, *instalments, threads, some_panels)
@@ -76,7 +85,7 @@ class CoreCalls:
         task = [*slots_and_rows, *tiles, 1, *(pick([-(2**31), -5, 0, 40, 99, 2**31 - 1]) for _ in range(4))]
         tasks = np.array([[min(_count(each), 2**31 - 1) for each in task]], np.int32)
         tasks[:, 9] %= 1000  # a later end may be right, but takes long
-        pages, flags = pick([_indices(2, 2) * 69, _indices(2, 1) - 1]), [random.random() < 0.5 for _ in range(4)]
+        pages, flags = pick([_indices(2, 2) * 69, _indices(2, 1) - 1]), [random.random() < 0.5 for _ in range(5)]
         tables = [np.random.randint(-(2**31), 2**31, _count(2**20 if flags[0] else 2**16) % 2**21, np.int32)] * 2
         work = tasks, pages, _count(pick([1, 3])), _count(2), *flags, *tables
         core.sweep(_packed(1, panels + 2, rows, 128), *arrays, [*map(_count, formats)], *work, threads)

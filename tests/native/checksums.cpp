@@ -88,8 +88,9 @@ class Writer {
                        : primitive == Primitive::LookUp ? 0
                        : primitive == Primitive::Round  ? bits[below(3)]
                        : primitive == Primitive::Share  ? int(Format::BF8) + below(2)
+                       : primitive == Primitive::Mad    ? below(2)
                                                         : 1 + below(4);
-    return add(primitive, operands, detail, below(2));
+    return add(primitive, operands, detail, below(4));
   }
 
   int access(int array, Format format, Access::Lanes lanes) {
@@ -160,7 +161,7 @@ void multiply(const Packed& out) {
   const Pass activation = relu.pass(1, 1);
   const MatmulJob job{0, 0, 0, below(3) ? kNone : 0};
   MatmulCall call{out, a.packed, w.packed, bias.packed, {}, &job, 1, nullptr, nullptr, 1, k, block, 1, 1};
-  call.phases = 1 + below(4), call.wide = below(2), call.l1_acc = below(2);
+  call.phases = 1 + below(4), call.wide = below(2), call.l1_acc = below(2), call.quirk = below(2);
   call.activation = below(4) ? nullptr : &activation;
   alignas(64) static uint8_t scratch[1 << 20];
   kernels.matmul(call, {0, 0, 0, 0, rows, 0, panels, false}, scratch);

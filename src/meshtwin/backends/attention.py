@@ -58,6 +58,7 @@ class SweepPlan(NamedTuple):
     formats: tuple[Format, Format, Format, Format]  # of the operands
     phases: int
     wide: bool
+    quirk: bool
     fast: bool  # as in a matmul's plan, for the two products
     decode: bool
     half_tiles: bool

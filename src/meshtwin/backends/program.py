@@ -54,7 +54,7 @@ class Primitive(IntEnum):
     LOOK_UP = auto()  # index; the number of a table, whose size is a power of two. The index is taken modulo that
 
     # The vector unit.
-    MAD = auto()  # x, y, z: x * y + z
+    MAD = auto()  # x, y, z; whether it is the revised instruction: x * y + z
     TO_FLOAT = auto()  # a signed integer, to nearest even
     TO_INTEGER = auto()  # towards zero, clamped to the signed range. A NaN is an infinity of its sign
 
@@ -73,6 +73,7 @@ class Primitive(IntEnum):
 class Accumulation(NamedTuple):
     phases: int  # 1 (LoFi) to 4 (HiFi4). Sums have none
     wide: bool  # the 32-bit register
+    quirk: bool  # there, a step that totals minus one last place gives 2^27 times that
 
 
 class Affine(NamedTuple):

@@ -6,7 +6,7 @@ Index tables are contiguous int32 NumPy arrays. Callers cache them, so back ends
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple, Protocol, TypeAlias
@@ -58,6 +58,7 @@ class MatmulPlan:
     w_batches: int = 1
     activation: Program | None = None  # one pass from ARGUMENT to RESULT, after the bias and before the last pack
     fast: bool = False  # sum each block's truncated products in float32, then round to the register; the rest stays
+    quirk: bool = field(kw_only=True)  # as in an Accumulation
 
 
 @dataclass(frozen=True, eq=False)

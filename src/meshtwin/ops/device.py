@@ -9,6 +9,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from meshtwin.ops import arguments
+from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice, open_mesh, rows_and_columns
 from meshtwin.runtime.observers import between_traces, wait_for
 from meshtwin.runtime.semaphore import GlobalSemaphore
@@ -28,10 +29,11 @@ from meshtwin.spec import (
     QueueId,
     Refusal,
     SubDeviceId,
+    Topic,
 )
 from meshtwin.spec.cores import cores_of
 from meshtwin.spec.limits import MAX_DEVICES
-from meshtwin.spec.machines import PRODUCTS, Product, product_for
+from meshtwin.spec.machines import PRODUCTS, Product
 from meshtwin.spec.value import instance, integer, integers, optional
 from meshtwin.text import parse_pair
 
@@ -90,13 +92,15 @@ def open_mesh_device(
     ids = integers("physical_device_ids", physical_device_ids) or range(shape.mesh_size())
     if len(set(ids)) != len(ids) or len(ids) != shape.mesh_size():
         raise Refusal(f"physical_device_ids is {list(ids)}; name {shape.mesh_size()} different chips, or none")
-    if named_product() and max(ids) >= product.devices:
-        raise Refusal(f"there is no chip {max(ids)}: the machine, {product.name}, has 0 to {product.devices - 1}")
+    if named_product() and max(ids) >= (chips := max(product.devices, get_num_devices())):
+        raise Refusal(f"there is no chip {max(ids)}: the machine, {product.name}, has 0 to {chips - 1}")
     options = (
         integer("l1_small_size", l1_small_size, high=machine.chip.l1_usable),
         integer("trace_region_size", trace_region_size, high=machine.chip.dram_banks * machine.chip.dram_bank_size),
         integer("num_command_queues", num_command_queues, 1, 2),
     )
+    if len(ids) > 1 and (guesses := machine.chip.guesses(Topic.MESHES)):
+        admit("a mesh", guesses)
     mesh = MeshDevice(shape, machine, _process.fabric_config, ids, *options)
     _process.meshes[mesh] = product
     return mesh
@@ -198,12 +202,12 @@ def reset_global_semaphore_value(global_semaphore: GlobalSemaphore, reset_value:
 
 def current_product() -> Product:
     """The machine that is named, or else that of the newest open mesh, or else of the default one."""
-    newest = list(_process.meshes.values())[-1:]
-    return named_product() or (newest[0] if newest else product_for(get_num_devices()))
+    newest, named = next(reversed(list(_process.meshes.values())), None), named_product()
+    return newest if newest and (named or newest).name == newest.name else product_of(system_shape())
 
 
 def system_shape() -> MeshShape:
-    return MeshShape(*named.shape) if (named := named_product()) else _default_shape()
+    return MeshShape(*named.shape) if (named := named_product()) and not named.cabled else _default_shape()
 
 
 def _default_shape() -> MeshShape:

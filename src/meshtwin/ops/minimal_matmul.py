@@ -86,6 +86,7 @@ def minimal_matmul(
         block_tiles=min(blocks.k, tiles(a.shape[-1])),
         phases=PHASES[compute.fidelity],
         wide=compute.wide_register,
+        quirk=machine.chip.quirk,
         l1_acc=True,
         activation=fused_activation_program(activation, machine.chip, compute.wide_register, result.dtype, guesses),
     )

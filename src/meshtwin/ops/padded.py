@@ -11,7 +11,7 @@ from meshtwin.backends.formats import Format, Geometry, Packed, format_of
 from meshtwin.backends.program import Access, Affine, Program
 from meshtwin.backends.protocol import Backend
 from meshtwin.fabric import Fabric
-from meshtwin.ops.programmed import written
+from meshtwin.ops.programmed import chip_of, written
 from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.moves import with_padding_rows
 from meshtwin.programs.values import Array, Stored, Value
@@ -58,7 +58,7 @@ def row_by_row(
     @cache
     def program() -> Program:
         values = [_operand(padding_shape(x.spec), x.format, number, number) for number, x in enumerate(reads)]
-        return lower(writes(_place(padding_shape(spec), spec, len(reads)), *values), len(reads) + 1)
+        return lower(writes(_place(padding_shape(spec), spec, len(reads)), *values), len(reads) + 1, chip_of(reads[0]))
 
     def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         before = [each.padding for each in sources]

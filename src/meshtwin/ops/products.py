@@ -40,6 +40,7 @@ from meshtwin.spec import (
     Refusal,
     TensorSpec,
     Tile,
+    Topic,
     UnaryOpType,
     UnaryWithParam,
     WormholeComputeKernelConfig,
@@ -122,6 +123,7 @@ class Multiplier:
             phases=PHASES[product.fidelity],
             wide=wide,
             l1_acc=problem.l1_acc(blocking),
+            quirk=problem.machine.chip.quirk,
             a_batches=problem.a_batch if problem.b_batch > 1 else 1,
             w_batches=problem.b_batch,
             activation=fused_activation_program(blocking.activation, problem.machine.chip, wide, dtype, self.guesses),
@@ -175,7 +177,9 @@ def fused_activation_program(
         return None
     if activation not in _VERIFIED and (wide or activation not in _VERIFIED_NARROW):
         guesses.append(f"{activation} as a fused activation{' with fp32_dest_acc_en' * wide}")
-    return lower_activation(partial(activated, Kernel(chip, wide), [activation], dtype=dtype))
+    if activation.op_type is UnaryOpType.SILU:
+        guesses += chip.guesses(Topic.FUSED_SILU)
+    return lower_activation(partial(activated, Kernel(chip, wide), [activation], dtype=dtype), chip)
 
 
 def buffers_of(product: Product) -> Buffers:

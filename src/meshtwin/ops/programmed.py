@@ -19,7 +19,7 @@ from meshtwin.rules.matmul.request import NO_FIDELITY
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Call, Operand, Output, common_devices
 from meshtwin.runtime.store import Store, jobs
-from meshtwin.spec import MathFidelity, TensorSpec, WormholeComputeKernelConfig
+from meshtwin.spec import Chip, MathFidelity, TensorSpec, WormholeComputeKernelConfig
 from meshtwin.spec.value import optional
 
 
@@ -48,7 +48,8 @@ def written(
     """`programmed`, for a result that is written in parts: by `writes(the result, *the operands)`."""
     devices = common_devices(*reads)
     values = [Stored(Array(each.shape, each.format, number, Affine(number))) for number, each in enumerate(reads)]
-    program = lower(writes(Stored(Array(spec.shape, format_of(spec.dtype), len(reads))), *values), len(reads) + 1)
+    place = Stored(Array(spec.shape, format_of(spec.dtype), len(reads)))
+    program = lower(writes(place, *values), len(reads) + 1, chip_of(reads[0]))
 
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         arrays, slots = [], []
@@ -64,12 +65,16 @@ def written(
     return Call(op, reads, (output,), devices, work, guesses, **facts)
 
 
+def chip_of(x: Operand) -> Chip | None:
+    return None if x.on_host else x.site.machine.chip
+
+
 def converter(
-    shape: Sequence[int], source: Format, target: Format, function: Callable[[Stored], Value]
+    shape: Sequence[int], source: Format, target: Format, function: Callable[[Stored], Value], chip: Chip | None = None
 ) -> Callable[..., Packed]:
     """A step within another op's work: `function` of every slot of an array, into a new array or a given one."""
     value = function(Stored(Array(shape, source, 0)))
-    program = lower([Write(Stored(Array(value.shape, target, 1)), value)], arrays=2)
+    program = lower([Write(Stored(Array(value.shape, target, 1)), value)], 2, chip)
     geometry = Geometry.of(value.shape, target)
 
     def convert(backend: Backend, data: Packed, out: Packed | None = None) -> Packed:

@@ -12,6 +12,7 @@ from meshtwin.ops.activations import also_activation, guessed, measured, tabulat
 from meshtwin.programs import approximation, functions
 from meshtwin.programs.binary import whole_part
 from meshtwin.programs.kernel import Kernel
+from meshtwin.programs.reciprocals import full_reciprocal, refined_reciprocal
 from meshtwin.programs.values import Value, constant, larger, less, select, smaller
 from meshtwin.programs.words import (
     MAGNITUDE,
@@ -85,7 +86,7 @@ def exp(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Valu
 
 @unary(torch.reciprocal, Type.RECIP, domain=_POSITIVE, in_float32=True)
 def reciprocal(t: Kernel, x: Value) -> Value:
-    return t.store(functions.full_reciprocal(x)) if t.wide else t.measured("reciprocal", x)
+    return t.store(full_reciprocal(x)) if t.wide else t.measured("reciprocal", x)
 
 
 @unary(torch.rsqrt, Type.RSQRT, domain=_POSITIVE)
@@ -127,7 +128,7 @@ def silu(t: Kernel, x: Value) -> Value:
 
 
 def _wide_sigmoid(x: Value) -> Value:
-    return functions.full_reciprocal(plus(1.0, functions.full_exponential(negated(x))))
+    return refined_reciprocal(plus(1.0, functions.full_exponential(negated(x))), 2)
 
 
 def _exact_gelu(x: torch.Tensor) -> torch.Tensor:

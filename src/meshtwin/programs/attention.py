@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from meshtwin.backends.formats import PANEL, Format
-from meshtwin.backends.program import ROWS_PER_STEP
+from meshtwin.backends.program import ROWS_PER_STEP, Primitive
 from meshtwin.programs import functions
 from meshtwin.programs.kernel import Kernel, pack
+from meshtwin.programs.reciprocals import bfloat16_reciprocal, refined_reciprocal, rough_reciprocal
 from meshtwin.programs.reductions import largest, over_panels, row_sum
-from meshtwin.programs.values import Value, equal, keep, larger, less, select
+from meshtwin.programs.values import Value, equal, keep, larger, less, select, step
 from meshtwin.programs.words import (
     INFINITY,
     SIGN,
@@ -57,8 +58,9 @@ class State(NamedTuple):
 
 
 def packer_sum(a: Value, b: Value, wide: bool) -> Value:
-    """The packer adding into memory."""
-    return fit(plus(a, b)) if wide else even8(fit(plus(a, b)))
+    """The packer adding into memory. That is the same on every chip, and the first multiply-add gives its bits."""
+    total = fit(step(Primitive.MAD, 1.0, a, b, detail=False))
+    return total if wide else even8(total)
 
 
 def _across(x: Value, like: Value) -> Value:
@@ -166,10 +168,10 @@ class Attention:
 
     def _inverse(self, x: Value) -> Value:
         if self.approximate:
-            return self.t.store(functions.rough_reciprocal(x))
+            return self.t.store(rough_reciprocal(x))
         if self.wide:
-            return functions.full_reciprocal(x)
-        return near(functions.rough_reciprocal(x)) if self.decode else functions.bfloat16_reciprocal(x)
+            return refined_reciprocal(x, 2)
+        return near(refined_reciprocal(x, 1)) if self.decode else bfloat16_reciprocal(x)
 
 
 def scaled_mask(chip: Chip, mask: Value, format: Format, scale: float) -> Value:

@@ -8,6 +8,7 @@ from meshtwin.backends.formats import Format
 from meshtwin.programs import functions
 from meshtwin.programs.conversions import integer_to_float
 from meshtwin.programs.kernel import Kernel, pack
+from meshtwin.programs.reciprocals import bfloat16_reciprocal, refined_reciprocal
 from meshtwin.programs.values import Value, constant, equal, less, select
 from meshtwin.programs.words import (
     INFINITY,
@@ -72,8 +73,8 @@ def divide(t: Kernel, x: Pair) -> Value:
     if t.wide:
         return functions.wide_quotient(x.a, x.b)
     if x.fast:
-        return t.fmul(x.a, pack(functions.bfloat16_reciprocal(x.b), x.formats[1]))
-    return select(x.b, even8(times(x.a, functions.full_reciprocal(x.b))), with_sign_of(x.a, INFINITY))
+        return t.fmul(x.a, pack(bfloat16_reciprocal(x.b), x.formats[1]))
+    return select(x.b, even8(times(x.a, refined_reciprocal(x.b, 2))), with_sign_of(x.a, INFINITY))
 
 
 def compare(t: Kernel, x: Pair) -> Relation:

@@ -1,4 +1,4 @@
-"""The vector unit's reciprocals, exponentials and powers, which several kernels share."""
+"""The vector unit's quotients, exponentials and powers, which several kernels share."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import torch
 
 from meshtwin.programs.approximation import approximate
 from meshtwin.programs.kernel import Kernel
+from meshtwin.programs.reciprocals import refined_reciprocal
 from meshtwin.programs.values import Value, equal, larger, less, select, smaller
 from meshtwin.programs.words import (
     BIAS,
@@ -35,46 +36,14 @@ from meshtwin.programs.words import (
     with_sign_of,
 )
 
-_RECIPROCAL_SEED = 0.323232501745224, 1.4545459747314453, 2.1212124824523926
-_BFLOAT16_RECIPROCAL_SEED = 0.32133400440216064, 1.4514148235321045, 2.120088338851929
 _LOG2_E = 1.442695
 FAST_SLOPE, FAST_OFFSET = 369.3299255371094, 32500.818359375
-
-
-def reciprocal(t: Kernel, x: Value) -> Value:
-    """The kind that a kernel's settings choose."""
-    return rough_reciprocal(x) if t.approximate else full_reciprocal(x) if t.wide else bfloat16_reciprocal(x)
-
-
-def rough_reciprocal(x: Value) -> Value:
-    return _with_exponent(x, _of_significand(x, _RECIPROCAL_SEED, refinements=1))
-
-
-def full_reciprocal(x: Value) -> Value:
-    return _with_exponent(x, _of_significand(x, _RECIPROCAL_SEED, refinements=2))
-
-
-def bfloat16_reciprocal(x: Value) -> Value:
-    return _with_exponent(x, near(_of_significand(x, _BFLOAT16_RECIPROCAL_SEED, refinements=1)))
-
-
-def _of_significand(x: Value, seed: tuple[float, ...], refinements: int) -> Value:
-    m = significand(x) | SIGN
-    y = polynomial(m, *seed)
-    for _ in range(refinements):
-        y = mad(y, mad(m, y, 1.0), y)
-    return y
-
-
-def _with_exponent(x: Value, y: Value) -> Value:
-    inverse_power = larger((2 * BIAS << PLACES) - (x & EXPONENT), 0)
-    return with_sign_of(x, select(x & EXPONENT, times(y, inverse_power), INFINITY))
 
 
 def wide_quotient(a: Value, b: Value) -> Value:
     """a / b. Zeros, infinities and NaN act as in IEEE, and denormals as zeros."""
     top, bottom = significand(a), significand(b)
-    r = rough_reciprocal(bottom)
+    r = refined_reciprocal(bottom, 1)
     q = times(top, r)
     finite = scaled(mad(mad(q, negated(bottom), top), r, q), exponent_field(a) - exponent_field(b))
     (a_zero, a_endless), (b_zero, b_endless) = ((equal(x & EXPONENT, 0), equal(x & EXPONENT, EXPONENT)) for x in (a, b))

@@ -64,7 +64,7 @@ class Kernel:
         return look_up(_table(self.chip.tables, name), x >> 16)
 
     def _matrix_unit(self, primitive: Primitive, *operands: Word) -> Value:
-        return step(primitive, *operands, detail=Accumulation(PHASES[self.fidelity], self.wide))
+        return step(primitive, *operands, detail=Accumulation(PHASES[self.fidelity], self.wide, self.chip.quirk))
 
 
 def share(x: Value, format: Format) -> Value:
@@ -80,6 +80,7 @@ def pack(x: Value, format: Format) -> Value:
 
 
 @cache
-def _table(file: str, name: str) -> np.ndarray:
-    with (files("meshtwin.programs") / "tables" / file).open("rb") as stored:
-        return np.load(stored)[name].astype(np.uint32) << 16
+def _table(among: tuple[str, ...], name: str) -> np.ndarray:
+    with (files("meshtwin.programs") / "tables" / among[0]).open("rb") as file:
+        tables = np.load(file)
+        return tables[name].astype(np.uint32) << 16 if name in tables else _table(among[1:], name)

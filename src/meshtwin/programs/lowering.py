@@ -10,6 +10,7 @@ import numpy as np
 from meshtwin.backends.formats import PANEL, Geometry
 from meshtwin.backends.program import LANE, PANEL_NUMBER, Access, Affine, Pass, Primitive, Program, Step
 from meshtwin.programs.values import ZERO, Array, Index, Stored, Value
+from meshtwin.spec import Chip
 from meshtwin.spec.dtypes import tiles
 
 
@@ -20,17 +21,20 @@ class Write(NamedTuple):
     value: Value
 
 
-def lower(writes: Iterable[Write], arrays: int) -> Program:
-    """The program that makes these writes, in order. It is given so many arrays."""
-    program = _ProgramWriter(arrays)
+def lower(writes: Iterable[Write], arrays: int, chip: Chip | None = None) -> Program:
+    """The program that makes these writes, in order. It is given so many arrays.
+
+    Without a chip it serves them all, and so cannot use the vector unit's arithmetic.
+    """
+    program = _ProgramWriter(arrays, chip)
     for each in writes:
         program.write(*each)
     return program.finished()
 
 
-def lower_activation(function: Callable[[Value], Value]) -> Program:
+def lower_activation(function: Callable[[Value], Value], chip: Chip) -> Program:
     """A function of the register, for a tuned kernel to call."""
-    program = _ProgramWriter(0)
+    program = _ProgramWriter(0, chip)
     steps = _PassWriter(program, (PANEL,))
     result = function(Value((PANEL,), lambda steps, _: steps.add(Primitive.ARGUMENT)))
     steps.add(Primitive.RESULT, (steps.element(result, steps.index),))
@@ -39,7 +43,8 @@ def lower_activation(function: Callable[[Value], Value]) -> Program:
 
 
 class _ProgramWriter:
-    def __init__(self, arrays: int) -> None:
+    def __init__(self, arrays: int, chip: Chip | None) -> None:
+        self.chip = chip
         self.passes: list[Pass] = []
         self._arrays = arrays
         self._scratch: dict[Array, int] = {}
@@ -83,7 +88,15 @@ class _PassWriter:
         self._steps: list[Step] = []
         self._known: dict[Any, int] = {}
 
+    @property
+    def chip(self) -> Chip:
+        if self._program.chip is None:
+            raise LookupError("this program's bits depend on the chip; give one to lower")
+        return self._program.chip
+
     def add(self, primitive: Primitive, operands: tuple[int, ...] = (), detail: Any = None) -> int:
+        if primitive is Primitive.MAD and detail is None:
+            detail = self.chip.revised_mad
         step = Step(primitive, operands, self._program.table_number(detail) if type(detail) is np.ndarray else detail)
         if (number := self._known.get(step)) is None:
             number = self._known[step] = self._append(step)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.backends.program import ROWS_PER_STEP, Affine
 from meshtwin.programs.kernel import Kernel, pack
-from meshtwin.programs.values import Value, Word, fold, keep, larger, swap
+from meshtwin.programs.values import Value, Word, by_chip, fold, keep, larger, swap
 from meshtwin.programs.words import SIGN, order, plus
 from meshtwin.spec.dtypes import ceil_div, tiles
 
@@ -72,7 +72,8 @@ def tree_sum(x: Value, dim: int) -> Value:
         return plus(c[0], plus(c[1], plus(c[2], c[3])))
 
     v0, v1, v2, v3 = (plus(quarter(j), quarter(j + 16)) for j in range(4))
-    return plus(plus(v0, v1), plus(v2, v3))
+    in_pairs, in_turn = plus(plus(v0, v1), plus(v2, v3)), plus(v0, plus(v1, plus(v2, v3)))
+    return by_chip(v0.shape, lambda chip: in_pairs if chip.ends_column_sums_in_pairs else in_turn)
 
 
 def combined(x: Value, dim: int, neutral: Word, combine: Combine) -> Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.programs import functions
 from meshtwin.programs.kernel import Kernel, pack
+from meshtwin.programs.reciprocals import full_reciprocal, reciprocal
 from meshtwin.programs.reductions import largest, over_runs, row_sum
 from meshtwin.programs.values import Value, keep
 from meshtwin.programs.words import INFINITY, SIGN, bfloat16_bits, cut, negated, plus
@@ -25,7 +26,7 @@ def softmax(t: Kernel, x: Value, mask: Value | None, scale: float, between: Form
         x = t.store(cut(x))
     powers = keep(pack(t.store(functions.exponential(t, x)), between), between)
     total = _long_sum(t, powers) if long else row_sum(t, powers.resized(-(-x.shape[-1] // PANEL) * PANEL))
-    return t.fmul(powers, t.store(functions.full_reciprocal(total) if t.wide else functions.reciprocal(t, total)))
+    return t.fmul(powers, t.store(full_reciprocal(total) if t.wide else reciprocal(t, total)))
 
 
 def _long_sum(t: Kernel, x: Value) -> Value:

@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.backends.program import Affine, Primitive
+from meshtwin.spec import Chip
 
 Index: TypeAlias = tuple[Affine, ...]
 ZERO = Affine()
@@ -24,6 +26,8 @@ ZERO = Affine()
 class Steps(Protocol):
     """A pass that is being written. Each method returns the number of a step."""
 
+    @property
+    def chip(self) -> Chip: ...
     def add(self, primitive: Primitive, operands: tuple[int, ...] = (), detail: Any = None) -> int: ...
     def element(self, value: Value, index: Index) -> int: ...
     def load(self, array: Array, index: Index) -> int: ...
@@ -209,6 +213,12 @@ def step(primitive: Primitive, *operands: Word, detail: Any = None) -> Value:
         return steps.add(primitive, tuple([steps.element(each, index) for each in values]), detail)
 
     return _Uniform(shape, at, is_cheap=True) if uniform else Value(shape, at)
+
+
+def by_chip(shape: Sequence[int], build: Callable[[Chip], Value]) -> Value:
+    """A value that each chip makes in its own way. Lowering says for which."""
+    built = cache(build)
+    return Value(shape, lambda steps, index: steps.element(built(steps.chip), index))
 
 
 def fold(count: int, initial: Word, shape: Sequence[int], body: Callable[[Value, Affine], Value]) -> Value:

@@ -110,7 +110,5 @@ def named_product() -> Product | None:
 
 def product_of(shape: Sequence[int]) -> Product:
     """The machine on which a mesh of this shape would open."""
-    if (named := named_product()) is None:
-        return product_for(math.prod(shape))
-    named.check_fits(shape)
-    return named
+    named = named_product()
+    return product_for(math.prod(shape)) if named is None else named.holding(shape)

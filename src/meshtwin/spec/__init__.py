@@ -1,6 +1,7 @@
 """Values under TTNN's names. `__all__` is what the package exports; the other names here are internal."""
 
 from meshtwin.spec.chips import Chip as Chip
+from meshtwin.spec.chips import Topic as Topic
 from meshtwin.spec.configs import (
     DeviceComputeKernelConfig,
     MatmulMultiCoreReuseMultiCast1DProgramConfig,

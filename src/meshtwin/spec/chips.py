@@ -3,8 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum
 
 from meshtwin.spec.enums import Arch, MathFidelity
+
+
+class Topic(Enum):
+    """What Wormhole's recordings fix, and another chip's may leave open."""
+
+    MESHES = "more than one chip"
+    DRAM_SHARDED_MATMUL = "the DRAM-sharded config"
+    FUSED_SILU = "SILU as a fused activation"
+    UNALIGNED_ROWS = "row-major pages that are sharded, or that DRAM's alignment pads"
+    STREAMED_LAYER_NORM = "streamed rows"
+    SHARDED_LAYER_NORM = "a sharded input"
+    WIDE_CACHE_UPDATES = "a bfloat8_b cache with fp32_dest_acc_en"
+    PREFILL_BUFFERS = "circular buffers that nearly fill L1, which TTNN may refuse"
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +36,15 @@ class Chip:
     sub_devices: int  # the most that one manager may have
     register_size: int  # the 16-bit tiles that a kernel can have in the destination register at once
     accurate_fidelity: MathFidelity  # the default of reductions, of softmax and of a matmul of float32
-    tables: str  # the file of functions that were measured on every bfloat16
+    tables: tuple[str, ...]  # files of functions that were measured on every bfloat16; the first to have one counts
+    quirk: bool  # in the matrix unit's 32-bit register, a sum of minus one last place comes out 2^27 times too large
+    revised_mad: bool  # the vector unit's multiply-add drops no bit of a sum, signs its zeros and has one NaN
+    reciprocal_instruction: bool  # or else a reciprocal starts from a polynomial
+    ends_column_sums_in_pairs: bool  # the vector unit's last four sums down a column; or else in turn
+    wide_cache_updates_round_once: bool  # into bfloat8_b, as typecast does
+    norms_take_whole_columns: bool  # width shards in COL_MAJOR order, on a grid as high as the chip's
+    most_decode_cores: int | None  # for one user and head of K
+    unrecorded: frozenset[Topic]  # these run by Wormhole's rule, as guesses
 
     @property
     def name(self) -> str:
@@ -35,6 +57,10 @@ class Chip:
     def register_tiles(self, wide: bool, full_sync: bool = False) -> int:
         """With `dst_full_sync_en` a kernel also has the half of the register that the packer would be emptying."""
         return self.register_size * (2 if full_sync else 1) // (2 if wide else 1)
+
+    def guesses(self, topic: Topic) -> list[str]:
+        """What a call that touches on this topic has to admit."""
+        return [f"{topic.value}, on {self.name.title()}"] if topic in self.unrecorded else []
 
 
 WORMHOLE = Chip(
@@ -51,6 +77,38 @@ WORMHOLE = Chip(
     sub_devices=8,
     register_size=8,
     accurate_fidelity=MathFidelity.HiFi3,
-    tables="wormhole.npz",
+    tables=("wormhole.npz",),
+    quirk=True,
+    revised_mad=False,
+    reciprocal_instruction=False,
+    ends_column_sums_in_pairs=True,
+    wide_cache_updates_round_once=False,
+    norms_take_whole_columns=True,
+    most_decode_cores=None,
+    unrecorded=frozenset(),
 )
-CHIPS = {WORMHOLE.arch: WORMHOLE}
+BLACKHOLE = Chip(
+    arch=Arch.BLACKHOLE,
+    l1_size=1_572_864,
+    l1_reserved=111_744,
+    l1_alignment=16,
+    dram_banks=8,
+    dram_reserved=1_048_704,
+    dram_bank_size=4_277_141_376,
+    dram_alignment=64,
+    allocation_alignment=64,
+    semaphore_bytes=64,
+    sub_devices=8,
+    register_size=8,
+    accurate_fidelity=MathFidelity.HiFi4,
+    tables=("blackhole.npz", "wormhole.npz"),
+    quirk=False,
+    revised_mad=True,
+    reciprocal_instruction=True,
+    ends_column_sums_in_pairs=False,
+    wide_cache_updates_round_once=True,
+    norms_take_whole_columns=False,
+    most_decode_cores=64,
+    unrecorded=frozenset(Topic),
+)
+CHIPS = {each.arch: each for each in (WORMHOLE, BLACKHOLE)}

@@ -16,10 +16,9 @@ from meshtwin.ops.device import (
 )
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.semaphore import GlobalSemaphore
-from meshtwin.runtime.settings import named_product
+from meshtwin.runtime.settings import product_of
 from meshtwin.spec import Arch, DispatchCoreConfig, MeshShape
 from meshtwin.spec.enums import ClusterType
-from meshtwin.spec.machines import product_for
 from meshtwin.spec.value import instance, integer
 
 DEFAULT_L1_SMALL_SIZE = DEFAULT_TRACE_REGION_SIZE = DEFAULT_WORKER_L1_SIZE = 0
@@ -56,7 +55,7 @@ def get_device_ids() -> list[int]:
 
 def get_num_pcie_devices() -> int:
     chips = get_num_devices()
-    product = named_product() or product_for(chips)
+    product = product_of(system_shape())
     return max(1, chips * product.on_pcie // product.devices)
 
 

@@ -63,7 +63,8 @@ class Cpu:
         formats, activation = [(each or Format.F32).code for each in plan.formats], plan.activation
         self.core.matmul(
             *(as_numpy(out), as_numpy(a), as_numpy(w), _optional(bias), formats, jobs),
-            *(plan.k, plan.block_tiles, plan.phases, plan.wide, plan.l1_acc, plan.a_batches, plan.w_batches),
+            *(plan.k, plan.block_tiles, plan.phases, plan.wide, plan.quirk, plan.l1_acc),
+            *(plan.a_batches, plan.w_batches),
             *(activation and (activation.compiled.get(Cpu) or _compiled(activation)), plan.fast),
             *((None, None, None) if slices is None else (slices.order, slices.spans, _optional(slices.carry))),
             torch.get_num_threads(),

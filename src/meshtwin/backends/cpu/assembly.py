@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshtwin.backends.formats import Format
-from meshtwin.backends.program import PANEL_NUMBER, Access, Affine, Pass, Primitive, Step
+from meshtwin.backends.program import PANEL_NUMBER, Access, Accumulation, Affine, Pass, Primitive, Step
 
 _LONG_ENOUGH = 8  # segments, over which the cost of starting an instruction no longer shows
 
@@ -34,6 +34,8 @@ def assemble(work: Pass) -> ListedPass:
         if isinstance(detail, Access):
             accesses.append(_listed(detail, variables))
             detail = len(accesses) - 1
+        if isinstance(detail, Accumulation):
+            detail = detail.phases, detail.wide | detail.quirk << 1
         details = (
             detail if isinstance(detail, tuple) else (detail.code if isinstance(detail, Format) else detail or 0, 0)
         )

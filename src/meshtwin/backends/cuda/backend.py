@@ -236,6 +236,7 @@ def _recipe(plan: MatmulPlan, has_bias: bool, slices: Slices) -> matmul.Recipe:
         phases=plan.phases,
         a_has_low=plan.phases > 2 and not formats.a.block_bits,
         wide=plan.wide,
+        quirk=plan.quirk and plan.wide,
         l1_acc=plan.l1_acc,
         ragged=plan.k % PANEL != 0,
         short_block=cdiv(plan.k, PANEL) % plan.block_tiles != 0,

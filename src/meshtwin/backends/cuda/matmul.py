@@ -73,6 +73,7 @@ class Recipe:
     phases: int
     a_has_low: bool  # whether any phase reads a low part of A
     wide: bool
+    quirk: bool
     l1_acc: bool
     ragged: bool  # K ends within a tile
     short_block: bool  # K ends before a block's last tile
@@ -218,10 +219,12 @@ def matmul(
             first = (index * block_tiles + count).to(tl.int64) * 32
             tile = a_start + first, w_start + first * W.segment_bytes, (shape.k - first).to(tl.int32), column
             if MODE == FLOATS:
-                d, more = float_tile(d, tile, W, RECIPE.phases, RECIPE.a_has_low, RECIPE.wide, RECIPE.ragged)
+                d, more = float_tile(
+                    d, tile, W, RECIPE.phases, RECIPE.a_has_low, RECIPE.wide, RECIPE.quirk, RECIPE.ragged
+                )
                 stray_weights |= more
             elif MODE == INTEGERS:
-                d = integer_tile(d, tile, W, RECIPE.phases, RECIPE.a_has_low, RECIPE.wide)
+                d = integer_tile(d, tile, W, RECIPE.phases, RECIPE.a_has_low, RECIPE.wide, RECIPE.quirk)
             else:
                 d = tensor_core_tile(d, tile, W, RECIPE.phases, RECIPE.a_has_low)
             count += 1

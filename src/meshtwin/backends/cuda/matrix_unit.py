@@ -13,12 +13,12 @@ from meshtwin.backends.cuda.accumulation import (
     A_HIGH_BITS,
     EXTRA_PLACES,
     FLOAT_PLACES,
-    MINUS_ONE_UNIT_GIVES,
     W_HIGH_BITS,
     group_sum,
     part_product,
     product_exponent,
     step,
+    with_quirk,
 )
 from meshtwin.backends.cuda.arithmetic import (
     ABSENT,
@@ -124,7 +124,9 @@ def _times(x: Block, FACTOR: tl.constexpr, c: Block) -> Block:
 
 
 @triton.jit
-def _float_step(d: Block, first: tl.tuple, second: tl.tuple, PHASE: tl.constexpr, WIDE: tl.constexpr) -> Block:
+def _float_step(
+    d: Block, first: tl.tuple, second: tl.tuple, PHASE: tl.constexpr, WIDE: tl.constexpr, QUIRK: tl.constexpr
+) -> Block:
     OFFSET: tl.constexpr = W_HIGH_BITS * (PHASE % 2) + A_HIGH_BITS * (PHASE // 2)
     sum0, sum1 = first[1][PHASE], second[1][PHASE]
     top = tl.maximum(as_bits(first[0]), as_bits(second[0])) - OFFSET * BINADE
@@ -135,7 +137,7 @@ def _float_step(d: Block, first: tl.tuple, second: tl.tuple, PHASE: tl.constexpr
         per_sum, half = as_float(per_unit - OFFSET * BINADE), tl.full(d.shape, 0.5, tl.float32)
         units = held.to(tl.int32) + tl.floor(tl.fma(sum0, per_sum, half)).to(tl.int32)
         units += tl.floor(tl.fma(sum1, per_sum, half)).to(tl.int32)
-        d = as_bits(as_float(to_float_away(tl.where(units == -1, MINUS_ONE_UNIT_GIVES, units))) * as_float(unit))
+        d = as_bits(as_float(to_float_away(with_quirk(units, QUIRK))) * as_float(unit))
     else:
         anchor = as_float(tl.maximum(top, (d & EXPONENT) + (ANCHOR_LEAD | HALF_SIGNIFICAND)))
         total = _times(as_float(d), REGISTER_NUDGE, anchor)
@@ -154,17 +156,18 @@ def float_tile(
     PHASES: tl.constexpr,
     A_HAS_LOW: tl.constexpr,
     WIDE: tl.constexpr,
+    QUIRK: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tuple[Block, Block]:
     """Also returns where a weight is not ordinary, which makes the register meaningless."""
     group0 = _float_group(tile, 0, W, PHASES, A_HAS_LOW, RAGGED)
     group1 = _float_group(tile, 8, W, PHASES, A_HAS_LOW, RAGGED)
-    d = _float_step(d, group0, group1, 0, WIDE)
+    d = _float_step(d, group0, group1, 0, WIDE, QUIRK)
     group2 = _float_group(tile, 16, W, PHASES, A_HAS_LOW, RAGGED)
     group3 = _float_group(tile, 24, W, PHASES, A_HAS_LOW, RAGGED)
-    d = _float_step(d, group2, group3, 0, WIDE)
+    d = _float_step(d, group2, group3, 0, WIDE, QUIRK)
     for phase in tl.static_range(1, PHASES):
-        d = _float_step(_float_step(d, group0, group1, phase, WIDE), group2, group3, phase, WIDE)
+        d = _float_step(_float_step(d, group0, group1, phase, WIDE, QUIRK), group2, group3, phase, WIDE, QUIRK)
     return d, group0[2] | group1[2] | group2[2] | group3[2]
 
 
@@ -190,12 +193,18 @@ def _integer_group(
 
 @triton.jit
 def integer_tile(
-    d: Block, tile: Tile, W: tl.constexpr, PHASES: tl.constexpr, A_HAS_LOW: tl.constexpr, WIDE: tl.constexpr
+    d: Block,
+    tile: Tile,
+    W: tl.constexpr,
+    PHASES: tl.constexpr,
+    A_HAS_LOW: tl.constexpr,
+    WIDE: tl.constexpr,
+    QUIRK: tl.constexpr,
 ) -> Block:
     for half in range(2 * PHASES):
         sum0, top0 = _integer_group(d, tile, half % 2 * 16, half // 2, W, A_HAS_LOW)
         sum1, top1 = _integer_group(d, tile, half % 2 * 16 + 8, half // 2, W, A_HAS_LOW)
-        d = step(d, sum0, top0, sum1, top1, WIDE)
+        d = step(d, sum0, top0, sum1, top1, WIDE, QUIRK)
     return d
 
 

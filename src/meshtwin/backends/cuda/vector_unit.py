@@ -20,7 +20,7 @@ from meshtwin.backends.cuda.arithmetic import (
 )
 
 PLACES = tl.constexpr(26)  # that a term keeps after the point: three more than float32, the last of them sticky
-TWO_TO_THE_31 = tl.constexpr((127 + 31) << 23)
+TWO_TO_THE_31, SMALLEST_NORMAL = tl.constexpr((127 + 31) << 23), tl.constexpr(1 << 23)
 
 
 @triton.jit
@@ -39,21 +39,36 @@ def _product(x: Block, y: Block) -> Block:
 
 
 @triton.jit
-def mad(x: Block, y: Block, z: Block) -> Block:
+def _below_normal(total: Block) -> Block:
+    """Zero with the sum's sign, or the smallest normal number if the sum's top 24 bits are all ones."""
+    size = tl.abs(total)
+    above = as_float(as_bits((size >> 5).to(tl.float32)) & EXPONENT).to(tl.int32) << 6  # the next power of two
+    return (total & SIGN) | tl.where((size < above) & (above - size <= above >> 24), SMALLEST_NORMAL, 0)
+
+
+@triton.jit
+def mad(x: Block, y: Block, z: Block, REVISED: tl.constexpr) -> Block:
     product, nominal, of_z = _product(x, y), exponent_of(x) + exponent_of(y) - BIAS, exponent_of(z)
     top = tl.maximum(nominal, of_z)
     total = with_sign_of(x ^ y, _aligned(product, top - nominal))
     total += with_sign_of(z, _aligned(significand_of(z, 24) << 3, top - of_z))
     size = tl.abs(total)
-    size = tl.where(size >> PLACES >= 4, size & ~2, size)  # a carry of two places drops this bit
+    if not REVISED:
+        size = tl.where(size >> PLACES >= 4, size & ~2, size)  # a carry of two places drops this bit
     result = scale(as_bits(with_sign_of(total, size).to(tl.float32)), top - (BIAS + PLACES))
-    result = tl.where((product == 0) | (nominal < 0), flush(z), result)
+    absent, sign = (product == 0) | (nominal < 0), (x ^ y) & SIGN
+    result = tl.where(absent, flush(z), result)
+    if REVISED:
+        result = tl.where(result != 0, result, tl.where(absent | (total == 0), sign & z, _below_normal(total)))
 
-    largest, size_z, sign = tl.maximum(x & MAGNITUDE, y & MAGNITUDE), z & MAGNITUDE, (x ^ y) & SIGN
-    endless = (largest >= EXPONENT) | (nominal >= 255)
-    undefined = (largest > EXPONENT) | (endless & ((product == 0) | (z == sign ^ (SIGN | EXPONENT))))
+    largest, size_z = tl.maximum(x & MAGNITUDE, y & MAGNITUDE), z & MAGNITUDE
+    endless, opposed = (largest >= EXPONENT) | (nominal >= 255), z == sign ^ (SIGN | EXPONENT)
+    if REVISED:
+        opposed &= largest >= EXPONENT
+    undefined = (largest > EXPONENT) | (endless & ((product == 0) | opposed))
     result = tl.where(size_z == EXPONENT, z, tl.where(endless, sign | EXPONENT, result))
-    return tl.where(undefined, sign | NAN, tl.where(size_z > EXPONENT, (z & SIGN) | NAN, result))
+    nan = NAN if REVISED else (tl.where(undefined, sign, z) & SIGN) | NAN
+    return tl.where(undefined | (size_z > EXPONENT), nan, result)
 
 
 @triton.jit

@@ -89,7 +89,7 @@ def _block(
 ) -> Values:
     """The partial sums after one more block; after the last block, the result."""
     last, l1_acc = position == blocks - 1, plan.l1_acc
-    arithmetic = plan.phases, plan.wide, plan.fast
+    arithmetic = plan.phases, plan.wide, plan.quirk, plan.fast
     if last and bias is None:
         return _finished(multiply_block(partial, a, w, *arithmetic), plan)
     partial_format = Format.F32 if plan.wide else Format.BF16 if l1_acc else plan.formats.out

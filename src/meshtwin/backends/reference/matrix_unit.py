@@ -30,19 +30,19 @@ def operand(x: Values) -> Values:
     return chopped(flush(x), 11)
 
 
-def add(a: Values, b: Values, wide: bool, register: Values = _ABSENT[0]) -> Values:
+def add(a: Values, b: Values, wide: bool, register: Values = _ABSENT[0], quirk: bool = False) -> Values:
     """register + (a + b)."""
     a, b = operand(a), operand(b)
     top = np.maximum(power(a), power(b))
-    return _step(register, (away(a, top * 2.0**-10) + away(b, top * 2.0**-10), top), _ABSENT, wide)
+    return _step(register, (away(a, top * 2.0**-10) + away(b, top * 2.0**-10), top), _ABSENT, wide, quirk)
 
 
 def multiply(a: Values, b: Values, phases: int, wide: bool) -> Values:
-    """The first operand is cut as weights are, and the second as activations."""
-    return sum_products(_ABSENT[0], operand(b)[None], operand(a)[None], phases, wide)
+    """The first operand is cut as weights are, and the second as activations. Nothing cancels, so no quirk shows."""
+    return sum_products(_ABSENT[0], operand(b)[None], operand(a)[None], phases, wide, quirk=False)
 
 
-def sum_products(register: Values, a: Values, w: Values, phases: int, wide: bool) -> Values:
+def sum_products(register: Values, a: Values, w: Values, phases: int, wide: bool, quirk: bool) -> Values:
     """register + the sum of a * w over their first dim, which is at most a tile long."""
     groups = [slice(k, k + GROUP) for k in range(0, max(len(a), len(w)), GROUP)]
     a_powers, w_powers = power(a), power(w)
@@ -53,18 +53,18 @@ def sum_products(register: Values, a: Values, w: Values, phases: int, wide: bool
             for group, top in zip(groups, tops, strict=True)
         ]
         for first, second in zip(sums[::2], [*sums[1::2], _ABSENT], strict=False):
-            register = _step(register, first, second, wide)
+            register = _step(register, first, second, wide, quirk)
     return register
 
 
-def multiply_block(register: Values, a: Values, w: Values, phases: int, wide: bool, fast: bool) -> Values:
+def multiply_block(register: Values, a: Values, w: Values, phases: int, wide: bool, quirk: bool, fast: bool) -> Values:
     """register + a @ w, for operands of whole tiles."""
     if fast:
         total = register + sum(a_part @ w_part for a_part, w_part, _ in _phases(a, w, phases))
         return to_register(rounded_even(total, 24), wide)
     for tile in range(0, len(w), PANEL):
         k = slice(tile, tile + PANEL)
-        register = sum_products(register, a.T[k, :, None], w[k, None, :], phases, wide)
+        register = sum_products(register, a.T[k, :, None], w[k, None, :], phases, wide, quirk)
     return register
 
 
@@ -84,13 +84,13 @@ def _group_sum(products: Values, top: Values) -> GroupSum:
     return nearest_integer_away(products / grid).sum(axis=0) * grid * present, top * present
 
 
-def _step(register: Values, first: GroupSum, second: GroupSum, wide: bool) -> Values:
+def _step(register: Values, first: GroupSum, second: GroupSum, wide: bool, quirk: bool) -> Values:
     (sum0, top0), (sum1, top1) = first, second
     top = np.maximum(np.maximum(top0, top1), power(register))
     for places in (23,) if wide else (23, 10):
         grid = top * 2.0**-places
         sum0, sum1, register = up(sum0, grid), up(sum1, grid), away(register, grid)
     total = sum0 + sum1 + register
-    if wide:  # silicon's quirk: a sum of exactly minus one unit comes out 2^27 times too large
+    if wide and quirk:  # a sum of exactly minus one unit comes out 2^27 times too large
         total = np.where(total == -grid, -16 * top, total)
     return to_register(total, wide)

@@ -166,7 +166,9 @@ class _DecodeWork:
         heads, format, devices = given.k.shape[1], given.q.format, common_devices(*self._reads)
         shape = problem.users, heads, rows, given.q.shape[3]
         state = states_by_table(shape, lambda index: index[0].times(heads).plus(index[1]))
-        finish = lower([Write(Stored(Array(shape, format, 1)), pack(self._how.result(state), format))], arrays=2)
+        finish = lower(
+            [Write(Stored(Array(shape, format, 1)), pack(self._how.result(state), format))], 2, self._how.chip
+        )
         formats = format, given.k.format, given.v.format, (self._mask or given.q).format
         first_index = len(self._reads) - len(self._indices)
 
@@ -202,7 +204,7 @@ class _DecodeWork:
     def _merge(self) -> Program:
         size = self._rows, whole_tiles(self._given.q.shape[3]) + EXTRA_PANELS * PANEL
         parent, child = (State.of(Stored(Array(size, Format.F32, 0, Affine(entry)))) for entry in range(2))
-        return lower(map(Write, parent, self._how.merged(parent, child)), arrays=1)
+        return lower(map(Write, parent, self._how.merged(parent, child)), 1, self._how.chip)
 
     def _schedule(self, slots: Indices, values: Sequence[Indices]) -> _Schedule:
         """A task for each job, user, core and head of K, in that order."""

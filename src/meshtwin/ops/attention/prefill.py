@@ -155,7 +155,9 @@ class _PrefillWork:
         finish, scale_mask = _finish(how, given.q, joins_heads), None
         if mask is not None and given.scale != 1:
             format = mask.format
-            scale_mask = converter(mask.shape, format, format, lambda x: scaled_mask(how.chip, x, format, how.scale))
+            scale_mask = converter(
+                mask.shape, format, format, lambda x: scaled_mask(how.chip, x, format, how.scale), how.chip
+            )
         plain_tasks = lru_cache(maxsize=4)(lambda slots: self._tasks(jobs(devices, *slots).table, ()))
 
         def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
@@ -229,4 +231,4 @@ def _finish(how: Attention, q: Operand, joins_heads: bool) -> Program:
             )
             part = place.window(2, first * PANEL, tasks * height).split(2, tasks, height)
             writes.append(Write(part, pack(how.result(state), q.format)))
-    return lower(writes, arrays=2)
+    return lower(writes, 2, how.chip)

@@ -29,7 +29,14 @@ def sweep(
         visit_by_visit(backend, how, formats, fast, states, operands, tasks)
     else:
         plan = SweepPlan(
-            formats, PHASES[how.fidelity], how.wide, fast, how.decode, how.half_tiles, *_tables(backend, how)
+            formats,
+            PHASES[how.fidelity],
+            how.wide,
+            how.chip.quirk,
+            fast,
+            how.decode,
+            how.half_tiles,
+            *_tables(backend, how),
         )
         backend.sweep(states, operands, tasks, plan)
     return states
@@ -43,6 +50,6 @@ def _tables(backend: Backend, how: Attention) -> list[Indices]:
     places = [Stored(Array(shape, Format.F32, number)) for number in range(2)]
     x = (places[0].position(0) * PANEL + places[0].position(1)) << shift
     tables = [backend.empty(1, Geometry.of(shape, Format.F32)) for _ in places]
-    program = lower(map(Write, places, (how.weight(x), how.factor(x))), len(places))
+    program = lower(map(Write, places, (how.weight(x), how.factor(x))), len(places), how.chip)
     backend.run(program, tables, np.zeros((1, 1), np.int32))
     return [as_numpy(each).view(np.int32).reshape(-1) for each in tables]

@@ -79,7 +79,14 @@ def _visit(
     def product(a: torch.Tensor, w: torch.Tensor, formats: tuple[Format, Format]) -> torch.Tensor:
         how, depth = visit.how, a.shape[1]
         plan = MatmulPlan(
-            MatmulFormats(_F32, *formats), depth * PANEL, depth, PHASES[how.fidelity], how.wide, False, fast=visit.fast
+            MatmulFormats(_F32, *formats),
+            depth * PANEL,
+            depth,
+            PHASES[how.fidelity],
+            how.wide,
+            False,
+            fast=visit.fast,
+            quirk=how.chip.quirk,
         )
         backend.matmul(
             out := new(w.shape[1]), a, w, None, np.hstack([jobs, jobs, jobs, np.full_like(jobs, NONE)]), plan
@@ -161,8 +168,8 @@ def _programs(visit: _Visit) -> _Programs:
     piece, out = near(array(0, depth)), state(1).out
     return _Programs(
         lower([Write(array(1, width, Format.BF16, depth), keys.permute([1, 0]))], 2),
-        lower(weigh, 6),
+        lower(weigh, 6, how.chip),
         lower([Write(out, piece)], 2),
         lower([Write(out, packer_sum(out, piece, wide=False))], 2),
-        lower(map(Write, state(1)[:2], how.continued(state(0), state(1))), 2),
+        lower(map(Write, state(1)[:2], how.continued(state(0), state(1))), 2, how.chip),
     )

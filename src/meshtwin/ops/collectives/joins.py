@@ -40,7 +40,7 @@ def gather_work(op: str, x: Operand, plan: Transfer) -> Work:
 def copies_work(op: str, x: Operand, plan: Transfer, total: Callable[[Value], Value]) -> Work:
     """Every device stores `total(the copies of its line, along a new first dim)`."""
     size, place = plan.route.size, Stored(Array(x.shape, format_of(plan.output.dtype), 1))
-    program = lower([Write(place, total(listed(size, place.shape, x.format)))], arrays=2)
+    program = lower([Write(place, total(listed(size, place.shape, x.format)))], 2, plan.route.machine.chip)
 
     def join(backend: Backend, out: Packed, pool: torch.Tensor, picks: torch.Tensor) -> None:
         table = np.full((len(out), whole_tiles(size)), NONE, np.int32)  # a sum may read a whole tile's worth of copies

@@ -15,7 +15,7 @@ from meshtwin.fabric import Fabric
 from meshtwin.ops.indices import integers, refuse_together
 from meshtwin.ops.tiled import as_tuple
 from meshtwin.ops.windows import slot_step, windows
-from meshtwin.programs.kernel import pack
+from meshtwin.programs.kernel import pack, share
 from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.values import Array, Stored, Value
 from meshtwin.programs.words import chop, fit
@@ -24,7 +24,7 @@ from meshtwin.runtime.calls import Call, Operand, Output, common_devices
 from meshtwin.runtime.padding import UNKNOWN, ragged_height, recut
 from meshtwin.runtime.source import warn
 from meshtwin.runtime.store import Slots, Store, jobs
-from meshtwin.spec import TILE_SIZE, DataType, HazardWarning, Refusal, UnverifiedWarning
+from meshtwin.spec import TILE_SIZE, DataType, HazardWarning, Refusal, Topic, UnverifiedWarning
 from meshtwin.spec.dtypes import whole_tiles
 
 # For head 0: the cache's user or page and the row there, and the number of the input's user or tile that goes to it.
@@ -67,15 +67,21 @@ class Writer:
 class RowWriter(Writer):
     """Takes one row for each user and head. `heads` is the input's dim that has those, and the other has the users."""
 
-    def __init__(self, cache: Operand, x: Operand, heads: int, needed_rows: int, wide: bool) -> None:
+    def __init__(
+        self, cache: Operand, x: Operand, heads: int, needed_rows: int, wide: bool, is_recorded: bool = False
+    ) -> None:
         super().__init__(cache, x)
-        self._program = _repacking(cache.spec.padded_shape[-1], cache.format, x.format, wide)
+        chip, wide_blocks = x.site.machine.chip, wide and cache.format is Format.BF8
+        rounds_once = wide_blocks and chip.wide_cache_updates_round_once
+        self._program = _repacking(cache.spec.padded_shape[-1], cache.format, x.format, wide, rounds_once)
         self._height, self._shows_padding = 1, needed_rows > x.shape[2]
         self._padding = self._padding if self._shows_padding else 0
         rows = whole_tiles(x.shape[2]) if self._padding else x.shape[2]
         self._steps = (1, rows) if heads == 1 else (rows, 1)
         if wide and x.dtype is DataType.FLOAT32:
             self.guesses.append("a float32 input with fp32_dest_acc_en")
+        if wide_blocks and not is_recorded:
+            self.guesses += chip.guesses(Topic.WIDE_CACHE_UPDATES)
 
 
 def cache_call(
@@ -166,11 +172,12 @@ def _copying(width: int, format: Format) -> Program:
 
 
 @lru_cache(maxsize=256)
-def _repacking(width: int, cache: Format, source: Format, wide: bool) -> Program:
+def _repacking(width: int, cache: Format, source: Format, wide: bool, rounds_once: bool) -> Program:
     """The chip unpacks the whole tile to change one row of it."""
 
     def repacked(x: Stored) -> Value:
-        return pack(fit(chop(x, 11 if wide else 8)) if x.array.format is Format.F32 else x, cache)
+        register = fit(chop(x, 11 if wide else 8)) if x.array.format is Format.F32 else x
+        return share(fit(register), cache) if rounds_once else pack(register, cache)
 
     tile, row = _window(0, PANEL, width, cache), _window(1, 1, width, cache)
     return lower([Write(tile, repacked(tile)), Write(row, repacked(_window(2, 1, width, source)))], arrays=3)

@@ -230,7 +230,9 @@ def _per_user(
                 moves.append((block, row, user))
         return moves
 
-    writers = [RowWriter(cache, x, 2, cache.shape[1], _is_wide(config)) for cache, x in pairs]
+    writers = [
+        RowWriter(cache, x, 2, cache.shape[1], _is_wide(config), is_recorded=len(pairs) == 1) for cache, x in pairs
+    ]
     return cache_call(op, writers, lookups, locate)
 
 

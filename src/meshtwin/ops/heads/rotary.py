@@ -196,7 +196,7 @@ def _decode(name: str, x: Operand, tables: list[Operand], t: Kernel, asked: Memo
 def _turning(t: Kernel, turn: Operand, tiles: Sequence[int]) -> Prelude:
     """Puts x @ trans_mat into the result. The rows of x are as many equal batches as there are `tiles` to meet."""
     count, first = len(tiles), tiles[0] * TILE_SIZE
-    plan = MatmulPlan(_ALL_BF16, TILE_SIZE, 1, PHASES[t.fidelity], t.wide, False, count, count)
+    plan = MatmulPlan(_ALL_BF16, TILE_SIZE, 1, PHASES[t.fidelity], t.wide, False, count, count, quirk=t.chip.quirk)
     stretches, rows = list(programs.runs(tiles)), slice(first, first + count * TILE_SIZE)
     picking = None
     if len(stretches) > 1 or rows.stop > turn.shape[2]:

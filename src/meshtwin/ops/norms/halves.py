@@ -108,7 +108,7 @@ def _adding_in_place(call: NormCall, spec: TensorSpec, statistic: Callable[[Stor
     terms = [Stored(Array(x.shape, each.format, number, Affine(number))) for number, each in enumerate(call.reads)]
     result, total = Stored(Array(spec.shape, format_of(spec.dtype), 2)), Stored(Array(x.shape, x.format, 3))
     added = pack(t.fadd(*(program.read(t, each) for each in terms)), x.format)
-    passes = lower([Write(total, added), Write(result, statistic(total))], arrays=4)
+    passes = lower([Write(total, added), Write(result, statistic(total))], 4, t.chip)
 
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         arrays = [each.data for each in sources]

@@ -25,6 +25,7 @@ from meshtwin.spec import (
     MemoryConfig,
     Refusal,
     TensorSpec,
+    Topic,
     WormholeComputeKernelConfig,
 )
 from meshtwin.spec.norm_configs import NormConfig
@@ -123,6 +124,8 @@ def _resident_buffers(call: NormCall, spec: TensorSpec, free_l1: int) -> Buffers
     is_float32 = any(each is not None and each.dtype is DataType.FLOAT32 for each in (norm.x, norm.residual))
     if streams and is_float32 and norm.residual is not None:
         t.guess("streamed rows with a residual, in float32")
+    if streams and norm.is_centred:
+        t.guesses += t.chip.guesses(Topic.STREAMED_LAYER_NORM)
     if norm.x.layout is Layout.ROW_MAJOR and (streams or is_float32):
         t.guess("a row-major input that is streamed, or in float32")
     return None if streams else call.buffers(size, "give weight and bias in TILE_LAYOUT, so that rows can be streamed")
@@ -130,6 +133,8 @@ def _resident_buffers(call: NormCall, spec: TensorSpec, free_l1: int) -> Buffers
 
 def _sharded_buffers(call: NormCall, spec: TensorSpec, shared: Sharing) -> Buffers:
     norm, own = call.norm, call.x.memory_config
+    if norm.is_centred:
+        call.t.guesses += call.t.chip.guesses(Topic.SHARDED_LAYER_NORM)
     if norm.is_centred and norm.width % TILE_SIZE:
         call.t.guess("sharded rows that are not whole tiles")
     if not shared.is_rectangle and shared.height > 1:

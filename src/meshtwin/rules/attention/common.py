@@ -66,9 +66,10 @@ def paged_keys(k: TensorSpec, table: TensorSpec) -> int:
     return table.shape[1] * k.shape[2]
 
 
-def row_bytes(x: TensorSpec | None) -> int:
+def row_bytes(x: TensorSpec | None, machine: Machine) -> int:
     """What a row of indices takes in L1."""
-    return 0 if x is None else -(-4 * x.padded_shape[-1] // 32) * 32
+    step = machine.chip.dram_alignment
+    return 0 if x is None else -(-4 * x.padded_shape[-1] // step) * step
 
 
 def overflow(sizes: Mapping[str, int], machine: Machine, remedy: str, lowest_tensor: int) -> Refusal:

@@ -133,6 +133,11 @@ class Decode:
         cores, grids = cores_of(self.config, self.machine), self.config and self.config.sub_core_grids
         if cores < self.users:
             raise Refusal(f"there are {self.users} users and {cores} cores; give compute_with_storage_grid_size more")
+        if (most := self.machine.chip.most_decode_cores) is not None and self._cores > most:
+            raise Refusal(
+                f"{self._cores} cores would share the keys of one user and head, but at most {most} can; pass a "
+                f"program_config whose max_cores_per_head_batch is {most} or less"
+            )
         if grids and (
             grids.num_cores() != cores or not (self.q.memory_config.is_sharded() or self.memory.is_sharded())
         ):
@@ -281,5 +286,5 @@ class Decode:
             "running sums": t * (4 * r * d + 11 * r + 2) + whole,
             "other cores' sums": t * (self._cores - 1) * r * (d + 2),
             "result": r * d * TILE_BYTES[self.q.dtype] * (not self.memory.is_sharded()),
-            "indices": 2 * row_bytes(self.positions) + row_bytes(self.table),
+            "indices": 2 * row_bytes(self.positions, self.machine) + row_bytes(self.table, self.machine),
         }

@@ -166,7 +166,7 @@ class Prefill:
             "running sums": _BF16 * (2 * q * d + 3 * q + 2),
             "result": (q if self.wide else 2 * self._leading_tiles) * d * q_bytes,
             "mask": self._mask_bytes(),
-            "page table": row_bytes(self.table),
+            "page table": row_bytes(self.table, self.machine),
         }
 
     def _mask_bytes(self) -> int:

@@ -19,7 +19,6 @@ _SUBBLOCKS: tuple[Pair, ...] = (
 )
 _SWAPPED = tuple((width, height) for height, width in _SUBBLOCKS)
 _NARROW_RATIO = 8
-_SWEPT_COLUMNS = 8  # of the grids on which TTNN's choices were recorded
 
 
 def default_blocking(problem: Problem, core_grid: CoreGrid | None, free_l1: int, guesses: list[str]) -> Blocking:
@@ -70,8 +69,6 @@ class _Chooser:
             return self._blocked("tall", grid, k, (ceil_div(p.rows, cores), p.columns))
         if p.all_dram:
             per_core = ceil_div(p.rows, grid.y), ceil_div(p.columns, grid.x)
-            if grid.x != _SWEPT_COLUMNS and 0 in (p.depth % grid.x, p.depth % _SWEPT_COLUMNS):
-                self._guess(f"on {grid.x} columns of cores")
             depths = divisors(p.depth // grid.x if p.depth % grid.x == 0 else 1)[::-1]
             options = ((block, k) for block in blocks_by_size(per_core) for k in depths if self._fits(block, k))
             block, k = next(options, ((1, 1), 1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from meshtwin.rules.memory import HEIGHT, matrix
+from meshtwin.rules.memory import HEIGHT, WIDTH, matrix
 from meshtwin.rules.norms.checks import Norm
 from meshtwin.rules.shard_cores import cores_in_order
 from meshtwin.spec import (
@@ -57,6 +57,12 @@ def sharing(norm: Norm, machine: Machine) -> Sharing | None:
         raise Refusal(
             f"{where}, but its rows must be spread evenly over the {lines} lines of cores; use shards "
             f"{even * TILE_SIZE} high, or a smaller grid"
+        )
+    whole_columns = memory.memory_layout is WIDTH and not by_rows and box.y == machine.grid.y
+    if whole_columns and not machine.chip.norms_take_whole_columns:
+        raise Refusal(
+            f"{where}, but on a {machine.name}, {norm.op} takes no COL_MAJOR grid that is {box.y} cores high; use "
+            "ROW_MAJOR, or fewer rows of cores"
         )
     two_stages = has_all_rows and is_rectangle and box.x > 1 and (box.y > 1 if by_rows else box.y == machine.grid.y)
     return Sharing(cores, along if two_stages else cores, height, width, is_rectangle)
