@@ -128,7 +128,7 @@ def whole_part(x: Value, towards: int = 0) -> Value:
 
 def remainder(t: Kernel, x: Pair) -> Value:
     """With b's sign. The quotient is an estimate, so the result may need one more b added, or one taken away."""
-    rest = mad(negated(whole_part(times(x.a, functions.full_reciprocal(x.b)), -1)), x.b, x.a)
+    rest = mad(negated(whole_part(times(x.a, refined_reciprocal(x.b, 2)), -1)), x.b, x.a)
     rest = select(less(rest ^ x.b, 0) & ~is_zero(rest), plus(rest, x.b), rest)
     too_far = ~less(x.a ^ x.b, 0) & ~less(rest & MAGNITUDE, x.b & MAGNITUDE)
     rest = select(is_zero(x.b), NAN, select(too_far, plus(rest, negated(x.b)), rest))
