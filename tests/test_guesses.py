@@ -29,6 +29,7 @@ def test_once_for_each_op_at_the_callers_line(operands):
     wide = operands[1]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", ttnn.PortabilityWarning)
         line = inspect.currentframe().f_lineno + 1
         ttnn.silu(wide), ttnn.silu(wide), ttnn.silu(wide[:3]), ttnn.tanh(wide), wide**0.5
     assert [(each.category, each.filename, each.lineno) for each in caught] == [

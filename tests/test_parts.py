@@ -110,3 +110,9 @@ def test_merge_and_subtract_are_those_of_sets():
 def test_shards_that_overhang(strategy, tiled, shard):
     how = ttnn.CoreGrid(x=2, y=3), ttnn.ShardStrategy[strategy], ttnn.ShardOrientation.ROW_MAJOR
     assert ttnn.create_sharded_memory_config_([2, 50, 64], *how, tile_layout=tiled).shard_spec.shape == shard
+
+
+def test_a_range_of_coordinates():
+    block = ttnn.MeshCoordinateRange(ttnn.MeshCoordinate(0, 1), ttnn.MeshCoordinate(1, 2))
+    assert [tuple(each) for each in block] == [(0, 1), (0, 2), (1, 1), (1, 2)]
+    assert [tuple(each) for each in ttnn.MeshCoordinateRange(ttnn.MeshShape(1, 2))] == [(0, 0), (0, 1)]

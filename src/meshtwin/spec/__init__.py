@@ -82,7 +82,7 @@ from meshtwin.spec.memory import (
 from meshtwin.spec.norm_configs import LayerNormDefaultProgramConfig, LayerNormShardedMultiCoreProgramConfig
 from meshtwin.spec.placement import MeshComposerConfig, MeshMapperConfig, PlacementReplicate, PlacementShard
 from meshtwin.spec.placement import Placement as Placement
-from meshtwin.spec.shapes import MeshCoordinate, MeshShape, Shape
+from meshtwin.spec.shapes import MeshCoordinate, MeshCoordinateRange, MeshShape, Shape
 from meshtwin.spec.tensor import TensorSpec, Tile
 
 __all__ = [
@@ -126,6 +126,7 @@ __all__ = [
     "MemoryConfig",
     "MeshComposerConfig",
     "MeshCoordinate",
+    "MeshCoordinateRange",
     "MeshMapperConfig",
     "MeshShape",
     "MeshTraceId",

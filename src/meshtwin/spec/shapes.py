@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from meshtwin.spec.errors import Refusal
 from meshtwin.spec.limits import MAX_DEVICES, MAX_RANK
-from meshtwin.spec.value import integer, integers
+from meshtwin.spec.value import Frozen, instance, integer, integers
 
 
 class _Integers(tuple[int, ...]):
@@ -95,3 +96,32 @@ class MeshCoordinate(_Integers):
 
     def dims(self) -> int:
         return len(self)
+
+
+class MeshCoordinateRange(Frozen):
+    """A block of a mesh, with both corners included: from `(start, end)`, or all of a `shape`."""
+
+    _start: MeshCoordinate
+    _end: MeshCoordinate
+
+    def __init__(
+        self,
+        start: MeshCoordinate | MeshShape | None = None,
+        end: MeshCoordinate | None = None,
+        *,
+        shape: MeshShape | None = None,
+    ) -> None:
+        if end is None:
+            whole = instance("shape", start if shape is None else shape, MeshShape)
+            start, end = MeshCoordinate([0] * len(whole)), MeshCoordinate([size - 1 for size in whole])
+        first, last = instance("start", start, MeshCoordinate), instance("end", end, MeshCoordinate)
+        if len(first) != len(last) or any(map(int.__gt__, first, last)):
+            raise Refusal(f"start is {first} and end is {last}; give them one rank, and no axis that runs backwards")
+        self._freeze(_start=first, _end=last)
+
+    def __iter__(self) -> Iterator[MeshCoordinate]:
+        axes = (range(first, last + 1) for first, last in zip(self._start, self._end, strict=True))
+        return map(MeshCoordinate, itertools.product(*axes))
+
+    def __repr__(self) -> str:
+        return f"MeshCoordinateRange(start={self._start}, end={self._end})"
