@@ -13,6 +13,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 
 demo: $(READY)
 	$(BIN)/meshtwin mlp $(DEMO_MODEL) --mesh 8x4
+	$(BIN)/meshtwin generate $(DEMO_MODEL) "What is the capital of France?" --mesh 8x4
 
 test: $(READY)
 	$(PYTEST)

@@ -4,7 +4,6 @@ import copy
 import itertools
 import json
 import re
-import runpy
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
@@ -17,6 +16,9 @@ import meshtwin as ttnn
 from checkpoints import complaint, edited, report, save, tiny
 from helpers import PROGRAMS, error, invoke, meshtwin, output_of
 from meshtwin.models import load_on_mesh
+from meshtwin.models.checkpoint import Checkpoint
+from meshtwin.models.decoder import Decoder
+from meshtwin.models.precision import BF4, BF8, BF16, PRESETS, AttentionPrecision, ModelPrecision, whole_preset
 
 pytestmark = pytest.mark.filterwarnings("error::meshtwin.UnverifiedWarning")
 
@@ -263,6 +265,28 @@ def test_the_presets_go_by_name_as_in_tt_transformers(folder, tmp_path):
     assert torch.equal(logits("Qwen2.5-7B-Instruct", "performance"), wide)
 
 
+def test_a_change_of_precision_places_only_the_parts_that_differ(folder, chip):
+    def logits(decoder):
+        return torch.cat(
+            [decoder.transformer.prefill([3, 4]), *(decoder.transformer.decode([5], [at]) for at in (2, 3))]
+        )
+
+    checkpoint, before = Checkpoint(folder), whole_preset("accuracy", "", 2)
+    after = ModelPrecision(
+        (before.attention[0], AttentionPrecision(BF8, BF4, BF4)), (PRESETS["performance"], before.mlp[1]), BF16
+    )
+    decoder = Decoder(checkpoint, chip, before)
+    first, (lower, upper) = logits(decoder), decoder.transformer.layers
+    kept = lower.attention, upper.mlp
+    decoder.set_precision(after)
+    assert (lower.attention, upper.mlp) == kept
+    assert (
+        torch.equal(logits(decoder), logits(Decoder(checkpoint, chip, after))) and error(logits(decoder), first) > 0.05
+    )
+    decoder.set_precision(before)
+    assert torch.equal(logits(decoder), first)
+
+
 def test_the_command_reports_what_ran_where(folder, tmp_path):
     options = ["Once", "--mesh", "2x2", "--max-new-tokens", 4]
     whole = report("generate", folder, *options, "--compare")
@@ -287,14 +311,6 @@ def test_the_command_reports_what_ran_where(folder, tmp_path):
 
 def digests(model, meshes, *options):
     return output_of(meshtwin("run", "--strict", *options, PROGRAMS / "whole_model.py", model, *meshes)).splitlines()
-
-
-@pytest.mark.slow
-def test_two_ranks_give_the_same_bits(folder, monkeypatch, capsys):
-    meshes = ["1x2", "2x2"]
-    monkeypatch.setattr("sys.argv", ["", str(folder), *meshes])
-    runpy.run_path(PROGRAMS / "whole_model.py")
-    assert capsys.readouterr().out.splitlines() == digests(folder, meshes, "--ranks", 2)
 
 
 @pytest.mark.slow

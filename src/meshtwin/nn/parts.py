@@ -114,11 +114,13 @@ class Parts:
         if facts.mesh_device.id() != self._on.mesh.id() or facts.dim != self._model.embedding.dim:
             raise ValueError(f"{name} must be on the embedding's mesh, and have its dim, {self._model.embedding.dim}")
 
-    def _watch(self, observer: Observer, name: str, forward: Any, x: ttnn.Tensor, *rest: Any) -> ttnn.Tensor:
+    def _watch(
+        self, observer: Observer, name: str, forward: Any, x: ttnn.Tensor, *rest: Any, **named: Any
+    ) -> ttnn.Tensor:
         kind = self._kinds[name]
         if kind.takes is not None:
             observer(self._stage(f"{name}.input", x, kind.takes))
-        out = forward(x, *rest)
+        out = forward(x, *rest, **named)
         observer(self._stage(f"{name}.out", out, kind.gives))
         return out
 

@@ -178,8 +178,11 @@ class Transformer(Layer):
         trace_id = ttnn.begin_trace_capture(self.mesh_device)
         try:
             logits = self.forward(self._tokens, self.positions.decode())
-        finally:
+        except BaseException:
             ttnn.end_trace_capture(self.mesh_device, trace_id)
+            ttnn.release_trace(self.mesh_device, trace_id)
+            raise
+        ttnn.end_trace_capture(self.mesh_device, trace_id)
         self._replay = trace_id, logits
 
     def _release_trace(self) -> None:
