@@ -97,10 +97,10 @@ def configured(default: Kernel, config: WormholeComputeKernelConfig | None) -> K
 
 
 def on_dense(
-    shape: Sequence[int], result: Sequence[int], target: Format, function: Callable[[Stored], Value]
+    shape: Sequence[int], result: Sequence[int], target: Format, function: Callable[[Stored], Value], chip: Chip
 ) -> Callable[[Backend, torch.Tensor], torch.Tensor]:
     """A `converter` between PyTorch tensors: from float32 `[jobs, *shape]` to `[jobs, *result]`, on the CPU."""
-    convert = converter(shape, Format.F32, target, function)
+    convert = converter(shape, Format.F32, target, function, chip)
 
     def run(backend: Backend, values: torch.Tensor) -> torch.Tensor:
         data = backend.empty(len(values), Geometry.of(shape, Format.F32))

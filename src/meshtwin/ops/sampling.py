@@ -140,7 +140,7 @@ def _sample(
         scores = select(counts, t.fmul(best, scale), SIGN | INFINITY)
         return pack(softmax(t, scores, None, 1.0, Format.BF16, stable=True, long=False), Format.BF16)
 
-    weights = on_dense((3, users, CANDIDATES), (users, CANDIDATES), Format.BF16, weigh)
+    weights = on_dense((3, users, CANDIDATES), (users, CANDIDATES), Format.BF16, weigh, t.chip)
 
     def choose(backend: Backend, *operands: torch.Tensor) -> Sequence[torch.Tensor]:
         values, tokens, most, mass, scale, words = (each.flatten(1, -2) if each.ndim > 2 else each for each in operands)
