@@ -227,6 +227,13 @@ def test_no_other_op_writes_such_tiles(chip):
             call()
 
 
+@pytest.mark.parametrize("tile", [FACE, TURNED])
+def test_parts_on_the_host_keep_their_tile(tile):
+    x = tiled(None, torch.randn(20, 40), tile, BF8)
+    last = ttnn.get_device_tensors(ttnn.from_host_shards([x, x], ttnn.MeshShape(1, 2)))[1]
+    assert last.tile == tile and torch.equal(read(last), read(x))
+
+
 def test_small_tiles_become_rows_on_the_host():
     values = small_integers(5, 40)
     rows = ttnn.to_layout(tiled(None, values, FACE), ROW_MAJOR)

@@ -71,4 +71,6 @@ def _alike(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _like(model: Tensor, values: torch.Tensor, mapper: TensorToMesh | None = None) -> Tensor:
     memory = model.memory_config() if model.memory_config().interleaved else None
-    return from_torch(values, model.dtype, layout=model.layout, memory_config=memory, mesh_mapper=mapper)
+    return from_torch(
+        values, model.dtype, layout=model.layout, tile=model.tile, memory_config=memory, mesh_mapper=mapper
+    )
