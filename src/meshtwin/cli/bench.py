@@ -17,7 +17,7 @@ from meshtwin.bench.mlp import BASELINE, Result, contestants, race
 from meshtwin.cli.charts import chart, check_chart
 from meshtwin.cli.display import print_table, progress_bar, say
 from meshtwin.cli.model_options import check_output
-from meshtwin.cli.options import BackendOption, MeshOption, RanksOption, settings
+from meshtwin.cli.options import BackendOption, MeshOption, RanksOption, mesh_or_default, settings
 from meshtwin.cli.ranks import relaunch
 from meshtwin.models.mesh import opened, parse_mesh
 from meshtwin.models.sample import MAX_ROWS
@@ -32,7 +32,7 @@ def command(
     shape: Annotated[
         str, typer.Argument(metavar="[SHAPE]", help="llama-8b, llama-70b, or DIMxHIDDEN such as 1024x4096.")
     ] = "llama-8b",
-    mesh: MeshOption = "8x4",
+    mesh: MeshOption = None,
     rows: Annotated[
         list[int] | None,
         typer.Option(metavar="N", min=1, max=MAX_ROWS, help="Repeat it for several. Default: 1, 32 and 512."),
@@ -45,7 +45,7 @@ def command(
     ranks: RanksOption = None,
 ) -> None:
     """Time the MLP on a mesh beside dense PyTorch and sharded JAX, taking turns."""
-    sizes, (height, width) = _sizes(shape), parse_mesh(mesh)
+    sizes, (height, width) = _sizes(shape), parse_mesh(mesh_or_default(mesh, None))
     if json_file is not None:
         check_output("--json", json_file)
     if chart_file is not None:

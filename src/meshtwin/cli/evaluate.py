@@ -13,7 +13,7 @@ from meshtwin.cli import scores
 from meshtwin.cli.charts import check_chart
 from meshtwin.cli.display import print_json, progress_bar, say
 from meshtwin.cli.model_options import ContextOption, JsonOption, MaxTokensOption, ModelArgument, TextFileOption
-from meshtwin.cli.options import BackendOption, NumericsOption, RanksOption, settings
+from meshtwin.cli.options import BackendOption, MachineOption, NumericsOption, RanksOption, mesh_or_default, settings
 from meshtwin.cli.ranks import relaunch
 from meshtwin.models.checkpoint import Checkpoint
 from meshtwin.models.evaluate import Variant, evaluate
@@ -28,8 +28,10 @@ def command(
     model: ModelArgument,
     text_file: TextFileOption = None,
     meshes: Annotated[
-        list[str] | None, typer.Option("--mesh", metavar="RxC", help="Repeat it for several. Default: 8x4.")
+        list[str] | None,
+        typer.Option("--mesh", metavar="RxC", help="Repeat it for several. Default: the machine's, or 8x4."),
     ] = None,
+    machine: MachineOption = None,
     precisions: Annotated[
         list[str] | None,
         typer.Option(
@@ -50,11 +52,11 @@ def command(
 ) -> None:
     """Compare a model on a mesh with float32: perplexity, KL divergence, agreement, and error by layer."""
     relaunch(ranks, text_file, *(precisions or ()))
-    shapes = dict.fromkeys(map(parse_mesh, meshes or ["8x4"]))
+    shapes = dict.fromkeys(map(parse_mesh, meshes or [mesh_or_default(None, machine)]))
     wanted, text = [Precision.read(each) for each in dict.fromkeys(precisions or PRESETS)], read_text(text_file)
     if plot is not None:
         check_chart("--plot", plot, text_file)
-    with settings(backend, numerics), progress_bar() as progress, ExitStack() as stack:
+    with settings(backend, numerics, machine), progress_bar() as progress, ExitStack() as stack:
         checkpoint = Checkpoint(model, progress)
         passage = Passage.of(text, checkpoint, max_tokens, context)
         checkpoint.check_finite()

@@ -17,7 +17,15 @@ from meshtwin.cli.model_options import (
     check_on_mesh,
     choose_on_mesh,
 )
-from meshtwin.cli.options import BackendOption, MeshOption, NumericsOption, RanksOption, settings
+from meshtwin.cli.options import (
+    BackendOption,
+    MachineOption,
+    MeshOption,
+    NumericsOption,
+    RanksOption,
+    mesh_or_default,
+    settings,
+)
 from meshtwin.cli.ranks import relaunch
 from meshtwin.models.checkpoint import Checkpoint
 from meshtwin.models.generate import Answer, decode_plainly, generate, prompt_tokens
@@ -31,7 +39,8 @@ from meshtwin.models.whole import place_whole
 def command(
     model: ModelArgument,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A question, or text to continue.")],
-    mesh: MeshOption = "8x4",
+    mesh: MeshOption = None,
+    machine: MachineOption = None,
     max_new_tokens: Annotated[int, typer.Option(metavar="N", help="Stop after this many tokens at most.")] = 64,
     precision: PrecisionOption = "accuracy",
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
@@ -49,11 +58,11 @@ def command(
 ) -> None:
     """Stream a model's answer, computed on a mesh."""
     relaunch(ranks, precision)
-    shape, wanted = parse_mesh(mesh), Precision.read(precision)
+    shape, wanted = parse_mesh(mesh_or_default(mesh, machine)), Precision.read(precision)
     check_typed("PROMPT", prompt)
     check_on_mesh(on_mesh)
     options = _decoding(max_new_tokens, temperature)
-    with settings(backend, numerics):
+    with settings(backend, numerics, machine):
         with progress_bar() as progress:
             checkpoint = Checkpoint(model, progress)
             tokenizer = checkpoint.load_tokenizer()
@@ -76,6 +85,7 @@ def command(
         report = {
             "model": checkpoint.name,
             "mesh": mesh_name(placed.mesh),
+            "chip": placed.mesh.arch().name.lower(),
             "on_mesh": on_mesh,
             "precision": precision,
             "backend": meshtwin.get_backend(),
@@ -88,7 +98,7 @@ def command(
         }
     if not as_json:
         print(flush=True)
-        how = f"{precision}, {report['backend']} back end, {report['numerics']} numerics"
+        how = f"{report['chip']}, {precision}, {report['backend']} back end, {report['numerics']} numerics"
         note(f"Mesh {report['mesh']} ({how}): {_speed(ours)}, counting the prompt's time.")
     if compare:
         theirs = _in_float32(checkpoint, tokenizer, tokens, seed, ours.tokens, options)

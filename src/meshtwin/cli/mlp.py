@@ -8,7 +8,15 @@ import typer
 import meshtwin
 from meshtwin.cli.display import print_json, print_table, progress_bar, say
 from meshtwin.cli.model_options import JsonOption, PrecisionOption
-from meshtwin.cli.options import BackendOption, MeshOption, NumericsOption, RanksOption, settings
+from meshtwin.cli.options import (
+    BackendOption,
+    MachineOption,
+    MeshOption,
+    NumericsOption,
+    RanksOption,
+    mesh_or_default,
+    settings,
+)
 from meshtwin.cli.ranks import relaunch
 from meshtwin.models.mesh import mesh_name, opened, parse_mesh
 from meshtwin.models.plan import Precision
@@ -23,7 +31,8 @@ def command(
             metavar="MODEL", help="A Hugging Face name or folder, or llama-8b or llama-70b (random weights)."
         ),
     ],
-    mesh: MeshOption = "8x4",
+    mesh: MeshOption = None,
+    machine: MachineOption = None,
     layer: Annotated[int, typer.Option(metavar="N", help="Which layer, counted from 0.")] = 0,
     text: Annotated[str | None, typer.Option(help="The text whose activations are the layer's input.")] = None,
     rows: Annotated[
@@ -40,8 +49,8 @@ def command(
 ) -> None:
     """Run one layer's MLP on a mesh, and show where precision goes."""
     relaunch(ranks, precision)
-    shape, wanted = parse_mesh(mesh), Precision.read(precision)
-    with settings(backend, numerics), progress_bar() as progress:
+    shape, wanted = parse_mesh(mesh_or_default(mesh, machine)), Precision.read(precision)
+    with settings(backend, numerics, machine), progress_bar() as progress:
         sample = take_sample(model, layer, text, rows, mode, wanted, progress)
         with opened(shape) as device:
             measured = compare_stages(sample.mlp, sample.x, device, sample.precision, sample.mode, progress)

@@ -9,7 +9,9 @@ import typer
 import meshtwin
 from meshtwin.spec.machines import PRODUCTS
 
-MeshOption = Annotated[str, typer.Option("--mesh", metavar="RxC", help="Rows and columns of chips, such as 8x4.")]
+MeshOption = Annotated[
+    str | None, typer.Option("--mesh", metavar="RxC", help="Rows and columns of chips. Default: the machine's, or 8x4.")
+]
 BackendOption = Annotated[
     str | None,
     typer.Option("--backend", metavar="cpu|cuda|reference", help="Default: MESHTWIN_BACKEND, or else cpu."),
@@ -38,3 +40,10 @@ def settings(backend: str | None, numerics: str | None, machine: str | None = No
         stack.enter_context(meshtwin.numerics(meshtwin.get_numerics() if numerics is None else numerics))
         stack.enter_context(meshtwin.machine(meshtwin.get_machine() if machine is None else machine))
         yield
+
+
+def mesh_or_default(mesh: str | None, machine: str | None) -> str:
+    """`--mesh`, or without it, all of the machine that `--machine` or MESHTWIN_MACHINE names, or else a Galaxy."""
+    with meshtwin.machine(meshtwin.get_machine() if machine is None else machine):
+        product = PRODUCTS.get(meshtwin.get_machine(), PRODUCTS["galaxy"])
+    return "x".join(map(str, product.shape)) if mesh is None else mesh

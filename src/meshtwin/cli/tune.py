@@ -20,7 +20,7 @@ from meshtwin.cli.model_options import (
     TextFileOption,
     check_output,
 )
-from meshtwin.cli.options import BackendOption, MeshOption, settings
+from meshtwin.cli.options import BackendOption, MachineOption, MeshOption, mesh_or_default, settings
 from meshtwin.models.checkpoint import Checkpoint
 from meshtwin.models.evaluate import Variant, evaluate
 from meshtwin.models.mesh import mesh_name, opened, parse_mesh
@@ -38,7 +38,8 @@ def command(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The plan to write.")] = Path(
         "plan.json"
     ),
-    mesh: MeshOption = "8x4",
+    mesh: MeshOption = None,
+    machine: MachineOption = None,
     text_file: TextFileOption = None,
     max_tokens: MaxTokensOption = None,
     context: ContextOption = None,
@@ -51,9 +52,14 @@ def command(
     """Search dtype and fidelity per layer and projection, on the text's first half, and report on its second."""
     if not 0 < max_kl < math.inf:
         raise ValueError(f"--max-kl is {max_kl}; give a number above 0, such as 0.05")
-    shape, text = parse_mesh(mesh), read_text(text_file)
+    shape, text = parse_mesh(mesh_or_default(mesh, machine)), read_text(text_file)
     _check_plan_file(output, text_file)
-    with settings(backend, numerics), settings(None, "exact"), progress_bar() as progress, opened(shape) as device:
+    with (
+        settings(backend, numerics, machine),
+        settings(None, "exact"),
+        progress_bar() as progress,
+        opened(shape) as device,
+    ):
         checkpoint = Checkpoint(model, progress)
         searched, held_back = Passage.of(text, checkpoint, max_tokens, context).halves()
         checkpoint.check_finite()

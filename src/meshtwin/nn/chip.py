@@ -8,12 +8,13 @@ TILE = ttnn.TILE_SIZE
 WIDE_REGISTER_TILES = 4  # what the 32-bit register holds, and so the largest subblock of a matmul
 # Circular buffers get about half of a core's L1, which leaves the rest to the caller's tensors.
 CIRCULAR_BUFFER_BYTES = 700_000
+_PREFILL_ROWS = {ttnn.Arch.WORMHOLE_B0: 1024, ttnn.Arch.BLACKHOLE: 512}
 
 
 def tile_bytes(dtype: ttnn.DataType) -> int:
     return ttnn.Tile([TILE, TILE]).get_tile_size(dtype)
 
 
-def prefill_rows() -> int:
+def prefill_rows(mesh: ttnn.MeshDevice) -> int:
     """The most rows that Tenstorrent's MLP multiplies in one piece."""
-    return 512 if "blackhole" in ttnn.get_arch_name() else 1024
+    return _PREFILL_ROWS[mesh.arch()]

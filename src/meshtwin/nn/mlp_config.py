@@ -126,7 +126,7 @@ def resolve(config: Config) -> Config:
         "mul_dtype": config.activation_dtype or ttnn.bfloat8_b,
         "ff1_3_compute_kernel_cfg": compute_config("HiFi2", fp32_dest_acc_en=False),
         "ff2_compute_kernel_cfg": compute_config("HiFi2", fp32_dest_acc_en=False),
-        "prefill_len_cutoff": prefill_rows(),
+        "prefill_len_cutoff": prefill_rows(mesh),
     }
     if isinstance(config, MLP2DConfig) and config.topology is None and defaults["topology"] == ttnn.Topology.Ring:
         defaults["row_topology"] = ttnn.Topology.Linear  # unless a ring is asked for, sum in Tenstorrent's order

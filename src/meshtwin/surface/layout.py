@@ -65,7 +65,8 @@ SPACES = {
     "tracer": "trace visualize disable_tracing is_tracing_enabled",
     "types": f"""
         {_TENSOR} Shape CoreGrid MeshShape MeshCoordinate QueueId ShardStrategy UnaryOpType UnaryWithParam
-        WormholeComputeKernelConfig DeviceComputeKernelConfig TILE_SIZE TILE_LAYOUT ROW_MAJOR_LAYOUT
+        WormholeComputeKernelConfig BlackholeComputeKernelConfig DeviceComputeKernelConfig
+        TILE_SIZE TILE_LAYOUT ROW_MAJOR_LAYOUT
         DRAM_MEMORY_CONFIG L1_MEMORY_CONFIG float32 bfloat16 bfloat8_b bfloat4_b int32 uint32 uint16 uint8
     """,
     "_ttnn": "",
@@ -95,6 +96,7 @@ def lay_out(package: dict[str, Any]) -> None:
     """Add the submodules to the package, whose names these are."""
     golden.label_ops()
     renamed = {
+        "BlackholeComputeKernelConfig": package["WormholeComputeKernelConfig"],
         "divup": ceil_div,
         "roundup": lambda a, b: ceil_div(a, b) * b,
         "dump_tensor_flatbuffer": package["dump_tensor"],
