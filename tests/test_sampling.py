@@ -103,3 +103,13 @@ def test_reallocate_closes_a_hole(open_mesh):
     assert ttnn.get_memory_config(moved) == L1 and not ttnn.is_sharded(moved)
     host = ttnn.to_dtype(ttnn.from_torch(values), ttnn.bfloat8_b)
     assert ttnn.get_memory_config(host) is None and torch.equal(read(host), values)
+
+
+def test_each_device_reads_its_slices_start_from_a_tensor(open_mesh):
+    mesh, values = open_mesh(1, 2), small_integers(5, 64)
+    x, ends = put(mesh, values, ttnn.int32), rows(mesh, [5, 64])
+    starts = put(mesh, torch.tensor([0, 32, 0, 0]), ttnn.int32, dim=0, layout=ROW_MAJOR)
+    halves = parts(ttnn.slice(x, starts, ends, slice_dim=1, num_devices=2))
+    assert torch.equal(torch.cat(halves[::-1], 1), values)
+    with pytest.warns(ttnn.HazardWarning, match="starts within"):
+        ttnn.slice(x, rows(mesh, [0, 7]), ends, slice_dim=1, num_devices=2)

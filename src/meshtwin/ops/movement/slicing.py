@@ -14,6 +14,7 @@ import torch
 from meshtwin.ops import arguments
 from meshtwin.ops.conversion import itself_or_moved
 from meshtwin.ops.declaration import Like, applied, declare, example, op
+from meshtwin.ops.movement.located import located_slice
 from meshtwin.ops.movement.padding import filled
 from meshtwin.ops.movement.reshaping import reshape
 from meshtwin.ops.padded import rearranged, row_by_row, tile_by_tile, whole, zero_padded
@@ -63,13 +64,17 @@ def slice(
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call | Alias:
     """From each dim, start to end in steps; TTNN has two sets of names for the three. No bound is clamped. A part of
-    bfloat8_b that starts inside a tile comes as bfloat16."""
+    bfloat8_b that starts inside a tile comes as bfloat16. With tensors as bounds, which no recording covers, it is
+    one of `num_devices` parts of `slice_dim`."""
     x = on_mesh("input_tensor", input_tensor)
     arguments.output_options(None, memory_config, sub_core_grids)
     pairs = (slice_start, starts), (slice_end, ends), (slice_step, steps)
     bounds = [other if one is None else one for one, other in pairs]
-    as_tensors = any(isinstance(each, Operand) for each in bounds)
-    arguments.not_implemented(slice_dim=slice_dim, num_devices=num_devices, **{"a tensor of bounds": as_tensors})
+    if any(isinstance(each, Operand) for each in bounds):
+        arguments.not_implemented(**{"a pad_value with tensors as bounds": pad_value})
+        return located_slice(x, bounds, slice_dim, num_devices, memory_config, output_tensor)
+    if slice_dim is not None or num_devices is not None:
+        raise TypeError("slice_dim and num_devices go with tensors as bounds; with lists, leave them out")
     fill = None if pad_value is None else arguments.number("pad_value", pad_value)
     kept = movement.ranges(x.spec, *bounds)
     if kept == [*map(range, x.shape)] and _has_unit_steps(kept) and output_tensor is None:
