@@ -106,6 +106,14 @@ def test_a_part_is_replaced_under_a_trace(chip):
     assert torch.equal(converse(model), expected) and not torch.equal(before, expected)
 
 
+def test_a_trace_spares_a_later_model_and_may_outlive_its_mesh(chip):
+    first = random_transformer(chip)
+    expected, second = converse(first), random_transformer(chip)
+    assert all(torch.equal(converse(each), expected) for each in (first, second, first, second))
+    ttnn.close_mesh_device(chip)
+    first.deallocate()
+
+
 def test_mistakes_are_named(open_mesh):
     mesh = open_mesh(1, 1)
     model, on = random_transformer(mesh), {"mesh_device": mesh}

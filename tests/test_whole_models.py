@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -158,6 +159,15 @@ def test_generate_takes_a_padded_batch_beams_and_samples(saved):
         scores = plain(beams.sequences[:1, :-1]).logits[0, -4:].log_softmax(-1).gather(1, beams.sequences[0, -4:, None])
         assert abs(beams.sequences_scores[0] - scores.mean()) < 0.05
         assert abs(model(ids, labels=ids).loss - plain(ids, labels=ids).loss) < 0.05
+
+
+@pytest.mark.parametrize("trace", [False, True])
+def test_generate_reads_the_prompt_once_and_then_decodes(folder, trace):
+    with load_on_mesh(folder, "1x1", trace=trace) as model, ttnn.profile() as profile:
+        with mock.patch.object(ttnn, "execute_trace", wraps=ttnn.execute_trace) as replay:
+            model.generate(torch.ones(1, 3, dtype=torch.long), max_new_tokens=5, min_new_tokens=5)
+        assert len(model.transformer.sequences[0]) == 7 and replay.call_count == 3 * trace
+    assert sum(each.op == "chunked_scaled_dot_product_attention" for each in profile.ops) == 2  # layers
 
 
 def test_a_sequence_survives_calls_for_others(saved):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
 import torch
@@ -16,10 +16,13 @@ from meshtwin.models.decoder import Decoder
 from meshtwin.models.mesh import mesh_name
 from meshtwin.nn.steps import MAX_USERS
 
+# transformers renamed `past_key_values`, and `generate` hands it on only under the name that its release has.
+_CACHE = "cache" if any(each.name == "cache" for each in fields(CausalLMOutputWithPast)) else "past_key_values"
+
 
 @dataclass
 class Past:
-    """Stands for `past_key_values`. Keys and values stay on the mesh, and these tokens can make them again."""
+    """Stands for transformers' cache. Keys and values stay on the mesh, and these tokens can make them again."""
 
     rows: list[list[int]]  # without padding
     columns: int  # with it
@@ -56,8 +59,10 @@ class MeshCausalLM(PreTrainedModel, GenerationMixin):
         use_cache: bool | None = None,
         logits_to_keep: int = 0,
         return_dict: bool | None = None,
+        cache: Past | None = None,
     ) -> Any:
-        """One new token for each row of `past_key_values` is a decode. Anything else prefills the whole sequences."""
+        """One new token for each row of the cache is a decode. Anything else prefills the whole sequences."""
+        past_key_values = past_key_values if cache is None else cache
         shown = self._check(input_ids, attention_mask, past_key_values, logits_to_keep)
         if labels is not None and (logits_to_keep or labels.shape != input_ids.shape):
             raise ValueError("labels must have the shape of input_ids, and need all logits: leave logits_to_keep at 0")
@@ -69,22 +74,23 @@ class MeshCausalLM(PreTrainedModel, GenerationMixin):
             logits = self._add_tokens(rows)
         else:
             logits = self._read_prompts(rows, shown[:, -logits_to_keep:])
-        result = CausalLMOutputWithPast(  # type: ignore[call-arg]
-            loss=None if labels is None else F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()),
-            logits=logits,
-            past_key_values=None if use_cache is False else Past(rows, past.columns + columns),
-        )
+        outputs: dict[str, Any] = {"logits": logits}
+        if labels is not None:
+            outputs["loss"] = F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+        if use_cache is not False:
+            outputs[_CACHE] = Past(rows, past.columns + columns)
+        result = CausalLMOutputWithPast(**outputs)
         return result.to_tuple() if return_dict is False else result
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
-        self, input_ids: torch.Tensor, past_key_values: Past | None = None, **kwargs: Any
-    ) -> dict[str, Any]:
+    def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
         for name in ("output_attentions", "output_hidden_states"):
             if kwargs.get(name):
                 raise NotImplementedError(f"{name} is not offered; model.transformer.observe shows each part's output")
-        seen = 0 if past_key_values is None else past_key_values.get_seq_length()
-        options = {name: kwargs.get(name) for name in ("attention_mask", "use_cache")}
-        return {"input_ids": input_ids[:, seen:], "past_key_values": past_key_values, "logits_to_keep": 1, **options}
+        if kwargs.get("position_ids") is not None:
+            raise NotImplementedError("position_ids is not offered; each row's shown tokens are numbered from 0")
+        options = {name: kwargs.get(name) for name in (_CACHE, "attention_mask", "use_cache")}
+        seen = 0 if (past := options[_CACHE]) is None else past.get_seq_length()
+        return {"input_ids": input_ids[:, seen:], "logits_to_keep": 1, **options}
 
     def close(self) -> None:
         """Free the model's memory on the mesh, and close the mesh if `load_on_mesh` opened it."""
@@ -103,7 +109,7 @@ class MeshCausalLM(PreTrainedModel, GenerationMixin):
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"{self.name_or_path} is on a mesh, so it cannot be copied or pickled; load it again")
 
-    def state_dict(self, *given: Any, **named: Any) -> NoReturn:
+    def save_pretrained(self, *given: Any, **named: Any) -> NoReturn:
         raise NotImplementedError("the weights are on the mesh, rounded, and cannot be saved; keep the checkpoint")
 
     @property
@@ -125,7 +131,7 @@ class MeshCausalLM(PreTrainedModel, GenerationMixin):
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
             raise ValueError("input_ids must be a tensor of integers, [batch, tokens], with at least one of each")
         if past is not None and not (isinstance(past, Past) and len(past.rows) == len(ids)):
-            raise ValueError("past_key_values must be what this model returned for the same batch, or None")
+            raise ValueError(f"{_CACHE} must be what this model returned for the same batch, or None")
         if type(logits_to_keep) is not int or logits_to_keep < 0:
             raise ValueError(f"logits_to_keep is {logits_to_keep!r}; give a number of last positions, or 0 for all")
         if mask is None:

@@ -15,6 +15,7 @@ from meshtwin.nn.lm_head import LMHead
 from meshtwin.nn.mlp import MLP1D, MLP2D
 from meshtwin.nn.norm import RMSNorm
 from meshtwin.nn.parts import Parts
+from meshtwin.nn.replay import Replay
 from meshtwin.nn.rotary import Rotary
 from meshtwin.nn.sharding import free, integers
 from meshtwin.nn.stages import Observer
@@ -63,7 +64,7 @@ class Transformer(Layer):
         self.embedding, self.rotary, self.layers, self.norm, self.head = embedding, rotary, list(layers), norm, head
         self.mesh_device, self.context, self.trace = embedding.mesh_device, rotary.context, trace
         self._chunk, self._parts = prefill_chunk, Parts(self)
-        self._replay: tuple[Any, ttnn.Tensor] | None = None  # a trace's id, and the logits that it writes
+        self._replay = Replay(self.mesh_device)
         self.setup_caches(users)
 
     def forward(self, tokens: ttnn.Tensor, step: Step, row: int | None = None) -> ttnn.Tensor:
@@ -104,7 +105,7 @@ class Transformer(Layer):
     def setup_caches(self, users: int) -> None:
         """Forget every sequence, and make room for this many."""
         positions = Positions(self.rotary, users)
-        self._release_trace()
+        self._replay.release()
         self.users = 0  # until all have fitted
         self.positions, self._tokens = positions, integers([[0] * users], ttnn.uint32, self.mesh_device)
         for layer in self.layers:
@@ -128,7 +129,7 @@ class Transformer(Layer):
     def replace(self, name: str, part: Any) -> None:
         """Put `part` in the place of the one with this name, which is freed, and forget every sequence."""
         old = self._parts.replaceable(name, part)
-        self._release_trace()
+        self._replay.release()
         self._forget()
         if isinstance(part, Attention):
             part.setup_cache(self.positions)
@@ -138,7 +139,7 @@ class Transformer(Layer):
 
     def deallocate(self) -> None:
         """Free all that the model holds on the mesh, for good."""
-        self._release_trace()
+        self._replay.release()
         free(self._tokens)
         parts: list[Any] = [self.embedding, self.rotary, self.positions, *self.layers, self.norm, self.head]
         for part in parts:
@@ -165,31 +166,12 @@ class Transformer(Layer):
         return tokens
 
     def _decoded(self) -> torch.Tensor:
-        traced = self.trace and not self._parts.observed
-        if traced and self._replay is not None:
-            ttnn.execute_trace(self.mesh_device, self._replay[0])
-            return self.head.to_torch(self._replay[1])
-        logits = self.head.to_torch(self.forward(self._tokens, self.positions.decode()))
-        if traced:  # only now, because on hardware a trace cannot compile its programs
-            self._capture()
-        return logits
+        def step() -> ttnn.Tensor:
+            return self.forward(self._tokens, self.positions.decode())
 
-    def _capture(self) -> None:
-        trace_id = ttnn.begin_trace_capture(self.mesh_device)
-        try:
-            logits = self.forward(self._tokens, self.positions.decode())
-        except BaseException:
-            ttnn.end_trace_capture(self.mesh_device, trace_id)
-            ttnn.release_trace(self.mesh_device, trace_id)
-            raise
-        ttnn.end_trace_capture(self.mesh_device, trace_id)
-        self._replay = trace_id, logits
-
-    def _release_trace(self) -> None:
-        """A trace keeps addresses, so it must go before anything that lasts is allocated or freed."""
-        if self._replay is not None:
-            ttnn.release_trace(self.mesh_device, self._replay[0])
-            self._replay = None
+        if self.trace and not self._parts.observed:
+            return self._replay.run(step, self.head.to_torch)
+        return self.head.to_torch(step())
 
 
 def _listed(values: Any) -> list[int]:
