@@ -17,6 +17,11 @@ struct Packed {
   Format format;
 };
 
+// Static, as all that the kernels call: see kernels/simd.h.
+static inline uint8_t* segment_at(const Packed& packed, int64_t slot, int64_t panel, int64_t row) {
+  return packed.data + slot * packed.slot_stride + panel * packed.panel_stride + row * packed.row_stride;
+}
+
 // A float32, bfloat16 or int32 tensor [parts0, parts1, batch, rows, columns], with strides in bytes.
 struct Dense {
   uint8_t* data;
@@ -63,6 +68,9 @@ struct MatmulCall {
   int64_t panel_count;
   bool quirk;
 };
+
+// A row's steps wait for each other, so a task of one row takes those of so many panels together.
+constexpr int kRowPanels = 4;
 
 // Some rows of one job's product, over a run of the call's panels.
 struct MatmulTask {

@@ -7,7 +7,7 @@
 
 #include "checked_program.h"
 #include "dispatch.h"
-#include "schedule.h"
+#include "equal_rows.h"
 
 namespace meshtwin {
 namespace {
@@ -131,7 +131,7 @@ struct Core {
     require_within(jobs, kNone, call.bias.slots, 3, 4);
     if (panels) require_within(*panels, 0, call.out.panels);
     if (order) check_instalments(call, *order, *spans, carry.has_value());
-    without_gil(threads, [&](const Team& team) { return run_matmul(team, *kernels, call); });
+    without_gil(threads, [&](const Team& team) { return run_distinct_rows(team, *kernels, call); });
   }
 
   void sweep(Output state, Input q, Input k, Input v, std::optional<Input> mask, std::array<int, 4> formats,

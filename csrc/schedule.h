@@ -103,7 +103,8 @@ inline bool run_matmul(const Team& team, const Kernels& kernels, const MatmulCal
   const int64_t panel_products = band * call.k * kTile, for_balance = panels * strips / (16 * team.threads);
   const int64_t longest =
       std::max(std::min(kTaskProducts / panel_products, for_balance), ceil_div(kSmallestTask, panel_products));
-  const int64_t run = ceil_div(panels, ceil_div(panels, longest)), runs = ceil_div(panels, run);
+  const int64_t multiple = band == 1 ? kRowPanels : 1;
+  const int64_t run = ceil_div(panels, ceil_div(panels, longest) * multiple) * multiple, runs = ceil_div(panels, run);
 
   const int64_t threads = std::min<int64_t>(team.threads, strips * runs);
   const Scratch scratch(threads, kernels.matmul_scratch_bytes(call, band));

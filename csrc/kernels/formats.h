@@ -25,10 +25,6 @@ INLINE U column_numbers(int i) {
   return numbers;
 }
 
-INLINE uint8_t* segment_at(const Packed& packed, int64_t slot, int64_t panel, int64_t row) {
-  return packed.data + slot * packed.slot_stride + panel * packed.panel_stride + row * packed.row_stride;
-}
-
 constexpr bool is_word(Format format) { return format == Format::F32 || format == Format::Integer; }
 constexpr bool is_block(Format format) { return format == Format::BF8 || format == Format::BF4; }
 constexpr int block_bits(Format format) { return format == Format::BF8 ? 7 : 3; }

@@ -41,7 +41,10 @@ INLINE Segment load_a(Format format, const uint8_t* from, int columns) {
   return map([&](int i) { return column_numbers(i) < uint32_t(columns) ? chop<11>(flush(x.v[i])) : U{}; });
 }
 
-// How A is cut. Exact numerics also nudge each part outward, which turns an FMA's ties to even into ties away.
+// Exact numerics nudge each part of A outward, which turns an FMA's ties to even into ties away.
+constexpr float kOutward = 1 + 0x1p-15f;
+
+// How A is cut.
 struct ACut {
   bool has_low, keep_whole, exact;
 };
@@ -73,7 +76,7 @@ INLINE U lifted(U x, int binades) { return x == 0 ? U{} : x + (uint32_t(binades)
 
 template <int Lift = 0>
 NOINLINE Kind read_a(const ARows& a, ACut cut, const ATile& tile) {
-  const F nudge = splat(cut.exact ? 1 + 0x1p-15f : 1);
+  const F nudge = splat(cut.exact ? kOutward : 1);
   I highest{};
   U below_lowest = ~U{};
   for (int row = 0; row < a.rows; ++row) {

@@ -17,6 +17,10 @@ NOINLINE bool lift_registers(Segment* registers, int rows) {
   return true;
 }
 
+INLINE ExactPlan exact_plan(const Arithmetic& how, ACut cut, Format w) {
+  return {how.phases, cut.has_low, how.phases > 1 && w != Format::BF4, minus_one_unit(how.quirk)};
+}
+
 // `w` is contiguous and 32 rows deep. `ordinary` is what `are_ordinary` says of the registers. The result is whether
 // that is sure to hold still.
 template <Format format>
@@ -28,7 +32,7 @@ INLINE bool multiply_tile(const Arithmetic& how, const ARows& rows, ACut cut, co
     if (cut.has_low) fast_tile<format, true>(a.low, rows.rows, w, unpacked, registers);
     return true;
   }
-  const ExactPlan plan{how.phases, cut.has_low, how.phases > 1 && format != Format::BF4, minus_one_unit(how.quirk)};
+  const ExactPlan plan = exact_plan(how, cut, format);
   const bool is_tiny = kind == Kind::Tiny;
   const bool in_floats =
       (is_tiny || (ordinary && kind == Kind::Ordinary)) &&
@@ -36,10 +40,11 @@ INLINE bool multiply_tile(const Arithmetic& how, const ARows& rows, ACut cut, co
       (!is_tiny || lift_registers(registers, rows.rows));
   if (!in_floats) return general_tile(how, rows, format, w, registers), false;
   if (!is_tiny) {
-    (how.wide ? exact_tile<true, false> : exact_tile<false, false>)(a, 0, rows.rows, unpacked, registers, plan);
+    (how.wide ? exact_tile<WideStep<false>> : exact_tile<NarrowStep<false>>)(a, 0, rows.rows, unpacked, registers,
+                                                                             plan);
     return true;
   }
-  (how.wide ? exact_tile<true, true> : exact_tile<false, true>)(a, 0, rows.rows, unpacked, registers, plan);
+  (how.wide ? exact_tile<WideStep<true>> : exact_tile<NarrowStep<true>>)(a, 0, rows.rows, unpacked, registers, plan);
   for (U *d = registers[0].v, *end = d + rows.rows * kVectors; d < end; ++d) *d = lifted(flush(*d), -kLift);
   return false;
 }

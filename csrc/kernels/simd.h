@@ -77,6 +77,27 @@ INLINE void keep(Vector& x) {
 #endif
 }
 
+// A constant that the compiler loads once for all its uses nearby, where it would load it for each.
+INLINE F shared(float value) {
+  F x = splat(value);
+#ifdef __FMA__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+// Has the compiler read memory again from here on, where it would hold values for which the registers have no room.
+INLINE void reload() { asm volatile("" ::: "memory"); }
+
+// So many bytes, that far past `from`. They need not exist.
+template <int Count>
+INLINE void prefetch(const uint8_t* from, int64_t ahead) {
+  constexpr int kCacheLine = 64;
+  UNROLL for (int i = 0; i < Count; i += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + ahead + i));
+  }
+}
+
 }  // namespace
 }  // namespace meshtwin
 

@@ -4,11 +4,14 @@
 namespace meshtwin {
 namespace {
 
-constexpr bool kFuses = true;
+constexpr bool kFuses = true, kRoundsUp = false;
 INLINE F fma(F a, F b, F c) { return F(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
+INLINE F fma_up(F a, F b, F c) { return fma(a, b, c); }
+INLINE F larger_magnitude(F so_far, F x) { return F(max(I(so_far), I(x) & 0x7FFFFFFF)); }
 INLINE bool any(U x) { return vmaxvq_u32(uint32x4_t(x)) != 0; }
 INLINE I floor_to_int(F x) { return I(vcvtmq_s32_f32(float32x4_t(x))); }
 INLINE Bytes saturating_sub(Bytes a, Bytes b) { return Bytes(vqsubq_u8(uint8x16_t(a), uint8x16_t(b))); }
+INLINE U and_or(U x, uint32_t mask, uint32_t bits) { return (x & mask) | bits; }
 INLINE U join_halves(U low, U high) { return U(vtrn2q_u16(uint16x8_t(low), uint16x8_t(high))); }
 INLINE I spread_max(I x) { return splat(vmaxvq_s32(int32x4_t(x))); }
 

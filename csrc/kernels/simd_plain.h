@@ -8,6 +8,13 @@ namespace {
 constexpr bool kFuses = false;
 INLINE F fma(F a, F b, F c) { return a * b + c; }
 
+// The same, rounded toward +infinity if the instruction can say so.
+constexpr bool kRoundsUp = false;
+INLINE F fma_up(F a, F b, F c) { return fma(a, b, c); }
+
+// The larger of the magnitudes. `so_far` is not negative. A NaN may be passed over.
+INLINE F larger_magnitude(F so_far, F x) { return _mm_max_ps(so_far, F(U(x) & 0x7FFFFFFF)); }
+
 // Whether a lane is not 0.
 INLINE bool any(U x) { return _mm_movemask_epi8(__m128i(x == 0)) != 0xFFFF; }
 
@@ -17,6 +24,9 @@ INLINE I floor_to_int(F x) {
 }
 
 INLINE Bytes saturating_sub(Bytes a, Bytes b) { return Bytes(_mm_subs_epu8(__m128i(a), __m128i(b))); }
+
+// (x & mask) | bits.
+INLINE U and_or(U x, uint32_t mask, uint32_t bits) { return (x & mask) | bits; }
 
 // The top half of each lane of `low`, below the top half of that of `high`.
 INLINE U join_halves(U low, U high) { return (low >> 16) | (high & 0xFFFF0000); }

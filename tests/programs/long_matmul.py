@@ -3,6 +3,8 @@ import sys
 import threading
 import time
 
+import torch
+
 import meshtwin as ttnn
 
 
@@ -15,7 +17,8 @@ def interrupt_once_under_way(start):
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 chip = ttnn.open_device(device_id=0)
-a = ttnn.ones([2**14, 2**14], ttnn.bfloat4_b, device=chip)
+distinct_rows = torch.randn(2**15 - 1).unfold(0, 2**14, 1)
+a = ttnn.from_torch(distinct_rows, ttnn.bfloat4_b, layout=ttnn.TILE_LAYOUT, device=chip)
 slowest = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.HiFi4, fp32_dest_acc_en=True)
 if "--stop-from-a-thread" in sys.argv:
     threading.Thread(target=interrupt_once_under_way, args=[time.process_time()], daemon=True).start()
