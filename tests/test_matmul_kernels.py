@@ -78,8 +78,9 @@ def product(path, seed):
     bias = packed(normal(random, (1, 1, pick(random, [1, 1, rows]), n)), Format.BF16)
     a = with_repeats(random, a) if path == "equal rows" else a
     jobs = np.array([[1, 0, 1, NONE], [0, pick(random, [0, 1]), 0, 0]], np.int32)
-    arithmetic = 1 + seed // 4 % 4, bool(seed // 16 % 2), pick(random, [False, True])
-    plan = MatmulPlan(formats, k, pick(random, [1, 2, 5]), *arithmetic, a_batches, w_batches)
+    arithmetic = {"phases": 1 + seed // 4 % 4, "wide": bool(seed // 16 % 2), "quirk": seed % 3 > 0}
+    blocks = {"block_tiles": pick(random, [1, 2, 5]), "l1_acc": pick(random, [False, True])}
+    plan = MatmulPlan(formats, k, **arithmetic, **blocks, a_batches=a_batches, w_batches=w_batches)
     result = Geometry.of((max(a_batches, w_batches), rows, n), formats.out)
     return Product(plan, (packed(a, formats.a), packed(w, formats.w), bias), jobs, result)
 
