@@ -16,7 +16,7 @@ from helpers import error, invoke
 from meshtwin.cli.journal import Journal
 from meshtwin.models import load_model, on_mesh
 
-SHORT = ["--max-tokens", 120]
+SHORT = ["--max-tokens", 120, "--on-mesh", "mlp"]
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +157,9 @@ def test_a_model_that_overflows_cannot_be_scored(folder, tmp_path):
     broken = shutil.copytree(folder, tmp_path / "model")
     edit_weight(broken, "model.norm.weight", slice(None), lambda _: 3e38)
     for command, *options in [["tune", "--max-kl", 1, "-o", tmp_path / "p"], ["eval"]]:
-        assert "predicts NaN or infinity" in complaint(command, broken, *options, "--mesh", "1x1", *SHORT)
+        for part in ("all", "mlp"):
+            line = complaint(command, broken, *options, "--mesh", "1x1", "--max-tokens", 20, "--on-mesh", part)
+            assert "predicts NaN or infinity" in line
 
 
 def test_a_tilde_is_the_home_folder(folder, tmp_path, monkeypatch, request):
@@ -337,7 +339,7 @@ def test_an_interrupted_search_resumes(tuning, tmp_path, monkeypatch):
     monkeypatch.setattr(Journal, "remember", interrupted_once)
     assert invoke(*arguments, "-o", tmp_path / "plan.json").exit_code != 0
     assert [each.name for each in tmp_path.iterdir()] == ["plan.json.search"]
-    resumed = invoke(*arguments, "-o", tmp_path / "plan.json")
+    resumed = invoke(*arguments[:-2], "-o", tmp_path / "plan.json")  # as it was typed before there was --on-mesh
     assert "holds 3 results" in resumed.stderr and "ff1_3_compute_kernel_cfg" in resumed.stdout
     assert len(worked_out) == len(set(worked_out)) + 1
     assert (tmp_path / "plan.json").read_text() == plan.read_text()
@@ -370,7 +372,7 @@ def test_plans_from_other_editors_and_for_other_models(folder, tuning, tmp_path)
     for encoding in ("utf-8-sig", "utf-16"):
         assert use(f"{text}\n\n".replace("\n", "\r\n").encode(encoding), report)["stages"] == clean["stages"]
     assert "unknown key 'fidelty'; did you mean 'fidelity'?" in use(text.replace("fidelity", "fidelty", 1).encode())
-    assert "version 2" in use(text.replace('"version": 1', '"version": 2').encode())
+    assert "version 3" in use(text.replace('"version": 2', '"version": 3').encode())
     assert "not JSON" in use(text[:-20].encode())
     torch.manual_seed(1)
     assert "is for another model" in use(text.encode(), model=save(tiny(), tmp_path / "same size"))

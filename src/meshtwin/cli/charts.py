@@ -26,13 +26,13 @@ def plain(text: str) -> str:
 
 
 @contextmanager
-def chart(path: Path, title: str, panels: int) -> Iterator[list[Any]]:
-    """Yields the axes of a row of panels, and then writes the file."""
+def chart(path: Path, title: str, panels: int, rows: int = 1) -> Iterator[list[Any]]:
+    """Yields the axes of `rows` rows of so many panels, and then writes the file."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(2 + 3.6 * panels, 3.8), layout="constrained")
-    figure.suptitle(plain(title))
-    axes = list(figure.subplots(1, panels, squeeze=False)[0])
+    figure = Figure(figsize=(2 + 3.6 * panels, 3.8 * rows), layout="constrained")
+    figure.suptitle("\n".join(map(plain, title.split("\n"))))
+    axes = list(figure.subplots(rows, panels, squeeze=False).flat)
     for each in axes:
         each.spines[["top", "right"]].set_visible(False)
     yield axes

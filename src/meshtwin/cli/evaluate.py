@@ -1,6 +1,6 @@
 """`meshtwin eval`: how far a model on a mesh lies from float32."""
 
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -9,19 +9,32 @@ import typer
 
 import meshtwin
 from meshtwin import ranks as all_ranks
-from meshtwin.cli import scores
+from meshtwin.cli import plots, scores
 from meshtwin.cli.charts import check_chart
-from meshtwin.cli.display import print_json, progress_bar, say
-from meshtwin.cli.model_options import ContextOption, JsonOption, MaxTokensOption, ModelArgument, TextFileOption
-from meshtwin.cli.options import BackendOption, MachineOption, NumericsOption, RanksOption, mesh_or_default, settings
+from meshtwin.cli.display import note, print_json, progress_bar, say
+from meshtwin.cli.model_options import (
+    SCOPES,
+    ContextOption,
+    JsonOption,
+    MaxTokensOption,
+    ModelArgument,
+    OnMeshOption,
+    TextFileOption,
+    check_on_mesh,
+    choose_on_mesh,
+    place_of,
+)
+from meshtwin.cli.options import BackendOption, NumericsOption, RanksOption, settings
 from meshtwin.cli.ranks import relaunch
 from meshtwin.models.checkpoint import Checkpoint
-from meshtwin.models.evaluate import Variant, evaluate
-from meshtwin.models.mesh import opened, parse_mesh
-from meshtwin.models.plan import Precision, identify
+from meshtwin.models.evaluate import Place, Variant, evaluate
+from meshtwin.models.plan import Precision
 from meshtwin.models.precision import PRESETS
-from meshtwin.models.swap import SCOPE
+from meshtwin.models.subject import Subject
+from meshtwin.models.subject_mlp import MLPsAlone
+from meshtwin.models.subject_whole import WholeModel
 from meshtwin.models.text import Passage, read_text
+from meshtwin.spec.machines import PRODUCTS
 
 
 def command(
@@ -31,14 +44,28 @@ def command(
         list[str] | None,
         typer.Option("--mesh", metavar="RxC", help="Repeat it for several. Default: the machine's, or 8x4."),
     ] = None,
-    machine: MachineOption = None,
+    machines: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--machine",
+            metavar="|".join(PRODUCTS),
+            help="Repeat it for several. Default: MESHTWIN_MACHINE, or else the size of the mesh chooses.",
+        ),
+    ] = None,
     precisions: Annotated[
         list[str] | None,
         typer.Option(
-            "--precision", metavar="accuracy|performance|PLAN", help="Repeat it for several. Default: both presets."
+            "--precision",
+            "--plan",
+            metavar="accuracy|performance|PLAN",
+            help="Repeat it for several. Default: both presets.",
         ),
     ] = None,
+    on_mesh: OnMeshOption = None,
     stand_in: Annotated[bool, typer.Option(help="Also round the weights and multiply in float32.")] = True,
+    by_part: Annotated[
+        bool, typer.Option(help="Give the error by layer and by part, which takes two more float32 passes for each.")
+    ] = True,
     held_back: Annotated[
         bool, typer.Option("--held-back", help="Use only the text's second half, which `tune` does not search on.")
     ] = False,
@@ -50,30 +77,44 @@ def command(
     numerics: NumericsOption = None,
     ranks: RanksOption = None,
 ) -> None:
-    """Compare a model on a mesh with float32: perplexity, KL divergence, agreement, and error by layer."""
+    """Compare a model on a mesh with float32: perplexity, KL divergence, agreement, and error by layer and part."""
     relaunch(ranks, text_file, *(precisions or ()))
-    shapes = dict.fromkeys(map(parse_mesh, meshes or [mesh_or_default(None, machine)]))
+    places = [place_of(machine, mesh) for machine in _or_default(machines) for mesh in _or_default(meshes)]
     wanted, text = [Precision.read(each) for each in dict.fromkeys(precisions or PRESETS)], read_text(text_file)
+    check_on_mesh(on_mesh)
     if plot is not None:
         check_chart("--plot", plot, text_file)
-    with settings(backend, numerics, machine), progress_bar() as progress, ExitStack() as stack:
+    with settings(backend, numerics), progress_bar() as progress:
+        chips = {place: place.chip() for place in places}
         checkpoint = Checkpoint(model, progress)
         passage = Passage.of(text, checkpoint, max_tokens, context)
-        checkpoint.check_finite()
-        identity = identify(model, checkpoint.sites)
-        places = [*(stack.enter_context(opened(shape)) for shape in shapes), *[None] * stand_in]
-        variants = [Variant(each.plan_for(identity), mesh) for each in wanted for mesh in places]
-        part = passage.halves()[1] if held_back else passage
-        result = evaluate(checkpoint.load_model(), checkpoint.sites, part, variants, progress)
+        on_mesh = choose_on_mesh(on_mesh, checkpoint, passage.context, *wanted)
+        subject: Subject = WholeModel(checkpoint, passage.context) if on_mesh == "all" else MLPsAlone(checkpoint)
+        variants = [variant for each in wanted for variant in _variants(subject, each, chips, stand_in)]
+        result = evaluate(subject, passage.halves()[1] if held_back else passage, variants, progress, by_part)
         how = {"model": model, "backend": meshtwin.get_backend(), "numerics": meshtwin.get_numerics()}
     title = f"{model}, {result.tokens} tokens, {how['numerics']} numerics"
     if as_json:
-        print_json({"version": 1, **how, "scope": SCOPE, **asdict(result)})
+        print_json({"version": 1, **how, "on_mesh": on_mesh, "scope": SCOPES[on_mesh], **asdict(result)})
     else:
-        say("Relative error of each layer's MLP, against float32 on the same input", "")
-        scores.print_layer_errors(result)
-        say("", title, "")
-        scores.print_scores(result)
-        say("", *["A stand-in has the mesh's rounded weights, and multiplies in float32."] * stand_in, SCOPE)
+        if by_part:
+            scores.print_parts(result)
+        say(title, "")
+        scores.print_scores(result, on_mesh)
+        say("", scores.MARGINS, *["A stand-in has the mesh's rounded weights, and computes in float32."] * stand_in)
+        say(SCOPES[on_mesh], *filter(None, [result.notice]))
     if plot is not None and all_ranks.rank() == 0:
-        scores.plot(result, f"{title}. Only the MLPs run on the mesh.", plot)
+        plots.plot(result.results, f"{title}\n{SCOPES[on_mesh]}", plot)
+
+
+def _or_default(given: Sequence[str | None] | None) -> Sequence[str | None]:
+    return given or [None]
+
+
+def _variants(subject: Subject, precision: Precision, chips: dict[Place, str], stand_in: bool) -> list[Variant]:
+    """A plan runs only on the chip that it was made for, and is refused if no place has that."""
+    suited = [place for place, chip in chips.items() if precision.suits(chip)]
+    plan = subject.plan(precision, chips[next(iter(suited or chips))])
+    for machine in dict.fromkeys(place.machine for place in chips if place not in suited):
+        note(f"Plan {plan.name} was made for the chip {plan.chip}, so it does not run on {machine}.")
+    return [Variant(plan, place) for place in [*suited, *[None] * stand_in]]

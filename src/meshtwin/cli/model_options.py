@@ -6,17 +6,22 @@ from typing import Annotated
 
 import typer
 
+import meshtwin
 from meshtwin.cli.display import note
+from meshtwin.cli.options import mesh_or_default
 from meshtwin.models import swap, whole
 from meshtwin.models.architecture import Architecture, NotWhole
 from meshtwin.models.checkpoint import Checkpoint
+from meshtwin.models.evaluate import Place
+from meshtwin.models.mesh import parse_mesh
 from meshtwin.models.plan import Precision
 
 SCOPES = {"all": whole.SCOPE, "mlp": swap.SCOPE}  # what ran where, for each value of --on-mesh
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
 PrecisionOption = Annotated[
-    str, typer.Option("--precision", metavar="accuracy|performance|PLAN", help="A preset, or a plan from `tune`.")
+    str,
+    typer.Option("--precision", "--plan", metavar="accuracy|performance|PLAN", help="A preset, or a plan from `tune`."),
 ]
 OnMeshOption = Annotated[
     str | None,
@@ -35,6 +40,10 @@ ContextOption = Annotated[
     int | None,
     typer.Option("--context", metavar="N", help="Tokens read at a time. Default: 512, or the model's limit if less."),
 ]
+
+
+def place_of(machine: str | None, mesh: str | None) -> Place:
+    return Place(parse_mesh(mesh_or_default(mesh, machine)), meshtwin.get_machine() if machine is None else machine)
 
 
 def check_on_mesh(on_mesh: str | None) -> None:

@@ -1,49 +1,75 @@
-"""An evaluation as tables and as a plot."""
+"""An evaluation as tables."""
 
 from __future__ import annotations
 
-from pathlib import Path
+import math
+from collections.abc import Callable
 
-from meshtwin.cli.charts import chart, plain
-from meshtwin.cli.display import megabytes, print_table
-from meshtwin.models.evaluate import Evaluation, Score
+from meshtwin.cli.display import megabytes, print_table, say
+from meshtwin.models.evaluate import Evaluation, PartScore, Score
+
+MARGINS = "± gives 95% confidence intervals. Phases are the matrix unit's, in the weights' matmuls for 32 tokens."
+_BY_LAYER = "attention", "mlp"  # the norms and sums are alike in every layer
 
 
-def print_scores(evaluation: Evaluation) -> None:
+def label(score: Score) -> str:
+    return f"{score.precision} ({_where(score)})"
+
+
+def print_scores(evaluation: Evaluation, on_mesh: str) -> None:
+    def costs(score: Score) -> list[str]:
+        cache = [f"{score.cache_bytes_per_token / 1e3:.3g}"] * (on_mesh == "all")
+        return [megabytes(score.weight_bytes), *cache, f"{score.phases:,}"]
+
+    sizes = ["weights MB", "cache kB/token", "phases"] if on_mesh == "all" else ["MLP MB", "phases"]
     rows = [
         [
-            *(each.precision, each.mesh, megabytes(each.weight_bytes), f"{each.perplexity:.3f}", f"{each.kl:.5f}"),
-            *(f"{each.top1_agreement:.1%}", f"{each.top5_agreement:.1%}"),
+            *(each.precision, _where(each), *costs(each), f"{each.perplexity:.3f}"),
+            _spread(each.extra_surprise, each.extra_surprise_margin, ".4f"),
+            _spread(each.kl, each.kl_margin, ".5f"),
+            _spread(each.top1_agreement, each.top1_agreement_margin, ".1%"),
+            _spread(each.top5_agreement, each.top5_agreement_margin, ".1%"),
         ]
         for each in evaluation.results
     ]
-    baseline = ["float32", "", "", f"{evaluation.float32_perplexity:.3f}", "", "", ""]
-    print_table(
-        ["precision", "mesh", "MLP MB", "perplexity", "KL", "top-1", "top-5"], [baseline, *rows], text_columns=2
+    baseline = ["float32", "", *[""] * len(sizes), f"{evaluation.float32_perplexity:.3f}", "", "", "", ""]
+    headings = ["precision", "mesh", *sizes, "perplexity", "log of its rise", "KL", "top-1", "top-5"]
+    print_table(headings, [baseline, *rows], text_columns=2)
+
+
+def print_parts(evaluation: Evaluation) -> None:
+    scores, labels = evaluation.results, [label(each) for each in evaluation.results]
+
+    def error(part: PartScore) -> str:
+        return _spread(part.error, part.error_margin, ".2%")
+
+    def share(part: PartScore) -> str:
+        return _spread(part.kl_share, part.kl_share_margin, ".1%")
+
+    def by_part(title: str, show: Callable[[PartScore], str]) -> None:
+        say(title, "")
+        print_table(
+            ["part", *labels], ([part, *(show(each.parts[part]) for each in scores)] for part in scores[0].parts)
+        )
+        say("")
+
+    rows = (
+        [str(layer), part, *(error(each.layers[layer][part]) for each in scores)]
+        for part in _BY_LAYER
+        for layer in range(len(scores[0].layers))
+        if part in scores[0].parts
     )
+    say("Relative error of each layer's parts, against float32 on the same input", "")
+    print_table(["layer", "part", *labels], rows, text_columns=2)
+    say("")
+    if len(scores[0].parts) > 1:
+        by_part("The same over all layers. Attention includes the KV cache, and residual is the sums.", error)
+        by_part("The share of the KL that each part causes", share)
 
 
-def print_layer_errors(evaluation: Evaluation) -> None:
-    by_layer = zip(*(each.layer_error for each in evaluation.results), strict=True)
-    rows = ([str(layer), *(f"{error:.2%}" for error in errors)] for layer, errors in enumerate(by_layer))
-    print_table(["layer", *map(_label, evaluation.results)], rows)
+def _where(score: Score) -> str:
+    return score.mesh if score.machine is None else f"{score.machine} {score.mesh}"
 
 
-def plot(evaluation: Evaluation, title: str, path: Path) -> None:
-    with chart(path, title, panels=3) as (overall, own, accumulated):
-        for index, each in enumerate(evaluation.results):
-            style = {"color": f"C{index}", "linestyle": ":" if each.mesh == "stand-in" else "-"}
-            overall.bar_label(overall.barh(index, each.kl, color=style["color"]), fmt="%.4f", padding=2)
-            own.plot(each.layer_error, **style)
-            accumulated.plot(each.accumulated_error, **style)
-        overall.set_yticks(range(len(evaluation.results)), [plain(_label(each)) for each in evaluation.results])
-        overall.set(xlabel="KL from float32 (nats per token)")
-        overall.invert_yaxis()
-        overall.margins(x=0.25)
-        overall.locator_params(axis="x", nbins=4)
-        own.set(xlabel="layer", ylabel="relative error of the MLP alone", ylim=(0, None))
-        accumulated.set(xlabel="layer", ylabel="relative error, with that of earlier layers", ylim=(0, None))
-
-
-def _label(score: Score) -> str:
-    return f"{score.precision} ({score.mesh})"
+def _spread(value: float | None, margin: float | None, style: str) -> str:
+    return f"{value:{style}}" if margin is None or math.isnan(margin) else f"{value:{style}} ±{margin:{style}}"

@@ -4,32 +4,44 @@ import math
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import meshtwin
 from meshtwin.cli import scores
-from meshtwin.cli.display import print_json, print_table, progress_bar, say
+from meshtwin.cli.display import note, print_json, print_table, progress_bar, say
 from meshtwin.cli.journal import Journal
 from meshtwin.cli.model_options import (
+    SCOPES,
     ContextOption,
     JsonOption,
     MaxTokensOption,
     ModelArgument,
+    OnMeshOption,
     TextFileOption,
+    check_on_mesh,
     check_output,
+    choose_on_mesh,
+    place_of,
 )
-from meshtwin.cli.options import BackendOption, MachineOption, MeshOption, mesh_or_default, settings
+from meshtwin.cli.options import BackendOption, MachineOption, MeshOption, settings
+from meshtwin.models.architecture import DEFAULT_CONTEXT
 from meshtwin.models.checkpoint import Checkpoint
-from meshtwin.models.evaluate import Variant, evaluate
-from meshtwin.models.mesh import mesh_name, opened, parse_mesh
-from meshtwin.models.plan import Plan, Precision, identify
-from meshtwin.models.precision import PRESETS, LayerPrecision
-from meshtwin.models.swap import SCOPE
+from meshtwin.models.costs import cost_of
+from meshtwin.models.decoder_config import decoder_config
+from meshtwin.models.evaluate import Variant, evaluate, fits
+from meshtwin.models.knobs import Knobs, MLPKnobs, WholeKnobs
+from meshtwin.models.plan import Plan, Precision
+from meshtwin.models.precision import PRESETS, Setting
+from meshtwin.models.subject import Subject
+from meshtwin.models.subject_mlp import MLPsAlone
+from meshtwin.models.subject_whole import WholeModel
 from meshtwin.models.text import Passage, read_text
 from meshtwin.models.tune import Search
 from meshtwin.runtime.files import replacing
+
+_CONFIG_OPTION = "--decoder-config-file"
 
 
 def command(
@@ -40,6 +52,22 @@ def command(
     ),
     mesh: MeshOption = None,
     machine: MachineOption = None,
+    on_mesh: OnMeshOption = None,
+    cache_tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, max=2**40, help="What the KV cache is to hold, over all users. Default: 4096."
+        ),
+    ] = None,
+    config_file: Annotated[
+        Path | None,
+        typer.Option(
+            _CONFIG_OPTION,
+            "--decoder_config_file",
+            metavar="FILE",
+            help="Also write the plan for tt_transformers. The head then stays as it is there.",
+        ),
+    ] = None,
     text_file: TextFileOption = None,
     max_tokens: MaxTokensOption = None,
     context: ContextOption = None,
@@ -49,43 +77,71 @@ def command(
     as_json: JsonOption = False,
     backend: BackendOption = None,
 ) -> None:
-    """Search dtype and fidelity per layer and projection, on the text's first half, and report on its second."""
+    """Search dtype and fidelity per layer and matrix, on the text's first half, and report on its second."""
     if not 0 < max_kl < math.inf:
         raise ValueError(f"--max-kl is {max_kl}; give a number above 0, such as 0.05")
-    shape, text = parse_mesh(mesh_or_default(mesh, machine)), read_text(text_file)
+    place, text = place_of(machine, mesh), read_text(text_file)
     _check_plan_file(output, text_file)
-    with (
-        settings(backend, numerics, machine),
-        settings(None, "exact"),
-        progress_bar() as progress,
-        opened(shape) as device,
-    ):
-        checkpoint = Checkpoint(model, progress)
+    journal_file = output.with_name(f"{output.name}.search")
+    on_mesh = _implied_on_mesh(on_mesh, {_CONFIG_OPTION: config_file, "--cache-tokens": cache_tokens})
+    if config_file is not None:
+        _check_config_file(config_file, text_file, output, journal_file)
+    with settings(backend, numerics), settings(None, "exact"), progress_bar() as progress:
+        chip, checkpoint = place.chip(), Checkpoint(model, progress)
         searched, held_back = Passage.of(text, checkpoint, max_tokens, context).halves()
-        checkpoint.check_finite()
-        loaded, sites = checkpoint.load_model(), checkpoint.sites
-        identity = identify(model, sites)
-        subject = checkpoint.digest(), searched, shape, numerics, meshtwin.get_backend(), version("meshtwin")
-        journal = Journal(output.with_name(f"{output.name}.search"), subject)
-        found, kl = Search(loaded, sites, identity, searched, device, numerics, journal.remember, progress).run(max_kl)
+        named = {} if place.machine == "auto" else {"machine": place.machine}
+        search: dict[str, Any] = {"mesh": place.mesh, **named}
+        topic = [searched, place.shape, numerics, meshtwin.get_backend(), version("meshtwin"), *named.values()]
+        if on_mesh is None and journal_file.exists() and Journal.holds(journal_file, (checkpoint.digest(), *topic)):
+            note(f"Using --on-mesh mlp: {journal_file} holds such a search.")
+            on_mesh = "mlp"
+        on_mesh = choose_on_mesh(on_mesh, checkpoint, searched.context)
+        subject: Subject
+        knobs: Knobs
+        if on_mesh == "all":
+            search["cache_tokens"] = cache_tokens or DEFAULT_CONTEXT
+            subject = whole = WholeModel(checkpoint, searched.context)
+            knobs = WholeKnobs(whole, searched, place, search["cache_tokens"], config_file is not None, progress)
+            topic += [on_mesh, search["cache_tokens"], config_file is not None]
+        else:
+            subject = mlps = MLPsAlone(checkpoint)
+            knobs = MLPKnobs(mlps, searched, progress)
+        journal = Journal(journal_file, (checkpoint.digest(), *topic))
+        found, kl = Search(subject, knobs, searched, place, numerics, journal.remember, progress).run(max_kl)
         plan = replace(found, name=str(output))
-        search = {"mesh": mesh_name(device), "max_kl": max_kl, "search_kl": kl}
-        search |= {"search_tokens": searched.predictions, "context": searched.context}
-        with replacing(output) as draft:
-            draft.write_text(plan.to_json(search), encoding="utf-8")
-        plans = [*(Precision(name).plan_for(identity) for name in PRESETS), plan]
-        report = evaluate(loaded, sites, held_back, [Variant(each, device) for each in plans], progress)
+        search |= {
+            "max_kl": max_kl,
+            "search_kl": kl,
+            "search_tokens": searched.predictions,
+            "context": searched.context,
+        }
+        _write(output, plan.to_json(search))
+        if config_file is not None:
+            _write(config_file, decoder_config(plan))
+        presets = [Variant(subject.plan(Precision(name), chip), place) for name in PRESETS]
+        variants = [*(each for each in presets if fits(subject, each)), Variant(plan, place)]
+        report = evaluate(subject, held_back, variants, progress, by_part=as_json)
         journal.remove()
     if as_json:
-        layers = [layer.to_dict() for layer in plan.layers]
-        about = {"version": 1, "model": model, "plan": str(output), "scope": SCOPE}
-        print_json({**about, **search, "layers": layers, "held_back": asdict(report)})
+        about = {"version": 1, "model": model, "plan": str(output), "chip": chip, "on_mesh": on_mesh}
+        about |= {"scope": SCOPES[on_mesh], **search, **cost_of(plan, subject.sizes)._asdict()}
+        print_json({**about, **plan.to_dict(), "held_back": asdict(report)})
         return
     _print_settings(plan)
     say("", f"Wrote {output}. Its KL is {kl:.5f} on the {searched.predictions} tokens searched, in exact numerics.")
+    if config_file is not None:
+        say(f"Wrote {config_file}, for tt_transformers' --decoder_config_file.")
     say(f"On the {report.tokens} tokens held back:", "")
-    scores.print_scores(report)
-    say("", SCOPE)
+    scores.print_scores(report, on_mesh)
+    say("", scores.MARGINS, SCOPES[on_mesh], *filter(None, [report.notice]))
+
+
+def _implied_on_mesh(on_mesh: str | None, for_whole_models: dict[str, object]) -> str | None:
+    check_on_mesh(on_mesh)
+    given = [option for option, value in for_whole_models.items() if value is not None]
+    if given and on_mesh == "mlp":
+        raise ValueError(f"{given[0]} is for a whole model; drop it, or use --on-mesh all")
+    return "all" if given else on_mesh
 
 
 def _check_plan_file(output: Path, text_file: Path | None) -> None:
@@ -99,11 +155,31 @@ def _check_plan_file(output: Path, text_file: Path | None) -> None:
             raise ValueError(f"--output {output} exists and is not a plan; give another name, or remove it") from error
 
 
+def _check_config_file(path: Path, text_file: Path | None, *own: Path) -> None:
+    check_output(_CONFIG_OPTION, path, text_file)
+    if path.resolve() in (each.resolve() for each in own):
+        raise ValueError(f"{_CONFIG_OPTION} {path} is where the plan or its search is kept; give another name")
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if b'"decoders"' not in file.read(1024):
+                raise ValueError(f"{_CONFIG_OPTION} {path} exists and is no such file; give another name, or remove it")
+
+
+def _write(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
 def _print_settings(plan: Plan) -> None:
-    layers: dict[LayerPrecision, list[int]] = {}
-    for index, precision in enumerate(plan.layers):
-        layers.setdefault(precision, []).append(index)
-    say("MLP2DConfig settings: the dtype of each LazyWeight, and the math_fidelity of each compute config", "")
-    headings = ["w1", "ff1_3_compute_kernel_cfg", "w3", "ff3_compute_kernel_cfg", "w2", "ff2_compute_kernel_cfg"]
-    rows = ([*(cell for setting in each for cell in setting), " ".join(map(str, at))] for each, at in layers.items())
+    layers: dict[tuple[Setting, ...], list[int]] = {}
+    for index, each in enumerate(plan.by_layer):
+        layers.setdefault(tuple(each.values()), []).append(index)
+    if plan.head is None:
+        say("MLP2DConfig settings: the dtype of each LazyWeight, and the math_fidelity of each compute config", "")
+        headings = ["w1", "ff1_3_compute_kernel_cfg", "w3", "ff3_compute_kernel_cfg", "w2", "ff2_compute_kernel_cfg"]
+        cells = [[cell for setting in each for cell in setting] for each in layers]
+    else:
+        say(f"The dtype and fidelity of each layer's parts. The head has {plan.head}.", "")
+        headings, cells = list(plan.by_layer[0]), [list(map(str, each)) for each in layers]
+    rows = ([*row, " ".join(map(str, at))] for row, at in zip(cells, layers.values(), strict=True))
     print_table([*headings, "layers"], rows, text_columns=7)

@@ -20,7 +20,39 @@ from meshtwin.nn.layer import compute_config
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-class Decoder:
+class Layout:
+    """What a model would take on a mesh, from its config alone."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, mesh: ttnn.MeshDevice, precision: ModelPrecision, context: int | None
+    ) -> None:
+        self.checkpoint, self.mesh, self.precision = checkpoint, mesh, precision
+        self.architecture = Architecture.of(checkpoint)
+        self.context = self.architecture.context(context)
+
+    def dram_bytes(self, users: int) -> tuple[int, int]:
+        """What the weights, and the caches, take on each chip."""
+        model, precision = self.architecture, self.precision
+        size = Footprint(self.mesh, model.dim, model.n_heads, model.n_kv_heads, model.head_dim)
+        weights = size.embedding(model.vocabulary) + size.head(model.vocabulary, dtype_of(precision.head))
+        weights += size.rotary(self.context) + (2 * model.layers + 1) * size.norm()
+        weights += sum(size.attention(dtype_of(each.wqkv), dtype_of(each.wo)) for each in precision.attention)
+        weights += sum(size.mlp(model.hidden_dim, *map(dtype_of, each)) for each in precision.mlp)
+        return weights, sum(size.cache(users, self.context, dtype_of(each.cache)) for each in precision.attention)
+
+    def check_fit(self, users: int, held: int = 0) -> None:
+        """`held` is what the model has on each chip already."""
+        dram = ttnn.get_memory_view(self.mesh, ttnn.BufferType.DRAM)
+        free, (weights, caches) = dram.num_banks * dram.total_bytes_free_per_bank + held, self.dram_bytes(users)
+        if weights + caches > free:
+            raise ValueError(
+                f"{self.checkpoint.name} needs {(weights + caches) / 1e9:.4g} GB of DRAM on each chip of mesh "
+                f"{mesh_name(self.mesh)}, which has {free / 1e9:.4g} GB free. Of that, {caches / 1e9:.4g} GB is the "
+                f"cache for {users} x {self.context} positions; use more chips, a lower precision or fewer positions"
+            )
+
+
+class Decoder(Layout):
     """Builds `transformer`, and changes its precision. Activations have the dtypes that tt_transformers gives them."""
 
     def __init__(
@@ -33,9 +65,8 @@ class Decoder:
         **options: Any,
     ) -> None:
         """`options` are those of `nn.Transformer`."""
-        self.checkpoint, self.mesh, self.precision = checkpoint, mesh, precision
-        self.architecture = model = Architecture.of(checkpoint)
-        self.context = model.context(context)
+        super().__init__(checkpoint, mesh, precision, context)
+        model = self.architecture
         self._terms_dtype = ttnn.bfloat16 if is_line(mesh) else ttnn.bfloat8_b
         self.check_fit(options.get("users", 1))
         checkpoint.check_finite()
@@ -75,27 +106,6 @@ class Decoder:
         if precision.head != self.precision.head:
             self.transformer.replace("head", self._head(precision.head))
         self.precision = precision
-
-    def dram_bytes(self, users: int) -> tuple[int, int]:
-        """What the weights, and the caches, take on each chip."""
-        model, precision = self.architecture, self.precision
-        size = Footprint(self.mesh, model.dim, model.n_heads, model.n_kv_heads, model.head_dim)
-        weights = size.embedding(model.vocabulary) + size.head(model.vocabulary, dtype_of(precision.head))
-        weights += size.rotary(self.context) + (2 * model.layers + 1) * size.norm()
-        weights += sum(size.attention(dtype_of(each.wqkv), dtype_of(each.wo)) for each in precision.attention)
-        weights += sum(size.mlp(model.hidden_dim, *map(dtype_of, each)) for each in precision.mlp)
-        return weights, sum(size.cache(users, self.context, dtype_of(each.cache)) for each in precision.attention)
-
-    def check_fit(self, users: int, held: int = 0) -> None:
-        """`held` is what the model has on each chip already."""
-        dram = ttnn.get_memory_view(self.mesh, ttnn.BufferType.DRAM)
-        free, (weights, caches) = dram.num_banks * dram.total_bytes_free_per_bank + held, self.dram_bytes(users)
-        if weights + caches > free:
-            raise ValueError(
-                f"{self.checkpoint.name} needs {(weights + caches) / 1e9:.4g} GB of DRAM on each chip of mesh "
-                f"{mesh_name(self.mesh)}, which has {free / 1e9:.4g} GB free. Of that, {caches / 1e9:.4g} GB is the "
-                f"cache for {users} x {self.context} positions; use more chips, a lower precision or fewer positions"
-            )
 
     def _norm(self, path: str) -> nn.RMSNorm:
         weight = nn.LazyWeight(self.checkpoint.weight(f"{path}.weight"))

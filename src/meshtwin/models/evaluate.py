@@ -1,49 +1,93 @@
-"""How far a model's predictions move from float32's when its MLPs are computed in another way."""
+"""How far a model's predictions move from float32's when it, or its MLPs, are computed in another way."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 import meshtwin as ttnn
-from meshtwin.models.mesh import mesh_name, placed, with_rounded_weights
-from meshtwin.models.plan import Plan
-from meshtwin.models.precision import LayerPrecision
+from meshtwin.models.blame import PARTS
+from meshtwin.models.costs import cost_of
+from meshtwin.models.intervals import Estimate, Sums
+from meshtwin.models.mesh import opened
+from meshtwin.models.plan import Plan, chip_of
 from meshtwin.models.progress import Progress
-from meshtwin.models.sites import Site, model_name, swapped
+from meshtwin.models.subject import Outcome, Subject, divergences
 from meshtwin.models.text import Passage
-from meshtwin.models.weights import MLPWeights
 
-_ROWS_AT_ONCE = 32  # of logits, which are compared in float64
+_ENOUGH_TOKENS = 2000
+_WIDEST_MARGIN = 0.2  # of a KL, as a share of it
+
+
+class Place(NamedTuple):
+    shape: tuple[int, int]
+    machine: str  # "auto" lets the shape choose
+
+    @property
+    def mesh(self) -> str:
+        return "x".join(map(str, self.shape))
+
+    @contextmanager
+    def opened(self) -> Iterator[ttnn.MeshDevice]:
+        with ttnn.machine(self.machine), opened(self.shape) as mesh:
+            yield mesh
+
+    def chip(self) -> str:
+        with self.opened() as mesh:
+            return chip_of(mesh)
 
 
 class Variant(NamedTuple):
-    """A plan on a mesh or, without one, the usual stand-in: its rounded weights, multiplied in float32."""
+    """A plan in a place or, without one, the usual stand-in: its rounded weights, multiplied in float32."""
 
     plan: Plan
-    mesh: ttnn.MeshDevice | None
+    place: Place | None
 
     @property
-    def where(self) -> str:
-        return "stand-in" if self.mesh is None else mesh_name(self.mesh)
+    def mesh(self) -> str:
+        return "stand-in" if self.place is None else self.place.mesh
+
+
+@dataclass(frozen=True)
+class PartScore:
+    """Here and in `Score`, a margin is half the width of a 95% confidence interval."""
+
+    error: float  # relative, against float32 on the same input: the mean over tokens
+    error_margin: float
+    kl_share: float | None  # None when only the MLPs run on the mesh
+    kl_share_margin: float | None
 
 
 @dataclass(frozen=True)
 class Score:
     precision: str
     mesh: str
+    machine: str | None  # if one was named
+    chip: str | None
     weight_bytes: int
+    cache_bytes_per_token: int
+    phases: int
     perplexity: float
+    extra_surprise: float  # the logarithm of the perplexity's ratio to float32's
+    extra_surprise_margin: float
     kl: float  # KL(float32 || variant) in nats, the mean over predictions
+    kl_margin: float
     top1_agreement: float  # how often both like the same token best
+    top1_agreement_margin: float
     top5_agreement: float  # the share of float32's five best tokens that are among the variant's five best
+    top5_agreement_margin: float
     layer_error: list[float]  # of each MLP's output, against float32 on the same input
-    accumulated_error: list[float]  # the same against the float32 model's own run
+    accumulated_error: list[float]  # against float32's own run: of each layer's output, or its MLP's if only those ran
+    accumulated_error_margin: list[float]
+    parts: dict[str, PartScore]
+    layers: list[dict[str, PartScore]]
+    kl_explained: float | None  # what the parts add up to, as a share of the KL, before their shares are scaled to 1
 
 
 @dataclass(frozen=True)
@@ -52,103 +96,131 @@ class Evaluation:
     context: int
     float32_perplexity: float
     results: list[Score]
+    notice: str | None  # if the text is too short to trust
 
 
-def compute(mlp: MLPWeights, x: torch.Tensor, mesh: ttnn.MeshDevice | None, precision: LayerPrecision) -> torch.Tensor:
-    """The weights are rounded for this call alone, so that one layer at a time is in memory."""
-    if mesh is None:
-        return with_rounded_weights(mlp, precision)(x)
-    with placed(mlp, mesh, precision) as layer:
-        return layer.run_torch(x)
+def check_fit(subject: Subject, variant: Variant) -> None:
+    if variant.place is not None:
+        with variant.place.opened() as mesh:
+            subject.check_fit(variant.plan, mesh)
 
 
-def predict(
-    model: Any, sites: Sequence[Site], window: torch.Tensor, mlp: Callable[[int, torch.Tensor], torch.Tensor]
-) -> torch.Tensor:
-    """The logits for each token of the window but the first, with `mlp(layer, x)` in place of the model's MLPs."""
-    with swapped(model, sites, [partial(mlp, layer) for layer in range(len(sites))]):
-        return model(window[None, :-1], use_cache=False).logits[0]
-
-
-def check_logits(model: Any, logits: torch.Tensor) -> None:
-    if not logits.isfinite().all():
-        raise ValueError(
-            f"{model_name(model)} predicts NaN or infinity in plain float32, so there is nothing to compare with; "
-            "check its weights and its config.json"
-        )
+def fits(subject: Subject, variant: Variant) -> bool:
+    try:
+        check_fit(subject, variant)
+    except ValueError:
+        return False
+    return True
 
 
 @torch.no_grad()
 def evaluate(
-    model: Any, sites: Sequence[Site], passage: Passage, variants: Sequence[Variant], progress: Progress
+    subject: Subject, passage: Passage, variants: Sequence[Variant], progress: Progress, by_part: bool = False
 ) -> Evaluation:
-    windows = passage.windows()
-    tallies = [_Tally(variant, sites) for variant in variants]
-    steps = iter(range(total := len(windows) * (1 + len(variants)) * len(sites)))
-    outputs: dict[int, torch.Tensor] = {}
-    surprise = 0.0
+    for variant in variants:
+        check_fit(subject, variant)
+    windows, layers = passage.windows(), subject.checkpoint.layers
+    tallies = [_Tally(passage.predictions) for _ in variants]
+    steps, total = itertools.count(), len(windows) * (1 + len(variants)) * layers
 
-    def in_float32(layer: int, x: torch.Tensor) -> torch.Tensor:
-        progress("Running float32", next(steps, total), total)
-        outputs[layer] = sites[layer].read()(x)
-        return outputs[layer]
+    def tick(task: str) -> None:
+        progress(task, min(next(steps), total - 1), total)
 
-    def in_variant(tally: _Tally, layer: int, x: torch.Tensor) -> torch.Tensor:
-        progress(f"Running {tally.variant.plan.name} ({tally.variant.where})", next(steps, total), total)
-        return tally.run_layer(layer, x, outputs[layer])
-
-    for window in windows:
-        expected = predict(model, sites, window, in_float32)
-        check_logits(model, expected)
-        surprise += _surprise(expected, window[1:])
-        for tally in tallies:
-            tally.compare(predict(model, sites, window, partial(in_variant, tally)), expected, window[1:])
-    count = passage.predictions
-    return Evaluation(count, passage.context, _perplexity(surprise, count), [each.score(count) for each in tallies])
+    at_once = max(1, subject.tokens_at_once // passage.context)
+    for first in range(0, len(windows), at_once):
+        batch = windows[first : first + at_once]
+        references = subject.references(batch, by_part, partial(tick, "Running float32"))
+        for variant, tally in zip(variants, tallies, strict=True):
+            task = partial(tick, f"Running {variant.plan.name} ({variant.mesh})")
+            place = nullcontext() if variant.place is None else variant.place.opened()
+            with place as mesh, subject.running(variant.plan, mesh, by_part, task) as run:
+                for window, reference in zip(batch, references, strict=True):
+                    tally.add(run(reference), window[1:])
+    scores = [tally.score(subject, variant) for variant, tally in zip(variants, tallies, strict=True)]
+    float32 = _perplexity(tallies[0].mean("float32 surprise"))
+    return Evaluation(passage.predictions, passage.context, float32, scores, _notice(passage.predictions, scores))
 
 
 class _Tally:
     """One variant's sums over all the predictions so far."""
 
-    def __init__(self, variant: Variant, sites: Sequence[Site]) -> None:
-        self.variant, self._sites = variant, sites
-        self._surprise = self._kl = 0.0
-        self._shared: Counter[int] = Counter()
-        self._errors = torch.zeros(2, len(sites), dtype=torch.float64)
+    def __init__(self, tokens: int) -> None:
+        self._sums, self._seen = Sums(tokens), 0
 
-    def run_layer(self, layer: int, x: torch.Tensor, in_float32_run: torch.Tensor) -> torch.Tensor:
-        mlp = self._sites[layer].read()
-        out = compute(mlp, x, self.variant.mesh, self.variant.plan.layers[layer])
-        self._errors[:, layer] += torch.stack([_row_errors(out, mlp(x)), _row_errors(out, in_float32_run)])
-        return out
+    def add(self, outcome: Outcome, targets: torch.Tensor) -> None:
+        def add(name: object, values: torch.Tensor) -> None:
+            self._sums.add(name, self._seen, values)
 
-    def compare(self, actual: torch.Tensor, expected: torch.Tensor, targets: torch.Tensor) -> None:
-        self._surprise += _surprise(actual, targets)
-        for ours, theirs in zip(actual.split(_ROWS_AT_ONCE), expected.split(_ROWS_AT_ONCE), strict=True):
-            log_q, log_p = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
-            self._kl += float((log_p.exp() * (log_p - log_q)).sum())
-        ours, theirs = (logits.topk(min(5, logits.shape[-1])).indices for logits in (actual, expected))
+        both, ones = (outcome.logits, outcome.expected), torch.ones(len(targets))
+        surprise, float32 = (torch.nn.functional.cross_entropy(each, targets, reduction="none") for each in both)
+        add("tokens", ones)
+        add("surprise", surprise)
+        add("float32 surprise", float32)
+        add("extra surprise", surprise - float32)
+        add("kl", divergences(*both))
+        ours, theirs = (logits.topk(min(5, logits.shape[-1])).indices for logits in both)
         for best in (1, 5):
-            self._shared[best] += int((ours[:, :best, None] == theirs[:, None, :best]).sum())
+            add(f"top {best}", (ours[:, :best, None] == theirs[:, None, :best]).sum((1, 2)).double() / best)
+        for index, errors in enumerate(outcome.drift):
+            add(("drift", index), errors)
+        for layer, part, errors, blame in outcome.findings:
+            for scope in {layer, None}:
+                add(("tokens", part, scope), ones)
+                add(("error", part, scope), errors)
+                if blame is not None:
+                    add(("blame", part, scope), blame)
+            if blame is not None:
+                add("blame", blame)
+        self._seen += len(targets)
 
-    def score(self, count: int) -> Score:
-        plan = self.variant.plan
-        top1, top5 = (self._shared[best] / (best * count) for best in (1, 5))
-        perplexity, errors = _perplexity(self._surprise, count), (self._errors / count).tolist()
+    def mean(self, name: object) -> Estimate:
+        return self._sums.ratio(name, "tokens")
+
+    def score(self, subject: Subject, variant: Variant) -> Score:
+        place, indices = (
+            variant.place,
+            [each for each in range(len(variant.plan.layers)) if ("drift", each) in self._sums],
+        )
+        layers, drift = [self._parts(each) for each in indices], [self.mean(("drift", each)) for each in indices]
         return Score(
-            plan.name, self.variant.where, plan.weight_bytes, perplexity, self._kl / count, top1, top5, *errors
+            variant.plan.name,
+            variant.mesh,
+            None if place is None or place.machine == "auto" else place.machine,
+            None if place is None else place.chip(),
+            *cost_of(variant.plan, subject.sizes),
+            _perplexity(self.mean("surprise")),
+            *self.mean("extra surprise"),
+            *self.mean("kl"),
+            *self.mean("top 1"),
+            *self.mean("top 5"),
+            layer_error=[each["mlp"].error for each in layers],
+            accumulated_error=[each.value for each in drift],
+            accumulated_error_margin=[each.margin for each in drift],
+            parts=self._parts(None),
+            layers=layers,
+            kl_explained=self._sums.ratio("blame", "kl").value if "blame" in self._sums else None,
         )
 
-
-def _row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """The sum of each token's relative error. One norm over all rows would show only the few huge ones."""
-    difference = (actual - expected).norm(dim=-1)
-    return torch.where(difference == 0, 0, difference / expected.norm(dim=-1)).double().sum()
-
-
-def _surprise(logits: torch.Tensor, targets: torch.Tensor) -> float:
-    return float(torch.nn.functional.cross_entropy(logits, targets, reduction="none").double().sum())
+    def _parts(self, layer: int | None) -> dict[str, PartScore]:
+        sums, parts = self._sums, {}
+        for part in (each for each in PARTS if ("error", each, layer) in sums):
+            error = sums.ratio(("error", part, layer), ("tokens", part, layer))
+            share = sums.ratio(("blame", part, layer), "blame") if "blame" in sums else (None, None)
+            parts[part] = PartScore(*error, *share)
+        return parts
 
 
-def _perplexity(surprise: float, count: int) -> float:
-    return float(torch.tensor(surprise / count, dtype=torch.float64).exp())  # math.exp raises where this gives inf
+def _perplexity(surprise: Estimate) -> float:
+    return float(torch.tensor(surprise.value, dtype=torch.float64).exp())  # math.exp raises where this gives inf
+
+
+def _notice(tokens: int, scores: Sequence[Score]) -> str | None:
+    advice = "Give a longer one with --text-file."
+    if tokens < _ENOUGH_TOKENS:
+        return f"The text is too short to trust: it has {tokens} tokens, and should have {_ENOUGH_TOKENS}. {advice}"
+    if vague := [each for each in scores if each.kl_margin > _WIDEST_MARGIN * each.kl]:
+        known = (
+            f"the KL of {vague[0].precision} ({vague[0].mesh}) is known only to ±{vague[0].kl_margin / vague[0].kl:.0%}"
+        )
+        return f"The text is too short to trust: {known}. {advice}"
+    return None

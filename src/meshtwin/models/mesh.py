@@ -115,8 +115,9 @@ def _until_deallocated(layer: nn.MLP1D | nn.MLP2D) -> Iterator[nn.MLP1D | nn.MLP
 
 def with_rounded_weights(mlp: MLPWeights, precision: LayerPrecision) -> MLPWeights:
     """The usual stand-in for a mesh: the weights as it stores them, to be multiplied in float32."""
-    gate, up, down = (
-        ttnn.to_torch(ttnn.from_torch(matrix, dtype=dtype_of(setting), layout=ttnn.TILE_LAYOUT))
-        for matrix, setting in zip(mlp.matrices, precision, strict=True)
-    )
+    gate, up, down = map(rounded, mlp.matrices, precision)
     return MLPWeights(gate, up, down, mlp.activation)
+
+
+def rounded(matrix: torch.Tensor, setting: Setting) -> torch.Tensor:
+    return ttnn.to_torch(ttnn.from_torch(matrix, dtype=dtype_of(setting), layout=ttnn.TILE_LAYOUT))

@@ -9,7 +9,7 @@ import torch
 
 from meshtwin.models.checkpoint import Checkpoint
 from meshtwin.models.mesh import DECODE_ROWS
-from meshtwin.models.plan import Identity, Precision, identify
+from meshtwin.models.plan import Identity, Precision, chip_of, identify
 from meshtwin.models.precision import LayerPrecision
 from meshtwin.models.progress import Progress
 from meshtwin.models.text import check_tokens, check_typed
@@ -49,7 +49,7 @@ def _random(name: str, layer: int, rows: int | None, mode: str | None, wanted: P
         rows = _PREFILL_ROWS if mode == "prefill" else DECODE_ROWS
     if not 1 <= rows <= (DECODE_ROWS if mode == "decode" else MAX_ROWS):
         raise ValueError(f"--rows is {rows}; give 1 to {DECODE_ROWS} for decode, or 1 to {MAX_ROWS} for prefill")
-    precision = wanted.plan_for(Identity(name, *shape)).layers[layer]
+    precision = wanted.plan_for(Identity(name, *shape), chip_of(None)).layers[layer]
     progress("Drawing random weights", 0, 1)
     x = torch.randn(rows, shape.dim, generator=torch.Generator().manual_seed(shape.layers))
     return Sample(shape.random_mlp(layer), x, precision, mode or _mode_for(rows), f"{rows} random rows")
@@ -63,7 +63,7 @@ def _real(name: str, layer: int, text: str, mode: str | None, wanted: Precision,
     check_tokens("--text", tokens, checkpoint)
     if len(tokens) > (limit := min(MAX_ROWS, checkpoint.max_positions or MAX_ROWS)):
         raise ValueError(f"--text has {len(tokens)} tokens; give at most {limit}")
-    precision = wanted.plan_for(identify(name, checkpoint.sites)).layers[layer]
+    precision = wanted.plan_for(identify(name, checkpoint.sites), chip_of(None)).layers[layer]
     progress(f"Reading the text up to layer {layer}", 0, 1)
     x, origin = _layer_input(checkpoint, layer, tokens), f"{len(tokens)} tokens"
     if mode == "decode" and len(x) > DECODE_ROWS:

@@ -1,41 +1,41 @@
-"""What each setting of each projection would cost in KL divergence, estimated without a run of the model for each.
+"""What each setting of each part would cost in KL divergence, estimated without a run of the model for each.
 
-To second order, an error d in an MLP's output costs half the mean of (g · d)², where g is the gradient there of the
+To second order, an error d in a part's output costs half the mean of (g · d)², where g is the gradient there of the
 surprise at tokens drawn from the model's own predictions. One backward pass gives g for every layer at once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
-import meshtwin as ttnn
-from meshtwin.models.evaluate import check_logits, predict
-from meshtwin.models.mesh import placed
-from meshtwin.models.precision import PRESETS, LayerPrecision, Setting
-from meshtwin.models.sites import Site
+from meshtwin.models.float32 import Float32, pull_back
+from meshtwin.models.subject import check_logits
+from meshtwin.models.subject_mlp import MLPsAlone
 from meshtwin.models.text import Passage
 
-# The fidelities worth trying with each dtype. HiFi2 reads nothing more of a bfloat4_b weight than LoFi does.
-CANDIDATES = {"bfloat16": ("HiFi2", "HiFi4"), "bfloat8_b": ("LoFi", "HiFi2", "HiFi3"), "bfloat4_b": ("LoFi", "HiFi3")}
 _DRAWS = 2
-_MAX_TOKENS = 2048  # the estimates only rank the choices, and every layer's probe is held in memory
+# The estimates only rank the choices, and every layer's probe is held in memory.
+_MLP_TOKENS = 2048
+_WHOLE_TOKENS = 1024
 
 
 class Probe(NamedTuple):
-    """One layer's float32 input, `[tokens, dim]`, and the gradients at its output, `[draws, tokens, dim]`."""
+    """A part's float32 input, `[tokens, dim]`, and the gradients at its output, `[draws, tokens, dim]`."""
 
     x: torch.Tensor
     gradients: torch.Tensor
 
+    def cost(self, error: torch.Tensor) -> float:
+        return float((self.gradients * error).sum(-1).square().mean() / 2)
 
-def probe_layers(model: Any, sites: Sequence[Site], passage: Passage) -> list[Probe]:
-    windows = passage.windows()[: max(1, _MAX_TOKENS // passage.context)]
+
+def probe_mlps(subject: MLPsAlone, passage: Passage) -> list[Probe]:
+    windows = passage.windows()[: max(1, _MLP_TOKENS // passage.context)]
     generator = torch.Generator().manual_seed(0)
-    per_window = [_probe_window(model, sites, window, generator) for window in windows]
+    per_window = [_probe_window(subject, window, generator) for window in windows]
     return [
         Probe(torch.cat([each.x for each in layer]), torch.cat([each.gradients for each in layer], dim=1))
         for layer in zip(*per_window, strict=True)
@@ -43,35 +43,50 @@ def probe_layers(model: Any, sites: Sequence[Site], passage: Passage) -> list[Pr
 
 
 @torch.enable_grad()
-def _probe_window(model: Any, sites: Sequence[Site], window: torch.Tensor, generator: torch.Generator) -> list[Probe]:
+def _probe_window(subject: MLPsAlone, window: torch.Tensor, generator: torch.Generator) -> list[Probe]:
     inputs, taps = [], []
 
     def tapped(layer: int, x: torch.Tensor) -> torch.Tensor:
         inputs.append(x.detach()[0])
         taps.append(torch.zeros_like(x, requires_grad=True))
         # The backward pass reads the weights again, so that it never holds all the MLPs in float32.
-        return checkpoint(lambda rows: sites[layer].read()(rows), x, use_reentrant=False) + taps[-1]
+        return checkpoint(lambda rows: subject.sites[layer].read()(rows), x, use_reentrant=False) + taps[-1]
 
-    logits = predict(model, sites, window, tapped)
-    check_logits(model, logits)
-    draws = torch.multinomial(logits.detach().softmax(-1), _DRAWS, replacement=True, generator=generator)
-    losses = (torch.nn.functional.cross_entropy(logits, tokens, reduction="sum") for tokens in draws.T)
+    logits = subject.predict(window, tapped)
+    check_logits(subject.model, logits)
+    losses = (torch.nn.functional.cross_entropy(logits, each, reduction="sum") for each in _draw(logits, generator))
     gradients = [torch.autograd.grad(loss, taps, retain_graph=True) for loss in losses]
     return [Probe(x, torch.cat(each)) for x, each in zip(inputs, zip(*gradients, strict=True), strict=True)]
 
 
+class WindowProbe(NamedTuple):
+    """Attention needs each window by itself."""
+
+    branches: dict[str, tuple[Probe, torch.Tensor]]  # by name, each with its float32 output
+    normed: torch.Tensor  # the head's input
+
+
 @torch.no_grad()
-def layer_costs(site: Site, probe: Probe, mesh: ttnn.MeshDevice) -> dict[str, dict[str, float]]:
-    """By projection and setting, the layer's estimated KL with its other two projections as in `accuracy`."""
-    mlp, base = site.read(), PRESETS["accuracy"]
-    expected, known = mlp(probe.x), dict[LayerPrecision, float]()
+def probe_whole(plain: Float32, passage: Passage) -> list[WindowProbe]:
+    windows = passage.windows()[: max(1, _WHOLE_TOKENS // passage.context)]
+    generator = torch.Generator().manual_seed(0)
+    return [_probe_branches(plain, window[:-1], generator) for window in windows]
 
-    def cost(precision: LayerPrecision) -> float:
-        if precision not in known:
-            with placed(mlp, mesh, precision) as layer:
-                error = layer.run_torch(probe.x) - expected
-            known[precision] = float((probe.gradients * error).sum(-1).square().mean() / 2)
-        return known[precision]
 
-    settings = [Setting(dtype, fidelity) for dtype, fidelities in CANDIDATES.items() for fidelity in fidelities]
-    return {name: {str(each): cost(base._replace(**{name: each})) for each in settings} for name in base._fields}
+def _probe_branches(plain: Float32, tokens: torch.Tensor, generator: torch.Generator) -> WindowProbe:
+    trace, branches = plain.trace(tokens, lambda: None), {}
+    logits = plain.head(trace["norm.out"])
+    check_logits(plain.model, logits)
+    gradients = logits.softmax(-1).repeat(_DRAWS, 1, 1)  # of the surprise: less 1 at the drawn token
+    gradients.scatter_(-1, _draw(logits, generator)[..., None], -1.0, reduce="add")
+    gradients = pull_back(lambda x: plain.head(plain.norm(x)), trace["norm.input"], gradients)[1]
+    for branch in reversed(plain.branches(len(tokens))):
+        branches[branch.name] = Probe(trace[f"{branch.name}_norm.out"], gradients), trace[f"{branch.name}.out"]
+        at_normed = pull_back(branch.compute, trace[f"{branch.name}_norm.out"], gradients)[1]
+        gradients = gradients + pull_back(branch.norm, trace[f"{branch.name}_norm.input"], at_normed)[1]
+    return WindowProbe(branches, trace["norm.out"])
+
+
+def _draw(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """[draws, tokens]."""
+    return torch.multinomial(logits.detach().softmax(-1), _DRAWS, replacement=True, generator=generator).T

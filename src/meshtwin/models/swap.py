@@ -12,7 +12,7 @@ import torch
 import meshtwin as ttnn
 from meshtwin.models.checkpoint import load_model
 from meshtwin.models.mesh import mesh_name, opened
-from meshtwin.models.plan import Precision, identify
+from meshtwin.models.plan import Precision, chip_of, identify
 from meshtwin.models.progress import Progress, silent
 from meshtwin.models.resident import ResidentMLP
 from meshtwin.models.sites import find_sites, model_name, swapped
@@ -76,7 +76,7 @@ def swap_mlps(
         device = cleanup.enter_context(opened(mesh))
         loaded = model if isinstance(model, torch.nn.Module) else load_model(model)
         sites = find_sites(loaded)
-        plan = precision.plan_for(identify(model_name(loaded), sites))
+        plan = precision.plan_for(identify(model_name(loaded), sites), chip_of(device))
         layers: list[ResidentMLP] = []
         for site, settings in zip(sites, plan.layers, strict=True):
             progress("Placing weights", len(layers), len(sites))
@@ -84,4 +84,4 @@ def swap_mlps(
             layers.append(cleanup.enter_context(closing(layer)))
         cleanup.enter_context(swapped(loaded, sites, layers))
         label = f"{model_name(loaded)} on mesh {mesh_name(device)}, precision {plan.name}"
-        return Swap(loaded, device, plan.weight_bytes, label, cleanup.pop_all())
+        return Swap(loaded, device, plan.mlp_bytes, label, cleanup.pop_all())

@@ -1,20 +1,22 @@
-"""The search for the plan with the fewest weight bytes whose KL divergence stays within a budget."""
+"""The search for the plan with the fewest bytes whose KL divergence stays within a budget."""
 
 from __future__ import annotations
 
 import itertools
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from contextlib import closing
+from functools import cached_property, partial
+from typing import Any, NamedTuple, NoReturn
 
 import meshtwin as ttnn
-from meshtwin.models.evaluate import Variant, evaluate
-from meshtwin.models.plan import Identity, Plan
-from meshtwin.models.precision import BYTES_PER_WEIGHT, LayerPrecision, Setting
+from meshtwin.models.evaluate import Place, Variant, evaluate, fits
+from meshtwin.models.knobs import Costs, Knob, Knobs, plan_of
+from meshtwin.models.plan import Plan
+from meshtwin.models.precision import BYTES_PER_WEIGHT, Setting
 from meshtwin.models.progress import Progress
-from meshtwin.models.sensitivity import CANDIDATES, Probe, layer_costs, probe_layers
-from meshtwin.models.sites import Site
+from meshtwin.models.subject import Subject
 from meshtwin.models.text import Passage
 
 # Given a name and a way to work out a JSON value, returns that value: from an earlier, interrupted search if it can.
@@ -22,16 +24,19 @@ Remember = Callable[[str, Callable[[], Any]], Any]
 
 _FIRST_RETREAT = 8  # steps, when exact numerics refuse what fast ones allowed
 _WORTH_MORE_PHASES = 0.95  # a higher fidelity takes longer on hardware, so it must cut the layer's cost to this share
+_NEAR_ENOUGH = 0.95  # of the budget, which is less than a KL is known to from a few thousand tokens
+_GUIDED_RUNS = 5  # after which the estimates have proved a poor guide
 
 
 class _Step(NamedTuple):
-    """One projection moves to the next smaller dtype."""
+    """One knob moves to the next smaller dtype."""
 
     cost_per_byte: float
     rung: int
-    layer: int
-    projection: str
+    group: int
+    knob: str
     setting: Setting
+    cost: float  # the estimated KL that it adds
 
 
 class Search:
@@ -39,41 +44,67 @@ class Search:
 
     def __init__(
         self,
-        model: Any,
-        sites: Sequence[Site],
-        identity: Identity,
+        subject: Subject,
+        knobs: Knobs,
         passage: Passage,
-        mesh: ttnn.MeshDevice,
+        place: Place,
         numerics: str,
         remember: Remember,
         progress: Progress,
     ) -> None:
-        self._model, self._sites, self._identity, self._passage = model, sites, identity, passage
-        self._mesh, self._numerics, self._remember, self._progress = mesh, numerics, remember, progress
+        self._subject, self._knobs, self._passage, self._place, self._chip = (
+            subject,
+            knobs,
+            passage,
+            place,
+            place.chip(),
+        )
+        self._numerics, self._remember, self._progress = numerics, remember, progress
 
     def run(self, max_kl: float) -> tuple[Plan, float]:
         """The plan, and its KL in exact numerics on the search's text."""
+        count = self._bisect(max_kl) if self._plan(0).on_mesh == "mlp" else self._interpolate(max_kl)
+        return self._plan(count), self._kl(count, "exact")
 
+    def _bisect(self, max_kl: float) -> int:
         def most(counts: range, numerics: str) -> int:
             """Of these counts, the first of which is taken to fit, the last that does."""
             return counts[bisect_right(counts, max_kl, lo=1, key=lambda count: self._kl(count, numerics)) - 1]
 
         count = most(range(len(self._steps) + 1), self._numerics)
         too_many, stride = count + 1, _FIRST_RETREAT
-        while (kl := self._kl(count, "exact")) > max_kl:
+        while self._kl(count, "exact") > max_kl:
             if count == 0:
-                raise ValueError(
-                    f"--max-kl {max_kl:g} is out of reach: with every weight in bfloat16 the KL is {kl:.3g}, "
-                    "from the rounding of activations and sums; give a larger budget"
-                )
+                self._give_up(max_kl, count)
             too_many, count, stride = count, max(count - stride, 0), 2 * stride
-        count = most(range(count, too_many), "exact")
-        return self._plan(count), self._kl(count, "exact")
+        return most(range(count, too_many), "exact")
 
-    @cached_property
-    def _probes(self) -> list[Probe]:
-        self._progress("Taking gradients", 0, 1)
-        return probe_layers(self._model, self._sites, self._passage)
+    def _interpolate(self, max_kl: float) -> int:
+        """A whole model's runs are dear, so each goes where the estimates, bent to those so far, meet the budget."""
+        estimates = [0.0, *itertools.accumulate(step.cost for step in self._steps)]
+        fewest = bisect_left(range(len(self._steps)), True, key=self._fits)
+        good, bad = fewest - 1, len(estimates)  # the answer is good, or lies between them
+        points: list[tuple[float, float]] = []
+        while bad - good > 1:
+            guess = bisect_right(estimates, _estimate_for((1 + _NEAR_ENOUGH) / 2 * max_kl, points)) - 1
+            count = min(max(guess if len(points) < _GUIDED_RUNS else (good + bad) // 2, good + 1), bad - 1)
+            points.append((estimates[count], kl := self._kl(count, "exact")))
+            good, bad = (count, bad) if kl <= max_kl else (good, count)
+            if _NEAR_ENOUGH * max_kl <= kl <= max_kl:
+                break
+        if good < fewest:
+            self._give_up(max_kl, fewest)
+        return good
+
+    def _give_up(self, max_kl: float, count: int) -> NoReturn:
+        best = "the largest plan that fits the DRAM" if count else "every searched weight in bfloat16"
+        raise ValueError(
+            f"--max-kl {max_kl:g} is out of reach: with {best} the KL is {self._kl(count, 'exact'):.3g}, "
+            "from the rounding of activations and sums too; give a larger budget"
+        )
+
+    def _fits(self, count: int) -> bool:
+        return fits(self._subject, Variant(self._plan(count), self._place))
 
     @cached_property
     def _steps(self) -> list[_Step]:
@@ -81,45 +112,58 @@ class Search:
 
     @cached_property
     def _ladders(self) -> list[_Step]:
-        """Every projection's best setting in each dtype. Rung 0 is where it starts."""
+        """Every knob's best setting in each dtype. Rung 0 is where it starts."""
         steps = []
-        for layer in range(len(self._sites)):
-            for projection, costs in self._costs(layer).items():
-                rungs = [_best_fidelity(dtype, costs) for dtype in CANDIDATES]
-                steps.append(_Step(0.0, 0, layer, projection, rungs[0]))
-                for rung, (before, after) in enumerate(itertools.pairwise(rungs), start=1):
-                    saved = BYTES_PER_WEIGHT[before.dtype] - BYTES_PER_WEIGHT[after.dtype]
-                    rate = max((costs[str(after)] - costs[str(before)]) / saved, steps[-1].cost_per_byte)
-                    steps.append(_Step(rate, rung, layer, projection, after))
+        with self._place.opened() as mesh, ttnn.numerics(self._numerics), closing(self._knobs):
+            for group, knobs in enumerate(self._knobs.groups):
+                costs: Costs = self._remember(f"layer {group}", partial(self._knobs.costs, group, mesh))
+                for knob in knobs:
+                    steps += _ladder(group, knob, costs[knob.name])
         return steps
 
-    def _costs(self, layer: int) -> dict[str, dict[str, float]]:
-        def estimate() -> dict[str, dict[str, float]]:
-            probe = self._probes[layer]
-            self._progress("Trying each layer's settings", layer, len(self._sites))
-            with ttnn.numerics(self._numerics):
-                return layer_costs(self._sites[layer], probe, self._mesh)
-
-        return self._remember(f"layer {layer}", estimate)
-
     def _plan(self, count: int) -> Plan:
-        layers: list[dict[str, Setting]] = [{} for _ in self._sites]
+        groups: list[dict[str, Setting]] = [{} for _ in self._knobs.groups]
         for step in (*(step for step in self._ladders if not step.rung), *self._steps[:count]):
-            layers[step.layer][step.projection] = step.setting
-        return Plan(f"{count} steps down", self._identity, tuple(LayerPrecision(**each) for each in layers))
+            groups[step.group][step.knob] = step.setting
+        return plan_of(f"{count} steps down", self._knobs, groups, self._chip)
 
     def _kl(self, count: int, numerics: str) -> float:
         def measure() -> float:
-            variant = Variant(self._plan(count), self._mesh)
+            variant = Variant(self._plan(count), self._place)
             with ttnn.numerics(numerics):
-                return evaluate(self._model, self._sites, self._passage, [variant], self._progress).results[0].kl
+                return evaluate(self._subject, self._passage, [variant], self._progress).results[0].kl
 
         return self._remember(f"{count} steps, {numerics}", measure)
 
 
-def _best_fidelity(dtype: str, costs: dict[str, float]) -> Setting:
-    best, *higher = (Setting(dtype, fidelity) for fidelity in CANDIDATES[dtype])
+def _ladder(group: int, knob: Knob, costs: dict[str, float]) -> list[_Step]:
+    rungs = [
+        _best_fidelity([each for each in knob.settings if each.dtype == dtype], costs) for dtype in knob.fidelities
+    ]
+    steps = [_Step(0.0, 0, group, knob.name, rungs[0], 0.0)]
+    for rung, (before, after) in enumerate(itertools.pairwise(rungs), start=1):
+        saved = knob.size * (BYTES_PER_WEIGHT[before.dtype] - BYTES_PER_WEIGHT[after.dtype])
+        cost = costs[str(after)] - costs[str(before)]
+        steps.append(_Step(max(cost / saved, steps[-1].cost_per_byte), rung, group, knob.name, after, max(0.0, cost)))
+    return steps
+
+
+def _best_fidelity(settings: list[Setting], costs: dict[str, float]) -> Setting:
+    best, *higher = settings
     for setting in higher:
         if costs[str(setting)] < _WORTH_MORE_PHASES * costs[str(best)]:
             best = setting
     return best
+
+
+def _estimate_for(kl: float, points: list[tuple[float, float]]) -> float:
+    """The sum of estimates at which this KL is to be expected, from pairs of such a sum and the KL that it gave."""
+    nearest = sorted((each for each in points if math.isfinite(each[1])), key=lambda each: abs(each[1] - kl))
+    if not nearest:
+        return kl / 2 / (1 + len(points))  # the rest is for the error that bfloat16 has too
+    (estimate, measured), slope = nearest[0], 1.0
+    for other, other_measured in nearest[1:]:
+        if (other - estimate) * (other_measured - measured) > 0:
+            slope = (other_measured - measured) / (other - estimate)
+            break
+    return estimate + (kl - measured) / slope

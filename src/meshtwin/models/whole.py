@@ -11,7 +11,7 @@ import meshtwin as ttnn
 from meshtwin.models.checkpoint import Checkpoint
 from meshtwin.models.decoder import Decoder
 from meshtwin.models.mesh import opened
-from meshtwin.models.plan import Precision
+from meshtwin.models.plan import Precision, chip_of
 from meshtwin.models.progress import Progress, silent
 
 SCOPE = "The whole model runs on the mesh: embedding, norms, attention, KV cache, MLPs and head."
@@ -33,7 +33,7 @@ def load_on_mesh(
     Args:
         name: a Hugging Face name or folder.
         mesh: an open mesh, or a shape such as "8x4" or (8, 4).
-        precision: "accuracy" or "performance".
+        precision: "accuracy", "performance", or the path of a plan from `meshtwin tune`.
         context: the most positions of a sequence. By default 4,096, or the model's limit if that is less.
         trace: whether to decode from a trace. The bits are the same.
     """
@@ -55,9 +55,10 @@ def place_whole(
 ) -> Any:
     from meshtwin.models.causal_lm import MeshCausalLM  # with it, transformers, which takes seconds
 
-    settings = precision.whole_for(checkpoint.name, checkpoint.layers)
     with ExitStack() as cleanup:
-        decoder = Decoder(checkpoint, cleanup.enter_context(opened(mesh)), settings, context, progress, **options)
+        device = cleanup.enter_context(opened(mesh))
+        settings = precision.whole_for(checkpoint, chip_of(device)).whole
+        decoder = Decoder(checkpoint, device, settings, context, progress, **options)
         cleanup.callback(decoder.transformer.deallocate)
         model = MeshCausalLM(decoder, f"precision {precision.name}. {SCOPE}")
         model.cleanup.push(cleanup.pop_all())

@@ -1,0 +1,38 @@
+"""What a plan takes of a machine: bytes, and the matrix unit's time. A mesh's padding is not counted."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from meshtwin.models.architecture import Architecture
+from meshtwin.models.plan import Plan
+from meshtwin.models.precision import BYTES_PER_WEIGHT, PHASES, LayerPrecision
+
+_TILE_VALUES = 32 * 32
+
+
+class Cost(NamedTuple):
+    weight_bytes: int  # of the matrices that are multiplied
+    cache_bytes_per_token: int
+    phases: int  # for 32 tokens, which meet each tile of the weights once for each phase of its fidelity
+
+
+def mlp_sizes(dim: int, hidden_dim: int) -> dict[str, int]:
+    return dict.fromkeys(LayerPrecision._fields, dim * hidden_dim)
+
+
+def whole_sizes(model: Architecture) -> dict[str, int]:
+    """The number of values under each key of a plan. The cache's are those of one token."""
+    queries, keys = model.n_heads * model.head_dim, model.n_kv_heads * model.head_dim
+    attention = {"wqkv": model.dim * (queries + 2 * keys), "wo": model.dim * queries, "cache": 2 * keys}
+    return attention | mlp_sizes(model.dim, model.hidden_dim) | {"head": model.dim * model.vocabulary}
+
+
+def cost_of(plan: Plan, sizes: dict[str, int]) -> Cost:
+    groups = [*plan.by_layer, {"head": plan.head} if plan.head else {}]
+    matrices = [(sizes[key], setting) for group in groups for key, setting in group.items() if key != "cache"]
+    return Cost(
+        round(sum(size * BYTES_PER_WEIGHT[setting.dtype] for size, setting in matrices)),
+        round(sum(sizes["cache"] * BYTES_PER_WEIGHT[each.cache.dtype] for each in plan.attention)),
+        round(sum(size * PHASES[setting.fidelity] for size, setting in matrices) / _TILE_VALUES),
+    )

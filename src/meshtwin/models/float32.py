@@ -1,0 +1,106 @@
+"""A whole model in PyTorch, a part at a time, under the names that `nn.Transformer` gives its parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from meshtwin.models.checkpoint import Checkpoint
+from meshtwin.models.mesh import rounded, with_rounded_weights
+from meshtwin.models.precision import AttentionPrecision, ModelPrecision
+from meshtwin.models.sites import Forward
+from meshtwin.models.subject import Tick
+
+Trace = dict[str, torch.Tensor]  # a window's [rows, dim], by the name of the stage, such as "layers.0.mlp.out"
+
+
+class Branch(NamedTuple):
+    """Attention or an MLP, with its norm: x + compute(norm(x))."""
+
+    layer: int
+    part: str
+    norm: Forward
+    compute: Forward
+
+    @property
+    def name(self) -> str:
+        return f"layers.{self.layer}.{self.part}"
+
+
+class Float32:
+    """The arithmetic is that of transformers' modules. With `rounding`, weights are rounded as they are used."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.model, self._sites = checkpoint.load_model().requires_grad_(False), checkpoint.sites
+        self.embed, self.norm = self.model.model.embed_tokens, self.model.model.norm
+        self._rows, self._arguments = 0, list[dict[str, Any]]()
+
+    def head(self, x: torch.Tensor, rounding: ModelPrecision | None = None) -> torch.Tensor:
+        weight = self.model.lm_head.weight.T
+        return x @ (weight if rounding is None else rounded(weight, rounding.head).float())
+
+    def branches(self, rows: int, rounding: ModelPrecision | None = None) -> list[Branch]:
+        return list(self._branches(rows, rounding))
+
+    def trace(self, tokens: torch.Tensor, tick: Tick, rounding: ModelPrecision | None = None) -> Trace:
+        """Every stage up to the head's input, "norm.out"."""
+        x, trace = self.embed(tokens), {}
+        for branch in self._branches(len(tokens), rounding):
+            if branch.part == "attention":
+                tick()
+            trace[f"{branch.name}_norm.input"] = x
+            trace[f"{branch.name}_norm.out"] = normed = branch.norm(x)
+            trace[f"{branch.name}.out"] = out = branch.compute(normed)
+            x = x + out
+        return trace | {"norm.input": x, "norm.out": self.norm(x)}
+
+    def _branches(self, rows: int, rounding: ModelPrecision | None) -> Iterator[Branch]:
+        for index, (layer, arguments) in enumerate(zip(self.model.model.layers, self._masks(rows), strict=True)):
+            attention = partial(_attend, layer.self_attn, arguments, rounding.attention[index] if rounding else None)
+            yield Branch(index, "attention", layer.input_layernorm, attention)
+            yield Branch(index, "mlp", layer.post_attention_layernorm, partial(self._mlp, index, rounding))
+
+    def _mlp(self, index: int, rounding: ModelPrecision | None, x: torch.Tensor) -> torch.Tensor:
+        mlp = self._sites[index].read()
+        return (mlp if rounding is None else with_rounded_weights(mlp, rounding.mlp[index]))(x)
+
+    def _masks(self, rows: int) -> list[dict[str, Any]]:
+        """The mask and the angles that the model gives each layer, seen in a pass in which the layers do nothing."""
+
+        def note(hidden_states: torch.Tensor, **arguments: Any) -> torch.Tensor:
+            self._arguments.append({key: arguments[key] for key in ("attention_mask", "position_embeddings")})
+            return hidden_states
+
+        if rows != self._rows:
+            self._rows, self._arguments, layers = rows, [], self.model.model.layers
+            try:
+                for layer in layers:
+                    layer.forward = note
+                self.model.model(torch.zeros(1, rows, dtype=torch.long), use_cache=False)
+            finally:
+                for layer in layers:
+                    vars(layer).pop("forward", None)
+        return self._arguments
+
+
+def _attend(
+    module: Any, arguments: dict[str, Any], rounding: AttentionPrecision | None, x: torch.Tensor
+) -> torch.Tensor:
+    weights = {}
+    for name, weight in module.named_parameters():
+        if rounding is not None and name.endswith("_proj.weight"):
+            weights[name] = rounded(weight.T, rounding.wo if name.startswith("o_") else rounding.wqkv).float().T
+    return torch.func.functional_call(module, weights, (x[None],), arguments)[0][0]
+
+
+def pull_back(compute: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, gradients: torch.Tensor) -> Any:
+    """`compute(x)`, and the gradients at x that these, [any number, rows, width], at its output give."""
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        out = compute(x)
+        return out.detach(), torch.stack(
+            [torch.autograd.grad(out, x, each, retain_graph=True)[0] for each in gradients]
+        )

@@ -1,0 +1,184 @@
+"""What a search may change, in the MLPs alone or in a whole model, and the trials that estimate each change's KL."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+import meshtwin as ttnn
+from meshtwin.models.decoder import Decoder
+from meshtwin.models.evaluate import Place, Variant, check_fit
+from meshtwin.models.mesh import placed
+from meshtwin.models.plan import Identity, Plan, Precision, identify
+from meshtwin.models.precision import BF8, PRESETS, LayerPrecision, Setting
+from meshtwin.models.progress import Progress
+from meshtwin.models.sensitivity import Probe, WindowProbe, probe_mlps, probe_whole
+from meshtwin.models.subject import divergences
+from meshtwin.models.subject_mlp import MLPsAlone
+from meshtwin.models.subject_whole import WholeModel
+from meshtwin.models.text import Passage
+
+Fidelities = Mapping[str, Sequence[str]]  # those worth trying with each dtype, from the largest dtype down
+Costs = dict[str, dict[str, float]]  # the estimated KL of a group, by knob and setting
+
+# HiFi2 reads nothing more of a bfloat4_b weight than LoFi does.
+_MLP_ALONE = {"bfloat16": ("HiFi2", "HiFi4"), "bfloat8_b": ("LoFi", "HiFi2", "HiFi3"), "bfloat4_b": ("LoFi", "HiFi3")}
+# A whole model keeps to what tt_transformers can be told. It has no HiFi3, and no HiFi4 with the 16-bit register.
+_MLP = {"bfloat16": ("HiFi2",), "bfloat8_b": ("LoFi", "HiFi2"), "bfloat4_b": ("LoFi",)}
+_ATTENTION = {"bfloat16": ("HiFi2", "HiFi4"), "bfloat8_b": ("LoFi", "HiFi2"), "bfloat4_b": ("LoFi",)}
+# The cache's fidelity acts only in a decode, which the search never runs, so it is the presets'.
+_CACHE = {"bfloat16": ("HiFi4",), "bfloat8_b": ("HiFi2",), "bfloat4_b": ("HiFi2",)}
+
+
+class Knob(NamedTuple):
+    keys: tuple[str, ...]  # of a plan, which move together
+    fidelities: Fidelities
+    size: float  # the values that it stores, in any one unit
+
+    @property
+    def name(self) -> str:
+        return " ".join(self.keys)
+
+    @property
+    def settings(self) -> list[Setting]:
+        return [Setting(dtype, fidelity) for dtype, each in self.fidelities.items() for fidelity in each]
+
+
+class Knobs(Protocol):
+    identity: Identity
+    groups: list[list[Knob]]  # each layer's, and in a whole model then the head's
+
+    def costs(self, group: int, mesh: ttnn.MeshDevice) -> Costs: ...
+
+    def close(self) -> None:
+        """Free what the trials hold."""
+
+
+def plan_of(name: str, knobs: Knobs, settings: Sequence[Mapping[str, Setting]], chip: str | None) -> Plan:
+    """`settings` has those of each group, by the knob's name."""
+    groups = [{key: each for knob, each in group.items() for key in knob.split()} for group in settings]
+    return Plan.of(name, knobs.identity, groups[: knobs.identity.layers], groups[-1].get("head"), chip)
+
+
+class MLPKnobs:
+    def __init__(self, subject: MLPsAlone, passage: Passage, progress: Progress) -> None:
+        self._subject, self._passage, self._progress, self.identity = subject, passage, progress, subject.identity
+        self.groups = [[Knob((key,), _MLP_ALONE, 1) for key in LayerPrecision._fields]] * self.identity.layers
+
+    @cached_property
+    def _probes(self) -> list[Probe]:
+        self._progress("Taking gradients", 0, 1)
+        return probe_mlps(self._subject, self._passage)
+
+    @torch.no_grad()
+    def costs(self, group: int, mesh: ttnn.MeshDevice) -> Costs:
+        """With the other two projections as in `accuracy`."""
+        probe, mlp = self._probes[group], self._subject.sites[group].read()
+        self._progress("Trying each layer's settings", group, len(self.groups))
+        expected = mlp(probe.x)
+
+        @cache
+        def cost(precision: LayerPrecision) -> float:
+            with placed(mlp, mesh, precision) as layer:
+                return probe.cost(layer.run_torch(probe.x) - expected)
+
+        return {
+            knob.name: {str(each): cost(_turned(PRESETS["accuracy"], knob, each)) for each in knob.settings}
+            for knob in self.groups[group]
+        }
+
+    def close(self) -> None:
+        vars(self).pop("_probes", None)
+
+
+class WholeKnobs:
+    """`cache_tokens` is what the cache is to hold, over all users. A fixed head is tt_transformers'."""
+
+    def __init__(
+        self,
+        subject: WholeModel,
+        passage: Passage,
+        place: Place,
+        cache_tokens: int,
+        fixed_head: bool,
+        progress: Progress,
+    ) -> None:
+        self._subject, self._passage, self._progress, sizes = subject, passage, progress, subject.sizes
+        self._parts = {
+            "attention": [
+                Knob(("wqkv",), _ATTENTION, sizes["wqkv"]),
+                Knob(("wo",), _ATTENTION, sizes["wo"]),
+                Knob(("cache",), _CACHE, sizes["cache"] * cache_tokens),
+            ],
+            "mlp": [Knob(("gate", "up"), _MLP, 2 * sizes["gate"]), Knob(("down",), _MLP, sizes["down"])],
+        }
+        head = Knob(("head",), {BF8.dtype: (BF8.fidelity,)} if fixed_head else _ATTENTION, sizes["head"])
+        self.groups = [[*self._parts["attention"], *self._parts["mlp"]]] * subject.checkpoint.layers + [[head]]
+        self.identity = subject.plan(Precision("accuracy"), place.chip()).model  # as yet without reading any weights
+        self._held = ExitStack()
+        self._decoder: Decoder | None = None
+        # The model stays on the mesh at its smallest, so that there is room for the one part that is on trial.
+        smallest = [{knob.name: knob.settings[-1] for knob in group} for group in self.groups]
+        self._smallest = plan_of("smallest", self, smallest, None)
+        check_fit(subject, Variant(self._smallest, place))
+        self.identity = identify(subject.checkpoint.name, subject.checkpoint.sites)
+
+    @cached_property
+    def _probes(self) -> list[WindowProbe]:
+        self._progress("Taking gradients", 0, 1)
+        return probe_whole(self._subject.plain, self._passage)
+
+    @torch.no_grad()
+    def costs(self, group: int, mesh: ttnn.MeshDevice) -> Costs:
+        """With the part's other knobs at their best, whose own error then hides the least."""
+        if self._decoder is None:
+            self._decoder = self._held.enter_context(self._subject.placed(self._smallest, mesh))
+        probes, decoder = self._probes, self._decoder
+        self._progress("Trying each layer's settings", group, len(self.groups))
+        if group == self.identity.layers:
+            return {"head": {str(each): self._head_cost(decoder, each) for each in self.groups[group][0].settings}}
+
+        @cache
+        def cost(part: str, precision: Any) -> float:
+            base, name = self._smallest.whole, f"layers.{group}.{part}"
+            layers = getattr(base, part)
+            change: dict[str, Any] = {part: (*layers[:group], precision, *layers[group + 1 :])}
+            decoder.set_precision(base._replace(**change))
+            trials = [each.branches[name] for each in probes]
+            return _mean(
+                [(probe.cost(decoder.transformer.run_part(name, probe.x) - out), out) for probe, out in trials]
+            )
+
+        costs = {}
+        for part, knobs in self._parts.items():
+            best = getattr(self._smallest.whole, part)[group]
+            for knob in knobs:
+                best = _turned(best, knob, Setting("bfloat16", knob.fidelities["bfloat16"][-1]))
+            for knob in knobs:
+                costs[knob.name] = {str(each): cost(part, _turned(best, knob, each)) for each in knob.settings}
+        return costs
+
+    def close(self) -> None:
+        self._held.close()
+        self._decoder = None
+        vars(self).pop("_probes", None)
+
+    def _head_cost(self, decoder: Decoder, setting: Setting) -> float:
+        """Nothing follows the head, so its KL is measured."""
+        decoder.set_precision(self._smallest.whole._replace(head=setting))
+        run, plain = partial(decoder.transformer.run_part, "head"), self._subject.plain
+        inputs = [each.normed for each in self._probes]
+        return _mean([(float(divergences(run(x), plain.head(x)).mean()), x) for x in inputs])
+
+
+def _turned(precision: Any, knob: Knob, setting: Setting) -> Any:
+    return precision._replace(**dict.fromkeys(knob.keys, setting))
+
+
+def _mean(by_window: Sequence[tuple[float, torch.Tensor]]) -> float:
+    """Each figure counts by the rows of the tensor beside it."""
+    return sum(value * len(rows) for value, rows in by_window) / sum(len(rows) for _, rows in by_window)
