@@ -1,13 +1,15 @@
 #!/bin/sh
-# The study in docs/study.md. Plans, tables and charts go to build/study.
+# The study in docs/study.md. The plan, the tables and the chart go to build/study.
+# opticks.txt is in the public domain: Isaac Newton, Opticks, fourth edition (1730), from Query 31, as transcribed by
+# Suzanne Lybarger, Steve Harris, Josephine Paolucci and the Online Distributed Proofreading Team.
 set -eu
+text="$(pwd)/benchmarks/opticks.txt"
 mkdir -p build/study
 cd build/study
-study() {
-    meshtwin tune "HuggingFaceTB/SmolLM2-$1" --max-kl "$2" --mesh 8x4 --output "tuned-$1.json" > "tune-$1.txt"
-    meshtwin eval "HuggingFaceTB/SmolLM2-$1" --held-back --mesh 1x8 --mesh 8x4 --plot "study-$1.png" \
-        --precision accuracy --precision performance --precision "tuned-$1.json" > "eval-$1.txt"
-    tail -n 17 "eval-$1.txt"
+model=HuggingFaceTB/SmolLM2-135M-Instruct
+score() {
+    meshtwin eval "$model" --text-file "$text" --max-tokens 8194 --held-back "$@"
 }
-study 135M 0.08
-study 360M 0.05
+score --mesh 1x8 --mesh 8x4 --plot study.png --json > presets.json
+meshtwin tune "$model" --text-file "$text" --max-tokens 2050 --max-kl 0.08 --mesh 8x4 --output tuned.json > tune.txt
+score --mesh 8x4 --precision tuned.json --no-stand-in --json > tuned-scores.json

@@ -2,7 +2,9 @@
 
 import json
 import math
+import random
 import shutil
+import string
 
 import pytest
 import torch
@@ -103,8 +105,11 @@ def test_costs(folder, tmp_path):
     assert score["cache_bytes_per_token"] == 128 * (2 + 9 / 16) and score["parts"] == {}
 
 
-def test_intervals_narrow_until_the_notice_goes(folder):
-    options = ["eval", folder, *ONE, "--precision", "performance", "--no-by-part", "--context", 128, "--max-tokens"]
+def test_intervals_narrow_until_the_notice_goes(folder, tmp_path):
+    """Random letters, so that the start of the text is a fair sample of the rest."""
+    (text := tmp_path / "text").write_text("".join(random.Random(0).choices(string.ascii_letters, k=2401)))
+    options = ["eval", folder, *ONE, "--precision", "performance", "--no-by-part", "--text-file", text]
+    options += ["--context", 32, "--max-tokens"]
     few, some, many = (report(*options, count) for count in (4, 150, 2401))
     assert few["results"][0]["kl_margin"] is None and "too short to trust" in some["notice"] and not many["notice"]
     assert some["notice"] in printed_by(*options, 150)

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-_LONGEST_RUN = 64
-_WANTED_RUNS = 16
+_RUNS = 32  # however long the text, so that a longer one has longer runs, which depend less on each other
 _FEWEST_RUNS = 4
 
 
@@ -26,16 +25,16 @@ class Sums:
     """Any number of named quantities, for a text of `tokens` predictions."""
 
     def __init__(self, tokens: int) -> None:
-        self._run = min(_LONGEST_RUN, max(1, tokens // _WANTED_RUNS))
-        runs = math.ceil(tokens / self._run)
-        self._sums: dict[Hashable, torch.Tensor] = defaultdict(lambda: torch.zeros(runs, dtype=torch.float64))
+        self._tokens, self._runs = tokens, min(tokens, _RUNS)
+        self._sums: dict[Hashable, torch.Tensor] = defaultdict(lambda: torch.zeros(self._runs).double())
 
     def __contains__(self, name: Hashable) -> bool:
         return name in self._sums
 
     def add(self, name: Hashable, start: int, values: torch.Tensor) -> None:
         """`values` has one for each token, from the one at `start`."""
-        self._sums[name].index_add_(0, torch.arange(start, start + len(values)) // self._run, values.double())
+        runs = torch.arange(start, start + len(values)) * self._runs // self._tokens
+        self._sums[name].index_add_(0, runs, values.double())
 
     def ratio(self, numerator: Hashable, denominator: Hashable) -> Estimate:
         above, below = self._sums[numerator], self._sums[denominator]
