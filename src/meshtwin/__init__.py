@@ -50,6 +50,8 @@ from meshtwin.ops.sampling import manual_seed
 from meshtwin.ops.shorthands import get_memory_config, is_sharded, move, reallocate, to_dtype
 from meshtwin.ops.traces import begin_trace_capture, end_trace_capture, execute_trace, release_trace
 from meshtwin.ops.upload import copy_host_to_device_tensor, from_torch, to_device
+from meshtwin.reports.comparison import Comparison, compare
+from meshtwin.reports.memory import MemoryUse, memory_use
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.profile import Profile, ProfiledOp, profile
 from meshtwin.runtime.semaphore import GlobalSemaphore as global_semaphore
@@ -65,6 +67,7 @@ replicate_tensor_to_mesh_mapper, shard_tensor_to_mesh_mapper = ReplicateTensorTo
 concat_mesh_to_tensor_composer = ConcatMeshToTensor
 
 __all__ = [
+    "Comparison",
     "ConcatMesh2dToTensor",
     "ConcatMeshToTensor",
     "CppMeshToTensor",
@@ -72,6 +75,7 @@ __all__ = [
     "Device",
     "GetDefaultDevice",
     "MatmulExplanation",
+    "MemoryUse",
     "MeshDevice",
     "MeshToTensor",
     "Profile",
@@ -92,6 +96,7 @@ __all__ = [
     "close_device",
     "close_mesh_device",
     "combine_device_tensors",
+    "compare",
     "concat_mesh_to_tensor_composer",
     "copy_host_to_device_tensor",
     "corerange_to_cores",
@@ -127,6 +132,7 @@ __all__ = [
     "machine",
     "manual_seed",
     "matmul_output_spec",
+    "memory_use",
     "move",
     "num_cores_to_corerangeset_in_subcoregrids",
     "numerics",
@@ -168,4 +174,4 @@ else:
     def __getattr__(name: str) -> Any:
         if name in ("nn", "models", "ranks"):
             return _import_module(f"meshtwin.{name}")
-        raise _missing("ttnn", name, [*__all__, *(f"experimental.{each}" for each in experimental.__all__)])
+        raise _missing("ttnn", name, [*__all__, *(each for each in _DECLARED if "." in each)])

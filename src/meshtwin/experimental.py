@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from meshtwin.ops.catalogue import declared_in as _declared_in
+from meshtwin.ops.declaration import DECLARED as _DECLARED
 from meshtwin.ops.missing import missing as _missing
 
 __all__ = list(_declared_in("experimental"))
@@ -11,4 +12,4 @@ globals().update(_declared_in("experimental"))
 
 
 def __getattr__(name: str) -> Callable[..., Any]:
-    raise _missing("ttnn.experimental", name, [f"experimental.{each}" for each in __all__])
+    raise _missing("ttnn.experimental", name, [*(f"experimental.{each}" for each in __all__), *_DECLARED])

@@ -9,6 +9,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin import _stand_in
+from meshtwin.reports.requested import HELP, check_files, reported
 from meshtwin.spec.machines import PRODUCTS
 from meshtwin.text import parse_pair
 
@@ -24,6 +26,8 @@ from meshtwin.text import parse_pair
 _stand_in.install()
 
 _SEED = 213919  # tt-metal's, so that a test draws the values that it draws on hardware
+_FILES = "--compare-json", "--compare-html"
+_REPORTS = pytest.StashKey[list[str]]()
 
 # The keys of device_params that are for set_fabric_config, and its name for each.
 _FABRIC_KEYS = {
@@ -47,6 +51,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="|".join(PRODUCTS),
         help="default: MESHTWIN_MACHINE, or else the size of each mesh chooses",
     )
+    for option, text in HELP.items():
+        kind: dict[str, Any] = {"metavar": "FILE"} if option in _FILES else {"action": "store_true"}
+        group.addoption(option, help=text, **kind)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -63,6 +70,27 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "use_module_device(device_params): the module's tests share one device")
     _default_shape(config)
+    if (asked := [each for each in HELP if config.getoption(each)]) and config.getoption("numprocesses", None):
+        raise pytest.UsageError(f"{asked[0]} follows one process; leave -n out")
+    try:
+        check_files(_files(config))
+    except ValueError as error:
+        raise pytest.UsageError(error) from None
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtestloop(session: pytest.Session) -> Iterator[None]:
+    """One report covers all of the tests."""
+    config = session.config
+    show, (json, html) = config.stash.setdefault(_REPORTS, []).append, _files(config).values()
+    with reported(show, config.getoption("--compare"), json, html, config.getoption("--memory")):
+        yield
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if reports := config.stash.get(_REPORTS, []):
+        terminalreporter.section("meshtwin")
+        terminalreporter.line("\n\n".join(reports))
 
 
 def pytest_report_header() -> str:
@@ -129,6 +157,12 @@ def function_level_defaults(reset_seeds: None) -> None:
 def silicon_arch_name() -> str:
     """The chip: "wormhole_b0"."""
     return ttnn.get_arch_name()
+
+
+def _files(config: pytest.Config) -> dict[str, Path | None]:
+    names = {option: config.getoption(option) for option in _FILES}
+    here = config.invocation_params.dir
+    return {option: (here / Path(name).expanduser()).resolve() if name else None for option, name in names.items()}
 
 
 def _default_shape(config: pytest.Config) -> ttnn.MeshShape:

@@ -1,6 +1,7 @@
-"""Sizes as users type them, and text that is safe to show them. Every room may import this."""
+"""Sizes as users type them, and figures and text that are safe to show them. Every room may import this."""
 
 import re
+from collections.abc import Sequence
 
 _LARGEST_SIZE = 10**9 - 1  # beyond every caller's own limit, and short enough to quote
 
@@ -24,3 +25,24 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """`printable`, with each run of white space as one space."""
     return printable(" ".join(text.split()))
+
+
+def percent(error: float) -> str:
+    """Two digits, without an exponent where people would not write one."""
+    value = 100 * error
+    if not value or 0.001 <= value < 10:
+        return f"{value:#.2g}%" if value else "0%"
+    return f"{value:,.0f}%" if 10 <= value < 1e6 else f"{value:.0e}%"
+
+
+def columns(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """`sides` has a < or a > for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip()
+        for row in rows
+    ]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

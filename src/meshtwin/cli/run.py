@@ -19,6 +19,7 @@ import meshtwin
 from meshtwin import _stand_in
 from meshtwin.cli.options import BackendOption, MachineOption, NumericsOption, RanksOption, settings
 from meshtwin.cli.ranks import relaunch
+from meshtwin.reports.requested import HELP, check_files, reported
 
 _CANNOT_OPEN = 2  # Python's exit code
 
@@ -35,6 +36,10 @@ def command(
     table: Annotated[bool, typer.Option("--profile", help="Print a table of the ops to standard error.")] = False,
     csv: Annotated[Path | None, _file_option("--profile-csv", "Write one row for each op.")] = None,
     trace: Annotated[Path | None, _file_option("--profile-trace", "Write a timeline that Perfetto opens.")] = None,
+    compare: Annotated[bool, typer.Option("--compare", help=HELP["--compare"])] = False,
+    json: Annotated[Path | None, _file_option("--compare-json", HELP["--compare-json"])] = None,
+    html: Annotated[Path | None, _file_option("--compare-html", HELP["--compare-html"])] = None,
+    memory: Annotated[bool, typer.Option("--memory", help=HELP["--memory"])] = False,
     machine: MachineOption = None,
     backend: BackendOption = None,
     numerics: NumericsOption = None,
@@ -45,8 +50,10 @@ def command(
         cause = "it may not be read" if os.path.exists(script) else "no such file (a module's name goes after -m)"
         typer.echo(f"meshtwin run: cannot open {script!r}: {cause}", err=True)
         raise typer.Exit(_CANNOT_OPEN)
-    csv, trace = (each and each.resolve() for each in (csv, trace))  # the script may change folder
-    _check_reports(script, {"--profile-csv": csv, "--profile-trace": trace})
+    csv, trace, json, html = (x and x.resolve() for x in (csv, trace, json, html))  # the script may change folder
+    check_files(
+        {"--profile-csv": csv, "--profile-trace": trace, "--compare-json": json, "--compare-html": html}, script
+    )
     with settings(backend, numerics, machine):
         relaunch(ranks)
         # Exit handlers and child processes outlive this block, and take their settings from the environment.
@@ -60,24 +67,14 @@ def command(
         _stand_in.install()
         _stand_in.install_for_children()
         sys.argv = [script, *(arguments or [])]
-        with _profiled(table, csv, trace) if table or csv or trace else nullcontext():
+        profiled = _profiled(table, csv, trace) if table or csv or trace else nullcontext()
+        with reported(_show, compare, json, html, memory), profiled:
             _as_main(partial(_run_module if module else _run_script, script))
 
 
-def _check_reports(script: str, reports: dict[str, Path | None]) -> None:
-    """Refuse now what would lose a file, or the profile of a long run."""
-    taken = {Path(script).resolve(): "the script"}
-    for option, path in reports.items():
-        if path is None:
-            continue
-        if path in taken or path.suffix == ".py":
-            raise ValueError(f"{option} would overwrite {taken.get(path, 'a Python file')}, {path}; name another file")
-        if path.is_dir():
-            raise ValueError(f"{option} {path} is a folder; give a file's name")
-        folder = next(each for each in path.parents if each.exists())
-        if not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise ValueError(f"{option} cannot write {path}: {folder} is not a folder that may be written")
-        taken[path] = f"the file of {option}"
+def _show(report: str) -> None:
+    sys.stdout.flush()  # so that in one log, it follows what the script printed
+    print(f"\n{report}", file=sys.stderr)
 
 
 @contextmanager

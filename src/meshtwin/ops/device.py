@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from meshtwin.ops import arguments
+from meshtwin.runtime.allocator import Allocator
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice, open_mesh, rows_and_columns
 from meshtwin.runtime.observers import between_traces, wait_for
@@ -169,6 +171,8 @@ class _MemoryView(NamedTuple):
     total_bytes_per_bank: int
     total_bytes_allocated_per_bank: int
     total_bytes_free_per_bank: int
+    largest_contiguous_bytes_free_per_bank: int
+    block_table: list[dict[str, str]]
 
 
 def get_memory_view(device: MeshDevice, buffer_type: BufferType) -> _MemoryView:
@@ -176,8 +180,25 @@ def get_memory_view(device: MeshDevice, buffer_type: BufferType) -> _MemoryView:
     mesh = open_mesh("device", device)
     memory = mesh.memories[instance("buffer_type", buffer_type, BufferType)]
     in_l1 = buffer_type in (BufferType.L1, BufferType.L1_SMALL)
-    total, used = memory.limit - memory.base, memory.used()
-    return _MemoryView(mesh.machine.cores if in_l1 else mesh.machine.chip.dram_banks, total, used, total - used)
+    banks, total, used = mesh.machine.cores if in_l1 else mesh.machine.chip.dram_banks, memory.capacity(), memory.used()
+    return _MemoryView(banks, total, used, total - used, memory.largest_gap(), _block_table(memory))
+
+
+def _block_table(memory: Allocator) -> list[dict[str, str]]:
+    """Addresses count from the start of what may be allocated, as TTNN's do. Blocks are numbered in their order."""
+    held = {address: size for address, (size, _, _) in memory.held().items()}
+    edges = sorted({memory.limit - memory.capacity(), memory.limit, *held, *(at + size for at, size in held.items())})
+    return [
+        {
+            "blockID": str(number),
+            "address": str(start - memory.base),
+            "size": str(end - start),
+            "prevID": str(number - 1),
+            "nextID": str(number + 1 if end < memory.limit else -1),
+            "allocated": "yes" if start in held else "no",
+        }
+        for number, (start, end) in enumerate(itertools.pairwise(edges))
+    ]
 
 
 def create_global_semaphore(

@@ -92,6 +92,13 @@ def is_tensor_storage_on_device(tensor: Tensor) -> bool:
     return instance("tensor", tensor, Tensor).mesh is not None
 
 
+def joined_like(tensor: Tensor, composer: MeshToTensor, parts: dict[int, torch.Tensor]) -> torch.Tensor:
+    """Other values for each of a tensor's devices, joined as `to_torch` joins its own."""
+    join = _join(tensor, composer)
+    stacked = torch.stack([parts[device] for device in join.devices])
+    return _joined(stacked, tensor.spec.shape, join.cuts).reshape(tuple(join.shape))
+
+
 def _join(tensor: Tensor, composer: MeshToTensor | None) -> placement.Join:
     if composer is not None:
         return placement.join(tensor.spec.shape, tensor.devices, composer.config, composer.mesh_shape)

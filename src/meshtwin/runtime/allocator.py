@@ -89,6 +89,10 @@ class Allocator:
             self._merge_released()
             return dict(self._held)
 
+    def asker(self, address: int) -> Line | None:
+        """The line that allocated what lies there."""
+        return held[2] if (held := self._held.get(address)) else None
+
     def largest_gap(self) -> int:
         with self._lock:
             self._merge_released()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from meshtwin.runtime.source import warn
 from meshtwin.spec import UnverifiedWarning
@@ -19,3 +20,15 @@ def admit(op: str, guesses: Sequence[str]) -> None:
             UnverifiedWarning,
         )
         _admitted.add(op)
+
+
+@contextmanager
+def afresh() -> Iterator[None]:
+    """Inside, every op admits its guess again. Afterwards, it is as if none had."""
+    before = set(_admitted)
+    _admitted.clear()
+    try:
+        yield
+    finally:
+        _admitted.clear()
+        _admitted.update(before)

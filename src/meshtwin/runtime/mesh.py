@@ -9,6 +9,7 @@ from functools import lru_cache
 from weakref import WeakSet
 
 from meshtwin import fabric
+from meshtwin.fabric.local import LocalFabric
 from meshtwin.runtime.allocator import Allocator
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.hazards import Tracker
@@ -223,6 +224,14 @@ class MeshDevice:
             raise Refusal(f"{list(shape)} devices at {name} {list(corner)} do not lie within {self}")
         rows, columns = (range(start, start + size) for start, size in zip(corner, shape, strict=True))
         return [row * self.shape[1] + column for row in rows for column in columns]
+
+
+def rehearsal_mesh(like: MeshDevice, shape: MeshShape) -> MeshDevice:
+    """Empty chips of the same kind, all in this process, on which a report can try calls that no other rank makes."""
+    mesh = MeshDevice(shape, like.machine, like.fabric_config, range(shape.mesh_size()), *like._options)
+    mesh.fabric, mesh.owners = LocalFabric(like.fabric.timeout), (0,) * shape.mesh_size()
+    mesh._survey()
+    return mesh
 
 
 def rows_and_columns(name: str, shape: MeshShape) -> MeshShape:

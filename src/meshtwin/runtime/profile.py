@@ -14,7 +14,7 @@ from typing import Any
 from meshtwin import fabric
 from meshtwin.fabric import documents
 from meshtwin.runtime.files import replacing
-from meshtwin.text import printable
+from meshtwin.text import columns, printable
 
 FORMAT_VERSION = 1
 
@@ -64,13 +64,7 @@ class Profile(Observer):
             peak, traffic = max(each.peak_l1_bytes for each in calls), max(each.link_bytes for each in calls)
             figures = str(len(calls)), f"{milliseconds:.2f}", f"{peak:,}", f"{traffic:,}"
             rows.append((op, printable(os.path.basename(line)), *figures, printable(results), printable(config)))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join(
-            "  ".join(
-                f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>>><<", widths, strict=True)
-            ).rstrip()
-            for row in rows
-        )
+        return "\n".join(columns(rows, "<<>>>><<"))
 
     def write_csv(self, path: str | os.PathLike[str]) -> None:
         """One row per op. Among several ranks, only the first writes."""

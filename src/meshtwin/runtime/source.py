@@ -7,7 +7,7 @@ import sys
 import warnings
 from types import CodeType, FrameType
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Line:
@@ -23,6 +23,10 @@ class Line:
         return self._code.co_filename
 
     @property
+    def function(self) -> str:
+        return self._code.co_name
+
+    @property
     def number(self) -> int:
         spans = self._code.co_lines()
         return next((n for start, end, n in spans if start <= self._offset < end and n), self._code.co_firstlineno)
@@ -34,7 +38,7 @@ class Line:
 def _user_frame(known: int) -> tuple[FrameType, int]:
     """The frame, and how far it lies above this function's caller, given that so many frames there are ours."""
     frame, depth = sys._getframe(2 + known), 1 + known
-    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+    while frame.f_code.co_filename.startswith(PACKAGE) and frame.f_back is not None:
         frame, depth = frame.f_back, depth + 1
     return frame, depth
 
@@ -47,7 +51,7 @@ def user_line(known: int = 0) -> Line:
 
 def called_by_user() -> bool:
     """Whether the caller's caller is outside this package."""
-    return not sys._getframe(2).f_code.co_filename.startswith(_PACKAGE)
+    return not sys._getframe(2).f_code.co_filename.startswith(PACKAGE)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -70,6 +70,10 @@ class Trace:
                 self._unwritten.append(weakref.ref(each))
         self._steps.append(_Step(run, line, [(store, weakref.ref(each)) for store, each in reads]))
 
+    def aside(self, action: Callable[[], None]) -> None:
+        """Have each replay do this between the ops before and after."""
+        self._steps.append(_Step(lambda _: action(), self._line, []))
+
     def end(self) -> None:
         for each in self._unwritten:
             if (buffer := each()) is not None:

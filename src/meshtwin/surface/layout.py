@@ -16,7 +16,7 @@ _DEVICE = """
     Arch Device DispatchCoreType DispatchCoreAxis DispatchCoreConfig DEFAULT_L1_SMALL_SIZE DEFAULT_TRACE_REGION_SIZE
     open_device close_device CreateDevice CloseDevice synchronize_device GetDefaultDevice SetDefaultDevice
     GetPCIeDeviceID GetNumPCIeDevices GetNumAvailableDevices SubDevice SubDeviceId SubDeviceManagerId
-    get_dram_alignment get_l1_alignment get_max_worker_l1_unreserved_size is_trace_capture_active
+    get_memory_view get_dram_alignment get_l1_alignment get_max_worker_l1_unreserved_size is_trace_capture_active
     ReadDeviceProfiler ClearKernelCache EnableMemoryReports DisableMemoryReports
 """
 _TENSOR = """

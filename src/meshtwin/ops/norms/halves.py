@@ -31,7 +31,7 @@ from meshtwin.runtime.calls import Call, Operand, Output, common_devices, on_mes
 from meshtwin.runtime.store import Store, jobs
 from meshtwin.spec import TILE_SIZE, DataType, MemoryConfig, TensorSpec, WormholeComputeKernelConfig
 from meshtwin.spec.dtypes import tiles
-from meshtwin.spec.norm_configs import NormConfig
+from meshtwin.spec.norm_configs import LayerNormShardedMultiCoreProgramConfig, NormConfig
 from meshtwin.spec.tensor import storable
 from meshtwin.spec.value import flag
 
@@ -41,15 +41,26 @@ _NARROWER = "split the rows over more chips"
 _ELEVEN_BITS = 0xFFFFE000
 
 
-def _ideal_statistics(x: torch.Tensor, residual_input_tensor: Any = None) -> torch.Tensor:
+def _terms(x: torch.Tensor, config: Any) -> int:
+    """How many squares a statistic stands for: a sharded input's is their mean."""
+    return 1 if isinstance(config, LayerNormShardedMultiCoreProgramConfig) else x.shape[-1]
+
+
+def _ideal_statistics(x: torch.Tensor, residual_input_tensor: Any = None, program_config: Any = None) -> torch.Tensor:
     x = x if residual_input_tensor is None else x + residual_input_tensor
-    return torch.nn.functional.pad(x.square().sum(-1, keepdim=True), (0, TILE_SIZE - 1))
+    statistic = x.square().mean(-1, keepdim=True) * _terms(x, program_config)
+    return torch.nn.functional.pad(statistic, (0, TILE_SIZE - 1))
 
 
 def _ideal_result(
-    x: torch.Tensor, stats: torch.Tensor, epsilon: float = 1e-12, weight: Any = None, bias: Any = None
+    x: torch.Tensor,
+    stats: torch.Tensor,
+    epsilon: float = 1e-12,
+    weight: Any = None,
+    bias: Any = None,
+    program_config: Any = None,
 ) -> torch.Tensor:
-    mean_square = stats.sum(-1, keepdim=True) / (tiles(stats.shape[-1]) * x.shape[-1])
+    mean_square = stats.sum(-1, keepdim=True) / (tiles(stats.shape[-1]) * _terms(x, program_config))
     return ideal_finish(x, mean_square, epsilon, weight, bias)
 
 

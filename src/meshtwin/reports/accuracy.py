@@ -1,0 +1,200 @@
+"""A comparison's findings: calls, and the lines that they are grouped by."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from meshtwin.reports.distances import Distance, total
+from meshtwin.reports.follower import Event
+from meshtwin.reports.places import Place, Stack, site_of, way_to
+from meshtwin.reports.remedies import Remedy
+from meshtwin.reports.steps import Outcome
+from meshtwin.text import columns, counted, percent
+
+Key = tuple[str, Stack]  # an op and its site
+_MOST_ROWS = 12
+_MENDED = 0.2  # of the error
+_HELPS = 0.9  # likewise
+
+
+@dataclass(frozen=True)
+class ComparedCall:
+    """One run of one op. Of several results, the worst counts."""
+
+    number: int  # in the order of the run
+    op: str
+    file: str
+    line: int
+    callers: tuple[str, ...]  # file:line, from the inside out
+    result: str
+    own_error: float
+    own_gain: float  # the part of that by which the result is too large on the whole, or if negative, too small
+    accumulated_error: float
+    pcc: float
+    nans: int
+    infinities: int
+
+
+@dataclass(frozen=True)
+class ComparedLine:
+    """The calls of one op from one line. Each figure is the worst that any of them has."""
+
+    file: str
+    line: int
+    op: str
+    via: str  # the way to the call with the worst own error
+    result: str  # of that call, as is the gain
+    own_error: float
+    own_gain: float
+    accumulated_error: float
+    pcc: float
+    remedies: list[Remedy]  # all that TTNN accepts, if it is among the worst lines; first the one to try
+    calls: list[ComparedCall] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Calls whose ideal could not be followed. What they wrote counts as exact from there on."""
+
+    file: str
+    line: int
+    op: str
+    reason: str
+    calls: int
+
+
+class Findings:
+    def __init__(self, events: Sequence[Event], remedies: dict[Key, list[Remedy]]) -> None:
+        groups: dict[Key, list[tuple[ComparedCall, Stack]]] = {}
+        callers: dict[Stack, tuple[str, ...]] = {}
+        self.calls: list[ComparedCall] = []
+        self.first_nonfinite: ComparedCall | None = None
+        for event in events:
+            if event.outcomes:
+                if event.stack not in callers:
+                    callers[event.stack] = tuple(f"{each.file}:{each.line}" for each in event.stack[1:])
+                self.calls.append(call := _call(len(self.calls), event, callers[event.stack]))
+                groups.setdefault(key_of(event), []).append((call, event.stack))
+                if self.first_nonfinite is None and _is_alarming(call, event):
+                    self.first_nonfinite = call
+        lines = (_line(calls, remedies.get(key, [])) for key, calls in groups.items())
+        self.lines = sorted(lines, key=lambda each: -each.own_error)
+        gaps = Counter((*each.stack[0][:2], each.op, each.gap) for each in events if each.gap)
+        self.gaps = [Gap(*key, count) for key, count in gaps.items()]
+
+    def table(self) -> str:
+        parts = [self._ranking() if self.calls else "No op or upload of floats ran, so there is nothing to compare."]
+        parts += [_advice(each) for each in self.lines if each.remedies]
+        if (call := self.first_nonfinite) is not None:
+            parts.append(f"The first {what_broke(call)}: {where(call)} {call.op}, call {call.number + 1:,} of the run.")
+        if self.gaps:
+            rows = [f"  {where(x)} {x.op}, {counted(x.calls, 'call')}: {x.reason}" for x in self.gaps[:_MOST_ROWS]]
+            rows += [f"  and {len(self.gaps) - _MOST_ROWS} more"] * (len(self.gaps) > _MOST_ROWS)
+            parts.append("\n".join(["Not followed, so the accumulated error starts again there:", *rows]))
+        return "\n\n".join(parts)
+
+    def _ranking(self) -> str:
+        shown = [each for each in self.lines[:_MOST_ROWS] if each.own_error] or self.lines[:1]
+        rows = [("line", "op", "calls", "own error", "accumulated", "PCC", "worst call")]
+        for each in shown:
+            figures = (
+                f"{len(each.calls):,}",
+                percent(each.own_error),
+                percent(each.accumulated_error),
+                f"{each.pcc:.6f}",
+            )
+            rows.append((where(each), each.op, *figures, f"{each.result} {each.via}"))
+        table, last, rest = columns(rows, "<<>>>><"), self.calls[-1], self.lines[len(shown) :]
+        if rest:
+            bound = f"at most {percent(rest[0].own_error)}" if rest[0].own_error else "none"
+            table.append(f"and {counted(len(rest), 'more line')}, with {bound}")
+        ending = (
+            f"The last, {where(last)} {last.op}, is {percent(last.accumulated_error)} off, with PCC {last.pcc:.6f}."
+        )
+        return "\n".join([f"{counted(len(self.calls), 'call')} against float32. {ending}", "", *table])
+
+
+def key_of(event: Event) -> Key:
+    return event.op, site_of(event.stack)
+
+
+def where(entry: Any) -> str:
+    return str(Place(entry.file, entry.line, ""))
+
+
+def what_broke(call: ComparedCall) -> str:
+    return f"NaN ({counted(call.nans, 'value')})" if call.nans else f"infinity ({counted(call.infinities, 'value')})"
+
+
+def fault(line: ComparedLine) -> str:
+    """Most of an error may be one factor, which PCC cannot see."""
+    if line.own_error and abs(line.own_gain) > 0.8 * line.own_error:
+        return f"{percent(abs(line.own_gain))} too {'large' if line.own_gain > 0 else 'small'}"
+    return f"{percent(line.own_error)} off"
+
+
+def helpful(line: ComparedLine) -> list[Remedy]:
+    """Without those that only add to an earlier one, for nothing."""
+    chosen: list[Remedy] = []
+    for each in line.remedies:
+        parts = [x for x in chosen if {*x.change.split(", ")} < {*each.change.split(", ")}]
+        if each.own_error < _HELPS * min([line.own_error, *(x.own_error for x in parts)]):
+            chosen.append(each)
+    return chosen
+
+
+def _advice(line: ComparedLine) -> str:
+    rows = [
+        f"  with {each.change}: {percent(each.own_error)}{' (unverified)' * (not each.verified)}"
+        for each in helpful(line)
+    ]
+    if others := [each.change for each in line.remedies if each.own_error >= _HELPS * line.own_error]:
+        rows.append(f"  no better with {'; '.join(others)}")
+    return "\n".join([f"{where(line)} {line.op}, {fault(line)}", *rows])
+
+
+def _call(number: int, event: Event, callers: tuple[str, ...]) -> ComparedCall:
+    own = max((each.own for each in event.outcomes), key=lambda each: each.error)
+    whole, place = total(each.own for each in event.outcomes), event.stack[0]
+    error, pcc = (
+        max(each.accumulated.error for each in event.outcomes),
+        min(each.accumulated.pcc for each in event.outcomes),
+    )
+    figures = own.error, own.gain, error, pcc, int(whole.nans), int(whole.infinities)
+    return ComparedCall(number, event.op, place.file, place.line, callers, event.result, *figures)
+
+
+def _is_alarming(call: ComparedCall, event: Event) -> bool:
+    """The infinities of a mask are meant."""
+    unmeant = not event.is_infinity_given or any(each.own.broken for each in event.outcomes)
+    return bool(call.nans or (call.infinities and unmeant))
+
+
+def _line(entries: Sequence[tuple[ComparedCall, Stack]], remedies: list[Remedy]) -> ComparedLine:
+    calls, (worst, stack) = [call for call, _ in entries], max(entries, key=lambda each: each[0].own_error)
+    if remedies:
+        enough = max(_MENDED * worst.own_error, 1.25 * min(each.own_error for each in remedies))
+        first = next(each for each in remedies if each.own_error <= enough)
+        remedies = [first, *sorted((x for x in remedies if x is not first), key=lambda each: each.own_error)]
+    figures = worst.own_error, worst.own_gain, max(x.accumulated_error for x in calls), min(x.pcc for x in calls)
+    return ComparedLine(worst.file, worst.line, worst.op, way_to(stack), worst.result, *figures, remedies, calls)
+
+
+def merged(ranks: Sequence[Sequence[Any]]) -> list[Event]:
+    """The ranks' events, from JSON, as those of one run. The n-th call of an op from a line is the same on all."""
+    events: dict[tuple[Any, ...], Event] = {}
+    for own in ranks:
+        seen: Counter[tuple[Any, ...]] = Counter()
+        for op, places, result, sums, is_given, gap in own:
+            stack = tuple(Place(*each) for each in places)
+            seen[site := (op, *(each[1:] for each in stack))] += 1  # without files, whose folders may differ by host
+            first = events.get(key := (*site, seen[site]), Event(op, stack, result, []))
+            pairs = zip(first.outcomes or [Outcome(Distance(), Distance())] * len(sums), sums, strict=False)
+            outcomes = [Outcome(*map(total, zip(*pair, strict=True))) for pair in pairs] or first.outcomes
+            events[key] = first._replace(
+                outcomes=outcomes, is_infinity_given=first.is_infinity_given or is_given, gap=first.gap or gap
+            )
+    return list(events.values())

@@ -1,0 +1,155 @@
+"""`meshtwin.compare()`: where a program's results leave their float32 meaning."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, astuple
+from typing import Any
+
+import torch
+
+from meshtwin import fabric
+from meshtwin.fabric import documents
+from meshtwin.reports import page
+from meshtwin.reports.accuracy import ComparedCall, ComparedLine, Findings, Gap, Key, key_of, merged
+from meshtwin.reports.follower import Event, Follower, listening
+from meshtwin.reports.memory import MemoryUse, memory_use
+from meshtwin.reports.places import Place
+from meshtwin.reports.remedies import Case, Remedy
+from meshtwin.reports.shadows import Handle
+from meshtwin.runtime.files import replacing
+from meshtwin.runtime.tensor import Tensor, allocated
+
+FORMAT_VERSION = 1
+_WORST_LINES = 5  # whose remedies are tried
+_ROUNDING = 0.0025  # what bfloat16 costs any result, so that there is nothing to mend
+_NOTABLE = 0.1  # of the worst line's error
+
+
+class Comparison:
+    """What `with meshtwin.compare()` found. Remedies, and the other ranks' devices, are added when the block ends."""
+
+    def __init__(self, memory: MemoryUse) -> None:
+        self.memory = memory
+        self._events: list[Event] = []
+        self._cases: dict[Key, tuple[float, Case]] = {}  # the worst call of each of the worst lines
+        self._remedies: dict[Key, list[Remedy]] = {}
+        self._follower: Follower | None = None
+        self._found: Findings | None = None
+
+    @property
+    def lines(self) -> list[ComparedLine]:
+        """By own error, the worst first."""
+        return self._findings().lines
+
+    @property
+    def calls(self) -> list[ComparedCall]:
+        """In the order of the run."""
+        return self._findings().calls
+
+    @property
+    def first_nonfinite(self) -> ComparedCall | None:
+        """The first call that made a NaN, or an infinity that the program did not ask for."""
+        return self._findings().first_nonfinite
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """The calls that could not be followed."""
+        return self._findings().gaps
+
+    def ideal(self, tensor: Tensor) -> list[torch.Tensor]:
+        """The ideal of each of a tensor's parts that this rank has."""
+        x = Handle(allocated("tensor", tensor))
+        if self._follower is None:
+            raise ValueError("the comparison has ended, and its ideals are freed; call ideal() inside the with block")
+        parts = self._follower.shadows.read(x)[1]
+        return [parts[device].clone() for device in x.devices if device in parts]
+
+    def table(self) -> str:
+        """Plain text: the worst lines, and what mends them."""
+        return self._findings().table()
+
+    def write_json(self, path: str | os.PathLike[str]) -> None:
+        """Every line and call. Among several ranks, only the first writes."""
+        first = self.first_nonfinite
+        document = {
+            "format_version": FORMAT_VERSION,
+            "lines": self.lines,
+            "first_nonfinite": first,
+            "gaps": self.gaps,
+            "memory": {name: asdict(each) for name, each in self.memory.peaks.items()},
+        }
+        _write(path, lambda: json.dumps(document, default=vars, allow_nan=False) + "\n")
+
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """One page that needs no other file. Among several ranks, only the first writes."""
+        _write(path, lambda: page.render(self._findings(), self.memory))
+
+    def _findings(self) -> Findings:
+        if self._found is None:
+            self._found = Findings(self._events, self._remedies)
+        return self._found
+
+    def _add(self, event: Event, case: Callable[[], Case] | None) -> None:
+        self._events.append(event)
+        self._found, cases = None, self._cases
+        if case is None or not (error := max(each.own.error for each in event.outcomes)):
+            return
+        if error < _ROUNDING and "float32" not in event.result:
+            return
+        if (key := key_of(event)) not in cases and len(cases) == _WORST_LINES:
+            mildest = min(cases, key=lambda each: cases[each][0])
+            if cases[mildest][0] >= error:
+                return
+            del cases[mildest]
+        if key not in cases or error > cases[key][0]:
+            cases[key] = error, case()
+
+    def _try_remedies(self) -> None:
+        worst = max((error for error, _ in self._cases.values()), default=0)
+        while self._cases:
+            key, (error, case) = self._cases.popitem()
+            if error >= _NOTABLE * worst:
+                self._remedies[key] = list(case.remedies())
+        self._found = None
+
+    def _meet_other_ranks(self) -> None:
+        transport = fabric.current()
+        if transport.size == 1:
+            return
+        transport.note("collecting a comparison")
+        transport.agree()
+        own: Any = self._events, [(key, [*map(astuple, each)]) for key, each in self._remedies.items()]
+        ranks = documents.from_every_rank(transport, own)
+        self._events, self._found = merged([events for events, _ in ranks]), None
+        for (op, site), remedies in (each for _, tried in reversed(ranks) for each in tried):
+            self._remedies[op, tuple(Place(*each) for each in site)] = [Remedy(*each) for each in remedies]
+
+
+@contextmanager
+def compare() -> Iterator[Comparison]:
+    """Hold every op inside a `with` block to its float32 meaning. No bit of the block's own results changes."""
+    ended_well = False
+    with memory_use() as memory:
+        result = Comparison(memory)
+        try:
+            with listening(result) as result._follower:
+                yield result
+            ended_well = True
+        except (Exception, SystemExit):
+            result._try_remedies()  # what came before a failure often explains it
+            raise
+        finally:
+            result._follower = None
+    if ended_well:  # otherwise other ranks may have gone
+        result._try_remedies()
+        result._meet_other_ranks()
+
+
+def _write(path: str | os.PathLike[str], text: Callable[[], str]) -> None:
+    if fabric.current().rank == 0:
+        with replacing(path) as draft:
+            draft.write_text(text(), encoding="utf-8", errors="replace")

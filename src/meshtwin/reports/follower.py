@@ -1,0 +1,263 @@
+"""Follows every call while a comparison runs, and tells the comparisons how far each result lies from its ideal."""
+
+from __future__ import annotations
+
+import math
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakSet
+
+import torch
+
+from meshtwin.backends.protocol import NONE
+from meshtwin.ops import download, movement, parts
+from meshtwin.ops.declaration import DECLARED, Declaration
+from meshtwin.ops.meaning import found
+from meshtwin.ops.upload import Conversion, cut_parts
+from meshtwin.reports.places import Stack, here
+from meshtwin.reports.remedies import Case, OpCase, UploadCase
+from meshtwin.reports.shadows import Handle, Parts, Shadows, decoded
+from meshtwin.reports.steps import Outcome, Step, between
+from meshtwin.runtime import following, profile
+from meshtwin.runtime.allocator import in_short
+from meshtwin.runtime.buffer import Buffer
+from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.store import Devices, Store
+from meshtwin.runtime.tensor import Tensor
+from meshtwin.runtime.trace import Trace
+from meshtwin.spec.dtypes import INTEGERS
+from meshtwin.text import one_line
+
+_INDEXING = Declaration(movement.getitem, operator.getitem, (), None, False, 0.0, "")
+_DOWNLOADS = "to_torch", "from_device"
+
+
+class Event(NamedTuple):
+    op: str
+    stack: Stack
+    result: str
+    outcomes: Sequence[Outcome]
+    is_infinity_given: bool = False  # by the caller, as in a mask
+    gap: str = ""  # why the ideals start again from the actual values here
+
+
+class Listener(Protocol):
+    def _add(self, event: Event, case: Callable[[], Case] | None) -> None: ...
+
+
+class _Thread(threading.local):
+    written: set[Store] | None = None  # by the public call that is under way, if one is
+    source: torch.Tensor | None = None  # the ideal of what that call is about to upload
+
+
+class Follower(profile.Observer):
+    """There is one, however comparisons nest. Nothing that goes wrong in here may reach the program."""
+
+    def __init__(self) -> None:
+        self.listeners: list[Listener] = []
+        self.shadows = Shadows()
+        self._declarations = {each.function: each for each in (*DECLARED.values(), _INDEXING)}
+        self._traces: WeakSet[Trace] = WeakSet()  # that were captured under these eyes
+        self._thread, self._mesh = _Thread(), 0
+
+    def call(self, public: Any, function: Callable[..., Any], given: Any, named: Any) -> Any:
+        thread = self._thread
+        if thread.written is not None:
+            return function(*given, **named)
+        if public in (parts.distribute_tensor, parts.aggregate_tensor, parts.from_host_shards):
+            return self._rearranged(public, function, given, named)
+        name, stack, tensors = public.__name__.lstrip("_"), here(), found((given, named), Tensor)
+        mesh = next((each.mesh for each in tensors if each.mesh is not None), None)
+        trace = mesh and mesh.capture
+        run = _Run(self, name, stack)
+        run.attempt(lambda: run.prepare(self._declarations.get(public), given, named, mesh))
+        if trace:
+            self._traces.add(trace)
+            trace.aside(run.begin)
+        else:
+            run.begin()
+        written: set[Store] = set()
+        thread.written = written
+        try:
+            result = function(*given, **named)
+        except BaseException:
+            run.step = None
+            for store in written:
+                self.shadows.forget(store)
+            raise
+        finally:
+            thread.written = None
+        before = {each.buffer for each in tensors}
+        for each in found(result, Tensor):
+            run.results.append(Handle(each))
+            run.written.append(each.buffer not in before or each.buffer.store in written)
+        run.others = written.intersection(each.store for each in before if each.freed_at is None)
+        run.others -= {each.key for each in run.results}
+        if trace:
+            trace.aside(run.finish)
+        else:
+            run.finish()
+        return result
+
+    def _launching(self, op: str, mesh: Any, reads: Sequence[Any], writes: Sequence[Any], circular_bytes: int) -> None:
+        if mesh.id() != self._mesh:
+            self._mesh = mesh.id()
+            self.shadows.sweep()
+        if (written := self._thread.written) is None:
+            for each in writes if reads else ():  # an op that no public call accounts for
+                self.shadows.forget(each.buffer.store)
+        elif op not in _DOWNLOADS:
+            written.update(each.buffer.store for each in writes)
+
+    def uploaded(self, source: torch.Tensor, how: Conversion, result: Tensor) -> None:
+        if self._thread.written is not None or how.spec.dtype in INTEGERS or not math.prod(how.spec.shape):
+            return
+        x, better, stack = Handle(result), self._thread.source, here()
+        with _plain():
+            actual, own = decoded(x), _cut(source, how)
+            ideal = own if better is None or better.shape != source.shape else _cut(better, how)
+            first = between(actual, own)
+            outcome = Outcome(first, first if ideal is own else between(actual, ideal))
+            self.shadows.write(x, actual, actual if ideal is own and not first.error else ideal)
+        case = partial(UploadCase, next(iter(own.values())), how.spec.dtype) if own else None
+        self.tell(Event("from_torch", stack, in_short(how.spec), [outcome], not first.broken), case)
+
+    def copied(self, source: Tensor, target: Tensor, devices: Devices) -> None:
+        if self._thread.written is None:
+            with _plain():
+                self.shadows.copy(Handle(source), Handle(target), devices)
+
+    def replaying(self, trace: Trace, outputs: Iterable[Store], replacements: dict[Store, Buffer]) -> None:
+        for store, buffer in replacements.items():
+            self.shadows.share(buffer.store, store)
+            if store in outputs:
+                self.shadows.forget(buffer.store)
+        if trace not in self._traces:
+            for store in outputs:
+                self.shadows.forget(store)
+            self.tell(Event("execute_trace", here(), "", [], gap="it was captured before the comparison began"))
+
+    def tell(self, event: Event, case: Callable[[], Case] | None = None) -> None:
+        for each in self.listeners:
+            each._add(event, case)
+
+    def _rearranged(self, public: Any, function: Callable[..., Any], given: Any, named: Any) -> Any:
+        """These go by way of PyTorch, and end in an upload."""
+        tensors, composers = (found((given, named), kind) for kind in (Tensor, parts.MeshToTensor))
+        try:
+            with _plain():
+                ideals = [self.shadows.read(Handle(each))[1] for each in tensors]
+                if public is parts.aggregate_tensor:
+                    self._thread.source = download.joined_like(tensors[0], composers[0], ideals[0])
+                else:
+                    firsts = [each[x.devices[0]] for each, x in zip(ideals, tensors, strict=True)]
+                    self._thread.source = torch.cat(torch.atleast_1d(firsts))
+        except Exception:  # the call is about to be refused, or another rank has some parts
+            self.tell(Event(public.__name__, here(), "", [], gap="this rank lacks the ideals of some parts"))
+        try:
+            return function(*given, **named)
+        finally:
+            self._thread.source = None
+
+
+class _Run:
+    """A call's step, with what happens when it cannot be followed."""
+
+    def __init__(self, follower: Follower, op: str, stack: Stack) -> None:
+        self._follower, self._op, self._stack, self._gap = follower, op, stack, ""
+        self.step: Step | None = None
+        self.results: list[Handle] = []
+        self.written: list[bool] = []
+        self.others: set[Store] = set()  # arguments that it writes, and does not return
+
+    def attempt(self, work: Callable[[], Any]) -> Any:
+        try:
+            with _plain():
+                return work()
+        except Exception as error:
+            self._gap = (
+                self._gap or f"its ideal cannot take this call ({type(error).__name__}: {one_line(str(error))[:200]})"
+            )
+            return None
+
+    def prepare(self, declaration: Declaration | None, given: Any, named: Any, mesh: MeshDevice | None) -> None:
+        if declaration is None:
+            self._gap = "it has no ideal"
+        else:
+            self.step = Step(declaration, given, named, mesh)
+
+    def begin(self) -> None:
+        if self.step is not None and following.follower is self._follower:
+            self.attempt(partial(self.step.begin, self._follower.shadows))
+
+    def finish(self) -> None:
+        if following.follower is not self._follower:
+            return
+        shadows, step = self._follower.shadows, self.step
+        made = [each for each, is_written in zip(self.results, self.written, strict=True) if is_written]
+        floats = [each for each in made if each.spec.dtype not in INTEGERS and 0 not in each.spec.shape]
+        outcomes = None
+        if floats and step is not None and not self._gap:
+            outcomes = self.attempt(partial(step.finish, shadows, self.results, self.written))
+        others = self.others - (self.attempt(step.untouched) or set()) if self.others and step else self.others
+        for store in (*others, *(each.key for each in made if outcomes is None)):
+            shadows.forget(store)
+        if floats:
+            gap = self._gap or "it also overwrites an argument that it does not return" * bool(others)
+            event = Event(
+                self._op, self._stack, ", ".join(in_short(each.spec) for each in floats), outcomes or [], gap=gap
+            )
+            if step is not None and any(each.own.infinities for each in event.outcomes):
+                event = event._replace(is_infinity_given=_has_infinity(step))
+            self._follower.tell(event, partial(OpCase, step, self.results, shadows) if outcomes and step else None)
+        if step is not None:
+            step.end()
+
+
+def _has_infinity(step: Step) -> bool:
+    numbers = found((step.given, step.named), float)
+    arrays = (part for each in step.actual.values() for part in each.values())
+    return any(abs(each) > 3e38 for each in numbers) or any(each.isinf().any() for each in arrays)
+
+
+def _cut(source: torch.Tensor, how: Conversion) -> Parts:
+    """A copy of each part, since the caller may go on to change the source."""
+    cut, shape = cut_parts(source, how.cuts), tuple(how.spec.shape)
+    copies = [
+        cut[divmod(pick, cut.shape[1])]
+        .to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
+        .view(shape)
+        for pick in how.work.table[:, 0].tolist()
+    ]
+    return {device: copies[slot] for device, slot in enumerate(how.work.slots) if slot != NONE}
+
+
+def _plain() -> Any:
+    """Ideals are float32 whatever the program has asked of PyTorch, and outlive a block of inference mode."""
+    return _unchanged() if torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu") else nullcontext()
+
+
+@contextmanager
+def _unchanged() -> Iterator[None]:
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        yield
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[Follower]:
+    follower = following.follower
+    if follower is None:
+        profile.running.append(follower := Follower())
+        following.follower = follower
+    follower.listeners.append(listener)
+    try:
+        yield follower
+    finally:
+        follower.listeners.remove(listener)
+        if not follower.listeners:
+            following.follower, follower.shadows = None, Shadows()  # a trace may hold the follower
+            profile.running.remove(follower)

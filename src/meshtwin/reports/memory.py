@@ -1,0 +1,148 @@
+"""L1 and DRAM along a run, and what they hold at their peaks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from meshtwin.reports.places import Place, Stack, here, place_of, site_of, way_to
+from meshtwin.runtime import profile
+from meshtwin.runtime.allocator import Allocator, Held, in_short
+from meshtwin.runtime.source import Line
+from meshtwin.spec import BufferType
+from meshtwin.text import columns, counted, percent
+
+_MOST_ROWS = 20
+
+
+@dataclass(frozen=True)
+class LiveTensors:
+    """Tensors of one shape and dtype that one line made. Semaphores and an op's staging memory count too."""
+
+    what: str
+    count: int
+    bytes: int  # of all of them, in each bank
+    file: str
+    line: int
+    via: str  # for a line of meshtwin's layers, the way to it
+
+
+@dataclass(frozen=True)
+class Peak:
+    """One memory at its fullest, which was during `op`. Sizes are bytes in each bank; a bank of L1 is a core."""
+
+    memory: str
+    bytes: int  # with the circular buffers
+    capacity: int
+    banks: int
+    circular_buffer_bytes: int
+    op: str
+    file: str
+    line: int
+    tensors: list[LiveTensors]  # the largest first
+
+
+class Sample(NamedTuple):
+    op: str
+    place: Place
+    l1: int
+    circular: int
+    dram: int
+
+
+class _Fullest(NamedTuple):
+    size: int
+    sample: Sample
+    capacity: int
+    banks: int
+    held: dict[int, Held]
+    stacks: dict[int, tuple[Line, Stack]]
+
+
+class MemoryUse(profile.Observer):
+    """What `with meshtwin.memory_use()` saw. Of several meshes, each peak is that of the fullest."""
+
+    def __init__(self) -> None:
+        self._samples: list[Sample] = []
+        self._fullest: dict[str, _Fullest] = {}
+        # By mesh, memory and address: the way into a layer, of which an allocator knows only the user's line.
+        self._stacks: dict[tuple[int, str], dict[int, tuple[Line, Stack]]] = {}
+
+    @property
+    def peaks(self) -> dict[str, Peak]:
+        """Of "L1" and "DRAM", if any op ran."""
+        return {name: _peak(name, each) for name, each in self._fullest.items()}
+
+    def table(self) -> str:
+        """Plain text."""
+        return "\n\n".join(map(_table, self.peaks.values())) or "No op ran on a mesh, so no memory was used."
+
+    def _launching(self, op: str, mesh: Any, reads: Sequence[Any], writes: Sequence[Any], circular_bytes: int) -> None:
+        stack, dram = here(), mesh.memories[BufferType.DRAM]
+        for each in writes if stack[0].in_layer else ():
+            self._remember(mesh.id(), each.buffer.memory, each.buffer.address, stack)
+        self._samples.append(sample := Sample(op, stack[0], mesh.l1.used(), circular_bytes, dram.used()))
+        memories = (
+            (mesh.l1, sample.l1 + circular_bytes, mesh.machine.cores),
+            (dram, sample.dram, mesh.machine.chip.dram_banks),
+        )
+        for memory, size, banks in memories:
+            if memory.name not in self._fullest or size > self._fullest[memory.name].size:
+                stacks = dict(self._stacks.get((mesh.id(), memory.name), {}))
+                self._fullest[memory.name] = _Fullest(size, sample, memory.capacity(), banks, memory.held(), stacks)
+
+    def _remember(self, mesh: int, memory: Allocator, address: int, stack: Stack) -> None:
+        stacks, line = self._stacks.setdefault((mesh, memory.name), {}), memory.asker(address)
+        if line is not None and (address not in stacks or stacks[address][0] is not line):
+            stacks[address] = line, stack
+
+
+@contextmanager
+def memory_use() -> Iterator[MemoryUse]:
+    """Watch L1 and DRAM inside a `with` block."""
+    profile.running.append(result := MemoryUse())
+    try:
+        yield result
+    finally:
+        profile.running.remove(result)
+
+
+def _peak(name: str, fullest: _Fullest) -> Peak:
+    kinds: Counter[tuple[str, int, Stack]] = Counter()
+    for address, (size, what, line) in fullest.held.items():
+        asker, stack = fullest.stacks.get(address, (None, ()))
+        kinds[in_short(what), size, site_of(stack) if asker is line else (place_of(line),)] += 1
+    tensors = [
+        LiveTensors(what, count, count * size, site[0].file, site[0].line, way_to(site))
+        for (what, size, site), count in kinds.items()
+    ]
+    op, place, _, circular, _ = fullest.sample
+    sizes = fullest.size, fullest.capacity, fullest.banks, circular * (name == "L1")
+    return Peak(name, *sizes, op, place.file, place.line, sorted(tensors, key=lambda each: -each.bytes))
+
+
+def _table(peak: Peak) -> str:
+    if not peak.bytes:
+        return f"{peak.memory} was not used."
+    where, bank = Place(peak.file, peak.line, ""), "core" if peak.memory == "L1" else "bank"
+    heading = (
+        f"{peak.memory} at its peak, in {peak.op} at {where}: {peak.bytes:,} of {peak.capacity:,} bytes "
+        f"({percent(peak.bytes / peak.capacity)}) in each of {counted(peak.banks, bank)}"
+    )
+    entries = [
+        (x.bytes, f"{x.count} x " * (x.count > 1) + x.what, f"{Place(x.file, x.line, '')} {x.via}")
+        for x in peak.tensors
+    ]
+    entries, rest = entries[:_MOST_ROWS], peak.tensors[_MOST_ROWS:]
+    if peak.circular_buffer_bytes:
+        entries.append((peak.circular_buffer_bytes, f"the circular buffers of {peak.op}", str(where)))
+    rows = [
+        ("bytes", "what", "made at"),
+        *((f"{size:,}", *more) for size, *more in sorted(entries, key=lambda x: -x[0])),
+    ]
+    if rest:
+        rows.append((f"{sum(each.bytes for each in rest):,}", f"{sum(each.count for each in rest):,} more", ""))
+    return "\n".join([heading, "", *columns(rows, "><<")])

@@ -1,0 +1,187 @@
+"""A line's worst call, made again with other arguments on a mesh that the program never sees."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from meshtwin.backends.formats import Geometry, format_of, stored_format
+from meshtwin.ops import dense
+from meshtwin.ops.declaration import Rows
+from meshtwin.ops.meaning import found, mapped
+from meshtwin.reports.changes import WIDER, Change, changes, name_of
+from meshtwin.reports.distances import distance, total
+from meshtwin.reports.shadows import Handle, Parts, Shadows, decoded, each_once, unpacked
+from meshtwin.reports.steps import Signal, Step, between, fitted
+from meshtwin.rules.placement import Labels, replicated
+from meshtwin.runtime import following, guesses, profile, results
+from meshtwin.runtime.mesh import MeshDevice, rehearsal_mesh
+from meshtwin.runtime.semaphore import GlobalSemaphore
+from meshtwin.runtime.settings import current_backend, get_numerics, numerics
+from meshtwin.runtime.source import user_line
+from meshtwin.runtime.store import Devices, jobs
+from meshtwin.runtime.tensor import Tensor
+from meshtwin.spec import (
+    BufferType,
+    CoreRangeSet,
+    DataType,
+    MeshShape,
+    SubDeviceId,
+    TensorSpec,
+    UnverifiedWarning,
+)
+from meshtwin.spec.dtypes import INTEGERS
+
+_SAMPLE = 2**22  # values of the operands, beyond which further devices or rows are not tried
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """A change that TTNN accepts, and the own error that the line's worst call has with it."""
+
+    change: str
+    own_error: float
+    verified: bool = True  # false if the changed call's bits are a guess
+
+
+class Case(Protocol):
+    def remedies(self) -> Iterator[Remedy]:
+        """From the cheapest to the dearest."""
+
+
+class UploadCase:
+    def __init__(self, source: torch.Tensor, dtype: DataType) -> None:
+        rows = source.reshape(-1, source.shape[-1] if source.ndim else 1)
+        self._rows, self._dtype = rows[:: math.ceil(rows.numel() / _SAMPLE)].clone(), dtype
+
+    def remedies(self) -> Iterator[Remedy]:
+        backend, shape, dtype = current_backend(), tuple(self._rows.shape), self._dtype
+        while dtype in WIDER and (dtype is self._dtype or dtype is not DataType.BFLOAT16):
+            format = format_of(dtype := WIDER[dtype])
+            data = dense.fill(
+                backend, backend.empty(1, Geometry.of(shape, format)), format, self._rows.to(backend.device)
+            )
+            yield Remedy(
+                f"dtype={name_of(dtype)}", distance([unpacked(data, format, shape, [0])[0]], [self._rows]).error
+            )
+
+
+@dataclass(eq=False)
+class _Saved:
+    spec: TensorSpec
+    labels: Labels
+    parts: Parts | None  # a destination has none
+
+
+class OpCase:
+    """It holds values, and no tensor or store."""
+
+    def __init__(self, step: Step, made: Sequence[Handle], shadows: Shadows) -> None:
+        self._function, self._mesh, self._lowest = step.declaration.function, step.mesh, step.lowest_in_l1
+        self._dtype, self._numerics = made[-1].spec.dtype, get_numerics()
+        self._together = step.declaration.across_devices
+        devices = step.devices(made[0])
+        if not self._together:
+            distinct = {tuple(id(step.actual[x][device]) for x in step.operands): device for device in devices}
+            size = sum(math.prod(each.spec.shape) for each in step.operands)
+            devices = tuple(distinct.values())[: max(_SAMPLE // max(size, 1), 1)]
+        saved: dict[Handle, _Saved] = {}
+
+        def save(x: Handle) -> _Saved:
+            parts = step.actual.get(x)
+            if parts is not None and not self._together:
+                parts = {device: parts[device] for device in devices}
+            parts = each_once(parts, torch.clone) if parts and shadows.is_edited(x) else parts
+            return saved.setdefault(x, _Saved(x.spec, x.labels, parts))
+
+        self._arguments: tuple[list[Any], dict[str, Any]] = mapped((list(step.given), step.named), Handle, save)
+        self._declaration, self._devices = step.declaration, devices
+
+    def remedies(self) -> Iterator[Remedy]:
+        if self._mesh is None:
+            return
+        with _unseen(), numerics(self._numerics):
+            ideals: dict[Devices, list[Parts]] = {}
+            for change in changes(self._function, *self._arguments, self._dtype):
+                with guesses.afresh(), warnings.catch_warnings(record=True) as warned:
+                    warnings.simplefilter("always")
+                    try:
+                        groups = [self._devices] if self._together else [(each,) for each in self._devices]
+                        tried = [self._tried(self._mesh, change, each, ideals) for each in groups]
+                    except Exception:  # TTNN refuses it, or meshtwin lacks it
+                        continue
+                error = max(total(each).error for each in zip(*tried, strict=True))
+                yield Remedy(str(change), error, all(x.category is not UnverifiedWarning for x in warned))
+
+    def _tried(
+        self, real: MeshDevice, change: Change, devices: Devices, ideals: dict[Devices, list[Parts]]
+    ) -> list[Any]:
+        mesh = rehearsal_mesh(real, real.shape if self._together else MeshShape(1, 1))
+        sources = mesh.devices if self._together else devices
+        tensors: dict[_Saved, Tensor] = {}
+
+        def real_argument(each: Any) -> Any:
+            if isinstance(each, _Saved):
+                if each not in tensors:
+                    tensors[each] = _placed(each, mesh, sources, change.widened)
+                return tensors[each]
+            if isinstance(each, DataType):
+                return WIDER[each] if each is change.widened else each
+            if isinstance(each, Signal):
+                return GlobalSemaphore(mesh, CoreRangeSet([]), BufferType.L1)
+            return mesh if isinstance(each, MeshDevice) else None
+
+        given, named = mapped(self._arguments, (_Saved, DataType, Signal, MeshDevice, SubDeviceId), real_argument)
+        if (taken := mesh.l1.lowest() - self._lowest) > 0:
+            mesh.l1.allocate(taken, "the program's other tensors", user_line())
+        places = devices if self._together else (0,)
+        if devices not in ideals:
+            step = Step(self._declaration, given, named, mesh)
+            step.begin(Shadows())
+            ideals[devices] = [
+                each_once(x, lambda y: y.whole() if isinstance(y, Rows) else y)
+                for x in step.evaluate(step.actual, places)
+            ]
+        made = found(self._function(*given, **change.keywords(named)), Tensor)
+        pairs = [
+            (decoded(Handle(x)), ideal)
+            for x, ideal in zip(made, ideals[devices], strict=False)
+            if x.dtype not in INTEGERS
+        ]
+        return [between(actual, fitted(ideal, actual)) for actual, ideal in pairs]
+
+
+def _placed(x: _Saved, mesh: MeshDevice, sources: Devices, widened: DataType | None) -> Tensor:
+    spec, backend = (
+        x.spec.replace(dtype=WIDER[widened]) if widened and x.spec.dtype is widened else x.spec,
+        current_backend(),
+    )
+    tensor = results.on_mesh(spec, x.labels if len(sources) > 1 else replicated(1), mesh.devices, mesh)
+    if x.parts is None:
+        tensor.store.clear(backend, (0,) * len(sources))
+        return tensor
+    parts = [x.parts.get(device, next(iter(x.parts.values()))) for device in sources]
+    distinct = {id(each): each for each in parts}
+    slots, size, _ = jobs(mesh.devices, tuple(list(distinct).index(id(each)) for each in parts))
+    values = dense.storable_values(torch.stack(list(distinct.values())), spec.dtype).to(backend.device)
+    dense.fill(backend, tensor.store.claim(backend, slots, size), stored_format(spec), values)
+    return tensor
+
+
+@contextmanager
+def _unseen() -> Iterator[None]:
+    """By the profiles and comparisons that are still running."""
+    follower, observers = following.follower, list(profile.running)
+    following.follower = None
+    profile.running.clear()
+    try:
+        yield
+    finally:
+        following.follower = follower
+        profile.running.extend(observers)

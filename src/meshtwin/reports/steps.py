@@ -1,0 +1,170 @@
+"""One call of an op, from its operands before it runs to its distances afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from meshtwin.backends.protocol import NONE
+from meshtwin.ops.declaration import Declaration, Rows
+from meshtwin.ops.meaning import Meaning, found, mapped
+from meshtwin.reports.distances import Distance, distance
+from meshtwin.reports.shadows import Handle, Parts, Shadows, decoded, each_once
+from meshtwin.runtime import exchange
+from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.semaphore import GlobalSemaphore
+from meshtwin.runtime.store import Devices, Store
+from meshtwin.runtime.tensor import Tensor
+from meshtwin.spec.configs import Config, snapshot
+from meshtwin.spec.dtypes import INTEGERS
+
+Values = dict[Handle, Parts]
+_KINDS = Tensor, Config, GlobalSemaphore
+
+
+class Signal:
+    """In the place of a semaphore, whose L1 a trace must not keep."""
+
+
+class Outcome(NamedTuple):
+    """Of one result."""
+
+    own: Distance
+    accumulated: Distance
+
+
+def detached(argument: Any) -> Any:
+    """Arguments that the caller's later steps cannot change, and that hold no memory of the mesh."""
+    handles: dict[int, Handle] = {}
+
+    def detach(each: Any) -> Any:
+        if isinstance(each, Tensor):
+            return handles.setdefault(id(each), Handle(each))
+        return snapshot(each) if isinstance(each, Config) else Signal()
+
+    return mapped(argument, _KINDS, detach)
+
+
+class Step:
+    """It can run many times, as a trace does."""
+
+    def __init__(self, declaration: Declaration, given: Any, named: Any, mesh: MeshDevice | None) -> None:
+        self.declaration, self.mesh = declaration, mesh
+        self.given, self.named = detached((given, named))
+        self.meaning = Meaning(declaration, self.given, self.named)
+        self.operands: list[Handle] = list(dict.fromkeys(self.meaning.operands(Handle)))
+        self.lowest_in_l1 = 0 if mesh is None else mesh.l1.lowest()
+        self.actual: Values = {}
+        self._ideal: Values = {}
+
+    def begin(self, shadows: Shadows) -> None:
+        """Before the op, which may overwrite an operand."""
+        for each in self.operands:
+            self.actual[each], self._ideal[each] = shadows.read(each)
+
+    def end(self) -> None:
+        self.actual, self._ideal = {}, {}
+
+    def finish(self, shadows: Shadows, results: Sequence[Handle], written: Sequence[bool]) -> list[Outcome]:
+        """Give the results their ideals. `written` tells them from views of an operand, which have one already."""
+        if self.declaration.across_devices and self.mesh is not None and self.mesh.fabric.size > 1:
+            self._fetch(self.mesh)
+        actuals = [None if shadows.is_edited(each) else decoded(each) for each in results]
+        devices = self.devices(results[0])
+        if not devices:
+            return []
+        own = ideal = self.evaluate(self.actual, devices)
+        if any(self.actual[each] is not self._ideal[each] for each in self.operands):
+            ideal = self.evaluate(self._ideal, devices)
+        borrowed, outcomes = any(map(shadows.is_edited, self.operands)), []
+        for x, is_written, actual, ours, theirs in zip(results, written, actuals, own, ideal, strict=False):
+            if not is_written:
+                continue
+            if x.spec.dtype in INTEGERS:
+                shadows.forget(x.key)
+                continue
+            if isinstance(theirs[devices[0]], Rows):
+                actual = shadows.edit(x, theirs)
+                ours, theirs = (each_once(each, lambda rows: rows.values) for each in (ours, theirs))  # type: ignore[arg-type,return-value]
+            else:
+                actual = actual or decoded(x)
+                ours, theirs = (
+                    (fitted(ours, actual),) * 2 if ours is theirs else (fitted(each, actual) for each in (ours, theirs))
+                )
+                shadows.write(x, actual, each_once(theirs, torch.clone) if borrowed else theirs)
+            first = between(actual, ours)
+            outcomes.append(Outcome(first, first if own is ideal else between(actual, theirs)))
+        return outcomes
+
+    def untouched(self) -> set[Store]:
+        """The operands that still have their values, whatever the op wrote into their padding."""
+        return {x.key for x, before in self.actual.items() if not between(decoded(x), before).error}
+
+    def devices(self, result: Handle) -> Devices:
+        """Those of this rank on which the op ran."""
+        everywhere = set(result.devices).intersection(*(each.devices for each in self.operands))
+        return tuple(device for device in sorted(everywhere) if result.store.slots[device] != NONE)
+
+    def evaluate(self, values: Values, devices: Devices) -> list[dict[int, Any]]:
+        """Each result's ideal on these devices. Devices that have the same operands get the same object."""
+        if self.declaration.across_devices and self.mesh is not None:
+            made = self.meaning.of(Handle, lambda x: _stacked(values[x], self.mesh), self.mesh.shape)
+            return [_by_device(each, devices) for each in ([made] if isinstance(made, torch.Tensor) else made)]
+        done: dict[tuple[int, ...], list[Any]] = {}
+        results = []
+        for device in devices:
+            if (key := tuple([id(values[each][device]) for each in self.operands])) not in done:
+                done[key] = found(self.meaning.of(Handle, _on(values, device)), (torch.Tensor, Rows))
+            results.append(done[key])
+        return [dict(zip(devices, each, strict=True)) for each in zip(*results, strict=True)]
+
+    def _fetch(self, mesh: MeshDevice) -> None:
+        """A collective moves its first operand, so that needs the other ranks' parts."""
+        x = self.operands[0]
+        local = list(self.actual[x])
+        kind = torch.int64 if x.spec.dtype in INTEGERS else torch.float32
+        pairs = [torch.stack([self.actual[x][device], self._ideal[x][device]]) for device in local]
+        data = torch.stack(pairs) if pairs else torch.empty(0, 2, *x.spec.shape, dtype=kind)
+        slots = tuple(local.index(device) if device in local else NONE for device in mesh.devices)
+        data, slots = exchange.whole("a tensor and its ideal", data, slots, x.devices, mesh.owners)
+        self.actual[x], self._ideal[x] = ({d: data[slots[d], side] for d in x.devices} for side in (0, 1))
+
+
+def _on(values: Values, device: int) -> Callable[[Handle], torch.Tensor]:
+    return lambda x: values[x][device]
+
+
+def _stacked(parts: Parts, mesh: Any) -> torch.Tensor:
+    """Where another rank has the part, any will do: that device's result is not used."""
+    spare = next(iter(parts.values()))
+    return torch.stack([parts.get(device, spare) for device in mesh.devices])
+
+
+def _by_device(result: Any, devices: Devices) -> Parts:
+    distinct: dict[int, torch.Tensor] = {}
+    return {device: distinct.setdefault((part := result[device]).data_ptr(), part) for device in devices}
+
+
+def fitted(ideal: Parts, actual: Parts) -> Parts:
+    """In float32, and in the result's shape. Padding that the result shows is its own ideal."""
+    shape = actual[next(iter(ideal))].shape
+
+    def fit(part: torch.Tensor) -> torch.Tensor:
+        part = part if part.dtype is torch.float32 else part.float()
+        return part if part.shape == shape or part.numel() != shape.numel() else part.reshape(shape)
+
+    parts = each_once(ideal, fit)
+    for device, part in parts.items():
+        if part.shape != shape:
+            if part.ndim != len(shape) or any(a > b for a, b in zip(part.shape, shape, strict=True)):
+                raise ValueError(f"its ideal has the shape {list(part.shape)}, and its result {list(shape)}")
+            parts[device] = actual[device].clone()
+            parts[device][tuple(map(slice, part.shape))] = part
+    return parts
+
+
+def between(actual: Parts, ideal: Parts) -> Distance:
+    pairs = {(id(actual[device]), id(part)): (actual[device], part) for device, part in ideal.items()}
+    return distance(*zip(*pairs.values(), strict=True)) if pairs else Distance()
