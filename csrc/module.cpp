@@ -8,6 +8,7 @@
 #include "checked_program.h"
 #include "dispatch.h"
 #include "equal_rows.h"
+#include "tape.h"
 
 namespace meshtwin {
 namespace {
@@ -36,6 +37,7 @@ Format float_format(int code) { return choice(code, Format::BF4); }
 
 struct Core {
   const Kernels* kernels;
+  Tape tape;
 
   explicit Core(const std::string& name) : kernels(nullptr) {
     for (const Kernels* each : usable_kernels()) kernels = name == each->name ? each : kernels;
@@ -241,10 +243,13 @@ NB_MODULE(_native, module) {
       .def(nb::init<std::string>())
       .def("encode", &Core::encode, array, value, array, array, value, value, value)
       .def("decode", &Core::decode, array, array, value, array, value)
-      .def("run", &Core::run)
-      .def("matmul", &Core::matmul, array, array, array, maybe, value, array, value, value, value, value, value, value,
-           value, value, maybe, value, maybe, maybe, maybe, value, nb::arg("panels").noconvert() = nb::none())
-      .def("sweep", &Core::sweep, array, array, array, array, maybe, value, array, array, value, value, value, value,
-           value, value, value, array, array, value)
+      .def("run", taped(&Core::run))
+      .def("matmul", taped(&Core::matmul), array, array, array, maybe, value, array, value, value, value, value, value,
+           value, value, value, maybe, value, maybe, maybe, maybe, value, nb::arg("panels").noconvert() = nb::none())
+      .def("sweep", taped(&Core::sweep), array, array, array, array, maybe, value, array, array, value, value, value,
+           value, value, value, value, array, array, value)
+      .def("record", [](Core& core) { core.tape.recording = true; })
+      .def("record_action", [](Core& core, nb::callable action) { core.tape.add([action] { action(); }); })
+      .def("play", [](const Core& core) { core.tape.play(); })
       .def("multiply_adds", &Core::multiply_adds);
 }

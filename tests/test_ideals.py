@@ -68,13 +68,12 @@ def test_example(mesh, declaration, example, dtype):
         assert all(each is place for each, place in zip(returned, places, strict=False))
         assert same(all_values(returned), expected), "a destination changes the values"
 
-    trial.refill(2)
     trace = ttnn.begin_trace_capture(mesh)
     traced = trial.run()
     ttnn.end_trace_capture(mesh, trace)
-    ttnn.execute_trace(mesh, trace)
-    trial.refill(1)
-    ttnn.execute_trace(mesh, trace)
+    for seed in (2, 3, 2, 1):  # the last replay plays the native calls that the third recorded
+        trial.refill(seed)
+        ttnn.execute_trace(mesh, trace)
     assert same(all_values(traced), expected), "a trace differs from the call"
 
 

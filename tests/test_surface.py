@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import meshtwin as ttnn
-from helpers import ROOT, TILE, error, meshtwin, output_of, put, python, read, semaphores
+from helpers import ROOT, TILE, config_2d, error, meshtwin, output_of, put, python, read, semaphores, width_sharded
 from meshtwin import _stand_in
 from meshtwin.surface.layout import SPACES
 
@@ -135,6 +135,18 @@ def test_config(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text((tmp_path / "config.json").read_text(), encoding="utf-8-sig")
     ttnn.load_config_from_json_file(tmp_path / "config.json")
     assert str(ttnn.CONFIG.report_name) == "../a b"
+
+
+def test_configs_as_json():
+    activation = ttnn.UnaryWithParam(ttnn.UnaryOpType.GELU, True)
+    for value in (
+        config_2d((2, 3), 4, 1, 2, fused_activation=activation),
+        width_sharded([32, 64], 4),
+        ttnn.L1_MEMORY_CONFIG,
+    ):
+        assert type(value).from_json(value.to_json()) == value
+    fields = json.loads(config_2d((2, 3), 4, 1, 2).to_json())
+    assert fields["in0_block_w"] == 4 and fields["compute_with_storage_grid_size"] == {"x": 2, "y": 3}
 
 
 def test_golden_and_fallback_functions(chip):

@@ -3,11 +3,13 @@
 import json
 import math
 import random
-from collections import defaultdict
+from collections import Counter
 
 import pytest
 
 SEED = 0
+
+_ran = Counter()
 
 
 def pytest_addoption(parser):
@@ -25,24 +27,34 @@ def _can_run(item, options):
     )
 
 
+def _pool(item):
+    return item.nodeid.partition("[")[0] if item.config.getoption("--outside")["by_function"] else ""
+
+
+def _has_enough(item):
+    return _ran[_pool(item)] >= item.config.getoption("--outside")["sample"]
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     options = config.getoption("--outside")
-    pools = defaultdict(list)
-    for item in items:
-        if _can_run(item, options):
-            pools[item.nodeid.partition("[")[0] if options["by_function"] else ""].append(item)
-    chosen = set()
-    for name, pool in pools.items():
-        chosen.update(random.Random(f"{SEED} {name}").sample(pool, min(len(pool), options["sample"])))
-    _write(config, collected=len(items), eligible=sum(map(len, pools.values())))
-    items[:] = [item for item in items if item in chosen]  # in their order, in which they share meshes
+    eligible = [item for item in items if _can_run(item, options)]
+    _write(config, collected=len(items), eligible=len(eligible))
+    items[:] = sorted(eligible, key=lambda item: (_pool(item), random.Random(f"{SEED} {item.nodeid}").random()))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A test that skips itself gives its place in the sample to the next."""
+    if _has_enough(item):
+        pytest.skip("not in the sample")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if report.when == "call" or not report.passed:
+    if (report.when == "call" or not report.passed) and not (report.skipped and _has_enough(item)):
+        _ran[_pool(item)] += not report.skipped
         cause = "" if call.excinfo is None else " ".join(call.excinfo.exconly().split())[:300]
         _write(item.config, test=item.nodeid, outcome=report.outcome, cause=cause, seconds=round(report.duration, 1))
     return report

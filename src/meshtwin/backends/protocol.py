@@ -5,11 +5,11 @@ Index tables are contiguous int32 NumPy arrays. Callers cache them, so back ends
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import lru_cache
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -98,6 +98,10 @@ class Backend(Protocol):
     @property
     def sweep(self) -> Sweep | None:
         """A tuned kernel for attention, if it has one."""
+
+    @property
+    def recorder(self) -> Callable[[], Any] | None:
+        """Makes a `Recorder` that computes as this back end does, if it has any."""
 
     def empty(self, slots: int, geometry: Geometry) -> Packed:
         """A contiguous array with any contents."""

@@ -18,6 +18,7 @@ from meshtwin.programs import conversions
 from meshtwin.rules.destination import check_destination, requested, side_by_side
 from meshtwin.rules.eltwise import elementwise_spec
 from meshtwin.runtime.calls import Alias, Call, Operand, Output, destination, on_mesh, operand
+from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.store import Store, jobs
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
@@ -54,6 +55,7 @@ def _ideal_cast(x: torch.Tensor, *dtypes: DataType, dtype: Any = None, output_dt
 def copied(op: str, x: Operand, spec: TensorSpec, into: Operand | None = None) -> Call:
     """`x`'s bytes under another spec. They are shared until either side is written."""
 
+    @repeatable
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         targets[0].assign(backend, sources[0], jobs(x.devices, sources[0].slots).of(0))
 

@@ -15,6 +15,7 @@ from meshtwin.rules.matmul.plan import DESTINATION, plan_matmul
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Call, Operand, Output, common_devices, destination, on_mesh, spec_of, tensor_of
 from meshtwin.runtime.prepared import any_tile
+from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.store import Store
 from meshtwin.runtime.subdevices import check_id
 from meshtwin.spec import (
@@ -123,6 +124,7 @@ def _multiply(
     plan = plan_matmul(asked, a.site.machine, free_l1)
     multiplier = Multiplier(asked, plan)
 
+    @repeatable
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         slots, table = product_jobs(devices, *[each.slots for each in sources])
         multiplier.run(backend, targets[0].claim(backend, slots, len(table)), table, *[each.data for each in sources])

@@ -22,6 +22,7 @@ from meshtwin.rules.matmul import minimal
 from meshtwin.rules.matmul.request import Compute, or_default
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Buffers, Call, Operand, Output, Work, common_devices, on_mesh, spec_of
+from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.settings import get_numerics
 from meshtwin.runtime.store import Devices, Store
 from meshtwin.spec import (
@@ -123,6 +124,7 @@ def _work(plan: MatmulPlan, backwards: Sequence[bool], devices: Devices) -> Work
         for step in (1, -1)
     ]
 
+    @repeatable
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         slots, table = product_jobs(devices, *[each.slots for each in sources])
         out, (a, b, *bias) = targets[0].claim(backend, slots, len(table)), [each.data for each in sources]

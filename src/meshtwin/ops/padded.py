@@ -18,6 +18,7 @@ from meshtwin.programs.values import Array, Stored, Value
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Call, Operand, Output
 from meshtwin.runtime.padding import UNKNOWN, ZEROS, padding_shape, ragged_height
+from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.source import warn
 from meshtwin.runtime.store import Store, jobs
 from meshtwin.spec import TILE_SIZE, TensorSpec, UnverifiedWarning
@@ -41,6 +42,7 @@ def zero_padded(
 ) -> Call:
     call = rearranged(op, reads, spec, writes, into, **facts)
 
+    @repeatable
     def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         slots = jobs(call.devices, *[each.slots for each in sources]).slots
         call.work(backend, fabric, sources, targets)
@@ -60,6 +62,7 @@ def row_by_row(
         values = [_operand(padding_shape(x.spec), x.format, number, number) for number, x in enumerate(reads)]
         return lower(writes(_place(padding_shape(spec), spec, len(reads)), *values), len(reads) + 1, chip_of(reads[0]))
 
+    @repeatable
     def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         before = [each.padding for each in sources]
         slots, size, table = jobs(call.devices, *[each.slots for each in sources])
@@ -101,6 +104,7 @@ def tile_by_tile(
     reads_padding = reads_padding and _loads(lower(writes[1:], arrays=4), 1)
     needs_padding, geometry = _loads(program, 1), Geometry.of(padding_shape(spec), format_of(spec.dtype))
 
+    @repeatable
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         data, before = sources[0].data, sources[0].padding
         if before is None and shows_padding:

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from meshtwin.backends.formats import Format, Geometry, Packed, format_of, stored_format
+from meshtwin.backends.formats import Format, Geometry, Packed, as_torch, format_of, stored_format
 from meshtwin.backends.program import Program
 from meshtwin.backends.protocol import NONE, Backend, Indices, MatmulFormats, MatmulPlan
+from meshtwin.backends.recorder import perform
 from meshtwin.ops import arguments
 from meshtwin.ops.activations import activated, activation_call
 from meshtwin.ops.binary import add
@@ -143,7 +144,7 @@ class Multiplier:
 
     def run(self, backend: Backend, out: Packed, table: Indices, a: Packed, b: Packed, bias: Packed = None) -> None:
         if self._is_empty:
-            out[...] = 0
+            perform(backend, as_torch(out).zero_)
             return
         product = out if self._column is None else backend.empty(len(out), self._column)
         backend.matmul(product, self._read_a(backend, a), self._read_w(backend, b), bias, table, self.plan)

@@ -18,6 +18,7 @@ from meshtwin.programs.values import Array, Stored, Value
 from meshtwin.rules.matmul.request import NO_FIDELITY
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Call, Operand, Output, common_devices
+from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.store import Store, jobs
 from meshtwin.spec import Chip, MathFidelity, TensorSpec, WormholeComputeKernelConfig
 from meshtwin.spec.value import optional
@@ -51,6 +52,7 @@ def written(
     place = Stored(Array(spec.shape, format_of(spec.dtype), len(reads)))
     program = lower(writes(place, *values), len(reads) + 1, chip_of(reads[0]))
 
+    @repeatable
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         arrays, slots = [], []
         for each in sources:

@@ -17,6 +17,7 @@ from meshtwin.rules.destination import check_destination
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Call, Operand, Output, check_place, common_devices, operand
 from meshtwin.runtime.padding import UNKNOWN, ZEROS, padding_shape, ragged_height
+from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.source import warn
 from meshtwin.runtime.store import Store, jobs
 from meshtwin.spec import TensorSpec, UnverifiedWarning
@@ -60,6 +61,7 @@ def tiled(
             prelude(backend, arrays, table)
         backend.run(program, arrays, table)
 
+    @repeatable
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         data, before = [each.data for each in sources], [each.padding for each in sources]
         if shows_padding and any(before[each] is None for each in loaded):

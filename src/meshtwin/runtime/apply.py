@@ -16,9 +16,11 @@ from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.observers import host_name, observed
 from meshtwin.runtime.prepared import Rule, look_up
+from meshtwin.runtime.repeatable import repeats_of
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.source import Line, user_line, warn
 from meshtwin.runtime.store import replicas
+from meshtwin.runtime.tape import Move
 from meshtwin.runtime.tensor import Tensor, readable, view
 from meshtwin.spec import HazardWarning, Refusal
 
@@ -164,7 +166,11 @@ def _launch(
         run(backend)
     else:
         slots = replicas(call.devices, mesh.owners, transport.rank)
-        mesh.capture.record(run, line, [(x.store, x.buffer) for x in reads], [x.buffer for x in writes], slots)
+        repeats = repeats_of(call.work) if call.devices == mesh.devices else None
+        move = repeats and Move(call.work, sources, targets, repeats)
+        mesh.capture.record(
+            run, line, [(x.store, x.buffer) for x in reads], [x.buffer for x in writes], slots, before, move
+        )
 
 
 def _on_host(call: Call, arguments: str, reads: Sequence[Tensor]) -> list[Tensor]:

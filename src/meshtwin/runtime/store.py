@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from meshtwin.backends.formats import Geometry, Packed, as_torch
+from meshtwin.backends.formats import Geometry, Packed, as_numpy, as_torch
 from meshtwin.backends.protocol import HOST, NONE, Backend, Indices
+from meshtwin.backends.recorder import perform
 from meshtwin.runtime.alive import Alive, joined
 from meshtwin.runtime.padding import UNKNOWN, ZEROS, recut
 from meshtwin.runtime.source import warn
@@ -19,6 +22,7 @@ from meshtwin.spec import UnverifiedWarning
 
 Slots: TypeAlias = tuple[int, ...]  # per device of the mesh: a slot, or NONE
 Devices: TypeAlias = tuple[int, ...]  # indices into the mesh, row by row
+STATE = operator.attrgetter("data", "slots", "padding", "device", "_peers")  # all that an op's work asks of a Store
 
 
 class Jobs(NamedTuple):
@@ -134,10 +138,15 @@ class Store:
             return self.data, in_place
         before, self.data = as_torch(self.data), backend.empty(parts.size, self.geometry)
         for place, slot in zip(as_torch(self.data), parts.table[:, 0].tolist(), strict=True):
-            place.copy_(before[slot])
+            perform(backend, partial(place.copy_, before[slot]))
         self._leave_sharers()
         self.slots = parts.slots
         return self.data, in_copy
+
+    def places(self, slots: Slots) -> Slots:
+        """The slot that `edit` would give each job."""
+        _, in_place, in_copy = _parted(self.slots, slots)
+        return in_copy if in_place is None else in_place
 
     def clear(self, backend: Backend, slots: Slots) -> None:
         """Zeros, in one slot for the devices that `slots` names."""
@@ -199,6 +208,39 @@ class Store:
         self.data, padding = recut(newer.data, newer.padding, height, own_height)
         self.padding, self.slots, self.device = None if unknown else padding, newer.slots, self.data.device
         self.newer = None
+
+    @property
+    def has_peers(self) -> bool:
+        return self._peers is not None
+
+    @contextmanager
+    def on_copies(self) -> Iterator[tuple[Packed, Packed | None, Slots]]:
+        """Meanwhile it is read from copies of its arrays, which `copy_into` can bring up to date."""
+        self.refresh()
+        own = self.data, self.padding, self._sharers, self.device
+        self.data, self._sharers, self.device = as_torch(self.data).cpu().numpy().copy(), None, HOST
+        if self.padding is not None and self.padding is not ZEROS:
+            self.padding = as_torch(self.padding).cpu().numpy().copy()
+        try:
+            yield self.data, self.padding, self.slots
+        finally:
+            self._leave_sharers()
+            self.data, self.padding, self._sharers, self.device = own
+
+    def copy_into(self, data: Packed, padding: Packed | None, slots: Slots) -> bool:
+        """False if the store no longer has their form."""
+        if self.has_peers or self.device != HOST or self.slots != slots or self.data.shape != data.shape:
+            return False
+        data[...] = as_numpy(self.data)
+        if any(each is None or each is ZEROS for each in (padding, self.padding)):
+            return padding is self.padding
+        as_numpy(padding)[...] = as_numpy(self.padding)
+        return True
+
+    @staticmethod
+    def shared_only(stores: Sequence[Store], among: Alive) -> bool:
+        """Whether all that share an array with one of `stores` are `among` these."""
+        return not [x for x in stores if x._sharers and len(x._sharers) > 1 and not x._sharers <= among]
 
     def drop(self) -> None:
         """Give up the values for good, with those of the peers."""

@@ -11,16 +11,12 @@ from meshtwin.runtime import following
 from meshtwin.runtime.allocator import Allocator
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.hazards import Tracker
+from meshtwin.runtime.replay import Player, Step
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.source import Line, user_line, warn
 from meshtwin.runtime.store import Slots, Store
+from meshtwin.runtime.tape import Move
 from meshtwin.spec import HazardWarning
-
-
-class _Step(NamedTuple):
-    run: Callable[[Backend], None]
-    line: Line
-    reads: list[tuple[Store, weakref.ref[Buffer]]]
 
 
 class _Use(NamedTuple):
@@ -42,9 +38,11 @@ class Trace:
 
     def __init__(self, hazards: Tracker, later: weakref.WeakSet[Buffer]) -> None:
         self._hazards, self._later, self._line = hazards, later, user_line()
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         self._inputs: dict[Store, _Use] = {}  # read before the trace writes them
         self._outputs: dict[Store, _Use] = {}
+        self._kept: list[tuple[Store, _Use]] = []  # the outputs that were allocated at the last replay
+        self._freed: dict[tuple[Allocator | None, int, int], Line | None] = {}  # where the others lay
         self._unwritten: list[weakref.ref[Buffer]] = []
 
     def record(
@@ -54,6 +52,8 @@ class Trace:
         reads: Sequence[tuple[Store, Buffer]],
         writes: Sequence[Buffer],
         slots: Slots,
+        watch: Callable[[], None] | None,
+        move: Move | None,
     ) -> None:
         """`run` holds stores, never buffers. Until it has run, a new result holds zeros, in `slots`."""
 
@@ -68,13 +68,15 @@ class Trace:
             if not each.store.slots:
                 each.store.clear(current_backend(), slots)
                 self._unwritten.append(weakref.ref(each))
-        self._steps.append(_Step(run, line, [(store, weakref.ref(each)) for store, each in reads]))
+        self._steps.append(Step(run, line, [(store, weakref.ref(each)) for store, each in reads], watch, move))
 
     def aside(self, action: Callable[[], None]) -> None:
         """Have each replay do this between the ops before and after."""
         self._steps.append(_Step(lambda _: action(), self._line, []))
 
     def end(self) -> None:
+        self._player = Player(self._steps, self._hazards, self._outputs.keys() - self._inputs.keys())
+        self._kept = list(self._outputs.items())
         for each in self._unwritten:
             if (buffer := each()) is not None:
                 buffer.spoiled = f"has no values yet: capture runs nothing. Execute the trace of {self._line} first"
@@ -83,13 +85,7 @@ class Trace:
         replacements = self._find_inputs()
         if following.follower is not None:
             following.follower.replaying(self, self._outputs, replacements)
-        backend = current_backend()
-        for run, line, reads in self._steps:
-            for store, reference in reads:
-                store.bring(backend)
-                if (buffer := reference()) is not None:
-                    self._hazards.read(buffer, line)
-            run(backend)
+        self._player.replay()
         self._mark_outputs(replacements)
 
     def _find_inputs(self) -> dict[Store, Buffer]:
@@ -115,13 +111,14 @@ class Trace:
             if store in self._outputs:
                 store.refresh()
                 replacement.store.share(store, store.slots)
-        own = {replacements.get(store) or use.live() for store, use in self._outputs.items()}
-        freed = {use[1:4]: use.line for use in self._outputs.values() if use.live() is None}
+        self._freed |= {use[1:4]: use.line for _, use in self._kept if use.live() is None}
+        self._kept = [each for each in self._kept if each[1].live() is not None]
+        own = {use.live() for _, use in self._kept} | {x for store, x in replacements.items() if store in self._outputs}
         for buffer in own:
             if buffer is not None:
                 buffer.spoiled = None
         for buffer in set(self._later) - own:
-            for (memory, address, size), line in freed.items():
+            for (memory, address, size), line in self._freed.items():
                 if buffer.memory is memory and address - buffer.size < buffer.address < address + size:
                     buffer.spoiled = (
                         f"lies where the op traced at {line} puts a temporary, so executing that trace overwrites it "

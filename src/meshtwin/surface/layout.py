@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from meshtwin.ops.missing import missing
 from meshtwin.spec import enums
 from meshtwin.spec.dtypes import ceil_div
-from meshtwin.surface import golden, graph, inert, model_preprocessing, system, tracer
+from meshtwin.surface import golden, graph, inert, json_forms, model_preprocessing, system, tracer
 
 _DEVICE = """
     Arch Device DispatchCoreType DispatchCoreAxis DispatchCoreConfig DEFAULT_L1_SMALL_SIZE DEFAULT_TRACE_REGION_SIZE
@@ -95,6 +95,7 @@ class _Space(ModuleType):
 def lay_out(package: dict[str, Any]) -> None:
     """Add the submodules to the package, whose names these are."""
     golden.label_ops()
+    json_forms.attach()
     renamed = {
         "BlackholeComputeKernelConfig": package["WormholeComputeKernelConfig"],
         "divup": ceil_div,

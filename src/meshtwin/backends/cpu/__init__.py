@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -16,6 +16,7 @@ from meshtwin.backends.cpu.forks import prepare_for_forks
 from meshtwin.backends.formats import Format, Geometry, Packed, as_numpy
 from meshtwin.backends.program import Program
 from meshtwin.backends.protocol import HOST, Backend, Indices, MatmulPlan, Rounding, Slices, pad_bits
+from meshtwin.backends.recorder import Recorder
 
 _native = import_module("meshtwin._native")
 prepare_for_forks(str(_native.__file__))
@@ -29,6 +30,9 @@ class Cpu:
     def __init__(self, instruction_set: str) -> None:
         self.instruction_set = instruction_set
         self.core = _native.Core(instruction_set)
+
+    def recorder(self) -> Recorder:
+        return _Recording(self)
 
     def empty(self, slots: int, geometry: Geometry) -> Packed:
         # NumPy asks for huge pages, which makes the first touch of a large array several times cheaper.
@@ -75,6 +79,46 @@ class Cpu:
         tasks, formats = work.tasks.view(np.int32).reshape(-1, TASK.itemsize // 4), [each.code for each in plan.formats]
         arrays = [as_numpy(states), *map(_optional, operands)]
         self.core.sweep(*arrays, formats, tasks, work.pages, work.page_tiles, *plan[1:], torch.get_num_threads())
+
+
+class _Recording(Cpu, Recorder):
+    def __init__(self, original: Cpu) -> None:
+        super().__init__(original.instruction_set)
+        self.core.record()
+        self._original, self.used, self.made, self.in_place_of, self.replaced = original, [], [], {}, set()
+
+    # What ops have cached for the original serves this one too.
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def keep(self, action: Callable[[], object]) -> None:
+        self.core.record_action(action)
+
+    def play(self) -> None:
+        self.core.play()
+
+    def empty(self, slots: int, geometry: Geometry) -> Packed:
+        self.made.append(super().empty(slots, geometry))
+        return self.made[-1]
+
+    def run(self, program: Program, arrays: Sequence[Packed], jobs: Indices) -> None:
+        self.used += arrays
+        super().run(program, arrays, self._table(jobs))
+
+    def matmul(self, out: Packed, a: Packed, w: Packed, bias: Packed | None, *given: Any, **named: Any) -> None:
+        self.used += out, a, w, bias
+        super().matmul(out, a, w, bias, *given, **named)
+
+    def sweep(self, states: Packed, operands: SweepOperands, work: Tasks, plan: SweepPlan) -> None:
+        self.used += states, *operands
+        super().sweep(states, operands, Tasks(self._table(work.tasks), self._table(work.pages), work.page_tiles), plan)
+
+    def _table(self, table: np.ndarray) -> np.ndarray:
+        self.replaced.add(id(table))
+        return self.in_place_of.get(id(table), table)
 
 
 def _optional(packed: Packed | None) -> Any:

@@ -38,7 +38,7 @@ class _Prepared(NamedTuple):
 
 class Cuda:
     name = "cuda"
-    sweep = None
+    sweep = recorder = None
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.interpreted = device, device.type == "cpu"

@@ -16,7 +16,7 @@ from meshtwin.backends.reference.storage import read_bits, write_bits
 class Reference:
     name = "reference"
     device = HOST
-    sweep = None
+    sweep = recorder = None
     matmul = staticmethod(matmul.matmul)
 
     def empty(self, slots: int, geometry: Geometry) -> Packed:

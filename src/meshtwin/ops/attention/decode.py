@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,8 +25,9 @@ from meshtwin.programs.values import Array, Stored
 from meshtwin.rules.attention.decode import IDLE, Decode, Share
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Call, Operand, Output, common_devices, on_mesh, spec_of
+from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.source import warn
-from meshtwin.runtime.store import Store, jobs
+from meshtwin.runtime.store import Jobs, Store, jobs
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     DataType,
@@ -172,17 +173,23 @@ class _DecodeWork:
         formats = format, given.k.format, given.v.format, (self._mask or given.q).format
         first_index = len(self._reads) - len(self._indices)
 
-        def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
-            slots, size, table = jobs(devices, *[each.slots for each in sources])
-            values = [
-                indices.integers(store, x.shape) for store, x in zip(sources[first_index:], self._indices, strict=True)
-            ]
-            key, last = [each.tobytes() for each in (table, *values)], self._last
+        def scheduled(sources: Sequence[Store]) -> tuple[Jobs, _Schedule]:
+            work, stores = jobs(devices, *[each.slots for each in sources]), sources[first_index:]
+            key, last = (work.table.tobytes(), *map(indices.key, stores)), self._last
             if last is None or last[0] != key:
-                last = self._last = key, self._schedule(table, values)
-            tasks, merges, roots, hazards = last[1]
-            for message in hazards:
+                values = [indices.integers(store, x.shape) for store, x in zip(stores, self._indices, strict=True)]
+                last = self._last = key, self._schedule(work.table, values)
+            for message in last[1].hazards:
                 warn(message, HazardWarning)
+            return work, last[1]
+
+        def tables(_: Fabric, sources: Sequence[Store]) -> tuple[None, list[np.ndarray]]:
+            tasks, merges, roots, _hazards = scheduled(sources)[1]
+            return None, [tasks.tasks, tasks.pages, *merges, roots]
+
+        @partial(repeatable, indices=len(self._indices), tables=tables)
+        def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
+            (slots, size, _table), (tasks, merges, roots, _hazards) = scheduled(sources)
             operands = SweepOperands(
                 sources[0].data, sources[1].data, sources[2].data, sources[3].data if self._mask else None
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from meshtwin.backends.formats import PANEL, Packed, as_torch, format_of
 from meshtwin.backends.program import Affine
 from meshtwin.backends.protocol import NONE, Backend
+from meshtwin.backends.recorder import perform
 from meshtwin.fabric import Fabric, Parcel
 from meshtwin.programs import moves
 from meshtwin.programs.copies import listed
@@ -24,6 +25,7 @@ from meshtwin.rules.collectives.routes import crosses, gather_route
 from meshtwin.rules.collectives.verdicts import Transfer
 from meshtwin.runtime import exchange
 from meshtwin.runtime.calls import Operand, Work
+from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.store import Slots, Store
 from meshtwin.spec.dtypes import whole_tiles
 
@@ -54,6 +56,7 @@ def _work(op: str, x: Operand, plan: Transfer, join: _Join, may_share: bool = Fa
     """With `may_share`, parts that lie one after another are the result already."""
     route, owners = plan.route, x.site.owners
 
+    @repeatable
     def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         source, target, data = sources[0], targets[0], as_torch(sources[0].data)
         pool, slots = _fetch(op, data, source.slots, route.lines, owners, fabric)
@@ -111,10 +114,10 @@ def _join_bytes(x: Operand, dim: int) -> _Join:
     def join(backend: Backend, out: Packed, pool: torch.Tensor, picks: torch.Tensor) -> None:
         joins, (_, panels, rows, segment), picks = len(out), pool.shape, picks.to(pool.device)
         if is_last:
-            torch.index_select(pool, 0, picks, out=as_torch(out).view(-1, panels, rows, segment))
-        else:
-            parts = pool.index_select(0, picks).view(joins, -1, panels, outer, rows // outer, segment)
-            as_torch(out).view(joins, panels, outer, -1, rows // outer, segment).copy_(parts.permute(0, 2, 3, 1, 4, 5))
+            perform(backend, partial(torch.index_select, pool, 0, picks, out=as_torch(out).view(-1, *pool.shape[1:])))
+            return
+        places = as_torch(out).view(joins, panels, outer, -1, rows // outer, segment).permute(0, 3, 1, 2, 4, 5)
+        perform(backend, lambda: places.copy_(pool.index_select(0, picks).view(places.shape)))
 
     return join
 

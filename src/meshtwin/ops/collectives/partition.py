@@ -16,6 +16,7 @@ from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.values import Array, Stored
 from meshtwin.rules.dims import dim_of
 from meshtwin.runtime.calls import Alias, Call, Operand, Output, on_mesh
+from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.store import Store, jobs
 from meshtwin.spec import TILE_SIZE, Layout, MemoryConfig, Refusal
 from meshtwin.spec.value import integer
@@ -57,6 +58,7 @@ def mesh_partition(
     source, target = Stored(Array(x.shape, x.format, 0, Affine(0))), Stored(Array(spec.shape, x.format, 1, Affine(1)))
     programs = [lower([Write(target, source.window(dim, place * size, size))], 2) for place in range(count)]
 
+    @repeatable
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         slots, size, table = jobs(x.devices, sources[0].slots, places)
         arrays = sources[0].data, targets[0].claim(backend, slots, size)

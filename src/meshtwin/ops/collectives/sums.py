@@ -23,6 +23,7 @@ from meshtwin.rules.collectives.routes import Job, Relay, crosses, sum_route
 from meshtwin.rules.collectives.verdicts import Transfer
 from meshtwin.runtime import exchange
 from meshtwin.runtime.calls import Operand, Work
+from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.store import Slots, Store
 from meshtwin.spec import DataType
 
@@ -47,6 +48,7 @@ def scatter_work(op: str, x: Operand, plan: Transfer, algorithm: Algorithm) -> W
     geometry = Geometry.of(shape, format_of(terms.dtype))
     sliced = _tile_slicer(plan, geometry) if plan.whole_tiles else _padding_slicer(x, plan, geometry)
 
+    @repeatable
     def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         pool = sliced(backend, sources[0].data)
         filled = len(pool)

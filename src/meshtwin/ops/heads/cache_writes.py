@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ from meshtwin.backends.formats import PANEL, Format, Geometry, Packed
 from meshtwin.backends.program import Affine, Program
 from meshtwin.backends.protocol import Backend, Indices
 from meshtwin.fabric import Fabric
-from meshtwin.ops.indices import integers, refuse_together
+from meshtwin.ops.indices import integers_of, key, refuse_together
 from meshtwin.ops.tiled import as_tuple
 from meshtwin.ops.windows import slot_step, windows
 from meshtwin.programs.kernel import pack, share
@@ -22,6 +23,7 @@ from meshtwin.programs.words import chop, fit
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Call, Operand, Output, common_devices
 from meshtwin.runtime.padding import UNKNOWN, ragged_height, recut
+from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.source import warn
 from meshtwin.runtime.store import Slots, Store, jobs
 from meshtwin.spec import TILE_SIZE, DataType, HazardWarning, Refusal, Topic, UnverifiedWarning
@@ -54,13 +56,20 @@ class Writer:
             warn(UNKNOWN, UnverifiedWarning)
         return recut(x.data, x.padding, self._padding, 0)[0] if self._padding else x.data
 
-    def write(self, backend: Backend, cache: Store, slots: Slots, source: Packed, moves: _Moves) -> None:
+    @cached_property
+    def _form(self) -> _Form:
+        (_, heads, height, _), x = self.cache.shape, self.x.spec
+        source = Geometry.of(x.padded_shape if self._padding else x.shape, self.x.format)
+        return _Form(Geometry.of(self.cache.shape, self.cache.format), heads, height, slot_step(source), *self._steps)
+
+    def tables(self, places: Slots, moves: _Moves) -> list[tuple[int, Indices]]:
         """`moves` has the source's slot, and its moves, for each job."""
+        return _tables(self._form, places, moves)
+
+    def write(self, backend: Backend, cache: Store, slots: Slots, source: Packed, moves: _Moves) -> None:
         data, places = cache.edit(backend, slots)
         rows, taken = windows(data, 1), windows(source, self._height)
-        _, heads, rows_of_each, _ = self.cache.shape
-        form = _Form(cache.geometry, heads, rows_of_each, source.shape[1] * source.shape[2], *self._steps)
-        for height, table in _tables(form, places, moves):
+        for height, table in self.tables(places, moves):
             backend.run(self._program, (windows(data, height), rows, taken), table)
 
 
@@ -90,27 +99,45 @@ def cache_call(
     """It returns the caches. Without `lookups`, a position that is out of range is refused at once."""
     caches, inputs = [each.cache for each in writers], [each.x for each in writers]
     reads = [*caches, *inputs, *lookups]
-    devices, count, shapes = common_devices(*reads), len(writers), [each.shape for each in lookups]
+    devices, count = common_devices(*reads), len(writers)
     fixed = None if lookups else [tuple(locate(each)) for each in caches]
 
-    def located(cache: Operand, values: Sequence[Indices], job: list[int]) -> tuple[Move, ...]:
-        return _without_races(locate(cache, *[each[slot] for each, slot in zip(values, job, strict=True)]))
+    @lru_cache(maxsize=1)  # all layers of a step ask the same
+    def located(slots: tuple[Slots, ...], *keys: bytes) -> tuple[list[tuple[Slots, _Moves]], list[str]]:
+        """Each cache's jobs and their moves; and the races among those."""
+        races: list[str] = []
+        values, planned = list(map(integers_of, keys, lookups)), []
+        for at, cache in enumerate(caches):
+            work, moves = jobs(devices, slots[at], slots[count + at], *slots[2 * count :]), []
+            for _, source, *own in work.table.tolist():
+                wanted = fixed[at] if fixed else locate(cache, *map(operator.getitem, values, own))
+                moves.append((source, tuple(wanted) if fixed else _without_races(wanted, races)))
+            planned.append((work.slots, tuple(moves)))
+        return planned, races
 
-    def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
-        stores, planned, problem = sources[2 * count :], [], None
-        values = list(map(integers, stores, shapes))
+    def plan(fabric: Fabric, sources: Sequence[Store]) -> list[tuple[Slots, _Moves]]:
+        problem = None
         try:
-            for at, cache in enumerate(caches):
-                x = sources[count + at]
-                slots, _, table = jobs(devices, sources[at].slots, x.slots, *[each.slots for each in stores])
-                moves = [(job[1], fixed[at] if fixed else located(cache, values, job[2:])) for job in table.tolist()]
-                planned.append((slots, writers[at].source(x), tuple(moves)))
+            planned, races = located(tuple([each.slots for each in sources]), *map(key, sources[2 * count :]))
         except Refusal as refusal:
             problem = str(refusal)
         if lookups:
             refuse_together(fabric, problem)
-        for writer, target, plan in zip(writers, targets, planned, strict=True):
-            writer.write(backend, target, *plan)
+        for message in races:
+            warn(message, HazardWarning)
+        return planned
+
+    def tables(fabric: Fabric, sources: Sequence[Store]) -> tuple[Hashable, list[Indices]]:
+        planned = zip(writers, sources, plan(fabric, sources), strict=False)
+        found = [writer.tables(cache.places(slots), moves) for writer, cache, (slots, moves) in planned]
+        return tuple(tuple(height for height, _ in each) for each in found), [x for each in found for _, x in each]
+
+    @partial(repeatable, indices=len(lookups), tables=tables)
+    def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
+        planned = plan(fabric, sources)
+        given = [writer.source(x) for writer, x in zip(writers, sources[count:], strict=False)]
+        for writer, target, source, (slots, moves) in zip(writers, targets, given, planned, strict=True):
+            writer.write(backend, target, slots, source, moves)
 
     return Call(
         op,
@@ -124,13 +151,13 @@ def cache_call(
     )
 
 
-def _without_races(moves: list[Move]) -> tuple[Move, ...]:
+def _without_races(moves: Sequence[Move], races: list[str]) -> tuple[Move, ...]:
     """Of writes to one tile, the last stays: an outcome that the chip can have too."""
     if len(moves) < 2:
         return tuple(moves)
     last = {(move[0], move[1] // TILE_SIZE): move for move in moves}
     if len(last) < len(moves):
-        warn(_RACE.format(next(each[0] for each in moves if each not in last.values())), HazardWarning)
+        races.append(_RACE.format(next(each[0] for each in moves if each not in last.values())))
     return tuple(last.values())
 
 

@@ -25,6 +25,7 @@ from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.values import Array, Stored
 from meshtwin.rules.heads import rotary as rules
 from meshtwin.runtime.calls import Call, Operand, common_devices, on_mesh
+from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.store import Store
 from meshtwin.spec import TILE_SIZE, DataType, MemoryConfig, WormholeComputeKernelConfig
 from meshtwin.spec.value import flag, integer
@@ -114,6 +115,7 @@ def rotary_embedding_llama_fused_qk(
     if q.devices != k.devices:
         raise NotImplementedError("q and k on different devices are not implemented; use rotary_embedding_llama")
 
+    @repeatable
     def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         q.work(backend, fabric, [sources[0], *sources[2:]], targets[:1])
         k.work(backend, fabric, sources[1:], targets[1:])

@@ -28,6 +28,7 @@ from meshtwin.rules.norms.shards import check_sharded_half
 from meshtwin.rules.placement import propagate
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call, Operand, Output, common_devices, on_mesh
+from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.store import Store, jobs
 from meshtwin.spec import TILE_SIZE, DataType, MemoryConfig, TensorSpec, WormholeComputeKernelConfig
 from meshtwin.spec.dtypes import tiles
@@ -121,6 +122,7 @@ def _adding_in_place(call: NormCall, spec: TensorSpec, statistic: Callable[[Stor
     added = pack(t.fadd(*(program.read(t, each) for each in terms)), x.format)
     passes = lower([Write(total, added), Write(result, statistic(total))], 4, t.chip)
 
+    @repeatable
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         arrays = [each.data for each in sources]
         slots, size, table = jobs(devices, *(each.slots for each in sources))
