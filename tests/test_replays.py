@@ -53,7 +53,9 @@ def test_python_does_no_more_for_a_longer_trace(chip):
 
 
 @pytest.mark.parametrize("keep", [ttnn.from_device, ttnn.clone])
-@pytest.mark.parametrize("made", [ttnn.neg, ttnn.clone, lambda x: ttnn.clone(ttnn.neg(x, memory_config=L1), memory_config=DRAM)])
+@pytest.mark.parametrize(
+    "made", [ttnn.neg, ttnn.clone, lambda x: ttnn.clone(ttnn.neg(x, memory_config=L1), memory_config=DRAM)]
+)
 def test_a_copy_of_a_result_keeps_its_values(chip, keep, made):
     x = put(chip, torch.zeros(32, 32))
     y, replay = captured(chip, lambda: made(x))

@@ -71,8 +71,8 @@ class Problem(NamedTuple):
         return shards.shape[0] // TILE_SIZE, shards.shape[1] // self.tile.tile_shape[1]
 
     def l1_acc(self, blocking: Blocking) -> bool:
-        """Whether packer_l1_acc has effect. In TTNN's source, the reuse kernel wants three blocks for that."""
-        return self.packer_l1_acc and self.depth > blocking.in0_block_w * (2 if blocking.family == "reuse" else 1)
+        """Whether packer_l1_acc has effect."""
+        return self.packer_l1_acc and self.depth > blocking.in0_block_w
 
     def partial_tile(self, blocking: Blocking) -> int:
         """The bytes of a tile of partial sums."""
