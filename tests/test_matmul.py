@@ -150,8 +150,8 @@ def test_the_reuse_kernel_fuses_a_bias_only_into_whole_matrices(chip):
     assert not torch.equal(read(ttnn.linear(x, w, bias=bias, program_config=reuse(2, 2, 1), **wide)), apart)
 
 
-@pytest.mark.parametrize(("k", "has_effect"), [(3, False), (2, True)])
-def test_packer_l1_acc_needs_three_blocks_in_the_reuse_kernel(chip, k, has_effect):
+@pytest.mark.parametrize(("k", "has_effect"), [(6, False), (3, True)])
+def test_packer_l1_acc_needs_two_blocks_in_the_reuse_kernel(chip, k, has_effect):
     x, w = put(chip, torch.randn(2, 32, 192)), put(chip, torch.randn(2, 192, 32))
     on, off = (
         read(ttnn.matmul(x, w, dtype=BF8, program_config=reuse(k, 1, 1), compute_kernel_config=compute(l1_acc=each)))

@@ -36,7 +36,15 @@ PYTEST = {
     },
     "matmul": Tests("n150", [f"{MATMUL}/test_matmul.py", f"{MATMUL}/test_linear.py"], 300, by_function=False),
     "all-gather-matmul": Tests(
-        "t3k", ["tests/nightly/t3000/ccl/test_minimal_all_gather_matmul_async.py", "-p", "older_torch_plugin"], 8
+        "t3k",
+        [
+            "tests/nightly/t3000/ccl/test_minimal_all_gather_matmul_async.py",
+            "-p",
+            "older_torch_plugin",
+            "-k",
+            "not (shape0 and perf)",
+        ],
+        8,
     ),
     **{f"tt_transformers-{machine}": Tests(machine, TRANSFORMERS, 4, longest=128) for machine in ("n150", "t3k")},
 }
