@@ -1,4 +1,4 @@
-"""TTNN's API on any machine, with Wormhole's arithmetic: `import meshtwin as ttnn`. docs/api.md lists every name."""
+"""TTNN's API on any machine, with the chips' arithmetic: `import meshtwin as ttnn`. docs/api.md lists every name."""
 
 from collections.abc import Callable
 from importlib import import_module as _import_module

@@ -155,7 +155,7 @@ def function_level_defaults(reset_seeds: None) -> None:
 
 @pytest.fixture(scope="session")
 def silicon_arch_name() -> str:
-    """The chip: "wormhole_b0"."""
+    """The chip: "wormhole_b0" or "blackhole"."""
     return ttnn.get_arch_name()
 
 

@@ -47,7 +47,7 @@ def _show_version(wanted: bool) -> None:
 def _options(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
 ) -> None:
-    """Run TTNN mesh programs on this machine, with Wormhole's arithmetic."""
+    """Run TTNN mesh programs on this machine, with the arithmetic of Wormhole or Blackhole."""
 
 
 _register("run", run.command, allow_interspersed_args=False)  # what follows the script is the script's

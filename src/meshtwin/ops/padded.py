@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
-from meshtwin.backends.formats import Format, Geometry, Packed, format_of
+from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, format_of
 from meshtwin.backends.program import Access, Affine, Program
 from meshtwin.backends.protocol import Backend
 from meshtwin.fabric import Fabric
@@ -21,7 +21,7 @@ from meshtwin.runtime.padding import UNKNOWN, ZEROS, padding_shape, ragged_heigh
 from meshtwin.runtime.repeatable import repeatable
 from meshtwin.runtime.source import warn
 from meshtwin.runtime.store import Store, jobs
-from meshtwin.spec import TILE_SIZE, TensorSpec, UnverifiedWarning
+from meshtwin.spec import TILE_SIZE, Chip, Layout, TensorSpec, Topic, UnverifiedWarning
 
 Writes: TypeAlias = Callable[..., Sequence[Write]]  # of the result's place and the operands
 
@@ -34,7 +34,14 @@ def rearranged(
     op: str, reads: Sequence[Operand], spec: TensorSpec, writes: Writes, into: Operand | None = None, **facts: Any
 ) -> Call:
     """No rule gives the padding rows."""
+    rows = [each for each in (spec, *(x.spec for x in reads)) if each.layout is Layout.ROW_MAJOR]
+    if (chip := chip_of(reads[0])) and any(x.memory_config.is_sharded() or is_unaligned(x, chip) for x in rows):
+        facts["guesses"] = [*facts.get("guesses", ()), *chip.guesses(Topic.UNALIGNED_ROWS)]
     return written(op, reads, spec, lambda *values: writes(*map(_matrices, values)), into, **facts)
+
+
+def is_unaligned(rows: TensorSpec, chip: Chip) -> bool:
+    return (1, *rows.shape)[-1] * format_of(rows.dtype).segment_bytes // PANEL % chip.dram_alignment != 0
 
 
 def zero_padded(

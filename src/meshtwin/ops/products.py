@@ -178,8 +178,7 @@ def fused_activation_program(
         return None
     if activation not in _VERIFIED and (wide or activation not in _VERIFIED_NARROW):
         guesses.append(f"{activation} as a fused activation{' with fp32_dest_acc_en' * wide}")
-    if activation.op_type is UnaryOpType.SILU:
-        guesses += chip.guesses(Topic.FUSED_SILU)
+    guesses += chip.guesses(Topic.FUSED_ACTIVATIONS)
     return lower_activation(partial(activated, Kernel(chip, wide), [activation], dtype=dtype), chip)
 
 

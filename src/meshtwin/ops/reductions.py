@@ -126,7 +126,7 @@ def _without(x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
-sum = _reduction("sum", torch.sum, "By default at HiFi3, in the 32-bit register.")
+sum = _reduction("sum", torch.sum, "By default at HiFi3 (on Blackhole, HiFi4), in the 32-bit register.")
 mean = _reduction("mean", torch.mean, "In bfloat16 it is up to 0.8% low, unless the count is a power of two.")
 max = _reduction("max", torch.amax, "")
 min = _reduction("min", torch.amin, "")

@@ -22,7 +22,7 @@ from meshtwin.runtime.source import Line, user_line, warn
 from meshtwin.runtime.store import replicas
 from meshtwin.runtime.tape import Move
 from meshtwin.runtime.tensor import Tensor, readable, view
-from meshtwin.spec import HazardWarning, Refusal
+from meshtwin.spec import HazardWarning, Refusal, Topic, UnverifiedWarning
 
 # For a collective. It sees the call before anything is allocated and then the results, and gives what to do before
 # each run.
@@ -85,7 +85,9 @@ def _results(
             fresh += [results.allocate(what, mesh, line)] if output.into is None else []
         if call.buffers is not None and mesh.l1.base + call.buffers.size > mesh.l1.lowest():
             raise mesh.l1.clash(call.buffers.refusal(mesh.l1.lowest()))
-    except Refusal:
+        if call.buffers is not None and mesh.l1.base + call.buffers.size + call.buffers.doubt > mesh.l1.lowest():
+            admit(call.op, mesh.machine.chip.guesses(Topic.PREFILL_BUFFERS))
+    except (Refusal, UnverifiedWarning):
         for each in fresh:  # which the traceback would keep
             each.deallocate(force=True)
         raise

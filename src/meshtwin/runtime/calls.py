@@ -69,6 +69,7 @@ class Buffers(NamedTuple):
 
     size: int
     refusal: Callable[[int], Refusal]  # given the address of the lowest tensor
+    doubt: int = 0  # the bytes more that a prefill's may take, where no rule is known
 
 
 class Staging(NamedTuple):

@@ -38,6 +38,7 @@ def observed(
     operands, results = (_describe(*(each.spec for each in side)) for side in (reads, writes))
     setting, numbers = "" if config is None else str(config), [f"#{each.buffer.number}" for each in (*reads, *writes)]
     note = f"{op}({operands}) -> {results}, on tensors {' '.join(numbers)} of {mesh} {setting}".rstrip()
+    note += f", on {mesh.machine.name}"
     note += f", given {arguments}" * bool(arguments)
     fabric, line, peak = mesh.fabric, user_line(), mesh.l1.used() + circular_bytes
 

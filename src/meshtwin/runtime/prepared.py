@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
@@ -15,7 +16,7 @@ from meshtwin.runtime.agreement import in_words
 from meshtwin.runtime.calls import Alias, Call, Operand, check_full_tile
 from meshtwin.runtime.results import Footprint, footprint
 from meshtwin.runtime.tensor import Tensor, allocated
-from meshtwin.spec import Shape
+from meshtwin.spec import Shape, Topic
 from meshtwin.spec.configs import Config
 from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import Frozen
@@ -132,6 +133,8 @@ def _prepare(rule: Rule, given: Sequence[Any], named: Mapping[str, Any]) -> Prep
     if isinstance(answer, Alias):
         return Prepared(answer, ())
     machine = None if answer.reads[0].on_host else answer.reads[0].site.machine
+    if machine is not None and answer.link_bytes:
+        answer = replace(answer, guesses=(*answer.guesses, *machine.chip.guesses(Topic.MESHES)))
     footprints = [footprint(spec, labels, answer.devices, machine) for spec, labels, _ in answer.outputs]
     if not fabric.launched():
         return Prepared(answer, footprints)

@@ -12,8 +12,9 @@ class Topic(Enum):
     """What Wormhole's recordings fix, and another chip's may leave open."""
 
     MESHES = "more than one chip"
-    DRAM_SHARDED_MATMUL = "the DRAM-sharded config"
-    FUSED_SILU = "SILU as a fused activation"
+    SHARDS_IN_DRAM = "weights that are sharded in DRAM"
+    OTHER_MATMULS = "transpose_a, or whole matrices on each core"
+    FUSED_ACTIVATIONS = "a fused activation"
     UNALIGNED_ROWS = "row-major pages that are sharded, or that DRAM's alignment pads"
     STREAMED_LAYER_NORM = "streamed rows"
     SHARDED_LAYER_NORM = "a sharded input"

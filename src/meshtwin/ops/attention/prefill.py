@@ -172,6 +172,7 @@ class _PrefillWork:
 
         output = Output(spec, propagate(*(each.labels for each in self._reads)))
         needs = buffers(self.problem.circular_buffers(), given.machine, "Use a smaller q_chunk_size or k_chunk_size")
+        needs = needs._replace(doubt=self.problem.doubtful_bytes())
         hazards = [*self.problem.hazards()]
         return Call(
             op, self._reads, [output], devices, work, given.t.guesses, hazards, buffers=needs, config=given.config

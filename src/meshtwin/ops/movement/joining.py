@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from meshtwin.backends.formats import BLOCK, PANEL, Format
+from meshtwin.backends.formats import BLOCK, Format
 from meshtwin.ops import arguments
 from meshtwin.ops.conversion import itself_or_moved
 from meshtwin.ops.declaration import Like, declare, example, op
 from meshtwin.ops.movement.permuting import repacked
 from meshtwin.ops.movement.reshaping import unsqueeze
-from meshtwin.ops.padded import Writes, rearranged, row_by_row, tile_by_tile, zero_padded
+from meshtwin.ops.padded import Writes, is_unaligned, rearranged, row_by_row, tile_by_tile, zero_padded
 from meshtwin.programs import moves
 from meshtwin.programs.lowering import Write
 from meshtwin.programs.values import Stored, Value, keep
@@ -34,7 +34,6 @@ from meshtwin.spec import (
 from meshtwin.spec.value import integer, integers, items
 
 _X = Like()
-_ALIGNED_BYTES = 32  # rows that are no multiple of this are joined by way of a transpose
 
 
 @op(example([_X, Like((2, 33, 5)), _X], -1), example([_X, _X], 0), ideal=torch.cat, verified="movement")
@@ -72,7 +71,7 @@ def concat(
         ]
 
     if first.layout is not Layout.TILE:
-        unaligned = any(each.shape[-1] * first.format.segment_bytes // PANEL % _ALIGNED_BYTES for each in parts)
+        unaligned = any(is_unaligned(each, first.site.machine.chip) for each in specs)  # joined by way of a transpose
         return rearranged("concat", parts, spec, by_register if dim == -1 and unaligned else joined)
     if len(first.shape) > 1 and not (dim >= -2 and any(each.shape[dim] % TILE_SIZE for each in parts)):
         return row_by_row("concat", parts, spec, joined)

@@ -133,7 +133,8 @@ class Decode:
         cores, grids = cores_of(self.config, self.machine), self.config and self.config.sub_core_grids
         if cores < self.users:
             raise Refusal(f"there are {self.users} users and {cores} cores; give compute_with_storage_grid_size more")
-        if (most := self.machine.chip.most_decode_cores) is not None and self._cores > most:
+        most, sharers = self.machine.chip.most_decode_cores, self.q.shape[1] if self.share_cache else 1
+        if most is not None and self._cores // sharers > most:
             raise Refusal(
                 f"{self._cores} cores would share the keys of one user and head, but at most {most} can; pass a "
                 f"program_config whose max_cores_per_head_batch is {most} or less"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshtwin.rules.attention.common import check_mask_alone, check_operands, cores_of, paged_keys, row_bytes
-from meshtwin.spec import TILE_SIZE, BufferType, DataType, Machine, Refusal, SDPAProgramConfig, TensorSpec
+from meshtwin.spec import TILE_SIZE, BufferType, DataType, Machine, Refusal, SDPAProgramConfig, TensorSpec, Topic
 from meshtwin.spec.dtypes import TILE_BYTES, ceil_div, tiles, whole_tiles
 from meshtwin.spec.limits import MAX_SIZE
 
@@ -168,6 +168,14 @@ class Prefill:
             "mask": self._mask_bytes(),
             "page table": row_bytes(self.table, self.machine),
         }
+
+    def doubtful_bytes(self) -> int:
+        """The most that was seen beyond `circular_buffers`, by a rule that is not known."""
+        if not self.causal or self.window or Topic.PREFILL_BUFFERS not in self.machine.chip.unrecorded:
+            return 0
+        q, k = self._chunk_sizes
+        keeps_a_third_chunk = q == 128 and k <= 256
+        return 128 + self.circular_buffers()["K and V"] // 2 if keeps_a_third_chunk else 96
 
     def _mask_bytes(self) -> int:
         (q, k), lengths = self.chunk_tiles, (self.q.shape[2], self.k.shape[2])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from meshtwin.rules.matmul.problem import Blocking, Problem
 from meshtwin.rules.memory import WIDTH
-from meshtwin.spec import BufferType, MemoryConfig, Refusal, ShardSpec, Topic
+from meshtwin.spec import BufferType, MemoryConfig, Refusal, ShardSpec
 from meshtwin.spec.cores import cores_of
 from meshtwin.spec.dtypes import ceil_div
 
@@ -62,9 +62,9 @@ def check_banked_bias(problem: Problem, bias: MemoryConfig) -> None:
 
 def dram_sharded_guesses(problem: Problem) -> list[str]:
     width, banks = _columns_by_bank(problem, problem.b_memory)
-    is_even = width == _share(problem) and banks == [(x, 0) for x in range(len(banks))]
-    uneven = [] if is_even else ["DRAM shards that are wider than an even share, or that skip banks"]
-    return [*uneven, *problem.machine.chip.guesses(Topic.DRAM_SHARDED_MATMUL)]
+    if width == _share(problem) and banks == [(x, 0) for x in range(len(banks))]:
+        return []
+    return ["DRAM shards that are wider than an even share, or that skip banks"]
 
 
 def dram_sharded_buffers(problem: Problem, blocking: Blocking) -> dict[str, int]:

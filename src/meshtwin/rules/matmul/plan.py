@@ -17,7 +17,17 @@ from meshtwin.rules.matmul.problem import Blocking, Problem
 from meshtwin.rules.matmul.request import Request, check_float_result, check_operands, compute_of, shapes_of
 from meshtwin.rules.matmul.tiles import check_later_ops, check_tiles, output_tile, product_tile
 from meshtwin.rules.memory import check_placeable, check_shards
-from meshtwin.spec import DRAM_MEMORY_CONFIG, Layout, Machine, MathFidelity, Refusal, TensorSpec, UnaryWithParam
+from meshtwin.spec import (
+    DRAM_MEMORY_CONFIG,
+    BufferType,
+    Layout,
+    Machine,
+    MathFidelity,
+    Refusal,
+    TensorSpec,
+    Topic,
+    UnaryWithParam,
+)
 from meshtwin.spec.dtypes import TILE_BYTES, ceil_div, tiles
 
 DESTINATION = "optional_output_tensor"
@@ -100,6 +110,10 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
     check_later_ops(product, request.bias if fused is None else None, later_activation is not None)
     if blocking.family == "dram":
         guesses += dram_sharded_guesses(problem)
+    if problem.b_memory.is_sharded() and problem.b_memory.buffer_type is BufferType.DRAM:
+        guesses += machine.chip.guesses(Topic.SHARDS_IN_DRAM)
+    if request.transpose_a or blocking.family == "reuse":
+        guesses += machine.chip.guesses(Topic.OTHER_MATMULS)
 
     output = product if same_size else elementwise_spec((product, request.bias or product))
     if request.destination is not None:
