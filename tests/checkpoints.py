@@ -7,6 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from helpers import invoke, printed_by
+from meshtwin.cli.journal import Journal
 
 SIZES = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "vocab_size": 256, "pad_token_id": 0}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.1}
@@ -41,3 +42,20 @@ def edited(folder, to, name, **changes):
     file = shutil.copytree(folder, to) / name
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
     return to
+
+
+def interrupt_search(monkeypatch, at):
+    """Press Ctrl-C once, as `tune` starts on its result number `at`. Returns the growing list of results' names."""
+    remember, worked_out = Journal.remember, []
+
+    def interrupted_once(journal, name, work_out):
+        def noted():
+            worked_out.append(name)
+            if len(worked_out) == at:
+                raise KeyboardInterrupt
+            return work_out()
+
+        return remember(journal, name, noted)
+
+    monkeypatch.setattr(Journal, "remember", interrupted_once)
+    return worked_out

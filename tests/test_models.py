@@ -11,9 +11,8 @@ import safetensors.torch
 import torch
 import transformers
 
-from checkpoints import complaint, edited, report, save, tiny
+from checkpoints import complaint, edited, interrupt_search, report, save, tiny
 from helpers import error, invoke
-from meshtwin.cli.journal import Journal
 from meshtwin.models import load_model, on_mesh
 
 SHORT = ["--max-tokens", 120, "--on-mesh", "mlp"]
@@ -325,18 +324,7 @@ def test_tune(folder, tuning):
 
 def test_an_interrupted_search_resumes(tuning, tmp_path, monkeypatch):
     arguments, plan, _ = tuning
-    remember, worked_out = Journal.remember, []
-
-    def interrupted_once(journal, name, work_out):
-        def noted():
-            worked_out.append(name)
-            if len(worked_out) == 4:
-                raise KeyboardInterrupt
-            return work_out()
-
-        return remember(journal, name, noted)
-
-    monkeypatch.setattr(Journal, "remember", interrupted_once)
+    worked_out = interrupt_search(monkeypatch, at=4)
     assert invoke(*arguments, "-o", tmp_path / "plan.json").exit_code != 0
     assert [each.name for each in tmp_path.iterdir()] == ["plan.json.search"]
     resumed = invoke(*arguments[:-2], "-o", tmp_path / "plan.json")  # as it was typed before there was --on-mesh

@@ -5,15 +5,15 @@ import math
 import random
 import shutil
 import string
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
 import meshtwin as ttnn
-from checkpoints import complaint, edited, report, save, tiny
+from checkpoints import complaint, edited, interrupt_search, report, save, tiny
 from helpers import invoke, printed_by
-from meshtwin.cli.journal import Journal
 from meshtwin.models import load_on_mesh, on_mesh
 
 TEXT = "A prism parts the light of the sun into its colours, and a second one puts them together again, as white."
@@ -226,18 +226,7 @@ def test_a_larger_cache_is_worth_more(tuning, tmp_path):
 
 def test_an_interrupted_search_resumes_and_needs_few_runs(tuning, tmp_path, monkeypatch):
     arguments, plan, _ = tuning
-    remember, worked_out = Journal.remember, []
-
-    def interrupted_once(journal, name, work_out):
-        def noted():
-            worked_out.append(name)
-            if len(worked_out) == 2:
-                raise KeyboardInterrupt
-            return work_out()
-
-        return remember(journal, name, noted)
-
-    monkeypatch.setattr(Journal, "remember", interrupted_once)
+    worked_out = interrupt_search(monkeypatch, at=2)
     assert invoke(*arguments, "-o", tmp_path / "plan.json").exit_code != 0
     resumed = invoke(*arguments, "-o", tmp_path / "plan.json")
     assert "holds 1 results" in resumed.stderr and "The whole model" in resumed.stdout and "phases" in resumed.stdout
@@ -272,3 +261,12 @@ def test_the_decoder_config_of_tt_transformers(folder, tmp_path):
 
 def test_a_budget_out_of_reach(folder, tmp_path):
     assert "out of reach" in complaint("tune", folder, "--mesh", "1x1", "--max-kl", 1e-9, "-o", tmp_path / "p", *SHORT)
+
+
+def test_the_search_keeps_to_plans_that_fit(folder, tmp_path, monkeypatch):
+    room = SimpleNamespace(num_banks=1, total_bytes_free_per_bank=460_000)
+    monkeypatch.setattr(ttnn, "get_memory_view", lambda *_: room)
+    options = ["tune", folder, "--mesh", "1x1", "--max-tokens", 40, "-o", tmp_path / "p", "--max-kl"]
+    assert "with the largest plan that fits the DRAM" in complaint(*options, 1e-9)
+    scored = report(*options, 0.01)["held_back"]["results"]
+    assert [each["precision"] for each in scored] == ["performance", str(tmp_path / "p")]

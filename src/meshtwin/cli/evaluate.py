@@ -64,7 +64,7 @@ def command(
     on_mesh: OnMeshOption = None,
     stand_in: Annotated[bool, typer.Option(help="Also round the weights and multiply in float32.")] = True,
     by_part: Annotated[
-        bool, typer.Option(help="Give the error by layer and by part, which takes two more float32 passes for each.")
+        bool, typer.Option(help="Give the error by layer and by part, at three float32 passes for each result.")
     ] = True,
     held_back: Annotated[
         bool, typer.Option("--held-back", help="Use only the text's second half, which `tune` does not search on.")
