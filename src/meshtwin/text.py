@@ -30,9 +30,9 @@ def one_line(text: str) -> str:
 def percent(error: float) -> str:
     """Two digits, without an exponent where people would not write one."""
     value = 100 * error
-    if not value or 0.001 <= value < 10:
+    if not value or 0.001 <= value < 9.95:
         return f"{value:#.2g}%" if value else "0%"
-    return f"{value:,.0f}%" if 10 <= value < 1e6 else f"{value:.0e}%"
+    return f"{value:,.0f}%" if 9.95 <= value < 1e6 else f"{value:.0e}%"
 
 
 def columns(rows: Sequence[Sequence[str]], sides: str) -> list[str]:

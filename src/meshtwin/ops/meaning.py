@@ -67,10 +67,12 @@ class Meaning:
                 self._named.setdefault(name, defaults[name])
         shared = {name: everything.get(name) for name in _SHARED if name not in taken}
         fused = None if "program_config" in taken else everything.get("program_config")
-        self._before = [_activations(name, shared.get(name)) for name in _BEFORE]
+        self._before = [(at, _activations(name, shared[name])) for at, name in enumerate(_BEFORE) if shared.get(name)]
         self._after = _activations("fused_activation", getattr(fused, "fused_activation", None))
         self._after += [each for name in _AFTER for each in _activations(name, shared.get(name))]
         self._axis = shared.get("cluster_axis")
+        places = *enumerate(self._given), *self._named.items()
+        self._lists = [at for at, x in places if type(x) in (list, tuple) and not all(type(n) is int for n in x)]
 
     def operands(self, kind: type) -> list[Any]:
         """The tensors that it reads, which are of this kind, in order."""
@@ -80,7 +82,11 @@ class Meaning:
         """The result, with `values` of each argument of this kind: one device's part, or for an op across devices, all
         of them stacked. Without a `mesh`, they lie in one line. An op that writes a part of a tensor gives `Rows`.
         """
-        given, named = mapped((self._given, self._named), kind, values)
+        given = [values(x) if isinstance(x, kind) else x for x in self._given]
+        named = {name: values(x) if isinstance(x, kind) else x for name, x in self._named.items()}
+        for place in self._lists:
+            arguments: Any = named if isinstance(place, str) else given
+            arguments[place] = mapped(arguments[place], kind, values)
         if self._axis is None or mesh is None or not self._declaration.across_devices:
             return self._result(given, named)
         members = [list(line) for line in lines(mesh[0], mesh[1], self._axis % 2)]
@@ -91,9 +97,8 @@ class Meaning:
         ]
 
     def _result(self, given: list[Any], named: dict[str, Any]) -> Any:
-        for at, activations in enumerate(self._before):
-            if activations:
-                given[at] = ideal_activated(activations, torch.as_tensor(given[at]))
+        for at, activations in self._before:
+            given[at] = ideal_activated(activations, torch.as_tensor(given[at]))
         result = self._declaration.ideal(*given, **named)
         return ideal_activated(self._after, result) if self._after else result
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from meshtwin.reports.distances import Distance, total
 from meshtwin.reports.follower import Event
-from meshtwin.reports.places import Place, Stack, site_of, way_to
+from meshtwin.reports.places import Place, Site, Stack, site_of, way_to
 from meshtwin.reports.remedies import Remedy
 from meshtwin.reports.steps import Outcome
 from meshtwin.text import columns, counted, percent
 
-Key = tuple[str, Stack]  # an op and its site
+Key = tuple[str, Site]  # an op and its site
 _MOST_ROWS = 12
 _MENDED = 0.2  # of the error
 _HELPS = 0.9  # likewise
@@ -158,7 +158,7 @@ def _advice(line: ComparedLine) -> str:
 
 def _call(number: int, event: Event, callers: tuple[str, ...]) -> ComparedCall:
     own = max((each.own for each in event.outcomes), key=lambda each: each.error)
-    whole, place = total(each.own for each in event.outcomes), event.stack[0]
+    whole, place = total(each.accumulated for each in event.outcomes), event.stack[0]
     error, pcc = (
         max(each.accumulated.error for each in event.outcomes),
         min(each.accumulated.pcc for each in event.outcomes),

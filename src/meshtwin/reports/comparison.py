@@ -125,8 +125,8 @@ class Comparison:
         own: Any = self._events, [(key, [*map(astuple, each)]) for key, each in self._remedies.items()]
         ranks = documents.from_every_rank(transport, own)
         self._events, self._found = merged([events for events, _ in ranks]), None
-        for (op, site), remedies in (each for _, tried in reversed(ranks) for each in tried):
-            self._remedies[op, tuple(Place(*each) for each in site)] = [Remedy(*each) for each in remedies]
+        for (op, (place, methods)), remedies in (each for _, tried in reversed(ranks) for each in tried):
+            self._remedies[op, (Place(*place), methods)] = [Remedy(*each) for each in remedies]
 
 
 @contextmanager

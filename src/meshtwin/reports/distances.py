@@ -57,16 +57,14 @@ def total(distances: Iterable[Sequence[float]]) -> Distance:
 def distance(actual: Sequence[torch.Tensor], ideal: Sequence[torch.Tensor]) -> Distance:
     """Of tensors that match in pairs."""
     if len(actual) > 1 and actual[0].numel() * len(actual) <= _CHUNK and len({each.shape for each in actual}) == 1:
-        return _of_chunk(torch.stack(list(actual)).view(-1), torch.stack(list(ideal)).reshape(-1))
+        return _of_chunk(torch.stack(list(actual)).reshape(-1), torch.stack(list(ideal)).reshape(-1))
+    if len(actual) == 1 and actual[0].numel() <= _CHUNK:
+        return _of_chunk(actual[0].reshape(-1), ideal[0].reshape(-1))
     return total(
         _of_chunk(*pair)
         for a, i in zip(actual, ideal, strict=True)
-        for pair in zip(_chunks(a), _chunks(i), strict=True)
+        for pair in zip(a.reshape(-1).split(_CHUNK), i.reshape(-1).split(_CHUNK), strict=True)
     )
-
-
-def _chunks(x: torch.Tensor) -> Sequence[torch.Tensor]:
-    return (x.reshape(-1),) if x.numel() <= _CHUNK else x.reshape(-1).split(_CHUNK)
 
 
 def _of_chunk(actual: torch.Tensor, ideal: torch.Tensor) -> Distance:
@@ -81,4 +79,4 @@ def _of_chunk(actual: torch.Tensor, ideal: torch.Tensor) -> Distance:
 
 def _sums(actual: torch.Tensor, i: torch.Tensor) -> Distance:
     d = actual - i
-    return Distance(len(d), i.sum().item(), i.dot(i).item(), d.sum().item(), d.dot(d).item(), d.dot(i).item())
+    return Distance(d.numel(), i.sum().item(), i.dot(i).item(), d.sum().item(), d.dot(d).item(), d.dot(i).item())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -18,10 +19,10 @@ from meshtwin.ops import download, movement, parts
 from meshtwin.ops.declaration import DECLARED, Declaration
 from meshtwin.ops.meaning import found
 from meshtwin.ops.upload import Conversion, cut_parts
-from meshtwin.reports.places import Stack, here
+from meshtwin.reports.places import Site, Stack, here, site_of
 from meshtwin.reports.remedies import Case, OpCase, UploadCase
 from meshtwin.reports.shadows import Handle, Parts, Shadows, decoded
-from meshtwin.reports.steps import Outcome, Step, between
+from meshtwin.reports.steps import Outcome, Record, Step, between
 from meshtwin.runtime import following, profile
 from meshtwin.runtime.allocator import in_short
 from meshtwin.runtime.buffer import Buffer
@@ -60,6 +61,7 @@ class Follower(profile.Observer):
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
         self.shadows = Shadows()
+        self.records: defaultdict[tuple[str, Site], Record] = defaultdict(Record)
         self._declarations = {each.function: each for each in (*DECLARED.values(), _INDEXING)}
         self._traces: WeakSet[Trace] = WeakSet()  # that were captured under these eyes
         self._thread, self._mesh = _Thread(), 0
@@ -169,6 +171,7 @@ class _Run:
 
     def __init__(self, follower: Follower, op: str, stack: Stack) -> None:
         self._follower, self._op, self._stack, self._gap = follower, op, stack, ""
+        self._record = follower.records[op, site_of(stack)]
         self.step: Step | None = None
         self.results: list[Handle] = []
         self.written: list[bool] = []
@@ -202,7 +205,7 @@ class _Run:
         floats = [each for each in made if each.spec.dtype not in INTEGERS and 0 not in each.spec.shape]
         outcomes = None
         if floats and step is not None and not self._gap:
-            outcomes = self.attempt(partial(step.finish, shadows, self.results, self.written))
+            outcomes = self.attempt(partial(step.finish, shadows, self.results, self.written, self._record))
         others = self.others - (self.attempt(step.untouched) or set()) if self.others and step else self.others
         for store in (*others, *(each.key for each in made if outcomes is None)):
             shadows.forget(store)
@@ -211,7 +214,7 @@ class _Run:
             event = Event(
                 self._op, self._stack, ", ".join(in_short(each.spec) for each in floats), outcomes or [], gap=gap
             )
-            if step is not None and any(each.own.infinities for each in event.outcomes):
+            if step is not None and any(each.accumulated.infinities for each in event.outcomes):
                 event = event._replace(is_infinity_given=_has_infinity(step))
             self._follower.tell(event, partial(OpCase, step, self.results, shadows) if outcomes and step else None)
         if step is not None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from meshtwin.reports.places import Place, Stack, here, place_of, site_of, way_to
+from meshtwin.reports.places import Place, Stack, here, place_of, way_to
 from meshtwin.runtime import profile
 from meshtwin.runtime.allocator import Allocator, Held, in_short
 from meshtwin.runtime.source import Line
@@ -111,13 +111,14 @@ def memory_use() -> Iterator[MemoryUse]:
 
 
 def _peak(name: str, fullest: _Fullest) -> Peak:
-    kinds: Counter[tuple[str, int, Stack]] = Counter()
+    kinds: Counter[tuple[str, int, Place, str]] = Counter()
     for address, (size, what, line) in fullest.held.items():
         asker, stack = fullest.stacks.get(address, (None, ()))
-        kinds[in_short(what), size, site_of(stack) if asker is line else (place_of(line),)] += 1
+        stack = stack if asker is line else (place_of(line),)
+        kinds[in_short(what), size, stack[0], way_to(stack)] += 1
     tensors = [
-        LiveTensors(what, count, count * size, site[0].file, site[0].line, way_to(site))
-        for (what, size, site), count in kinds.items()
+        LiveTensors(what, count, count * size, place.file, place.line, via)
+        for (what, size, place, via), count in kinds.items()
     ]
     op, place, _, circular, _ = fullest.sample
     sizes = fullest.size, fullest.capacity, fullest.banks, circular * (name == "L1")

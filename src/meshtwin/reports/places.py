@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import NamedTuple, TypeAlias
 
-import torch
-
 from meshtwin.runtime.source import PACKAGE, Line
 from meshtwin.text import printable
 
 _LAYERS = tuple(f"{PACKAGE}{room}{os.sep}" for room in ("nn", "models"))
-_PLUMBING = (
-    PACKAGE,
-    os.path.dirname(torch.__file__) + os.sep,
-    "<frozen ",
-    os.path.join(os.path.dirname(os.__file__), "contextlib"),
-)
+_LIBRARIES = frozenset(["torch", "transformers", "contextlib"])  # whose frames a program only passes through
 _RUNNERS = frozenset(["_pytest", "pluggy", "runpy", "typer", "click"])  # nothing above these is the program
 _MOST_OWN = 6  # frames of the user's
+
+_roles: dict[str, str] = {}  # of each file
 
 
 class Place(NamedTuple):
@@ -43,46 +39,52 @@ class Place(NamedTuple):
 
 
 Stack: TypeAlias = tuple[Place, ...]  # innermost first
+Site: TypeAlias = tuple[Place, str]
 
 
 def here() -> Stack:
-    frames: list[tuple[CodeType, int]] = []
+    frames: list[tuple[CodeType, int, str]] = []
     frame: FrameType | None = sys._getframe(1)
     own = 0
     while frame is not None and own < _MOST_OWN:
-        file = frame.f_code.co_filename
-        if file.startswith(_LAYERS):
-            frames.append((frame.f_code, frame.f_lasti))
-        elif not file.startswith(_PLUMBING):
-            if frames and str(frame.f_globals.get("__name__")).partition(".")[0] in _RUNNERS:
-                break
-            frames.append((frame.f_code, frame.f_lasti))
-            own += 1
+        code = frame.f_code
+        if (role := _roles.get(file := code.co_filename)) is None:
+            role = _roles[file] = _role(file, str(frame.f_globals.get("__name__")).partition(".")[0])
+        if role == "runner":
+            break
+        if role != "library":
+            frames.append((code, frame.f_lasti, file))  # equal code in two files compares equal
+            own += role == "own"
         frame = frame.f_back
-    return _stack(tuple(frames), tuple(code.co_filename for code, _ in frames))
+    return _stack(tuple(frames))
+
+
+def _role(file: str, package: str) -> str:
+    if file.startswith(_LAYERS):
+        return "layer"
+    return (
+        "runner" if package in _RUNNERS else "library" if file.startswith(PACKAGE) or package in _LIBRARIES else "own"
+    )
 
 
 @lru_cache(maxsize=8192)
-def _stack(frames: tuple[tuple[CodeType, int], ...], files: tuple[str, ...]) -> Stack:
-    """Equal code in two files compares equal, so the `files` are a part of the key."""
-    return tuple(place_of(Line(code, offset)) for code, offset in frames) or (Place("<unknown>", 0, ""),)
+def _stack(frames: tuple[tuple[CodeType, int, str], ...]) -> Stack:
+    return tuple(place_of(Line(code, offset)) for code, offset, _ in frames) or (Place("<unknown>", 0, ""),)
 
 
 def place_of(line: Line) -> Place:
     return Place(line.file, line.number, line.function)
 
 
-def site_of(stack: Stack) -> Stack:
-    """What calls are grouped by: the user's line. One such line runs a whole layer, so the way into that counts too."""
-    return stack[: next((at for at, place in enumerate(stack) if not place.in_layer), len(stack)) + 1]
+@lru_cache(maxsize=8192)
+def site_of(stack: Stack) -> Site:
+    """What calls are grouped by: their line, and since a layer's helpers serve many, the last two methods before it."""
+    names = [each.function.partition(".<")[0] for each in itertools.takewhile(lambda each: each.in_layer, stack)]
+    public = dict.fromkeys(each for each in names if "._" not in f".{each}".replace(".__init", ""))
+    return stack[0], " > ".join(reversed([*public][:2]))
 
 
 def way_to(stack: Stack) -> str:
     """How the innermost line was reached, in a few words."""
-    *inside, outer = site = site_of(stack)
-    if not inside:
-        return f"from {stack[1]}" if len(stack) > 1 else ""
-    names = [each.function for each in reversed(site) if each.in_layer and each.function[0] not in "_<"]
-    return f"in {' > '.join([*dict.fromkeys(names)][-4:]) or inside[0].function}" + f", from {outer}" * (
-        not outer.in_layer
-    )
+    methods, caller = site_of(stack)[1], next((each for each in stack[1:] if not each.in_layer), None)
+    return ", ".join([f"in {methods}"] * bool(methods) + [f"from {caller}"] * (caller is not None))

@@ -21,6 +21,7 @@ from meshtwin.spec.configs import Config, snapshot
 from meshtwin.spec.dtypes import INTEGERS
 
 Values = dict[Handle, Parts]
+_CALLS_IN_FULL = 100
 _KINDS = Tensor, Config, GlobalSemaphore
 
 
@@ -47,6 +48,27 @@ def detached(argument: Any) -> Any:
     return mapped(argument, _KINDS, detach)
 
 
+class Record:
+    """Of a line, to spare a long run half of its ideals. After its first calls, own error is measured on one device in
+    turn, and on all only if that may be the line's worst."""
+
+    def __init__(self) -> None:
+        self._calls, self._worst = 0, 0.0
+
+    def measured(
+        self, own_on: Callable[[Devices], list[Distance]], devices: Devices, as_a_whole: bool
+    ) -> list[Distance]:
+        self._calls += 1
+        if self._calls > _CALLS_IN_FULL and len(devices) > 1 and not as_a_whole:
+            turn = self._calls * 2654435761 >> 16  # scrambled, so that no layer always meets the same device
+            sample = own_on((devices[turn % len(devices)],))
+            if all(each.error <= self._worst and each.ii for each in sample):
+                return sample
+        whole = own_on(devices)
+        self._worst = max(self._worst, *(each.error for each in whole))
+        return whole
+
+
 class Step:
     """It can run many times, as a trace does."""
 
@@ -67,36 +89,37 @@ class Step:
     def end(self) -> None:
         self.actual, self._ideal = {}, {}
 
-    def finish(self, shadows: Shadows, results: Sequence[Handle], written: Sequence[bool]) -> list[Outcome]:
+    def finish(
+        self, shadows: Shadows, results: Sequence[Handle], written: Sequence[bool], line: Record
+    ) -> list[Outcome]:
         """Give the results their ideals. `written` tells them from views of an operand, which have one already."""
         if self.declaration.across_devices and self.mesh is not None and self.mesh.fabric.size > 1:
             self._fetch(self.mesh)
-        actuals = [None if shadows.is_edited(each) else decoded(each) for each in results]
-        devices = self.devices(results[0])
-        if not devices:
+        if not (devices := self.devices(results[0])):
             return []
-        own = ideal = self.evaluate(self.actual, devices)
-        if any(self.actual[each] is not self._ideal[each] for each in self.operands):
-            ideal = self.evaluate(self._ideal, devices)
-        borrowed, outcomes = any(map(shadows.is_edited, self.operands)), []
-        for x, is_written, actual, ours, theirs in zip(results, written, actuals, own, ideal, strict=False):
-            if not is_written:
+        ideals = self.evaluate(self._ideal, devices)
+        is_exact = all(self.actual[each] is self._ideal[each] for each in self.operands)
+        numbers = [at for at, x in enumerate(results) if written[at] and x.spec.dtype not in INTEGERS]
+        edits = isinstance(ideals[numbers[0]][devices[0]], Rows)
+        borrowed = not edits and any(map(shadows.is_edited, self.operands))
+        actuals, accumulated = {}, []
+        for at, x in enumerate(results):
+            if at not in numbers:
+                if written[at]:
+                    shadows.forget(x.key)
                 continue
-            if x.spec.dtype in INTEGERS:
-                shadows.forget(x.key)
-                continue
-            if isinstance(theirs[devices[0]], Rows):
-                actual = shadows.edit(x, theirs)
-                ours, theirs = (each_once(each, lambda rows: rows.values) for each in (ours, theirs))  # type: ignore[arg-type,return-value]
-            else:
-                actual = actual or decoded(x)
-                ours, theirs = (
-                    (fitted(ours, actual),) * 2 if ours is theirs else (fitted(each, actual) for each in (ours, theirs))
-                )
-                shadows.write(x, actual, each_once(theirs, torch.clone) if borrowed else theirs)
-            first = between(actual, ours)
-            outcomes.append(Outcome(first, first if own is ideal else between(actual, theirs)))
-        return outcomes
+            actuals[at] = shadows.edit(x, ideals[at]) if edits else decoded(x)
+            ideal = fitted(ideals[at], actuals[at])
+            if not edits:
+                shadows.write(x, actuals[at], each_once(ideal, torch.clone) if borrowed else ideal)
+            accumulated.append(between(actuals[at], ideal))
+
+        def own_on(some: Devices) -> list[Distance]:
+            made = self.evaluate(self.actual, some)
+            return [between(actuals[at], fitted(made[at], actuals[at])) for at in numbers]
+
+        own = accumulated if is_exact else line.measured(own_on, devices, self.declaration.across_devices)
+        return list(map(Outcome, own, accumulated))
 
     def untouched(self) -> set[Store]:
         """The operands that still have their values, whatever the op wrote into their padding."""
@@ -116,7 +139,8 @@ class Step:
         results = []
         for device in devices:
             if (key := tuple([id(values[each][device]) for each in self.operands])) not in done:
-                done[key] = found(self.meaning.of(Handle, _on(values, device)), (torch.Tensor, Rows))
+                made = self.meaning.of(Handle, _on(values, device))
+                done[key] = [made] if type(made) is torch.Tensor else found(made, (torch.Tensor, Rows))
             results.append(done[key])
         return [dict(zip(devices, each, strict=True)) for each in zip(*results, strict=True)]
 
@@ -147,9 +171,13 @@ def _by_device(result: Any, devices: Devices) -> Parts:
     return {device: distinct.setdefault((part := result[device]).data_ptr(), part) for device in devices}
 
 
-def fitted(ideal: Parts, actual: Parts) -> Parts:
+def fitted(ideal: dict[int, Any], actual: Parts) -> Parts:
     """In float32, and in the result's shape. Padding that the result shows is its own ideal."""
-    shape = actual[next(iter(ideal))].shape
+    device, first = next(iter(ideal.items()))
+    if isinstance(first, Rows):
+        return each_once(ideal, lambda rows: rows.values)  # type: ignore[arg-type,return-value]
+    if (shape := actual[device].shape) == first.shape and first.dtype is torch.float32:
+        return ideal
 
     def fit(part: torch.Tensor) -> torch.Tensor:
         part = part if part.dtype is torch.float32 else part.float()

@@ -24,7 +24,7 @@ class Line:
 
     @property
     def function(self) -> str:
-        return self._code.co_name
+        return getattr(self._code, "co_qualname", self._code.co_name)  # which Python 3.10 lacks
 
     @property
     def number(self) -> int:

@@ -106,12 +106,12 @@ def paged_fill_cache(
 def _updated(
     cache: torch.Tensor, x: torch.Tensor, update_idxs: Any = (), update_idxs_tensor: Any = None, page_table: Any = None
 ) -> Rows:
-    positions = torch.tensor(update_idxs) if update_idxs_tensor is None else update_idxs_tensor.flatten().long()
-    (users,), (_, heads, height, _) = torch.where(positions[: x.shape[1]] != _SKIP), cache.shape
-    blocks = users if page_table is None else page_table[users, positions[users] // height].long()
-    return Rows(
-        cache, _rows(cache, blocks, positions[users] % height), x[0, users, :heads].transpose(0, 1).flatten(0, 1)
-    )
+    positions = update_idxs if update_idxs_tensor is None else update_idxs_tensor.flatten().tolist()
+    (_, heads, height, width), users = cache.shape, [n for n, at in enumerate(positions[: x.shape[1]]) if at != _SKIP]
+    blocks = [(n if page_table is None else int(page_table[n, positions[n] // height]), positions[n]) for n in users]
+    rows = [(block * heads + head) * height + at % height for block, at in blocks for head in range(heads)]
+    values = x[0, :, :heads] if len(users) == x.shape[1] else x[0, users, :heads]
+    return Rows(cache, torch.tensor(rows, dtype=torch.int64), values.reshape(-1, width))
 
 
 @op(
