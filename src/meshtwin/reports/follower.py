@@ -138,7 +138,7 @@ class Follower(profile.Observer):
             self.shadows.share(buffer.store, store)
             if store in outputs:
                 self.shadows.forget(buffer.store)
-        if trace not in self._traces:
+        if outputs and trace not in self._traces:
             for store in outputs:
                 self.shadows.forget(store)
             self.tell(Event("execute_trace", here(), "", [], gap="it was captured before the comparison began"))

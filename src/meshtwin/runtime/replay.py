@@ -30,6 +30,10 @@ class Step(NamedTuple):
     move: Move | None  # if the rest of `run` is repeatable
 
 
+class Aside(Step):
+    """A step for the comparison that saw the capture. Tapes do without it."""
+
+
 class Player:
     """`rewritten` are the stores that the steps write before they read them."""
 
@@ -104,7 +108,7 @@ def _cut(steps: Sequence[Step]) -> Iterator[list[Step]]:
     """A tape reads its indices before it starts, so it cannot also make them."""
     stretch: list[Step] = []
     written: set[Store] = set()
-    for step in steps:
+    for step in (each for each in steps if type(each) is not Aside):
         changes_kind = stretch and (step.move is None) != (stretch[0].move is None)
         if changes_kind or (step.move and written.intersection(step.move.indices)):
             yield stretch

@@ -11,7 +11,7 @@ from meshtwin.runtime import following
 from meshtwin.runtime.allocator import Allocator
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.hazards import Tracker
-from meshtwin.runtime.replay import Player, Step
+from meshtwin.runtime.replay import Aside, Player, Step
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.source import Line, user_line, warn
 from meshtwin.runtime.store import Slots, Store
@@ -72,7 +72,7 @@ class Trace:
 
     def aside(self, action: Callable[[], None]) -> None:
         """Have each replay do this between the ops before and after."""
-        self._steps.append(_Step(lambda _: action(), self._line, []))
+        self._steps.append(Aside(lambda _: action(), self._line, [], None, None))
 
     def end(self) -> None:
         self._player = Player(self._steps, self._hazards, self._outputs.keys() - self._inputs.keys())
