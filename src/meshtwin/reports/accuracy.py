@@ -80,14 +80,15 @@ class Findings:
                 groups.setdefault(key_of(event), []).append((call, event.stack))
                 if self.first_nonfinite is None and _is_alarming(call, event):
                     self.first_nonfinite = call
-        lines = (_line(calls, remedies.get(key, [])) for key, calls in groups.items())
-        self.lines = sorted(lines, key=lambda each: -each.own_error)
+        lines = ((key, _line(calls, remedies.get(key, []))) for key, calls in groups.items())
+        ranked = sorted(lines, key=lambda each: -each[1].own_error)
+        self.lines, self.tried = [line for _, line in ranked], [line for key, line in ranked if key in remedies]
         gaps = Counter((*each.stack[0][:2], each.op, each.gap) for each in events if each.gap)
         self.gaps = [Gap(*key, count) for key, count in gaps.items()]
 
     def table(self) -> str:
         parts = [self._ranking() if self.calls else "No op or upload of floats ran, so there is nothing to compare."]
-        parts += [_advice(each) for each in self.lines if each.remedies]
+        parts += [_advice(each) for each in self.tried]
         if (call := self.first_nonfinite) is not None:
             parts.append(f"The first {what_broke(call)}: {where(call)} {call.op}, call {call.number + 1:,} of the run.")
         if self.gaps:
@@ -153,7 +154,9 @@ def _advice(line: ComparedLine) -> str:
     ]
     if others := [each.change for each in line.remedies if each.own_error >= _HELPS * line.own_error]:
         rows.append(f"  no better with {'; '.join(others)}")
-    return "\n".join([f"{where(line)} {line.op}, {fault(line)}", *rows])
+    return "\n".join(
+        [f"{where(line)} {line.op}, {fault(line)}", *(rows or ["  no change that TTNN accepts is left to try"])]
+    )
 
 
 def _call(number: int, event: Event, callers: tuple[str, ...]) -> ComparedCall:

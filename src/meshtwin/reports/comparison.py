@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, astuple
 from typing import Any
 
@@ -106,7 +106,8 @@ class Comparison:
                 return
             del cases[mildest]
         if key not in cases or error > cases[key][0]:
-            cases[key] = error, case()
+            with suppress(Exception):  # such as a lack of memory, which must not end the program
+                cases[key] = error, case()
 
     def _try_remedies(self) -> None:
         worst = max((error for error, _ in self._cases.values()), default=0)

@@ -119,19 +119,28 @@ class Follower(profile.Observer):
         if self._thread.written is not None or how.spec.dtype in INTEGERS or not math.prod(how.spec.shape):
             return
         x, better, stack = Handle(result), self._thread.source, here()
-        with _plain():
+        with self._guarded("from_torch", x):
             actual, own = decoded(x), _cut(source, how)
             ideal = own if better is None or better.shape != source.shape else _cut(better, how)
             first = between(actual, own)
             outcome = Outcome(first, first if ideal is own else between(actual, ideal))
             self.shadows.write(x, actual, actual if ideal is own and not first.error else ideal)
-        case = partial(UploadCase, next(iter(own.values())), how.spec.dtype) if own else None
-        self.tell(Event("from_torch", stack, in_short(how.spec), [outcome], not first.broken), case)
+            case = partial(UploadCase, next(iter(own.values())), how.spec.dtype) if own else None
+            self.tell(Event("from_torch", stack, in_short(how.spec), [outcome], not first.broken), case)
 
     def copied(self, source: Tensor, target: Tensor, devices: Devices) -> None:
         if self._thread.written is None:
+            with self._guarded("a copy", x := Handle(target)):
+                self.shadows.copy(Handle(source), x, devices)
+
+    @contextmanager
+    def _guarded(self, op: str, x: Handle) -> Iterator[None]:
+        try:
             with _plain():
-                self.shadows.copy(Handle(source), Handle(target), devices)
+                yield
+        except Exception as error:
+            self.shadows.forget(x.key)
+            self.tell(Event(op, here(), "", [], gap=_failure(error)))
 
     def replaying(self, trace: Trace, outputs: Iterable[Store], replacements: dict[Store, Buffer]) -> None:
         for store, buffer in replacements.items():
@@ -182,9 +191,7 @@ class _Run:
             with _plain():
                 return work()
         except Exception as error:
-            self._gap = (
-                self._gap or f"its ideal cannot take this call ({type(error).__name__}: {one_line(str(error))[:200]})"
-            )
+            self._gap = self._gap or _failure(error)
             return None
 
     def prepare(self, declaration: Declaration | None, given: Any, named: Any, mesh: MeshDevice | None) -> None:
@@ -219,6 +226,10 @@ class _Run:
             self._follower.tell(event, partial(OpCase, step, self.results, shadows) if outcomes and step else None)
         if step is not None:
             step.end()
+
+
+def _failure(error: Exception) -> str:
+    return f"its ideal cannot take this call ({type(error).__name__}: {one_line(str(error))[:200]})"
 
 
 def _has_infinity(step: Step) -> bool:

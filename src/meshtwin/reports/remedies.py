@@ -18,7 +18,7 @@ from meshtwin.ops.meaning import found, mapped
 from meshtwin.reports.changes import WIDER, Change, changes, name_of
 from meshtwin.reports.distances import distance, total
 from meshtwin.reports.shadows import Handle, Parts, Shadows, decoded, each_once, unpacked
-from meshtwin.reports.steps import Signal, Step, between, fitted
+from meshtwin.reports.steps import Signal, Step, Values, between, fitted
 from meshtwin.rules.placement import Labels, replicated
 from meshtwin.runtime import following, guesses, profile, results
 from meshtwin.runtime.mesh import MeshDevice, rehearsal_mesh
@@ -38,6 +38,7 @@ from meshtwin.spec import (
 )
 from meshtwin.spec.dtypes import INTEGERS
 
+_Ideals = dict[tuple[Devices, DataType | None], list[Parts]]  # by devices, and by the dtype that was widened
 _SAMPLE = 2**22  # values of the operands, beyond which further devices or rows are not tried
 
 
@@ -77,6 +78,7 @@ class _Saved:
     spec: TensorSpec
     labels: Labels
     parts: Parts | None  # a destination has none
+    unrounded: Parts | None  # what it would hold in a wider dtype
 
 
 class OpCase:
@@ -93,12 +95,15 @@ class OpCase:
             devices = tuple(distinct.values())[: max(_SAMPLE // max(size, 1), 1)]
         saved: dict[Handle, _Saved] = {}
 
+        def kept(x: Handle, values: Values) -> Parts | None:
+            if x not in values:
+                return None
+            parts = values[x] if self._together else {device: values[x][device] for device in devices}
+            return each_once(parts, torch.clone) if shadows.is_edited(x) else parts
+
         def save(x: Handle) -> _Saved:
-            parts = step.actual.get(x)
-            if parts is not None and not self._together:
-                parts = {device: parts[device] for device in devices}
-            parts = each_once(parts, torch.clone) if parts and shadows.is_edited(x) else parts
-            return saved.setdefault(x, _Saved(x.spec, x.labels, parts))
+            unrounded = kept(x, step.ideal) if x.spec.dtype is self._dtype else None
+            return saved.setdefault(x, _Saved(x.spec, x.labels, kept(x, step.actual), unrounded))
 
         self._arguments: tuple[list[Any], dict[str, Any]] = mapped((list(step.given), step.named), Handle, save)
         self._declaration, self._devices = step.declaration, devices
@@ -107,7 +112,7 @@ class OpCase:
         if self._mesh is None:
             return
         with _unseen(), numerics(self._numerics):
-            ideals: dict[Devices, list[Parts]] = {}
+            ideals: _Ideals = {}
             for change in changes(self._function, *self._arguments, self._dtype):
                 with guesses.afresh(), warnings.catch_warnings(record=True) as warned:
                     warnings.simplefilter("always")
@@ -119,9 +124,7 @@ class OpCase:
                 error = max(total(each).error for each in zip(*tried, strict=True))
                 yield Remedy(str(change), error, all(x.category is not UnverifiedWarning for x in warned))
 
-    def _tried(
-        self, real: MeshDevice, change: Change, devices: Devices, ideals: dict[Devices, list[Parts]]
-    ) -> list[Any]:
+    def _tried(self, real: MeshDevice, change: Change, devices: Devices, ideals: _Ideals) -> list[Any]:
         mesh = rehearsal_mesh(real, real.shape if self._together else MeshShape(1, 1))
         sources = mesh.devices if self._together else devices
         tensors: dict[_Saved, Tensor] = {}
@@ -141,32 +144,29 @@ class OpCase:
         if (taken := mesh.l1.lowest() - self._lowest) > 0:
             mesh.l1.allocate(taken, "the program's other tensors", user_line())
         places = devices if self._together else (0,)
-        if devices not in ideals:
+        if (key := (devices, change.widened)) not in ideals:
             step = Step(self._declaration, given, named, mesh)
             step.begin(Shadows())
-            ideals[devices] = [
+            ideals[key] = [
                 each_once(x, lambda y: y.whole() if isinstance(y, Rows) else y)
                 for x in step.evaluate(step.actual, places)
             ]
         made = found(self._function(*given, **change.keywords(named)), Tensor)
         pairs = [
-            (decoded(Handle(x)), ideal)
-            for x, ideal in zip(made, ideals[devices], strict=False)
-            if x.dtype not in INTEGERS
+            (decoded(Handle(x)), ideal) for x, ideal in zip(made, ideals[key], strict=False) if x.dtype not in INTEGERS
         ]
         return [between(actual, fitted(ideal, actual)) for actual, ideal in pairs]
 
 
 def _placed(x: _Saved, mesh: MeshDevice, sources: Devices, widened: DataType | None) -> Tensor:
-    spec, backend = (
-        x.spec.replace(dtype=WIDER[widened]) if widened and x.spec.dtype is widened else x.spec,
-        current_backend(),
-    )
+    spec, held, backend = x.spec, x.parts, current_backend()
+    if spec.dtype is widened:
+        spec, held = spec.replace(dtype=WIDER[widened]), x.unrounded
     tensor = results.on_mesh(spec, x.labels if len(sources) > 1 else replicated(1), mesh.devices, mesh)
-    if x.parts is None:
+    if held is None:
         tensor.store.clear(backend, (0,) * len(sources))
         return tensor
-    parts = [x.parts.get(device, next(iter(x.parts.values()))) for device in sources]
+    parts = [held.get(device, next(iter(held.values()))) for device in sources]
     distinct = {id(each): each for each in parts}
     slots, size, _ = jobs(mesh.devices, tuple(list(distinct).index(id(each)) for each in parts))
     values = dense.storable_values(torch.stack(list(distinct.values())), spec.dtype).to(backend.device)

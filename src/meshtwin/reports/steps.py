@@ -79,15 +79,15 @@ class Step:
         self.operands: list[Handle] = list(dict.fromkeys(self.meaning.operands(Handle)))
         self.lowest_in_l1 = 0 if mesh is None else mesh.l1.lowest()
         self.actual: Values = {}
-        self._ideal: Values = {}
+        self.ideal: Values = {}
 
     def begin(self, shadows: Shadows) -> None:
         """Before the op, which may overwrite an operand."""
         for each in self.operands:
-            self.actual[each], self._ideal[each] = shadows.read(each)
+            self.actual[each], self.ideal[each] = shadows.read(each)
 
     def end(self) -> None:
-        self.actual, self._ideal = {}, {}
+        self.actual, self.ideal = {}, {}
 
     def finish(
         self, shadows: Shadows, results: Sequence[Handle], written: Sequence[bool], line: Record
@@ -97,8 +97,8 @@ class Step:
             self._fetch(self.mesh)
         if not (devices := self.devices(results[0])):
             return []
-        ideals = self.evaluate(self._ideal, devices)
-        is_exact = all(self.actual[each] is self._ideal[each] for each in self.operands)
+        ideals = self.evaluate(self.ideal, devices)
+        is_exact = all(self.actual[each] is self.ideal[each] for each in self.operands)
         numbers = [at for at, x in enumerate(results) if written[at] and x.spec.dtype not in INTEGERS]
         edits = isinstance(ideals[numbers[0]][devices[0]], Rows)
         borrowed = not edits and any(map(shadows.is_edited, self.operands))
@@ -149,11 +149,11 @@ class Step:
         x = self.operands[0]
         local = list(self.actual[x])
         kind = torch.int64 if x.spec.dtype in INTEGERS else torch.float32
-        pairs = [torch.stack([self.actual[x][device], self._ideal[x][device]]) for device in local]
+        pairs = [torch.stack([self.actual[x][device], self.ideal[x][device]]) for device in local]
         data = torch.stack(pairs) if pairs else torch.empty(0, 2, *x.spec.shape, dtype=kind)
         slots = tuple(local.index(device) if device in local else NONE for device in mesh.devices)
         data, slots = exchange.whole("a tensor and its ideal", data, slots, x.devices, mesh.owners)
-        self.actual[x], self._ideal[x] = ({d: data[slots[d], side] for d in x.devices} for side in (0, 1))
+        self.actual[x], self.ideal[x] = ({d: data[slots[d], side] for d in x.devices} for side in (0, 1))
 
 
 def _on(values: Values, device: int) -> Callable[[Handle], torch.Tensor]:
