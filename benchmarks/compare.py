@@ -1,9 +1,9 @@
 """What `meshtwin run --compare` costs: whole commands, against the same without it. A model needs its checkpoint."""
 
+import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 SMOLLM = """
@@ -15,9 +15,12 @@ model.generate(torch.arange(100, 164)[None], min_new_tokens={0}, max_new_tokens=
 
 
 def seconds(*arguments):
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "meshtwin", "run", *arguments], check=True, capture_output=True)
-    return time.perf_counter() - start
+    """Of the processor, on one thread, so that other work on the machine matters less."""
+    start, one_thread = sum(os.times()[2:4]), os.environ | {"OMP_NUM_THREADS": "1"}
+    subprocess.run(
+        [sys.executable, "-m", "meshtwin", "run", *arguments], check=True, capture_output=True, env=one_thread
+    )
+    return sum(os.times()[2:4]) - start
 
 
 with tempfile.TemporaryDirectory() as folder:
