@@ -43,6 +43,10 @@ class ErrorChart(NamedTuple):
     accumulated: str  # points
     own: list[tuple[float, float, ComparedCall]]
 
+    @property
+    def is_thinned(self) -> bool:
+        return self.frame.length > _MOST_POINTS
+
 
 class MemoryChart(NamedTuple):
     frame: Frame
@@ -55,7 +59,10 @@ class MemoryChart(NamedTuple):
 def error_chart(calls: Sequence[ComparedCall]) -> ErrorChart:
     """On a logarithmic scale. An upload has accumulated nothing, so the line passes it by."""
     frame = Frame(760, 230, len(calls))
-    errors = [error for each in calls for error in (each.own_error, each.accumulated_error) if error] or [0.001]
+    computed = [each for each in calls if each.op != "from_torch" and each.accumulated_error]
+    line = _worst(computed, lambda each: each.accumulated_error)
+    dots = _worst([each for each in calls if each.own_error], lambda each: each.own_error)
+    errors = [*(each.accumulated_error for each in line), *(each.own_error for each in dots)] or [0.001]
     high = min(math.ceil(math.log10(max(errors))), 2)
     low = min(max(math.floor(math.log10(min(errors))), high - 4), high - 2)
 
@@ -63,10 +70,7 @@ def error_chart(calls: Sequence[ComparedCall]) -> ErrorChart:
         return frame.y((math.log10(error) - low) / (high - low) if error else 0)
 
     ticks = [(y(10.0**power), f"{10.0 ** (power + 2):,.{max(-power - 2, 0)}f}%") for power in range(low, high + 1)]
-    computed = [each for each in calls if each.op != "from_torch" and each.accumulated_error]
-    line = _worst(computed, lambda each: each.accumulated_error)
     points = " ".join(f"{frame.x(each.number + 0.5)},{y(each.accumulated_error)}" for each in line)
-    dots = _worst([each for each in calls if each.own_error], lambda each: each.own_error)
     return ErrorChart(frame, ticks, points, [(frame.x(each.number + 0.5), y(each.own_error), each) for each in dots])
 
 

@@ -12,8 +12,8 @@ from meshtwin.reports.places import Place
 from meshtwin.text import printable
 
 _MOST_FILES = 40
-_CONTEXT = 6  # lines that stay open around one that ran an op
-_SHORTEST_FOLD = 8
+_CONTEXT = 5  # lines that stay open around one that has an error
+_SHORTEST_FOLD = 10
 
 
 class Row(NamedTuple):
@@ -51,7 +51,8 @@ def _listing(file: str, own: dict[int, ComparedLine], below: dict[int, tuple[flo
         Row(number, printable(text.rstrip().expandtabs(4)), own.get(number), below.get(number))
         for number, text in enumerate(linecache.getlines(file), 1)
     ]
-    near = {number + step for number in own | below for step in range(-_CONTEXT, _CONTEXT + 1)}
+    marked = [row.number for row in rows if (row.own and row.own.own_error) or (row.below and row.below[0])]
+    near = {number + step for number in marked for step in range(-_CONTEXT, _CONTEXT + 1)}
     runs = [(is_far, list(run)) for is_far, run in itertools.groupby(rows, lambda row: row.number not in near)]
     error = max([*(each.own_error for each in own.values()), *(error for error, _ in below.values())])
     stretches = [(is_far and len(run) >= _SHORTEST_FOLD, run) for is_far, run in runs]
