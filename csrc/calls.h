@@ -66,7 +66,7 @@ struct MatmulCall {
   const Pass* activation;  // or null
   const int32_t* panels;   // those to compute, or null for all
   int64_t panel_count;
-  bool quirk;
+  bool quirk, w_transposed;
 };
 
 // A row's steps wait for each other, so a task of one row takes those of so many panels together.
@@ -74,7 +74,7 @@ constexpr int kRowPanels = 4;
 
 // Some rows of one job's product, over a run of the call's panels.
 struct MatmulTask {
-  int64_t job, out_row, a_row, w_row, rows, first_panel, end_panel;
+  int64_t job, out_row, a_row, w_batch, rows, first_panel, end_panel;
   bool same_a;  // the scratch memory still holds these rows of A, from this thread's last task
 };
 

@@ -99,8 +99,8 @@ struct Core {
   void matmul(Output out, Input a, Input w, std::optional<Input> bias, std::array<int, 4> formats, Indices jobs,
               int32_t k, int32_t block_tiles, int phases, bool wide, bool quirk, bool l1_acc, int32_t a_batches,
               int32_t w_batches, const CheckedProgram* activation, bool fast, std::optional<Indices> order,
-              std::optional<Indices> spans, std::optional<Output> carry, int threads,
-              std::optional<Indices> panels) const {
+              std::optional<Indices> spans, std::optional<Output> carry, int threads, std::optional<Indices> panels,
+              bool w_transposed) const {
     require(jobs.ndim() == 2 && jobs.shape(1) == 4 && order.has_value() == spans.has_value() &&
                 (!order || order->ndim() == 2),
             "four slots per job");
@@ -125,7 +125,8 @@ struct Core {
                           activation ? activation->activation() : nullptr,
                           panels ? panels->data() : nullptr,
                           int64_t(panels ? panels->size() : out.shape(1)),
-                          quirk};
+                          quirk,
+                          w_transposed};
     check_sizes(call, bias.has_value());
     require_within(jobs, 0, call.out.slots, 0, 4);
     require_within(jobs, 0, call.a.slots, 1, 4);
@@ -192,8 +193,10 @@ struct Core {
             "K in slices of equally many blocks");
     const int64_t fewer = std::min(call.a_batches, call.w_batches), batches = std::max(call.a_batches, call.w_batches);
     require(fewer > 0 && (fewer == 1 || fewer == batches) && call.out.rows % batches == 0, "batches that broadcast");
-    require(call.a.rows == call.out.rows / batches * call.a_batches && call.w.rows == call.k * call.w_batches &&
-                call.w.panels == call.out.panels,
+    const int64_t w_rows = call.w.rows / call.w_batches;
+    const bool w_fits = call.w_transposed ? call.w.panels == call.a.panels && ceil_div(w_rows, kTile) == call.out.panels
+                                          : w_rows == call.k && call.w.panels == call.out.panels;
+    require(call.a.rows == call.out.rows / batches * call.a_batches && call.w.rows % call.w_batches == 0 && w_fits,
             "operands of the result's size");
     require(!has_bias || (call.bias.rows > 0 && call.bias.panels == call.out.panels), "a bias of the result's width");
   }
@@ -245,7 +248,8 @@ NB_MODULE(_native, module) {
       .def("decode", &Core::decode, array, array, value, array, value)
       .def("run", taped(&Core::run))
       .def("matmul", taped(&Core::matmul), array, array, array, maybe, value, array, value, value, value, value, value,
-           value, value, value, maybe, value, maybe, maybe, maybe, value, nb::arg("panels").noconvert() = nb::none())
+           value, value, value, maybe, value, maybe, maybe, maybe, value, nb::arg("panels").noconvert() = nb::none(),
+           nb::arg("w_transposed") = false)
       .def("sweep", taped(&Core::sweep), array, array, array, array, maybe, value, array, array, value, value, value,
            value, value, value, value, array, array, value)
       .def("record", [](Core& core) { core.tape.recording = true; })

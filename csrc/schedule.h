@@ -117,7 +117,7 @@ inline bool run_matmul(const Team& team, const Kernels& kernels, const MatmulCal
     const MatmulTask task{job,
                           batch * rows + row,
                           a.second,
-                          batch % call.w_batches * call.k,
+                          batch % call.w_batches,
                           std::min(band, rows - row),
                           first_panel,
                           std::min(panels, first_panel + run),

@@ -1,5 +1,6 @@
 """Each path through the CPU's matmul gives the reference's bytes, on every instruction set."""
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -59,11 +60,11 @@ def with_repeats(random, values):
     return values
 
 
-def packed(values, format):
+def packed(values, format, padding=0):
     slots, *shape = values.shape
     array = REFERENCE.empty(slots, Geometry.of(shape, format))
     source = torch.from_numpy(values).float()[None]
-    REFERENCE.encode(array, format, source, np.arange(slots, dtype=np.int32), Rounding.HOST, 0)
+    REFERENCE.encode(array, format, source, np.arange(slots, dtype=np.int32), Rounding.HOST, padding)
     return array
 
 
@@ -103,3 +104,28 @@ def test_path(path, count, isa):
     backend = cpu.Cpu(isa)
     for seed, (case, result) in enumerate(expected(path, count)):
         np.testing.assert_array_equal(outcome(backend, case), result, f"seed {seed}: {case.plan}")
+
+
+@pytest.mark.parametrize("isa", cpu.instruction_sets())
+@pytest.mark.parametrize("format", FLOATS)
+def test_weights_that_are_stored_transposed(format, isa):
+    """Their padding columns, which lie past K, may hold anything."""
+    random, backend, jobs = (
+        np.random.default_rng(0),
+        cpu.Cpu(isa),
+        np.array([[0, 0, 0, NONE], [1, 0, 1, NONE]], np.int32),
+    )
+    padding = 64 if format.block_bits else np.inf
+    for rows, k, n, batches, fast in (1, 70, 170, 1, False), (5, 64, 33, 2, False), (3, 45, 32, 1, True):
+        a, w = (
+            packed(ties(random, (1, 1, rows, k)), Format.BF16),
+            packed(ties(random, (2, batches, n, k)), format, padding),
+        )
+        values = torch.empty(2, batches * n, k)
+        REFERENCE.decode(values, w, format, np.arange(2, dtype=np.int32))
+        turned = packed(values.reshape(2, batches, n, k).mT.numpy(), Format.F32)
+        formats, result = MatmulFormats(Format.F32, Format.BF16, format), Geometry.of((batches, rows, n), Format.F32)
+        plan = MatmulPlan(formats, k, 2, 2, True, True, w_batches=batches, fast=fast, w_transposed=True, quirk=True)
+        plain = replace(plan, formats=formats._replace(w=Format.F32), w_transposed=False)
+        wanted = outcome(backend if fast else REFERENCE, Product(plain, (a, turned, None), jobs, result))
+        np.testing.assert_array_equal(outcome(backend, Product(plan, (a, w, None), jobs, result)), wanted)

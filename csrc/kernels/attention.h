@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matmul_tile.h"
+#include "matmul_transposed.h"
 #include "vector_unit.h"
 
 namespace meshtwin {
@@ -95,7 +96,8 @@ class Sweep {
     bool ordinary = true;
     for (int panel = 0; panel < panels_ && keys.count; ++panel) {
       if (kinds_[panel] == Kind::Zero) continue;
-      transposed_keys(keys, panel);
+      const uint8_t* const from = segment_at(call_.k, task_.k, panel, keys.row);
+      transpose_tile(call_.k.format, from, call_.k.row_stride, keys.count, reinterpret_cast<Segment*>(tile_));
       ordinary = product<Format::F32>(queries(panel), q_cut_, panel, tile_, scores, ordinary);
     }
     const bool masked = task_.mask != kNone && tile < call_.mask.panels, narrowed = call_.decode || !wide_;
@@ -260,30 +262,6 @@ class Sweep {
     const int64_t row = start + tile % call_.page_tiles * kTile;
     const int64_t count = min<int64_t>(min<int64_t>(kTile, task_.keys - tile * kTile), call_.k.rows - row);
     return {row, start == kNone ? 0 : int(max<int64_t>(count, 0))};
-  }
-
-  template <Format format>
-  INLINE void transpose_keys(const uint8_t* from, int count) {
-    for (int first = 0; first < kTile; first += kLanes) {
-      Segment keys[kLanes];
-      UNROLL for (int r = 0; r < kLanes; ++r) {
-        keys[r] = first + r < count ? load_segment(format, from + (first + r) * call_.k.row_stride) : Segment{};
-      }
-      for (int v = 0; v < kVectors; ++v) {
-        U square[kLanes];
-        UNROLL for (int r = 0; r < kLanes; ++r) square[r] = keys[r].v[v];
-        transpose(square);
-        UNROLL for (int r = 0; r < kLanes; ++r) store(tile_ + 4 * ((v * kLanes + r) * kTile + first), square[r]);
-      }
-    }
-  }
-
-  NOINLINE void transposed_keys(Keys keys, int panel) {
-    const uint8_t* from = segment_at(call_.k, task_.k, panel, keys.row);
-    if (call_.k.format == Format::BF16) return transpose_keys<Format::BF16>(from, keys.count);
-    if (call_.k.format == Format::BF8) return transpose_keys<Format::BF8>(from, keys.count);
-    if (call_.k.format == Format::BF4) return transpose_keys<Format::BF4>(from, keys.count);
-    transpose_keys<Format::F32>(from, keys.count);
   }
 
   INLINE ARows queries(int panel) const {

@@ -49,16 +49,16 @@ INLINE U block_value(Format format, I q, I exponent) {
   return q == 0 ? U{} : U(to_float(q)) + (U(exponent - (kBias + block_bits(format) - 1)) << 23);
 }
 
+INLINE U load_block_vector(Format format, const uint8_t* from, int i) {
+  return block_value(format, load_integers(format, from, i), splat(int32_t{load_exponent(format, from, i)}));
+}
+
 INLINE Segment values_of(Format format, const Blocks& blocks) {
   return map([&](int i) { return block_value(format, blocks.q[i], blocks.exponent[i / kBlockVectors]); });
 }
 
 INLINE Segment load_segment(Format format, const uint8_t* from) {
-  auto blocks = [from](Format block) {
-    return map([&](int i) {
-      return block_value(block, load_integers(block, from, i), splat(int32_t{load_exponent(block, from, i)}));
-    });
-  };
+  auto blocks = [from](Format block) { return map([&](int i) { return load_block_vector(block, from, i); }); };
   switch (format) {
     case Format::F32:
     case Format::Integer:

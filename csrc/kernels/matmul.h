@@ -4,6 +4,7 @@
 #include "interpreter.h"
 #include "matmul_row.h"
 #include "matmul_tile.h"
+#include "matmul_transposed.h"
 
 namespace meshtwin {
 namespace {
@@ -124,6 +125,7 @@ class Product {
 
   // From a tile's weights to those that are read two tiles later, which near the end of K are in the next panels.
   INLINE int64_t to_prefetch(int64_t tile, int panels) const {
+    if (call_.w_transposed) return 0;
     const int64_t ahead = 2 * kTile * call_.w.row_stride;
     return tile + 2 < depth_tiles(call_) ? ahead : ahead + panels * call_.w.panel_stride - call_.k * call_.w.row_stride;
   }
@@ -131,12 +133,23 @@ class Product {
   // The tile's bytes, contiguous and 32 rows deep.
   INLINE const uint8_t* weights(int i, int64_t tile, int depth) {
     constexpr int kBytes = segment_bytes(format);
-    const uint8_t* from = segment_at(call_.w, job_.w, panels_[i], task_.w_row + tile * kTile);
+    if (format == Format::F32 && call_.w_transposed) return turned(i, tile, depth);
+    const uint8_t* from = segment_at(call_.w, job_.w, panels_[i], task_.w_batch * call_.k + tile * kTile);
     if (depth == kTile && call_.w.row_stride == kBytes) return from;
     uint8_t* const copy = reinterpret_cast<uint8_t*>(unpacked_.copies[i]);
     std::memset(copy + depth * kBytes, 0, (kTile - depth) * kBytes);
     for (int k = 0; k < depth; ++k) std::memcpy(copy + k * kBytes, from + k * call_.w.row_stride, kBytes);
     return copy;
+  }
+
+  NOINLINE const uint8_t* turned(int i, int64_t tile, int depth) {
+    const int64_t columns = call_.w.rows / call_.w_batches, first = panels_[i] * kTile;
+    const uint8_t* const from = segment_at(call_.w, job_.w, tile, task_.w_batch * columns + first);
+    for (int k = 0; k < kTile; ++k) prefetch<1>(from, 2 * call_.w.panel_stride + k * call_.w.row_stride);
+    Segment* const copy = unpacked_.copies[i];
+    transpose_tile(call_.w.format, from, call_.w.row_stride, int(min<int64_t>(kTile, columns - first)), copy);
+    std::memset(copy + depth, 0, (kTile - depth) * sizeof(Segment));
+    return reinterpret_cast<const uint8_t*>(copy);
   }
 
   void end_block() {
@@ -208,7 +221,7 @@ void matmul_as(const MatmulCall& call, const MatmulTask& task, uint8_t* scratch)
 }
 
 void matmul(const MatmulCall& call, const MatmulTask& task, uint8_t* scratch) {
-  switch (call.w.format) {
+  switch (call.w_transposed ? Format::F32 : call.w.format) {
     default:
       return matmul_as<Format::F32>(call, task, scratch);
     case Format::BF16:

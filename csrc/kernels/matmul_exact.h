@@ -6,10 +6,14 @@
 namespace meshtwin {
 namespace {
 
-// Byte `group` of `tops` is the anchor's biased exponent, and moves to a float's. Only the last byte starts above that.
-INLINE F group_anchor(U tops, int group) {
-  const int byte_at = 8 * group;
-  return anchor_of(group < kGroups - 1 ? tops << (kFloatPlaces - byte_at) : tops >> (byte_at - kFloatPlaces));
+// Each byte of `tops` is an anchor's biased exponent. Two at a time become the top halves of floats. The later group's
+// anchor keeps the earlier one's as its low half, which is a few of its last places, and so harmless.
+INLINE void group_anchors(U tops, F (&anchors)[kGroups]) {
+  UNROLL for (int g = 0; g < 2; ++g) {
+    const U both =
+        and_or(g ? tops >> 1 : tops << 7, kExponent | kExponent >> 16, kHalfSignificand | kHalfSignificand >> 16);
+    anchors[g] = F(both << 16), anchors[g + 2] = F(both);
+  }
 }
 
 // One tile of K into a patch of the register: some rows by two vectors.
@@ -65,12 +69,11 @@ class Patch {
           tops[i] = max(tops[i], saturating_sub(Bytes(of_w), Bytes(of_a))), keep(tops[i]);
         }
       }
-      UNROLL for (int g = 0; g < kGroups; g += 2) {
-        UNROLL for (int i = 0; i < kAtOnce; ++i) {
-          const F one = group_anchor(U(tops[i]), g), other = group_anchor(U(tops[i]), g + 1);
-          anchors.groups[g][first + i] = one, anchors.groups[g + 1][first + i] = other;
-          anchors.tops[g / 2][first + i] = Step::top_of(one, other);
-        }
+      UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        F each[kGroups];
+        group_anchors(U(tops[i]), each);
+        UNROLL for (int g = 0; g < kGroups; ++g) anchors.groups[g][first + i] = each[g];
+        UNROLL for (int g = 0; g < kGroups; g += 2) anchors.tops[g / 2][first + i] = Step::top_of(each[g], each[g + 1]);
       }
     }
   }
@@ -108,34 +111,40 @@ class Patch {
     UNROLL for (int i = 0; i < kSize; ++i) steps[i].sum = sums[i];
   }
 
-  // With 16, the products' sums fill them all, and a phase's steps come afterwards.
+  // With 16, the products' sums fill them all, and a phase's steps come afterwards. Each is a function of its own, so
+  // that the compiler keeps none of one's constants in the other's registers.
   static INLINE void in_turns(Parts parts, const Anchors& anchors, int index, ExactPlan plan, U* d) {
-    constexpr int kAtOnce = Rows % 2 ? 2 : 4;
-    const bool has_products = plan.has_products(kPhases[index]);
     F groups[kGroups][kSize];
-    if (!has_products) std::memset(groups, 0, sizeof groups);
-    NO_UNROLL for (int g = 0; g < kGroups && has_products; ++g, parts.a += kGroup, parts.w += kGroup * kVectors) {
-      F sums[kSize];
-      UNROLL for (int i = 0; i < kSize; ++i) sums[i] = anchors.groups[g][i];
-      UNROLL for (int j = 0; j < kGroup; ++j) add_products(parts, j, sums);
-      reload();
-      UNROLL for (int i = 0; i < kSize; ++i) {
-        sums[i] = Step::since(anchors.groups[g][i], sums[i], kPhases[index].offset), keep(sums[i]);
+    if (plan.has_products(kPhases[index])) {
+      UNROLL for (int g = 0; g < kGroups; ++g) {
+        const Parts own{parts.a + g * kGroup, parts.w + g * kGroup * kVectors};
+        sum_group(own, anchors.groups[g], kPhases[index].offset, groups[g]);
       }
-      UNROLL for (int i = 0; i < kSize; ++i) groups[g][i] = sums[i];
+    } else {
+      std::memset(groups, 0, sizeof groups);
     }
-    UNROLL for (int pair = 0; pair < 2; ++pair) {
-      const int number = 2 * index + pair;
-      NO_UNROLL for (int first = 0; first < kSize; first += kAtOnce) {
-        U* const to = d + first / 2 * kVectors;
-        Step steps[kAtOnce];
-        UNROLL for (int i = 0; i < kAtOnce; ++i) steps[i].held = F(to[place(i)]), keep(steps[i].held);
-        if (number == 0) UNROLL for (Step& each : steps) each.held = Step::hold(U(each.held));
-        take_steps<kAtOnce>(steps, anchors.tops[pair] + first, groups[2 * pair] + first, groups[2 * pair + 1] + first,
-                            plan.turn(number));
-        if (pair && index == plan.phases - 1) UNROLL for (Step& each : steps) each.held = F(Step::release(each.held));
-        UNROLL for (int i = 0; i < kAtOnce; ++i) to[place(i)] = U(steps[i].held);
-      }
+    const Turn first = plan.turn(2 * index), second = plan.turn(2 * index + 1);
+    (index == 0 ? add_pair<true, false> : add_pair<false, false>)(anchors.tops[0], groups, first, d);
+    (index == plan.phases - 1 ? add_pair<false, true> : add_pair<false, false>)(anchors.tops[1], groups + 2, second, d);
+  }
+
+  static NOINLINE void sum_group(Parts parts, const F* anchors, int offset, F* out) {
+    F sums[kSize];
+    UNROLL for (int i = 0; i < kSize; ++i) sums[i] = anchors[i];
+    UNROLL for (int j = 0; j < kGroup; ++j) add_products(parts, j, sums);
+    reload();
+    UNROLL for (int i = 0; i < kSize; ++i) out[i] = Step::since(anchors[i], sums[i], offset);
+  }
+
+  template <bool Holds, bool Releases>
+  static NOINLINE void add_pair(const F* tops, const F (*groups)[kSize], Turn turn, U* d) {
+    constexpr int kAtOnce = Rows % 2 ? 2 : 4;
+    UNROLL for (int first = 0; first < kSize; first += kAtOnce, d += kAtOnce / 2 * kVectors) {
+      Step steps[kAtOnce];
+      UNROLL for (int i = 0; i < kAtOnce; ++i) steps[i].held = Holds ? Step::hold(d[place(i)]) : F(d[place(i)]),
+                                               keep(steps[i].held);
+      take_steps<kAtOnce>(steps, tops + first, groups[0] + first, groups[1] + first, turn);
+      UNROLL for (int i = 0; i < kAtOnce; ++i) d[place(i)] = Releases ? Step::release(steps[i].held) : U(steps[i].held);
     }
   }
 };

@@ -144,7 +144,7 @@ INLINE bool is_zero_tile(const uint8_t* from) {
 
 // False if the tile has a weight that is too large or too small for the float kernel.
 template <Format format, bool HasLow>
-INLINE bool read_exact_w(const uint8_t* from, WTile& tile) {
+NOINLINE bool read_exact_w(const uint8_t* from, WTile& tile) {
   Bytes below_lowest = Bytes(~U{}), highest{};
   for (int j = 0; j < kGroup; ++j) {
     UNROLL for (int i = 0; i < kVectors; ++i) {

@@ -68,9 +68,9 @@ INLINE F unless_underflow(F held, int lead) {
 // In units of 2^(S - 10), the chip rounds a group's sum x up twice, to 2^-13 and to 1. That is floor(x + 1/2 + 2^-14).
 // An addition rounds once, to nearest, so x is nudged first. With g its last place:
 // - by the step's anchor * 1.5 * 2^-38 = 9/8 * 2^-14, which takes x just past a tie that it lacks 2^-14 of;
-// - if float32 could lose that nudge, because the instruction set cannot round it up, also by g / 4 or 3/16 g.
-// The next x below stays short of the tie. For g from 2^-13 to 1/2 it lacks g, and the nudges are at most 13/16 g. For
-// g = 2^-14 or 2^-15 it lacks 2^-14 + g, and they are at most 2^-14 + g / 2. With g = 1, x is whole, and with a finer
+// - if float32 could lose that nudge, because the instruction set cannot round it up, also by 3/16 g.
+// The next x below stays short of the tie. For g from 2^-13 to 1/2 it lacks g, and the nudges are about 3/4 g. For
+// g = 2^-14 or 2^-15 it lacks 2^-14 + g, and they are under 2^-14 + g / 2. With g = 1, x is whole, and with a finer
 // g than all these, |x| < 0.49: neither is near a tie.
 template <bool Lifted>
 struct NarrowStep {
@@ -89,11 +89,9 @@ struct NarrowStep {
     if (stage == 2) held = fma(held, shared((1 + 0x1p-20f) / kLeadFactor), anchor), keep(held);
   }
 
-  // What a group's products have added to `start`. (start + 2 g) * (1 - 3 * 2^-24) is start - g / 4.
+  // What a group's products have added to `start`. Its nudge is start * 2^-26, which leaves the FMA units alone.
   static INLINE F since(F start, F end, int offset) {
-    const F sum = kRoundsUp ? end - start
-                  : kFuses  ? fma(F(U(start) + 2), splat(0x3p-24f - 1), end)
-                            : fma(start, splat(0x1p-26f), end - start);
+    const F sum = kRoundsUp ? end - start : (end - start) + F(U(start) - binades(26));
     return Lifted ? unless_absent(sum, start, offset) : sum;
   }
 
@@ -118,9 +116,7 @@ struct WideStep {
 
   static INLINE F hold(U d) { return F(d); }
   static INLINE U release(F held) { return U(held); }
-  static INLINE F top_of(F first, F second) {
-    return F(U(larger(first, second)) - (binades(kLead) | kHalfSignificand));
-  }
+  static INLINE F top_of(F first, F second) { return F((U(larger(first, second)) & kExponent) - binades(kLead)); }
 
   // Adding the float before 1/2 to a magnitude and truncating rounds ties away. With 1/2 itself, the addition would
   // round up this very float, and every odd integer from 2^23.

@@ -58,6 +58,7 @@ class MatmulPlan:
     w_batches: int = 1
     activation: Program | None = None  # one pass from ARGUMENT to RESULT, after the bias and before the last pack
     fast: bool = False  # sum each block's truncated products in float32, then round to the register; the rest stays
+    w_transposed: bool = False  # `w` holds each matrix transposed, with `k` columns
     quirk: bool = field(kw_only=True)  # as in an Accumulation
 
 
@@ -92,6 +93,7 @@ class Backend(Protocol):
 
     name: str
     device: torch.device  # where its arrays live
+    reads_transposed: bool  # whether its matmul takes a plan with `w_transposed`
 
     def __hash__(self) -> int: ...
 

@@ -130,6 +130,12 @@ class Multiplier:
             activation=fused_activation_program(blocking.activation, problem.machine.chip, wide, dtype, self.guesses),
         )
         self._fast = replace(self._exact, fast=True)
+        self._in_place: dict[str, MatmulPlan] = {}  # by numerics, for a kernel that reads `b` as it is stored
+        if asked.transpose_b and not (blocking.transposes_first or is_vector):
+            stored = replace(
+                self._exact, formats=self._exact.formats._replace(w=stored_format(asked.b)), w_transposed=True
+            )
+            self._in_place = {"exact": stored, "fast": replace(stored, fast=True)}
         self._is_empty = not product.k or 0 in shape
         self._column = Geometry(1, math.prod(shape), out) if is_vector else None
         if is_vector:
@@ -147,7 +153,11 @@ class Multiplier:
             perform(backend, as_torch(out).zero_)
             return
         product = out if self._column is None else backend.empty(len(out), self._column)
-        backend.matmul(product, self._read_a(backend, a), self._read_w(backend, b), bias, table, self.plan)
+        if self._in_place and backend.reads_transposed:
+            w, plan = b, self._in_place[get_numerics()]
+        else:
+            w, plan = self._read_w(backend, b), self.plan
+        backend.matmul(product, self._read_a(backend, a), w, bias, table, plan)
         if product is not out:
             self._as_result(backend, product, out)
 

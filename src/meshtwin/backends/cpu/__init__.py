@@ -26,6 +26,7 @@ _BITS = {torch.float32: torch.int32, torch.int32: torch.int32, torch.bfloat16: t
 class Cpu:
     name = "cpu"
     device = HOST
+    reads_transposed = True
 
     def __init__(self, instruction_set: str) -> None:
         self.instruction_set = instruction_set
@@ -73,6 +74,7 @@ class Cpu:
             *((None, None, None) if slices is None else (slices.order, slices.spans, _optional(slices.carry))),
             torch.get_num_threads(),
             None if slices is None else slices.panels,
+            plan.w_transposed,
         )
 
     def sweep(self, states: Packed, operands: SweepOperands, work: Tasks, plan: SweepPlan) -> None:

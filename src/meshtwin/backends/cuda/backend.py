@@ -38,6 +38,7 @@ class _Prepared(NamedTuple):
 
 class Cuda:
     name = "cuda"
+    reads_transposed = False
     sweep = recorder = None
 
     def __init__(self, device: torch.device) -> None:

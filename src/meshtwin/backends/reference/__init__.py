@@ -16,6 +16,7 @@ from meshtwin.backends.reference.storage import read_bits, write_bits
 class Reference:
     name = "reference"
     device = HOST
+    reads_transposed = False
     sweep = recorder = None
     matmul = staticmethod(matmul.matmul)
 
