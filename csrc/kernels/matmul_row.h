@@ -4,7 +4,7 @@
 // exponent is then that of its product's anchor, and a's significand is left to multiply it by.
 #pragma once
 
-#include "matmul_exact.h"
+#include "matmul_step.h"
 
 namespace meshtwin {
 namespace {

@@ -110,7 +110,7 @@ INLINE void cut_in_parts(U x, F& high, F& low) {
 
 // d + the sum of s * x[k], over so many groups of k, as one tile of a matmul would find it.
 //
-// Each group is scaled so that its largest exponent is 0. One anchor then serves every group, as in matmul_exact.h.
+// Each group is scaled so that its largest exponent is 0. One anchor then serves every group, as in matmul_step.h.
 template <int Groups, bool XIsWeight>
 INLINE U sum_products(U d, U s, const U* x, int phases, bool wide, bool quirk) {
   constexpr int32_t kNegligible = 16 << 23;  // so far below its group's top, a value rounds to nothing

@@ -37,7 +37,7 @@ from meshtwin.backends.cuda.formats import load, load_block
 
 Tile: TypeAlias = tl.tuple
 
-# The float kernel is that of csrc/kernels/matmul_exact.h, and holds for the same biased exponents. That header
+# The float kernel is that of csrc/kernels/matmul_step.h, and holds for the same biased exponents. That header
 # derives the constants that the two share.
 LOWEST_A, LOWEST_W, HIGHEST = tl.constexpr(127 - 43), tl.constexpr(127 - 35), tl.constexpr(127 + 32)
 
