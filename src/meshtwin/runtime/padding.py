@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Final
+from functools import partial
+from typing import Any, Final
 
 import numpy as np
-import torch
 
-from meshtwin.backends.formats import Packed, as_torch
+from meshtwin.backends.formats import Packed, as_numpy, as_torch
 from meshtwin.spec import TILE_SIZE, Layout, TensorSpec
 from meshtwin.spec.dtypes import whole_tiles
 from meshtwin.spec.tensor import FULL_TILE
@@ -31,16 +31,25 @@ def padding_shape(spec: TensorSpec) -> tuple[int, ...]:
     return *spec.shape[:-2], -ragged_height(spec) % TILE_SIZE, spec.shape[-1] if spec.shape else 1
 
 
-def recut(data: Packed, padding: Packed | None, height: int, new_height: int) -> tuple[torch.Tensor, torch.Tensor]:
+def recut(data: Packed, padding: Packed | None, height: int, new_height: int) -> tuple[Packed, Packed]:
     """The same tiles, as rows and padding rows of matrices with another `ragged_height`."""
-    rows = as_torch(data)
+    # NumPy does this several times as fast as PyTorch does, on the few rows of a decode step.
+    on_host = type(data) is np.ndarray or not data.is_cuda
+    rows: Any = as_numpy(data) if on_host else data
     slots, panels, count, segment = rows.shape
+    zeros = partial(np.zeros, dtype=np.uint8) if on_host else rows.new_zeros
     if height:
-        tiles = rows.new_zeros(slots, panels, count // height, whole_tiles(height), segment)
-        tiles[..., :height, :] = rows.unflatten(2, (-1, height))
+        matrices = slots, panels, count // height
+        tiles = zeros((*matrices, whole_tiles(height), segment))
+        tiles[..., :height, :] = rows.reshape(*matrices, height, segment)
         if padding is not None and padding is not ZEROS:
-            tiles[..., height:, :] = as_torch(padding).to(rows.device).unflatten(2, (-1, -height % TILE_SIZE))
-        rows = tiles.flatten(2, 3)
-    tiles = rows.unflatten(2, (-1, whole_tiles(new_height) or TILE_SIZE))
-    own, others = tiles.tensor_split([new_height or TILE_SIZE], dim=3)
-    return own.clone().flatten(2, 3), others.clone().flatten(2, 3)
+            below = as_numpy(as_torch(padding).cpu()) if on_host else as_torch(padding).to(rows.device)
+            tiles[..., height:, :] = below.reshape(*matrices, -height % TILE_SIZE, segment)
+        rows, count = tiles, matrices[2] * whole_tiles(height)
+    step, kept = whole_tiles(new_height) or TILE_SIZE, new_height or TILE_SIZE
+    tiles = rows.reshape(slots, panels, count // step, step, segment)
+    parts = tiles[..., :kept, :], tiles[..., kept:, :]
+    own, others = (
+        (x.copy() if on_host else x.clone()).reshape(slots, panels, x.shape[2] * x.shape[3], segment) for x in parts
+    )
+    return own, others

@@ -206,7 +206,7 @@ class Store:
             warn(UNKNOWN, UnverifiedWarning)
         self._leave_sharers()
         self.data, padding = recut(newer.data, newer.padding, height, own_height)
-        self.padding, self.slots, self.device = None if unknown else padding, newer.slots, self.data.device
+        self.padding, self.slots, self.device = None if unknown else padding, newer.slots, newer.device
         self.newer = None
 
     @property
