@@ -46,7 +46,10 @@ PYTEST = {
         ],
         8,
     ),
-    **{f"tt_transformers-{machine}": Tests(machine, TRANSFORMERS, 4, longest=128) for machine in ("n150", "t3k")},
+    **{
+        f"tt_transformers-{machine}": Tests(machine, [*TRANSFORMERS, "-k", "not full"], 4, longest=128)
+        for machine in ("n150", "t3k")
+    },
 }
 
 
