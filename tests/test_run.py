@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import meshtwin as ttnn
+from checkpoints import tiny
 from helpers import L1, config_2d, meshtwin, output_of, printed_by, put, python
 
 PROBE = "import sys, sibling\nprint(sys.argv, __name__, sibling.VALUE, __file__, sys.path[0])\n"
@@ -86,6 +87,7 @@ def test_the_pytest_plugin_is_off_until_asked_for(tmp_path):
 
 def test_bench_reports_every_contestant(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    tiny(max_position_embeddings=512).save_pretrained(tmp_path / "tiny")
     options = [
         "--mesh",
         "2x2",
@@ -101,12 +103,17 @@ def test_bench_reports_every_contestant(tmp_path, monkeypatch):
         "--chart",
         "b.svg",
     ]
-    assert "of memory peak" in printed_by("bench", "128x256", *options)
+    assert "of memory peak" in printed_by("bench", "128x256", "--model", tmp_path / "tiny", *options)
     results = json.loads((tmp_path / "b.json").read_text())["results"]
     assert [(each["rows"], "meshtwin" in each["name"]) for each in results] == [
         (rows, ours > 1) for rows in (1, 40) for ours in range(5)
     ]
     assert all(each["fastest_seconds"] <= each["median_seconds"] <= each["slowest_seconds"] for each in results)
+    whole = json.loads((tmp_path / "b.json").read_text())["model_results"]
+    assert [(each["name"][-3:], each["work"][:7]) for each in whole] == [
+        *((name, "a token") for name in ("t32", "1x1", "2x2")),
+        *((name, "prefill") for name in ("t32", "1x1")),
+    ]
     assert "<svg" in (tmp_path / "b.svg").read_text()
 
 

@@ -1,11 +1,11 @@
-"""`meshtwin bench`: the MLP's time beside that of PyTorch and JAX."""
+"""`meshtwin bench`: the time of the MLP and of a whole model, beside that of PyTorch and JAX."""
 
 import json
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,11 +14,13 @@ from meshtwin import backends
 from meshtwin import ranks as all_ranks
 from meshtwin.bench.machine import measure_machine
 from meshtwin.bench.mlp import BASELINE, Result, contestants, race
+from meshtwin.bench.model import DEFAULT_MODEL, ModelResult, race_model
 from meshtwin.cli.charts import chart, check_chart
 from meshtwin.cli.display import print_table, progress_bar, say
 from meshtwin.cli.model_options import check_output
 from meshtwin.cli.options import BackendOption, MeshOption, RanksOption, mesh_or_default, settings
 from meshtwin.cli.ranks import relaunch
+from meshtwin.models.checkpoint import Checkpoint
 from meshtwin.models.mesh import opened, parse_mesh
 from meshtwin.models.sample import MAX_ROWS
 from meshtwin.models.weights import NAMED_SHAPES, NamedShape
@@ -30,8 +32,13 @@ _MAX_SIZE = 65536
 
 def command(
     shape: Annotated[
-        str, typer.Argument(metavar="[SHAPE]", help="llama-8b, llama-70b, or DIMxHIDDEN such as 1024x4096.")
-    ] = "llama-8b",
+        str | None,
+        typer.Argument(metavar="[SHAPE]", help="llama-8b (default), llama-70b, or DIMxHIDDEN such as 1024x4096."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help=f"Also time this whole model. Default: without a SHAPE, {DEFAULT_MODEL}."),
+    ] = None,
     mesh: MeshOption = None,
     rows: Annotated[
         list[int] | None,
@@ -44,13 +51,14 @@ def command(
     backend: BackendOption = None,
     ranks: RanksOption = None,
 ) -> None:
-    """Time the MLP on a mesh beside dense PyTorch and sharded JAX, taking turns."""
-    sizes, (height, width) = _sizes(shape), parse_mesh(mesh_or_default(mesh, None))
+    """Time the MLP on a mesh beside dense PyTorch and sharded JAX, and a whole model beside transformers, in turns."""
+    sizes, (height, width) = _sizes(shape or "llama-8b"), parse_mesh(mesh_or_default(mesh, None))
     if json_file is not None:
         check_output("--json", json_file)
     if chart_file is not None:
         check_chart("--chart", chart_file)
     relaunch(ranks)
+    model = _whole_model(model, wanted=shape is None)
     with settings(backend, None), progress_bar() as progress, opened((height, width)) as device:
         progress("Making and placing weights", 0, 1)
         name, mlp = meshtwin.get_backend(), sizes.random_mlp()
@@ -65,10 +73,13 @@ def command(
     _print_results(results)
     if len(results) < len(field) * len({each.rows for each in results}):
         say("", "PyTorch bfloat16 is left out where it would take over 20 s a pass.")
+    del field, mlp
+    whole = _race_model(model, (height, width), repeats, where, backend) if model else []
     if json_file is not None and all_ranks.rank() == 0:
         report = {"version": 1, "dim": sizes.dim, "hidden_dim": sizes.hidden_dim, "mesh": f"{height}x{width}"}
         report |= {"backend": name, "ranks": all_ranks.count(), "repeats": repeats, "torch": version("torch")}
         report |= {"machine": machine._asdict(), "results": [each._asdict() for each in results]}
+        report |= {"model": model, "model_results": [each._asdict() for each in whole]}
         with replacing(json_file) as draft:
             draft.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
     if chart_file is not None and all_ranks.rank() == 0:
@@ -84,11 +95,36 @@ def _sizes(shape: str) -> NamedShape:
     raise ValueError(f"SHAPE is {shape!r}; give {', '.join(NAMED_SHAPES)}, or DIMxHIDDEN with each up to {_MAX_SIZE}")
 
 
+def _whole_model(name: str | None, wanted: bool) -> str | None:
+    """One that was named must be there. The default is left out where it cannot be had, as without a network."""
+    if name is None and not wanted:
+        return None
+    try:
+        Checkpoint(name or DEFAULT_MODEL)
+    except (ValueError, OSError) as error:
+        if name is not None:
+            raise
+        say(f"The whole model is left out: {error}", "")
+        return None
+    return name or DEFAULT_MODEL
+
+
+def _race_model(name: str, mesh: tuple[int, int], repeats: int, where: Any, backend: str | None) -> list[ModelResult]:
+    with settings(backend, None), progress_bar() as progress:
+        results = race_model(name, list(dict.fromkeys([(1, 1), mesh])), repeats, where, progress)
+    say("", f"{name}, whole, at accuracy", "")
+    print_table(["", "work", "median ms", "range", "x float32"], ([x.name, x.work, *_times(x)] for x in results))
+    return results
+
+
+def _times(each: Result | ModelResult) -> list[str]:
+    spread = f"{1000 * each.fastest_seconds:.1f}-{1000 * each.slowest_seconds:.1f}"
+    return [f"{1000 * each.median_seconds:.1f}", spread, f"{each.ratio:.2f}"]
+
+
 def _print_results(results: list[Result]) -> None:
     def cells(each: Result) -> list[str]:
-        spread = f"{1000 * each.fastest_seconds:.1f}-{1000 * each.slowest_seconds:.1f}"
-        times = f"{1000 * each.median_seconds:.1f}", spread, f"{each.ratio:.2f}"
-        return [each.name, str(each.rows), *times, f"{each.fma_share:.0%}", f"{each.memory_share:.0%}"]
+        return [each.name, str(each.rows), *_times(each), f"{each.fma_share:.0%}", f"{each.memory_share:.0%}"]
 
     print_table(["", "rows", "median ms", "range", "x float32", "of FMA peak", "of memory peak"], map(cells, results))
 

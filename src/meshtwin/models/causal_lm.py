@@ -17,7 +17,7 @@ from meshtwin.models.mesh import mesh_name
 from meshtwin.nn.steps import MAX_USERS
 
 # transformers renamed `past_key_values`, and `generate` hands it on only under the name that its release has.
-_CACHE = "cache" if any(each.name == "cache" for each in fields(CausalLMOutputWithPast)) else "past_key_values"
+CACHE_KEYWORD = "cache" if any(each.name == "cache" for each in fields(CausalLMOutputWithPast)) else "past_key_values"
 
 
 @dataclass
@@ -79,7 +79,7 @@ class MeshCausalLM(PreTrainedModel, GenerationMixin):
         if labels is not None:
             outputs["loss"] = F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
         if use_cache is not False:
-            outputs[_CACHE] = Past(rows, past.columns + columns)
+            outputs[CACHE_KEYWORD] = Past(rows, past.columns + columns)
         result = CausalLMOutputWithPast(**outputs)
         return result.to_tuple() if return_dict is False else result
 
@@ -89,8 +89,8 @@ class MeshCausalLM(PreTrainedModel, GenerationMixin):
                 raise NotImplementedError(f"{name} is not offered; model.transformer.observe shows each part's output")
         if kwargs.get("position_ids") is not None:
             raise NotImplementedError("position_ids is not offered; each row's shown tokens are numbered from 0")
-        options = {name: kwargs.get(name) for name in (_CACHE, "attention_mask", "use_cache")}
-        seen = 0 if (past := options[_CACHE]) is None else past.get_seq_length()
+        options = {name: kwargs.get(name) for name in (CACHE_KEYWORD, "attention_mask", "use_cache")}
+        seen = 0 if (past := options[CACHE_KEYWORD]) is None else past.get_seq_length()
         return {"input_ids": input_ids[:, seen:], "logits_to_keep": 1, **options}
 
     def close(self) -> None:
@@ -132,7 +132,7 @@ class MeshCausalLM(PreTrainedModel, GenerationMixin):
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
             raise ValueError("input_ids must be a tensor of integers, [batch, tokens], with at least one of each")
         if past is not None and not (isinstance(past, Past) and len(past.rows) == len(ids)):
-            raise ValueError(f"{_CACHE} must be what this model returned for the same batch, or None")
+            raise ValueError(f"{CACHE_KEYWORD} must be what this model returned for the same batch, or None")
         if type(logits_to_keep) is not int or logits_to_keep < 0:
             raise ValueError(f"logits_to_keep is {logits_to_keep!r}; give a number of last positions, or 0 for all")
         if mask is None:
