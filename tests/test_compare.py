@@ -16,7 +16,7 @@ import meshtwin as ttnn
 from examples import DEVICES, declarations
 from helpers import L1, ROOT, TILE, parts, put, read
 from ideals import ROUNDING, Trial
-from meshtwin import _stand_in
+from meshtwin import _alias
 from meshtwin.ops.declaration import DECLARED
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
@@ -313,7 +313,7 @@ OTHERS = ["reductions", "attention", "decoder", "field", "matmul", "collectives"
 
 @pytest.mark.parametrize("group", [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)])
 def test_recordings_keep_their_bits_and_meet_their_ideals(open_mesh, group):
-    _stand_in.install()
+    _alias.install()
     harness, folder = import_module("harness"), ROOT / "conformance" / "recordings" / group
     cases = harness.selected(folder, skip=["llama"])
     replays, problems = harness.replay(import_module(f"cases.{group}"), folder, cases), {}

@@ -8,9 +8,9 @@ import pytest
 
 import meshtwin as ttnn
 from helpers import DRAM, L1, ROOT, TILE, compute, meshtwin, output_of
-from meshtwin import _stand_in
+from meshtwin import _alias
 
-_stand_in.install()  # the harness and the cases import ttnn
+_alias.install()  # the harness and the cases import ttnn
 harness = import_module("harness")
 
 CONFORMANCE = ROOT / "conformance"

@@ -159,7 +159,7 @@ def test_pools(galaxy, ring, chip):
 
 
 def test_from_model_args(galaxy, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tests" / "stand_ins")
+    monkeypatch.syspath_prepend(ROOT / "tests" / "mocks")
     from models.tt_transformers.tt.model_config import ModelArgs
 
     matrices = weights(1024, 2000)
@@ -188,7 +188,7 @@ def test_the_same_bits_as_tenstorrents_layer():
 
 
 def test_the_layers_need_only_ttnns_names_and_signatures(open_mesh, monkeypatch, capsys):
-    folders = [ROOT / "tests" / "stand_ins" / "vendor", ROOT / "tests" / "stand_ins", ROOT / "tests"]
+    folders = [ROOT / "tests" / "mocks" / "vendor", ROOT / "tests" / "mocks", ROOT / "tests"]
     path = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
     restricted = python(PROGRAMS / "every_layer.py", env={"MESHTWIN_TARGET": "ttnn", "PYTHONPATH": path})
     monkeypatch.syspath_prepend(folders[1])

@@ -82,7 +82,7 @@ def test_other_values_on_one_rank_end_the_run(tmp_path):
 
 
 def test_nccl_is_given_the_timeout_and_loopback(tmp_path):
-    """Only what NCCL is told. A stand-in takes its place, so this says nothing of what it then does."""
+    """Only what NCCL is told. A mock takes its place, so this says nothing of what it then does."""
     (tmp_path / "s.py").write_text("""
 import os, types, torch
 from meshtwin.cli.app import main

@@ -10,7 +10,7 @@ import torch
 
 import meshtwin as ttnn
 from helpers import L1, ROOT, TILE, invoke, meshtwin, output_of, put, python
-from meshtwin import _stand_in
+from meshtwin import _alias
 
 EXAMPLES = ROOT / "examples"
 
@@ -135,7 +135,7 @@ def test_check_passes_the_examples():
     ],
 )
 def test_example(open_mesh, capsys, name, expected):
-    _stand_in.install()
+    _alias.install()
     runpy.run_path(str(EXAMPLES / f"{name}.py"))
     assert re.search(expected, capsys.readouterr().out)
 
@@ -152,7 +152,7 @@ def test_the_readmes_report_is_the_examples(tmp_path):
 def test_two_ranks_give_the_report_of_one(open_mesh, tmp_path):
     script, file = EXAMPLES / "mlp_on_a_mesh.py", tmp_path / "report.json"
     output_of(meshtwin("run", "--ranks", 2, "--compare-json", file, script))
-    _stand_in.install()
+    _alias.install()
     with ttnn.compare() as report:
         runpy.run_path(str(script))
     for ours, theirs in zip(report.lines, json.loads(file.read_text())["lines"], strict=True):

@@ -10,10 +10,10 @@ import torch
 
 import meshtwin as ttnn
 from helpers import ROOT, TILE, config_2d, error, meshtwin, output_of, put, python, read, semaphores, width_sharded
-from meshtwin import _stand_in
+from meshtwin import _alias
 from meshtwin.surface.layout import SPACES
 
-_stand_in.install()
+_alias.install()
 
 MACHINES = [("n150", (1, 1), 1, 8), ("n300", (1, 2), 1, 8), ("t3k", (2, 4), 4, 8), ("galaxy", (8, 4), 32, 9)]
 

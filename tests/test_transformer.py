@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 
 import meshtwin as ttnn
 from helpers import ROOT, error
-from meshtwin import _stand_in, nn
+from meshtwin import _alias, nn
 from transformer import build, converse, random_transformer
 
-_stand_in.install()  # the harness and the cases import ttnn
+_alias.install()  # the harness and the cases import ttnn
 harness, decoder, llama, smollm = map(import_module, ["harness", "cases.decoder", "cases.llama", "cases.smollm"])
 
 pytestmark = pytest.mark.filterwarnings("error::meshtwin.UnverifiedWarning")

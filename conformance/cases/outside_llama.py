@@ -22,11 +22,11 @@ PARTS = [f"self_attn.{each}_proj" for each in "qkvo"] + [f"mlp.{each}_proj" for 
 def load(machine):
     """The file takes only base classes from transformers, so any version, or none, will do."""
     path = Path(os.environ["TTNN_MODELS"], "models/meta-llama/Llama-3.2-1B", machine, "functional/model.py")
-    stand_in = MagicMock(GenerationMixin=type("Mixin", (), {}), CausalLMOutputWithPast=SimpleNamespace)
+    mock = MagicMock(GenerationMixin=type("Mixin", (), {}), CausalLMOutputWithPast=SimpleNamespace)
     names = ["transformers", "transformers.generation.utils", "transformers.modeling_outputs"]
     spec = importlib.util.spec_from_file_location("outside_model", path)
     module = importlib.util.module_from_spec(spec)
-    with patch.dict(sys.modules, dict.fromkeys(names, stand_in) | {spec.name: module}):
+    with patch.dict(sys.modules, dict.fromkeys(names, mock) | {spec.name: module}):
         spec.loader.exec_module(module)
     return module
 

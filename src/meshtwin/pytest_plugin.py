@@ -17,13 +17,13 @@ import pytest
 import torch
 
 import meshtwin as ttnn
-from meshtwin import _stand_in
+from meshtwin import _alias
 from meshtwin.reports.requested import HELP, check_files, reported
 from meshtwin.spec.machines import PRODUCTS
 from meshtwin.text import parse_pair
 
 # Now and not in a hook: a conftest.py imports ttnn before pytest is configured.
-_stand_in.install()
+_alias.install()
 
 _SEED = 213919  # tt-metal's, so that a test draws the values that it draws on hardware
 _FILES = "--compare-json", "--compare-html"

@@ -9,7 +9,7 @@ import ttnn
 
 from meshtwin import nn
 
-sys.path += [sys.argv[1], str(Path(__file__).parent.parent / "stand_ins")]
+sys.path += [sys.argv[1], str(Path(__file__).parent.parent / "mocks")]
 import mlp_2d
 from models.tt_transformers.tt.model_config import ModelArgs
 

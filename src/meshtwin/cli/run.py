@@ -16,7 +16,7 @@ from typing import Annotated, Any
 import typer
 
 import meshtwin
-from meshtwin import _stand_in
+from meshtwin import _alias
 from meshtwin.cli.options import BackendOption, MachineOption, NumericsOption, RanksOption, settings
 from meshtwin.cli.ranks import relaunch
 from meshtwin.reports.requested import HELP, check_files, reported
@@ -64,8 +64,8 @@ def command(
         )
         if strict:
             os.environ["MESHTWIN_STRICT"] = "1"
-        _stand_in.install()
-        _stand_in.install_for_children()
+        _alias.install()
+        _alias.install_for_children()
         sys.argv = [script, *(arguments or [])]
         profiled = _profiled(table, csv, trace) if table or csv or trace else nullcontext()
         with reported(_show, compare, json, html, memory), profiled:

@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` out of the public functions: it would hand the core its own stand-ins for arrays."""
+"""Keeps `torch.compile` out of the public functions: it would hand the core its own fake arrays."""
 
 from __future__ import annotations
 

@@ -90,7 +90,7 @@ def power(a: Value, b: Value) -> Value:
 
 
 def wide_power(a: Value, b: Value) -> Value:
-    """The same from the true logarithm and power of two, as a stand-in for the chip's float32 algorithm."""
+    """The same from the true logarithm and power of two, in place of the chip's float32 algorithm."""
     logarithm = approximate(torch.log2, a & MAGNITUDE)
     return _with_signs(a, b, select(is_zero(b) | is_zero(logarithm), 1.0, approximate(torch.exp2, times(b, logarithm))))
 

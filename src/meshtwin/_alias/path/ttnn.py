@@ -1,5 +1,5 @@
 """Replaces itself with meshtwin when imported."""
 
-from meshtwin._stand_in import install
+from meshtwin._alias import install
 
 install()
