@@ -19,7 +19,13 @@ from cases.llama import Llama, rows
 from cases.smollm import SIZE
 
 checkpoint = Checkpoint(DEFAULT_MODEL)
-llama = Llama(ttnn.open_device(device_id=0), SIZE, lambda name: checkpoint.weight(name).float())
+
+
+def weight(name):
+    return checkpoint.weight(name.replace("lm_head", "model.embed_tokens")).float()
+
+
+llama = Llama(ttnn.open_device(device_id=0), SIZE, weight)
 field = {
     "float32 transformers": Float32(checkpoint, torch.device("cpu")),
     "meshtwin": SimpleNamespace(prefill=llama.prefill, decode=lambda *step: rows(llama.decode(*step)["logits"], 1)),

@@ -8,7 +8,7 @@ TILE = ttnn.TILE_SIZE
 WIDE_REGISTER_TILES = 4  # what the 32-bit register holds, and so the largest subblock of a matmul
 # Circular buffers get about half of a core's L1, which leaves the rest to the caller's tensors.
 CIRCULAR_BUFFER_BYTES = 700_000
-_PREFILL_ROWS = {ttnn.Arch.WORMHOLE_B0: 1024, ttnn.Arch.BLACKHOLE: 512}
+_PREFILL_ROWS = {ttnn.device.Arch.WORMHOLE_B0: 1024, ttnn.device.Arch.BLACKHOLE: 512}
 
 
 def tile_bytes(dtype: ttnn.DataType) -> int:
