@@ -80,7 +80,7 @@ class Patch {
 
   static INLINE void add_products(Parts parts, int k, F* sums) {
     UNROLL for (int i = 0; i < kSize; ++i) {
-      sums[i] = fma(splat(parts.a[i / 2 * kTile + k]), parts.w[k * kVectors + i % 2], sums[i]), keep(sums[i]);
+      accumulate(sums[i], splat(parts.a[i / 2 * kTile + k]), parts.w[k * kVectors + i % 2]);
     }
   }
 

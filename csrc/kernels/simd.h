@@ -114,6 +114,15 @@ INLINE void prefetch(const uint8_t* from, int64_t ahead) {
 namespace meshtwin {
 namespace {
 
+// sum += a * b, here and in the same register. With only 16, the compiler would overwrite a factor and copy it back.
+INLINE void accumulate(F& sum, F a, F b) {
+#if defined(__FMA__) && !defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum = fma(a, b, sum), keep(sum);
+#endif
+}
+
 // Byte g of each lane is the exponent field of words[g].
 INLINE Bytes exponent_bytes(const U (&words)[4]) {
   const U even = join_halves(words[0], words[2]), odd = join_halves(words[1], words[3]);
