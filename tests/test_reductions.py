@@ -124,6 +124,17 @@ def test_stable_topk(chip, dim, k, largest, dtype):
     assert indices.dtype is (ttnn.uint32 if dtype is ttnn.float32 else ttnn.uint16)
 
 
+def test_topk_refuses_the_indices_that_ttnn_does(chip):
+    values, names = torch.randn(1, 64), put(chip, torch.arange(64)[None], ttnn.uint16)
+    with pytest.raises(ttnn.Refusal, match="stable is True"):
+        ttnn.topk(put(chip, values), 3, indices_tensor=names, stable=True)
+    with pytest.raises(ttnn.Refusal, match=r"tiles of \S*UINT32"):
+        ttnn.topk(put(chip, values, ttnn.float32), 3, indices_tensor=names)
+    for wrong in (names[:, :32], ttnn.to_layout(names, ttnn.ROW_MAJOR_LAYOUT), put(chip, values)):
+        with pytest.raises(ttnn.Refusal, match=r"tiles of \S*UINT16 in the input's shape, \[1, 64\]"):
+            ttnn.topk(put(chip, values), 3, indices_tensor=wrong)
+
+
 def test_topk_with_other_indices_and_long_rows(chip):
     values = torch.randperm(64).float()[None]
     names = put(chip, torch.arange(64)[None] + 1000, ttnn.uint16)

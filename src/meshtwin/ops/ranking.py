@@ -21,7 +21,6 @@ from meshtwin.runtime.calls import Call, Operand, Output, common_devices, destin
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.store import Store, jobs
 from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig, Refusal
-from meshtwin.spec.dtypes import INTEGERS
 from meshtwin.spec.value import flag, integer, items, optional
 
 _DISTINCT = Like(dtype=DataType.FLOAT32)
@@ -87,8 +86,8 @@ def topk(
     flag("sorted", sorted)
     k, dim, shape = integer("k", k), dim_of("dim", dim, x.shape or (1,)), x.shape or (1,)
     reads = [x] if indices_tensor is None else [x, on_mesh("indices_tensor", indices_tensor)]
-    if reads[-1].shape != x.shape or (indices_tensor is not None and indices_tensor.dtype not in INTEGERS):
-        raise Refusal(f"indices_tensor is {reads[-1].spec}; give integers in the input's shape, {list(x.shape)}")
+    if stable and indices_tensor is not None:
+        raise Refusal("stable is True, but equal values have no order by an indices_tensor; leave one of the two out")
     devices, into = (
         common_devices(*reads),
         (None, None) if output_tensor is None else items("output_tensor", output_tensor),

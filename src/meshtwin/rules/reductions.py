@@ -111,6 +111,10 @@ def topk_specs(
     short = x.dtype is not DataType.FLOAT32 and size <= _MOST_SHORT_INDICES
     wide = any(each and each.dtype in (DataType.UINT32, DataType.INT32) for each in (names, into[1]))
     counts = DataType.UINT16 if short and not wide else DataType.UINT32
+    if names is not None:
+        dtypes = [DataType.UINT16] if counts is DataType.UINT16 else [DataType.UINT32, DataType.INT32]
+        if names.shape != x.shape or names.layout is not Layout.TILE or names.dtype not in dtypes:
+            raise Refusal(f"indices_tensor is {names}; give tiles of {dtypes[0]} in the input's shape, {list(x.shape)}")
     specs = []
     for name, dtype, given in zip(("output_tensor[0]", "output_tensor[1]"), (x.dtype, counts), into, strict=True):
         specs.append(TensorSpec(shape, dtype, Layout.TILE, requested(name, given, None, memory)[1] or x.memory_config))
