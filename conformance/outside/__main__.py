@@ -46,10 +46,8 @@ PYTEST = {
         ],
         8,
     ),
-    **{
-        f"tt_transformers-{machine}": Tests(machine, [*TRANSFORMERS, "-k", "not full"], 4, longest=128)
-        for machine in ("n150", "t3k")
-    },
+    "tt_transformers-n150": Tests("n150", [*TRANSFORMERS, "-k", "not full", "-p", "no_warm_up_plugin"], 4, longest=128),
+    "tt_transformers-t3k": Tests("t3k", [*TRANSFORMERS, "-k", "not full"], 4, longest=128),
 }
 
 
@@ -63,6 +61,7 @@ class Runner:
             "HF_HUB_CACHE": str(work / "hub"),
             "HF_HUB_OFFLINE": "1",
             "HF_MODEL": offline.LLAMA,
+            "MAX_PREFILL_CHUNK_SIZE": "1",  # in 1,024s; a prefill first warms up every length to that
             "TT_CACHE_PATH": str(work / "weights"),
             "TT_DEVICE_LOCK_PATH": str(work / f"{os.getpid()}.lock"),
             "TTNN_TUTORIALS_MODELS_TRACER_PATH": str(work / "tutorials"),
