@@ -188,6 +188,9 @@ def test_mistakes_in_python(folder):
             (lambda: model(ids * 300), "a token is 300"),
             (lambda: model(ids.float()), "tensor of integers"),
             (lambda: model(ids, torch.ones(1, 5)), "attention_mask is"),
+            (lambda: model(ids, [[1, 1, 1, 1]]), "attention_mask is a list"),
+            (lambda: model(ids, labels=[[1, 1, 1, 1]]), "labels must be a tensor"),
+            (lambda: model.generate(ids, attention_mask=torch.tensor([[1, 1, 0, 0]]), max_new_tokens=1), "on the left"),
             (lambda: model(ids, past_key_values=transformers.DynamicCache()), "what this model returned"),
             (lambda: model(ids, labels=ids, logits_to_keep=1), "labels"),
             (lambda: model.transformer.decode([1], [7]), "has only"),
@@ -201,6 +204,8 @@ def test_mistakes_in_python(folder):
             model.generate(ids, max_new_tokens=1, output_hidden_states=True, return_dict_in_generate=True)
     with pytest.raises(ValueError, match="has been closed"):
         model(ids)
+    with pytest.raises(TypeError, match="precision is None"):
+        load_on_mesh(folder, "1x1", None)
 
 
 @pytest.mark.parametrize(
@@ -262,17 +267,22 @@ def test_the_size_that_it_states_is_the_size_that_it_takes_and_gives_back(open_m
     assert float(re.search(r"needs ([\d.]+) GB", str(refusal.value))[1]) * 1e9 == pytest.approx(taken, rel=0.15)
 
 
-def test_the_presets_go_by_name_as_in_tt_transformers(folder, tmp_path):
+def test_the_presets_go_by_name_as_in_tt_transformers(folder, tmp_path, monkeypatch):
     def logits(name, preset):
         if not (tmp_path / name).exists():
             (tmp_path / name).symlink_to(folder)
-        with load_on_mesh(tmp_path / name, "1x1", preset) as model:
+        return loaded(tmp_path / name, preset)
+
+    def loaded(path, preset):
+        with load_on_mesh(path, "1x1", preset) as model:
             return model.transformer.run_part("layers.0.attention", torch.arange(144.0).reshape(2, 72).sin())
 
     wide, narrow = logits("other", "accuracy"), logits("other", "performance")
     assert 0 < error(narrow, wide) < 0.05
     assert torch.equal(logits("Llama-3.2-1B", "accuracy"), narrow)
     assert torch.equal(logits("Qwen2.5-7B-Instruct", "performance"), wide)
+    monkeypatch.chdir(edited(folder, tmp_path / "Mistral-7B", "config.json"))
+    assert torch.equal(loaded(".", "accuracy"), narrow)
 
 
 def test_a_change_of_precision_places_only_the_parts_that_differ(folder, chip):

@@ -65,8 +65,8 @@ class MeshCausalLM(PreTrainedModel, GenerationMixin):
         """One new token for each row of the cache is a decode. Anything else prefills the whole sequences."""
         past_key_values = past_key_values if cache is None else cache
         shown = self._check(input_ids, attention_mask, past_key_values, logits_to_keep)
-        if labels is not None and (logits_to_keep or labels.shape != input_ids.shape):
-            raise ValueError("labels must have the shape of input_ids, and need all logits: leave logits_to_keep at 0")
+        if labels is not None and (logits_to_keep or getattr(labels, "shape", None) != input_ids.shape):
+            raise ValueError("labels must be a tensor like input_ids, and need all logits: leave logits_to_keep at 0")
         (users, columns), past = input_ids.shape, past_key_values or Past([[]] * len(input_ids), 0)
         fresh = [tokens[mask].tolist() for tokens, mask in zip(input_ids.cpu(), shown, strict=True)]
         rows = [before + new for before, new in zip(past.rows, fresh, strict=True)]
@@ -90,6 +90,11 @@ class MeshCausalLM(PreTrainedModel, GenerationMixin):
         if kwargs.get("position_ids") is not None:
             raise NotImplementedError("position_ids is not offered; each row's shown tokens are numbered from 0")
         options = {name: kwargs.get(name) for name in (CACHE_KEYWORD, "attention_mask", "use_cache")}
+        if (mask := options["attention_mask"]) is not None and not mask[:, -1].all():  # its logits would be zeros
+            raise ValueError(
+                "attention_mask hides a row's last token, which generate would continue; "
+                "pad on the left, with the tokenizer's padding_side='left'"
+            )
         seen = 0 if (past := options[CACHE_KEYWORD]) is None else past.get_seq_length()
         return {"input_ids": input_ids[:, seen:], "logits_to_keep": 1, **options}
 
@@ -137,6 +142,8 @@ class MeshCausalLM(PreTrainedModel, GenerationMixin):
             raise ValueError(f"logits_to_keep is {logits_to_keep!r}; give a number of last positions, or 0 for all")
         if mask is None:
             return torch.ones(ids.shape, dtype=torch.bool)
+        if not isinstance(mask, torch.Tensor):
+            raise ValueError(f"attention_mask is a {type(mask).__name__}; give a tensor, [batch, tokens]")
         if list(mask.shape) != (shape := [len(ids), ids.shape[1] + (past.columns if past else 0)]):
             raise ValueError(f"attention_mask is {list(mask.shape)}; it must be {shape}, with any earlier tokens")
         return mask[:, -ids.shape[1] :].cpu().bool()

@@ -110,6 +110,8 @@ class Precision:
 
     @classmethod
     def read(cls, precision: str | os.PathLike[str]) -> Precision:
+        if not isinstance(precision, str | os.PathLike):
+            raise TypeError(f"precision is {precision!r}; give accuracy, performance or the path of a plan file")
         if precision in PRESETS:
             return cls(str(precision))
         path = Path(os.path.expanduser(precision))

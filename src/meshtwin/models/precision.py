@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 import re
-from pathlib import PurePath
 from typing import NamedTuple
 
 # A block format stores one exponent byte for every 16 values.
@@ -62,7 +62,7 @@ _SENSITIVE = re.compile(r"Qwen2\.5-7B")
 
 
 def whole_preset(preset: str, model_name: str, layers: int) -> ModelPrecision:
-    name = PurePath(model_name).name
+    name = os.path.basename(os.path.abspath(model_name))  # "." has a name too
     wide = not _ROBUST.match(name) if preset == "accuracy" else _SENSITIVE.match(name)
     attention = AttentionPrecision(BF16, BF16, BF16) if wide else AttentionPrecision(BF8, BF8, BF8)
     return ModelPrecision((attention,) * layers, (PRESETS[preset],) * layers, BF8)
