@@ -8,7 +8,8 @@ import torch
 
 import meshtwin as ttnn
 from checkpoints import report, save, tiny
-from helpers import L1, ROW_MAJOR, TILE, compute, config_2d, parts, put, read, small_integers
+from helpers import L1, ROW_MAJOR, TILE, compute, config_2d, invoke, parts, put, read, small_integers
+from meshtwin import nn
 
 ClusterType, transformer = ttnn.cluster.ClusterType, ttnn.transformer
 USABLE_L1 = 1_461_120
@@ -211,4 +212,20 @@ def test_the_model_commands(tmp_path):
     answer = report("generate", folder, "Hello", "--machine", "p150", "--max-new-tokens", 2)
     assert [answer[key] for key in ("mesh", "chip", "on_mesh", "tokens")] == ["1x1", "blackhole", "all", 2]
     layer = report("mlp", folder, "--machine", "p150")
-    assert layer["mesh"] == "1x1" and layer["relative_error"] < 0.06
+    assert (layer["mesh"], layer["chip"]) == ("1x1", "blackhole") and layer["relative_error"] < 0.06
+
+
+@pytest.mark.parametrize("command", ["mlp", "generate Hi --max-new-tokens 2", "eval --max-tokens 8", "tune --max-kl 9"])
+def test_a_model_command_admits_a_guess_without_a_line_of_code(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    warnings.simplefilter("always", ttnn.UnverifiedWarning)
+    name, *options = command.split()
+    options += ["--max-tokens", 8] * (name == "tune")
+    result = invoke(name, save(tiny(), tmp_path), *options, "--machine", "p150", "--mesh", "1x2")
+    assert result.exit_code == 0 and ".py:" not in result.stderr
+    assert result.stderr.startswith("UnverifiedWarning: ") and "more than one chip, on Blackhole" in result.stderr
+
+
+def test_an_mlp_folds_its_prefill_where_tenstorrents_does(card, chip):
+    weights = [nn.LazyWeight(torch.ones(32, 32)) for _ in range(3)]
+    assert [nn.MLP1D(*weights, mesh_device=each).config.prefill_len_cutoff for each in (card, chip)] == [512, 1024]

@@ -144,6 +144,7 @@ def test_machines_stand_side_by_side(folder):
     ]
     with ttnn.machine("n300"):
         assert report(*options)["results"] == both[1:]
+    assert report(*options, "--machine", "N300", "--machine", "n300")["results"] == both[1:]
     assert "does not fit" in complaint(*options, "--machine", "n150", "--mesh", "2x2")
     assert "n151" in complaint(*options, "--machine", "n151")
 
@@ -182,6 +183,7 @@ def test_a_faulty_plan_is_refused_by_key(folder, tmp_path, request):
         assert message in complaint("eval", folder, "--plan", plan_with(tmp_path / "plan.json", **changes))
     options = ["eval", folder, *ONE, "--max-tokens", 8, "--plan", request.path.parent / "fixtures" / "plan-v1.json"]
     assert report(*options)["on_mesh"] == "mlp" and "has version 1" in complaint(*options, "--on-mesh", "all")
+    assert "--on-mesh mlp for every precision" in invoke(*options, "--precision", "accuracy").stderr
 
 
 def test_a_model_too_large_is_refused_before_its_weights_are_read(folder, tmp_path):

@@ -23,6 +23,7 @@ from meshtwin.cli.model_options import (
     check_on_mesh,
     choose_on_mesh,
     place_of,
+    warnings_as_notes,
 )
 from meshtwin.cli.options import BackendOption, NumericsOption, RanksOption, settings
 from meshtwin.cli.ranks import relaunch
@@ -37,6 +38,7 @@ from meshtwin.models.text import Passage, read_text
 from meshtwin.spec.machines import PRODUCTS
 
 
+@warnings_as_notes()
 def command(
     model: ModelArgument,
     text_file: TextFileOption = None,

@@ -16,6 +16,7 @@ from meshtwin.cli.model_options import (
     PrecisionOption,
     check_on_mesh,
     choose_on_mesh,
+    warnings_as_notes,
 )
 from meshtwin.cli.options import (
     BackendOption,
@@ -30,12 +31,13 @@ from meshtwin.cli.ranks import relaunch
 from meshtwin.models.checkpoint import Checkpoint
 from meshtwin.models.generate import Answer, decode_plainly, generate, prompt_tokens
 from meshtwin.models.mesh import mesh_name, parse_mesh
-from meshtwin.models.plan import Precision
+from meshtwin.models.plan import Precision, chip_of
 from meshtwin.models.swap import swap_mlps
 from meshtwin.models.text import check_tokens, check_typed
 from meshtwin.models.whole import place_whole
 
 
+@warnings_as_notes()
 def command(
     model: ModelArgument,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A question, or text to continue.")],
@@ -85,7 +87,7 @@ def command(
         report = {
             "model": checkpoint.name,
             "mesh": mesh_name(placed.mesh),
-            "chip": placed.mesh.arch().name.lower(),
+            "chip": chip_of(placed.mesh),
             "on_mesh": on_mesh,
             "precision": precision,
             "backend": meshtwin.get_backend(),

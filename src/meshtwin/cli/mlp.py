@@ -7,7 +7,7 @@ import typer
 
 import meshtwin
 from meshtwin.cli.display import print_json, print_table, progress_bar, say
-from meshtwin.cli.model_options import JsonOption, PrecisionOption
+from meshtwin.cli.model_options import JsonOption, PrecisionOption, warnings_as_notes
 from meshtwin.cli.options import (
     BackendOption,
     MachineOption,
@@ -19,11 +19,12 @@ from meshtwin.cli.options import (
 )
 from meshtwin.cli.ranks import relaunch
 from meshtwin.models.mesh import mesh_name, opened, parse_mesh
-from meshtwin.models.plan import Precision
+from meshtwin.models.plan import Precision, chip_of
 from meshtwin.models.sample import take_sample
 from meshtwin.models.stages import compare_stages
 
 
+@warnings_as_notes()
 def command(
     model: Annotated[
         str,
@@ -63,6 +64,7 @@ def command(
             "rows": len(sample.x),
             "mode": sample.mode,
             "mesh": mesh_name(device),
+            "chip": chip_of(device),
             "precision": precision,
             "settings": sample.precision.to_dict(),
             "backend": meshtwin.get_backend(),
@@ -81,7 +83,7 @@ def _print_report(report: dict[str, Any]) -> None:
     weights = ", ".join(f"{name} {each['dtype']} {each['fidelity']}" for name, each in report["settings"].items())
     say(
         "{model}, layer {layer} ({dim} x {hidden_dim}), {input}".format(**report),
-        "{layer_class} on mesh {mesh}, {mode}, {backend} back end, {numerics} numerics".format(**report),
+        "{layer_class} on mesh {mesh}, {chip}, {mode}, {backend} back end, {numerics} numerics".format(**report),
         f"{report['precision']}: {weights}",
         "",
     )

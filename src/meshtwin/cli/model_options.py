@@ -1,6 +1,9 @@
 """What the commands that take a Hugging Face model share."""
 
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -42,8 +45,18 @@ ContextOption = Annotated[
 ]
 
 
+@contextmanager
+def warnings_as_notes() -> Iterator[None]:
+    """No line of the user's is running, so Python would point at one of PyTorch's."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, category, *_, **__: note(f"{category.__name__}: {message}")
+        yield
+
+
 def place_of(machine: str | None, mesh: str | None) -> Place:
-    return Place(parse_mesh(mesh_or_default(mesh, machine)), meshtwin.get_machine() if machine is None else machine)
+    """The machine gets its own name, however it was spelt."""
+    with meshtwin.machine(meshtwin.get_machine() if machine is None else machine):
+        return Place(parse_mesh(mesh_or_default(mesh, None)), meshtwin.get_machine())
 
 
 def check_on_mesh(on_mesh: str | None) -> None:
@@ -53,7 +66,11 @@ def check_on_mesh(on_mesh: str | None) -> None:
 
 def choose_on_mesh(on_mesh: str | None, checkpoint: Checkpoint, context: int, *precisions: Precision) -> str:
     """The value of --on-mesh, for sequences of `context` positions."""
-    if on_mesh == "mlp" or (on_mesh is None and not all(each.covers_whole_models for each in precisions)):
+    if on_mesh == "mlp":
+        return "mlp"
+    if on_mesh is None and (narrow := [each.name for each in precisions if not each.covers_whole_models]):
+        if len(narrow) < len(precisions):
+            note(f"Using --on-mesh mlp for every precision: plan {narrow[0]} is for the MLPs alone.")
         return "mlp"
     try:
         Architecture.of(checkpoint).context(context)

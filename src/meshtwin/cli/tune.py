@@ -24,6 +24,7 @@ from meshtwin.cli.model_options import (
     check_output,
     choose_on_mesh,
     place_of,
+    warnings_as_notes,
 )
 from meshtwin.cli.options import BackendOption, MachineOption, MeshOption, settings
 from meshtwin.models.architecture import DEFAULT_CONTEXT
@@ -44,6 +45,7 @@ from meshtwin.runtime.files import replacing
 _CONFIG_OPTION = "--decoder-config-file"
 
 
+@warnings_as_notes()
 def command(
     model: ModelArgument,
     max_kl: Annotated[float, typer.Option(metavar="X", help="The budget: KL from float32, in nats per token.")],
@@ -128,7 +130,8 @@ def command(
         print_json({**about, **plan.to_dict(), "held_back": asdict(report)})
         return
     _print_settings(plan)
-    say("", f"Wrote {output}. Its KL is {kl:.5f} on the {searched.predictions} tokens searched, in exact numerics.")
+    say("", f"Wrote {output}, for the chip {chip}.")
+    say(f"Its KL is {kl:.5f} on the {searched.predictions} tokens searched, in exact numerics.")
     if config_file is not None:
         say(f"Wrote {config_file}, for tt_transformers' --decoder_config_file.")
     say(f"On the {report.tokens} tokens held back:", "")
