@@ -277,3 +277,16 @@ def test_a_checkouts_own_conftest_sees_the_machine(tmp_path):
     with_plugin = python("-m", "pytest", "-p", "meshtwin.pytest_plugin", "--machine=n300", cwd=tmp_path)
     assert "2 passed, 1 skipped" in output_of(with_plugin)
     assert "1 passed" in output_of(meshtwin("run", "--machine", "n300", "-m", "pytest", "-k", "own", cwd=tmp_path))
+
+
+def test_a_composer_of_one_part_ignores_its_dims(open_mesh):
+    mesh = open_mesh(1, 2)
+    x = ttnn.from_torch(torch.eye(4), device=mesh)
+
+    def joined(*shape):
+        config = ttnn.MeshComposerConfig([0, 0], ttnn.MeshShape(*shape))
+        return ttnn.to_torch(x, mesh_composer=ttnn.create_mesh_composer(mesh, config))
+
+    assert torch.equal(joined(1, 1), torch.eye(4))
+    with pytest.raises(ttnn.Refusal, match="twice"):
+        joined(1, 2)

@@ -120,6 +120,8 @@ def join(part_shape: Shape, held: tuple[int, ...], config: MeshComposerConfig, m
             f"the composer joins the {len(wanted)} devices of mesh shape {list(grid)}, but only {len(devices)} of them "
             "hold the tensor; give the composer the mesh shape that the tensor was split with"
         )
+    if len(devices) == 1:  # TTNN then never looks at the dims
+        return Join(part_shape, (), devices)
     cuts = tuple(zip(distinct_dims("dim", config.dims, part_shape, _OWN_DIMS), counts, strict=True))
     factors = dict(cuts)
     return Join(Shape(size * factors.get(dim, 1) for dim, size in enumerate(part_shape)), cuts, devices)
