@@ -1,6 +1,7 @@
 """Whole models against transformers, on tiny random checkpoints. Only the slow tests download one."""
 
 import copy
+import gc
 import itertools
 import json
 import re
@@ -338,3 +339,11 @@ def test_smollm_answers_on_each_mesh_with_the_same_bits_on_two_ranks():
     alone = digests(SMOLLM, ["1x1", "1x2", "1x8", "8x4"])
     assert len(alone) == 4 and all("Paris" in each for each in alone)
     assert digests(SMOLLM, ["1x2", "1x8", "8x4"], "--ranks", 2) == alone[1:]
+
+
+def test_the_transformer_outlives_the_model_around_it(folder):
+    with load_on_mesh(folder, "1x2") as model:
+        expected = model.transformer.prefill([5, 6, 7])
+    transformer = load_on_mesh(folder, "1x2").transformer
+    gc.collect()
+    assert torch.equal(transformer.prefill([5, 6, 7]), expected)

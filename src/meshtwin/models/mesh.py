@@ -50,8 +50,12 @@ def opened(mesh: ttnn.MeshDevice | str | Sequence[int]) -> Iterator[ttnn.MeshDev
         ttnn.set_fabric_config(earlier)
     try:
         yield device
-    finally:
+    except GeneratorExit:  # its owner was collected, and a layer that the user kept may still need the mesh
+        raise
+    except BaseException:
         ttnn.close_mesh_device(device)
+        raise
+    ttnn.close_mesh_device(device)
 
 
 def mesh_name(mesh: ttnn.MeshDevice) -> str:
