@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import json
+import sys
 import warnings
 from html.parser import HTMLParser
 from importlib import import_module
@@ -85,6 +86,59 @@ def test_a_planted_fault_ranks_first_and_its_remedy_mends_it(ring, fault, op, re
     assert now.own_error < worst.own_error / 3
     assert f"with {remedy}: " in report.table()
     assert [each.own_error for each in report.lines] == sorted((each.own_error for each in report.lines), reverse=True)
+
+
+def test_attention_without_a_program_config_is_mended(chip):
+    def worst(**options):
+        torch.manual_seed(0)
+        with ttnn.compare() as report:
+            q, k, v = (put(chip, torch.randn(1, 2, 64, 64)) for _ in range(3))
+            ttnn.transformer.scaled_dot_product_attention(q, k, v, **options)
+        return report.lines[0]
+
+    before = worst()
+    remedy = before.remedies[0]
+    assert remedy.change == "math_fidelity=HiFi4, fp32_dest_acc_en=True, math_approx_mode=False, exp_approx_mode=False"
+    program = ttnn.SDPAProgramConfig(
+        compute_with_storage_grid_size=(8, 8), q_chunk_size=32, k_chunk_size=32, exp_approx_mode=False
+    )
+    after = worst(program_config=program, compute_kernel_config=config(fp32_dest_acc_en=True, math_approx_mode=False))
+    assert remedy.own_error == pytest.approx(after.own_error) and after.own_error < before.own_error / 5
+
+
+def test_the_fault_of_wormholes_register_is_mended_by_a_lower_fidelity(chip):
+    a, b = torch.zeros(1, 96), torch.zeros(96, 1)
+    a[0, :3], b[:3, 0] = torch.tensor([-129, 128, 1]) / 2**16, torch.tensor([129, 129, 128]) / 2**7  # sums to -2^-23
+    a[0, 32:34], b[32:34, 0] = 1, torch.tensor([1, -1])  # which is then one last place
+    a[0, 64], b[64, 0] = 1, 1
+    with ttnn.compare() as report:
+        ttnn.matmul(put(chip, a), put(chip, b), compute_kernel_config=CAREFUL)
+    worst = report.lines[0]
+    assert worst.own_error > 1 and worst.remedies[0].own_error < 1e-6
+    assert worst.remedies[0].change == "math_fidelity=HiFi3"
+
+
+@pytest.mark.parametrize("on_the_host", [False, True])
+def test_a_conversions_remedy_covers_every_part(ring, on_the_host):
+    values, mapper = torch.randn(8, 32, 32), ttnn.ShardTensorToMesh(ring, 0)
+    values[0] = 0
+    with ttnn.compare() as report:
+        if on_the_host:
+            ttnn.to_dtype(ttnn.from_torch(values, ttnn.float32, layout=TILE, mesh_mapper=mapper), ttnn.bfloat4_b)
+        else:
+            put(ring, values, ttnn.bfloat4_b, dim=0)
+    remedy = report.lines[0].remedies[0]
+    assert remedy.change == "dtype=bfloat8_b"
+    assert remedy.own_error == pytest.approx(off(read(ttnn.from_torch(values, ttnn.bfloat8_b)), values), rel=0.05)
+
+
+def test_the_caller_of_a_helper_is_named(chip):
+    with ttnn.compare() as report:
+        x = put(chip, torch.randn(32, 32))
+        w, line = put(chip, torch.randn(32, 32), ttnn.bfloat4_b), sys._getframe().f_lineno
+        x @ w
+    assert f"off, when called from test_compare.py:{line}\n" in report.table()
+    assert f"from test_compare.py:{line}" in [each.via for each in report.memory.peaks["DRAM"].tensors]
 
 
 def test_the_figures_are_those_that_pytorch_gives(chip):

@@ -1,6 +1,7 @@
 """The reports of memory and of names, the command lines that ask for reports, and the examples."""
 
 import json
+import os
 import re
 import runpy
 import sys
@@ -163,6 +164,17 @@ def test_two_ranks_give_the_report_of_one(open_mesh, tmp_path):
         assert {each.change for each in ours.remedies} == {each["change"] for each in theirs["remedies"]}
 
 
+def test_remedies_come_from_the_rank_with_the_worst_call(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import torch, ttnn\n"
+        "mesh = ttnn.open_mesh_device(ttnn.MeshShape(1, 2))\n"
+        "x = torch.cat([torch.full([1, 32, 32], 53 / 64), torch.randn(1, 32, 32)])\n"
+        "ttnn.from_torch(x, ttnn.bfloat4_b, device=mesh, mesh_mapper=ttnn.ShardTensorToMesh(mesh, 0))\n"
+    )
+    output_of(meshtwin("run", "--ranks", 2, "--compare-json", tmp_path / "r.json", script))
+    assert json.loads((tmp_path / "r.json").read_text())["lines"][0]["remedies"][0]["own_error"] > 0.005
+
+
 def test_the_plugin_reports_on_a_failing_test(tmp_path):
     (tmp_path / "test_it.py").write_text(
         "import torch, ttnn\n"
@@ -181,3 +193,15 @@ def test_the_plugin_reports_on_a_failing_test(tmp_path):
 def test_a_report_may_not_overwrite_the_script():
     result = invoke("run", "--compare-html", EXAMPLES / "first_matmul.py", EXAMPLES / "first_matmul.py")
     assert result.exit_code == 1 and "would overwrite the script" in result.output
+
+
+def test_a_pipe_is_refused_before_the_run(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    result = invoke("run", "--compare-json", tmp_path / "pipe", EXAMPLES / "first_matmul.py")
+    assert result.exit_code == 1 and "a pipe" in result.output and "product" not in result.output
+
+
+def test_a_script_that_closes_its_output_has_a_report(tmp_path):
+    (script := tmp_path / "script.py").write_text("import sys\nsys.stdout.close()\n")
+    finished = meshtwin("run", "--compare-json", tmp_path / "r.json", script)
+    assert finished.returncode == 0 and json.loads((tmp_path / "r.json").read_text())["lines"] == []

@@ -95,7 +95,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 
 def pytest_report_header() -> str:
     settings = f"{ttnn.get_backend()} back end, {ttnn.get_numerics()} numerics, machine {ttnn.get_machine()}"
-    return f"meshtwin stands in for ttnn: {settings}"
+    return f"ttnn is meshtwin: {settings}"
 
 
 @pytest.fixture

@@ -31,9 +31,9 @@ def command(
         print_json({"format_version": 1, "files": found.files, "names": names, **lists, "unread": found.unread})
     else:
         _list("missing", missing)
-        _list("not verified", unverified)
+        _list("unverified", unverified)
         say(*(f"Could not read {file}: {why}" for file, why in found.unread.items()))
-        counts = f"{len(missing) or 'none'} missing, {len(unverified) or 'none'} not verified"
+        counts = f"{len(missing) or 'none'} missing, {len(unverified) or 'none'} unverified"
         say(
             f"{counted(names, 'ttnn name')} in {counted(found.files, 'file')}: {counts}."
             if names

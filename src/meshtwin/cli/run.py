@@ -6,7 +6,7 @@ import runpy
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -73,7 +73,8 @@ def command(
 
 
 def _show(report: str) -> None:
-    sys.stdout.flush()  # so that in one log, it follows what the script printed
+    with suppress(OSError, ValueError):  # the script or its reader may have closed it
+        sys.stdout.flush()  # so that in one log, the report follows what the script printed
     print(f"\n{report}", file=sys.stderr)
 
 

@@ -110,7 +110,7 @@ class Findings:
             rows.append((where(each), each.op, *figures, f"{each.result} {each.via}"))
         table, last, rest = columns(rows, "<<>>>><"), self.calls[-1], self.lines[len(shown) :]
         if rest:
-            bound = f"at most {percent(rest[0].own_error)}" if rest[0].own_error else "none"
+            bound = f"at most {percent(rest[0].own_error)}" if rest[0].own_error else "no own error"
             table.append(f"and {counted(len(rest), 'more line')}, with {bound}")
         ending = (
             f"The last, {where(last)} {last.op}, is {percent(last.accumulated_error)} off, with PCC {last.pcc:.6f}."
@@ -141,7 +141,7 @@ def helpful(line: ComparedLine) -> list[Remedy]:
     """Without those that only add to an earlier one, for nothing."""
     chosen: list[Remedy] = []
     for each in line.remedies:
-        parts = [x for x in chosen if {*x.change.split(", ")} < {*each.change.split(", ")}]
+        parts = [x for x in chosen if _is_part(x, each)]
         if each.own_error < _HELPS * min([line.own_error, *(x.own_error for x in parts)]):
             chosen.append(each)
     return chosen
@@ -152,11 +152,17 @@ def _advice(line: ComparedLine) -> str:
         f"  with {each.change}: {percent(each.own_error)}{' (unverified)' * (not each.verified)}"
         for each in helpful(line)
     ]
-    if others := [each.change for each in line.remedies if each.own_error >= _HELPS * line.own_error]:
+    futile = [each for each in line.remedies if each.own_error >= _HELPS * line.own_error]
+    if others := [each.change for each in futile if not any(_is_part(each, x) for x in futile)]:
         rows.append(f"  no better with {'; '.join(others)}")
-    return "\n".join(
-        [f"{where(line)} {line.op}, {fault(line)}", *(rows or ["  no change that TTNN accepts is left to try"])]
-    )
+    heading = f"{where(line)} {line.op}, {fault(line)}"
+    if line.via and not Place(line.file, 0, "").in_layer and len({each.callers[:1] for each in line.calls}) > 1:
+        heading += f", when called {line.via}"  # a helper, whose caller may have made the choice
+    return "\n".join([heading, *(rows or ["  no change that TTNN accepts is left to try"])])
+
+
+def _is_part(remedy: Remedy, whole: Remedy) -> bool:
+    return {*remedy.change.split(", ")} < {*whole.change.split(", ")}
 
 
 def _call(number: int, event: Event, callers: tuple[str, ...]) -> ComparedCall:

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from meshtwin.ops.meaning import found
-from meshtwin.spec import DataType, MathFidelity, SDPAProgramConfig, WormholeComputeKernelConfig
+from meshtwin.spec import TILE_SIZE, CoreCoord, DataType, MathFidelity, SDPAProgramConfig, WormholeComputeKernelConfig
 from meshtwin.spec.configs import snapshot
 from meshtwin.spec.dtypes import BLOCK_FLOATS
 
@@ -18,7 +18,7 @@ WIDER = {
     DataType.BFLOAT16: DataType.FLOAT32,
 }
 _HIGHER = {MathFidelity.LoFi: [MathFidelity.HiFi2, MathFidelity.HiFi4], MathFidelity.HiFi4: []}
-_CONFIG, _FAST = "compute_kernel_config", "fast_and_approximate_mode"
+_CONFIG, _PROGRAM, _FAST = "compute_kernel_config", "program_config", "fast_and_approximate_mode"
 _NEVER_APPROXIMATE = "matmul", "linear", "scatter"  # in an op's name
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
@@ -40,7 +40,9 @@ class Change(NamedTuple):
         return {**named, **self.named, _CONFIG: config}
 
 
-def changes(op: Callable[..., Any], given: Sequence[Any], named: Mapping[str, Any], dtype: DataType) -> list[Change]:
+def changes(
+    op: Callable[..., Any], given: Sequence[Any], named: Mapping[str, Any], dtype: DataType, grid: CoreCoord
+) -> list[Change]:
     """From the cheapest to the dearest: each alone, then together, and float32 last. `dtype` is the result's."""
     parameters = inspect.signature(op).parameters
     by_position = dict(zip(parameters, given, strict=False))
@@ -48,12 +50,12 @@ def changes(op: Callable[..., Any], given: Sequence[Any], named: Mapping[str, An
     singles = _of_config(op.__name__, arguments[_CONFIG]) if _CONFIG in arguments.keys() - by_position.keys() else []
     if arguments.get(_FAST, False) is not False:
         singles.append(Change(named={_FAST: False}, words=(f"{_FAST}=False",)))
-    if (
-        isinstance(program := arguments.get("program_config"), SDPAProgramConfig)
-        and program.exp_approx_mode is not False
-    ):
+    program = arguments.get(_PROGRAM)
+    if program is None and _PROGRAM in parameters and "SDPAProgramConfig" in str(parameters[_PROGRAM].annotation):
+        program = SDPAProgramConfig(compute_with_storage_grid_size=grid, q_chunk_size=TILE_SIZE, k_chunk_size=TILE_SIZE)
+    if isinstance(program, SDPAProgramConfig) and program.exp_approx_mode is not False:
         (program := snapshot(program)).exp_approx_mode = False
-        singles.append(Change(named={"program_config": program}, words=("exp_approx_mode=False",)))
+        singles.append(Change(named={_PROGRAM: program}, words=("exp_approx_mode=False",)))
     wider = []
     if dtype in WIDER:
         words, is_stated = f"dtype={name_of(WIDER[dtype])}", dtype in found((given, dict(named)), DataType)
@@ -75,6 +77,8 @@ def _of_config(op: str, given: WormholeComputeKernelConfig | None) -> list[Chang
     fields: list[dict[str, Any]] = [{"math_fidelity": x} for x in _HIGHER.get(own.math_fidelity, [MathFidelity.HiFi4])]
     if not own.fp32_dest_acc_en:
         fields.append({"fp32_dest_acc_en": True})
+    elif own.math_fidelity is MathFidelity.HiFi4:
+        fields.append({"math_fidelity": MathFidelity.HiFi3})  # HiFi4's tiny last phase can upset Wormhole's register
     if own.math_approx_mode and not any(each in op for each in _NEVER_APPROXIMATE):
         fields.append({"math_approx_mode": False})
     stated = {} if given else {"math_fidelity": MathFidelity.HiFi4}  # a new config has no fidelity of its own

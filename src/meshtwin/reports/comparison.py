@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, astuple
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class Comparison:
         self.memory = memory
         self._events: list[Event] = []
         self._cases: dict[Key, tuple[float, Case]] = {}  # the worst call of each of the worst lines
-        self._remedies: dict[Key, list[Remedy]] = {}
+        self._remedies: dict[Key, tuple[float, list[Remedy]]] = {}  # with the error that they set out from
         self._follower: Follower | None = None
         self._found: Findings | None = None
 
@@ -90,7 +91,7 @@ class Comparison:
 
     def _findings(self) -> Findings:
         if self._found is None:
-            self._found = Findings(self._events, self._remedies)
+            self._found = Findings(self._events, {key: each for key, (_, each) in self._remedies.items()})
         return self._found
 
     def _add(self, event: Event, case: Callable[[], Case] | None) -> None:
@@ -114,7 +115,7 @@ class Comparison:
         while self._cases:
             key, (error, case) = self._cases.popitem()
             if error >= _NOTABLE * worst:
-                self._remedies[key] = list(case.remedies())
+                self._remedies[key] = error, list(case.remedies())
         self._found = None
 
     def _meet_other_ranks(self) -> None:
@@ -123,11 +124,12 @@ class Comparison:
             return
         transport.note("collecting a comparison")
         transport.agree()
-        own: Any = self._events, [(key, [*map(astuple, each)]) for key, each in self._remedies.items()]
+        own: Any = self._events, [(error, key, [*map(astuple, x)]) for key, (error, x) in self._remedies.items()]
         ranks = documents.from_every_rank(transport, own)
         self._events, self._found = merged([events for events, _ in ranks]), None
-        for (op, (place, methods)), remedies in (each for _, tried in reversed(ranks) for each in tried):
-            self._remedies[op, (Place(*place), methods)] = [Remedy(*each) for each in remedies]
+        tried = sorted((each for _, lines in ranks for each in lines), key=itemgetter(0))  # a line keeps its worst
+        for error, (op, (place, methods)), remedies in tried:
+            self._remedies[op, (Place(*place), methods)] = error, [Remedy(*each) for each in remedies]
 
 
 @contextmanager

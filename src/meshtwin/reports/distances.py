@@ -56,10 +56,8 @@ def total(distances: Iterable[Sequence[float]]) -> Distance:
 
 def distance(actual: Sequence[torch.Tensor], ideal: Sequence[torch.Tensor]) -> Distance:
     """Of tensors that match in pairs."""
-    if len(actual) > 1 and actual[0].numel() * len(actual) <= _CHUNK and len({each.shape for each in actual}) == 1:
-        return _of_chunk(torch.stack(list(actual)).reshape(-1), torch.stack(list(ideal)).reshape(-1))
-    if len(actual) == 1 and actual[0].numel() <= _CHUNK:
-        return _of_chunk(actual[0].reshape(-1), ideal[0].reshape(-1))
+    if (size := actual[0].numel() * len(actual)) <= _CHUNK and len({each.shape for each in actual}) == 1:
+        return _of_chunk(*torch.stack([*actual, *ideal]).reshape(2, size).unbind())
     return total(
         _of_chunk(*pair)
         for a, i in zip(actual, ideal, strict=True)

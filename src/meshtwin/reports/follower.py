@@ -7,7 +7,7 @@ import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
@@ -20,7 +20,7 @@ from meshtwin.ops.declaration import DECLARED, Declaration
 from meshtwin.ops.meaning import found
 from meshtwin.ops.upload import Conversion, cut_parts
 from meshtwin.reports.places import Site, Stack, here, site_of
-from meshtwin.reports.remedies import Case, OpCase, UploadCase
+from meshtwin.reports.remedies import Case, UploadCase, case_of
 from meshtwin.reports.shadows import Handle, Parts, Shadows, decoded
 from meshtwin.reports.steps import Outcome, Record, Step, between
 from meshtwin.runtime import following, profile
@@ -125,7 +125,7 @@ class Follower(profile.Observer):
             first = between(actual, own)
             outcome = Outcome(first, first if ideal is own else between(actual, ideal))
             self.shadows.write(x, actual, actual if ideal is own and not first.error else ideal)
-            case = partial(UploadCase, next(iter(own.values())), how.spec.dtype) if own else None
+            case = partial(UploadCase, own, how.spec.dtype) if own else None
             self.tell(Event("from_torch", stack, in_short(how.spec), [outcome], not first.broken), case)
 
     def copied(self, source: Tensor, target: Tensor, devices: Devices) -> None:
@@ -181,6 +181,7 @@ class _Run:
     def __init__(self, follower: Follower, op: str, stack: Stack) -> None:
         self._follower, self._op, self._stack, self._gap = follower, op, stack, ""
         self._record = follower.records[op, site_of(stack)]
+        self._result = ""  # in words, which every replay shares
         self.step: Step | None = None
         self.results: list[Handle] = []
         self.written: list[bool] = []
@@ -218,12 +219,11 @@ class _Run:
             shadows.forget(store)
         if floats:
             gap = self._gap or "it also overwrites an argument that it does not return" * bool(others)
-            event = Event(
-                self._op, self._stack, ", ".join(in_short(each.spec) for each in floats), outcomes or [], gap=gap
-            )
+            self._result = self._result or ", ".join(in_short(each.spec) for each in floats)
+            event = Event(self._op, self._stack, self._result, outcomes or [], gap=gap)
             if step is not None and any(each.accumulated.infinities for each in event.outcomes):
                 event = event._replace(is_infinity_given=_has_infinity(step))
-            self._follower.tell(event, partial(OpCase, step, self.results, shadows) if outcomes and step else None)
+            self._follower.tell(event, partial(case_of, step, self.results, shadows) if outcomes and step else None)
         if step is not None:
             step.end()
 
@@ -251,13 +251,13 @@ def _cut(source: torch.Tensor, how: Conversion) -> Parts:
 
 
 def _plain() -> Any:
-    """Ideals are float32 whatever the program has asked of PyTorch, and outlive a block of inference mode."""
-    return _unchanged() if torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu") else nullcontext()
+    """Ideals are float32 whatever the program has asked of PyTorch. In inference mode, small ops take less time."""
+    return _without_autocast() if torch.is_autocast_enabled("cpu") else torch.inference_mode()
 
 
 @contextmanager
-def _unchanged() -> Iterator[None]:
-    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+def _without_autocast() -> Iterator[None]:
+    with torch.inference_mode(), torch.autocast("cpu", enabled=False):
         yield
 
 

@@ -27,7 +27,7 @@ class LiveTensors:
     bytes: int  # of all of them, in each bank
     file: str
     line: int
-    via: str  # for a line of meshtwin's layers, the way to it
+    via: str  # the way to the line
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class MemoryUse(profile.Observer):
     def __init__(self) -> None:
         self._samples: list[Sample] = []
         self._fullest: dict[str, _Fullest] = {}
-        # By mesh, memory and address: the way into a layer, of which an allocator knows only the user's line.
+        # By mesh, memory and address: the way to the op, of which an allocator knows only one line of the user's.
         self._stacks: dict[tuple[int, str], dict[int, tuple[Line, Stack]]] = {}
 
     @property
@@ -82,8 +82,9 @@ class MemoryUse(profile.Observer):
 
     def _launching(self, op: str, mesh: Any, reads: Sequence[Any], writes: Sequence[Any], circular_bytes: int) -> None:
         stack, dram = here(), mesh.memories[BufferType.DRAM]
-        for each in writes if stack[0].in_layer else ():
-            self._remember(mesh.id(), each.buffer.memory, each.buffer.address, stack)
+        for each in writes:
+            if each.buffer.memory is not None:  # an op's intermediates take none
+                self._remember(mesh.id(), each.buffer.memory, each.buffer.address, stack)
         self._samples.append(sample := Sample(op, stack[0], mesh.l1.used(), circular_bytes, dram.used()))
         memories = (
             (mesh.l1, sample.l1 + circular_bytes, mesh.machine.cores),
@@ -110,6 +111,11 @@ def memory_use() -> Iterator[MemoryUse]:
         profile.running.remove(result)
 
 
+def fullness(peak: Peak) -> str:
+    share = peak.bytes / peak.capacity
+    return "under 0.01%" if 0 < share < 1e-4 else percent(share)
+
+
 def _peak(name: str, fullest: _Fullest) -> Peak:
     kinds: Counter[tuple[str, int, Place, str]] = Counter()
     for address, (size, what, line) in fullest.held.items():
@@ -131,7 +137,7 @@ def _table(peak: Peak) -> str:
     where, bank = Place(peak.file, peak.line, ""), "core" if peak.memory == "L1" else "bank"
     heading = (
         f"{peak.memory} at its peak, in {peak.op} at {where}: {peak.bytes:,} of {peak.capacity:,} bytes "
-        f"({percent(peak.bytes / peak.capacity)}) in each of {counted(peak.banks, bank)}"
+        f"({fullness(peak)}) in each of {counted(peak.banks, bank)}"
     )
     entries = [
         (x.bytes, f"{x.count} x " * (x.count > 1) + x.what, f"{Place(x.file, x.line, '')} {x.via}")

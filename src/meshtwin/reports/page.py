@@ -9,7 +9,7 @@ from typing import Any
 from meshtwin.reports import accuracy, charts
 from meshtwin.reports.accuracy import ComparedCall, ComparedLine, Findings
 from meshtwin.reports.listings import listings
-from meshtwin.reports.memory import MemoryUse
+from meshtwin.reports.memory import MemoryUse, fullness
 from meshtwin.reports.places import Place
 from meshtwin.text import counted, percent
 
@@ -28,6 +28,7 @@ def render(findings: Findings, memory: MemoryUse) -> str:
     environment.filters.update(
         percent=percent,
         counted=counted,
+        fullness=fullness,
         where=accuracy.where,
         fault=accuracy.fault,
         helpful=accuracy.helpful,

@@ -57,9 +57,10 @@ class Case(Protocol):
 
 
 class UploadCase:
-    def __init__(self, source: torch.Tensor, dtype: DataType) -> None:
-        rows = source.reshape(-1, source.shape[-1] if source.ndim else 1)
-        self._rows, self._dtype = rows[:: math.ceil(rows.numel() / _SAMPLE)].clone(), dtype
+    def __init__(self, source: Parts, dtype: DataType) -> None:
+        parts = [each.reshape(-1, each.shape[-1] if each.ndim else 1) for each in dict.fromkeys(source.values())]
+        step = math.ceil(len(parts) * parts[0].numel() / _SAMPLE)
+        self._rows, self._dtype = torch.cat([each[::step] for each in parts]), dtype
 
     def remedies(self) -> Iterator[Remedy]:
         backend, shape, dtype = current_backend(), tuple(self._rows.shape), self._dtype
@@ -84,8 +85,8 @@ class _Saved:
 class OpCase:
     """It holds values, and no tensor or store."""
 
-    def __init__(self, step: Step, made: Sequence[Handle], shadows: Shadows) -> None:
-        self._function, self._mesh, self._lowest = step.declaration.function, step.mesh, step.lowest_in_l1
+    def __init__(self, step: Step, mesh: MeshDevice, made: Sequence[Handle], shadows: Shadows) -> None:
+        self._function, self._mesh, self._lowest = step.declaration.function, mesh, step.lowest_in_l1
         self._dtype, self._numerics = made[-1].spec.dtype, get_numerics()
         self._together = step.declaration.across_devices
         devices = step.devices(made[0])
@@ -109,23 +110,21 @@ class OpCase:
         self._declaration, self._devices = step.declaration, devices
 
     def remedies(self) -> Iterator[Remedy]:
-        if self._mesh is None:
-            return
         with _unseen(), numerics(self._numerics):
             ideals: _Ideals = {}
-            for change in changes(self._function, *self._arguments, self._dtype):
+            for change in changes(self._function, *self._arguments, self._dtype, self._mesh.machine.grid):
                 with guesses.afresh(), warnings.catch_warnings(record=True) as warned:
                     warnings.simplefilter("always")
                     try:
                         groups = [self._devices] if self._together else [(each,) for each in self._devices]
-                        tried = [self._tried(self._mesh, change, each, ideals) for each in groups]
+                        tried = [self._tried(change, each, ideals) for each in groups]
                     except Exception:  # TTNN refuses it, or meshtwin lacks it
                         continue
                 error = max(total(each).error for each in zip(*tried, strict=True))
                 yield Remedy(str(change), error, all(x.category is not UnverifiedWarning for x in warned))
 
-    def _tried(self, real: MeshDevice, change: Change, devices: Devices, ideals: _Ideals) -> list[Any]:
-        mesh = rehearsal_mesh(real, real.shape if self._together else MeshShape(1, 1))
+    def _tried(self, change: Change, devices: Devices, ideals: _Ideals) -> list[Any]:
+        mesh = rehearsal_mesh(self._mesh, self._mesh.shape if self._together else MeshShape(1, 1))
         sources = mesh.devices if self._together else devices
         tensors: dict[_Saved, Tensor] = {}
 
@@ -156,6 +155,13 @@ class OpCase:
             (decoded(Handle(x)), ideal) for x, ideal in zip(made, ideals[key], strict=False) if x.dtype not in INTEGERS
         ]
         return [between(actual, fitted(ideal, actual)) for actual, ideal in pairs]
+
+
+def case_of(step: Step, made: Sequence[Handle], shadows: Shadows) -> Case:
+    """The host only converts, and rounds as an upload does."""
+    if step.mesh is not None:
+        return OpCase(step, step.mesh, made, shadows)
+    return UploadCase(step.actual[step.operands[0]], made[0].spec.dtype)
 
 
 def _placed(x: _Saved, mesh: MeshDevice, sources: Devices, widened: DataType | None) -> Tensor:

@@ -26,8 +26,8 @@ def check_files(reports: Mapping[str, Path | None], script: str | None = None) -
             continue
         if path in taken or path.suffix == ".py":
             raise ValueError(f"{option} would overwrite {taken.get(path, 'a Python file')}, {path}; name another file")
-        if path.is_dir():
-            raise ValueError(f"{option} {path} is a folder; give a file's name")
+        if path.exists() and not path.is_file():
+            raise ValueError(f"{option} {path} is a folder, a pipe or a device; give a file's name")
         folder = next(each for each in path.parents if each.exists())
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise ValueError(f"{option} cannot write {path}: {folder} is not a folder that may be written")

@@ -136,9 +136,9 @@ class Step:
             made = self.meaning.of(Handle, lambda x: _stacked(values[x], self.mesh), self.mesh.shape)
             return [_by_device(each, devices) for each in ([made] if isinstance(made, torch.Tensor) else made)]
         done: dict[tuple[int, ...], list[Any]] = {}
-        results = []
+        results, operands = [], [values[each] for each in self.operands]
         for device in devices:
-            if (key := tuple([id(values[each][device]) for each in self.operands])) not in done:
+            if (key := tuple([id(each[device]) for each in operands])) not in done:
                 made = self.meaning.of(Handle, _on(values, device))
                 done[key] = [made] if type(made) is torch.Tensor else found(made, (torch.Tensor, Rows))
             results.append(done[key])
@@ -168,7 +168,8 @@ def _stacked(parts: Parts, mesh: Any) -> torch.Tensor:
 
 def _by_device(result: Any, devices: Devices) -> Parts:
     distinct: dict[int, torch.Tensor] = {}
-    return {device: distinct.setdefault((part := result[device]).data_ptr(), part) for device in devices}
+    parts = result.unbind() if isinstance(result, torch.Tensor) else result
+    return {device: distinct.setdefault(parts[device].data_ptr(), parts[device]) for device in devices}
 
 
 def fitted(ideal: dict[int, Any], actual: Parts) -> Parts:
