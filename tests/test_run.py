@@ -123,3 +123,8 @@ def test_a_profile_goes_where_it_was_told_to_go(tmp_path):
     options = ["--profile-csv=~/ops.csv", "--profile-trace", "trace.json"]
     output_of(meshtwin("run", *options, "s.py", cwd=tmp_path, env={"HOME": str(tmp_path / "home")}))
     assert (tmp_path / "home" / "ops.csv").is_file() and (tmp_path / "trace.json").is_file()
+
+
+def test_the_command_line_starts_without_the_slow_libraries(tmp_path):
+    (tmp_path / "s.py").write_text("import sys\nprint(sorted({'transformers', 'matplotlib'} & sys.modules.keys()))")
+    assert output_of(meshtwin("run", tmp_path / "s.py")).strip() == "[]"

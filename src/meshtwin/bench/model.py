@@ -12,7 +12,6 @@ import torch
 import meshtwin as ttnn
 from meshtwin.bench.timing import interleaved
 from meshtwin.models import load_on_mesh
-from meshtwin.models.causal_lm import CACHE_KEYWORD
 from meshtwin.models.checkpoint import Checkpoint
 from meshtwin.models.progress import Progress
 
@@ -43,6 +42,8 @@ class Float32:
 
     @torch.inference_mode()
     def decode(self, tokens: Sequence[int], positions: Sequence[int]) -> torch.Tensor:
+        from meshtwin.models.causal_lm import CACHE_KEYWORD  # with it, transformers, which takes seconds
+
         ids = torch.tensor([tokens], device=self._model.device)
         result = self._model(ids, use_cache=True, logits_to_keep=1, **{CACHE_KEYWORD: self._cache})
         self._cache = result[CACHE_KEYWORD]

@@ -53,7 +53,7 @@ def _stamp(module: torch.nn.Module) -> object:
 
 
 def _weight_stamp(weight: torch.Tensor) -> object:
-    """PyTorch counts no write through `.data` or to an inference tensor, so a sample of the values stands in.
+    """PyTorch counts no write through `.data` or to an inference tensor, so a sample of the values is compared.
 
     It meets every row and every column, because silencing a neuron is the commonest small edit.
     """
