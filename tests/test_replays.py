@@ -152,3 +152,59 @@ def test_races_are_found_at_every_replay(ring):
     for _ in range(REPLAYS):
         with pytest.warns(ttnn.HazardWarning, match="same semaphores"):
             ttnn.execute_trace(ring, trace, blocking=False)
+
+
+def test_positions_that_the_trace_takes_over_for_its_next_replay(chip):
+    cache, fresh = put(chip, torch.zeros(1, 1, 32, 32)), per_user(chip, torch.ones(1, 1, 1, 32))
+    now, upcoming = indices(chip, [0]), indices(chip, [0])
+
+    def step():
+        ttnn.experimental.paged_update_cache(cache, fresh, update_idxs_tensor=now)
+        ttnn.copy(upcoming, now)
+
+    _, replay = captured(chip, step)
+    for position in range(REPLAYS):
+        refill(upcoming, [position + 1])
+        replay()
+        assert read(cache).any(-1).flatten().nonzero().flatten().tolist() == list(range(position + 1))
+
+
+@pytest.mark.parametrize("update", [ttnn.copy, lambda x, into: ttnn.abs(x, output_tensor=into)])
+def test_a_copy_from_earlier_in_the_trace_keeps_its_values(chip, update):
+    x, other = put(chip, torch.zeros(32, 32)), put(chip, torch.ones(32, 32))
+
+    def step():
+        y = ttnn.neg(x)
+        earlier = ttnn.clone(y)
+        ttnn.argmax(y, -1)  # which ends a tape
+        update(other, y)
+        return earlier, y
+
+    results, replay = captured(chip, step)
+    for turn in range(12):
+        if turn % 4 == 0:
+            refill(x, torch.full((32, 32), turn + 1.0))
+        replay()
+        assert [read(each).unique().tolist() for each in results] == [[-read(x).max()], [1]], turn
+
+
+@pytest.mark.parametrize("op", ["update", "attend"])
+def test_an_operand_that_later_differs_between_chips(open_mesh, op):
+    mesh = open_mesh(1, 2)
+    cache, at = put(mesh, torch.randn(2, 1, 32, 32), dim=0), indices(mesh, [3])
+    x, own = per_user(mesh, torch.randn(1, 1, 1, 32)), per_user(mesh, torch.randn(2, 1, 1, 32), dim=0)
+
+    def step():
+        y, out = ttnn.neg(x), ttnn.neg(cache)
+        if op == "update":
+            ttnn.experimental.paged_update_cache(out, y, update_idxs_tensor=at)
+        else:
+            out = ttnn.transformer.scaled_dot_product_attention_decode(y, out, out, cur_pos_tensor=at)
+        ttnn.add(y, own, output_tensor=y)
+        return out
+
+    expected = step()
+    out, replay = captured(mesh, step)
+    for _ in range(REPLAYS):
+        replay()
+        assert same(out, expected)

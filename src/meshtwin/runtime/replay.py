@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ class Step(NamedTuple):
     run: Callable[[Backend], None]
     line: Line
     reads: list[tuple[Store, weakref.ref[Buffer]]]
+    writes: list[Store]
     watch: Callable[[], None] | None  # a collective's search for races, with which `run` begins
     move: Move | None  # if the rest of `run` is repeatable
 
@@ -54,11 +56,13 @@ class Player:
             self._stretches = []
             self._one_by_one(self._steps, backend)
             return
-        self._stretches = self._stretches or list(map(_Stretch, _cut(self._steps)))
-        for stretch in self._stretches:
-            self._play(stretch, backend, backend.recorder)
+        self._stretches = stretches = self._stretches or list(map(_Stretch, _cut(self._steps)))
+        for number, stretch in enumerate(stretches):
+            self._play(stretch, islice(stretches, number), backend, backend.recorder)
 
-    def _play(self, stretch: _Stretch, backend: Backend, new_recorder: Callable[[], object]) -> None:
+    def _play(
+        self, stretch: _Stretch, earlier: Iterable[_Stretch], backend: Backend, new_recorder: Callable[[], object]
+    ) -> None:
         tape, watch = stretch.tape, partial(stretch.watch, self._hazards)
         if tape is not None and tape.play(watch):
             stretch.misses = 0
@@ -69,7 +73,8 @@ class Player:
             self._one_by_one(stretch.steps, backend)
             return
         watch()
-        tape = Tape(stretch.moves, new_recorder(), fabric.current(), self._changing, self._rewritten)
+        to_come = self._rewritten - {store for each in earlier for step in each.steps for store in step.writes}
+        tape = Tape(stretch.moves, new_recorder(), fabric.current(), self._changing, to_come)
         if unfit := set(map(id, tape.unfit)):
             self._steps = [each._replace(move=None) if id(each.move) in unfit else each for each in self._steps]
             self._stretches = []
@@ -77,7 +82,7 @@ class Player:
             stretch.tape = tape
 
     def _one_by_one(self, steps: Sequence[Step], backend: Backend) -> None:
-        for run, line, reads, _, _ in steps:
+        for run, line, reads, _, _, _ in steps:
             for store, reference in reads:
                 store.bring(backend)
                 if (buffer := reference()) is not None:

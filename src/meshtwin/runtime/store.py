@@ -227,15 +227,16 @@ class Store:
             self._leave_sharers()
             self.data, self.padding, self._sharers, self.device = own
 
-    def copy_into(self, data: Packed, padding: Packed | None, slots: Slots) -> bool:
-        """False if the store no longer has their form."""
+    def fits(self, data: Packed, padding: Packed | None, slots: Slots) -> bool:
+        """Whether the store still has the form of these copies."""
         if self.has_peers or self.device != HOST or self.slots != slots or self.data.shape != data.shape:
             return False
+        return padding is self.padding or not any(each is None or each is ZEROS for each in (padding, self.padding))
+
+    def copy_into(self, data: Packed, padding: Packed | None) -> None:
         data[...] = as_numpy(self.data)
-        if any(each is None or each is ZEROS for each in (padding, self.padding)):
-            return padding is self.padding
-        as_numpy(padding)[...] = as_numpy(self.padding)
-        return True
+        if padding is not self.padding:
+            as_numpy(padding)[...] = as_numpy(self.padding)
 
     @staticmethod
     def shared_only(stores: Sequence[Store], among: Alive) -> bool:

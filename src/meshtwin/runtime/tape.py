@@ -17,7 +17,7 @@ import numpy as np
 from meshtwin.backends.formats import Packed, as_numpy
 from meshtwin.fabric import Fabric
 from meshtwin.runtime.repeatable import Repeats, Tables
-from meshtwin.runtime.store import STATE, Store
+from meshtwin.runtime.store import STATE, Slots, Store
 from meshtwin.spec import Refusal
 
 _MOST_SCRATCH = 1 << 22  # bytes that a tape keeps for one step. Beside work on more, Python's time is nothing
@@ -53,7 +53,7 @@ class Tape:
     """Making one runs the moves. Those that turn out not to be repeatable are `unfit`, and the tape is then useless.
 
     The arrays of `changing` inputs are replaced from one replay to the next, so the tape reads copies of its own.
-    `rewritten` are the stores that each replay writes before it reads them.
+    `rewritten` are the stores that hold nothing of use when the tape starts: the replay has yet to write them.
     """
 
     def __init__(
@@ -70,8 +70,14 @@ class Tape:
             copied = [each for each in inputs if each not in written and each in changing]
             self._copies = {each: restore.enter_context(each.on_copies()) for each in copied}
             views = set(self._fixed)  # whose arrays the tape never writes
-            self.unfit = [move for move in moves if not self._record(move, views)]
+            recorded = [(move, _slots(move), self._record(move, views)) for move in moves]
         self._is_steady = all(_same(state, STATE(each)) for each, state in before.items())
+        # Tables are made ahead of the tape, from the slots that it leaves, so those must be the ones that the move met.
+        self.unfit = [
+            move
+            for move, slots, is_fit in recorded
+            if not is_fit or (move.repeats.tables and self._is_steady and slots != _slots(move))
+        ]
         self._stores, self._overwritten = [*self._fixed, *written], [*written - views]
         self._states = [field for each in self._stores for field in STATE(each)]
         self._indices = {each: each.slots for move in moves for each in move.indices}
@@ -87,9 +93,11 @@ class Tape:
         for store, slots in self._indices.items():
             if store.has_peers or store.slots != slots or store.device is not self._recorder.device:
                 return False
-        if not (all(each.copy_into(*copies) for each, copies in self._copies.items()) and self._look_up()):
+        if not (all(each.fits(*copies) for each, copies in self._copies.items()) and self._look_up()):
             return False
         before()
+        for store, (data, padding, _) in self._copies.items():  # last, since the previous results may share these
+            store.copy_into(data, padding)
         self._recorder.play()
         return True
 
@@ -133,7 +141,7 @@ class Tape:
         if (tables := move.repeats.tables) is None:
             return {}
         form, self._current = tables(self._fabric, move.sources)  # kept, so that their ids stay theirs
-        key = tables, *move.indices, *(each.slots for each in move.sources)
+        key = tables, *move.indices, *_slots(move)
         if key not in self._lookups:
             self._lookups[key] = _Lookup(tables, move.sources, form, [each.copy() for each in self._current])
         return dict(zip(map(id, self._current), self._lookups[key].copies, strict=True))
@@ -144,6 +152,10 @@ def _inputs(moves: Sequence[Move]) -> Iterator[Store]:
     for move in moves:
         yield from (each for each in move.operands if each not in written)
         written.update(move.targets)
+
+
+def _slots(move: Move) -> list[Slots]:
+    return [each.slots for each in move.sources]
 
 
 def _arrays(store: Store) -> list[Packed]:

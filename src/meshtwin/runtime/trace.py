@@ -68,11 +68,12 @@ class Trace:
             if not each.store.slots:
                 each.store.clear(current_backend(), slots)
                 self._unwritten.append(weakref.ref(each))
-        self._steps.append(Step(run, line, [(store, weakref.ref(each)) for store, each in reads], watch, move))
+        sources = [(store, weakref.ref(each)) for store, each in reads]
+        self._steps.append(Step(run, line, sources, [each.store for each in writes], watch, move))
 
     def aside(self, action: Callable[[], None]) -> None:
         """Have each replay do this between the ops before and after."""
-        self._steps.append(Aside(lambda _: action(), self._line, [], None, None))
+        self._steps.append(Aside(lambda _: action(), self._line, [], [], None, None))
 
     def end(self) -> None:
         self._player = Player(self._steps, self._hazards, self._outputs.keys() - self._inputs.keys())
