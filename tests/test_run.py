@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import meshtwin as ttnn
-from checkpoints import tiny
+from checkpoints import complaint, tiny
 from helpers import L1, config_2d, meshtwin, output_of, printed_by, put, python
 
 PROBE = "import sys, sibling\nprint(sys.argv, __name__, sibling.VALUE, __file__, sys.path[0])\n"
@@ -128,3 +128,13 @@ def test_a_profile_goes_where_it_was_told_to_go(tmp_path):
 def test_the_command_line_starts_without_the_slow_libraries(tmp_path):
     (tmp_path / "s.py").write_text("import sys\nprint(sorted({'transformers', 'matplotlib'} & sys.modules.keys()))")
     assert output_of(meshtwin("run", tmp_path / "s.py")).strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("family", "positions", "repeats", "message"),
+    [("llama", 64, 1, "512 positions"), ("llama", 512, 40, "688 positions"), ("gemma", 512, 1, "gemma")],
+)
+def test_bench_refuses_a_model_before_it_times_anything(tmp_path, family, positions, repeats, message):
+    tiny(family, max_position_embeddings=positions).config.save_pretrained(tmp_path)
+    assert message in complaint("bench", "32x32", "--model", tmp_path, "--repeats", repeats, "--no-jax")
+    assert "--model is empty" in complaint("bench", "32x32", "--model", "")

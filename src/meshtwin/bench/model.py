@@ -12,6 +12,7 @@ import torch
 import meshtwin as ttnn
 from meshtwin.bench.timing import interleaved
 from meshtwin.models import load_on_mesh
+from meshtwin.models.architecture import Architecture
 from meshtwin.models.checkpoint import Checkpoint
 from meshtwin.models.progress import Progress
 
@@ -50,12 +51,21 @@ class Float32:
         return result.logits
 
 
+def check_model(name: str, repeats: int) -> None:
+    """Refuse, by its config alone, a model that `race_model` could not time."""
+    Architecture.of(Checkpoint(name)).context(_context(repeats))
+
+
+def _context(repeats: int) -> int:
+    return max(PREFILL_TOKENS, PROMPT_TOKENS + TOKENS_A_TURN * (repeats + 1))
+
+
 def race_model(
     name: str, shapes: Sequence[tuple[int, int]], repeats: int, device: torch.device, progress: Progress
 ) -> list[ModelResult]:
     """A token on each of the meshes, and a prefill on the first."""
     checkpoint = Checkpoint(name, progress)
-    context = max(PREFILL_TOKENS, PROMPT_TOKENS + TOKENS_A_TURN * (repeats + 1))
+    context = _context(repeats)
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(checkpoint.config.vocab_size, (context,), generator=generator).tolist()
     with ExitStack() as cleanup, ttnn.numerics("exact"):

@@ -14,13 +14,12 @@ from meshtwin import backends
 from meshtwin import ranks as all_ranks
 from meshtwin.bench.machine import measure_machine
 from meshtwin.bench.mlp import BASELINE, Result, contestants, race
-from meshtwin.bench.model import DEFAULT_MODEL, ModelResult, race_model
+from meshtwin.bench.model import DEFAULT_MODEL, ModelResult, check_model, race_model
 from meshtwin.cli.charts import chart, check_chart
 from meshtwin.cli.display import print_table, progress_bar, say
 from meshtwin.cli.model_options import check_output
 from meshtwin.cli.options import BackendOption, MeshOption, RanksOption, mesh_or_default, settings
 from meshtwin.cli.ranks import relaunch
-from meshtwin.models.checkpoint import Checkpoint
 from meshtwin.models.mesh import opened, parse_mesh
 from meshtwin.models.sample import MAX_ROWS
 from meshtwin.models.weights import NAMED_SHAPES, NamedShape
@@ -58,7 +57,7 @@ def command(
     if chart_file is not None:
         check_chart("--chart", chart_file)
     relaunch(ranks)
-    model = _whole_model(model, wanted=shape is None)
+    model = _whole_model(model, repeats, wanted=shape is None)
     with settings(backend, None), progress_bar() as progress, opened((height, width)) as device:
         progress("Making and placing weights", 0, 1)
         name, mlp = meshtwin.get_backend(), sizes.random_mlp()
@@ -95,12 +94,14 @@ def _sizes(shape: str) -> NamedShape:
     raise ValueError(f"SHAPE is {shape!r}; give {', '.join(NAMED_SHAPES)}, or DIMxHIDDEN with each up to {_MAX_SIZE}")
 
 
-def _whole_model(name: str | None, wanted: bool) -> str | None:
+def _whole_model(name: str | None, repeats: int, wanted: bool) -> str | None:
     """One that was named must be there. The default is left out where it cannot be had, as without a network."""
+    if name == "":
+        raise ValueError("--model is empty; give a Hugging Face model's name or folder")
     if name is None and not wanted:
         return None
     try:
-        Checkpoint(name or DEFAULT_MODEL)
+        check_model(name or DEFAULT_MODEL, repeats)
     except (ValueError, OSError) as error:
         if name is not None:
             raise
