@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from collections import Counter
 from importlib import import_module
 
 import pytest
@@ -29,7 +30,8 @@ def test_a_submodule_is_one_object_by_every_route(space):
 
 
 def test_the_docs_list_each_name_that_only_a_submodule_has():
-    page = set(re.findall(r"`([\w.]+)", (ROOT / "docs" / "outside.md").read_text()))
+    text = "".join((ROOT / "docs" / name).read_text() for name in ("outside.md", "api.md"))
+    page = set(re.findall(r"`([\w.]+)", text))
     own = {name for names in SPACES.values() for name in names.split()} - set(ttnn.__all__)
     assert own - page == set()
 
@@ -135,6 +137,33 @@ def test_config(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text((tmp_path / "config.json").read_text(), encoding="utf-8-sig")
     ttnn.load_config_from_json_file(tmp_path / "config.json")
     assert str(ttnn.CONFIG.report_name) == "../a b"
+    with pytest.warns(UserWarning, match="compares nothing here.*--compare"):
+        ttnn.CONFIG.enable_comparison_mode = True
+
+
+def test_dictionaries_that_are_read_by_attribute():
+    tree = ttnn.dot_access.make_dot_access_dict({"a": {"b": 1}, "c": Counter(d=2)}, ignore_types=Counter)
+    assert tree.a.b == 1 and type(tree.c) is Counter and not hasattr(tree, "e")
+
+
+@pytest.mark.parametrize("row_wise", [False, True])
+@pytest.mark.parametrize("units", [0, 5, 12, 24, 29, 100])
+def test_work_is_split_among_the_first_cores(units, row_wise):
+    apart = ttnn.CoreRangeSet([ttnn.CoreRange((0, 0), (1, 2)), ttnn.CoreRange((4, 1), (6, 2))])
+    for grid, cores in (ttnn.CoreCoord(4, 3), ttnn.num_cores_to_corerangeset(12, (4, 3))), (apart, apart):
+        count, used, more, less, *shares = ttnn.split_work_to_cores(grid, units, row_wise=row_wise)
+        assert count == used.num_cores() == min(units, 12) and more.merge(less) == used
+        order = ttnn.corerange_to_cores(cores, None, row_wise)
+        taken = [shares[0] * more.contains(each) + shares[1] * less.contains(each) for each in order]
+        assert taken == [len(range(at, units, 12)) for at in range(12)] and bool(shares[1]) != less.empty()
+
+
+def test_a_core_of_a_mesh():
+    given = ttnn.MeshCoordinate(1, 0), ttnn.CoreCoord(2, 3)
+    core = ttnn.MeshCoreCoord(*given)
+    assert (core.device_coord, core.core_coord) == given and core == ttnn.MeshCoreCoord(*given)
+    with pytest.raises(TypeError, match="device_coord must be a MeshCoordinate"):
+        ttnn.MeshCoreCoord(*given[::-1])
 
 
 def test_configs_as_json():
@@ -153,6 +182,8 @@ def test_golden_and_fallback_functions(chip):
     a, b = torch.randn(32, 64).bfloat16(), torch.randn(64, 32).bfloat16()
     assert torch.equal(ttnn.get_golden_function(ttnn.exp)(a, device=chip), a.exp())
     assert torch.equal(ttnn.matmul.golden_function(input_tensor_a=a, input_tensor_b=b, memory_config=None), a @ b)
+    norm = ttnn.get_golden_function(ttnn.rms_norm)
+    assert torch.equal(norm(a, a[0]), norm(a, weight=a[0])) and not torch.equal(norm(a, a[0]), norm(a))
     assert ttnn.transformer.scaled_dot_product_attention.python_fully_qualified_name.startswith("ttnn.transformer.")
     result = ttnn.get_fallback_function(ttnn.reshape)(put(chip, a), (64, 32))
     assert result.device() is chip and result.layout is TILE and torch.equal(read(result), a.reshape(64, 32).float())

@@ -6,7 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from meshtwin import experimental, spec, surface, transformer
 from meshtwin.ops.catalogue import declared_in as _declared_in
-from meshtwin.ops.core_lists import corerange_to_cores, grid_to_cores, num_cores_to_corerangeset_in_subcoregrids
+from meshtwin.ops.core_lists import (
+    corerange_to_cores,
+    grid_to_cores,
+    num_cores_to_corerangeset_in_subcoregrids,
+    split_work_to_cores,
+)
 from meshtwin.ops.correlation import pearson_correlation_coefficient
 from meshtwin.ops.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, rand, zeros
 from meshtwin.ops.declaration import DECLARED as _DECLARED
@@ -149,6 +154,7 @@ __all__ = [
     "set_fabric_config",
     "set_printoptions",
     "shard_tensor_to_mesh_mapper",
+    "split_work_to_cores",
     "synchronize_device",
     "to_device",
     "to_dtype",

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Any, TypeAlias
 
 from meshtwin.ops.arguments import overloaded
 from meshtwin.spec import CoreCoord, CoreRange, CoreRangeSet, Refusal
 from meshtwin.spec.cores import core_coord, rectangle
 from meshtwin.spec.value import flag, instance, integer
+
+Split: TypeAlias = tuple[int, CoreRangeSet, CoreRangeSet, CoreRangeSet, int, int]
 
 
 def corerange_to_cores(
@@ -55,6 +57,33 @@ def num_cores_to_corerangeset_in_subcoregrids(
     raise Refusal(
         f"target_num_cores is {count}, but sub_core_grids {grids} has only {count - missing} cores from {start} on"
     )
+
+
+def split_work_to_cores(*given: Any, **named: Any) -> Split:
+    """From `(grid_size or core_grid, units_to_divide, row_wise=False)`: the number of cores with work, those cores, the
+    ones with the larger share and with the smaller, and the two shares. Equal shares are all in the first group."""
+
+    def of_set(core_grid: CoreRangeSet, units_to_divide: int, row_wise: bool = False) -> Split:
+        units = integer("units_to_divide", units_to_divide, high=2**32 - 1)
+        cores = corerange_to_cores(instance("core_grid", core_grid, CoreRangeSet), row_wise=row_wise)[:units]
+        if units and not cores:
+            raise Refusal(f"core_grid is empty, so no core takes the {units} units; give it at least one CoreRange")
+
+        def chosen(part: list[CoreCoord]) -> CoreRangeSet:
+            if not part:
+                return CoreRangeSet([])
+            return num_cores_to_corerangeset_in_subcoregrids(part[0], len(part), core_grid, row_wise)
+
+        share, spare = divmod(units, len(cores) or 1)
+        first, shares = (spare, (share + 1, share)) if spare else (len(cores), (share, 0))
+        return len(cores), chosen(cores), chosen(cores[:first]), chosen(cores[first:]), *shares
+
+    def of_size(grid_size: CoreCoord, units_to_divide: int, row_wise: bool = False) -> Split:
+        x, y = (integer("each of grid_size", each, low=1) for each in core_coord("grid_size", grid_size))
+        return of_set(rectangle(x, y), units_to_divide, row_wise)
+
+    forms = (of_set,) if given and isinstance(given[0], CoreRangeSet) else (of_size, of_set)
+    return overloaded("split_work_to_cores", forms, given, named)
 
 
 def _lines(cores: CoreRange, by_rows: bool) -> list[list[CoreCoord]]:

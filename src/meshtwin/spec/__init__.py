@@ -18,7 +18,7 @@ from meshtwin.spec.configs import (
     init_device_compute_kernel_config,
 )
 from meshtwin.spec.configs import ProgramConfig as ProgramConfig
-from meshtwin.spec.cores import CoreCoord, CoreGrid, CoreRange, CoreRangeSet, num_cores_to_corerangeset
+from meshtwin.spec.cores import CoreCoord, CoreGrid, CoreRange, CoreRangeSet, MeshCoreCoord, num_cores_to_corerangeset
 from meshtwin.spec.device import (
     DispatchCoreConfig,
     FabricRouterConfig,
@@ -127,6 +127,7 @@ __all__ = [
     "MeshComposerConfig",
     "MeshCoordinate",
     "MeshCoordinateRange",
+    "MeshCoreCoord",
     "MeshMapperConfig",
     "MeshShape",
     "MeshTraceId",

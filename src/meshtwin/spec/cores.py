@@ -7,6 +7,7 @@ from typing import Any
 
 from meshtwin.spec.errors import Refusal
 from meshtwin.spec.limits import MAX_CORE
+from meshtwin.spec.shapes import MeshCoordinate
 from meshtwin.spec.value import Frozen, flag, instance, integer, items, shown
 
 
@@ -33,6 +34,17 @@ def core_coord(name: str, value: Any) -> CoreCoord:
     if not isinstance(value, (tuple, list)) or len(value) != 2:
         raise TypeError(f"{name} must be a CoreCoord or a pair (x, y), not {shown(value)}")
     return CoreCoord(*value)
+
+
+class MeshCoreCoord(Frozen):
+    """A core of one chip of a mesh."""
+
+    device_coord: MeshCoordinate
+    core_coord: CoreCoord
+
+    def __init__(self, device_coord: MeshCoordinate, core_coord: CoreCoord) -> None:
+        device = instance("device_coord", device_coord, MeshCoordinate)
+        self._freeze(device_coord=device, core_coord=instance("core_coord", core_coord, CoreCoord))
 
 
 class CoreGrid(Frozen):

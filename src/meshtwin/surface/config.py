@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from meshtwin.runtime.files import replacing
+from meshtwin.runtime.source import warn
 from meshtwin.spec.value import flag, instance, optional, shown
 
 _CACHE = Path(os.path.expanduser("~/.cache/ttnn"))
@@ -44,6 +45,8 @@ class Config:
         if name not in _DEFAULTS:
             raise AttributeError(f"ttnn.CONFIG has no setting {name!r}; it has {', '.join(_DEFAULTS)}")
         vars(self)[name] = _checked(name, value)
+        if name == "enable_comparison_mode" and value:  # or a run without complaints would pass for a checked one
+            warn("enable_comparison_mode compares nothing here; use `meshtwin run --compare` or meshtwin.compare()")
 
     def __repr__(self) -> str:
         return f"Config{{{', '.join(f'{name}={value}' for name, value in vars(self).items())}}}"

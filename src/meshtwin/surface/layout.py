@@ -24,6 +24,11 @@ _TENSOR = """
     ShardSpec ShardOrientation CoreCoord CoreRange CoreRangeSet
 """
 _MESH = "MeshDevice open_mesh_device close_mesh_device"
+_DISTRIBUTED = f"""
+    {_MESH} create_mesh_device get_num_devices get_device_ids get_num_pcie_devices get_pcie_device_ids
+    TensorToMesh MeshToTensor ShardTensorToMesh ShardTensor2dMesh ReplicateTensorToMesh ConcatMeshToTensor
+    ConcatMesh2dToTensor
+"""
 
 SPACES = {
     "cluster": "ClusterType get_cluster_type",
@@ -31,11 +36,9 @@ SPACES = {
     "database": "SQLITE_CONNECTION DEVICE_IDS_IN_DATABASE",
     "decorators": "get_golden_function get_fallback_function",
     "device": f"{_DEVICE} is_wormhole_b0 is_blackhole manage_device init_device_compute_kernel_config",
-    "distributed": f"""
-        {_MESH} create_mesh_device get_num_devices get_device_ids get_num_pcie_devices get_pcie_device_ids
-        TensorToMesh MeshToTensor ShardTensorToMesh ShardTensor2dMesh ReplicateTensorToMesh ConcatMeshToTensor
-        ConcatMesh2dToTensor
-    """,
+    "distributed": _DISTRIBUTED,
+    "distributed.distributed": _DISTRIBUTED,
+    "dot_access": "DotAccessDict make_dot_access_dict",
     "graph": """
         RunMode begin_graph_capture end_graph_capture end_graph_capture_to_file is_graph_capture_active
         extract_calltrace pretty_format pretty_print visualize enable_detailed_buffer_tracing
@@ -77,6 +80,8 @@ SPACES = {
     "_ttnn.fabric": "FabricConfig FabricRouterConfig set_fabric_config get_fabric_config",
     "_ttnn.global_semaphore": "global_semaphore create_global_semaphore get_global_semaphore_address",
     "_ttnn.multi_device": f"{_MESH} MeshShape MeshCoordinate SystemMeshDescriptor get_device_tensors",
+    "_ttnn.operations": "",
+    "_ttnn.operations.ccl": "Topology",
     "_ttnn.tensor": f"{_TENSOR} dump_tensor_flatbuffer load_tensor_flatbuffer",
     "_ttnn.types": "Shape CoreGrid QueueId",
 }

@@ -1,4 +1,4 @@
-"""`ttnn.model_preprocessing`: a PyTorch module's parameters, as a tree of tensors that is read by attribute."""
+"""`ttnn.model_preprocessing` and `dot_access`: a module's parameters, as a tree that is read by attribute."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class _NoSuchParameter(KeyError, AttributeError):
     """TTNN raises a KeyError, and `hasattr` and `copy` need the other."""
 
 
-class ParameterDict(dict[Any, Any]):
+class DotAccessDict(dict[Any, Any]):
     def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise _NoSuchParameter(f"there is no parameter {name}, only {list(self)}")
@@ -37,6 +37,10 @@ class ParameterDict(dict[Any, Any]):
         del self[name]
 
 
+class ParameterDict(DotAccessDict):
+    pass
+
+
 class ParameterList(list[Any]):
     def __contains__(self, index: Any) -> bool:
         """Of the indices, as for the dictionaries beside it."""
@@ -44,9 +48,18 @@ class ParameterList(list[Any]):
 
 
 def make_parameter_dict(dictionary: Mapping[Any, Any]) -> ParameterDict:
-    if isinstance(dictionary, ParameterDict):
-        return dictionary
-    return ParameterDict({k: make_parameter_dict(v) if isinstance(v, dict) else v for k, v in dictionary.items()})
+    return _nested(ParameterDict, dictionary, ())
+
+
+def make_dot_access_dict(dictionary: Mapping[Any, Any], *, ignore_types: Any = None) -> DotAccessDict:
+    """Dictionaries of `ignore_types` stay as they are."""
+    return _nested(DotAccessDict, dictionary, ignore_types or ())
+
+
+def _nested(kind: type[DotAccessDict], tree: Any, left_alone: Any) -> Any:
+    if isinstance(tree, (kind, left_alone)):
+        return tree
+    return kind({k: _nested(kind, v, left_alone) if isinstance(v, dict) else v for k, v in tree.items()})
 
 
 def move_to_device(object: Any, device: MeshDevice) -> Any:

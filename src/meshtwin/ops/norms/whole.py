@@ -37,10 +37,10 @@ _ERROR = 0.01  # the 16-bit register's sums, and the rough reciprocal square roo
 
 def _ideal(
     x: torch.Tensor,
+    weight: Any = None,  # TTNN's golden function takes it by position too
     *,
     centred: bool,
     epsilon: float = 1e-12,
-    weight: Any = None,
     bias: Any = None,
     residual_input_tensor: Any = None,
 ) -> torch.Tensor:
