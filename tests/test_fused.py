@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import meshtwin as ttnn
-from helpers import compute, config_2d, error, parts, printed_by, put, synchronised
+from helpers import compute, config_2d, error, parts, printed_by, put, synchronised, width_sharded
 from meshtwin import backends
 from meshtwin.fabric.local import LocalFabric
 from meshtwin.nn import AllGatherLinear, LazyWeight
@@ -180,3 +180,16 @@ def test_acceptance(options, count):
     for case in cases:
         assert case["gathered_exactly"] and case["pcc"] >= 0.99
         assert case["relative_error"] < (0.13 if "bfloat4_b" in case["case"] else 0.01)
+
+
+def test_the_products_shards_are_checked_only_with_a_buffer(open_mesh):
+    mesh = open_mesh(1, 8, "FABRIC_1D_RING")
+    x, w = torch.randn(1, 1, 32, 256), torch.randn(1, 1, 256, 4096)
+    blocks = {"in0_block_w": 1, "out_subblock_h": 1, "out_subblock_w": 1, "per_core_M": 1, "per_core_N": 2}
+    config = ttnn.MatmulMultiCoreReuseMultiCast1DProgramConfig(
+        compute_with_storage_grid_size=(8, 1), fuse_batch=True, mcast_in0=True, **blocks
+    )
+    call = partial(fused, mesh, x, w, None, program_config=config, memory_config_mm=width_sharded((32, 32), 8, 2))
+    assert call()[1].memory_config() == width_sharded((32, 64), 8)
+    with pytest.raises(ttnn.Refusal, match="outside the matmul's 8x1 grid"):
+        call(persistent_output_buffer=put(mesh, torch.zeros_like(x)))

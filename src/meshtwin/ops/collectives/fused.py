@@ -156,6 +156,8 @@ def _fused(
             raise Refusal(f"{each.name} is on {len(each.devices)} devices; put it on all of {x.place}")
     gather_memory = optional("memory_config_ag", memory_config_ag, MemoryConfig) or x.memory_config
     product_memory = optional("memory_config_mm", memory_config_mm, MemoryConfig) or x.memory_config
+    if into is None:
+        product_memory = rules.unchecked_shards(product_memory, product.get("program_config"))
     asked = products.request(x.spec, weight_tensor.spec, spec_of(bias), None, memory_config=product_memory, **product)
     rules.check_call(x.spec, weight_tensor.spec, dim, asked.blocking, way.topology, route)
     gather = plan_gather(x.spec, 3, route, gather_memory, _BUFFER, destination(_BUFFER, into, x, x.devices))

@@ -9,7 +9,16 @@ from meshtwin.rules.collectives.ways import Route
 from meshtwin.rules.matmul.checks import working_cores
 from meshtwin.rules.matmul.plan import Product
 from meshtwin.rules.matmul.problem import Blocking
-from meshtwin.spec import TILE_SIZE, CoreCoord, Refusal, TensorSpec, Topology
+from meshtwin.spec import (
+    TILE_SIZE,
+    CoreCoord,
+    MatmulMultiCoreReuseMultiCast1DProgramConfig,
+    MemoryConfig,
+    Refusal,
+    TensorMemoryLayout,
+    TensorSpec,
+    Topology,
+)
 from meshtwin.spec.dtypes import divisors, whole_tiles
 
 
@@ -35,6 +44,14 @@ def check_call(
             f"input_tensor is {x.shape[-1]} wide on each device, and on hardware the matmul would misread slices that "
             f"are not whole tiles; pad it to {whole_tiles(x.shape[-1])}, and the weight's rows to match"
         )
+
+
+def unchecked_shards(memory: MemoryConfig, program_config: object) -> MemoryConfig:
+    """Without a persistent buffer, TTNN never checks the shards that are asked of the product, and makes its own."""
+    is_1d = isinstance(program_config, MatmulMultiCoreReuseMultiCast1DProgramConfig)
+    if is_1d and memory.memory_layout is TensorMemoryLayout.BLOCK_SHARDED:  # only its grid shows that it is a line
+        return memory
+    return MemoryConfig(memory.memory_layout, memory.buffer_type)
 
 
 def unrecorded_order(route: Route) -> list[str]:
