@@ -27,11 +27,14 @@ class Tests(NamedTuple):
     sample: int
     by_function: bool = True  # whether `sample` is of each test function, or of all
     longest: int = 1024  # a `seq_len` above this is left out
+    model: str = offline.LLAMA_1B  # for tests that take theirs from HF_MODEL
 
 
 PYTEST = {
     **{
-        f"modules-{machine}": Tests(machine, [MODULES, f"--ignore={MODULES}/attention/profiling"], 4)
+        f"modules-{machine}": Tests(
+            machine, [MODULES, f"--ignore={MODULES}/attention/profiling"], 4, model=offline.LLAMA_8B
+        )
         for machine in CHIPS
     },
     "matmul": Tests("n150", [f"{MATMUL}/test_matmul.py", f"{MATMUL}/test_linear.py"], 300, by_function=False),
@@ -60,18 +63,16 @@ class Runner:
             "TTNN_MODELS": str(ttnn_models),
             "HF_HUB_CACHE": str(work / "hub"),
             "HF_HUB_OFFLINE": "1",
-            "HF_MODEL": offline.LLAMA,
             "MAX_PREFILL_CHUNK_SIZE": "1",  # in 1,024s; a prefill first warms up every length to that
-            "TT_CACHE_PATH": str(work / "weights"),
             "TT_DEVICE_LOCK_PATH": str(work / f"{os.getpid()}.lock"),
             "TTNN_TUTORIALS_MODELS_TRACER_PATH": str(work / "tutorials"),
         }
 
-    def run(self, name, arguments, cwd):
+    def run(self, name, arguments, cwd, **env):
         """The outcome of one `meshtwin run`, whose output goes to a log of this name."""
         with open(path := self.work / f"{name}.log", "w") as log:
             command = [sys.executable, "-m", "meshtwin", "run", *map(str, arguments)]
-            failed = subprocess.run(command, cwd=cwd, env=self.env, stdout=log, stderr=log).returncode
+            failed = subprocess.run(command, cwd=cwd, env=self.env | env, stdout=log, stderr=log).returncode
         cause = "".join(path.read_text(errors="replace").strip().splitlines()[-1:])
         return {"test": name, "outcome": "failed" if failed else "passed", "cause": cause}
 
@@ -105,7 +106,9 @@ class Runner:
         # The checkout's own options write reports into it, and its time limits are for hardware.
         quiet = ["-o", "addopts=--import-mode=importlib", "-p", "no:cacheprovider", "-p", "no:timeout"]
         pytest = ["--machine", suite.machine, "-m", "pytest", *suite.arguments, *sampling, *quiet]
-        whole = self.run(name, pytest, self.tt_metal)
+        whole = self.run(
+            name, pytest, self.tt_metal, HF_MODEL=suite.model, TT_CACHE_PATH=str(self.work / "weights" / suite.model)
+        )
         rows = list(map(json.loads, outcomes.read_text().splitlines()))
         explained = any(row.get("outcome") == "failed" for row in rows)
         return rows + [whole] * (whole["outcome"] == "failed" and not explained)
