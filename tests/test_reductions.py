@@ -151,8 +151,9 @@ def test_topk_with_other_indices_and_long_rows(chip):
 @pytest.mark.parametrize(("dtype", "layout"), [(ttnn.bfloat16, ROW_MAJOR), (ttnn.float32, TILE)], ids=str)
 def test_softmax_over_any_dim(chip, dtype, layout, config):
     for shape in SHAPES:
-        x = put(chip, torch.randn(shape) + 10, dtype, layout=layout)
         for dim in range(len(shape) or 1):
+            takes_rows = (len(shape), dim) in ((0, 0), (4, 3))
+            x = put(chip, torch.randn(shape) + 10, dtype, layout=layout if takes_rows else TILE)
             result = ttnn.softmax(x, dim, compute_kernel_config=config)
             assert result.layout is TILE and error(read(result), read(x).softmax(dim)) < 0.04, (shape, dim)
 

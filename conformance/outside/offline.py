@@ -22,7 +22,7 @@ _REVISION = "0" * 40
 
 
 def fill_hub(hub: Path, tt_metal: Path) -> None:
-    """A Hugging Face cache in which every one of CONFIGS has its config, and two Llamas random weights and a tokenizer."""
+    """A Hugging Face cache with each of CONFIGS, and for two Llamas random weights and a tokenizer."""
     for name, folder in CONFIGS.items():
         repository = hub / f"models--{name.replace('/', '--')}"
         snapshot = repository / "snapshots" / _REVISION

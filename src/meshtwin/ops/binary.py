@@ -81,6 +81,11 @@ def _divide(
     if rounding_mode not in (None, "trunc", "floor"):
         raise Refusal(f"rounding_mode is {rounding_mode!r}; use None, 'trunc' or 'floor'")
     if rounding_mode is None:
+        into = options["output_tensor"]
+        dtype = into.dtype if isinstance(into, Operand) else options.get("dtype")
+        of_integers = isinstance(a, Operand) and a.dtype is DataType.INT32 and not is_fraction(b)
+        if of_integers and dtype not in (None, DataType.FLOAT32):
+            raise Refusal(f"a quotient of int32 is float32, not {dtype}; ask for that, or give a rounding_mode")
         return binary_call(Arithmetic("divide", binary.divide, None), a, b, fast_and_approximate_mode, **options)
 
     def floats(t: Kernel, x: Pair) -> Value:

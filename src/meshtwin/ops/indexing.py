@@ -101,7 +101,8 @@ def scatter(
     dim = _check_index(x, index, dim, src)
     check_same_dtype("scatter", (x, src))
     _check_storage(reads, dim)
-    spec, size = x.spec.replace(memory_config=memory_config or x.memory_config), x.shape[dim]
+    dtype = DataType.BFLOAT16 if x.dtype in BLOCK_FLOATS else x.dtype  # TTNN goes by way of rows
+    spec, size = x.spec.replace(dtype=dtype, memory_config=memory_config or x.memory_config), x.shape[dim]
 
     def put(_: Backend, values: torch.Tensor, places: torch.Tensor, new: torch.Tensor) -> list[torch.Tensor]:
         kind = torch.int64 if x.dtype in INTEGERS else torch.float32

@@ -96,6 +96,11 @@ def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: st
     check_id("sub_device_id", options.get("sub_device_id"), first.site.sub_devices)
     if not how.mixes or any(each.dtype in INTEGERS for each in tensors):
         check_same_dtype(how.name, tensors)
+    if options["output_tensor"] is not None and all(each.layout is Layout.ROW_MAJOR for each in tensors):
+        raise Refusal(
+            f"{first.name} is {first.layout}, with which {how.name} writes to no existing tensor; "
+            "take a new result, or convert the operands with to_layout"
+        )
     fraction = how.takes_fractions and (is_fraction(a) or is_fraction(b))
     promoted = first.dtype in INTEGERS and (how.integers is None or fraction)
     dtype = DataType.FLOAT32 if promoted else first.dtype  # of the arithmetic, if that is on integers

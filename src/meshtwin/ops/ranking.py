@@ -139,10 +139,10 @@ def sort(
         flag("stable", stable),
     )
     arguments.output_options(None, memory_config)
-    check_dtype("sort", x.spec, (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32, DataType.UINT16))
+    check_dtype("sort", x.spec, (DataType.BFLOAT16, DataType.FLOAT32, DataType.UINT16))
     dim = dim_of("dim", dim, x.shape or (1,))
     size, spec = (x.shape or (1,))[dim], x.spec.replace(memory_config=memory_config or x.memory_config)
-    narrow = size < 2**16 - 1 and x.dtype in (DataType.BFLOAT16, DataType.BFLOAT8_B)
+    narrow = size < 2**16 - 1 and x.dtype is DataType.BFLOAT16
     specs = [spec, spec.replace(dtype=DataType.UINT16 if narrow else DataType.UINT32)]
     into = (None, None) if out is None else items("out", out)
     if len(into) != 2:
@@ -161,14 +161,7 @@ def sort(
         return [values.gather(dim + 1, indices), indices]
 
     apart = [(into[0], into[1])] if None not in into else ()
-    return computed(
-        "sort",
-        [x],
-        list(zip(specs, into, strict=True)),
-        order,
-        apart=apart,
-        guesses=["block floats"] * bool(x.format.block_bits),
-    )
+    return computed("sort", [x], list(zip(specs, into, strict=True)), order, apart=apart)
 
 
 def ranked(values: torch.Tensor, k: int, largest: bool) -> tuple[torch.Tensor, bool]:

@@ -15,7 +15,7 @@ from meshtwin.programs.kernel import pack
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
 from meshtwin.runtime.calls import Call, Operand, destination, on_mesh
-from meshtwin.spec import DataType, MemoryConfig, Refusal
+from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal
 from meshtwin.spec.dtypes import INTEGERS
 from meshtwin.spec.value import flag
 
@@ -46,6 +46,8 @@ def cumsum(
     arguments.output_options(dtype, memory_config)
     if x.memory_config.is_sharded():
         raise Refusal(f"input is {x.spec}, but cumsum takes interleaved memory; use sharded_to_interleaved")
+    if x.layout is not Layout.TILE:
+        raise Refusal(f"input is {x.layout}, but cumsum takes tiles; use to_layout(input, TILE_LAYOUT)")
     dim, given = dim_of("dim", dim, x.shape or (1,)) + 1, destination("out", out, x, x.devices)
     dtype, memory = requested("out", given, dtype, memory_config)
     spec = x.spec.replace(dtype=dtype or x.dtype, memory_config=memory or x.memory_config)

@@ -48,8 +48,8 @@ def reduction_spec(
         raise Refusal(f"input_tensor is {list(x.shape)}, and an empty dim has no {op}; reduce over another dim")
     if op == "min" and fast and x.dtype is DataType.FLOAT32:
         raise Refusal("min of float32 has no fast_and_approximate_mode; leave it out")
-    stays_in_rows = adds and x.layout is Layout.ROW_MAJOR and len(dims) == 1 and dims[0] >= rank - 2
-    layout = layout or (Layout.ROW_MAJOR if stays_in_rows else Layout.TILE)
+    keeps_layout = {"sum": len(dims) == 1 and dims[0] >= rank - 2, "mean": sorted(dims) != [rank - 2, rank - 1]}
+    layout = layout or (x.layout if keeps_layout.get(op) else Layout.TILE)
     result = TensorSpec(reduced_shape(x.shape, dims, keepdim), x.dtype, layout)
     memory = memory or x.memory_config
     if memory.is_sharded() and (memory.shard_spec is None or memory == x.memory_config):
@@ -109,8 +109,8 @@ def topk_specs(
         raise Refusal(f"k is {k}, but dim {dim} of input_tensor {list(x.shape)} has {size} values; use at most that")
     shape = [k if each == dim else other for each, other in enumerate(x.shape)]
     short = x.dtype is not DataType.FLOAT32 and size <= _MOST_SHORT_INDICES
-    wide = any(each and each.dtype in (DataType.UINT32, DataType.INT32) for each in (names, into[1]))
-    counts = DataType.UINT16 if short and not wide else DataType.UINT32
+    wide = [each.dtype for each in (into[1], names) if each and each.dtype in (DataType.UINT32, DataType.INT32)]
+    counts = wide[0] if wide else DataType.UINT16 if short else DataType.UINT32
     if names is not None:
         dtypes = [DataType.UINT16] if counts is DataType.UINT16 else [DataType.UINT32, DataType.INT32]
         if names.shape != x.shape or names.layout is not Layout.TILE or names.dtype not in dtypes:

@@ -16,6 +16,11 @@ def check_softmax(op: str, x: TensorSpec, dim: int, in_place: bool, masked: bool
     check_dtype(op, x, _DTYPES)
     if in_place and x.layout is not Layout.TILE:
         raise Refusal(f"input_tensor is {x.layout}, but {op} takes tiles; use to_layout(input_tensor, TILE_LAYOUT)")
+    if not masked and x.layout is not Layout.TILE and x.shape and (len(x.shape) != 4 or dim != 3):
+        raise Refusal(
+            f"input_tensor is {x.layout}, which {op} takes only along the last of 4 dims, not dim {dim} of "
+            f"{list(x.shape)}; use to_layout(input_tensor, TILE_LAYOUT)"
+        )
     if in_place and not masked and (len(x.shape) != 4 or dim != 3):
         raise Refusal(f"{op} takes only the last of 4 dims, not dim {dim} of {list(x.shape)}; use softmax")
 
