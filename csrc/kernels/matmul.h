@@ -108,6 +108,10 @@ class Product {
     const uint8_t* w[kRowPanels];
     for (int i = 0; i < panels; ++i) w[i] = weights(i, tile, depth);
     const int64_t ahead = to_prefetch(tile, panels);
+    if (call_.fast && rows_ == 1 && !cut_.has_low && !is_zero_tile<format>(w[0])) {
+      const auto sum = call_.phases == 1 ? fast_row<format, true> : fast_row<format, false>;
+      return sum(a.high[0], w[0], ahead, registers_[0]);
+    }
     if (row && kind == Kind::Ordinary && ordinary_) {
       const auto tiles = call_.wide ? row_tiles<format, WideStep<false>> : row_tiles<format, NarrowStep<false>>;
       if (tiles(*row, w, panels, ahead, exact_plan(arithmetic_of(call_), cut_, format), unpacked_.sums,

@@ -16,7 +16,10 @@ INLINE void group_anchors(U tops, F (&anchors)[kGroups]) {
   }
 }
 
-// One tile of K into a patch of the register: some rows by two vectors.
+// With 16 registers, three rows by four vectors need the fewest loads for each product.
+constexpr int kPatchRows = kRegisters == 32 ? 4 : 3, kPatchVectors = kRegisters == 32 ? 2 : 4;
+
+// One tile of K into a patch of the register.
 template <int Rows, class Step>
 class Patch {
  public:
@@ -42,7 +45,7 @@ class Patch {
   }
 
  private:
-  static constexpr int kSize = 2 * Rows;
+  static constexpr int kSize = Rows * kPatchVectors;
   static constexpr bool kOverlaps = kRegisters == 32;
 
   struct Anchors {
@@ -55,17 +58,19 @@ class Patch {
     const F* w;
   };
 
-  static constexpr int place(int i) { return i / 2 * kVectors + i % 2; }
+  static constexpr int row_of(int i) { return i / kPatchVectors; }
+  static constexpr int vector_of(int i) { return i % kPatchVectors; }
+  static constexpr int place(int i) { return row_of(i) * kVectors + vector_of(i); }
 
   // If the weights' exponents can stay in registers, one row's anchors are stored while the next row's are found.
   static INLINE void find_anchors(const uint32_t (*distances)[kGroup], const U* exponents, Anchors& anchors) {
-    constexpr int kAtOnce = kOverlaps ? 2 : kSize;
+    constexpr int kAtOnce = kOverlaps ? kPatchVectors : kSize;
     NO_UNROLL for (int first = 0; first < kSize; first += kAtOnce) {
       Bytes tops[kAtOnce];
       UNROLL for (Bytes& each : tops) each = Bytes{} + uint8_t{kFloor};
       UNROLL for (int j = 0; j < kGroup; ++j) {
         UNROLL for (int i = 0; i < kAtOnce; ++i) {
-          const U of_w = exponents[j * kVectors + i % 2], of_a = splat(distances[first / 2 + i / 2][j]);
+          const U of_w = exponents[j * kVectors + vector_of(i)], of_a = splat(distances[row_of(first) + row_of(i)][j]);
           tops[i] = max(tops[i], saturating_sub(Bytes(of_w), Bytes(of_a))), keep(tops[i]);
         }
       }
@@ -78,9 +83,11 @@ class Patch {
     }
   }
 
+  // The factors of the patch's shorter side stay in registers.
   static INLINE void add_products(Parts parts, int k, F* sums) {
-    UNROLL for (int i = 0; i < kSize; ++i) {
-      accumulate(sums[i], splat(parts.a[i / 2 * kTile + k]), parts.w[k * kVectors + i % 2]);
+    UNROLL for (int n = 0; n < kSize; ++n) {
+      const int i = kPatchRows < kPatchVectors ? n % Rows * kPatchVectors + n / Rows : n;
+      accumulate(sums[i], splat(parts.a[row_of(i) * kTile + k]), parts.w[k * kVectors + vector_of(i)]);
     }
   }
 
@@ -138,24 +145,26 @@ class Patch {
 
   template <bool Holds, bool Releases>
   static NOINLINE void add_pair(const F* tops, const F (*groups)[kSize], Turn turn, U* d) {
-    constexpr int kAtOnce = Rows % 2 ? 2 : 4;
-    UNROLL for (int first = 0; first < kSize; first += kAtOnce, d += kAtOnce / 2 * kVectors) {
-      Step steps[kAtOnce];
-      UNROLL for (int i = 0; i < kAtOnce; ++i) steps[i].held = Holds ? Step::hold(d[place(i)]) : F(d[place(i)]),
-                                               keep(steps[i].held);
-      take_steps<kAtOnce>(steps, tops + first, groups[0] + first, groups[1] + first, turn);
-      UNROLL for (int i = 0; i < kAtOnce; ++i) d[place(i)] = Releases ? Step::release(steps[i].held) : U(steps[i].held);
+    UNROLL for (int first = 0; first < kSize; first += kPatchVectors, d += kVectors) {
+      Step steps[kPatchVectors];
+      reload();
+      UNROLL for (int i = 0; i < kPatchVectors; ++i) {
+        steps[i].held = Holds ? Step::hold(d[i]) : F(d[i]), keep(steps[i].held);
+      }
+      take_steps<kPatchVectors>(steps, tops + first, groups[0] + first, groups[1] + first, turn);
+      UNROLL for (int i = 0; i < kPatchVectors; ++i) d[i] = Releases ? Step::release(steps[i].held) : U(steps[i].held);
     }
   }
 };
 
 // As many rows at a time as fit the vector registers, and then the rest.
-template <class Step, int Rows = kRegisters == 32 ? 4 : 6>
+template <class Step, int Rows = kPatchRows>
 INLINE void exact_tile(const ATile& a, int row, int rows, const WTile& w, Segment* registers, ExactPlan plan) {
   for (; row + Rows <= rows; row += Rows) {
-    for (int v = 0; v < kVectors; v += 2) Patch<Rows, Step>::multiply(a, row, w, v, registers[row].v + v, plan);
+    for (int v = 0; v < kVectors; v += kPatchVectors)
+      Patch<Rows, Step>::multiply(a, row, w, v, registers[row].v + v, plan);
   }
-  if constexpr (Rows > 1) exact_tile<Step, (Rows > 4 ? 4 : Rows - 1)>(a, row, rows, w, registers, plan);
+  if constexpr (Rows > 1) exact_tile<Step, Rows - 1>(a, row, rows, w, registers, plan);
 }
 
 }  // namespace

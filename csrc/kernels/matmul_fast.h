@@ -31,11 +31,13 @@ INLINE void fast_rows(const float (*a)[kTile], int rows, const F* w, Segment* re
     fast_rows<(Rows > 6 ? Rows - 4 : Rows > 2 ? Rows - 2 : 1)>(a + row, rows - row, w, registers + row);
 }
 
-// One row uses each weight once, so it takes them straight from their bytes.
+// One row uses each weight once, so it takes them straight from their bytes. It is bound by memory, and
+// prefetches as it goes: a whole tile at once would stall it.
 template <Format format, bool OnlyHigh>
-INLINE void fast_row(const float* a, const uint8_t* from, Segment& d) {
+NOINLINE void fast_row(const float* a, const uint8_t* from, int64_t ahead, Segment& d) {
   F sums[2][kVectors] = {};
   _Pragma("GCC unroll 2") for (int pair = 0; pair < kTile; pair += 2) {
+    prefetch<2 * segment_bytes(format)>(from + pair * segment_bytes(format), ahead);
     UNROLL for (int k = pair; k < pair + 2; ++k) {
       const uint8_t* segment = from + k * segment_bytes(format);
       UNROLL for (int i = 0; i < kVectors; ++i) {
@@ -56,7 +58,7 @@ INLINE void fast_row(const float* a, const uint8_t* from, Segment& d) {
 // a @ w, or a @ the high part of w.
 template <Format format, bool OnlyHigh>
 NOINLINE void fast_tile(const float (*a)[kTile], int rows, const uint8_t* from, WTile& tile, Segment* registers) {
-  if (rows == 1) return fast_row<format, OnlyHigh>(a[0], from, registers[0]);
+  if (rows == 1) return fast_row<format, OnlyHigh>(a[0], from, 0, registers[0]);
   for (int k = 0; k < kTile; ++k) {
     UNROLL for (int i = 0; i < kVectors; ++i) {
       const F weights = load_weights<format>(from + k * segment_bytes(format), i);

@@ -1,4 +1,4 @@
-// The matrix unit's arithmetic for ordinary exponents and one row, which uses each weight once and so never stores it.
+// The matrix unit's arithmetic for ordinary exponents and one row, which uses each weight once and so unpacks no tile.
 //
 // A weight is multiplied by 2^(e(a) + 13) as it is read, which a block format does together with its own scale. Its
 // exponent is then that of its product's anchor, and a's significand is left to multiply it by.
@@ -68,48 +68,80 @@ INLINE F scaled_weights(const uint8_t* segment, int i, uint32_t power) {
   }
 }
 
-// The sums of the groups of one tile of weights, for the vectors from `first` on. False if a product is too large or
-// too small for the float kernel.
+// One tile of weights, from its bytes to the sums of its groups.
 template <Format format, int Phases, class Step>
-NOINLINE bool sum_row(const RowTile& a, const uint8_t* w, int64_t ahead, RowSums& out, int first) {
-  constexpr int kAcross = kVectors < 4 || Phases * 8 > kRegisters ? 2 : 4;
-  constexpr bool kWeightsFit = kAcross * kGroup <= kRegisters / 2;
-  const F floor = F(splat(binades(kFloor)));
-  U highest{}, below_lowest = ~U{};
-  NO_UNROLL for (int g = 0; g < kGroups; ++g, w += kGroup * segment_bytes(format)) {
-    const uint32_t* const powers = a.powers + g * kGroup;
+class RowProducts {
+ public:
+  // For the vectors from `first` on. False if a product is too large or too small for the float kernel.
+  static NOINLINE bool sum(const RowTile& a, const uint8_t* w, int64_t ahead, RowSums& out, int first) {
+    Range range;
+    if constexpr (kWeightsFit) {
+      NO_UNROLL for (int g = 0; g < kGroups; ++g) {
+        Group group;
+        read(a, w, ahead, g, group, range);
+        add(a, g, group, out, first, range);
+      }
+    } else {
+      // In one loop, the two would need more registers than there are.
+      Group groups[kGroups];
+      NO_UNROLL for (int g = 0; g < kGroups; ++g) read(a, w, ahead, g, groups[g], range);
+      NO_UNROLL for (int g = 0; g < kGroups; ++g) add(a, g, groups[g], out, first, range);
+    }
+    return !any(U((range.highest >= kPastHighestAnchor) | (range.below_lowest < kLowestAnchor - 1)));
+  }
+
+ private:
+  static constexpr bool kWeightsFit = kVectors * kGroup <= kRegisters / 2;
+
+  struct Group {
+    F weights[kGroup][kVectors], anchors[kVectors];
+  };
+
+  // Of the anchors. One less than a zero wraps round, out of the way.
+  struct Range {
+    U highest{}, below_lowest = ~U{};
+  };
+
+  static INLINE void read(const RowTile& a, const uint8_t* w, int64_t ahead, int g, Group& group, Range& range) {
+    const F floor = F(splat(binades(kFloor)));
+    w += g * kGroup * segment_bytes(format);
     prefetch<kGroup * segment_bytes(format)>(w, ahead);
+    F largest[kVectors];
+    UNROLL for (F& each : largest) each = is_block(format) ? floor : F{};
+    UNROLL for (int j = 0; j < kGroup; ++j) {
+      const uint32_t power = a.powers[g * kGroup + j];
+      UNROLL for (int i = 0; i < kVectors; ++i) {
+        const F x = group.weights[j][i] = scaled_weights<format>(w + j * segment_bytes(format), i, power);
+        largest[i] = larger_magnitude(largest[i], x), keep(largest[i]);
+      }
+    }
+    UNROLL for (int i = 0; i < kVectors; ++i) {
+      if (!is_block(format)) range.below_lowest = min(range.below_lowest, U(largest[i]) - 1);
+      group.anchors[i] = anchor_of(U(is_block(format) ? largest[i] : larger(largest[i], floor)));
+    }
+  }
+
+  static INLINE void add(const RowTile& a, int g, const Group& group, RowSums& out, int first, Range& range) {
+    constexpr int kAcross = kVectors < 4 || Phases * 8 > kRegisters ? 2 : 4;
     UNROLL for (int v = 0; v < kVectors; v += kAcross) {
-      F weights[kGroup][kAcross], anchors[kAcross], sums[Phases][kAcross];
-      UNROLL for (F& each : anchors) each = is_block(format) ? floor : F{};
+      const F* const anchors = group.anchors + v;
+      F sums[Phases][kAcross];
+      UNROLL for (auto& each : sums) UNROLL for (int i = 0; i < kAcross; ++i) each[i] = anchors[i];
       UNROLL for (int j = 0; j < kGroup; ++j) {
         UNROLL for (int i = 0; i < kAcross; ++i) {
-          const F x = weights[j][i] = scaled_weights<format>(w + j * segment_bytes(format), v + i, powers[j]);
-          anchors[i] = larger_magnitude(anchors[i], x), keep(anchors[i]);
-        }
-      }
-      if constexpr (!kWeightsFit) asm volatile("" : "+m"(weights));
-      UNROLL for (int i = 0; i < kAcross; ++i) {
-        if (!is_block(format))
-          below_lowest = min(below_lowest, U(anchors[i]) - 1), anchors[i] = larger(anchors[i], floor);
-        anchors[i] = anchor_of(U(anchors[i]));
-        UNROLL for (int index = 0; index < Phases; ++index) sums[index][i] = anchors[i];
-      }
-      UNROLL for (int j = 0; j < kGroup; ++j) {
-        UNROLL for (int i = 0; i < kAcross; ++i) {
-          F whole = weights[j][i];
+          F whole = group.weights[j][v + i];
           keep(whole);
           const F high = high_part<format>(whole), low = whole - high;
           UNROLL for (int index = 0; index < Phases; ++index) {
             if (format == Format::BF4 && kPhases[index].low_w) continue;
-            const F factor = splat(a.factors[index][g * kGroup + j]);
-            sums[index][i] = fma(factor, kPhases[index].low_w ? low : high, sums[index][i]), keep(sums[index][i]);
+            accumulate(sums[index][i], splat(a.factors[index][g * kGroup + j]), kPhases[index].low_w ? low : high);
           }
         }
       }
+      if constexpr (!kWeightsFit) reload();
       UNROLL for (int i = 0; i < kAcross; ++i) {
         const int place = first + v + i;
-        highest = max(highest, U(sums[0][i]));  // its anchor's exponent, unless a weight has made it NaN
+        range.highest = max(range.highest, U(sums[0][i]));  // its anchor's exponent, unless a weight has made it NaN
         UNROLL for (int index = 0; index < Phases; ++index) {
           out.groups[index][g][place] = Step::since(anchors[i], sums[index][i], 0);
         }
@@ -119,17 +151,16 @@ NOINLINE bool sum_row(const RowTile& a, const uint8_t* w, int64_t ahead, RowSums
       reload();
     }
   }
-  return !any(U((highest >= kPastHighestAnchor) | (below_lowest < kLowestAnchor - 1)));
-}
+};
 
-// One tile of K, of so many panels, into a register for each. False, with nothing changed, as for `sum_row`.
+// One tile of K, of so many panels, into a register for each. False, with nothing changed, as for `RowProducts`.
 template <Format format, class Step>
 NOINLINE bool row_tiles(const RowTile& a, const uint8_t* const* w, int panels, int64_t ahead, ExactPlan plan,
                         RowSums& sums, U* d) {
   constexpr int kAtOnce = kRegisters / 4;
-  const auto sum = plan.phases == 1   ? sum_row<format, 1, Step>
-                   : plan.phases == 2 ? sum_row<format, 2, Step>
-                                      : sum_row<format, 4, Step>;
+  const auto sum = plan.phases == 1   ? RowProducts<format, 1, Step>::sum
+                   : plan.phases == 2 ? RowProducts<format, 2, Step>::sum
+                                      : RowProducts<format, 4, Step>::sum;
   for (int panel = 0; panel < panels; ++panel) {
     if (!sum(a, w[panel], ahead, sums, panel * kVectors)) return false;
   }

@@ -89,9 +89,9 @@ struct NarrowStep {
     if (stage == 2) held = fma(held, shared((1 + 0x1p-20f) / kLeadFactor), anchor), keep(held);
   }
 
-  // What a group's products have added to `start`. Its nudge is start * 2^-26, which leaves the FMA units alone.
+  // What a group's products have added to `start`. Its nudge is 3/16 g = start * 2^-26.
   static INLINE F since(F start, F end, int offset) {
-    const F sum = kRoundsUp ? end - start : (end - start) + F(U(start) - binades(26));
+    const F sum = kRoundsUp ? end - start : fma(start, shared(0x1p-26f), end - start);
     return Lifted ? unless_absent(sum, start, offset) : sum;
   }
 

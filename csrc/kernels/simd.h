@@ -93,7 +93,7 @@ INLINE void reload() { asm volatile("" ::: "memory"); }
 template <int Count>
 INLINE void prefetch(const uint8_t* from, int64_t ahead) {
   constexpr int kCacheLine = 64;
-  NO_UNROLL for (int i = 0; i < Count; i += kCacheLine) {
+  _Pragma("GCC unroll 4") for (int i = 0; i < Count; i += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + ahead + i));
   }
 }
