@@ -133,7 +133,14 @@ def operands_of(primitive, rng):
         tiny += (rng.integers(-2, 4, tiny.shape) + (rng.integers(3, size=tiny.shape) << 23)).astype(np.uint32)
         tiny[2, ::2] &= SIGN
         tiny[0, 1::4], tiny[1, 1::4] = 0x3F800000, tiny[2, 3::4]
-        x = np.concatenate([x, tiny], 1)
+        # Again one sum in each row, in which a product of about 24 bits, of any size, cancels more or less.
+        exponents = np.stack([rng.choice([31, 34, 40, 63, 64, 127, 250, 253], 2048), np.full(2048, 127)])
+        cut = rng.integers(6, 18, (2, 2048))
+        factors = (exponents << 23 | rng.integers(1 << 23, size=(2, 2048)) >> cut << cut).astype(np.uint32)
+        opposite = (-factors.view(np.float32).prod(0)).view(np.uint32)
+        addends = opposite + (rng.integers(-1 << 25, 1 << 25, 2048) >> rng.integers(26, size=2048))
+        short = np.stack([*factors, addends.astype(np.uint32)])[..., None].repeat(PANEL, 2)
+        x = np.concatenate([x, tiny, short], 1)
     if primitive is Primitive.FMUL:  # one product in each row, with exponents on both sides of the shortcut's limits
         first = rng.choice([1, 10, 15, 16, 17, 127, 127, 127, 254, 255], 4096)
         nominal = rng.choice([0, 12, 19, 25, 26, 27, 28, 127, 127, 127, 249, 250, 251, 253, 254], 4096)

@@ -166,10 +166,9 @@ class Sweep {
           UNROLL for (int r = 0; r < kLanes; ++r) square[r] = r < count ? scores_[i * rows_ + row + r].v[v] : U{};
           transpose(square);
         }
-        if (!call_.half_tiles)
-          total = sum_products<kGroups, false>(total, one, columns, phases, wide_, call_.how.quirk);
+        if (!call_.half_tiles) total = sum_products<kGroups>(total, one, columns, phases, wide_, call_.how.quirk);
         for (int k = 0; call_.half_tiles && k < kTile; k += kRowsPerStep) {
-          total = sum_products<kGroups / 2, false>(total, one, columns + k, phases, wide_, call_.how.quirk);
+          total = sum_products<kGroups / 2>(total, one, columns + k, phases, wide_, call_.how.quirk);
         }
       }
       total = to_bf16(total);

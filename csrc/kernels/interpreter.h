@@ -23,29 +23,39 @@ NOINLINE void each_lane(Segment* out, int count, Function function, Registers...
 
 // Rows become lanes, so that as many sums advance at once as a vector has lanes.
 NOINLINE void row_sum(Segment* out, int count, Register d, Register s, Register x, int phases, bool wide, bool quirk) {
-  for (int first = 0; first < count; first += kLanes) {
-    U columns[kTile], sums, factors;
-    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-      const int row = min(first + lane, count - 1);
-      sums[lane] = d[row].v[0][0], factors[lane] = s[row].v[0][0];
-      UNROLL for (int v = 0; v < kVectors; ++v) columns[v * kLanes + lane] = x[row].v[v];
+  for (int start = 0; start < count; start += kTile) {
+    const int rows = min(kTile, count - start), vectors = (rows + kLanes - 1) / kLanes;
+    GroupSums<kGroups> groups[kVectors];
+    uint32_t sums[kTile];
+    U totals[kVectors];
+    for (int n = 0; n < vectors; ++n) {
+      U columns[kTile], before, factors;
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        const int row = min(start + n * kLanes + lane, count - 1);
+        before[lane] = d[row].v[0][0], factors[lane] = s[row].v[0][0];
+        UNROLL for (int v = 0; v < kVectors; ++v) columns[v * kLanes + lane] = x[row].v[v];
+      }
+      UNROLL for (int v = 0; v < kVectors; ++v) transpose(columns + v * kLanes);
+      sum_groups<kGroups, false>(factors, columns, groups[n]);
+      totals[n] = before;
     }
-    UNROLL for (int v = 0; v < kVectors; ++v) transpose(columns + v * kLanes);
-    uint32_t words[kLanes];
-    store(words, sum_products<kGroups, false>(sums, factors, columns, phases, wide, quirk));
-    for (int row = first; row < min(first + kLanes, count); ++row) {
-      out[row] = map([&](int) { return splat(words[row - first]); });
-    }
+    add_groups(totals, groups, vectors, phases, wide, quirk);
+    std::memcpy(sums, totals, sizeof sums);
+    for (int row = 0; row < rows; ++row) out[start + row] = map([&](int) { return splat(sums[row]); });
   }
 }
 
 NOINLINE void column_sum(Segment* out, int count, const Register* x, int phases, bool wide, bool quirk) {
+  constexpr int kStepGroups = kRowsPerStep / kGroup;
   for (int i = 0; i < count; ++i) {
+    GroupSums<kStepGroups> groups[kVectors];
     NO_UNROLL for (int v = 0; v < kVectors; ++v) {
       U rows[kRowsPerStep];
       UNROLL for (int row = 0; row < kRowsPerStep; ++row) rows[row] = x[2 + row][i].v[v];
-      out[i].v[v] = sum_products<kRowsPerStep / kGroup, true>(x[0][i].v[v], x[1][i].v[v], rows, phases, wide, quirk);
+      sum_groups<kStepGroups, true>(x[1][i].v[v], rows, groups[v]);
     }
+    out[i] = x[0][i];
+    add_groups(out[i].v, groups, kVectors, phases, wide, quirk);
   }
 }
 

@@ -108,18 +108,22 @@ INLINE void cut_in_parts(U x, F& high, F& low) {
   low = (F(IsWeight ? chop<10>(x) : chop<11>(x)) - high) * (IsWeight ? 0x1p5f : 0x1p7f);
 }
 
-// d + the sum of s * x[k], over so many groups of k, as one tile of a matmul would find it.
+template <int Groups>
+struct GroupSums {
+  I tops[Groups], units[4][Groups];  // by phase
+};
+
+// Of s * x[k], over so many groups of k, as one tile of a matmul would find them.
 //
 // Each group is scaled so that its largest exponent is 0. One anchor then serves every group, as in matmul_step.h.
 template <int Groups, bool XIsWeight>
-INLINE U sum_products(U d, U s, const U* x, int phases, bool wide, bool quirk) {
+INLINE void sum_groups(U s, const U* x, GroupSums<Groups>& out) {
   constexpr int32_t kNegligible = 16 << 23;  // so far below its group's top, a value rounds to nothing
   const F anchor = splat(0x1.8p13f);         // its last place is 2^-10
   const F outward = splat(1 + 0x1p-15f);     // turns the ties of 12-bit products away from zero
   F of_s[2];
   cut_in_parts<!XIsWeight>((s & ~kExponent) | kBias << 23, of_s[0], of_s[1]);
   of_s[0] *= outward, of_s[1] *= outward;
-  I tops[Groups], units[4][Groups];
   NO_UNROLL for (int g = 0; g < Groups; ++g) {
     const U* values = x + g * kGroup;
     I top = I(values[0] & kExponent);
@@ -136,16 +140,32 @@ INLINE U sum_products(U d, U s, const U* x, int phases, bool wide, bool quirk) {
         sums[index] = fma(of_x[low_x], of_s[low_s], sums[index]);
       }
     }
-    UNROLL for (int index = 0; index < 4; ++index) units[index][g] = I(sums[index]) - I(anchor);
-    tops[g] = (top == 0) | (exponent_of(s) == 0) ? splat(kAbsent) : (top >> 23) + exponent_of(s) - kBias;
+    UNROLL for (int index = 0; index < 4; ++index) out.units[index][g] = I(sums[index]) - I(anchor);
+    out.tops[g] = (top == 0) | (exponent_of(s) == 0) ? splat(kAbsent) : (top >> 23) + exponent_of(s) - kBias;
   }
+}
+
+// Into so many registers at once, since each step of one waits for the step before.
+template <int Groups>
+INLINE void add_groups(U* d, const GroupSums<Groups>* sums, int count, int phases, bool wide, bool quirk) {
   for (int index = 0; index < phases; ++index) {
-    const int offset = kPhases[index].offset;
-    UNROLL for (int g = 0; g < Groups; g += 2) {
-      d = step(d, if_present(units[index][g], tops[g] - offset), if_present(units[index][g + 1], tops[g + 1] - offset),
-               wide, quirk);
+    NO_UNROLL for (int g = 0; g < Groups; g += 2) {
+      for (int i = 0; i < count; ++i) {
+        const auto group = [&](int n) ALWAYS_INLINE {
+          return if_present(sums[i].units[index][n], sums[i].tops[n] - kPhases[index].offset);
+        };
+        d[i] = step(d[i], group(g), group(g + 1), wide, quirk);
+      }
     }
   }
+}
+
+// d + the sum of s * x[k], with x cut as activations are.
+template <int Groups>
+INLINE U sum_products(U d, U s, const U* x, int phases, bool wide, bool quirk) {
+  GroupSums<Groups> sums;
+  sum_groups<Groups, false>(s, x, sums);
+  add_groups(&d, &sums, 1, phases, wide, quirk);
   return d;
 }
 

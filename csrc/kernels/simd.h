@@ -17,6 +17,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define ALWAYS_INLINE __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
+#define LIKELY(condition) __builtin_expect(condition, true)
 #define UNROLL _Pragma("GCC unroll 32")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 

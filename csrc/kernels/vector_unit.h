@@ -73,19 +73,35 @@ INLINE I is_as_fused(U fused, U z, I nominal) {
   return (ordinary & z_is_whole) | (((of_z | of_sum) == 0) & (nominal < 0));
 }
 
+// Also where a product of 24 bits or fewer cancels, as in reducing an argument: then neither term loses a bit.
+INLINE I cancels_exactly(U x, U y, U z, U fused, I nominal) {
+  constexpr int kLowest = 64, kHighest = 250;  // so that the product's last bit is no denormal
+  const I is_short = fma(F(x), F(y), -(F(x) * F(y))) == 0, is_near = abs(exponent_of(z) - nominal) < kMadPlaces - 23;
+  return is_short & is_near & (nominal >= kLowest) & (nominal <= kHighest) & (exponent_of(fused) <= nominal);
+}
+
 INLINE U flush_to(U x, U zero) { return (x & kExponent) == 0 ? zero : x; }
+
+// Out of line, so that it leaves the registers to the usual case.
+template <bool Revised>
+NOINLINE U mad_in_integers(U x, U y, U z) {
+  const I nominal = nominal_exponent(x, y);
+  const U finite = finite_mad<Revised>(x, y, z, nominal);
+  const I largest = max(max(exponent_of(x), exponent_of(y)), max(exponent_of(z), nominal));
+  return any(U(largest >= 255)) ? with_specials<Revised>(finite, x, y, z, nominal) : finite;
+}
 
 // x * y + z, nearly fused.
 template <bool Revised>
 INLINE U mad(U x, U y, U z) {
-  const I nominal = nominal_exponent(x, y);
   if constexpr (kFuses) {
     const U fused = U(fma(F(x), F(y), F(z)));
-    if (!any(U(~is_as_fused(fused, z, nominal)))) return Revised ? flush_to(fused, (x ^ y) & z & kSign) : flush(fused);
+    const I nominal = nominal_exponent(x, y), doubtful = ~is_as_fused(fused, z, nominal);
+    if (LIKELY(!any(U(doubtful))) || !any(U(doubtful & ~cancels_exactly(x, y, z, fused, nominal)))) {
+      return Revised ? flush_to(fused, (x ^ y) & z & kSign) : flush(fused);
+    }
   }
-  const U finite = finite_mad<Revised>(x, y, z, nominal);
-  const I largest = max(max(exponent_of(x), exponent_of(y)), max(exponent_of(z), nominal));
-  return any(U(largest >= 255)) ? with_specials<Revised>(finite, x, y, z, nominal) : finite;
+  return mad_in_integers<Revised>(x, y, z);
 }
 
 // mad(1, a, b) is IEEE's sum, but for the sign of a zero or a NaN.
