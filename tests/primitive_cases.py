@@ -140,7 +140,9 @@ def operands_of(primitive, rng):
         opposite = (-factors.view(np.float32).prod(0)).view(np.uint32)
         addends = opposite + (rng.integers(-1 << 25, 1 << 25, 2048) >> rng.integers(26, size=2048))
         short = np.stack([*factors, addends.astype(np.uint32)])[..., None].repeat(PANEL, 2)
-        x = np.concatenate([x, tiny, short], 1)
+        # Sums that only seem to be such: one carries twice, and one's product has a denormal remainder.
+        seeming = np.array([[0x64F31000, 0x1BE4C0AA], [0x40FFE000, 0xB442ABDD], [0x648FA079, 0x10ADF99C]], np.uint32)
+        x = np.concatenate([x, tiny, short, seeming[..., None].repeat(PANEL, 2)], 1)
     if primitive is Primitive.FMUL:  # one product in each row, with exponents on both sides of the shortcut's limits
         first = rng.choice([1, 10, 15, 16, 17, 127, 127, 127, 254, 255], 4096)
         nominal = rng.choice([0, 12, 19, 25, 26, 27, 28, 127, 127, 127, 249, 250, 251, 253, 254], 4096)

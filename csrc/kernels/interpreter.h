@@ -40,7 +40,7 @@ NOINLINE void row_sum(Segment* out, int count, Register d, Register s, Register 
       totals[n] = before;
     }
     add_groups(totals, groups, vectors, phases, wide, quirk);
-    std::memcpy(sums, totals, sizeof sums);
+    std::memcpy(sums, totals, vectors * sizeof(U));
     for (int row = 0; row < rows; ++row) out[start + row] = map([&](int) { return splat(sums[row]); });
   }
 }
