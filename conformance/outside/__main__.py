@@ -40,13 +40,7 @@ PYTEST = {
     "matmul": Tests("n150", [f"{MATMUL}/test_matmul.py", f"{MATMUL}/test_linear.py"], 300, by_function=False),
     "all-gather-matmul": Tests(
         "t3k",
-        [
-            "tests/nightly/t3000/ccl/test_minimal_all_gather_matmul_async.py",
-            "-p",
-            "older_torch_plugin",
-            "-k",
-            "not (shape0 and perf)",
-        ],
+        ["tests/nightly/t3000/ccl/test_minimal_all_gather_matmul_async.py", "-p", "older_torch_plugin"],
         8,
     ),
     "tt_transformers-n150": Tests("n150", [*TRANSFORMERS, "-k", "not full", "-p", "no_warm_up_plugin"], 4, longest=128),
