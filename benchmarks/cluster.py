@@ -18,8 +18,8 @@ from meshtwin import fabric
 from meshtwin.models.mesh import build_layer, opened
 from meshtwin.models.precision import PRESETS
 from meshtwin.models.weights import NAMED_SHAPES, NamedShape
-from meshtwin.rules.collectives.orders import Order, lines
-from meshtwin.rules.collectives.routes import gather_route, sum_route
+from meshtwin.ops.ccl.rules.orders import Order, lines
+from meshtwin.ops.ccl.rules.routes import gather_route, sum_route
 
 BYTES_PER_VALUE = 17 / 16
 

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from meshtwin.ops.catalogue import DECLARED
+from meshtwin.ops._define.catalogue import DECLARED
 
 PAGE = Path(__file__).with_name("api.md")
 GENERATED = re.compile(r"(?<=<!-- `make docs` writes from here -->\n).*(?=<!-- to here -->)", re.S)

@@ -6,7 +6,7 @@ import re
 import torch
 
 import meshtwin as ttnn
-from meshtwin.ops.declaration import DECLARED, Example, Like, Semaphores
+from meshtwin.ops._define.declaration import DECLARED, Example, Like, Semaphores
 
 INTEGERS = ttnn.int32, ttnn.uint32, ttnn.uint16, ttnn.uint8
 DEVICES = 4  # of the ring that examples are written for

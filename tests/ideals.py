@@ -7,7 +7,7 @@ import torch
 import meshtwin as ttnn
 from examples import INTEGERS, found, instantiated, mapped, random_values, spread
 from helpers import TILE, semaphores
-from meshtwin.ops.meaning import ideal_result
+from meshtwin.ops._define.ideals import ideal_result
 
 # The relative error that a few roundings to each dtype leave.
 ROUNDING = {ttnn.float32: 1e-6, ttnn.bfloat16: 0.005, ttnn.bfloat8_b: 0.02, ttnn.bfloat4_b: 0.25}

@@ -18,7 +18,7 @@ from examples import DEVICES, declarations
 from helpers import L1, ROOT, TILE, parts, put, read
 from ideals import ROUNDING, Trial
 from meshtwin import _alias
-from meshtwin.ops.declaration import DECLARED
+from meshtwin.ops._define.declaration import DECLARED
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
 Fidelity = ttnn.MathFidelity

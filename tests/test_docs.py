@@ -11,7 +11,7 @@ import pytest
 import meshtwin as ttnn
 from helpers import ROOT, meshtwin, output_of
 from ideals import Trial
-from meshtwin.ops.declaration import DECLARED
+from meshtwin.ops._define.declaration import DECLARED
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

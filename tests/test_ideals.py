@@ -10,7 +10,7 @@ import meshtwin as ttnn
 from examples import DEVICES, declarations, destination_of, found
 from helpers import ROOT, TILE
 from ideals import Trial, all_values, same
-from meshtwin.ops.declaration import Like
+from meshtwin.ops._define.declaration import Like
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
 OPS = declarations()

@@ -12,7 +12,7 @@ import torch
 import meshtwin as ttnn
 from helpers import ROOT, TILE, config_2d, error, meshtwin, output_of, put, python, read, semaphores, width_sharded
 from meshtwin import _alias
-from meshtwin.surface.layout import SPACES
+from meshtwin.compat.layout import SPACES
 
 _alias.install()
 

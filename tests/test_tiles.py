@@ -8,7 +8,7 @@ import torch
 import meshtwin as ttnn
 from examples import DEVICES, declarations, found, instantiated, random_values, spread
 from helpers import L1, ROW_MAJOR, TILE, compute, config_2d, put, read, semaphores, small_integers, width_sharded
-from meshtwin.ops.declaration import Like
+from meshtwin.ops._define.declaration import Like
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
 

@@ -4,18 +4,11 @@ from collections.abc import Callable
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-from meshtwin import experimental, spec, surface, transformer
-from meshtwin.ops.catalogue import declared_in as _declared_in
-from meshtwin.ops.core_lists import (
-    corerange_to_cores,
-    grid_to_cores,
-    num_cores_to_corerangeset_in_subcoregrids,
-    split_work_to_cores,
-)
-from meshtwin.ops.correlation import pearson_correlation_coefficient
-from meshtwin.ops.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, rand, zeros
-from meshtwin.ops.declaration import DECLARED as _DECLARED
-from meshtwin.ops.device import (
+from meshtwin import compat, experimental, spec, transformer
+from meshtwin.compat import *  # noqa: F403
+from meshtwin.compat.layout import lay_out as _lay_out
+from meshtwin.host.correlation import pearson_correlation_coefficient
+from meshtwin.host.device import (
     GetDefaultDevice,
     SetDefaultDevice,
     close_device,
@@ -31,14 +24,11 @@ from meshtwin.ops.device import (
     set_fabric_config,
     synchronize_device,
 )
-from meshtwin.ops.download import from_device, is_tensor_storage_on_device, to_torch
-from meshtwin.ops.eager import keep_eager as _keep_eager
-from meshtwin.ops.explain import MatmulExplanation, explain_matmul, matmul_output_spec
-from meshtwin.ops.files import as_tensor, dump_tensor, load_tensor
-from meshtwin.ops.methods import attach as _attach_methods
-from meshtwin.ops.missing import missing as _missing
-from meshtwin.ops.parts import aggregate_tensor, combine_device_tensors, distribute_tensor, from_host_shards
-from meshtwin.ops.placement import (
+from meshtwin.host.download import from_device, is_tensor_storage_on_device, to_torch
+from meshtwin.host.files import as_tensor, dump_tensor, load_tensor
+from meshtwin.host.methods import attach as _attach_methods
+from meshtwin.host.parts import aggregate_tensor, combine_device_tensors, distribute_tensor, from_host_shards
+from meshtwin.host.placement import (
     ConcatMesh2dToTensor,
     ConcatMeshToTensor,
     MeshToTensor,
@@ -50,21 +40,31 @@ from meshtwin.ops.placement import (
     create_mesh_mapper,
     get_device_tensors,
 )
-from meshtwin.ops.printing import set_printoptions
-from meshtwin.ops.sampling import manual_seed
-from meshtwin.ops.shorthands import get_memory_config, is_sharded, move, reallocate, to_dtype
-from meshtwin.ops.traces import begin_trace_capture, end_trace_capture, execute_trace, release_trace
-from meshtwin.ops.upload import copy_host_to_device_tensor, from_torch, to_device
+from meshtwin.host.printing import set_printoptions
+from meshtwin.host.traces import begin_trace_capture, end_trace_capture, execute_trace, release_trace
+from meshtwin.host.upload import copy_host_to_device_tensor, from_torch, to_device
+from meshtwin.ops._define.catalogue import declared_in as _declared_in
+from meshtwin.ops._define.declaration import DECLARED as _DECLARED
+from meshtwin.ops._define.eager import keep_eager as _keep_eager
+from meshtwin.ops._define.missing import missing as _missing
+from meshtwin.ops.creation.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, rand, zeros
+from meshtwin.ops.data_movement.shorthands import get_memory_config, is_sharded, move, reallocate, to_dtype
+from meshtwin.ops.matmul.explain import MatmulExplanation, explain_matmul, matmul_output_spec
+from meshtwin.ops.reduction.sampling import manual_seed
 from meshtwin.reports.comparison import Comparison, compare
 from meshtwin.reports.memory import MemoryUse, memory_use
+from meshtwin.rules.core_lists import (
+    corerange_to_cores,
+    grid_to_cores,
+    num_cores_to_corerangeset_in_subcoregrids,
+    split_work_to_cores,
+)
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.profile import Profile, ProfiledOp, profile
 from meshtwin.runtime.semaphore import GlobalSemaphore as global_semaphore
 from meshtwin.runtime.settings import backend, get_backend, get_machine, get_numerics, machine, numerics
 from meshtwin.runtime.tensor import Tensor, TensorTopology
 from meshtwin.spec import *  # noqa: F403
-from meshtwin.surface import *  # noqa: F403
-from meshtwin.surface.layout import lay_out as _lay_out
 
 Device = MeshDevice
 CppMeshToTensor, CppTensorToMesh = MeshToTensor, TensorToMesh
@@ -163,7 +163,7 @@ __all__ = [
     "zeros",
 ]
 __all__ += spec.__all__
-__all__ += surface.__all__
+__all__ += compat.__all__
 __all__ += _declared_in("")
 globals().update(_declared_in(""))
 _attach_methods()

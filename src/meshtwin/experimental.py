@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from meshtwin.ops.catalogue import declared_in as _declared_in
-from meshtwin.ops.declaration import DECLARED as _DECLARED
-from meshtwin.ops.missing import missing as _missing
+from meshtwin.ops._define.catalogue import declared_in as _declared_in
+from meshtwin.ops._define.declaration import DECLARED as _DECLARED
+from meshtwin.ops._define.missing import missing as _missing
 
 __all__ = list(_declared_in("experimental"))
 globals().update(_declared_in("experimental"))

@@ -13,7 +13,7 @@ import torch
 import meshtwin as ttnn
 from examples import DEVICES, INTEGERS, declarations, found, instantiated, mapped, random_values, resized, sizes_in
 from fuzzing.makers import FLOATS, SIZES, pick, sometimes
-from meshtwin.ops.declaration import Like
+from meshtwin.ops._define.declaration import Like
 
 JUNK = [None, -1, 0, 1, 5, 2**31, 2**70, -(2**70), 0.5, math.nan, math.inf, True, "", "x", b"x"]
 JUNK += [[], [None], [-1], [[1]], (2**40, 2**40), {}, object(), ..., slice(None), np.int64(2), np.zeros(2)]

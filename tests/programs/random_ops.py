@@ -14,7 +14,7 @@ import ttnn
 sys.path.append(str(Path(__file__).parent.parent))
 from examples import INTEGERS, declarations, found, instantiated, mapped, random_values, resized, sizes_in, spread
 from helpers import FUSABLE
-from meshtwin.ops.declaration import Like
+from meshtwin.ops._define.declaration import Like
 
 FLOATS = [ttnn.float32, ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b]
 FUNCTIONS = [ttnn.UnaryWithParam(each, 0.1) if "LEAKY" in each.name else each for each in ttnn.UnaryOpType]

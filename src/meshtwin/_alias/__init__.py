@@ -11,9 +11,9 @@ PATH_ENTRY = os.path.join(os.path.dirname(__file__), "path")
 
 def install() -> None:
     sys.modules["ttnn"] = import_module("meshtwin")
-    for space in ("experimental", "transformer", *import_module("meshtwin.surface.layout").SPACES):
+    for space in ("experimental", "transformer", *import_module("meshtwin.compat.layout").SPACES):
         sys.modules[f"ttnn.{space}"] = import_module(f"meshtwin.{space}")
-    sys.modules["tracy"] = import_module("meshtwin.surface.tracy")
+    sys.modules["tracy"] = import_module("meshtwin.compat.tracy")
     if os.environ.get("MESHTWIN_STRICT"):
         warnings.simplefilter("error", sys.modules["ttnn"].HazardWarning)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from meshtwin.ops.meaning import found
+from meshtwin.ops._define.ideals import found
 from meshtwin.spec import TILE_SIZE, CoreCoord, DataType, MathFidelity, SDPAProgramConfig, WormholeComputeKernelConfig
 from meshtwin.spec.configs import snapshot
 from meshtwin.spec.dtypes import BLOCK_FLOATS

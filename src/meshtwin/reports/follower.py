@@ -15,10 +15,11 @@ from weakref import WeakSet
 import torch
 
 from meshtwin.backends.protocol import NONE
-from meshtwin.ops import download, movement, parts
-from meshtwin.ops.declaration import DECLARED, Declaration
-from meshtwin.ops.meaning import found
-from meshtwin.ops.upload import Conversion, cut_parts
+from meshtwin.host import download, parts
+from meshtwin.host.upload import Conversion, cut_parts
+from meshtwin.ops._define.declaration import DECLARED, Declaration
+from meshtwin.ops._define.ideals import found
+from meshtwin.ops.data_movement import slicing
 from meshtwin.reports.places import Site, Stack, here, site_of
 from meshtwin.reports.remedies import Case, UploadCase, case_of
 from meshtwin.reports.shadows import Handle, Parts, Shadows, decoded
@@ -33,7 +34,7 @@ from meshtwin.runtime.trace import Trace
 from meshtwin.spec.dtypes import INTEGERS
 from meshtwin.text import one_line
 
-_INDEXING = Declaration(movement.getitem, operator.getitem, (), None, False, 0.0, "")
+_INDEXING = Declaration(slicing.getitem, operator.getitem, (), None, False, 0.0, "")
 _DOWNLOADS = "to_torch", "from_device"
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from meshtwin.ops.declaration import DECLARED
-from meshtwin.ops.missing import MissingName
+from meshtwin.ops._define.declaration import DECLARED
+from meshtwin.ops._define.missing import MissingName
 
 _SUFFIXES = ".py", ".ipynb"
 _PACKAGES = "ttnn", "meshtwin"

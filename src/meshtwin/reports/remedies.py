@@ -12,9 +12,9 @@ from typing import Any, Protocol
 import torch
 
 from meshtwin.backends.formats import Geometry, format_of, stored_format
-from meshtwin.ops import dense
-from meshtwin.ops.declaration import Rows
-from meshtwin.ops.meaning import found, mapped
+from meshtwin.ops._define import dense
+from meshtwin.ops._define.declaration import Rows
+from meshtwin.ops._define.ideals import found, mapped
 from meshtwin.reports.changes import WIDER, Change, changes, name_of
 from meshtwin.reports.distances import distance, total
 from meshtwin.reports.shadows import Handle, Parts, Shadows, decoded, each_once, unpacked

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 
 from meshtwin.backends.formats import Format, Packed, as_torch
 from meshtwin.backends.protocol import NONE
-from meshtwin.ops.declaration import Rows
+from meshtwin.ops._define.declaration import Rows
 from meshtwin.runtime.padding import ragged_height
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import Store

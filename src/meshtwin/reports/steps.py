@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from meshtwin.backends.protocol import NONE
-from meshtwin.ops.declaration import Declaration, Rows
-from meshtwin.ops.meaning import Meaning, found, mapped
+from meshtwin.ops._define.declaration import Declaration, Rows
+from meshtwin.ops._define.ideals import Meaning, found, mapped
 from meshtwin.reports.distances import Distance, distance
 from meshtwin.reports.shadows import Handle, Parts, Shadows, decoded, each_once
 from meshtwin.runtime import exchange

@@ -1,0 +1,71 @@
+"""The parts of TTNN's package that are not ops: its submodules, its settings, and what tools and fixtures ask of it."""
+
+from meshtwin.compat.config import (
+    CONFIG,
+    CONFIG_OVERRIDES,
+    CONFIG_PATH,
+    Config,
+    load_config_from_dictionary,
+    load_config_from_json_file,
+    manage_config,
+    save_config_to_json_file,
+)
+from meshtwin.compat.events import MeshEvent, event_synchronize, record_event, wait_for_event
+from meshtwin.compat.golden import get_fallback_function, get_golden_function
+from meshtwin.compat.inert import ReadDeviceProfiler
+from meshtwin.compat.prefetcher import GlobalCircularBuffer, create_global_circular_buffer, dram_prefetcher
+from meshtwin.compat.system import (
+    CreateDevice,
+    GetPCIeDeviceID,
+    create_mesh_device,
+    get_device_ids,
+    get_dram_alignment,
+    get_global_semaphore_address,
+    get_l1_alignment,
+    get_max_worker_l1_unreserved_size,
+    get_num_pcie_devices,
+    get_pcie_device_ids,
+    is_trace_capture_active,
+    manage_device,
+    using_distributed_env,
+)
+from meshtwin.host.device import close_device, get_num_devices
+
+CloseDevice, GetNumAvailableDevices, GetNumPCIeDevices = close_device, get_num_devices, get_num_pcie_devices
+
+__all__ = [
+    "CONFIG",
+    "CONFIG_OVERRIDES",
+    "CONFIG_PATH",
+    "CloseDevice",
+    "Config",
+    "CreateDevice",
+    "GetNumAvailableDevices",
+    "GetNumPCIeDevices",
+    "GetPCIeDeviceID",
+    "GlobalCircularBuffer",
+    "MeshEvent",
+    "ReadDeviceProfiler",
+    "create_global_circular_buffer",
+    "create_mesh_device",
+    "dram_prefetcher",
+    "event_synchronize",
+    "get_device_ids",
+    "get_dram_alignment",
+    "get_fallback_function",
+    "get_global_semaphore_address",
+    "get_golden_function",
+    "get_l1_alignment",
+    "get_max_worker_l1_unreserved_size",
+    "get_num_pcie_devices",
+    "get_pcie_device_ids",
+    "is_trace_capture_active",
+    "load_config_from_dictionary",
+    "load_config_from_json_file",
+    "manage_config",
+    "manage_device",
+    "record_event",
+    "save_config_to_json_file",
+    "using_distributed_env",
+    "wait_for_event",
+]

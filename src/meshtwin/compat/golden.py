@@ -1,0 +1,60 @@
+"""TTNN's golden functions, which here are the ops' ideals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from meshtwin.host.download import to_torch
+from meshtwin.host.upload import from_torch
+from meshtwin.ops._define.declaration import DECLARED
+from meshtwin.ops._define.ideals import ideal_result
+from meshtwin.ops.eltwise.activations import ideal_activated
+from meshtwin.rules.activations import activation_of
+from meshtwin.runtime.tensor import Tensor
+from meshtwin.spec import Refusal, UnaryOpType, UnaryWithParam
+from meshtwin.spec.value import shown
+
+
+def label_ops() -> None:
+    """Give each op the attributes that TTNN's have."""
+    for name, declaration in reversed(DECLARED.items()):  # so that an op's own name wins over its aliases
+        vars(declaration.function).update(
+            python_fully_qualified_name=f"ttnn.{name}", golden_function=partial(ideal_result, declaration)
+        )
+
+
+def get_golden_function(operation: Callable[..., Any]) -> Callable[..., Any]:
+    """The op's plain meaning, as a function of PyTorch tensors."""
+    if (golden := getattr(operation, "golden_function", None)) is None:
+        raise Refusal(
+            f"{getattr(operation, '__name__', shown(operation))} has no golden function; pass an op of tensors"
+        )
+    return golden
+
+
+def get_fallback_function(operation: Callable[..., Any]) -> Callable[..., Any]:
+    """The golden function, for tensors of ours. Its results lie where the first tensor does, in its dtype."""
+    golden = get_golden_function(operation)
+
+    def on_the_host(*given: Any, **named: Any) -> Any:
+        first = next((each for each in tree_leaves((given, named)) if isinstance(each, Tensor)), None)
+        if first is None:
+            raise TypeError(f"the fallback of {operation.__name__} needs a tensor among its arguments")
+        given, named = tree_map_only(Tensor, to_torch, (given, named))
+        back = partial(from_torch, dtype=first.dtype, layout=first.layout, device=first.mesh)
+        return tree_map_only(torch.Tensor, back, golden(*given, **named))
+
+    return on_the_host
+
+
+def get_golden_function_for_activation(
+    activation: str | UnaryOpType | UnaryWithParam | None,
+) -> Callable[..., Any] | None:
+    if activation is None:
+        return None
+    return partial(ideal_activated, [activation_of("activation", activation)])

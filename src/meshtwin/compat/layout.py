@@ -1,0 +1,118 @@
+"""TTNN's submodules. Each shows some of the package's names again, and a few have names of their own."""
+
+from __future__ import annotations
+
+import sys
+from collections import ChainMap
+from types import ModuleType
+from typing import Any, NoReturn
+
+from meshtwin.compat import golden, graph, inert, json_forms, model_preprocessing, system, tracer
+from meshtwin.ops._define.missing import missing
+from meshtwin.spec import enums
+from meshtwin.spec.dtypes import ceil_div
+
+_DEVICE = """
+    Arch Device DispatchCoreType DispatchCoreAxis DispatchCoreConfig DEFAULT_L1_SMALL_SIZE DEFAULT_TRACE_REGION_SIZE
+    open_device close_device CreateDevice CloseDevice synchronize_device GetDefaultDevice SetDefaultDevice
+    GetPCIeDeviceID GetNumPCIeDevices GetNumAvailableDevices SubDevice SubDeviceId SubDeviceManagerId
+    get_memory_view get_dram_alignment get_l1_alignment get_max_worker_l1_unreserved_size is_trace_capture_active
+    ReadDeviceProfiler ClearKernelCache EnableMemoryReports DisableMemoryReports
+"""
+_TENSOR = """
+    Tensor TensorSpec Tile DataType Layout StorageType MathFidelity MemoryConfig BufferType TensorMemoryLayout
+    ShardSpec ShardOrientation CoreCoord CoreRange CoreRangeSet
+"""
+_MESH = "MeshDevice open_mesh_device close_mesh_device"
+_DISTRIBUTED = f"""
+    {_MESH} create_mesh_device get_num_devices get_device_ids get_num_pcie_devices get_pcie_device_ids
+    TensorToMesh MeshToTensor ShardTensorToMesh ShardTensor2dMesh ReplicateTensorToMesh ConcatMeshToTensor
+    ConcatMesh2dToTensor
+"""
+
+SPACES = {
+    "cluster": "ClusterType get_cluster_type",
+    "core": "divup roundup create_sharded_memory_config num_cores_to_corerangeset is_tensor_storage_on_device",
+    "database": "SQLITE_CONNECTION DEVICE_IDS_IN_DATABASE",
+    "decorators": "get_golden_function get_fallback_function",
+    "device": f"{_DEVICE} is_wormhole_b0 is_blackhole manage_device init_device_compute_kernel_config",
+    "distributed": _DISTRIBUTED,
+    "distributed.distributed": _DISTRIBUTED,
+    "dot_access": "DotAccessDict make_dot_access_dict",
+    "graph": """
+        RunMode begin_graph_capture end_graph_capture end_graph_capture_to_file is_graph_capture_active
+        extract_calltrace pretty_format pretty_print visualize enable_detailed_buffer_tracing
+        disable_detailed_buffer_tracing
+    """,
+    "graph_report": "import_report",
+    "model_preprocessing": """
+        ParameterDict ParameterList make_parameter_dict move_to_device preprocess_model preprocess_model_parameters
+        preprocess_linear_weight preprocess_linear_bias preprocess_layernorm_parameter preprocess_embedding_weight
+    """,
+    "operation_tracer": "_ENABLE_TRACE",
+    "operations": "",
+    "operations.activations": "get_golden_function_for_activation",
+    "operations.ccl": "Topology",
+    "operations.core": "from_torch to_torch to_device from_device as_tensor load_tensor dump_tensor",
+    "operations.embedding": "EmbeddingsType",
+    "operations.matmul": """
+        MatmulMultiCoreReuseProgramConfig MatmulMultiCoreReuseMultiCastProgramConfig
+        MatmulMultiCoreReuseMultiCast1DProgramConfig MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig
+    """,
+    "operations.normalization": """
+        LayerNormDefaultProgramConfig LayerNormShardedMultiCoreProgramConfig SoftmaxDefaultProgramConfig
+        SoftmaxShardedMultiCoreProgramConfig
+    """,
+    "operations.reduction": "ReduceType",
+    "operations.transformer": "SDPAProgramConfig",
+    "tracer": "trace visualize disable_tracing is_tracing_enabled",
+    "types": f"""
+        {_TENSOR} Shape CoreGrid MeshShape MeshCoordinate QueueId ShardStrategy UnaryOpType UnaryWithParam
+        WormholeComputeKernelConfig BlackholeComputeKernelConfig DeviceComputeKernelConfig
+        TILE_SIZE TILE_LAYOUT ROW_MAJOR_LAYOUT
+        DRAM_MEMORY_CONFIG L1_MEMORY_CONFIG float32 bfloat16 bfloat8_b bfloat4_b int32 uint32 uint16 uint8
+    """,
+    "_ttnn": "",
+    "_ttnn.activation": "UnaryOpType UnaryWithParam",
+    "_ttnn.cluster": "ClusterType get_cluster_type",
+    "_ttnn.device": f"{_DEVICE} DEFAULT_WORKER_L1_SIZE get_arch_name",
+    "_ttnn.events": "MeshEvent record_event wait_for_event event_synchronize",
+    "_ttnn.fabric": "FabricConfig FabricRouterConfig set_fabric_config get_fabric_config",
+    "_ttnn.global_semaphore": "global_semaphore create_global_semaphore get_global_semaphore_address",
+    "_ttnn.multi_device": f"{_MESH} MeshShape MeshCoordinate SystemMeshDescriptor get_device_tensors",
+    "_ttnn.operations": "",
+    "_ttnn.operations.ccl": "Topology",
+    "_ttnn.tensor": f"{_TENSOR} dump_tensor_flatbuffer load_tensor_flatbuffer",
+    "_ttnn.types": "Shape CoreGrid QueueId",
+}
+
+_OWN = {"graph": graph, "tracer": tracer}  # which each have a `visualize`
+
+
+class _Space(ModuleType):
+    __all__: list[str]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        here = self.__name__.replace("meshtwin", "ttnn", 1)
+        raise missing(here, name, [each for each in vars(self) if not each.startswith("__")], here)
+
+
+def lay_out(package: dict[str, Any]) -> None:
+    """Add the submodules to the package, whose names these are."""
+    golden.label_ops()
+    json_forms.attach()
+    renamed = {
+        "BlackholeComputeKernelConfig": package["WormholeComputeKernelConfig"],
+        "divup": ceil_div,
+        "roundup": lambda a, b: ceil_div(a, b) * b,
+        "dump_tensor_flatbuffer": package["dump_tensor"],
+        "load_tensor_flatbuffer": package["load_tensor"],
+    }
+    known = ChainMap(package, renamed, *map(vars, (enums, golden, inert, model_preprocessing, system)))
+    for path, names in SPACES.items():
+        space = sys.modules[f"meshtwin.{path}"] = _Space(f"meshtwin.{path}")
+        space.__path__, space.__all__ = [], names.split()
+        own = known.new_child(vars(_OWN[path]) if path in _OWN else {})
+        vars(space).update({name: own[name] for name in space.__all__})
+        parent, _, last = space.__name__.rpartition(".")
+        setattr(sys.modules[parent], last, space)

@@ -1,0 +1,148 @@
+"""`ttnn.model_preprocessing` and `dot_access`: a module's parameters, as a tree that is read by attribute."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from meshtwin.host.upload import from_torch, to_device
+from meshtwin.ops._define import arguments
+from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.tensor import Tensor
+from meshtwin.spec import DataType, Layout
+from meshtwin.spec.value import instance
+
+_INTEGERS = {
+    torch.uint8: DataType.UINT8,
+    torch.int16: DataType.UINT16,
+    torch.int32: DataType.INT32,
+    torch.int64: DataType.UINT32,
+}
+
+
+class _NoSuchParameter(KeyError, AttributeError):
+    """TTNN raises a KeyError, and `hasattr` and `copy` need the other."""
+
+
+class DotAccessDict(dict[Any, Any]):
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise _NoSuchParameter(f"there is no parameter {name}, only {list(self)}")
+        return self[name]
+
+    def __delattr__(self, name: str) -> None:
+        del self[name]
+
+
+class ParameterDict(DotAccessDict):
+    pass
+
+
+class ParameterList(list[Any]):
+    def __contains__(self, index: Any) -> bool:
+        """Of the indices, as for the dictionaries beside it."""
+        return index < len(self)
+
+
+def make_parameter_dict(dictionary: Mapping[Any, Any]) -> ParameterDict:
+    return _nested(ParameterDict, dictionary, ())
+
+
+def make_dot_access_dict(dictionary: Mapping[Any, Any], *, ignore_types: Any = None) -> DotAccessDict:
+    """Dictionaries of `ignore_types` stay as they are."""
+    return _nested(DotAccessDict, dictionary, ignore_types or ())
+
+
+def _nested(kind: type[DotAccessDict], tree: Any, left_alone: Any) -> Any:
+    if isinstance(tree, (kind, left_alone)):
+        return tree
+    return kind({k: _nested(kind, v, left_alone) if isinstance(v, dict) else v for k, v in tree.items()})
+
+
+def move_to_device(object: Any, device: MeshDevice) -> Any:
+    """A tree is changed in place."""
+    if isinstance(object, (ParameterDict, ParameterList)):
+        for key in list(object) if isinstance(object, dict) else range(len(object)):
+            object[key] = move_to_device(object[key], device)
+    return to_device(object, device) if isinstance(object, Tensor) else object
+
+
+def preprocess_linear_weight(
+    weight: torch.Tensor, *, dtype: DataType, layout: Layout = Layout.TILE, weights_mesh_mapper: Any = None
+) -> Tensor:
+    return from_torch(weight.T, dtype, layout=layout, mesh_mapper=weights_mesh_mapper)
+
+
+def preprocess_linear_bias(
+    bias: torch.Tensor, *, dtype: DataType, layout: Layout = Layout.TILE, weights_mesh_mapper: Any = None
+) -> Tensor:
+    return from_torch(bias.flatten()[None], dtype, layout=layout, mesh_mapper=weights_mesh_mapper)
+
+
+def preprocess_layernorm_parameter(parameter: torch.Tensor, *, dtype: DataType, layout: Layout = Layout.TILE) -> Tensor:
+    return preprocess_linear_bias(parameter, dtype=dtype, layout=layout)
+
+
+def preprocess_embedding_weight(weight: torch.Tensor, *, dtype: DataType) -> Tensor:
+    return from_torch(weight, dtype)
+
+
+_CONVERTERS: dict[type, dict[str, Callable[..., Tensor]]] = {
+    torch.nn.Linear: {"weight": preprocess_linear_weight, "bias": preprocess_linear_bias},
+    torch.nn.LayerNorm: {"weight": preprocess_layernorm_parameter, "bias": preprocess_layernorm_parameter},
+}
+
+
+def preprocess_model_parameters(
+    *,
+    model_name: str | None = None,
+    version: str | None = None,
+    initialize_model: Callable[[], torch.nn.Module] | None = None,
+    convert_to_ttnn: Callable[[torch.nn.Module, str], bool] | None = None,
+    custom_preprocessor: Callable[..., Any] | None = None,
+    device: MeshDevice | None = None,
+    prefix: str | None = "",
+) -> Any:
+    """Nothing is cached, so `model_name` and `version` have no effect. The model is put in eval mode."""
+    if initialize_model is None:
+        raise TypeError("initialize_model is None, and meshtwin caches no model; pass a function that returns it")
+    wanted = convert_to_ttnn or (lambda module, name: True)
+    optional = {"convert_to_ttnn": wanted, "ttnn_module_args": None}
+    asked = inspect.signature(custom_preprocessor).parameters if custom_preprocessor else ()
+    extras = {name: value for name, value in optional.items() if name in asked}
+
+    def tree(module: torch.nn.Module, name: Any) -> Any:
+        children = {int(key) if key.isdigit() else key: child for key, child in module.named_children()}
+        if isinstance(module, torch.nn.ModuleList):
+            return ParameterList(tree(child, f"{name}.{key}" if name else str(key)) for key, child in children.items())
+        if custom_preprocessor and (custom := custom_preprocessor(module, name, **extras)):
+            return make_parameter_dict(custom)
+        own = _converted(module) if wanted(module, name) else _kept(module)
+        branches = {key: tree(child, f"{name}.{key}" if name else key) for key, child in children.items()}
+        return ParameterDict(own | {key: branch for key, branch in branches.items() if branch})
+
+    model = instance("the result of initialize_model", initialize_model(), torch.nn.Module)
+    parameters = tree(model.eval(), prefix or "")
+    return parameters if device is None else move_to_device(parameters, device)
+
+
+def preprocess_model(*, run_model: None = None, reader_patterns_cache: object = None, **options: Any) -> Any:
+    """`run_model` finds the sizes of convolutions, which meshtwin lacks."""
+    arguments.not_implemented(run_model=run_model)
+    return preprocess_model_parameters(**options)
+
+
+def _converted(module: torch.nn.Module) -> dict[str, Tensor]:
+    special = next((each for kind, each in _CONVERTERS.items() if isinstance(module, kind)), {})
+    return {
+        name: special.get(name, from_torch)(values, dtype=_INTEGERS.get(values.dtype, DataType.BFLOAT16))
+        for name, values in module.named_parameters(recurse=False)
+    }
+
+
+def _kept(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    own: dict[str, torch.Tensor] = dict(module.named_parameters(recurse=False))
+    return own | {"weight": module.weight.T.contiguous()} if isinstance(module, torch.nn.Linear) else own

@@ -1,0 +1,135 @@
+"""What the machine is, and TTNN's other ways to open and close it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from meshtwin.host.device import (
+    close_mesh_device,
+    current_product,
+    get_num_devices,
+    open_device,
+    open_mesh_device,
+    system_shape,
+)
+from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.semaphore import GlobalSemaphore
+from meshtwin.runtime.settings import product_of
+from meshtwin.spec import Arch, DispatchCoreConfig, MeshShape
+from meshtwin.spec.enums import ClusterType
+from meshtwin.spec.value import instance, integer
+
+DEFAULT_L1_SMALL_SIZE = DEFAULT_TRACE_REGION_SIZE = DEFAULT_WORKER_L1_SIZE = 0
+
+
+class SystemMeshDescriptor:
+    """The whole machine. One host has all of it, however many ranks share the work."""
+
+    def shape(self) -> MeshShape:
+        return system_shape()
+
+    def local_shape(self) -> MeshShape:
+        return system_shape()
+
+    def all_local(self) -> bool:
+        return True
+
+
+def get_cluster_type() -> ClusterType:
+    return current_product().cluster
+
+
+def is_wormhole_b0(device: MeshDevice | None = None) -> bool:
+    return _arch(device) is Arch.WORMHOLE_B0
+
+
+def is_blackhole(device: MeshDevice | None = None) -> bool:
+    return _arch(device) is Arch.BLACKHOLE
+
+
+def get_device_ids() -> list[int]:
+    return list(range(get_num_devices()))
+
+
+def get_num_pcie_devices() -> int:
+    chips = get_num_devices()
+    product = product_of(system_shape())
+    return max(1, chips * product.on_pcie // product.devices)
+
+
+def get_pcie_device_ids() -> list[int]:
+    return list(range(get_num_pcie_devices()))
+
+
+def GetPCIeDeviceID(device_id: int) -> int:
+    """The chip through which the host reaches this one."""
+    return integer("device_id", device_id, high=get_num_devices() - 1) % get_num_pcie_devices()
+
+
+def using_distributed_env() -> bool:
+    """TTNN's own launcher for several hosts is never in use."""
+    return False
+
+
+def get_dram_alignment() -> int:
+    return current_product().chip.dram_alignment
+
+
+def get_l1_alignment() -> int:
+    return current_product().chip.l1_alignment
+
+
+def get_max_worker_l1_unreserved_size() -> int:
+    return current_product().chip.l1_usable
+
+
+def get_global_semaphore_address(global_semaphore: GlobalSemaphore) -> int:
+    return instance("global_semaphore", global_semaphore, GlobalSemaphore).address
+
+
+def is_trace_capture_active(device: MeshDevice) -> bool:
+    return instance("device", device, MeshDevice).capture is not None
+
+
+def CreateDevice(
+    device_id: int,
+    num_command_queues: int = 1,
+    l1_small_size: int = 0,
+    trace_region_size: int = 0,
+    dispatch_core_config: DispatchCoreConfig | None = None,
+    *,
+    worker_l1_size: int = 0,
+) -> MeshDevice:
+    return open_device(
+        device_id=device_id,
+        l1_small_size=l1_small_size,
+        trace_region_size=trace_region_size,
+        num_command_queues=num_command_queues,
+        dispatch_core_config=dispatch_core_config,
+        worker_l1_size=worker_l1_size,
+    )
+
+
+@contextmanager
+def manage_device(device_id: int) -> Iterator[MeshDevice]:
+    """One chip, open inside a `with` block."""
+    yield from _closing(open_device(device_id=device_id))
+
+
+@contextmanager
+def create_mesh_device(*given: Any, **named: Any) -> Iterator[MeshDevice]:
+    """`open_mesh_device`, for a `with` block."""
+    yield from _closing(open_mesh_device(*given, **named))
+
+
+def _closing(mesh: MeshDevice) -> Iterator[MeshDevice]:
+    try:
+        yield mesh
+    finally:
+        close_mesh_device(mesh)
+
+
+def _arch(device: MeshDevice | None) -> Arch:
+    return current_product().chip.arch if device is None else instance("device", device, MeshDevice).arch()

@@ -1,0 +1,158 @@
+"""Tensors on disk: dumps, and the cache of converted weights."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from meshtwin import fabric
+from meshtwin.backends.formats import as_torch
+from meshtwin.backends.protocol import NONE
+from meshtwin.host import upload
+from meshtwin.host.download import whole
+from meshtwin.host.placement import TensorToMesh
+from meshtwin.runtime import exchange, following, results, tensor_file
+from meshtwin.runtime.mesh import MeshDevice, open_mesh
+from meshtwin.runtime.observers import between_traces, name_among_ranks
+from meshtwin.runtime.source import warn
+from meshtwin.runtime.store import jobs
+from meshtwin.runtime.tensor import Tensor, mesh_shape_of, readable
+from meshtwin.runtime.tensor_file import Contents
+from meshtwin.spec import DataType, DumpTensorMode, Layout, MemoryConfig
+from meshtwin.spec.value import instance, shown
+
+FileName = str | os.PathLike[str]
+
+_KEY_VERSION = 1  # a new number renames every cached file; a new file format needs none
+
+
+def dump_tensor(
+    file_name: FileName, tensor: Tensor, *, mode: DumpTensorMode = DumpTensorMode.DISTRIBUTED_GATHER
+) -> None:
+    """Write every device's part, packed, to one file. Among several ranks, the first writes it."""
+    path, tensor, transport = _path("file_name", file_name), readable("tensor", tensor), fabric.current()
+    if instance("mode", mode, DumpTensorMode) is DumpTensorMode.LOCAL and transport.size > 1:
+        raise NotImplementedError("DumpTensorMode.LOCAL is not implemented for several ranks; use DISTRIBUTED_GATHER")
+    if tensor.mesh is not None:
+        between_traces("dump_tensor", tensor.mesh)
+    data, slots = whole(tensor, tensor.devices)
+    used = jobs(tensor.devices, slots)
+    if used.table[:, 0].tolist() != [*range(len(data))]:
+        data = data[used.table[:, 0].tolist()]
+    mesh_shape = None if len(slots) == 1 else mesh_shape_of(tensor)
+    contents = Contents(tensor.spec, tensor.labels, mesh_shape, tensor.devices, used.slots, data)
+    # The folder may differ, as each host's home or each rank's temporary folder does.
+    op = f"dump_tensor of {name_among_ranks(tensor)}, as {path.name!r}" if transport.size > 1 else ""
+    exchange.on_first_rank(op, lambda: tensor_file.write(path, contents))
+
+
+def load_tensor(file_name: FileName, *, device: MeshDevice | None = None) -> Tensor:
+    """The tensor that `dump_tensor` wrote, on the host or on `device`."""
+    contents = tensor_file.read(_path("file_name", file_name))
+    if any(contents.slots[each] == NONE for each in contents.devices):
+        raise ValueError(f"{os.fspath(file_name)!r} is one rank's part of a weight cache; load it with as_tensor")
+    host = _tensor(contents._replace(data=contents.data.clone()), None)  # the file is the caller's to overwrite
+    return host if device is None else upload.to_device(host, device)
+
+
+def as_tensor(
+    tensor: torch.Tensor,
+    dtype: DataType | None = None,
+    *,
+    layout: Layout | None = None,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig | None = None,
+    cache_file_name: FileName | None = None,
+    preprocess: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    mesh_mapper: TensorToMesh | None = None,
+    cache_dump_mode: DumpTensorMode = DumpTensorMode.DISTRIBUTED_GATHER,
+) -> Tensor:
+    """`from_torch`, with the result kept in a file whose name starts with `cache_file_name`.
+
+    The rest of the name is a digest of the values, the dtype, the placement and the mesh shape, so none is ever stale.
+    """
+    instance("cache_dump_mode", cache_dump_mode, DumpTensorMode)
+    if preprocess is not None and not callable(preprocess):
+        raise TypeError(f"preprocess must be a function of a torch.Tensor, not {shown(preprocess)}")
+    source = upload.host_source(tensor if preprocess is None else preprocess(tensor))
+    how = upload.conversion(source, dtype, layout, device, memory_config, mesh_mapper)
+    if cache_file_name is None:
+        options = {"layout": layout, "device": device, "memory_config": memory_config, "mesh_mapper": mesh_mapper}
+        return upload.from_torch(source, dtype, **options)
+    stem, key = _path("cache_file_name", cache_file_name), _cache_key(source, how)
+    path = stem.parent / f"{stem.name}_{how.spec.dtype.name.lower()}_{key[:32]}.safetensors"
+    found = _cached(path, key, how)
+    if found is not None and found.verified:
+        host = _tensor(found, how.owners)
+        if following.follower is not None:
+            following.follower.uploaded(source, how, host)
+    else:
+        host = _rebuilt(path, key, source, how, found)
+    host.buffer.home = source.device
+    return host if device is None else upload.to_device(host, open_mesh("device", device))
+
+
+def _cached(path: Path, key: str, how: upload.Conversion) -> Contents | None:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        try:
+            contents = tensor_file.read(path)
+            if (contents.cache_key, contents.slots) != (key, how.work.slots) or contents.spec.shape != how.spec.shape:
+                raise ValueError(f"{str(path)!r} holds another tensor")
+            return contents._replace(spec=how.spec, labels=how.labels)
+        except (ValueError, PermissionError) as error:
+            warn(f"rebuilding a cached weight, because {str(error).rsplit(';', 1)[0]}")
+    return None
+
+
+def _rebuilt(path: Path, key: str, source: torch.Tensor, how: upload.Conversion, unverified: Contents | None) -> Tensor:
+    """Only the source can vouch for a file of version 1, so that is converted too, and the file gains a checksum."""
+    host = upload.convert(source, how, None)
+    store = host.store
+    sound = unverified is not None and torch.equal(as_torch(unverified.data), as_torch(store.data).cpu())
+    if unverified is not None and not sound:
+        warn(f"rebuilding a cached weight, because {str(path)!r} is damaged: it does not match its source")
+    try:
+        tensor_file.write(
+            path, Contents(how.spec, how.labels, how.mesh_shape, how.devices, store.slots, store.data, key)
+        )
+    except OSError as error:
+        if not sound:
+            warn(f"the weight was converted but not cached: {error}. Give cache_file_name a folder that may be written")
+    return host
+
+
+def _cache_key(source: torch.Tensor, how: upload.Conversion) -> str:
+    """The bytes are hashed in the order of memory, so that a transposed source needs no copy."""
+    order = sorted(range(source.ndim), key=lambda dim: -source.stride()[dim])
+    spec, parts = how.spec, how.work.table.tolist()
+    facts = source.shape, source.dtype, order, spec.shape, spec.dtype, spec.layout, how.rounding.name, how.cuts
+    digest = hashlib.sha256(repr((_KEY_VERSION, facts, how.mesh_shape, how.devices, how.work.slots, parts)).encode())
+    if source.numel():
+        digest.update(
+            source.permute(order)
+            .contiguous()
+            .cpu()
+            .view(-1)
+            .as_strided([source.numel()], [1])
+            .view(torch.uint8)
+            .numpy()
+            .data
+        )
+    return digest.hexdigest()
+
+
+def _tensor(contents: Contents, owners: tuple[int, ...] | None) -> Tensor:
+    host = results.on_host(contents.spec, contents.labels, contents.devices, contents.mesh_shape, owners)
+    host.store.share(host.store, contents.slots, contents.data)
+    return host
+
+
+def _path(name: str, value: FileName) -> Path:
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"{name} must be a path, not {shown(value)}")
+    return Path(os.path.expanduser(value))

@@ -1,0 +1,1 @@
+"""How an op is declared, and what every family builds its calls from."""

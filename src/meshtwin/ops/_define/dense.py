@@ -1,0 +1,63 @@
+"""Packed slots as ordinary tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from meshtwin.backends.formats import Format, Geometry, Packed, format_of
+from meshtwin.backends.protocol import Backend, Indices, Rounding
+from meshtwin.ops._define.arguments import TORCH_INTEGERS
+from meshtwin.programs.values import bits_of
+from meshtwin.programs.words import bfloat16_bits
+from meshtwin.runtime.padding import ZEROS, padding_shape, ragged_height
+from meshtwin.spec import DataType, TensorSpec
+
+
+@lru_cache(maxsize=256)
+def every(slots: int) -> Indices:
+    return np.arange(slots, dtype=np.int32)
+
+
+def values(backend: Backend, data: Packed, format: Format, shape: Sequence[int], picks: Indices) -> torch.Tensor:
+    """`[len(picks), *shape]`, in the format's dense type."""
+    size = len(picks), data.shape[2], shape[-1] if shape else 1
+    dense = torch.empty(size, dtype=format.dense, device=backend.device)
+    backend.decode(dense, data, format, np.ascontiguousarray(picks))
+    return dense.view(len(picks), *shape)
+
+
+def fill(backend: Backend, out: Packed, format: Format, dense: torch.Tensor, pad_value: float = 0.0) -> Packed:
+    """The inverse of `values`. It rounds as the host does."""
+    slots, _, rows, _ = out.shape
+    if 0 not in out.shape:
+        backend.encode(out, format, dense.reshape(slots, 1, 1, rows, -1), every(slots), Rounding.HOST, pad_value)
+    return out
+
+
+def padding_rows(backend: Backend, spec: TensorSpec, slots: int, pad_value: float) -> Packed:
+    """Those that the host gives a tensor."""
+    if not pad_value or not ragged_height(spec):
+        return ZEROS
+    format = format_of(spec.dtype)
+    geometry = Geometry.of(padding_shape(spec), format)
+    value = torch.tensor([pad_value], dtype=torch.float64).float()  # infinity, if it is beyond float32
+    values = value.to(backend.device).expand(slots, geometry.rows, spec.padded_shape[-1])
+    return fill(backend, backend.empty(slots, geometry), format, values)
+
+
+def storable_values(tensor: torch.Tensor, dtype: DataType) -> torch.Tensor:
+    """`tensor` as a back end takes it: float32 or bfloat16, or for an integer dtype, its bits in int32."""
+    if dtype in TORCH_INTEGERS:
+        return tensor.to(torch.int64).to(TORCH_INTEGERS[dtype]).to(torch.int32)
+    return tensor if tensor.dtype in (torch.float32, torch.bfloat16) else tensor.float()
+
+
+def word_of(number: float, dtype: DataType) -> int:
+    """A number as the host would store it in a tensor of `dtype`, or for a block format, in bfloat16."""
+    if dtype in TORCH_INTEGERS:
+        return int(storable_values(torch.tensor(number, dtype=torch.float64), dtype))
+    return bits_of(number) if dtype is DataType.FLOAT32 else bfloat16_bits(number)

@@ -1,0 +1,1 @@
+"""The collectives, which move data between devices."""

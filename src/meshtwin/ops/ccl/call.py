@@ -1,0 +1,39 @@
+"""The checks of arguments that the collectives share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from meshtwin.ops.ccl.rules.ccl_args import Route, Way, route_on
+from meshtwin.runtime.calls import Operand
+from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.subdevices import check_id
+from meshtwin.runtime.tensor import Tensor, on_device
+from meshtwin.spec import Refusal
+from meshtwin.spec.value import integer
+
+
+def mesh_of(x: Tensor, mesh_device: MeshDevice | None) -> MeshDevice:
+    mesh = on_device("input_tensor", x)
+    if mesh_device is not None and mesh_device is not mesh:
+        raise Refusal(f"mesh_device is not the mesh of input_tensor, {mesh} with id {mesh.id()}; pass that one")
+    return mesh
+
+
+def route_of(x: Operand, way: Way) -> Route:
+    site = x.site
+    if len(x.devices) != len(site.owners):
+        raise Refusal(
+            f"input_tensor is on {len(x.devices)} devices, but a collective needs all of {x.place}; use a submesh"
+        )
+    check_id("subdevice_id", way.subdevice_id, site.sub_devices)
+    return route_on(site.machine, site.shape, site.fabric_config, way)
+
+
+def check_tuning(chunks_per_sync: Any, num_workers_per_link: Any, num_buffers_per_channel: Any) -> None:
+    if chunks_per_sync is not None:
+        integer("chunks_per_sync", chunks_per_sync, low=1)
+    if num_workers_per_link is not None:
+        integer("num_workers_per_link", num_workers_per_link, low=1)
+    if num_buffers_per_channel is not None:
+        integer("num_buffers_per_channel", num_buffers_per_channel, low=1)

@@ -1,0 +1,161 @@
+"""What the collectives accept, and their output specs and labels."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from meshtwin.ops.ccl.rules.ccl_args import Route
+from meshtwin.rules.destination import check_destination
+from meshtwin.rules.dims import dim_of
+from meshtwin.rules.memory import WIDTH, bank_bytes, check_placeable
+from meshtwin.rules.placement import Labels
+from meshtwin.spec import (
+    TILE_SIZE,
+    DataType,
+    Layout,
+    MemoryConfig,
+    MeshShape,
+    PlacementReplicate,
+    PlacementShard,
+    Refusal,
+    ShardSpec,
+    TensorSpec,
+)
+from meshtwin.spec.cores import cores_of
+from meshtwin.spec.dtypes import FLOATS, TILE_BYTES
+
+_OUTPUT_MEMORY = "the output's memory config, which is the input's unless one is given,"
+
+
+class Transfer(NamedTuple):
+    output: TensorSpec
+    dim: int  # from 0
+    whole_tiles: bool  # otherwise TTNN takes a fallback that uses none of the caller's semaphores
+    route: Route
+    label: str = ""  # for the profile, in place of the route
+
+    def __str__(self) -> str:
+        return self.label or f"dim {self.dim}, {'ring' if self.route.ring else 'line'} on axis {self.route.axis}"
+
+
+@lru_cache(maxsize=4096)
+def plan_gather(
+    x: TensorSpec, dim: int, route: Route, memory: MemoryConfig | None, name: str, buffer: TensorSpec | None
+) -> Transfer:
+    dim = dim_of("dim", dim, x.shape)
+    memory = memory or (buffer or x).memory_config
+    output = _output(x, dim, x.shape[dim] * route.size, memory, route, name, buffer)
+    return Transfer(output, dim, _in_whole_tiles(x, dim), route)
+
+
+@lru_cache(maxsize=4096)
+def plan_scatter(
+    x: TensorSpec, dim: int, route: Route, memory: MemoryConfig | None, name: str, buffer: TensorSpec | None
+) -> Transfer:
+    dim = dim_of("dim", dim, x.shape)
+    size, spare = divmod(x.shape[dim], route.size)
+    _check_summable(x)
+    if spare:
+        raise Refusal(
+            f"dim {dim} of input_tensor {list(x.shape)} does not split evenly over {route.size} devices, and the last "
+            f"{spare} would be lost; pad it from {x.shape[dim]} to {(size + 1) * route.size}"
+        )
+    output = _output(x, dim, size, memory or x.memory_config, route, name, buffer)
+    whole_tiles = _in_whole_tiles(output, dim)
+    if not whole_tiles and memory is None and x.memory_config.is_sharded():
+        raise Refusal(f"input_tensor is sharded, and slices of {size} are not whole tiles; pass a memory_config")
+    return Transfer(output, dim, whole_tiles, route)
+
+
+def plan_copies(x: TensorSpec, route: Route, memory: MemoryConfig | None, dtype: DataType | None = None) -> Transfer:
+    """An all-reduce in which every device sums all the copies."""
+    _check_summable(x)
+    output = x.replace(dtype=dtype or x.dtype, memory_config=memory or x.memory_config)
+    check_placeable(output, route.machine, _OUTPUT_MEMORY)
+    return Transfer(output, 0, False, route, f"copies, {'ring' if route.ring else 'line'} on axis {route.axis}")
+
+
+def check_reduction_buffer(x: TensorSpec, buffer: TensorSpec, output: TensorSpec, route: Route) -> None:
+    """What all_reduce_async demands when the copies land in the caller's `buffer_tensor`."""
+    if route.size % 2:
+        raise Refusal(f"with a buffer_tensor the copies are added in pairs, but there are {route.size}; use all_reduce")
+    if output.dtype not in FLOATS:
+        raise Refusal(f"dtype is {output.dtype}, but the sum is of floats; use a float type")
+    _, room, needed = map(_width_shards, ("input_tensor", "buffer_tensor", "memory_config"), (x, buffer, output))
+    if not cores_of(needed.grid) <= cores_of(room.grid):
+        raise Refusal(f"buffer_tensor is on cores {room.grid}; shard it on all those of the output, {needed.grid}")
+    widening = max(1, TILE_BYTES[x.dtype] / TILE_BYTES[buffer.dtype])
+    if math.prod(room.shape) < (least := math.ceil(route.size * math.prod(needed.shape) * widening)):
+        raise Refusal(
+            f"buffer_tensor has shards of {list(room.shape)}, too small for {route.size} copies of the output's, "
+            f"{list(needed.shape)}, in {x.dtype}; give each at least {least} elements"
+        )
+
+
+def _width_shards(name: str, spec: TensorSpec) -> ShardSpec:
+    shards = spec.memory_config.shard_spec
+    if shards is None or spec.memory_config.memory_layout is not WIDTH or spec.layout is not Layout.TILE:
+        raise Refusal(
+            f"{name} gives {spec.layout} in {spec.memory_config}, but with a buffer_tensor all three tensors must be "
+            "tiled and WIDTH sharded; shard it so, or use all_reduce"
+        )
+    return shards
+
+
+@lru_cache(maxsize=4096)
+def staging_bytes(x: TensorSpec, route: Route, memory: MemoryConfig | None) -> int:
+    """What a reduce-scatter's own staging tensor takes of each bank. A line stages both directions apart."""
+    copies = 1 if route.ring else 2
+    if memory is None and x.memory_config.is_sharded():
+        return copies * bank_bytes(x, route.machine)
+    first, *others = x.shape if len(x.shape) > 2 else (1, *x.shape)
+    return bank_bytes(
+        x.replace(shape=(copies * first, *others), memory_config=memory or x.memory_config), route.machine
+    )
+
+
+def check_staging(x: TensorSpec, route: Route, staging: TensorSpec) -> None:
+    copies, name = 1 if route.ring else 2, "persistent_output_buffers[0], the staging buffer,"
+    if staging.dtype is not x.dtype:
+        raise Refusal(f"{name} is {staging.dtype}; it needs the input's dtype, {x.dtype}")
+    if math.prod(staging.padded_shape) < copies * math.prod(x.padded_shape):
+        raise Refusal(
+            f"{name} is {list(staging.shape)}, and on hardware the partial sums would overrun it; "
+            f"on a {'ring' if route.ring else 'line'}, allocate {[copies * x.shape[0], *x.shape[1:]]}"
+        )
+
+
+@lru_cache(maxsize=4096)
+def labels_after(labels: Labels, route: Route, rank: int, scattered_dim: int | None) -> Labels:
+    """The labels of a scatter's result, or without a dim, of a gather's."""
+    label = PlacementReplicate() if scattered_dim is None else PlacementShard(scattered_dim)
+    flat = Labels(MeshShape(route.mesh.mesh_size()), (label,))
+    if len(labels.placements) == 1 and 1 in route.mesh:
+        return flat
+    placements = [*labels.placements, PlacementReplicate()][:2]
+    other = placements[1 - route.axis]
+    if isinstance(other, PlacementShard) and other.dim % rank == scattered_dim:
+        return flat if route.axis == 1 else labels
+    placements[route.axis] = label
+    return Labels(route.mesh, tuple(placements))
+
+
+def _output(
+    x: TensorSpec, dim: int, size: int, memory: MemoryConfig, route: Route, name: str, buffer: TensorSpec | None
+) -> TensorSpec:
+    output = x.replace(shape=(*x.shape[:dim], size, *x.shape[dim + 1 :]), memory_config=memory)
+    check_placeable(output, route.machine, _OUTPUT_MEMORY)
+    if buffer is not None:
+        check_destination(name, buffer, output)
+    return output
+
+
+def _check_summable(x: TensorSpec) -> None:
+    if x.dtype not in FLOATS:
+        raise NotImplementedError(f"sums of {x.dtype} are not implemented; make input_tensor a float type")
+
+
+def _in_whole_tiles(piece: TensorSpec, dim: int) -> bool:
+    return piece.layout is Layout.TILE and (dim < len(piece.shape) - 2 or piece.shape[dim] % TILE_SIZE == 0)

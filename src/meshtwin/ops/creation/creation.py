@@ -1,0 +1,270 @@
+"""New tensors, and the end of old ones."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from meshtwin.host.placement import create_mesh_mapper
+from meshtwin.host.upload import check_mesh, conversion, convert, copy_host_to_device_tensor, from_torch
+from meshtwin.ops._define import arguments, dense
+from meshtwin.ops._define.declaration import Like, applied, declare, example
+from meshtwin.ops._define.padded import tile_by_tile
+from meshtwin.ops.data_movement.rules.movement import unsure_filler
+from meshtwin.programs.kernel import pack
+from meshtwin.programs.values import constant
+from meshtwin.programs.words import chop8
+from meshtwin.rules.destination import check_destination, requested
+from meshtwin.rules.eltwise import elementwise_spec
+from meshtwin.rules.placement import replicated
+from meshtwin.runtime import profile, results
+from meshtwin.runtime.calls import Call, Operand, destination
+from meshtwin.runtime.guesses import admit
+from meshtwin.runtime.mesh import MeshDevice, open_mesh
+from meshtwin.runtime.settings import current_backend
+from meshtwin.runtime.store import replicas
+from meshtwin.runtime.tensor import Tensor, allocated
+from meshtwin.spec import (
+    DRAM_MEMORY_CONFIG,
+    DataType,
+    Layout,
+    MemoryConfig,
+    MeshMapperConfig,
+    Refusal,
+    Shape,
+    TensorSpec,
+)
+from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
+from meshtwin.spec.value import instance, integer, optional
+
+_FARTHEST = 2**61  # of arange's bounds, so that their difference is an int64
+_unseeded = itertools.count(1)  # every rank counts alike, and so draws alike
+
+
+def full(
+    shape: Sequence[int],
+    fill_value: float,
+    dtype: DataType | None = None,
+    layout: Layout | None = None,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig | None = None,
+    optional_tensor: Tensor | None = None,
+) -> Tensor:
+    """`fill_value` everywhere, in bfloat16 unless told otherwise. It is rounded as `from_torch` rounds."""
+    value = torch.tensor(arguments.number("fill_value", fill_value), dtype=torch.float64)
+    arguments.output_options(dtype, memory_config)
+    optional("layout", layout, Layout)
+    into = optional_tensor
+    if into is not None:
+        if (mesh := allocated("optional_tensor", into).mesh) is None:
+            raise Refusal("optional_tensor is on the host; move it with to_device, or leave it out")
+        check_mesh("optional_tensor", into, mesh if device is None else open_mesh("device", device), ())
+        dtype, memory_config = requested("optional_tensor", into.spec, dtype, memory_config)
+        check_destination(
+            "optional_tensor", into.spec, TensorSpec(shape, into.dtype, layout or into.layout, memory_config)
+        )
+        layout, device = into.layout, None
+    dtype = dtype or DataType.BFLOAT16
+    # The limits come first, so that no absurd size reaches torch.
+    shape = TensorSpec(shape, dtype, Layout.TILE).shape
+    source = (value if dtype in arguments.TORCH_INTEGERS else value.float()).expand(tuple(shape))
+    result = convert(source, conversion(source, dtype, layout, device, memory_config, None), device)
+    if into is None:
+        return result
+    copy_host_to_device_tensor(result, into)
+    return into
+
+
+def zeros(
+    shape: Sequence[int],
+    dtype: DataType | None = None,
+    layout: Layout | None = None,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    return full(shape, 0, dtype, layout, device, memory_config)
+
+
+def ones(
+    shape: Sequence[int],
+    dtype: DataType | None = None,
+    layout: Layout | None = None,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    return full(shape, 1, dtype, layout, device, memory_config)
+
+
+@applied
+def _filled_like(tensor: Operand, number: float, memory_config: MemoryConfig | None, into: Operand | None) -> Call:
+    """On the device, the value is chopped, and reaches the padding too."""
+    wanted = destination("optional_tensor", into, tensor, tensor.devices)
+    if wanted is not None:
+        _, memory = requested("optional_tensor", wanted, None, memory_config)
+        check_destination("optional_tensor", wanted, tensor.spec.replace(memory_config=memory))
+    spec = elementwise_spec((tensor.spec,), None, memory_config, wanted)
+    format = tensor.format
+    word = constant(dense.word_of(number, spec.dtype)) if format.is_wide else pack(chop8(constant(number)), format)
+    guesses = unsure_filler(number, spec.dtype)
+    return tile_by_tile("full_like", tensor, spec, lambda own, _: word.expand(own.shape), into, guesses=guesses)
+
+
+@declare(example(Like(), 1.5), ideal=torch.full_like, verified="movement")
+def full_like(
+    tensor: Tensor,
+    fill_value: float,
+    dtype: DataType | None = None,
+    layout: Layout | None = None,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig | None = None,
+    optional_tensor: Tensor | None = None,
+) -> Tensor:
+    """What is not given is the tensor's. Tiles in their own dtype are filled on the device, which chops the value."""
+    mesh, number = allocated("tensor", tensor).mesh, arguments.number("fill_value", fill_value)
+    arguments.output_options(dtype, memory_config)
+    model = tensor if optional_tensor is None else allocated("optional_tensor", optional_tensor)
+    dtype, layout = dtype or model.dtype, optional("layout", layout, Layout) or model.layout
+    device = optional("device", device, MeshDevice) or mesh
+    if mesh is not None and device is mesh and dtype is tensor.dtype and layout is tensor.layout is Layout.TILE:
+        return _filled_like(tensor, number, memory_config, optional_tensor)
+    return full(tensor.shape, number, dtype, layout, device, memory_config or model.memory_config(), optional_tensor)
+
+
+@declare(example(Like()), ideal=torch.zeros_like, verified="movement")
+def zeros_like(
+    tensor: Tensor,
+    dtype: DataType | None = None,
+    layout: Layout | None = None,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig | None = None,
+    optional_tensor: Tensor | None = None,
+) -> Tensor:
+    """`full_like`."""
+    return full_like(tensor, 0, dtype, layout, device, memory_config, optional_tensor)
+
+
+@declare(example(Like()), ideal=torch.ones_like, verified="movement")
+def ones_like(
+    tensor: Tensor,
+    dtype: DataType | None = None,
+    layout: Layout | None = None,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig | None = None,
+    optional_tensor: Tensor | None = None,
+) -> Tensor:
+    """`full_like`."""
+    return full_like(tensor, 1, dtype, layout, device, memory_config, optional_tensor)
+
+
+def arange(
+    *given: int,
+    dtype: DataType = DataType.BFLOAT16,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig = DRAM_MEMORY_CONFIG,
+    layout: Layout = Layout.ROW_MAJOR,
+    **named: int,
+) -> Tensor:
+    """A vector of integers, from `(end)` or `(start, end, step=1)`. Each is rounded as `from_torch` rounds."""
+
+    def between(start: int, end: int, step: int = 1) -> range:
+        bounds = {"start": start, "end": end, "step": step}
+        start, end, step = (integer(name, each, -_FARTHEST, _FARTHEST) for name, each in bounds.items())
+        if not step or (end - start) * step < 0:
+            raise Refusal(f"step is {step}, which never leads from {start} to {end}; give it their difference's sign")
+        return range(start, end, step)
+
+    numbers = arguments.overloaded("arange", (lambda end: between(0, end), between), given, named)
+    if instance("dtype", dtype, DataType) in BLOCK_FLOATS:
+        raise Refusal(f"dtype is {dtype}, which arange cannot make; make bfloat16 tiles, and typecast them")
+    TensorSpec([len(numbers)], dtype, layout)  # for its limits
+    source = torch.arange(numbers.start, numbers.stop, numbers.step)
+    return from_torch(
+        source if dtype in INTEGERS else source.float(),
+        dtype,
+        layout=layout,
+        device=device,
+        memory_config=memory_config,
+    )
+
+
+def rand(
+    shape: Sequence[int],
+    device: MeshDevice,
+    *,
+    dtype: DataType = DataType.BFLOAT16,
+    layout: Layout = Layout.TILE,
+    memory_config: MemoryConfig = DRAM_MEMORY_CONFIG,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: int = 0,
+    mesh_mapper: MeshMapperConfig | None = None,
+) -> Tensor:
+    """Uniform from `low` to below `high`, but not the chip's numbers. With seed 0, each call gives new ones."""
+    mesh, low, high = open_mesh("device", device), arguments.number("low", low), arguments.number("high", high)
+    kind = torch.bfloat16 if dtype is DataType.BFLOAT16 else torch.float32
+    shape, (least, most) = TensorSpec(shape, dtype, layout).shape, _held_range(low, high, kind)
+    if dtype is DataType.UINT8:
+        raise Refusal(f"dtype is {dtype}, which rand cannot make; make uint16, and typecast it")
+    mapper = None if mesh_mapper is None else create_mesh_mapper(mesh, mesh_mapper)
+    key = [integer("seed", seed, high=2**32 - 1)]
+    admit("rand", ["the random numbers"])
+    unit = np.random.default_rng(key if seed else [0, next(_unseeded)]).random(tuple(shape))
+    values = torch.as_tensor(low + (high - low) * unit).to(kind).clamp(least, most)
+    return from_torch(values, dtype, layout=layout, device=mesh, memory_config=memory_config, mesh_mapper=mapper)
+
+
+def _held_range(low: float, high: float, kind: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The first and the last value of `kind` from `low` to below `high`."""
+    least, most, far = torch.tensor([low, high, math.inf], dtype=torch.float64).to(kind)
+    finite = bool(least.isfinite() and most.isfinite())
+    least = least if least.item() >= low else least.nextafter(far)
+    most = most if most.item() < high else most.nextafter(-far)
+    if not (finite and least <= most):
+        raise Refusal(f"low is {low} and high is {high}; give finite bounds with a value of {kind} between them")
+    return least, most
+
+
+def empty(
+    shape: Sequence[int],
+    dtype: DataType = DataType.BFLOAT16,
+    layout: Layout = Layout.ROW_MAJOR,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig | None = DRAM_MEMORY_CONFIG,
+) -> Tensor:
+    """Room on a mesh. Here it holds zeros; on hardware, whatever was there."""
+    return _allocate(TensorSpec(Shape(shape), dtype, layout, memory_config=memory_config), open_mesh("device", device))
+
+
+def allocate_tensor_on_device(*given: Any, **named: Any) -> Tensor:
+    """`empty`, from `(tensor_spec, mesh_device)` or `(shape, dtype, layout, mesh_device, memory_config=None)`."""
+
+    def from_spec(tensor_spec: TensorSpec, mesh_device: MeshDevice) -> Tensor:
+        return _allocate(instance("tensor_spec", tensor_spec, TensorSpec), open_mesh("mesh_device", mesh_device))
+
+    def from_shape(
+        shape: Shape,
+        dtype: DataType,
+        layout: Layout,
+        mesh_device: MeshDevice,
+        memory_config: MemoryConfig | None = None,
+    ) -> Tensor:
+        return from_spec(TensorSpec(shape, dtype, layout, memory_config=memory_config), mesh_device)
+
+    return arguments.overloaded("allocate_tensor_on_device", (from_spec, from_shape), given, named)
+
+
+def _allocate(spec: TensorSpec, mesh: MeshDevice) -> Tensor:
+    result = results.on_mesh(spec, replicated(len(mesh.devices)), mesh.devices, mesh)
+    result.store.clear(current_backend(), replicas(mesh.devices, mesh.owners, mesh.fabric.rank))
+    profile.announce("empty", mesh, (), (result,))
+    return result
+
+
+def deallocate(tensor: Tensor, force: bool = True) -> None:
+    """Free a tensor's memory on its mesh, and with `force`, that of its views too."""
+    instance("tensor", tensor, Tensor).deallocate(force)

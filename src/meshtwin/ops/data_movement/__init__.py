@@ -1,0 +1,1 @@
+"""Ops that move values about within each device's part, or into another layout, dtype or memory."""

@@ -1,0 +1,172 @@
+"""Ops that put tensors, or copies of one, side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from meshtwin.backends.formats import BLOCK, Format
+from meshtwin.ops._define import arguments
+from meshtwin.ops._define.declaration import Like, declare, example, op
+from meshtwin.ops._define.padded import Writes, is_unaligned, rearranged, row_by_row, tile_by_tile, zero_padded
+from meshtwin.ops.data_movement.conversion import itself_or_moved
+from meshtwin.ops.data_movement.permuting import repacked
+from meshtwin.ops.data_movement.reshaping import unsqueeze
+from meshtwin.ops.data_movement.rules import movement, shards
+from meshtwin.programs import moves
+from meshtwin.programs.lowering import Write
+from meshtwin.programs.values import Stored, Value, keep
+from meshtwin.rules.destination import check_destination, requested
+from meshtwin.rules.dims import dim_of
+from meshtwin.runtime.calls import Alias, Call, Operand, destination, on_mesh
+from meshtwin.runtime.tensor import Tensor
+from meshtwin.spec import (
+    DRAM_MEMORY_CONFIG,
+    TILE_SIZE,
+    CoreRangeSet,
+    DataType,
+    Layout,
+    MemoryConfig,
+    Refusal,
+    TensorSpec,
+)
+from meshtwin.spec.value import integer, integers, items
+
+_X = Like()
+
+
+@op(example([_X, Like((2, 33, 5)), _X], -1), example([_X, _X], 0), ideal=torch.cat, verified="movement")
+def concat(
+    tensors: Sequence[Operand],
+    dim: int = 0,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Operand | None = None,
+    groups: int = 1,
+    sub_core_grids: CoreRangeSet | None = None,
+) -> Call | Alias:
+    """The result is in DRAM unless told otherwise. bfloat8_b with tile padding along `dim` comes as bfloat16."""
+    parts = [on_mesh(f"tensors[{index}]", each) for index, each in enumerate(items("tensors", tensors))]
+    if not parts:
+        raise Refusal("tensors is empty; give at least one")
+    arguments.output_options(None, memory_config, sub_core_grids)
+    arguments.not_implemented(groups=integer("groups", groups, low=1) > 1)
+    if output_tensor is not None:
+        raise Refusal("TTNN's concat takes no output_tensor; leave it out, and use copy to fill a destination")
+    first, specs = parts[0], [each.spec for each in parts]
+    dim = dim_of("dim", dim, first.shape)
+    if len(parts) == 1:
+        return itself_or_moved("concat", first, memory_config or DRAM_MEMORY_CONFIG)
+    spec = first.spec.replace(shape=movement.concatenated(specs, dim))
+    dim -= len(first.shape)
+    spec = spec.replace(memory_config=shards.of_concat(specs, spec, dim, memory_config or DRAM_MEMORY_CONFIG))
+
+    def joined(place: Stored, *values: Value) -> list[Write]:
+        return moves.joined(place, values, dim)
+
+    def by_register(place: Stored, *values: Value) -> list[Write]:
+        return [
+            Write(where, moves.through_register(x, first.format).padded(-1, 0)) for where, x in joined(place, *values)
+        ]
+
+    if first.layout is not Layout.TILE:
+        unaligned = any(is_unaligned(each, first.site.machine.chip) for each in specs)  # joined by way of a transpose
+        return rearranged("concat", parts, spec, by_register if dim == -1 and unaligned else joined)
+    if len(first.shape) > 1 and not (dim >= -2 and any(each.shape[dim] % TILE_SIZE for each in parts)):
+        return row_by_row("concat", parts, spec, joined)
+    dtype = movement.in_rows(first.dtype, f"tensors of {[list(each.shape) for each in parts]} are not joined as tiles")
+    return zero_padded("concat", parts, spec.replace(dtype=dtype), by_register)
+
+
+@op(
+    example(_X, [2, 1, 3]),
+    example(Like((32, 64)), [3, 2, 2]),
+    ideal=lambda x, counts: x.tile(tuple(counts)),
+    verified="movement",
+)
+def repeat(
+    input_tensor: Operand,
+    repeat_dims: Sequence[int],
+    *,
+    memory_config: MemoryConfig | None = None,
+    optional_output_tensor: Operand | None = None,
+) -> Call | Alias:
+    """As PyTorch's. A list that is too short gets ones in front."""
+    x, name, into = on_mesh("input_tensor", input_tensor), "optional_output_tensor", optional_output_tensor
+    arguments.output_options(None, memory_config)
+    given = integers("repeat_dims", repeat_dims)
+    rank = max(len(given), len(x.shape))
+    counts, sizes = ((1,) * (rank - len(each)) + tuple(each) for each in (given, x.shape))
+    spec = x.spec.replace(shape=[*map(int.__mul__, counts, sizes)])
+    if set(counts) <= {1} and into is None:
+        return itself_or_moved("repeat", x, memory_config, spec.shape)
+    _, asked = requested(name, wanted := destination(name, into, x, x.devices), None, memory_config)
+    grid = x.site.machine.grid
+    spec = spec.replace(
+        memory_config=shards.settled(x.spec, spec, asked, grid) or shards.fresh(x.memory_config, spec, grid)
+    )
+    if wanted is not None:
+        check_destination(name, wanted, spec)
+
+    def copies(place: Stored, value: Stored) -> list[Write]:
+        ones = (1,) * (len(place.shape) - rank)
+        return [moves.repeated(place, value.reshape(ones + sizes), ones + counts, x.format)]
+
+    if not movement.is_ragged(x.spec):
+        return rearranged("repeat", [x], spec, copies, into)
+    movement.in_rows(x.dtype, f"input_tensor is {list(x.shape)}, which has tile padding")
+    return zero_padded("repeat", [x], spec, _by_rows(x, copies), into)
+
+
+@op(
+    example(_X, 2, 0), example(Like(dtype=DataType.BFLOAT16), 2, -1), ideal=torch.repeat_interleave, verified="movement"
+)
+def repeat_interleave(
+    input_tensor: Operand, repeats: int, dim: int, *, memory_config: MemoryConfig | None = None
+) -> Call | Alias:
+    """Along the last dim, block floats are packed twice. Tiles go by rows along the one before, and above rank 4."""
+    x, count = on_mesh("input_tensor", input_tensor), integer("repeats", repeats, low=1)
+    arguments.output_options(None, memory_config)
+    dim = dim_of("dim", dim, x.shape) - len(x.shape)
+    if count == 1:
+        return itself_or_moved("repeat_interleave", x, memory_config)
+    shape, own = list(x.shape), x.memory_config
+    shape[dim] *= count
+    spec = x.spec.replace(shape=shape, memory_config=memory_config or (DRAM_MEMORY_CONFIG if own.is_sharded() else own))
+    if dim == -1:
+        return _interleaved_columns(x, spec, count)
+
+    def copies(place: Stored, value: Stored) -> list[Write]:
+        each = moves.each_repeated(value, dim, count)
+        return [Write(place.reshape(each.shape), each)]
+
+    if x.layout is not Layout.TILE or (dim < -2 and len(shape) <= movement.KERNEL_RANK):
+        return row_by_row("repeat_interleave", [x], spec, copies)
+    guesses = ["bfloat16 tiles by way of rows, which changes denormals and NaN"] * (x.format is Format.BF16)
+    return zero_padded("repeat_interleave", [x], spec, _by_rows(x, copies), guesses=guesses)
+
+
+def _by_rows(x: Operand, writes: Writes) -> Writes:
+    """The same writes, of tiles that become rows and then tiles again."""
+    return lambda *values: [Write(where, repacked(each.padded(-1, 0), x)) for where, each in writes(*values)]
+
+
+def _interleaved_columns(x: Operand, spec: TensorSpec, count: int) -> Call:
+    """A transpose, a repeat of rows, and a transpose back."""
+
+    def result(own: Stored, tiles: Value) -> Value:
+        *batch, height, width = own.shape
+        order = [*range(len(batch)), len(batch) + 1, len(batch)]
+        turned = keep(repacked(tiles.permute(order).resized(height), x), x.format)
+        rows = keep(moves.each_repeated(turned, -2, count), x.format).reshape([*batch, width * count, height])
+        return repacked(rows.permute(order).padded(-1, 0), x)
+
+    shows = bool(x.format.block_bits and (1, *x.shape)[-2] % BLOCK)
+    return tile_by_tile("repeat_interleave", x, spec, result, shows_padding=shows)
+
+
+@declare(example([_X, _X, _X], 0), example([_X, _X], -2), ideal=torch.stack, verified=None)
+def stack(input_tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """An `unsqueeze` of each, and a `concat`."""
+    return concat([unsqueeze(each, dim) for each in items("input_tensors", input_tensors)], dim)

@@ -1,0 +1,138 @@
+"""Between rows and tiles."""
+
+from __future__ import annotations
+
+from meshtwin.backends.formats import format_of
+from meshtwin.ops._define import arguments, dense
+from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops._define.padded import rearranged, tile_by_tile, whole, zero_padded
+from meshtwin.ops.data_movement.conversion import check_floats, converted_on_host, ignoring_dtype, unchanged
+from meshtwin.ops.data_movement.rules import shards
+from meshtwin.ops.data_movement.rules.movement import in_rows, is_ragged
+from meshtwin.programs.kernel import pack
+from meshtwin.programs.moves import through_register
+from meshtwin.programs.values import Stored, Value
+from meshtwin.runtime.calls import Alias, Call, Operand, check_full_tile, on_mesh, operand
+from meshtwin.runtime.prepared import any_tile
+from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, Tile
+from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
+from meshtwin.spec.tensor import FULL_TILE
+from meshtwin.spec.value import flag, instance, optional
+
+_TILES, _ROWS = Like(), Like(layout=Layout.ROW_MAJOR)
+
+
+@op(example(_TILES, Layout.ROW_MAJOR), example(_ROWS, Layout.TILE), ideal=unchanged, verified="movement")
+@any_tile
+def to_layout(
+    tensor: Operand,
+    layout: Layout,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    pad_value: float = 0.0,
+) -> Call | Alias:
+    """bfloat8_b becomes bfloat16 in rows. A tensor that has the layout is returned, whatever else is asked."""
+    x, fill = operand("tensor", tensor), arguments.number("pad_value", pad_value)
+    arguments.output_options(dtype, memory_config, sub_core_grids)
+    if instance("layout", layout, Layout) is x.layout:
+        return ignoring_dtype("to_layout", "layout", x, dtype)
+    x.spec.replace(dtype=DataType.FLOAT32, layout=layout)  # which refuses Layout.INVALID
+    if x.on_host:
+        return _on_host(x, layout, dtype or x.dtype, memory_config, fill)
+    check_full_tile("to_layout on a mesh", x)
+    if layout is Layout.TILE:
+        return _to_tiles("to_layout", x, dtype, memory_config, fill)
+    return _to_rows("to_layout", x, dtype, memory_config)
+
+
+def _on_host(x: Operand, layout: Layout, dtype: DataType, memory: MemoryConfig | None, fill: float) -> Call | Alias:
+    if x.dtype in BLOCK_FLOATS:
+        remedy = "typecast it to bfloat16 first"
+        if is_ragged(x.spec):
+            raise Refusal(
+                f"a host tensor of {x.dtype} with tile padding, {list(x.shape)}, cannot become rows; {remedy}"
+            )
+        return Alias(x, hazards=[f"a host tensor of {x.dtype} stays in tiles, as in TTNN; to get rows, {remedy}"])
+    spec = x.spec.replace(dtype=dtype, layout=layout, memory_config=memory or x.memory_config)
+    return converted_on_host("to_layout", x, spec, 0 if dtype in INTEGERS else fill)
+
+
+def _to_rows(op: str, x: Operand, dtype: DataType | None, memory: MemoryConfig | None) -> Call:
+    own = in_rows(x.dtype, f"{op} asks for rows")
+    if dtype not in (None, own, x.dtype):
+        raise Refusal(f"dtype is {dtype}, but rows of {x.dtype} are {own}; leave dtype out, and typecast the result")
+    spec = x.spec.replace(dtype=own, layout=Layout.ROW_MAJOR)
+    spec = spec.replace(memory_config=shards.of_rows(x.spec, spec) if memory in (None, x.memory_config) else memory)
+    return rearranged(op, [x], spec, whole(lambda value: through_register(value, x.format)))
+
+
+def _to_tiles(op: str, x: Operand, dtype: DataType | None, memory: MemoryConfig | None, fill: float = 0.0) -> Call:
+    spec = x.spec.replace(dtype=dtype or x.dtype, layout=Layout.TILE, memory_config=memory or x.memory_config)
+    check_floats(op, x.dtype, spec.dtype)
+    word = dense.word_of(fill, x.dtype)
+
+    def result(value: Stored, *_: Value) -> Value:
+        padded = value.padded(-1, word).padded(-2, word) if word else value.padded(-1, 0)
+        return pack(through_register(padded, x.format), format_of(spec.dtype))
+
+    return tile_by_tile(op, x, spec, result) if word else zero_padded(op, [x], spec, whole(result))
+
+
+def _in_layout(layout: Layout, x: object) -> Operand:
+    if (x := on_mesh("input_tensor", x)).layout is not layout:
+        raise Refusal(f"input_tensor is {x.layout}, but this op takes only {layout}; to_layout takes either")
+    return x
+
+
+@op(example(Like((2, 32, 64), layout=Layout.ROW_MAJOR)), ideal=unchanged, verified="movement")
+def tilize(
+    input_tensor: Operand,
+    *,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    use_multicore: bool = True,
+    use_low_perf: bool = False,
+    tile: Tile = FULL_TILE,
+    sub_core_grids: CoreRangeSet | None = None,
+) -> Call:
+    """`to_layout`, for rows that fill whole tiles."""
+    x = _in_layout(Layout.ROW_MAJOR, input_tensor)
+    arguments.output_options(dtype, memory_config, sub_core_grids)
+    flag("use_multicore", use_multicore), flag("use_low_perf", use_low_perf)
+    if optional("tile", tile, Tile) not in (None, FULL_TILE):
+        raise NotImplementedError(f"tilize is not implemented for {tile}; pass the tile to from_torch")
+    if is_ragged(x.spec.replace(layout=Layout.TILE)):
+        raise Refusal(f"input_tensor is {list(x.shape)}, which fills no whole tiles; use tilize_with_zero_padding")
+    return _to_tiles("tilize", x, dtype, memory_config)
+
+
+@op(example(_ROWS), ideal=unchanged, verified="movement")
+def tilize_with_zero_padding(
+    input_tensor: Operand,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_dtype: DataType | None = None,
+    use_multicore: bool = True,
+    sub_core_grids: CoreRangeSet | None = None,
+) -> Call:
+    """`to_layout`, for rows of any shape."""
+    arguments.output_options(output_dtype, memory_config, sub_core_grids)
+    flag("use_multicore", use_multicore)
+    return _to_tiles(
+        "tilize_with_zero_padding", _in_layout(Layout.ROW_MAJOR, input_tensor), output_dtype, memory_config
+    )
+
+
+@op(example(_TILES), ideal=unchanged, verified="movement")
+def untilize(
+    input_tensor: Operand,
+    *,
+    memory_config: MemoryConfig | None = None,
+    use_multicore: bool = True,
+    sub_core_grids: CoreRangeSet | None = None,
+) -> Call:
+    """`to_layout`, for tiles."""
+    arguments.output_options(None, memory_config, sub_core_grids)
+    flag("use_multicore", use_multicore)
+    return _to_rows("untilize", _in_layout(Layout.TILE, input_tensor), None, memory_config)

@@ -1,0 +1,104 @@
+"""Ops that change the order of dims."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from meshtwin.backends.formats import BLOCK
+from meshtwin.ops._define import arguments, dense
+from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops._define.padded import rearranged, row_by_row, tile_by_tile, whole, zero_padded
+from meshtwin.ops.data_movement.conversion import cloned, itself_or_moved
+from meshtwin.ops.data_movement.rules import shards
+from meshtwin.ops.data_movement.rules.movement import KERNEL_RANK
+from meshtwin.programs.kernel import pack, share
+from meshtwin.programs.moves import through_register
+from meshtwin.programs.values import Stored, Value
+from meshtwin.rules.dims import dim_of
+from meshtwin.runtime.calls import Alias, Call, Operand, on_mesh
+from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal, TensorSpec
+from meshtwin.spec.value import items
+
+_X = Like()
+
+
+@op(example(_X, [2, 0, 1]), example(_X, [1, 0, 2]), ideal=torch.permute, verified="movement")
+def permute(
+    input_tensor: Operand, dims: Sequence[int], pad_value: float = 0.0, *, memory_config: MemoryConfig | None = None
+) -> Call | Alias:
+    """One that moves only batch dims of size 1 shares the input's buffer."""
+    x, fill = on_mesh("input_tensor", input_tensor), arguments.number("pad_value", pad_value)
+    arguments.output_options(None, memory_config)
+    order = [dim_of("an entry of dims", dim, x.shape) for dim in items("dims", dims)]
+    if sorted(order) != list(range(len(x.shape))):
+        raise Refusal(f"dims is {order}; name each of the {len(x.shape)} dims of {list(x.shape)} once")
+    return _permute("permute", x, order, fill, memory_config)
+
+
+def _permute(op: str, x: Operand, order: list[int], fill: float, asked: MemoryConfig | None) -> Call | Alias:
+    batch = len(order) - (2 if x.layout is Layout.TILE else 1)
+    if all(new == old or (x.shape[old] == 1 and old < batch) for new, old in enumerate(order)):
+        return itself_or_moved(op, x, asked)
+    spec, grid = x.spec.replace(shape=[x.shape[dim] for dim in order]), x.site.machine.grid
+    memory = shards.settled(x.spec, spec, asked, grid) or shards.of_permute(x.spec, spec, grid)
+    return _permuted(op, x, spec.replace(memory_config=memory), order, fill)
+
+
+@op(example(_X, -1, -2), example(_X, 0, 1), ideal=torch.transpose, verified="movement")
+def transpose(
+    input_tensor: Operand, dim1: int, dim2: int, pad_value: float = 0.0, *, memory_config: MemoryConfig | None = None
+) -> Call | Alias:
+    """Block floats are packed again when the last dim moves."""
+    x, fill = on_mesh("input_tensor", input_tensor), arguments.number("pad_value", pad_value)
+    arguments.output_options(None, memory_config)
+    rank, grid = len(x.shape), x.site.machine.grid
+    one, other = sorted([dim_of("dim1", dim1, x.shape) - rank, dim_of("dim2", dim2, x.shape) - rank])
+    if rank == 1 and x.layout is Layout.TILE:
+        raise Refusal(f"input_tensor is a tiled vector, {list(x.shape)}; give it a second dim with unsqueeze")
+    order = [*range(rank)]
+    order[one], order[other] = order[other], order[one]
+    if rank > KERNEL_RANK:
+        return _permute("transpose", x, order, fill, memory_config)
+    if one == other or x.spec.padded_shape[one] == x.spec.padded_shape[other] == 1:
+        is_cast = x.dtype is DataType.BFLOAT8_B and (one, other) not in ((-2, -1), (-4, -3))
+        if is_cast or memory_config not in (None, x.memory_config):
+            return cloned("transpose", x, memory_config, None)
+        return Alias(x, x.spec)
+    spec = x.spec.replace(shape=[x.shape[dim] for dim in order])
+    memory = shards.settled(x.spec, spec, memory_config, grid) or shards.of_transpose(x.spec, spec, (one, other), grid)
+    return _permuted("transpose", x, spec.replace(memory_config=memory), order, fill)
+
+
+def repacked(value: Value, x: Operand) -> Value:
+    """Values of `x` that have changed their columns."""
+    value = through_register(value, x.format)
+    return pack(value, x.format) if x.format.block_bits else value
+
+
+def _permuted(op: str, x: Operand, spec: TensorSpec, order: list[int], fill: float) -> Call:
+    last, word = len(order) - 1, dense.word_of(fill, x.dtype)
+
+    def moved(value: Stored) -> Value:
+        return value.permute(order) if order[-1] == last else repacked(value.permute(order).padded(-1, word), x)
+
+    if x.layout is not Layout.TILE:
+        return rearranged(op, [x], spec, whole(moved))
+    if order[-2:] == [last - 1, last]:
+        return row_by_row(op, [x], spec, whole(moved))
+    if order[-2:] == [last, last - 1]:
+        return _transposed(op, x, spec, order)
+    if not word:
+        return zero_padded(op, [x], spec, whole(moved))
+    return tile_by_tile(op, x, spec, lambda own, _: share(moved(own).padded(-2, word), x.format))
+
+
+def _transposed(op: str, x: Operand, spec: TensorSpec, order: list[int]) -> Call:
+    """Whole tiles, with their padding. It shows in block floats, whose exponents it shares."""
+    shows = bool(x.format.block_bits and x.shape[-2] % BLOCK)
+
+    def result(_: Stored, tiles: Value) -> Value:
+        return repacked(tiles.permute(order), x)
+
+    return tile_by_tile(op, x, spec, result, shows_padding=shows, reads_padding=False)

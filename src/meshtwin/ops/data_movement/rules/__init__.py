@@ -1,0 +1,1 @@
+"""The shapes, dtypes and shards of what is moved."""

@@ -1,0 +1,212 @@
+"""Ops that take parts of a tensor."""
+
+from __future__ import annotations
+
+import builtins
+import inspect
+import itertools
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from meshtwin.ops._define import arguments
+from meshtwin.ops._define.declaration import Like, applied, declare, example, op
+from meshtwin.ops._define.padded import rearranged, row_by_row, tile_by_tile, whole, zero_padded
+from meshtwin.ops.data_movement.conversion import itself_or_moved
+from meshtwin.ops.data_movement.located import located_slice
+from meshtwin.ops.data_movement.padding import filled
+from meshtwin.ops.data_movement.reshaping import reshape
+from meshtwin.ops.data_movement.rules import movement, shards
+from meshtwin.programs import moves
+from meshtwin.programs.kernel import pack
+from meshtwin.programs.values import Stored, Value
+from meshtwin.rules.destination import check_destination, requested
+from meshtwin.rules.dims import dim_of
+from meshtwin.runtime.calls import Alias, Call, Operand, destination, on_mesh, operand
+from meshtwin.runtime.following import followed
+from meshtwin.runtime.tensor import Tensor, on_device
+from meshtwin.spec import TILE_SIZE, CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, TensorSpec
+from meshtwin.spec.dtypes import ceil_div, whole_tiles
+from meshtwin.spec.value import integer, shown
+
+_X = Like()
+_KEEP_THEIR_DIMS = frozenset([builtins.slice, type(...)])
+
+
+def _ideal_slice(x: torch.Tensor, *bounds: Sequence[int], **named: Sequence[int]) -> torch.Tensor:
+    later = (named.get(f"slice_{each}", named.get(f"{each}s")) for each in ("start", "end", "step"))
+    return x[tuple(map(builtins.slice, *bounds, *(each for each in later if each is not None)))]
+
+
+@op(
+    example(_X, [0, 2, 7], [2, -1, 69]),
+    example(_X, [0, 0, 32], [1, 5, 69]),
+    example(Like(dtype=DataType.BFLOAT16), [1, 0, 0], [2, 33, 70], [1, 3, 2]),
+    ideal=_ideal_slice,
+    verified="movement",
+)
+def slice(
+    input_tensor: Operand,
+    slice_start: Sequence[int] | None = None,
+    slice_end: Sequence[int] | None = None,
+    slice_step: Sequence[int] | None = None,
+    *,
+    starts: Sequence[int] | None = None,
+    ends: Sequence[int] | None = None,
+    steps: Sequence[int] | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Operand | None = None,
+    pad_value: float | None = None,
+    slice_dim: int | None = None,
+    num_devices: int | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+) -> Call | Alias:
+    """From each dim, start to end in steps; TTNN has two sets of names for the three. No bound is clamped. A part of
+    bfloat8_b that starts inside a tile comes as bfloat16. With tensors as bounds, which no recording covers, it is
+    one of `num_devices` parts of `slice_dim`."""
+    x = on_mesh("input_tensor", input_tensor)
+    arguments.output_options(None, memory_config, sub_core_grids)
+    pairs = (slice_start, starts), (slice_end, ends), (slice_step, steps)
+    bounds = [other if one is None else one for one, other in pairs]
+    if any(isinstance(each, Operand) for each in bounds):
+        arguments.not_implemented(**{"a pad_value with tensors as bounds": pad_value})
+        return located_slice(x, bounds, slice_dim, num_devices, memory_config, output_tensor)
+    if slice_dim is not None or num_devices is not None:
+        raise TypeError("slice_dim and num_devices go with tensors as bounds; with lists, leave them out")
+    fill = None if pad_value is None else arguments.number("pad_value", pad_value)
+    kept = movement.ranges(x.spec, *bounds)
+    if kept == [*map(range, x.shape)] and _has_unit_steps(kept) and output_tensor is None:
+        return itself_or_moved("slice", x, shards.settled(x.spec, x.spec, memory_config, x.site.machine.grid))
+    spec = _result(x, kept, memory_config, destination("output_tensor", output_tensor, x, x.devices))
+    if movement.is_whole_tiles(x.spec, kept):
+        return _whole_tiles(x, spec, kept, fill, output_tensor)
+    if x.layout is not Layout.TILE:
+        return rearranged("slice", [x], spec, whole(lambda value: moves.sliced(value, kept)), output_tensor)
+    writes = whole(lambda value: moves.through_register(moves.sliced(value, kept), x.format).padded(-1, 0))
+    return zero_padded("slice", [x], spec, writes, output_tensor)
+
+
+def _has_unit_steps(kept: Sequence[range]) -> bool:
+    return all(each.step == 1 for each in kept)
+
+
+def _result(x: Operand, kept: Sequence[range], asked: MemoryConfig | None, into: TensorSpec | None) -> TensorSpec:
+    as_tiles, dtype = movement.is_whole_tiles(x.spec, kept), x.dtype
+    if not as_tiles:
+        dtype = movement.in_rows(dtype, f"this slice of {list(x.shape)} is no copy of whole tiles")
+    if x.dtype is DataType.BFLOAT8_B and not _has_unit_steps(kept):
+        steps = [each.step for each in kept]
+        raise Refusal(f"the slice's steps are {steps}, but bfloat8_b takes only 1; typecast to bfloat16 first")
+    spec = x.spec.replace(shape=[*map(len, kept)], dtype=dtype)
+    _, asked = requested("output_tensor", into, None, asked)
+    memory = shards.settled(x.spec, spec, asked, x.site.machine.grid) or shards.of_slice(x.spec, spec, as_tiles)
+    spec = spec.replace(memory_config=memory)
+    if into is not None:
+        check_destination("output_tensor", into, spec)
+    return spec
+
+
+def _whole_tiles(x: Operand, spec: TensorSpec, kept: list[range], fill: float | None, into: Operand | None) -> Call:
+    """The result's padding holds the neighbours that were cut off."""
+    *batch, rows, columns = kept
+    height, sizes = x.shape[-2], zip(spec.shape[-2:], x.shape[-2:], strict=True)
+    fill = fill if any(new % TILE_SIZE and new != old for new, old in sizes) else None
+    overhangs = any(each.stop > size for each, size in zip(kept, x.shape, strict=True))
+    hazard = (
+        f"this slice of {list(x.shape)} ends at {[each.stop for each in kept]}, so it returns tile padding as values, "
+        "as TTNN does. End it within the shape"
+    )
+    hazards = [hazard] * (overhangs and 0 not in spec.shape)
+    if fill is None and rows == range(height):
+        writes = whole(lambda value: moves.sliced(value, [*batch, range(value.shape[-2]), columns]))
+        return row_by_row("slice", [x], spec, writes, into, hazards=hazards)
+    rows_of_tiles = range(rows.start, whole_tiles(rows.stop))
+    last_needed = rows_of_tiles.stop if fill is None else rows.stop
+
+    def result(own: Stored, tiles: Value) -> Value:
+        part = moves.sliced(tiles if last_needed > height else own, [*batch, rows_of_tiles, columns])
+        return part if fill is None else filled(part, spec, fill)
+
+    return tile_by_tile("slice", x, spec, result, into, shows_padding=rows.stop > height, hazards=hazards)
+
+
+def _slice_on_host(x: Operand, *bounds: Sequence[int]) -> Call:
+    kept = movement.ranges(x.spec.replace(dtype=DataType.FLOAT32, layout=Layout.ROW_MAJOR), *bounds)
+    if not _has_unit_steps(kept):
+        raise Refusal(f"the steps are {list(bounds[2])}, but a host tensor takes only 1; move it with to_device first")
+
+    def result(value: Stored) -> Value:
+        part = moves.sliced(value, kept).padded(-1, 0)
+        return pack(part, x.format) if x.format.block_bits else part
+
+    spec = x.spec.replace(shape=[*map(len, kept)])
+    return zero_padded(
+        "slice", [x], spec, whole(result), guesses=["block floats on the host"] * bool(x.format.block_bits)
+    )
+
+
+@followed
+def getitem(x: Tensor, index: Any) -> Tensor:
+    """`x[index]`, with integers, slices and one ellipsis. An integer removes its dim."""
+    entries = index if isinstance(index, tuple) else (index,)
+    part = _indexed(x, *entries)
+    if _KEEP_THEIR_DIMS.issuperset(map(type, entries)):
+        return part
+    sizes = zip(part.shape, _for_each_dim(entries, part.shape), strict=True)
+    return reshape(part, [size for size, entry in sizes if isinstance(entry, builtins.slice)])
+
+
+@applied
+def _indexed(tensor: Operand, *entries: Any) -> Call | Alias:
+    shape = operand("the tensor", tensor).shape
+    bounds = [_bounds(entry, dim, shape) for dim, entry in enumerate(_for_each_dim(entries, shape))]
+    rule = _slice_on_host if tensor.on_host else inspect.unwrap(slice)
+    return rule(tensor, *([each[i] for each in bounds] for i in range(3)))
+
+
+def _for_each_dim(entries: Sequence[Any], shape: Sequence[int]) -> list[Any]:
+    where = next((i for i, each in enumerate(entries) if each is Ellipsis), len(entries))
+    spare = len(shape) - len(entries) + (where < len(entries))
+    if spare < 0:
+        raise IndexError(f"the tensor is {list(shape)}, so it takes at most {len(shape)} indices")
+    return [*entries[:where], *[builtins.slice(None)] * spare, *entries[where + 1 :]]
+
+
+def _bounds(entry: Any, dim: int, shape: Sequence[int]) -> tuple[int, int, int]:
+    size = shape[dim]
+    if isinstance(entry, builtins.slice):
+        return entry.start or 0, size if entry.stop is None else entry.stop, 1 if entry.step is None else entry.step
+    if not isinstance(entry, Integral):
+        raise TypeError(f"an index must be an integer, a slice or one ellipsis, not {shown(entry)}")
+    if not -size <= (position := int(entry)) < size:
+        remedy = f"use {-size} to {size - 1}" if size else "it is empty, so take a slice"
+        raise IndexError(f"index {position} is outside dim {dim} of {list(shape)}; {remedy}")
+    return position % size, position % size + 1, 1
+
+
+@declare(example(_X, 32, -1), example(_X, [3, 30], 1), ideal=torch.split, verified="movement")
+def split(
+    input_tensor: Tensor, split_size: int | Sequence[int], dim: int = 0, *, memory_config: MemoryConfig | None = None
+) -> list[Tensor]:
+    """Each part is a `slice`."""
+    on_device("input_tensor", input_tensor)
+    spec, dim = input_tensor.spec, dim_of("dim", dim, input_tensor.shape)
+    sizes = movement.parts(spec.shape[dim], split_size)
+    parts, starts, ends = [], [0] * len(spec.shape), list(spec.shape)
+    for size, end in zip(sizes, itertools.accumulate(sizes), strict=True):
+        starts[dim], ends[dim], memory = end - size, end, memory_config
+        if memory is None and input_tensor.is_sharded():
+            part = spec.replace(shape=[*spec.shape[:dim], size, *spec.shape[dim + 1 :]])
+            memory = shards.of_split(spec, part, equal=len(set(sizes)) == 1)
+        parts.append(slice(input_tensor, starts, ends, memory_config=memory))
+    return parts
+
+
+@declare(example(_X, 3, -1), ideal=torch.chunk, verified="movement")
+def chunk(input_tensor: Tensor, chunks: int, dim: int) -> list[Tensor]:
+    """A `split` into at most so many parts."""
+    on_device("input_tensor", input_tensor)
+    size = input_tensor.shape[dim_of("dim", dim, input_tensor.shape)]
+    return split(input_tensor, max(ceil_div(size, integer("chunks", chunks, low=1)), 1), dim)

@@ -1,0 +1,178 @@
+"""How a function of one value becomes an op, and an activation that other ops can run on their register."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from meshtwin.backends.formats import format_of
+from meshtwin.ops._define import arguments
+from meshtwin.ops._define.declaration import OUTPUT, WHOLE_BLOCKS, Like, example, op, with_keywords
+from meshtwin.ops._define.programmed import programmed
+from meshtwin.programs.approximation import approximate
+from meshtwin.programs.kernel import Kernel, pack
+from meshtwin.programs.values import Value
+from meshtwin.programs.words import flush, near
+from meshtwin.rules.eltwise import elementwise_spec
+from meshtwin.runtime.calls import Call, Operand, destination, on_mesh
+from meshtwin.spec import DataType, Refusal, UnaryOpType, UnaryWithParam
+from meshtwin.spec.dtypes import INTEGERS
+from meshtwin.spec.value import flag, instance, integer
+
+Formula = Callable[..., Value]  # (kernel, register, its own parameters) to the register
+_PRECISION = "fast_and_approximate_mode", "mode", "vector_mode"  # parameters that an ideal does not take
+
+
+class Function(NamedTuple):
+    name: str
+    formula: Formula
+    parameters: Sequence[inspect.Parameter]
+    in_float32: bool  # whether the formula is verified on the 32-bit register too
+    on_integers: Callable[[Value], Value] | None  # of int32
+
+    def __call__(self, t: Kernel, x: Value, dtype: DataType, **parameters: Any) -> Value:
+        if dtype in INTEGERS:
+            if self.on_integers is None or dtype is not DataType.INT32:
+                accepted = "floats" if self.on_integers is None else "floats or int32"
+                raise Refusal(f"the input is {dtype}, but {self.name} takes {accepted}; convert it with typecast")
+            return self.on_integers(x)
+        if t.wide and not self.in_float32:
+            t.guess(f"{self.name} in float32")
+        return self.formula(t, x, **parameters)
+
+
+_ACTIVATIONS: dict[UnaryOpType, Callable[..., Value]] = {}
+_IDEALS: dict[UnaryOpType, Callable[..., torch.Tensor]] = {}  # of a tensor and the activation's parameters
+
+
+def unary(
+    ideal: Callable[..., torch.Tensor],
+    activation: UnaryOpType | None = None,
+    *,
+    domain: tuple[float, float] = (-3, 3),
+    verified: str | None = "vector",
+    in_float32: bool = False,
+    on_integers: Callable[[Value], Value] | None = None,
+    **needed: Any,
+) -> Callable[[Formula], Callable[..., Any]]:
+    """Declare a unary op by its formula. The formula's own parameters join the op's signature, and in their order,
+    are those of its activation. `domain` and the `needed` parameters make its example."""
+
+    def declare(formula: Formula) -> Callable[..., Any]:
+        own = list(inspect.signature(formula).parameters.values())[2:]
+        function = Function(formula.__name__, formula, own, in_float32, on_integers)
+
+        def meaning(x: torch.Tensor, *given: Any, **named: Any) -> torch.Tensor:
+            return ideal(x, *given, **{name: value for name, value in named.items() if name not in _PRECISION})
+
+        if activation is not None:
+            _ACTIVATIONS[activation] = lambda t, x, dtype, *given: function(
+                t, x, dtype, **_by_position(function, given)
+            )
+            _IDEALS[activation] = lambda x, *given: meaning(x, **_by_position(function, given))
+
+        def rule(input_tensor: Operand, **options: Any) -> Call:
+            return _unary_call(function, on_mesh("input_tensor", input_tensor), **options)
+
+        public = with_keywords(function.name, formula.__doc__, rule, {**OUTPUT, "sub_core_grids": None}, own)
+        return op(example(Like(WHOLE_BLOCKS, *domain), **needed), ideal=meaning, verified=verified)(public)
+
+    return declare
+
+
+def tabulated(
+    name: str, ideal: Callable[..., torch.Tensor], activation: UnaryOpType | None = None, **facts: Any
+) -> Callable[..., Any]:
+    """Declare a unary op without parameters, of which the chip has a table by the same name."""
+
+    def formula(t: Kernel, x: Value) -> Value:
+        return measured(t, name, ideal, x)
+
+    formula.__name__ = name
+    return unary(ideal, activation, **facts)(formula)
+
+
+def measured(t: Kernel, table: str, ideal: Callable[..., torch.Tensor], x: Value) -> Value:
+    """The table on the 16-bit register. No table covers the 32-bit one, which gets the ideal."""
+    return flush(approximate(ideal, x)) if t.wide else t.measured(table, x)
+
+
+def guessed(t: Kernel, what: str, ideal: Callable[..., torch.Tensor], x: Value, *parameters: float) -> Value:
+    """The ideal, rounded to the register, where the chip's arithmetic is unknown."""
+    t.guess(what)
+    return (flush if t.wide else near)(approximate(ideal, x, *parameters))
+
+
+def also_activation(kind: UnaryOpType, same_as: UnaryWithParam) -> None:
+    _ACTIVATIONS[kind] = lambda t, x, dtype: activated(t, [same_as], x, dtype)
+    _IDEALS[kind] = lambda x: ideal_activated([same_as], x)
+
+
+def ideal_activated(activations: Sequence[UnaryWithParam], x: torch.Tensor) -> torch.Tensor:
+    for each in activations:
+        x = _IDEALS[each.op_type](x.float() if x.dtype is torch.bool else x, *each.params)
+    return x
+
+
+def activated(t: Kernel, activations: Sequence[UnaryWithParam], x: Value, dtype: DataType) -> Value:
+    """The register after each activation in turn. `dtype` tells whether it holds integers."""
+    for each in activations:
+        x = _ACTIVATIONS[each.op_type](t, x, dtype, *each.params)
+    return x
+
+
+def activation_call(x: Operand, activation: UnaryWithParam, into: Operand | None) -> Call:
+    """An activation as an op of its own."""
+    name = activation.op_type.name.lower()
+    return _elementwise(name, x, lambda t, value: activated(t, [activation], value, x.dtype), None, into)
+
+
+def _unary_call(
+    function: Function, x: Operand, memory_config: Any, output_tensor: Any, sub_core_grids: Any, **parameters: Any
+) -> Call:
+    arguments.output_options(None, memory_config, sub_core_grids)
+    checked = {each.name: _checked(each, parameters[each.name]) for each in function.parameters}
+    return _elementwise(function.name, x, lambda t, v: function(t, v, x.dtype, **checked), memory_config, output_tensor)
+
+
+def _elementwise(name: str, x: Operand, formula: Formula, memory_config: Any, into: Operand | None) -> Call:
+    spec = elementwise_spec((x.spec,), None, memory_config, destination("output_tensor", into, x, x.devices))
+    if spec.dtype is not x.dtype and not INTEGERS.isdisjoint((spec.dtype, x.dtype)):
+        raise Refusal(f"output_tensor is {spec.dtype} and the input is {x.dtype}; give them the same dtype")
+    t = Kernel(x.site.machine.chip, wide=DataType.FLOAT32 in (x.dtype, spec.dtype))
+    if spec.dtype is not x.dtype:
+        t.guess("an output_tensor of another dtype")
+    return programmed(name, [x], spec, lambda value: pack(formula(t, value), format_of(spec.dtype)), into, t)
+
+
+def _kind(parameter: inspect.Parameter) -> Any:
+    """A parameter's default tells its type. One without a default is a number."""
+    return float if parameter.default is parameter.empty else type(parameter.default)
+
+
+def _checked(parameter: inspect.Parameter, value: Any) -> Any:
+    name, kind = parameter.name, _kind(parameter)
+    if kind is bool:
+        return flag(name, value)
+    if kind is int:
+        return integer(name, value, low=-(2**31))
+    return arguments.number(name, value) if kind is float else instance(name, value, kind)
+
+
+def _by_position(function: Function, given: Sequence[float]) -> dict[str, Any]:
+    """An activation's parameters, which are all floats, as the formula's."""
+    needed = sum(each.default is each.empty for each in function.parameters)
+    if len(given) < needed:
+        names = " and ".join(each.name for each in function.parameters[:needed])
+        raise Refusal(f"the activation {function.name} needs its {names}; give it as UnaryWithParam(type, value)")
+    named = {}
+    for parameter, value in zip(function.parameters, given, strict=False):
+        kind = _kind(parameter)
+        choices = list(kind) if kind not in (bool, int, float) else None
+        if kind is not float and not (value.is_integer() and (choices is None or 0 <= value < len(choices))):
+            raise ValueError(f"the activation {function.name} cannot take {value} as its {parameter.name}")
+        named[parameter.name] = kind(value) if choices is None else choices[int(value)]
+    return named

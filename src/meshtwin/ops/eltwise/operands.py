@@ -1,0 +1,160 @@
+"""What the elementwise ops of several operands share: scalars, broadcasts, dtypes and activations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from numbers import Integral, Real
+from typing import Any, NamedTuple, TypeAlias
+
+from meshtwin.backends.formats import Format, format_of
+from meshtwin.ops._define import arguments
+from meshtwin.ops._define.programmed import programmed
+from meshtwin.ops.eltwise.activations import activated
+from meshtwin.ops.eltwise.programs import Pair
+from meshtwin.programs import conversions
+from meshtwin.programs.kernel import Kernel, pack
+from meshtwin.programs.values import Value, constant
+from meshtwin.programs.words import bfloat16_bits, flush
+from meshtwin.rules.activations import binary_activation_of
+from meshtwin.rules.eltwise import elementwise_spec
+from meshtwin.runtime.calls import Call, Operand, common_devices, destination, on_mesh
+from meshtwin.runtime.subdevices import check_id
+from meshtwin.spec import DataType, Layout, Refusal, TensorSpec, UnaryWithParam
+from meshtwin.spec.dtypes import INTEGERS, integer_range
+from meshtwin.spec.value import flag, items
+
+Side: TypeAlias = Operand | int | float
+NARROW_INTEGERS = frozenset([DataType.UINT16, DataType.UINT8])  # no rule covers their arithmetic
+ACTIVATIONS = dict.fromkeys(("activations", "input_tensor_a_activations", "input_tensor_b_activations"), ())
+
+
+class Arithmetic(NamedTuple):
+    """One binary op."""
+
+    name: str
+    floats: Callable[[Kernel, Pair], Value]
+    integers: Callable[[Value, Value, DataType], Value] | None  # without this, integers are taken as float32
+    mixes: bool = True  # whether it takes two float dtypes
+    scalars_whole: bool = False  # whether a scalar keeps its float32 bits, where others round it to bfloat16
+    takes_fractions: bool = False  # whether integers and a fraction give float32, where others refuse them
+
+
+def side(name: str, value: Any) -> Side:
+    """An argument that may be a tensor or a number."""
+    if type(value) is Operand or not isinstance(value, Real):
+        return on_mesh(name, value)
+    number = arguments.number(name, value)
+    return int(value) if isinstance(value, Integral) else number
+
+
+def tensors_of(op: str, sides: Sequence[Side]) -> list[Operand]:
+    if not (tensors := [each for each in sides if isinstance(each, Operand)]):
+        raise TypeError(f"{op} of two numbers makes no tensor; pass a Tensor as one of the operands")
+    return tensors
+
+
+def is_fraction(value: Side) -> bool:
+    return isinstance(value, float) and not value.is_integer()
+
+
+def whole_number(value: Any, dtype: DataType) -> Value:
+    allowed = integer_range(dtype)
+    if is_fraction(value) or int(value) not in allowed:
+        raise Refusal(
+            f"the tensor is {dtype}, so a scalar must be a whole number from {allowed[0]} to {allowed[-1]}, not "
+            f"{value}; convert the tensor with typecast"
+        )
+    return constant(int(value))
+
+
+def check_same_dtype(op: str, tensors: Sequence[Operand]) -> None:
+    for each in tensors[1:]:
+        if each.dtype is not tensors[0].dtype:
+            raise Refusal(
+                f"{tensors[0].name} is {tensors[0].dtype} and {each.name} is {each.dtype}, which {op} cannot mix; "
+                "convert one with typecast"
+            )
+
+
+def result_spec(tensors: Sequence[Operand], dtype: DataType | None, options: dict[str, Any]) -> TensorSpec:
+    arguments.output_options(dtype, options["memory_config"], options.get("sub_core_grids"))
+    into = destination("output_tensor", options["output_tensor"], tensors[0], common_devices(*tensors))
+    return elementwise_spec(tuple(each.spec for each in tensors), dtype, options["memory_config"], into)
+
+
+def in_register(t: Kernel, x: Operand, value: Value, result: TensorSpec) -> Value:
+    """An operand as the kernel meets it."""
+    if x.layout is not result.layout and x.layout is Layout.ROW_MAJOR:
+        value = value.padded(-1, 0) if value.shape[-1] > 1 else value
+    value = value.expand(result.shape)
+    return flush(value) if t.wide and x.format not in (Format.F32, Format.INTEGER) else value
+
+
+def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: str = "", **options: Any) -> Call:
+    tensors = tensors_of(how.name, (a, b))
+    first, fast, asked = tensors[0], flag("fast_and_approximate_mode", fast), options.get("dtype")
+    check_id("sub_device_id", options.get("sub_device_id"), first.site.sub_devices)
+    if not how.mixes or any(each.dtype in INTEGERS for each in tensors):
+        check_same_dtype(how.name, tensors)
+    if options["output_tensor"] is not None and all(each.layout is Layout.ROW_MAJOR for each in tensors):
+        raise Refusal(
+            f"{first.name} is {first.layout}, with which {how.name} writes to no existing tensor; "
+            "take a new result, or convert the operands with to_layout"
+        )
+    fraction = how.takes_fractions and (is_fraction(a) or is_fraction(b))
+    promoted = first.dtype in INTEGERS and (how.integers is None or fraction)
+    dtype = DataType.FLOAT32 if promoted else first.dtype  # of the arithmetic, if that is on integers
+    spec = result_spec(tensors, dtype if asked is None and options["output_tensor"] is None else asked, options)
+    t = Kernel(first.site.machine.chip, wide=DataType.FLOAT32 in (dtype, tensors[-1].dtype, spec.dtype))
+    after, *before = (_activations(name, options.get(name)) for name in ACTIVATIONS)
+    if t.wide and any(each.op_type.name != "RELU" for listed in (after, *before) for each in listed):
+        t.guess("activations on the 32-bit register")
+    if dtype in NARROW_INTEGERS:
+        t.guess(f"{dtype}")
+    if promoted or guess:
+        t.guess(guess or "integers that are taken as float32")
+    scalar_format = Format.F32 if dtype is DataType.FLOAT32 else Format.BF16
+
+    def read(each: Side, value: Value | None, activations: list[UnaryWithParam]) -> tuple[Value, Format]:
+        if not isinstance(each, Operand) or value is None:
+            value, format = _scalar(each, dtype, how.scalars_whole), scalar_format
+        elif promoted:
+            value, format = conversions.integer_to_float(value, each.dtype), Format.F32
+        else:
+            value, format = in_register(t, each, value, spec), each.format
+            repeated = (1, 1, *each.shape)[-2:] != (1, 1, *spec.shape)[-2:]
+            if repeated and [each.format for each in tensors] == [Format.BF16] * 2:
+                value = pack(value, format)
+        if activations:
+            value = activated(t, activations, value, dtype)
+            value = value if dtype in INTEGERS else pack(value, format)
+        return value, format
+
+    def result(*values: Value) -> Value:
+        x, x_format = read(a, values[0] if isinstance(a, Operand) else None, before[0])
+        y, y_format = read(b, values[-1] if isinstance(b, Operand) else None, before[1])
+        if dtype in INTEGERS and how.integers is not None:
+            register = conversions.wrapped(how.integers(x, y, dtype), dtype)
+        else:
+            register = how.floats(t, Pair(x, y, (x_format, y_format), fast))
+        return finished(t, activated(t, after, register, dtype), dtype, spec.dtype)
+
+    return programmed(how.name, tensors, spec, result, options["output_tensor"], t)
+
+
+def finished(t: Kernel, register: Value, held: DataType, wanted: DataType) -> Value:
+    """The register in the result's dtype."""
+    if held is wanted or INTEGERS.isdisjoint((held, wanted)):
+        return pack(register, format_of(wanted))
+    t.guess(f"a result of {wanted} from {held}")
+    return conversions.typecast(register, held, wanted)
+
+
+def _scalar(value: Any, dtype: DataType, whole: bool) -> Value:
+    if dtype in INTEGERS:
+        return whole_number(value, dtype)
+    return constant(float(value) if whole or dtype is DataType.FLOAT32 else bfloat16_bits(float(value)))
+
+
+def _activations(name: str, given: Any) -> list[UnaryWithParam]:
+    return [binary_activation_of(name, each) for each in items(name, () if given is None else given)]

@@ -1,0 +1,159 @@
+"""where, clamp and plus_one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from meshtwin.ops._define import arguments
+from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops._define.programmed import programmed
+from meshtwin.ops.eltwise.operands import (
+    NARROW_INTEGERS,
+    Side,
+    check_same_dtype,
+    finished,
+    in_register,
+    is_fraction,
+    result_spec,
+    side,
+    whole_number,
+)
+from meshtwin.ops.eltwise.programs import compare_integers
+from meshtwin.programs import conversions, words
+from meshtwin.programs.kernel import Kernel
+from meshtwin.programs.values import Value, constant, less, select
+from meshtwin.rules.reductions import check_dtype
+from meshtwin.runtime.calls import Call, Operand, on_mesh
+from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, TensorSpec
+from meshtwin.spec.dtypes import INTEGERS, integer_range
+from meshtwin.spec.value import flag
+
+_X, _BITS = Like(), Like(low=0, high=2, dtype=DataType.INT32)
+
+
+def _values(t: Kernel, sides: list[Side], stored: tuple[Value, ...], dtype: DataType, spec: TensorSpec) -> list[Value]:
+    """Each side in the register. Scalars keep their float32 bits."""
+    remaining, values = iter(stored), []
+    for each in sides:
+        if isinstance(each, Operand):
+            values.append(in_register(t, each, next(remaining), spec))
+        else:
+            values.append(whole_number(each, dtype) if dtype in INTEGERS else constant(float(each)))
+    return values
+
+
+@op(
+    example(_BITS, _X, _X),
+    example(_BITS, _BITS, 5),
+    example(_X, Like((70,)), 0.5),
+    example(_BITS, 1.5, -2.0),
+    ideal=lambda predicate, true_value, false_value: torch.where(predicate != 0, true_value, false_value),
+    verified="vector",
+)
+def where(
+    predicate: Operand,
+    true_value: Operand | float,
+    false_value: Operand | float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Operand | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+) -> Call:
+    """Only +0 is false: -0, denormals and NaN are true."""
+    condition = on_mesh("predicate", predicate)
+    sides = [condition, side("true_value", true_value), side("false_value", false_value)]
+    tensors = [each for each in sides if isinstance(each, Operand)]
+    for each in tensors:
+        if each.layout is not Layout.TILE:
+            raise Refusal(
+                f"{each.name} is {each.layout}, but where takes tiles; use to_layout({each.name}, TILE_LAYOUT)"
+            )
+    dtype = tensors[1].dtype if len(tensors) > 1 else condition.dtype
+    if len(tensors) == 1 and dtype in INTEGERS and any(isinstance(each, float) for each in sides):
+        dtype = DataType.FLOAT32
+    if len(tensors) == 2 or any(each.dtype in INTEGERS for each in tensors[1:]):
+        check_same_dtype("where", tensors[-2:])
+    ranked = tensors[::-1] if len(tensors) == 2 else tensors
+    if memory_config is None and output_tensor is None and not ranked[0].spec.memory_config.is_sharded():
+        memory_config = ranked[0].spec.memory_config  # unlike a binary op, it ignores the others' shards
+    options = {"memory_config": memory_config, "output_tensor": output_tensor, "sub_core_grids": sub_core_grids}
+    spec = result_spec(ranked, dtype if output_tensor is None else None, options)
+    dtypes = {spec.dtype, *(each.dtype for each in tensors)}
+    t = Kernel(condition.site.machine.chip, wide=DataType.FLOAT32 in dtypes)
+    if len(dtypes) > 1:
+        t.guess("mixed dtypes")
+    if dtype in NARROW_INTEGERS:
+        t.guess(f"{dtype}")
+
+    def result(*stored: Value) -> Value:
+        chosen = select(*_values(t, sides, stored, dtype, spec))
+        return finished(t, chosen if dtype in INTEGERS else t.store(chosen), dtype, spec.dtype)
+
+    return programmed("where", tensors, spec, result, output_tensor, t)
+
+
+@op(
+    example(_X, -1.0, 0.5),
+    example(_X, max=1),
+    example(_X, Like(high=0), Like((70,), low=0)),
+    example(Like(low=-9, high=9, dtype=DataType.INT32), -2, 3),
+    ideal=torch.clamp,
+    verified="vector",
+)
+def clamp(
+    input_tensor: Operand,
+    min: Operand | float | None = None,
+    max: Operand | float | None = None,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Operand | None = None,
+) -> Call:
+    """Scalar bounds are chopped to the tensor's precision."""
+    x = on_mesh("input_tensor", input_tensor)
+    bounds = [side(name, each) for name, each in (("min", min), ("max", max)) if each is not None]
+    tensors = [x, *(each for each in bounds if isinstance(each, Operand))]
+    if not bounds:
+        raise Refusal("clamp has neither min nor max; give at least one")
+    if 1 < len(tensors) <= len(bounds):
+        raise TypeError("clamp takes two numbers or two tensors as min and max, not one of each")
+    check_same_dtype("clamp", tensors)
+    dtype = DataType.FLOAT32 if x.dtype in INTEGERS and any(map(is_fraction, bounds)) else x.dtype
+    options = {"memory_config": memory_config, "output_tensor": output_tensor}
+    spec = result_spec(tensors, dtype if output_tensor is None else None, options)
+    t = Kernel(x.site.machine.chip, wide=DataType.FLOAT32 in (dtype, spec.dtype))
+    if len(tensors) > 1:
+        t.guess("tensors as bounds")
+    if x.dtype in NARROW_INTEGERS:
+        t.guess(f"{x.dtype}")
+    widest = (-(largest := torch.finfo(torch.float32).max), largest)
+    ends: Any = (integer_range(dtype)[0], integer_range(dtype)[-1]) if dtype in INTEGERS else widest
+    sides = [x, ends[0] if min is None else bounds[0], ends[1] if max is None else bounds[-1]]
+
+    def result(*stored: Value) -> Value:
+        value, low, high = _values(t, sides, stored, dtype, spec)
+        if dtype in INTEGERS:
+            value = select(compare_integers(value, low, dtype).below, low, value)
+            return finished(t, select(compare_integers(high, value, dtype).below, high, value), dtype, spec.dtype)
+        value = conversions.integer_to_float(value, x.dtype) if x.dtype in INTEGERS else value
+        return finished(t, t.store(words.minimum(words.maximum(value, low), high)), dtype, spec.dtype)
+
+    return programmed("clamp", tensors, spec, result, output_tensor, t)
+
+
+@op(
+    example(Like((3, 40), -9, 9, DataType.INT32, Layout.ROW_MAJOR), skip_negative_entries=True),
+    ideal=lambda x, skip_negative_entries=False: x + ((x >= 0) | (not skip_negative_entries)),
+    verified="vector",
+)
+def plus_one(
+    input_tensor: Operand, sub_core_grids: CoreRangeSet | None = None, skip_negative_entries: bool = False
+) -> Call:
+    """In place."""
+    x, skip = on_mesh("input_tensor", input_tensor), flag("skip_negative_entries", skip_negative_entries)
+    arguments.output_options(None, None, sub_core_grids)
+    check_dtype("plus_one", x.spec, (DataType.INT32, DataType.UINT32))
+    if x.layout is not Layout.ROW_MAJOR or not 1 <= len(x.shape) <= 4:
+        raise Refusal(f"input_tensor is {x.spec}, but plus_one takes ROW_MAJOR_LAYOUT and 1 to 4 dims")
+    return programmed("plus_one", [x], x.spec, lambda n: select(less(n | n + 1, 0), n, n + 1) if skip else n + 1, x)

@@ -1,0 +1,1 @@
+"""Looking up the rows of a table."""

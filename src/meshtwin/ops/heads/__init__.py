@@ -1,1 +1,0 @@
-"""What a decoder does around attention: embeddings, rotations, heads and caches."""

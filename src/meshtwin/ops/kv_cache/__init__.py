@@ -1,0 +1,1 @@
+"""Writes to KV caches, plain and paged."""

@@ -1,0 +1,241 @@
+"""KV caches, plain and paged. Each op writes into the cache and returns it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+from typing import Any
+
+import torch
+
+from meshtwin.backends.protocol import Indices
+from meshtwin.ops._define import arguments
+from meshtwin.ops._define.declaration import Like, Rows, example, op
+from meshtwin.ops._define.examples import indices, per_user
+from meshtwin.ops.kv_cache import rules
+from meshtwin.ops.kv_cache.cache_writes import Move, RowWriter, Writer, cache_call
+from meshtwin.rules.operands import check_disjoint
+from meshtwin.runtime.calls import Call, Operand, on_mesh
+from meshtwin.spec import TILE_SIZE, DataType, MeshCoordinate, Refusal, WormholeComputeKernelConfig
+from meshtwin.spec.dtypes import tiles
+from meshtwin.spec.value import integer, integers, optional
+
+_SKIP = -1  # as a position in a tensor, or as a page of a fill
+_CACHE, _PAGES = Like((3, 2, 64, 64), dtype=DataType.BFLOAT16), Like((5, 2, 64, 64), dtype=DataType.BFLOAT8_B)
+_EXPERIMENTAL: dict[str, Any] = {"verified": "heads", "within": "experimental"}
+
+
+def _rows(cache: torch.Tensor, blocks: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """The numbers of these rows of these blocks, in each head in turn."""
+    return ((blocks * cache.shape[1] + torch.arange(cache.shape[1])[:, None]) * cache.shape[2] + rows).flatten()
+
+
+def _filled(cache: torch.Tensor, x: torch.Tensor, pages: torch.Tensor, start: int = 0) -> Rows:
+    count, height = x.shape[2], cache.shape[2]
+    positions = start + torch.arange(tiles(count) * TILE_SIZE)
+    blocks, rows = pages[positions // height], positions % height
+    own, padding = ((blocks != _SKIP) & each for each in (positions < start + count, positions >= start + count))
+    values = x[0][:, own[:count]].flatten(0, 1)
+    return Rows(cache, _rows(cache, blocks[own], rows[own]), values, _rows(cache, blocks[padding], rows[padding]))
+
+
+def _ideal_paged_fill(
+    cache: torch.Tensor, x: torch.Tensor, pages: Any, batch_idx: int, batch_idx_tensor: Any = None
+) -> Rows:
+    return _filled(cache, x, pages[batch_idx if batch_idx_tensor is None else batch_idx_tensor.flatten()[0]].long())
+
+
+@op(
+    example(Like((3, 2, 96, 64)), Like((1, 2, 32, 64)), 1, update_idx=32),
+    ideal=lambda cache, x, user, update_idx=0: _filled(cache, x, torch.tensor([user]), update_idx),
+    verified="heads",
+)
+def fill_cache(cache_tensor: Operand, input_tensor: Operand, batch_idx: int, *, update_idx: int = 0) -> Call:
+    """Writes whole tiles of one user in place, so the input's padding rows overwrite the cache too."""
+    cache, x = on_mesh("cache_tensor", cache_tensor), on_mesh("input_tensor", input_tensor)
+    user, start = integer("batch_idx", batch_idx), integer("update_idx", update_idx)
+    rules.check_fill(cache, x, user, start)
+    moves = [(user, start + tile * TILE_SIZE, tile) for tile in range(tiles(x.shape[2]))]
+    return cache_call("fill_cache", [Writer(cache, x)], [], lambda _: moves)
+
+
+@op(
+    example(Like((5, 2, 64, 64)), Like((1, 2, 64, 64)), indices(3, 1, below=5), batch_idx=2),
+    ideal=_ideal_paged_fill,
+    **_EXPERIMENTAL,
+)
+def paged_fill_cache(
+    cache_tensor: Operand,
+    input_tensor: Operand,
+    page_table: Operand,
+    *,
+    batch_idx_tensor: Operand | None = None,
+    batch_idx: int = 0,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    mesh_coords: Set[MeshCoordinate] | None = None,
+    block_size: int | None = None,
+    cache_position_modulo: int | None = None,
+    valid_seq_len_tensor: Operand | None = None,
+) -> Call:
+    """`fill_cache` from position 0, through the user's pages. A page numbered -1 is skipped."""
+    cache, x = on_mesh("cache_tensor", cache_tensor), on_mesh("input_tensor", input_tensor)
+    lookups, user = [on_mesh("page_table", page_table)], integer("batch_idx", batch_idx)
+    _is_wide(compute_kernel_config)
+    arguments.not_implemented(
+        mesh_coords=mesh_coords,
+        block_size=block_size,
+        cache_position_modulo=cache_position_modulo,
+        valid_seq_len_tensor=valid_seq_len_tensor,
+    )
+    rules.check_paged_fill(cache, x, page_table)
+    if batch_idx_tensor is None:
+        rules.check_user("batch_idx", user, page_table)
+    else:
+        lookups.append(on_mesh("batch_idx_tensor", batch_idx_tensor))
+        rules.check_user_tensor(batch_idx_tensor)
+    places = [divmod(tile * TILE_SIZE, cache.shape[2]) for tile in range(tiles(x.shape[2]))]
+
+    def locate(_: Operand, pages: Indices, users: Indices | None = None) -> list[Move]:
+        own = user if users is None else rules.check_user("batch_idx_tensor", users.item(0), page_table)
+        found = ((pages.item(own, entry), row, tile) for tile, (entry, row) in enumerate(places))
+        return [(rules.check_page(page, own, cache), row, tile) for page, row, tile in found if page != _SKIP]
+
+    guesses = [] if batch_idx_tensor is None else ["a batch_idx_tensor"]
+    return cache_call("paged_fill_cache", [Writer(cache, x)], lookups, locate, guesses)
+
+
+def _updated(
+    cache: torch.Tensor, x: torch.Tensor, update_idxs: Any = (), update_idxs_tensor: Any = None, page_table: Any = None
+) -> Rows:
+    positions = update_idxs if update_idxs_tensor is None else update_idxs_tensor.flatten().tolist()
+    (_, heads, height, width), users = cache.shape, [n for n, at in enumerate(positions[: x.shape[1]]) if at != _SKIP]
+    blocks = [(n if page_table is None else int(page_table[n, positions[n] // height]), positions[n]) for n in users]
+    rows = [(block * heads + head) * height + at % height for block, at in blocks for head in range(heads)]
+    values = x[0, :, :heads] if len(users) == x.shape[1] else x[0, users, :heads]
+    return Rows(cache, torch.tensor(rows, dtype=torch.int64), values.reshape(-1, width))
+
+
+@op(
+    example(_CACHE, Like((1, 2, 3, 64)), 37),
+    ideal=lambda cache, x, position, batch_offset=0: _updated(
+        cache, x.transpose(1, 2)[:, batch_offset:], [position] * len(cache)
+    ),
+    verified="heads",
+)
+def update_cache(
+    cache: Operand,
+    input: Operand,
+    update_idx: int,
+    *,
+    batch_offset: int = 0,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+) -> Call:
+    """Writes one position of every user in place, from a [1, H, B, D]. It rounds as the packer does, not as
+    `typecast`."""
+    cache, x = on_mesh("cache", cache), on_mesh("input", input)
+    position, offset = integer("update_idx", update_idx), integer("batch_offset", batch_offset)
+    rules.check_update(cache, x, offset)
+    rules.check_position("update_idx", position, cache.shape[2])
+    moves = [(user, position, offset + user) for user in range(cache.shape[0])]
+    writer = RowWriter(cache, x, 1, offset + len(moves), _is_wide(compute_kernel_config))
+    return cache_call("update_cache", [writer], [], lambda _: moves)
+
+
+@op(
+    example(_CACHE, per_user(3, 2, 64), update_idxs_tensor=indices(3, below=64)),
+    example(_PAGES, per_user(1, 2, 64), update_idxs_tensor=indices(1, below=192), page_table=indices(1, 3, below=5)),
+    ideal=_updated,
+    **_EXPERIMENTAL,
+)
+def paged_update_cache(
+    cache_tensor: Operand,
+    input_tensor: Operand,
+    *,
+    update_idxs: Sequence[int] = (),
+    update_idxs_tensor: Operand | None = None,
+    share_cache: bool | None = None,
+    page_table: Operand | None = None,
+    batch_offset: int = 0,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    mesh_coords: Set[MeshCoordinate] | None = None,
+    block_size: int | None = None,
+    num_kv_heads: int | None = None,
+    cache_position_modulo: int | None = None,
+) -> Call:
+    """`update_cache` from a [1, B, H, D] with one user on each core, and a position for each; -1 in the tensor skips
+    the user. Without a `page_table`, the cache is plain."""
+    pair = on_mesh("cache_tensor", cache_tensor), on_mesh("input_tensor", input_tensor)
+    arguments.not_implemented(share_cache=share_cache, mesh_coords=mesh_coords, block_size=block_size)
+    arguments.not_implemented(num_kv_heads=num_kv_heads, cache_position_modulo=cache_position_modulo)
+    where = update_idxs, update_idxs_tensor, page_table, batch_offset
+    return _per_user("paged_update_cache", [pair], *where, compute_kernel_config)
+
+
+@op(
+    example(
+        *(_CACHE, per_user(3, 2, 64), _CACHE, per_user(3, 2, 64, first_core=3)), update_idxs_tensor=indices(3, below=64)
+    ),
+    ideal=lambda k_cache, k, v_cache, v, **where: [_updated(k_cache, k, **where), _updated(v_cache, v, **where)],
+    **_EXPERIMENTAL,
+)
+def paged_fused_update_cache(
+    cache_tensor1: Operand,
+    input_tensor1: Operand,
+    cache_tensor2: Operand,
+    input_tensor2: Operand,
+    *,
+    update_idxs: Sequence[int] = (),
+    update_idxs_tensor: Operand | None = None,
+    share_cache: bool | None = None,
+    page_table: Operand | None = None,
+    batch_offset: int = 0,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    mesh_coords: Set[MeshCoordinate] | None = None,
+) -> Call:
+    """`paged_update_cache` of two caches, from inputs on disjoint cores."""
+    pairs = [
+        (on_mesh("cache_tensor1", cache_tensor1), on_mesh("input_tensor1", input_tensor1)),
+        (on_mesh("cache_tensor2", cache_tensor2), on_mesh("input_tensor2", input_tensor2)),
+    ]
+    arguments.not_implemented(share_cache=share_cache, mesh_coords=mesh_coords)
+    check_disjoint(input_tensor1, input_tensor2)
+    where = update_idxs, update_idxs_tensor, page_table, batch_offset
+    return _per_user("paged_fused_update_cache", pairs, *where, compute_kernel_config)
+
+
+def _per_user(
+    op: str,
+    pairs: Sequence[tuple[Operand, Operand]],
+    update_idxs: Sequence[int],
+    tensor: Operand | None,
+    page_table: Operand | None,
+    batch_offset: int,
+    config: WormholeComputeKernelConfig | None,
+) -> Call:
+    named = {"update_idxs_tensor": tensor, "page_table": page_table}
+    lookups = [on_mesh(name, each) for name, each in named.items() if each is not None]
+    listed, name = integers("update_idxs", update_idxs), "update_idxs" if tensor is None else tensor.name
+    if integer("batch_offset", batch_offset):
+        raise Refusal(f"batch_offset is {batch_offset}, which {op} does not take; leave it out")
+    for cache, x in pairs:
+        rules.check_paged_update(cache, x, page_table)
+        rules.check_positions(listed, tensor, page_table, x.shape[1])
+
+    def locate(cache: Operand, positions: Indices | None = None, pages: Indices | None = None) -> list[Move]:
+        rows, moves = cache.shape[2], []
+        length = rows if pages is None else rows * pages.shape[1]
+        for user, position in enumerate(listed if positions is None else positions.tolist()):
+            if position != _SKIP:
+                entry, row = divmod(rules.check_position(name, position, length), rows)
+                block = user if pages is None else rules.check_page(pages.item(user, entry), user, cache)
+                moves.append((block, row, user))
+        return moves
+
+    writers = [
+        RowWriter(cache, x, 2, cache.shape[1], _is_wide(config), is_recorded=len(pairs) == 1) for cache, x in pairs
+    ]
+    return cache_call(op, writers, lookups, locate)
+
+
+def _is_wide(config: WormholeComputeKernelConfig | None) -> bool:
+    checked = optional("compute_kernel_config", config, WormholeComputeKernelConfig)
+    return checked is not None and checked.fp32_dest_acc_en

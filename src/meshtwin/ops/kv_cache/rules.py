@@ -1,0 +1,147 @@
+"""Writes to a KV cache."""
+
+from __future__ import annotations
+
+import math
+
+from meshtwin.rules.memory import WIDTH
+from meshtwin.rules.operands import (
+    ANY_FLOAT,
+    NO_BF4,
+    PLAIN_FLOATS,
+    Named,
+    check_dtype,
+    check_interleaved,
+    check_tiles,
+    per_user_shards,
+)
+from meshtwin.spec import TILE_SIZE, BufferType, DataType, Layout, Refusal, ShardOrientation
+from meshtwin.spec.dtypes import whole_tiles
+
+
+def check_fill(cache: Named, x: Named, user: int, start: int) -> None:
+    _check_plain(cache, x)
+    check_dtype(x, [cache.dtype])
+    check_user("batch_idx", user, cache)
+    if start % TILE_SIZE:
+        raise Refusal(f"update_idx is {start}; a fill copies whole tiles, so use a multiple of {TILE_SIZE}")
+    if start + x.spec.padded_shape[2] > cache.spec.padded_shape[2]:
+        raise Refusal(
+            f"the {x.shape[2]} rows of {x.name}, from update_idx {start} on, run past the {cache.shape[2]} of "
+            f"{cache.name}; allocate a longer cache"
+        )
+
+
+def check_update(cache: Named, x: Named, offset: int) -> None:
+    _check_plain(cache, x)
+    users = cache.shape[0]
+    if whole_tiles(users) != x.spec.padded_shape[2]:
+        raise Refusal(f"{x.name} is {list(x.shape)}; give it a row for each of the {users} users of {cache.name}")
+    if offset and offset + users > TILE_SIZE:
+        raise Refusal(f"batch_offset is {offset}; with {users} users, use at most {max(TILE_SIZE - users, 0)}")
+
+
+def check_paged_fill(cache: Named, x: Named, pages: Named) -> None:
+    _check_cache(cache, pages)
+    check_tiles(x, "1, H, S, D", [cache.dtype])
+    check_interleaved(x)
+    (_, heads, rows, width), (_, own_heads, page, own_width) = x.spec.padded_shape, cache.spec.padded_shape
+    if heads != own_heads and heads * width == own_heads * own_width:
+        raise NotImplementedError(f"{x.name} with other heads than {cache.name} is not implemented; reshape it")
+    _check_heads(cache, x)
+    if rows > pages.shape[1] * page:
+        raise Refusal(
+            f"{x.name} pads to {rows} rows, and {pages.name} gives a user {pages.shape[1]} pages of {page}; give more"
+        )
+
+
+def check_paged_update(cache: Named, x: Named, pages: Named | None) -> None:
+    _check_cache(cache, pages)
+    check_tiles(x, "1, B, H, D", PLAIN_FLOATS)
+    if per_user_shards(x).orientation is not ShardOrientation.ROW_MAJOR:
+        raise Refusal(f"{x.name} is in {x.memory_config}; use ShardOrientation.ROW_MAJOR")
+    _, users, heads, width = x.spec.padded_shape
+    if width != cache.spec.padded_shape[3] or heads < cache.shape[1]:
+        raise Refusal(f"{x.name} is {list(x.shape)}; give it the heads of {cache.name}, {list(cache.shape)}")
+    if (owner := pages or cache).shape[0] != users:
+        raise Refusal(f"{owner.name} is {list(owner.shape)}; give its dim 0 the {users} users of {x.name}")
+    if pages is not None and pages.shape[1] > cache.shape[0]:
+        raise Refusal(f"{pages.name} gives a user {pages.shape[1]} pages; use at most the cache's {cache.shape[0]}")
+
+
+def check_positions(listed: tuple[int, ...], tensor: Named | None, pages: Named | None, users: int) -> None:
+    if bool(listed) == (tensor is not None):
+        raise Refusal("give the positions either in update_idxs or in update_idxs_tensor")
+    if tensor is None and pages is not None:
+        raise Refusal("page_table does not go with a list of positions; pass update_idxs_tensor")
+    if tensor is not None:
+        check_integers(tensor, DataType.INT32)
+        if tensor.memory_config.buffer_type is not BufferType.DRAM:
+            raise Refusal(f"{tensor.name} is in {tensor.memory_config}; move it to DRAM")
+    name, shape = ("update_idxs", [len(listed)]) if tensor is None else (tensor.name, list(tensor.shape))
+    if shape != [users]:
+        raise Refusal(f"{name} has the shape {shape}; give one position to each of the {users} users")
+
+
+def check_user_tensor(x: Named) -> None:
+    check_integers(x, DataType.INT32, DataType.UINT32)
+    if math.prod(x.shape) != 1:
+        raise Refusal(f"{x.name} is {list(x.shape)}; give it one user")
+
+
+def check_user(name: str, user: int, of: Named) -> int:
+    if not 0 <= user < of.shape[0]:
+        raise Refusal(f"{name} names user {user}, but {of.name} has {of.shape[0]}; use 0 to {of.shape[0] - 1}")
+    return user
+
+
+def check_position(name: str, position: int, length: int) -> int:
+    if not 0 <= position < length:
+        raise Refusal(
+            f"{name} names position {position}, but a user has room for {length}, so the chip would overwrite other "
+            f"memory; use 0 to {length - 1}, or give each user more room"
+        )
+    return position
+
+
+def check_page(page: int, user: int, cache: Named) -> int:
+    if not 0 <= page < cache.shape[0]:
+        raise Refusal(
+            f"page_table sends user {user} to page {page}, but {cache.name} has {cache.shape[0]}, so the chip would "
+            f"overwrite other memory; use 0 to {cache.shape[0] - 1}"
+        )
+    return page
+
+
+def check_integers(x: Named, *dtypes: DataType) -> None:
+    check_dtype(x, dtypes)
+    if x.layout is not Layout.ROW_MAJOR:
+        raise Refusal(f"{x.name} is {x.layout}; make it with layout=ROW_MAJOR_LAYOUT")
+    if x.memory_config.is_sharded():
+        raise NotImplementedError(f"a sharded {x.name} is not implemented; put it in DRAM_MEMORY_CONFIG")
+
+
+def _check_cache(cache: Named, pages: Named | None) -> None:
+    check_tiles(cache, "B, H, S, D" if pages is None else "pages, H, P, D", ANY_FLOAT)
+    check_interleaved(cache)
+    if pages is None:
+        return
+    check_integers(pages, DataType.INT32)
+    if len(pages.shape) != 2:
+        raise Refusal(f"{pages.name} is {list(pages.shape)}; give it the shape [users, pages of each]")
+    if cache.shape[2] % TILE_SIZE:
+        raise NotImplementedError(f"pages of {cache.shape[2]} rows are not implemented; use a multiple of {TILE_SIZE}")
+
+
+def _check_plain(cache: Named, x: Named) -> None:
+    _check_cache(cache, None)
+    check_dtype(cache, NO_BF4)
+    check_tiles(x, "1, H, S, D", NO_BF4)
+    _check_heads(cache, x)
+    if x.memory_config.memory_layout is WIDTH:
+        raise Refusal(f"{x.name} is in {x.memory_config}; interleave it, or shard it by HEIGHT")
+
+
+def _check_heads(cache: Named, x: Named) -> None:
+    if x.spec.padded_shape[1::2] != cache.spec.padded_shape[1::2]:
+        raise Refusal(f"{x.name} is {list(x.shape)} and {cache.name} is {list(cache.shape)}; make dims 1 and 3 equal")

@@ -1,0 +1,150 @@
+"""rms_norm and layer_norm, of rows that lie on one chip."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops._define.programmed import programmed
+from meshtwin.ops.normalization.call import NormCall, ideal_finish
+from meshtwin.ops.normalization.programs import norms as program
+from meshtwin.ops.normalization.programs.sharded_mean import sharded_mean
+from meshtwin.ops.normalization.rules import buffers
+from meshtwin.ops.normalization.rules.shards import Sharing
+from meshtwin.programs.values import Stored, Value
+from meshtwin.rules.memory import bank_bytes
+from meshtwin.runtime.calls import Buffers, Call, Operand, on_mesh
+from meshtwin.spec import (
+    TILE_SIZE,
+    BufferType,
+    DataType,
+    Layout,
+    MemoryConfig,
+    Refusal,
+    TensorSpec,
+    Topic,
+    WormholeComputeKernelConfig,
+)
+from meshtwin.spec.norm_configs import NormConfig
+
+_X, _ROW = Like((2, 33, 70)), Like((1, 70))
+_EXAMPLES = example(_X), example(_X, epsilon=0.5, weight=_ROW, bias=_ROW, residual_input_tensor=_X)
+_ERROR = 0.01  # the 16-bit register's sums, and the rough reciprocal square root
+
+
+def _ideal(
+    x: torch.Tensor,
+    weight: Any = None,  # TTNN's golden function takes it by position too
+    *,
+    centred: bool,
+    epsilon: float = 1e-12,
+    bias: Any = None,
+    residual_input_tensor: Any = None,
+) -> torch.Tensor:
+    x = x if residual_input_tensor is None else x + residual_input_tensor
+    x = x - x.mean(-1, keepdim=True) if centred else x
+    return ideal_finish(x, x.square().mean(-1, keepdim=True), epsilon, weight, bias)
+
+
+@op(*_EXAMPLES, ideal=partial(_ideal, centred=False), verified="norms", error=_ERROR, sees_l1=True)
+def rms_norm(
+    input_tensor: Operand,
+    *,
+    epsilon: float = 1e-12,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    residual_input_tensor: Operand | None = None,
+    memory_config: MemoryConfig | None = None,
+    program_config: NormConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    free_l1: int = 0,
+) -> Call:
+    """By default it sums in 8 bits, which is [off by several percent](numerics.md#norms) on wide rows."""
+    tensors = {"residual_input_tensor": residual_input_tensor, "weight": weight, "bias": bias}
+    call = NormCall("rms_norm", input_tensor, program_config, compute_kernel_config, **tensors)
+    return _normalised(call, epsilon, memory_config, free_l1)
+
+
+@op(*_EXAMPLES, ideal=partial(_ideal, centred=True), verified="norms", error=_ERROR, sees_l1=True)
+def layer_norm(
+    input_tensor: Operand,
+    *,
+    epsilon: float = 1e-12,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    residual_input_tensor: Operand | None = None,
+    memory_config: MemoryConfig | None = None,
+    program_config: NormConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    recip_tensor: Operand | None = None,
+    free_l1: int = 0,
+) -> Call:
+    """`use_welford` needs a `recip_tensor`, but runs the usual kernel here."""
+    tensors = {"residual_input_tensor": residual_input_tensor, "weight": weight, "bias": bias}
+    call = NormCall("layer_norm", input_tensor, program_config, compute_kernel_config, **tensors)
+    if recip_tensor is not None:
+        on_mesh("recip_tensor", recip_tensor)
+    if program_config is not None and program_config.use_welford:
+        if recip_tensor is None:
+            raise Refusal("program_config has use_welford=True, but recip_tensor is None; pass one, or turn that off")
+        call.t.guess("use_welford")
+    return _normalised(call, epsilon, memory_config, free_l1)
+
+
+def _normalised(call: NormCall, epsilon: float, memory: MemoryConfig | None, free_l1: int) -> Call:
+    t, norm, shared = call.t, call.norm, call.shared
+    spec, epsilon = call.result_spec(None, memory), call.epsilon(epsilon)
+    if not norm.x.shape:
+        t.guess("a tensor without dims")
+    if shared is None:
+        mean, needs = partial(program.mean_on_one_core, t), _resident_buffers(call, spec, free_l1)
+    else:
+        mean, needs = partial(sharded_mean, t, shared), _sharded_buffers(call, spec, shared)
+
+    def result(*tensors: Stored) -> Value:
+        x, residual = program.read(t, tensors[0]), call.value("residual_input_tensor", tensors)
+        if needs is None:
+            return call.finished(program.streamed(t, x, residual, norm.is_centred), epsilon, tensors, spec)
+        return call.finished(program.resident(t, x, residual, norm.is_centred, mean), epsilon, tensors, spec)
+
+    return programmed(norm.op, call.reads, spec, result, call.into, t, hazards=call.hazards, buffers=needs)
+
+
+def _resident_buffers(call: NormCall, spec: TensorSpec, free_l1: int) -> Buffers | None:
+    """None if the rows are streamed. TTNN decides that once it has allocated the result."""
+    t, norm = call.t, call.norm
+    size = buffers.resident(norm, t.chip, t.wide)
+    result_bytes = bank_bytes(spec, call.machine) if spec.memory_config.buffer_type is BufferType.L1 else 0
+    streams = buffers.streams(norm, size, free_l1 - result_bytes)
+    if streams != buffers.streams(norm, size, free_l1):
+        t.guess("rows that are streamed only if the result takes the lowest place in L1")
+    is_float32 = any(each is not None and each.dtype is DataType.FLOAT32 for each in (norm.x, norm.residual))
+    if streams and is_float32 and norm.residual is not None:
+        t.guess("streamed rows with a residual, in float32")
+    if streams and norm.is_centred:
+        t.guesses += t.chip.guesses(Topic.STREAMED_LAYER_NORM)
+    if norm.x.layout is Layout.ROW_MAJOR and (streams or is_float32):
+        t.guess("a row-major input that is streamed, or in float32")
+    return None if streams else call.buffers(size, "give weight and bias in TILE_LAYOUT, so that rows can be streamed")
+
+
+def _sharded_buffers(call: NormCall, spec: TensorSpec, shared: Sharing) -> Buffers:
+    norm, own = call.norm, call.x.memory_config
+    if norm.is_centred:
+        call.t.guesses += call.t.chip.guesses(Topic.SHARDED_LAYER_NORM)
+    if norm.is_centred and norm.width % TILE_SIZE:
+        call.t.guess("sharded rows that are not whole tiles")
+    if not shared.is_rectangle and shared.height > 1:
+        call.hazards.append(
+            f"{norm.op} has input_tensor in {own}, whose cores are not a rectangle. On the chip, rows after the first "
+            f"{TILE_SIZE} then sum in what an idle core happens to hold; here that is zero. Use a full rectangle"
+        )
+    if spec.memory_config != own:
+        call.hazards.append(
+            f"{norm.op} has input_tensor in {own} and memory_config {spec.memory_config}. The chip does not reshard, "
+            "so its result is garbage; here it is not. Leave memory_config out, and reshard with to_memory_config"
+        )
+    return call.buffers(buffers.sharded(norm, shared, call.t.wide), "shard the input over more cores")

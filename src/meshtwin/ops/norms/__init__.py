@@ -1,1 +1,0 @@
-"""RMSNorm and LayerNorm over the last dim."""

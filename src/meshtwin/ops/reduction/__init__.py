@@ -1,0 +1,1 @@
+"""Sums, extremes, ranks, running sums and the choice of a token."""

@@ -1,0 +1,172 @@
+"""sum, mean, max and min."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from meshtwin.backends.formats import Format
+from meshtwin.ops._define import arguments
+from meshtwin.ops._define.declaration import Like, example, op, with_keywords
+from meshtwin.ops._define.programmed import configured, programmed
+from meshtwin.ops.reduction import programs as totals
+from meshtwin.programs.conversions import integer_to_float, typecast
+from meshtwin.programs.kernel import Kernel
+from meshtwin.programs.reductions import over_runs, packed
+from meshtwin.programs.values import Value, keep
+from meshtwin.programs.words import times
+from meshtwin.rules.destination import check_destination
+from meshtwin.rules.reductions import check_dtype, reduced_dims, reduction_spec
+from meshtwin.runtime.calls import Call, Operand, destination, on_mesh
+from meshtwin.spec import (
+    DRAM_MEMORY_CONFIG,
+    CoreRangeSet,
+    DataType,
+    Layout,
+    MemoryConfig,
+    Refusal,
+    WormholeComputeKernelConfig,
+)
+from meshtwin.spec.value import flag, integers, optional
+
+_OPTIONS = {
+    "memory_config": None,
+    "compute_kernel_config": None,
+    "scalar": 1.0,
+    "correction": None,
+    "sub_core_grids": None,
+    "fast_and_approximate_mode": False,
+}
+_X = Like((2, 3, 33, 70), low=-1)
+_EXAMPLES = example(_X, -1), example(_X, 2, True), example(_X, [0, 1]), example(_X), example(Like((700, 40), low=-1), 0)
+
+
+def _reduction(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Callable[..., Any]:
+    def rule(
+        input_tensor: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False, **options: Any
+    ) -> Call:
+        return _reduce(name, on_mesh("input_tensor", input_tensor), dim, flag("keepdim", keepdim), **options)
+
+    def meaning(
+        x: torch.Tensor, dim: Any = None, keepdim: bool = False, scalar: float = 1.0, correction: Any = None
+    ) -> torch.Tensor:
+        return ideal(x * scalar, tuple(range(x.ndim)) if dim is None or dim == [] else dim, keepdim)
+
+    whole = [] if name == "mean" else [example(Like(low=-99, high=99, dtype=DataType.INT32), [1, 2])]
+    keywords = _OPTIONS | ({"output_layout": None} if name in ("sum", "mean") else {})
+    return op(*_EXAMPLES, *whole, ideal=meaning, verified="reductions")(with_keywords(name, doc, rule, keywords))
+
+
+def _reduce(
+    name: str,
+    x: Operand,
+    dim: Any,
+    keepdim: bool,
+    memory_config: Any,
+    compute_kernel_config: Any,
+    scalar: Any,
+    correction: Any,
+    sub_core_grids: Any,
+    fast_and_approximate_mode: Any,
+    output_layout: Any = None,
+) -> Call:
+    arguments.output_options(None, memory_config, sub_core_grids)
+    optional("correction", correction, bool)
+    fast, scalar = flag("fast_and_approximate_mode", fast_and_approximate_mode), arguments.number("scalar", scalar)
+    dims, machine, format = reduced_dims(dim, x.shape), x.site.machine, x.format
+    spec = reduction_spec(
+        name, x.spec, dims, keepdim, fast, memory_config, optional("output_layout", output_layout, Layout)
+    )
+    t = configured(Kernel(machine.chip, True, machine.chip.accurate_fidelity), compute_kernel_config)
+
+    smallest = (name == "min") != (scalar < 0)
+
+    def total(value: Value) -> Value:
+        if format is Format.INTEGER:
+            t.guess("integers")
+            kind = name if name == "sum" else "min" if smallest else "max"
+            exact = totals.of_integers(value, dims, kind, signed=x.dtype is DataType.INT32)
+            if scalar == 1:
+                return exact
+            return typecast(times(integer_to_float(exact, x.dtype), scalar), DataType.FLOAT32, x.dtype)
+        if name in ("sum", "mean"):
+            with np.errstate(all="ignore"):
+                count = np.float32(math.prod(value.shape[each] for each in dims) if name == "mean" else 1)
+                factor = float(np.float32(scalar) / count)
+            cores = machine.cores if sub_core_grids is None else sub_core_grids.num_cores()
+            how = totals.Summation(t, format, cores, fast, x.layout is Layout.ROW_MAJOR, name == "mean")
+            return how.over(value, dims, factor)
+        best = totals.extreme(t, value, dims, format, smallest, exact=t.wide and not fast)
+        if format is Format.F32 and (fast or not t.wide):
+            t.guess("float32 in the fast mode, or on the 16-bit register")
+        if scalar != 1:
+            t.guess("a scalar")
+        return best if scalar == 1 else packed(times(best, scalar), format)
+
+    def result(value: Value) -> Value:
+        value = total(value)
+        if len(x.shape) - 1 in dims and value.shape[-1:] != (spec.shape or (1,))[-1:]:
+            return packed(keep(value, format).reshape(spec.shape), format)
+        return _without(value, () if keepdim else dims) if x.shape else value
+
+    return programmed(name, [x], spec, result, None, t)
+
+
+def _without(x: Value, dims: Sequence[int]) -> Value:
+    """Without these dims, which have size 1. If the last is among them, the one before it has size 1 too."""
+    if len(x.shape) - 1 in dims:
+        kept = [dim for dim in range(len(x.shape) - 1) if dim not in dims]
+        dims = [*dims[:-1], *kept[-1:]]
+    for dim in sorted(dims, reverse=True):
+        x = x.squeeze(dim)
+    return x
+
+
+sum = _reduction("sum", torch.sum, "By default at HiFi3 (on Blackhole, HiFi4), in the 32-bit register.")
+mean = _reduction("mean", torch.mean, "In bfloat16 it is up to 0.8% low, unless the count is a power of two.")
+max = _reduction("max", torch.amax, "")
+min = _reduction("min", torch.amin, "")
+
+
+@op(
+    example(Like((3, 4, 64, 32), low=-1), dims=[1]),
+    example(Like((3, 4, 64, 32), low=-1), dims=[0, 1]),
+    ideal=lambda x, dims: x.sum(dims, keepdim=True),
+    verified=None,
+    within="experimental",
+    error=0.005,
+)
+def fast_reduce_nc(
+    input: Operand,
+    *,
+    dims: Sequence[int] = (),
+    output: Operand | None = None,
+    memory_config: MemoryConfig = DRAM_MEMORY_CONFIG,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+) -> Call:
+    """Sums tiles along batch dims, which stay with size 1. By default it adds in the 16-bit register."""
+    x = on_mesh("input", input)
+    arguments.output_options(None, memory_config, sub_core_grids)
+    check_dtype("fast_reduce_nc", x.spec, (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32))
+    order = sorted(set(integers("dims", dims)), reverse=True)
+    if x.layout is not Layout.TILE or not order or order[0] >= len(x.shape) - 2:
+        raise Refusal(f"dims is {list(dims)} for {x.spec}, but fast_reduce_nc takes batch dims of tiles; use sum")
+    shape = [1 if dim in order else size for dim, size in enumerate(x.shape)]
+    spec = x.spec.replace(shape=shape, memory_config=memory_config)
+    if (given := destination("output", output, x, x.devices)) is not None:
+        check_destination("output", given, spec := spec.replace(memory_config=given.memory_config))
+    t = configured(Kernel(x.site.machine.chip, x.dtype is DataType.FLOAT32), compute_kernel_config)
+    t.guess("any input")
+
+    def result(value: Value) -> Value:
+        for dim in order:
+            value = packed(over_runs(value, dim, 1, 0, 0, t.accumulate), x.format)
+            value = value if dim == order[-1] else keep(value, x.format)
+        return value
+
+    return programmed("fast_reduce_nc", [x], spec, result, output, t)

@@ -1,0 +1,1 @@
+"""Attention, rotary embeddings, and the splitting and joining of heads."""

@@ -1,0 +1,146 @@
+"""Splitting a projection into heads, and joining heads again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from meshtwin.backends.formats import BLOCK
+from meshtwin.ops._define import arguments
+from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops._define.examples import per_user
+from meshtwin.ops._define.tiled import tiled
+from meshtwin.ops.transformer.programs import heads as programs
+from meshtwin.ops.transformer.rules import heads as rules
+from meshtwin.runtime.calls import Call, Operand, on_mesh
+from meshtwin.spec import TILE_SIZE, CoreRangeSet, MemoryConfig, Refusal
+from meshtwin.spec.value import flag, integer, items
+
+_FACTS: dict[str, Any] = {"verified": "heads", "within": "experimental"}
+
+
+def split_ideal(
+    x: torch.Tensor, *kv: torch.Tensor, num_heads: int, num_kv_heads: int | None = None, transpose_k_heads: bool = True
+) -> list[torch.Tensor]:
+    num_kv_heads = num_kv_heads or num_heads
+    heads = torch.cat([x, *kv], -1)[:, 0].unflatten(-1, (num_heads + 2 * num_kv_heads, -1)).transpose(1, 2)
+    q, k, v = heads.split([num_heads, num_kv_heads, num_kv_heads], 1)
+    return [q, k.mT if transpose_k_heads else k, v]
+
+
+@op(
+    example(Like((2, 1, 40, 256)), num_heads=2, num_kv_heads=1),
+    example(Like((1, 1, 33, 128)), Like((1, 1, 33, 64)), num_heads=4, num_kv_heads=1, transpose_k_heads=False),
+    ideal=split_ideal,
+    **_FACTS,
+)
+def nlp_create_qkv_heads(
+    input: Operand,
+    input_kv: Operand | None = None,
+    *,
+    num_heads: int,
+    num_kv_heads: int | None = None,
+    transpose_k_heads: bool = True,
+    kv_tied: bool = False,
+    memory_config: MemoryConfig | None = None,
+    output_tensors: Sequence[Operand | None] | None = None,
+) -> Call:
+    """(q, k, v), each [B, heads, S, D], from an interleaved [B, 1, S, W]. By default k is transposed, and so packed
+    again."""
+    x, kv = on_mesh("input", input), None if input_kv is None else on_mesh("input_kv", input_kv)
+    arguments.output_options(None, memory_config)
+    arguments.not_implemented(kv_tied=kv_tied)
+    transposed, reads = flag("transpose_k_heads", transpose_k_heads), [x] if kv is None else [x, kv]
+    specs, width = rules.split(x, kv, *_counts(num_heads, num_kv_heads), transposed, memory_config)
+    return tiled(
+        "nlp_create_qkv_heads",
+        reads,
+        specs,
+        (programs.split, width, transposed),
+        _three(output_tensors),
+        carried=len(reads),
+        shows_padding=bool(x.format.block_bits and x.shape[2] % BLOCK),
+        **_ragged_heads(x, width),
+    )
+
+
+@op(
+    example(Like((1, 1, 5, 512)), num_heads=4, num_kv_heads=2),
+    ideal=lambda x, **counts: [each.transpose(1, 2) for each in split_ideal(x, transpose_k_heads=False, **counts)],
+    **_FACTS,
+)
+def nlp_create_qkv_heads_decode(
+    input_tensor: Operand,
+    *,
+    num_heads: int,
+    num_kv_heads: int | None = None,
+    output_tensors: Sequence[Operand] | None = None,
+    overlap_qk_coregrid: bool | None = True,
+    batch_offset: Operand | None = None,
+    slice_size: int | None = None,
+    memory_config: MemoryConfig | None = None,
+) -> Call:
+    """(q, k, v), each [1, B, heads, D] with one user on each core. Only the cores of `memory_config` count."""
+    x = on_mesh("input_tensor", input_tensor)
+    arguments.output_options(None, memory_config)
+    arguments.not_implemented(batch_offset=batch_offset, slice_size=slice_size)
+    overlap = overlap_qk_coregrid is None or flag("overlap_qk_coregrid", overlap_qk_coregrid)
+    specs, _ = rules.split_by_user(x, *_counts(num_heads, num_kv_heads), overlap, memory_config, x.site.machine.grid)
+    return tiled("nlp_create_qkv_heads_decode", [x], specs, (programs.split_by_user,), _three(output_tensors))
+
+
+@op(example(Like((2, 3, 40, 64))), ideal=lambda x: x.transpose(1, 2).flatten(2)[:, None], **_FACTS)
+def nlp_concat_heads(input_tensor: Operand, *, memory_config: MemoryConfig | None = None) -> Call:
+    """[B, 1, S, H * D], from an interleaved [B, H, S, D]."""
+    x = on_mesh("input_tensor", input_tensor)
+    arguments.output_options(None, memory_config)
+    spec = rules.joined(x, memory_config)
+    facts = _ragged_heads(x, x.shape[-1]) if x.shape[1] > 1 else {}
+    return tiled("nlp_concat_heads", [x], [spec], (programs.joined,), carried=1, **facts)
+
+
+@op(
+    example(per_user(4, 6, 64), num_heads=5),
+    ideal=lambda x, num_heads: F.pad(x[:, :, :num_heads].flatten(2), (0, 0, 0, TILE_SIZE - x.shape[1]))[None],
+    **_FACTS,
+)
+def nlp_concat_heads_decode(
+    input_tensor: Operand,
+    *,
+    num_heads: int,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Operand | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+) -> Call:
+    """[1, 1, 32, num_heads * D] with one head on each core, whatever `memory_config` says. The chip never writes the
+    rows from B on; they hold zeros here."""
+    x, heads = on_mesh("input_tensor", input_tensor), integer("num_heads", num_heads, low=1)
+    arguments.output_options(None, memory_config, sub_core_grids)
+    spec = rules.joined_by_user(x, heads, sub_core_grids, x.site.machine.grid)
+    kept = output_tensor is not None and x.shape[1] < TILE_SIZE
+    guesses = ["the rows of output_tensor that belong to no user"] if kept else []
+    recipe = programs.joined_by_user, heads
+    return tiled("nlp_concat_heads_decode", [x], [spec], recipe, [output_tensor], shows_padding=True, guesses=guesses)
+
+
+def _counts(num_heads: int, num_kv_heads: int | None) -> tuple[int, int]:
+    heads = integer("num_heads", num_heads, low=1)
+    return heads, heads if num_kv_heads is None else integer("num_kv_heads", num_kv_heads, low=1)
+
+
+def _three(output_tensors: Sequence[Operand | None] | None) -> Sequence[Operand | None]:
+    given = () if output_tensors is None else items("output_tensors", output_tensors)
+    if len(given) not in (0, 3):
+        raise Refusal(f"output_tensors has {len(given)} entries; give one each for q, k and v")
+    return given
+
+
+def _ragged_heads(x: Operand, width: int) -> dict[str, Any]:
+    hazard = (
+        f"the heads of {x.name} are {width} wide, and the chip moves whole tiles, so columns land in the wrong heads; "
+        f"pad each head to a multiple of {TILE_SIZE}, or use reshape and permute"
+    )
+    return {"hazards": [hazard], "guesses": ["heads that are not whole tiles"]} if width % TILE_SIZE else {}

@@ -1,0 +1,1 @@
+"""What attention, rotations and heads refuse, and how their work is cut up."""

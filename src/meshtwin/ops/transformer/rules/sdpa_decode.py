@@ -1,0 +1,291 @@
+"""Decode: one row for each user and head, against keys that are shared out over cores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from meshtwin.ops.transformer.rules.sdpa_common import (
+    check_indices,
+    check_mask_alone,
+    check_operands,
+    cores_of,
+    paged_keys,
+    row_bytes,
+)
+from meshtwin.rules.memory import HEIGHT
+from meshtwin.rules.shard_cores import cores_in_order
+from meshtwin.spec import (
+    DRAM_MEMORY_CONFIG,
+    TILE_SIZE,
+    BufferType,
+    DataType,
+    Machine,
+    MemoryConfig,
+    Refusal,
+    SDPAProgramConfig,
+    ShardSpec,
+    TensorSpec,
+)
+from meshtwin.spec.cores import rectangle
+from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, tiles
+
+IDLE = -1  # the position of a user who is skipped
+_LONGEST_CHUNK, _MOST_HALF_TILE_HEADS = 512, 16
+
+
+class Share(NamedTuple):
+    """One core's keys. `backends/attention.py` explains the fields."""
+
+    first: int
+    end: int
+    chunk: int
+    lowest: int
+    highest: int
+
+
+class Merge(NamedTuple):
+    round: int  # merges of one round are independent
+    parent: int  # of the shares
+    child: int
+
+
+@dataclass(frozen=True)
+class Decode:
+    q: TensorSpec
+    k: TensorSpec
+    v: TensorSpec
+    mask: TensorSpec | None
+    table: TensorSpec | None  # of pages
+    positions: TensorSpec | None
+    causal: bool
+    window: int  # or 0
+    share_cache: bool
+    memory: MemoryConfig  # of the result
+    config: SDPAProgramConfig | None
+    wide: bool
+    machine: Machine
+
+    def __post_init__(self) -> None:
+        q, k = self.q, self.k
+        check_operands(q, k, self.v, self.mask, q.shape[2] if len(q.shape) == 4 else 0)
+        check_mask_alone(self.mask, self.causal)
+        self._check_memories()
+        self._check_table()
+        self._check_users()
+        self._check_cores()
+        self._check_chunk()
+        if k.shape[1] > 1 and (self.memory.is_sharded() or q.dtype in BLOCK_FLOATS):
+            raise Refusal(
+                f"with {k.shape[1]} heads of K and V, decode needs a bfloat16 Q and an interleaved result, not "
+                f"{q.dtype} and {self.memory}; typecast Q, and shard the result afterwards"
+            )
+        if (mask := self.mask) and (mask.shape[2] != q.shape[2] or (not self.table and mask.shape[3] != self.keys)):
+            raise Refusal(f"attn_mask is {list(mask.shape)}; make it [{self.users} or 1, 1, {q.shape[2]}, {self.keys}]")
+        if mask and 1 < mask.shape[0] < self.users:
+            raise Refusal(f"attn_mask is {list(mask.shape)}, for {self.users} users; make its dim 0 that, or 1")
+
+    def _check_memories(self) -> None:
+        q = self.q.memory_config
+        if q != DRAM_MEMORY_CONFIG and q.memory_layout is not HEIGHT:
+            raise Refusal(f"input_tensor_q is in {q}; decode takes it interleaved in DRAM, or sharded by height")
+        for name, x in {"input_tensor_k": self.k, "input_tensor_v": self.v}.items():
+            if x.memory_config.buffer_type is not BufferType.DRAM:
+                raise Refusal(f"{name} is in {x.memory_config}; move it to DRAM")
+        if self.memory.is_sharded() and self.memory.memory_layout is not HEIGHT:
+            raise Refusal(f"memory_config is {self.memory}; decode's result is interleaved, or sharded by height")
+
+    def _check_table(self) -> None:
+        if (table := self.table) is None:
+            return
+        if table.memory_config.is_sharded():
+            error = NotImplementedError if table.dtype is DataType.UINT16 else Refusal
+            raise error(
+                f"page_table_tensor is {table}. TTNN shards only a table of uint16, which is not implemented; make it "
+                "int32, in DRAM_MEMORY_CONFIG"
+            )
+        paged_keys(self.k, table)
+
+    def _check_users(self) -> None:
+        q, users, positions = self.q.shape, self.users, self.positions
+        if self.table is not None:
+            if self.causal and positions is None:
+                raise Refusal("causal paged decode needs cur_pos_tensor; give each user's position, or is_causal=False")
+            if q[1] < users:
+                raise Refusal(f"page_table_tensor has {users} rows and input_tensor_q {q[1]} users; give each user one")
+        elif self.share_cache and self.k.shape[0] != 1:
+            raise Refusal(f"input_tensor_k is {list(self.k.shape)}; make its dim 0 be 1, or leave share_cache out")
+        elif q[0] != 1 or self.k.shape[0] != users:
+            raise Refusal(
+                f"input_tensor_q is {list(q)} and input_tensor_k {list(self.k.shape)}; make them [1, users, heads, "
+                "width] and [users, heads, keys, width]"
+            )
+        if positions is not None and self.causal:
+            check_indices("cur_pos_tensor", positions)
+            count = math.prod(positions.shape[-1:])
+            if count < users or (self.table and count != users):
+                raise Refusal(f"cur_pos_tensor is {list(positions.shape)}; give one position for each of {users} users")
+
+    def _check_cores(self) -> None:
+        cores, grids = cores_of(self.config, self.machine), self.config and self.config.sub_core_grids
+        if cores < self.users:
+            raise Refusal(f"there are {self.users} users and {cores} cores; give compute_with_storage_grid_size more")
+        most, sharers = self.machine.chip.most_decode_cores, self.q.shape[1] if self.share_cache else 1
+        if most is not None and self._cores // sharers > most:
+            raise Refusal(
+                f"{self._cores} cores would share the keys of one user and head, but at most {most} can; pass a "
+                f"program_config whose max_cores_per_head_batch is {most} or less"
+            )
+        if grids and (
+            grids.num_cores() != cores or not (self.q.memory_config.is_sharded() or self.memory.is_sharded())
+        ):
+            raise Refusal(
+                f"sub_core_grids has {grids.num_cores()} cores; it needs the grid's {cores}, and a sharded Q or "
+                "result. Or leave it out"
+            )
+
+    def _check_chunk(self) -> None:
+        asked, chunk = self._asked_chunk, self._chunk(self.keys - 1)
+        if asked and (asked < TILE_SIZE or asked & asked - 1):
+            raise Refusal(f"k_chunk_size is {asked}; use 0, or a power of two from {TILE_SIZE}")
+        if self.table is None and (chunk < TILE_SIZE or self.keys % chunk):
+            raise Refusal(
+                f"input_tensor_k has {self.keys} keys, in chunks of {chunk}; make them a multiple of k_chunk_size, "
+                f"and of {TILE_SIZE}"
+            )
+        if self.table is not None and not self.causal and not asked:
+            raise Refusal("k_chunk_size is 0, which paged decode takes only if it is causal; give a chunk size")
+
+    def check_listed(self, positions: Sequence[int]) -> None:
+        """TTNN checks the range even of a list that it does not use."""
+        needed = self.users if self.causal and self.positions is None else 0
+        if len(positions) < needed or max(positions, default=0) >= self.keys:
+            raise Refusal(
+                f"cur_pos is {list(positions)}; give each of {self.users} users a position below {self.keys}, there or "
+                "in cur_pos_tensor"
+            )
+
+    @cached_property
+    def users(self) -> int:
+        return self.table.shape[0] if self.table else 1 if self.share_cache else self.q.shape[1]
+
+    @cached_property
+    def keys(self) -> int:
+        return paged_keys(self.k, self.table) if self.table else self.k.shape[2]
+
+    @property
+    def half_tiles(self) -> bool:
+        return self.causal and self.q.dtype is DataType.BFLOAT16 and self.q.shape[2] <= _MOST_HALF_TILE_HEADS
+
+    @property
+    def result(self) -> TensorSpec:
+        return self.q.replace(shape=[1, self.users, *self.q.shape[2:]], memory_config=self.memory)
+
+    @property
+    def _asked_chunk(self) -> int:
+        return self.config.k_chunk_size if self.config else TILE_SIZE * bool(self.table)
+
+    def _chunk(self, position: int) -> int:
+        if self._asked_chunk or not self.table:
+            return self._asked_chunk or min(self.keys & -self.keys, _LONGEST_CHUNK)
+        return min(max(1 << position.bit_length(), TILE_SIZE), self._longest_paged_chunk)
+
+    @property
+    def _longest_paged_chunk(self) -> int:
+        return 128 if self.wide else 256
+
+    @cached_property
+    def _cores(self) -> int:
+        """For each user and head of K."""
+        spare = cores_of(self.config, self.machine) // (self.users * self.k.shape[1])
+        return max(1, min(spare, self.config.max_cores_per_head_batch if self.config else 1 if self.table else spare))
+
+    def sees_ahead(self, position: int) -> bool:
+        """Whether the chip forgets to hide the rest of this position's chunk."""
+        lowest, chunk = position + 1 - self.window, self._chunk(position)
+        is_dynamic = bool(self.table and self.window and not self._asked_chunk)
+        return is_dynamic and lowest > 0 and lowest // chunk == position // chunk and (position + 1) % chunk != 0
+
+    def shares(self, position: int) -> list[Share]:
+        """Of the cores that have keys, which are the last ones."""
+        chunk, lowest = self._chunk(position), max(0, position + 1 - self.window) if self.window else 0
+        highest = position | chunk - 1 if self.sees_ahead(position) else position
+        first, size = lowest // chunk, chunk // TILE_SIZE
+        each, extra = divmod(position // chunk + 1 - first, self._cores)
+        shares = []
+        for core in range(self._cores if each else extra):
+            end = first + each + (core < extra)
+            shares.append(Share(first * size, min(end * size, tiles(highest + 1)), size, lowest, highest))
+            first = end
+        return shares
+
+    def merges(self, count: int) -> list[Merge]:
+        """How so many shares end up in the last one."""
+        idle, found = self._cores - count, []
+
+        def join(parent: int, rounds: int, first: int, size: int) -> int:
+            """Merge the block of `size` cores from `first` into a parent. Returns the parent's rounds so far."""
+            top, child_rounds, half = first + size - 1, 0, 1
+            if top < idle:
+                return rounds
+            while half < size:
+                child_rounds = join(top, child_rounds, top + 1 - 2 * half, half)
+                half *= 2
+            found.append(Merge(max(rounds, child_rounds), parent - idle, top - idle))
+            return found[-1].round + 1
+
+        root = rest = self._cores - 1
+        rounds = 0
+        while rest:
+            size = rest & -rest
+            rest -= size
+            rounds = join(root, rounds, rest, size)
+        return found
+
+    def hazards(self) -> Iterator[str]:
+        q = self.q.shape
+        if self.mask and self.mask.shape[1] > 1:
+            yield (
+                f"attn_mask is {list(self.mask.shape)}, but the chip takes dim 1 to be 1, so it reads only the first "
+                f"{self.mask.shape[0]} of these masks. Make it [{self.users}, 1, {q[2]}, {self.keys}]"
+            )
+        if self.mask and self.mask.shape[3] != self.keys:
+            yield (
+                f"attn_mask has {self.mask.shape[3]} columns, but the chip reads one for each key that the page table "
+                f"reaches, and returns garbage. Give it {self.keys}"
+            )
+        if self.share_cache and q[1] > 1:
+            yield f"share_cache returns only one of the {q[1]} users, with values that no rule gives; repeat the cache"
+        if shards := self.q.memory_config.shard_spec:
+            yield from self._stray_queries(shards)
+
+    def _stray_queries(self, shards: ShardSpec) -> Iterator[str]:
+        grid = rectangle(*(self.config.compute_with_storage_grid_size if self.config else self.machine.grid))
+        grid = (self.config and self.config.sub_core_grids) or grid
+        held, read = cores_in_order(shards.grid, shards.orientation), cores_in_order(grid)
+        height = self.q.padded_shape[2]
+        one_each = shards.shape[0] == height or (self.users == 1 and shards.shape[0] > height)
+        if held[: self.users] != read[: self.users] or not one_each:
+            yield (
+                f"input_tensor_q is in {self.q.memory_config}, but the chip reads one user from each of the first "
+                f"{self.users} cores of {grid}, row by row, and returns garbage. Put ROW_MAJOR shards of {height} rows "
+                "there, or name its cores in sub_core_grids"
+            )
+
+    def circular_buffers(self) -> dict[str, int]:
+        d, r, whole = tiles(self.q.shape[3]), tiles(self.q.shape[2]), TILE_BYTES[DataType.BFLOAT16]
+        c = (self._asked_chunk or (self._longest_paged_chunk if self.table else self._chunk(0))) // TILE_SIZE
+        t, q_bytes = (whole // 2, whole // 2) if self.half_tiles else (whole, TILE_BYTES[self.q.dtype])
+        return {
+            "Q": 2 * r * d * q_bytes,
+            "K and V": 2 * c * d * (TILE_BYTES[self.k.dtype] + TILE_BYTES[self.v.dtype]),
+            "scores": r * c * t,
+            "masks": r * c * ((TILE_BYTES[self.mask.dtype] if self.mask else t) + t * bool(self.window)),
+            "running sums": t * (4 * r * d + 11 * r + 2) + whole,
+            "other cores' sums": t * (self._cores - 1) * r * (d + 2),
+            "result": r * d * TILE_BYTES[self.q.dtype] * (not self.memory.is_sharded()),
+            "indices": 2 * row_bytes(self.positions, self.machine) + row_bytes(self.table, self.machine),
+        }

@@ -1,0 +1,55 @@
+"""Tasks through their keys: by a back end's tuned kernel if it has one, and otherwise visit by visit."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from meshtwin.backends.attention import EXTRA_PANELS, SweepOperands, SweepPlan, Tasks
+from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, as_numpy
+from meshtwin.backends.protocol import Backend, Indices
+from meshtwin.ops.transformer.programs.attention import Attention
+from meshtwin.ops.transformer.sdpa_chunks import Formats, visit_by_visit
+from meshtwin.programs.kernel import PHASES
+from meshtwin.programs.lowering import Write, lower
+from meshtwin.programs.values import Array, Stored
+from meshtwin.runtime.settings import get_numerics
+
+
+def sweep(
+    backend: Backend, how: Attention, formats: Formats, operands: SweepOperands, tasks: Tasks, rows: int
+) -> Packed:
+    """The tasks' states, of so many rows each."""
+    states = backend.empty(len(tasks.tasks), Geometry(operands.q.shape[1] + EXTRA_PANELS, rows, Format.F32))
+    fast = get_numerics() == "fast"
+    if not len(states):
+        return states
+    if backend.sweep is None:
+        visit_by_visit(backend, how, formats, fast, states, operands, tasks)
+    else:
+        plan = SweepPlan(
+            formats,
+            PHASES[how.fidelity],
+            how.wide,
+            how.chip.quirk,
+            fast,
+            how.decode,
+            how.half_tiles,
+            *_tables(backend, how),
+        )
+        backend.sweep(states, operands, tasks, plan)
+    return states
+
+
+@lru_cache(maxsize=8)
+def _tables(backend: Backend, how: Attention) -> list[Indices]:
+    """A difference of two scores has so few bits that each function of it is a table."""
+    shift = 12 if how.wide else 16
+    shape = (1 << 32 - shift) // PANEL, PANEL
+    places = [Stored(Array(shape, Format.F32, number)) for number in range(2)]
+    x = (places[0].position(0) * PANEL + places[0].position(1)) << shift
+    tables = [backend.empty(1, Geometry.of(shape, Format.F32)) for _ in places]
+    program = lower(map(Write, places, (how.weight(x), how.factor(x))), len(places), how.chip)
+    backend.run(program, tables, np.zeros((1, 1), np.int32))
+    return [as_numpy(each).view(np.int32).reshape(-1) for each in tables]

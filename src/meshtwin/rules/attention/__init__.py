@@ -1,1 +1,0 @@
-"""Scaled dot-product attention: what is refused, and how its work is cut up."""

@@ -1,1 +1,0 @@
-"""Verdicts and output specs of embeddings, rotations, heads and caches."""

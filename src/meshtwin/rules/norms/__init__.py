@@ -1,1 +1,0 @@
-"""What the norms accept, how their rows are shared among cores, and what they need of L1."""
