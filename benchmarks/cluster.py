@@ -15,9 +15,9 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin import fabric
+from meshtwin.models.checkpoint.weights import NAMED_SHAPES, NamedShape
 from meshtwin.models.mesh import build_layer, opened
-from meshtwin.models.precision import PRESETS
-from meshtwin.models.weights import NAMED_SHAPES, NamedShape
+from meshtwin.models.precision.presets import PRESETS
 from meshtwin.ops.ccl.rules.orders import Order, lines
 from meshtwin.ops.ccl.rules.routes import gather_route, sum_route
 

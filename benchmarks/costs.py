@@ -15,9 +15,9 @@ import torch
 import meshtwin as ttnn
 from meshtwin import backends
 from meshtwin.bench.timing import interleaved, seconds
+from meshtwin.models.checkpoint.weights import NAMED_SHAPES
 from meshtwin.models.mesh import build_layer, opened
-from meshtwin.models.precision import PRESETS
-from meshtwin.models.weights import NAMED_SHAPES
+from meshtwin.models.precision.presets import PRESETS
 
 SMALL, LARGE = NAMED_SHAPES["llama-8b"], NAMED_SHAPES["llama-70b"]
 

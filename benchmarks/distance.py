@@ -3,7 +3,7 @@
 import torch
 
 import meshtwin as ttnn
-from meshtwin.models.stages import relative_error
+from meshtwin.models.evaluate.stages import relative_error
 
 torch.manual_seed(0)
 chip, values = ttnn.open_device(device_id=0), [torch.randn(64, 4096).bfloat16(), torch.randn(4096, 1024).bfloat16()]

@@ -21,7 +21,7 @@ import meshtwin as ttnn
 from gpu_code import Compiling
 from meshtwin.bench import peers
 from meshtwin.bench.mlp import contestants
-from meshtwin.models.weights import NAMED_SHAPES, MLPWeights
+from meshtwin.models.checkpoint.weights import NAMED_SHAPES, MLPWeights
 
 
 def benchmark() -> None:

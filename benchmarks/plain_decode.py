@@ -12,7 +12,7 @@ import ttnn
 
 from meshtwin.bench.model import DEFAULT_MODEL, TOKENS_A_TURN, Float32, decoding
 from meshtwin.bench.timing import interleaved
-from meshtwin.models.checkpoint import Checkpoint
+from meshtwin.models.checkpoint.loading import Checkpoint
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "conformance"))
 from cases.llama import Llama, rows

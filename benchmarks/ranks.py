@@ -11,7 +11,7 @@ import torch
 from costs import SMALL, resident_bytes
 from meshtwin.bench.timing import seconds
 from meshtwin.models.mesh import build_layer, opened
-from meshtwin.models.precision import PRESETS
+from meshtwin.models.precision.presets import PRESETS
 
 
 def measure() -> None:

@@ -18,9 +18,9 @@ import meshtwin as ttnn
 from checkpoints import complaint, edited, report, save, tiny
 from helpers import PROGRAMS, error, invoke, meshtwin, output_of
 from meshtwin.models import load_on_mesh
-from meshtwin.models.checkpoint import Checkpoint
-from meshtwin.models.decoder import Decoder
-from meshtwin.models.precision import BF4, BF8, BF16, PRESETS, AttentionPrecision, ModelPrecision, whole_preset
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.families.decoder import Decoder
+from meshtwin.models.precision.presets import BF4, BF8, BF16, PRESETS, AttentionPrecision, ModelPrecision, whole_preset
 
 pytestmark = pytest.mark.filterwarnings("error::meshtwin.UnverifiedWarning")
 

@@ -8,7 +8,7 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin.bench.timing import seconds
-from meshtwin.models.stages import pcc, relative_error
+from meshtwin.models.evaluate.stages import pcc, relative_error
 
 DEVICES = 8
 MIN_PCC = 0.99

@@ -12,10 +12,10 @@ import meshtwin as ttnn
 from meshtwin.bench import peers
 from meshtwin.bench.machine import HostPeaks
 from meshtwin.bench.timing import interleaved
+from meshtwin.models.checkpoint.weights import MLPWeights
 from meshtwin.models.mesh import build_layer
-from meshtwin.models.precision import PRESETS
+from meshtwin.models.precision.presets import PRESETS
 from meshtwin.models.progress import Progress
-from meshtwin.models.weights import MLPWeights
 
 BASELINE, _BFLOAT16 = "PyTorch float32", "PyTorch bfloat16"
 # Without bfloat16 instructions, PyTorch takes minutes for one pass of many rows. Its time is then not measured.

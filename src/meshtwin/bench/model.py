@@ -12,8 +12,8 @@ import torch
 import meshtwin as ttnn
 from meshtwin.bench.timing import interleaved
 from meshtwin.models import load_on_mesh
-from meshtwin.models.architecture import Architecture
-from meshtwin.models.checkpoint import Checkpoint
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.families.architecture import Architecture
 from meshtwin.models.progress import Progress
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,7 +43,7 @@ class Float32:
 
     @torch.inference_mode()
     def decode(self, tokens: Sequence[int], positions: Sequence[int]) -> torch.Tensor:
-        from meshtwin.models.causal_lm import CACHE_KEYWORD  # with it, transformers, which takes seconds
+        from meshtwin.models.families.causal_lm import CACHE_KEYWORD
 
         ids = torch.tensor([tokens], device=self._model.device)
         result = self._model(ids, use_cache=True, logits_to_keep=1, **{CACHE_KEYWORD: self._cache})

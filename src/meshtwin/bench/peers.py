@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from meshtwin.models.weights import MLPWeights
+from meshtwin.models.checkpoint.weights import MLPWeights
 
 Forward = Callable[[torch.Tensor], object]
 

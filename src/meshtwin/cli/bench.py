@@ -20,9 +20,9 @@ from meshtwin.cli.display import print_table, progress_bar, say
 from meshtwin.cli.model_options import check_output
 from meshtwin.cli.options import BackendOption, MeshOption, RanksOption, mesh_or_default, settings
 from meshtwin.cli.ranks import relaunch
+from meshtwin.models.checkpoint.weights import NAMED_SHAPES, NamedShape
+from meshtwin.models.evaluate.sample import MAX_ROWS
 from meshtwin.models.mesh import opened, parse_mesh
-from meshtwin.models.sample import MAX_ROWS
-from meshtwin.models.weights import NAMED_SHAPES, NamedShape
 from meshtwin.runtime.files import replacing
 from meshtwin.text import parse_pair
 

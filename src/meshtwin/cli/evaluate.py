@@ -27,14 +27,14 @@ from meshtwin.cli.model_options import (
 )
 from meshtwin.cli.options import BackendOption, NumericsOption, RanksOption, settings
 from meshtwin.cli.ranks import relaunch
-from meshtwin.models.checkpoint import Checkpoint
-from meshtwin.models.evaluate import Place, Variant, evaluate
-from meshtwin.models.plan import Precision
-from meshtwin.models.precision import PRESETS
-from meshtwin.models.subject import Subject
-from meshtwin.models.subject_mlp import MLPsAlone
-from meshtwin.models.subject_whole import WholeModel
-from meshtwin.models.text import Passage, read_text
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.evaluate.scores import Place, Variant, evaluate
+from meshtwin.models.evaluate.text import Passage, read_text
+from meshtwin.models.evaluate.under_test import Subject
+from meshtwin.models.evaluate.under_test_mlp import MLPsAlone
+from meshtwin.models.evaluate.under_test_whole import WholeModel
+from meshtwin.models.precision.plan import Precision
+from meshtwin.models.precision.presets import PRESETS
 from meshtwin.spec.machines import PRODUCTS
 
 

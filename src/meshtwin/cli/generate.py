@@ -28,13 +28,13 @@ from meshtwin.cli.options import (
     settings,
 )
 from meshtwin.cli.ranks import relaunch
-from meshtwin.models.checkpoint import Checkpoint
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.evaluate.text import check_tokens, check_typed
+from meshtwin.models.families.whole import place_whole
 from meshtwin.models.generate import Answer, decode_plainly, generate, prompt_tokens
 from meshtwin.models.mesh import mesh_name, parse_mesh
-from meshtwin.models.plan import Precision, chip_of
-from meshtwin.models.swap import swap_mlps
-from meshtwin.models.text import check_tokens, check_typed
-from meshtwin.models.whole import place_whole
+from meshtwin.models.mlps.swap import swap_mlps
+from meshtwin.models.precision.plan import Precision, chip_of
 
 
 @warnings_as_notes()

@@ -18,10 +18,10 @@ from meshtwin.cli.options import (
     settings,
 )
 from meshtwin.cli.ranks import relaunch
+from meshtwin.models.evaluate.sample import take_sample
+from meshtwin.models.evaluate.stages import compare_stages
 from meshtwin.models.mesh import mesh_name, opened, parse_mesh
-from meshtwin.models.plan import Precision, chip_of
-from meshtwin.models.sample import take_sample
-from meshtwin.models.stages import compare_stages
+from meshtwin.models.precision.plan import Precision, chip_of
 
 
 @warnings_as_notes()

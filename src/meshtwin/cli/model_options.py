@@ -12,12 +12,13 @@ import typer
 import meshtwin
 from meshtwin.cli.display import note
 from meshtwin.cli.options import mesh_or_default
-from meshtwin.models import swap, whole
-from meshtwin.models.architecture import Architecture, NotWhole
-from meshtwin.models.checkpoint import Checkpoint
-from meshtwin.models.evaluate import Place
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.evaluate.scores import Place
+from meshtwin.models.families import whole
+from meshtwin.models.families.architecture import Architecture, NotWhole
 from meshtwin.models.mesh import parse_mesh
-from meshtwin.models.plan import Precision
+from meshtwin.models.mlps import swap
+from meshtwin.models.precision.plan import Precision
 
 SCOPES = {"all": whole.SCOPE, "mlp": swap.SCOPE}  # what ran where, for each value of --on-mesh
 

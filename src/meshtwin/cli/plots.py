@@ -9,7 +9,7 @@ from typing import Any
 
 from meshtwin.cli.charts import chart, plain
 from meshtwin.cli.scores import label
-from meshtwin.models.evaluate import Score
+from meshtwin.models.evaluate.scores import Score
 
 _PART_COLOURS = "#bbbbbb", "#332288", "#88ccee", "#ddcc77", "#117733", "#aa4499"  # none is a variant's
 

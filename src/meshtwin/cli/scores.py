@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from meshtwin.cli.display import megabytes, print_table, say
-from meshtwin.models.evaluate import Evaluation, PartScore, Score
+from meshtwin.models.evaluate.scores import Evaluation, PartScore, Score
 
 MARGINS = "± gives 95% confidence intervals. Phases are the matrix unit's, in the weights' matmuls for 32 tokens."
 _BY_LAYER = "attention", "mlp"  # the norms and sums are alike in every layer

@@ -27,19 +27,19 @@ from meshtwin.cli.model_options import (
     warnings_as_notes,
 )
 from meshtwin.cli.options import BackendOption, MachineOption, MeshOption, settings
-from meshtwin.models.architecture import DEFAULT_CONTEXT
-from meshtwin.models.checkpoint import Checkpoint
-from meshtwin.models.costs import cost_of
-from meshtwin.models.decoder_config import decoder_config
-from meshtwin.models.evaluate import Variant, evaluate, fits
-from meshtwin.models.knobs import Knobs, MLPKnobs, WholeKnobs
-from meshtwin.models.plan import Plan, Precision
-from meshtwin.models.precision import PRESETS, Setting
-from meshtwin.models.subject import Subject
-from meshtwin.models.subject_mlp import MLPsAlone
-from meshtwin.models.subject_whole import WholeModel
-from meshtwin.models.text import Passage, read_text
-from meshtwin.models.tune import Search
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.evaluate.scores import Variant, evaluate, fits
+from meshtwin.models.evaluate.text import Passage, read_text
+from meshtwin.models.evaluate.under_test import Subject
+from meshtwin.models.evaluate.under_test_mlp import MLPsAlone
+from meshtwin.models.evaluate.under_test_whole import WholeModel
+from meshtwin.models.families.architecture import DEFAULT_CONTEXT
+from meshtwin.models.precision.costs import cost_of
+from meshtwin.models.precision.decoder_config import decoder_config
+from meshtwin.models.precision.plan import Plan, Precision
+from meshtwin.models.precision.presets import PRESETS, Setting
+from meshtwin.models.tune.search import Search
+from meshtwin.models.tune.tunables import Knobs, MLPKnobs, WholeKnobs
 from meshtwin.runtime.files import replacing
 
 _CONFIG_OPTION = "--decoder-config-file"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from meshtwin.models.checkpoint import SPECIAL_TOKENS, quiet
+from meshtwin.models.checkpoint.loading import SPECIAL_TOKENS, quiet
 
 # What a generation config may hold that has no bearing on the choice of tokens, or that the options always replace.
 _HARMLESS = {"transformers_version", "max_length", "max_new_tokens", "do_sample", "use_cache", "cache_implementation"}

@@ -10,8 +10,8 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin import nn
-from meshtwin.models.precision import LayerPrecision, Setting
-from meshtwin.models.weights import MLPWeights
+from meshtwin.models.checkpoint.weights import MLPWeights
+from meshtwin.models.precision.presets import LayerPrecision, Setting
 from meshtwin.nn.layer import compute_config
 from meshtwin.text import parse_pair
 

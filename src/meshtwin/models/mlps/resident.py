@@ -8,8 +8,8 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin.models.mesh import build_layer
-from meshtwin.models.precision import LayerPrecision
-from meshtwin.models.sites import Site, check_hooks, site_of
+from meshtwin.models.mlps.sites import Site, check_hooks, site_of
+from meshtwin.models.precision.presets import LayerPrecision
 
 _SAMPLES = 8  # of a weight's rows, and of its columns
 

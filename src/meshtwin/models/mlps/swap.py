@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 import meshtwin as ttnn
-from meshtwin.models.checkpoint import load_model
+from meshtwin.models.checkpoint.loading import load_model
 from meshtwin.models.mesh import mesh_name, opened
-from meshtwin.models.plan import Precision, chip_of, identify
+from meshtwin.models.mlps.resident import ResidentMLP
+from meshtwin.models.mlps.sites import find_sites, model_name, swapped
+from meshtwin.models.precision.plan import Precision, chip_of, identify
 from meshtwin.models.progress import Progress, silent
-from meshtwin.models.resident import ResidentMLP
-from meshtwin.models.sites import find_sites, model_name, swapped
 
 SCOPE = "Only the MLPs run on the mesh; attention, norms and embeddings stay in PyTorch."
 

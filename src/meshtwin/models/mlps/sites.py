@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from meshtwin.models.weights import ACTIVATIONS, MLPWeights
+from meshtwin.models.checkpoint.weights import ACTIVATIONS, MLPWeights
 
 Forward: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 ReadWeight: TypeAlias = Callable[[str], torch.Tensor]  # a projection's [out, in] weight, by the projection's name

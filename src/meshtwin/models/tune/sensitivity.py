@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from meshtwin.models.float32 import Float32, pull_back
-from meshtwin.models.subject import check_logits
-from meshtwin.models.subject_mlp import MLPsAlone
-from meshtwin.models.text import Passage
+from meshtwin.models.evaluate.text import Passage
+from meshtwin.models.evaluate.under_test import check_logits
+from meshtwin.models.evaluate.under_test_mlp import MLPsAlone
+from meshtwin.models.families.float32 import Float32, pull_back
 
 _DRAWS = 2
 # The estimates only rank the choices, and every layer's probe is held in memory.

@@ -11,13 +11,13 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn
 
 import meshtwin as ttnn
-from meshtwin.models.evaluate import Place, Variant, evaluate, fits
-from meshtwin.models.knobs import Costs, Knob, Knobs, plan_of
-from meshtwin.models.plan import Plan
-from meshtwin.models.precision import BYTES_PER_WEIGHT, Setting
+from meshtwin.models.evaluate.scores import Place, Variant, evaluate, fits
+from meshtwin.models.evaluate.text import Passage
+from meshtwin.models.evaluate.under_test import Subject
+from meshtwin.models.precision.plan import Plan
+from meshtwin.models.precision.presets import BYTES_PER_WEIGHT, Setting
 from meshtwin.models.progress import Progress
-from meshtwin.models.subject import Subject
-from meshtwin.models.text import Passage
+from meshtwin.models.tune.tunables import Costs, Knob, Knobs, plan_of
 
 # Given a name and a way to work out a JSON value, returns that value: from an earlier, interrupted search if it can.
 Remember = Callable[[str, Callable[[], Any]], Any]

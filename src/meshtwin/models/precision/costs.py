@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from meshtwin.models.architecture import Architecture
-from meshtwin.models.plan import Plan
-from meshtwin.models.precision import BYTES_PER_WEIGHT, PHASES, LayerPrecision
+from meshtwin.models.families.architecture import Architecture
+from meshtwin.models.precision.plan import Plan
+from meshtwin.models.precision.presets import BYTES_PER_WEIGHT, PHASES, LayerPrecision
 
 _TILE_VALUES = 32 * 32
 

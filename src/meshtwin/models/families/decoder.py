@@ -9,10 +9,10 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin import nn
-from meshtwin.models.architecture import Architecture
-from meshtwin.models.checkpoint import Checkpoint
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.families.architecture import Architecture
 from meshtwin.models.mesh import build_layer, dtype_of, is_line, mesh_name
-from meshtwin.models.precision import AttentionPrecision, LayerPrecision, ModelPrecision, Setting
+from meshtwin.models.precision.presets import AttentionPrecision, LayerPrecision, ModelPrecision, Setting
 from meshtwin.models.progress import Progress, silent
 from meshtwin.nn.footprint import Footprint
 from meshtwin.nn.layer import compute_config

@@ -12,14 +12,14 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin import nn
-from meshtwin.models.architecture import Architecture
-from meshtwin.models.blame import blame
-from meshtwin.models.checkpoint import Checkpoint
-from meshtwin.models.costs import whole_sizes
-from meshtwin.models.decoder import Decoder, Layout
-from meshtwin.models.float32 import Float32, Trace
-from meshtwin.models.plan import Plan, Precision
-from meshtwin.models.subject import Outcome, Tick, check_logits, row_errors
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.evaluate.blame import blame
+from meshtwin.models.evaluate.under_test import Outcome, Tick, check_logits, row_errors
+from meshtwin.models.families.architecture import Architecture
+from meshtwin.models.families.decoder import Decoder, Layout
+from meshtwin.models.families.float32 import Float32, Trace
+from meshtwin.models.precision.costs import whole_sizes
+from meshtwin.models.precision.plan import Plan, Precision
 
 _TRACED = "norm.input", "norm.out", "attention.out", "mlp.out"  # how the names end
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from meshtwin.models.checkpoint import Checkpoint
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.checkpoint.weights import NAMED_SHAPES, MLPWeights
+from meshtwin.models.evaluate.text import check_tokens, check_typed
 from meshtwin.models.mesh import DECODE_ROWS
-from meshtwin.models.plan import Identity, Precision, chip_of, identify
-from meshtwin.models.precision import LayerPrecision
+from meshtwin.models.precision.plan import Identity, Precision, chip_of, identify
+from meshtwin.models.precision.presets import LayerPrecision
 from meshtwin.models.progress import Progress
-from meshtwin.models.text import check_tokens, check_typed
-from meshtwin.models.weights import NAMED_SHAPES, MLPWeights
 
 MAX_ROWS = 8192  # every stage of them is held in float32
 _PREFILL_ROWS = 512

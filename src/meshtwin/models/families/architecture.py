@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from meshtwin.models.checkpoint import Checkpoint, quiet
+from meshtwin.models.checkpoint.loading import Checkpoint, quiet
 from meshtwin.nn.rotary import MAX_HEAD_DIM
 
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen 2", "qwen3": "Qwen 3", "phi3": "Phi-3"}

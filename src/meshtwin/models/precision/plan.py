@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import meshtwin as ttnn
-from meshtwin.models import plan_format
-from meshtwin.models.architecture import Architecture
-from meshtwin.models.checkpoint import Checkpoint
-from meshtwin.models.precision import (
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.families.architecture import Architecture
+from meshtwin.models.mlps.sites import Site
+from meshtwin.models.precision import plan_format
+from meshtwin.models.precision.presets import (
     PRESETS,
     AttentionPrecision,
     LayerPrecision,
@@ -21,7 +22,6 @@ from meshtwin.models.precision import (
     Setting,
     whole_preset,
 )
-from meshtwin.models.sites import Site
 
 
 class Identity(NamedTuple):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from meshtwin.models.checkpoint import Checkpoint
+from meshtwin.models.checkpoint.loading import Checkpoint
 
 DEFAULT_TEXT = Path(__file__).with_name("default_text.txt")
 MAX_BYTES = 2**22  # about a million tokens

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from meshtwin.models.decoder import Decoder
+from meshtwin.models.families.decoder import Decoder
 from meshtwin.models.mesh import mesh_name
 from meshtwin.nn.steps import MAX_USERS
 

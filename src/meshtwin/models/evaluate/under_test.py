@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 import meshtwin as ttnn
-from meshtwin.models.checkpoint import Checkpoint
-from meshtwin.models.plan import Plan, Precision
-from meshtwin.models.sites import model_name
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.mlps.sites import model_name
+from meshtwin.models.precision.plan import Plan, Precision
 
 _ROWS_AT_ONCE = 32  # of logits, which are compared in float64
 

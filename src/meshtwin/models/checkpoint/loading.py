@@ -15,9 +15,9 @@ from typing import Any
 import torch
 import xxhash
 
+from meshtwin.models.checkpoint.weight_file import WeightFile
+from meshtwin.models.mlps.sites import FLOAT_DTYPES, Site, StoredMLP, check_config, check_dtype, find_sites, set_module
 from meshtwin.models.progress import Progress, silent
-from meshtwin.models.sites import FLOAT_DTYPES, Site, StoredMLP, check_config, check_dtype, find_sites, set_module
-from meshtwin.models.weight_file import WeightFile
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"

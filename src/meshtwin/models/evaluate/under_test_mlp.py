@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 import meshtwin as ttnn
-from meshtwin.models.checkpoint import Checkpoint
-from meshtwin.models.costs import mlp_sizes
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.checkpoint.weights import MLPWeights
+from meshtwin.models.evaluate.under_test import Finding, Outcome, Tick, check_logits, row_errors
 from meshtwin.models.mesh import placed, with_rounded_weights
-from meshtwin.models.plan import Plan, Precision, identify
-from meshtwin.models.precision import LayerPrecision
-from meshtwin.models.sites import swapped
-from meshtwin.models.subject import Finding, Outcome, Tick, check_logits, row_errors
-from meshtwin.models.weights import MLPWeights
+from meshtwin.models.mlps.sites import swapped
+from meshtwin.models.precision.costs import mlp_sizes
+from meshtwin.models.precision.plan import Plan, Precision, identify
+from meshtwin.models.precision.presets import LayerPrecision
 
 
 class _Reference(NamedTuple):

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 import meshtwin as ttnn
-from meshtwin.models.decoder import Decoder
-from meshtwin.models.evaluate import Place, Variant, check_fit
+from meshtwin.models.evaluate.scores import Place, Variant, check_fit
+from meshtwin.models.evaluate.text import Passage
+from meshtwin.models.evaluate.under_test import divergences
+from meshtwin.models.evaluate.under_test_mlp import MLPsAlone
+from meshtwin.models.evaluate.under_test_whole import WholeModel
+from meshtwin.models.families.decoder import Decoder
 from meshtwin.models.mesh import placed
-from meshtwin.models.plan import Identity, Plan, Precision, identify
-from meshtwin.models.precision import BF8, PRESETS, LayerPrecision, Setting
+from meshtwin.models.precision.plan import Identity, Plan, Precision, identify
+from meshtwin.models.precision.presets import BF8, PRESETS, LayerPrecision, Setting
 from meshtwin.models.progress import Progress
-from meshtwin.models.sensitivity import Probe, WindowProbe, probe_mlps, probe_whole
-from meshtwin.models.subject import divergences
-from meshtwin.models.subject_mlp import MLPsAlone
-from meshtwin.models.subject_whole import WholeModel
-from meshtwin.models.text import Passage
+from meshtwin.models.tune.sensitivity import Probe, WindowProbe, probe_mlps, probe_whole
 
 Fidelities = Mapping[str, Sequence[str]]  # those worth trying with each dtype, from the largest dtype down
 Costs = dict[str, dict[str, float]]  # the estimated KL of a group, by knob and setting

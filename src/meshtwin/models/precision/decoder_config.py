@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from meshtwin.models.plan import Plan
-from meshtwin.models.precision import AttentionPrecision, LayerPrecision
+from meshtwin.models.precision.plan import Plan
+from meshtwin.models.precision.presets import AttentionPrecision, LayerPrecision
 
 _DTYPES = {"bfloat16": "BF16", "bfloat8_b": "BFP8", "bfloat4_b": "BFP4"}
 # Its names also choose the register, which in our MLPs has 16 bits.

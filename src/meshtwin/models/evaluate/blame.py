@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from meshtwin.models.float32 import Float32, Trace, pull_back
-from meshtwin.models.sites import Forward
-from meshtwin.models.subject import Finding, row_errors
+from meshtwin.models.evaluate.under_test import Finding, row_errors
+from meshtwin.models.families.float32 import Float32, Trace, pull_back
+from meshtwin.models.mlps.sites import Forward
 
 PARTS = "embedding", "norms", "attention", "mlp", "residual", "head"
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from meshtwin.models.checkpoint import Checkpoint
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.evaluate.under_test import Tick
 from meshtwin.models.mesh import rounded, with_rounded_weights
-from meshtwin.models.precision import AttentionPrecision, ModelPrecision
-from meshtwin.models.sites import Forward
-from meshtwin.models.subject import Tick
+from meshtwin.models.mlps.sites import Forward
+from meshtwin.models.precision.presets import AttentionPrecision, ModelPrecision
 
 Trace = dict[str, torch.Tensor]  # a window's [rows, dim], by the name of the stage, such as "layers.0.mlp.out"
 

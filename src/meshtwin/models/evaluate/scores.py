@@ -12,14 +12,14 @@ from typing import NamedTuple
 import torch
 
 import meshtwin as ttnn
-from meshtwin.models.blame import PARTS
-from meshtwin.models.costs import cost_of
-from meshtwin.models.intervals import Estimate, Sums
+from meshtwin.models.evaluate.blame import PARTS
+from meshtwin.models.evaluate.intervals import Estimate, Sums
+from meshtwin.models.evaluate.text import Passage
+from meshtwin.models.evaluate.under_test import Outcome, Subject, divergences
 from meshtwin.models.mesh import opened
-from meshtwin.models.plan import Plan, chip_of
+from meshtwin.models.precision.costs import cost_of
+from meshtwin.models.precision.plan import Plan, chip_of
 from meshtwin.models.progress import Progress
-from meshtwin.models.subject import Outcome, Subject, divergences
-from meshtwin.models.text import Passage
 
 _ENOUGH_TOKENS = 2000
 _WIDEST_MARGIN = 0.2  # of a KL, as a share of it

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import meshtwin as ttnn
-from meshtwin.models.checkpoint import Checkpoint
-from meshtwin.models.decoder import Decoder
+from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.families.decoder import Decoder
 from meshtwin.models.mesh import opened
-from meshtwin.models.plan import Precision, chip_of
+from meshtwin.models.precision.plan import Precision, chip_of
 from meshtwin.models.progress import Progress, silent
 
 SCOPE = "The whole model runs on the mesh: embedding, norms, attention, KV cache, MLPs and head."
@@ -53,7 +53,7 @@ def place_whole(
     progress: Progress,
     **options: Any,
 ) -> Any:
-    from meshtwin.models.causal_lm import MeshCausalLM  # with it, transformers, which takes seconds
+    from meshtwin.models.families.causal_lm import MeshCausalLM
 
     with ExitStack() as cleanup:
         device = cleanup.enter_context(opened(mesh))

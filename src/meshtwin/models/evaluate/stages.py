@@ -10,10 +10,10 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin import nn
+from meshtwin.models.checkpoint.weights import MLPWeights
 from meshtwin.models.mesh import placed
-from meshtwin.models.precision import LayerPrecision
+from meshtwin.models.precision.presets import LayerPrecision
 from meshtwin.models.progress import Progress
-from meshtwin.models.weights import MLPWeights
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from meshtwin.models.precision import BYTES_PER_WEIGHT, PHASES, AttentionPrecision, LayerPrecision, Setting
+from meshtwin.models.precision.presets import BYTES_PER_WEIGHT, PHASES, AttentionPrecision, LayerPrecision, Setting
 
 MAX_BYTES = 2**20  # a thousand layers take two fifths of this
 _FORMAT = "meshtwin-plan"

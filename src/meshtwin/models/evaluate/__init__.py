@@ -1,0 +1,1 @@
+"""How far a model's predictions move from float32's."""

@@ -1,0 +1,1 @@
+"""Running only a model's gated MLPs on a mesh."""

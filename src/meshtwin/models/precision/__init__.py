@@ -1,0 +1,1 @@
+"""Presets and precision plans, and what they cost."""
