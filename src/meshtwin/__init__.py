@@ -44,6 +44,12 @@ from meshtwin.host.printing import set_printoptions
 from meshtwin.host.traces import begin_trace_capture, end_trace_capture, execute_trace, release_trace
 from meshtwin.host.upload import copy_host_to_device_tensor, from_torch, to_device
 from meshtwin.ops._define.catalogue import declared_in as _declared_in
+from meshtwin.ops._define.core_lists import (
+    corerange_to_cores,
+    grid_to_cores,
+    num_cores_to_corerangeset_in_subcoregrids,
+    split_work_to_cores,
+)
 from meshtwin.ops._define.declaration import DECLARED as _DECLARED
 from meshtwin.ops._define.eager import keep_eager as _keep_eager
 from meshtwin.ops._define.missing import missing as _missing
@@ -53,12 +59,6 @@ from meshtwin.ops.matmul.explain import MatmulExplanation, explain_matmul, matmu
 from meshtwin.ops.reduction.sampling import manual_seed
 from meshtwin.reports.comparison import Comparison, compare
 from meshtwin.reports.memory import MemoryUse, memory_use
-from meshtwin.rules.core_lists import (
-    corerange_to_cores,
-    grid_to_cores,
-    num_cores_to_corerangeset_in_subcoregrids,
-    split_work_to_cores,
-)
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.profile import Profile, ProfiledOp, profile
 from meshtwin.runtime.semaphore import GlobalSemaphore as global_semaphore

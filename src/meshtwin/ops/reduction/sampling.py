@@ -11,6 +11,7 @@ import torch
 from meshtwin.backends.formats import Format
 from meshtwin.backends.protocol import Backend
 from meshtwin.ops._define.computed import computed
+from meshtwin.ops._define.core_lists import corerange_to_cores
 from meshtwin.ops._define.declaration import Like, applied, declare, example
 from meshtwin.ops._define.programmed import on_dense
 from meshtwin.ops.normalization.programs.softmax import softmax
@@ -19,7 +20,6 @@ from meshtwin.ops.reduction.rules import CANDIDATES, check_seeds, sampled_spec
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Stored, Value, select
 from meshtwin.programs.words import INFINITY, SIGN
-from meshtwin.rules.core_lists import corerange_to_cores
 from meshtwin.runtime.calls import Call, Operand, common_devices, destination, on_mesh
 from meshtwin.runtime.generators import generators
 from meshtwin.runtime.mesh import MeshDevice, open_mesh

@@ -1,4 +1,4 @@
-"""A decoder's layers, built by hand. tests/test_whole_models.py holds them to transformers."""
+"""A decoder's layers, built by hand. tests/models/test_whole_models.py holds them to transformers."""
 
 import hashlib
 from functools import partial
