@@ -24,10 +24,10 @@ def compare(name: str, ours: Callable[[], object], theirs: Callable[[], object])
     print(f"{name:<52}{best[0] * 1e3:>10.1f} ms{best[1] * 1e3:>10.1f} ms{best[0] / best[1]:>7.2f}", flush=True)
 
 
-def options(wide: bool, q_chunk: int, k_chunk: int) -> dict[str, object]:
+def options(fp32_dest: bool, q_chunk: int, k_chunk: int) -> dict[str, object]:
     return {
         "compute_kernel_config": ttnn.WormholeComputeKernelConfig(
-            math_fidelity=ttnn.MathFidelity.HiFi2, fp32_dest_acc_en=wide
+            math_fidelity=ttnn.MathFidelity.HiFi2, fp32_dest_acc_en=fp32_dest
         ),
         "program_config": ttnn.SDPAProgramConfig(
             compute_with_storage_grid_size=(8, 8), q_chunk_size=q_chunk, k_chunk_size=k_chunk, exp_approx_mode=False
@@ -40,26 +40,26 @@ def put(mesh: ttnn.MeshDevice, values: torch.Tensor, dtype: ttnn.DataType = ttnn
     return ttnn.from_torch(values, dtype, layout=layout, device=mesh)
 
 
-def prefill(mesh: ttnn.MeshDevice, tokens: int, wide: bool, chunk: int, gain: float = 1) -> None:
+def prefill(mesh: ttnn.MeshDevice, tokens: int, fp32_dest: bool, chunk: int, gain: float = 1) -> None:
     q, (k, v) = gain * torch.randn(1, HEADS, tokens, WIDTH), torch.randn(2, 1, KV_HEADS, tokens, WIDTH)
-    tensors, given = [put(mesh, each) for each in (q, k, v)], options(wide, chunk, chunk)
+    tensors, given = [put(mesh, each) for each in (q, k, v)], options(fp32_dest, chunk, chunk)
     compare(
-        f"prefill, {32 if wide else 16}-bit register, chunks of {chunk}, scores x{gain:g}",
+        f"prefill, {32 if fp32_dest else 16}-bit register, chunks of {chunk}, scores x{gain:g}",
         lambda: ttnn.transformer.scaled_dot_product_attention(*tensors, **given),
         lambda: scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True),
     )
 
 
-def decode(mesh: ttnn.MeshDevice, position: int, wide: bool, dtype: ttnn.DataType) -> None:
+def decode(mesh: ttnn.MeshDevice, position: int, fp32_dest: bool, dtype: ttnn.DataType) -> None:
     """PyTorch gets each group of heads as rows of one problem, which is its quickest way."""
     keys, pages = position + 1, position // PAGE + 1
     q, k = torch.randn(1, USERS, HEADS, WIDTH), torch.randn(USERS, KV_HEADS, keys, WIDTH)
     v, cache = k.flip(0), torch.randn(pages, KV_HEADS, PAGE, WIDTH).repeat(USERS, 1, 1, 1)
     table = put(mesh, torch.randperm(USERS * pages).reshape(USERS, pages), ttnn.int32)
     tensors = put(mesh, q), put(mesh, cache, dtype), put(mesh, cache, dtype), table
-    given = options(wide, 0, 0) | {"cur_pos_tensor": put(mesh, torch.full((USERS,), position), ttnn.int32)}
+    given = options(fp32_dest, 0, 0) | {"cur_pos_tensor": put(mesh, torch.full((USERS,), position), ttnn.int32)}
     compare(
-        f"paged decode, {32 if wide else 16}-bit register, {dtype.name.lower()} cache",
+        f"paged decode, {32 if fp32_dest else 16}-bit register, {dtype.name.lower()} cache",
         lambda: ttnn.transformer.paged_scaled_dot_product_attention_decode(*tensors, **given),
         lambda: scaled_dot_product_attention(q.reshape(USERS, KV_HEADS, -1, WIDTH), k, v),
     )
@@ -74,10 +74,10 @@ def tiny_weights(mesh: ttnn.MeshDevice) -> None:
 def main(tokens: int = 2048) -> None:
     mesh = ttnn.open_device(device_id=0)
     print(f"{f'{tokens:,} tokens, HiFi2, {torch.get_num_threads()} threads':<52}{'ours':>13}{'beside':>13}{'ratio':>7}")
-    for wide, chunk, gain in ((False, 32, 1), (False, 256, 1), (True, 256, 1), (True, 256, 8)):
-        prefill(mesh, tokens, wide, chunk, gain)
-    for wide, dtype in ((False, ttnn.bfloat16), (False, ttnn.bfloat8_b), (True, ttnn.bfloat8_b)):
-        decode(mesh, tokens, wide, dtype)
+    for fp32_dest, chunk, gain in ((False, 32, 1), (False, 256, 1), (True, 256, 1), (True, 256, 8)):
+        prefill(mesh, tokens, fp32_dest, chunk, gain)
+    for fp32_dest, dtype in ((False, ttnn.bfloat16), (False, ttnn.bfloat8_b), (True, ttnn.bfloat8_b)):
+        decode(mesh, tokens, fp32_dest, dtype)
     tiny_weights(mesh)
     ttnn.close_device(mesh)
 

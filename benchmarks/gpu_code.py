@@ -19,17 +19,24 @@ from meshtwin.backends.formats import Format, Geometry
 from meshtwin.backends.protocol import MatmulFormats, MatmulPlan
 
 
-def ff1(weights: Format, phases: int, wide: bool = False, fast: bool = False) -> MatmulPlan:
+def ff1(weights: Format, fidelity_phases: int, fp32_dest: bool = False, fast: bool = False) -> MatmulPlan:
     """One device's FF1 in Llama-70B."""
     return MatmulPlan(
-        MatmulFormats(Format.BF8, Format.BF16, weights), 2048, 2, phases, wide, True, fast=fast, quirk=True
+        MatmulFormats(Format.BF8, Format.BF16, weights),
+        2048,
+        2,
+        fidelity_phases,
+        fp32_dest,
+        True,
+        fast=fast,
+        accumulator_bug=True,
     )
 
 
 PRODUCTS = {
     "bfloat8_b HiFi2, 32 rows": (32, ff1(Format.BF8, 2)),
     "bfloat4_b LoFi, 32 rows": (32, ff1(Format.BF4, 1)),
-    "bfloat16 HiFi2, 32-bit register": (32, ff1(Format.BF16, 2, wide=True)),
+    "bfloat16 HiFi2, 32-bit register": (32, ff1(Format.BF16, 2, fp32_dest=True)),
     "bfloat8_b HiFi2, 1 row": (1, ff1(Format.BF8, 2)),
     "bfloat8_b fast, 32 rows": (32, ff1(Format.BF8, 2, fast=True)),
 }

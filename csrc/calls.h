@@ -61,12 +61,12 @@ struct MatmulCall {
   const int32_t *order, *spans;  // null for a product in one piece
   int64_t slices;
   int64_t k, block_tiles, a_batches, w_batches;
-  int phases;
-  bool wide, l1_acc, fast;
+  int fidelity_phases;
+  bool fp32_dest, l1_acc, fast;
   const Pass* activation;  // or null
   const int32_t* panels;   // those to compute, or null for all
   int64_t panel_count;
-  bool quirk, w_transposed;
+  bool accumulator_bug, w_transposed;
 };
 
 // A row's steps wait for each other, so a task of one row takes those of so many panels together.
@@ -79,18 +79,18 @@ struct MatmulTask {
 };
 
 struct Arithmetic {
-  int phases;
-  bool wide, fast, quirk;
+  int fidelity_phases;
+  bool fp32_dest, fast, accumulator_bug;
 };
 
 // backends/attention.py gives the meaning of these two.
-struct SweepTask {
+struct AttentionTask {
   int32_t q, q_row, rows, k, v, mask, mask_row, pages, first, end, chunk, piece, resumed, lowest, highest, limit, keys;
 };
 
-struct SweepCall {
+struct AttentionCall {
   Packed state, q, k, v, mask;
-  const SweepTask* tasks;
+  const AttentionTask* tasks;
   const int32_t* pages;
   int64_t pages_per_row, page_tiles, longest_chunk;
   Arithmetic how;
@@ -107,8 +107,8 @@ struct Kernels {
   void (*run)(const RunCall&, int64_t begin, int64_t end);
   int64_t (*matmul_scratch_bytes)(const MatmulCall&, int64_t rows);
   void (*matmul)(const MatmulCall&, const MatmulTask&, uint8_t* scratch);
-  int64_t (*sweep_scratch_bytes)(const SweepCall&);
-  void (*sweep)(const SweepCall&, int64_t task, uint8_t* scratch);
+  int64_t (*attention_scratch_bytes)(const AttentionCall&);
+  void (*attend)(const AttentionCall&, int64_t task, uint8_t* scratch);
   double (*multiply_adds)(int64_t rounds);  // keeps the FMA units full, and returns how many products that took
 };
 

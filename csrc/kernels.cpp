@@ -35,8 +35,8 @@ void guarded(Arguments... arguments) {
 namespace isa {
 extern const Kernels MESHTWIN_ISA;
 const Kernels MESHTWIN_ISA = {
-    NAME_OF(MESHTWIN_ISA), guarded<encode>,     guarded<decode>, guarded<run>,  matmul_scratch_bytes,
-    guarded<matmul>,       sweep_scratch_bytes, guarded<sweep>,  multiply_adds,
+    NAME_OF(MESHTWIN_ISA), guarded<encode>,         guarded<decode>, guarded<run>,  matmul_scratch_bytes,
+    guarded<matmul>,       attention_scratch_bytes, guarded<attend>, multiply_adds,
 };
 }  // namespace isa
 }  // namespace meshtwin

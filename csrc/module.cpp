@@ -14,7 +14,7 @@ namespace meshtwin {
 namespace {
 
 constexpr int kMaxThreads = 4096, kMaxJobs = 1 << 24;
-constexpr int kMaxKeyTiles = 1 << 26, kMaxChunkTiles = 1 << 10, kMaxSweepRows = 1 << 12;
+constexpr int kMaxKeyTiles = 1 << 26, kMaxChunkTiles = 1 << 10, kMaxAttentionRows = 1 << 12;
 constexpr int64_t kTileGrain = 16;
 constexpr double kCostGrain = 1 << 12;  // of a program: what is worth waking a thread, or giving up the GIL, for
 
@@ -97,10 +97,10 @@ struct Core {
   }
 
   void matmul(Output out, Input a, Input w, std::optional<Input> bias, std::array<int, 4> formats, Indices jobs,
-              int32_t k, int32_t block_tiles, int phases, bool wide, bool quirk, bool l1_acc, int32_t a_batches,
-              int32_t w_batches, const CheckedProgram* activation, bool fast, std::optional<Indices> order,
-              std::optional<Indices> spans, std::optional<Output> carry, int threads, std::optional<Indices> panels,
-              bool w_transposed) const {
+              int32_t k, int32_t block_tiles, int fidelity_phases, bool fp32_dest, bool accumulator_bug, bool l1_acc,
+              int32_t a_batches, int32_t w_batches, const CheckedProgram* activation, bool fast,
+              std::optional<Indices> order, std::optional<Indices> spans, std::optional<Output> carry, int threads,
+              std::optional<Indices> panels, bool w_transposed) const {
     require(jobs.ndim() == 2 && jobs.shape(1) == 4 && order.has_value() == spans.has_value() &&
                 (!order || order->ndim() == 2),
             "four slots per job");
@@ -118,14 +118,14 @@ struct Core {
                           block_tiles,
                           a_batches,
                           w_batches,
-                          phases,
-                          wide,
+                          fidelity_phases,
+                          fp32_dest,
                           l1_acc,
                           fast,
                           activation ? activation->activation() : nullptr,
                           panels ? panels->data() : nullptr,
                           int64_t(panels ? panels->size() : out.shape(1)),
-                          quirk,
+                          accumulator_bug,
                           w_transposed};
     check_sizes(call, bias.has_value());
     require_within(jobs, 0, call.out.slots, 0, 4);
@@ -133,36 +133,38 @@ struct Core {
     require_within(jobs, 0, call.w.slots, 2, 4);
     require_within(jobs, kNone, call.bias.slots, 3, 4);
     if (panels) require_within(*panels, 0, call.out.panels);
-    if (order) check_instalments(call, *order, *spans, carry.has_value());
+    if (order) check_partial_products(call, *order, *spans, carry.has_value());
     without_gil(threads, [&](const Team& team) { return run_distinct_rows(team, *kernels, call); });
   }
 
-  void sweep(Output state, Input q, Input k, Input v, std::optional<Input> mask, std::array<int, 4> formats,
-             Indices tasks, Indices pages, int32_t page_tiles, int phases, bool wide, bool quirk, bool fast,
-             bool decode, bool half_tiles, Indices weights, Indices factors, int threads) const {
-    require(tasks.ndim() == 2 && tasks.shape(1) == sizeof(SweepTask) / sizeof(int32_t) && pages.ndim() == 2,
+  void attend(Output state, Input q, Input k, Input v, std::optional<Input> mask, std::array<int, 4> formats,
+              Indices tasks, Indices pages, int32_t page_tiles, int fidelity_phases, bool fp32_dest,
+              bool accumulator_bug, bool fast, bool decode, bool half_tiles, Indices weights, Indices factors,
+              int threads) const {
+    require(tasks.ndim() == 2 && tasks.shape(1) == sizeof(AttentionTask) / sizeof(int32_t) && pages.ndim() == 2,
             "tables of tasks and pages");
-    const int table_shift = wide ? 12 : 16;
+    const int table_shift = fp32_dest ? 12 : 16;
     require(weights.size() == size_t{1} << (32 - table_shift) && factors.size() == weights.size(),
             "a weight and a factor for every difference");
-    SweepCall call{packed(state, Format::F32),
-                   packed(q, float_format(formats[0])),
-                   packed(k, float_format(formats[1])),
-                   packed(v, float_format(formats[2])),
-                   mask ? packed(*mask, float_format(formats[3])) : Packed{},
-                   reinterpret_cast<const SweepTask*>(tasks.data()),
-                   pages.data(),
-                   int64_t(pages.shape(1)),
-                   within(page_tiles, 1, kMaxKeyTiles),
-                   1,
-                   {int(within(phases, 1, 4)), wide, fast, quirk},
-                   decode,
-                   half_tiles,
-                   reinterpret_cast<const uint32_t*>(weights.data()),
-                   reinterpret_cast<const uint32_t*>(factors.data()),
-                   table_shift};
+    AttentionCall call{packed(state, Format::F32),
+                       packed(q, float_format(formats[0])),
+                       packed(k, float_format(formats[1])),
+                       packed(v, float_format(formats[2])),
+                       mask ? packed(*mask, float_format(formats[3])) : Packed{},
+                       reinterpret_cast<const AttentionTask*>(tasks.data()),
+                       pages.data(),
+                       int64_t(pages.shape(1)),
+                       within(page_tiles, 1, kMaxKeyTiles),
+                       1,
+                       {int(within(fidelity_phases, 1, 4)), fp32_dest, fast, accumulator_bug},
+                       decode,
+                       half_tiles,
+                       reinterpret_cast<const uint32_t*>(weights.data()),
+                       reinterpret_cast<const uint32_t*>(factors.data()),
+                       table_shift};
     require(int64_t(tasks.shape(0)) == call.state.slots && call.state.panels == call.q.panels + 2 &&
-                call.state.rows <= kMaxSweepRows && call.k.panels == call.q.panels && call.q.panels <= kMaxChunkTiles,
+                call.state.rows <= kMaxAttentionRows && call.k.panels == call.q.panels &&
+                call.q.panels <= kMaxChunkTiles,
             "a state for each task, of the heads' width");
     require_alike(call.k, call.v);
     require_within(pages, kNone, call.k.rows);
@@ -170,7 +172,7 @@ struct Core {
       check_task(call, call.tasks[i], int64_t(pages.shape(0)));
       call.longest_chunk = std::max<int64_t>(call.longest_chunk, call.tasks[i].chunk);
     }
-    without_gil(threads, [&](const Team& team) { return run_sweep(team, *kernels, call); });
+    without_gil(threads, [&](const Team& team) { return run_attention(team, *kernels, call); });
   }
 
   // Keeps every thread's FMA units full for a while, and returns how many products that took.
@@ -187,8 +189,9 @@ struct Core {
   static int64_t tile_grain(const Packed& x) { return kTileGrain * kTile / std::clamp<int64_t>(x.rows, 1, kTile); }
 
   static void check_sizes(const MatmulCall& call, bool has_bias) {
-    require(call.k > 0 && call.block_tiles > 0 && call.slices > 0 && 1 <= call.phases && call.phases <= 4,
-            "a positive K, block and fidelity");
+    require(
+        call.k > 0 && call.block_tiles > 0 && call.slices > 0 && 1 <= call.fidelity_phases && call.fidelity_phases <= 4,
+        "a positive K, block and fidelity");
     require(call.a.panels == ceil_div(call.k, kTile) && ceil_div(call.a.panels, call.block_tiles) % call.slices == 0,
             "K in slices of equally many blocks");
     const int64_t fewer = std::min(call.a_batches, call.w_batches), batches = std::max(call.a_batches, call.w_batches);
@@ -201,7 +204,7 @@ struct Core {
     require(!has_bias || (call.bias.rows > 0 && call.bias.panels == call.out.panels), "a bias of the result's width");
   }
 
-  static void check_task(const SweepCall& call, const SweepTask& task, int64_t rows_of_pages) {
+  static void check_task(const AttentionCall& call, const AttentionTask& task, int64_t rows_of_pages) {
     within(task.q, 0, call.q.slots - 1), within(task.k, 0, call.k.slots - 1), within(task.v, 0, call.v.slots - 1);
     within(task.rows, 1, call.state.rows), within(task.q_row, 0, call.q.rows - task.rows);
     if (within(task.mask, kNone, call.mask.slots - 1) != kNone) within(task.mask_row, 0, call.mask.rows - task.rows);
@@ -209,7 +212,8 @@ struct Core {
     within(task.chunk, 1, kMaxChunkTiles), within(task.piece, 0, kMaxChunkTiles);
   }
 
-  static void check_instalments(const MatmulCall& call, const Indices& order, const Indices& spans, bool has_carry) {
+  static void check_partial_products(const MatmulCall& call, const Indices& order, const Indices& spans,
+                                     bool has_carry) {
     require_size(order, call.job_count * call.slices);
     require_size(spans, call.job_count * 2);
     require_within(order, 0, call.slices);
@@ -220,7 +224,7 @@ struct Core {
     }
     for (int64_t job = 0; job < call.job_count; ++job) {
       const int32_t first = call.spans[2 * job], end = call.spans[2 * job + 1];
-      require(first >= end || (first == 0 && end == call.slices), "a carry for a product in instalments");
+      require(first >= end || (first == 0 && end == call.slices), "a carry for partial products");
     }
   }
 };
@@ -250,7 +254,7 @@ NB_MODULE(_native, module) {
       .def("matmul", taped(&Core::matmul), array, array, array, maybe, value, array, value, value, value, value, value,
            value, value, value, maybe, value, maybe, maybe, maybe, value, nb::arg("panels").noconvert() = nb::none(),
            nb::arg("w_transposed") = false)
-      .def("sweep", taped(&Core::sweep), array, array, array, array, maybe, value, array, array, value, value, value,
+      .def("attend", taped(&Core::attend), array, array, array, array, maybe, value, array, array, value, value, value,
            value, value, value, value, array, array, value)
       .def("record", [](Core& core) { core.tape.recording = true; })
       .def("record_action", [](Core& core, nb::callable action) { core.tape.add([action] { action(); }); })

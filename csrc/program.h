@@ -48,7 +48,7 @@ struct Table {
   uint32_t mask;
 };
 
-constexpr int kWideFlag = 1, kQuirkFlag = 2;  // of the matrix unit's instructions
+constexpr int kFp32DestFlag = 1, kAccumulatorBugFlag = 2;  // of the matrix unit's instructions
 
 struct Instruction {
   Primitive primitive;

@@ -74,14 +74,15 @@ class Scratch {
 };
 
 // From the last task on: in causal attention the later rows have more keys, and short tasks should come at the end.
-inline bool run_sweep(Team team, const Kernels& kernels, const SweepCall& call) {
+inline bool run_attention(Team team, const Kernels& kernels, const AttentionCall& call) {
   constexpr int64_t kTilesWorthThreads = 16;
   const int64_t count = call.state.slots;
   int64_t tiles = 0;
   for (int64_t i = 0; i < count; ++i) tiles += call.tasks[i].end - call.tasks[i].first;
   if (tiles * call.q.panels < kTilesWorthThreads) team.threads = 1;
-  const Scratch scratch(std::min<int64_t>(team.threads, count), kernels.sweep_scratch_bytes(call));
-  return run_tasks(team, count, [&](int64_t i, int thread) { kernels.sweep(call, count - 1 - i, scratch.of(thread)); });
+  const Scratch scratch(std::min<int64_t>(team.threads, count), kernels.attention_scratch_bytes(call));
+  return run_tasks(team, count,
+                   [&](int64_t i, int thread) { kernels.attend(call, count - 1 - i, scratch.of(thread)); });
 }
 
 // A task is a band of one job's rows, over a run of panels. Unpacking a tile of weights is shared by the band's rows,

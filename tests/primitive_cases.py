@@ -21,7 +21,7 @@ SIGN = 1 << 31
 MAGNITUDES = [0, 1, 31, 32, 0x7FFFFF, 0x800000, 0x3F000000, 0x3F800000, 0x3FFFFFFF, 0x4F000000, 0x7F7FFFFF]
 SPECIALS = [sign | each for each in [*MAGNITUDES, 0x7F800000, 0x7F800001, 0x7FFFFFFF] for sign in (0, SIGN)]
 REGISTERS = [Accumulation(1, *register) for register in [(False, False), (True, False), (True, True)]]
-FIDELITIES = [each._replace(phases=phases) for phases in (1, 2, 3, 4) for each in REGISTERS]
+FIDELITIES = [each._replace(fidelity_phases=fidelity_phases) for fidelity_phases in (1, 2, 3, 4) for each in REGISTERS]
 
 
 def words(rng, *shape):
@@ -100,7 +100,7 @@ ARITHMETIC = {
     Primitive.SHARE: (1, [each for each in Format if each.block_bits]),
     Primitive.FADD: (2, REGISTERS[:2]),
     Primitive.ACCUMULATE: (3, REGISTERS),
-    Primitive.FMUL: (2, [each for each in FIDELITIES if not each.quirk]),
+    Primitive.FMUL: (2, [each for each in FIDELITIES if not each.accumulator_bug]),
     Primitive.ROW_SUM: (3, FIDELITIES),
     Primitive.COLUMN_SUM: (2 + ROWS_PER_STEP, FIDELITIES),
 }
@@ -279,7 +279,7 @@ def activation(backend, rng, fast=False):
         for shape, format in zip([(1, 2, 20), (1, 20, 70), (1, 1, 70)], formats[1:], strict=True)
     )
     out = blank(backend, 1, 3, 2, Format.F32)
-    plan = MatmulPlan(formats, 20, 1, 1, True, False, 1, 1, program, fast, quirk=True)
+    plan = MatmulPlan(formats, 20, 1, 1, True, False, 1, 1, program, fast, accumulator_bug=True)
     backend.matmul(out, a, w, bias, table([0, 0, 0, 0]), plan)
     return [out]
 
@@ -291,7 +291,10 @@ def some_panels(backend, rng, fast=False):
         packed(backend, rng.integers(-9, 10, shape).astype(np.float32).view(np.uint32), format)
         for shape, format in zip([(1, 6, 70), (1, 70, 96), (1, 3, 96)], formats[1:], strict=True)
     )
-    out, plan = blank(backend, 1, 3, 6, Format.BF16), MatmulPlan(formats, 70, 2, 1, False, True, fast=fast, quirk=True)
+    out, plan = (
+        blank(backend, 1, 3, 6, Format.BF16),
+        MatmulPlan(formats, 70, 2, 1, False, True, fast=fast, accumulator_bug=True),
+    )
     backend.matmul(out, a, w, bias, table([0, 0, 0, 0]), plan, Slices(table([1, 0]), table([0, 2]), None, table(2, 0)))
     return [out]
 
@@ -299,12 +302,12 @@ def some_panels(backend, rng, fast=False):
 def minus_one_unit(backend, rng):
     """A step that totals minus one last place, with the quirk and without. The second scale is not an ordinary one."""
     formats, outs = MatmulFormats(Format.F32, Format.BF16, Format.BF16), []
-    for scale, quirk in product([1, 2.0**50], [False, True]):
+    for scale, accumulator_bug in product([1, 2.0**50], [False, True]):
         a, w = np.zeros((1, 1, 16), np.float32), np.full((1, 16, PANEL), scale, np.float32)
         a[0, 0, [0, 1, 8]] = 1, -1, -(2.0**-23)
         outs.append(blank(backend, 1, 1, 1, Format.F32))
         operands = [packed(backend, each.view(np.uint32), Format.BF16) for each in (a, w)]
-        plan = MatmulPlan(formats, 16, 1, 1, True, False, quirk=quirk)
+        plan = MatmulPlan(formats, 16, 1, 1, True, False, accumulator_bug=accumulator_bug)
         backend.matmul(outs[-1], *operands, None, table([0, 0, 0, NONE]), plan)
     return outs
 

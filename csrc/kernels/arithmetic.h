@@ -66,22 +66,22 @@ INLINE F to_float_away(I x) {
 }
 
 // The register's value for `units` multiples of 2^(top - 10). The 32-bit register holds such a sum whole.
-INLINE U from_units(I units, I top, bool wide) {
+INLINE U from_units(I units, I top, bool fp32_dest) {
   U sum = U(to_float(units));
-  return scale(wide ? sum : round_away<8>(sum), top - (kBias + 10));
+  return scale(fp32_dest ? sum : round_away<8>(sum), top - (kBias + 10));
 }
 
 // The matrix unit's addition.
-INLINE U add(U a, U b, bool wide) {
+INLINE U add(U a, U b, bool fp32_dest) {
   I top = max(exponent_of(a), exponent_of(b));
-  return from_units(units_away<11>(a, top) + units_away<11>(b, top), top, wide);
+  return from_units(units_away<11>(a, top) + units_away<11>(b, top), top, fp32_dest);
 }
 
 // fit(a + b) with ties to even: the packer's accumulation in L1.
-INLINE U add_even(U a, U b, bool wide) {
+INLINE U add_even(U a, U b, bool fp32_dest) {
   I shift = max(exponent_of(a), exponent_of(b)) - kBias;
   U sum = U(F(scale(flush(a), -shift)) + F(scale(flush(b), -shift)));
-  return scale(flush(wide ? sum : round_even_to_bf16(sum)), shift);
+  return scale(flush(fp32_dest ? sum : round_even_to_bf16(sum)), shift);
 }
 
 }  // namespace

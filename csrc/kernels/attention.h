@@ -1,4 +1,5 @@
-// Some rows of queries against their keys, chunk by chunk. programs/attention.py defines a visit, and has the names.
+// Some rows of queries against their keys, chunk by chunk. programs/attention.py defines a chunk's work, and has the
+// names.
 #pragma once
 
 #include "matmul_tile.h"
@@ -10,33 +11,36 @@ namespace {
 
 constexpr uint32_t kHidden = kSign | kExponent;
 
-// Each row has a segment for each tile of a chunk's scores, and for each panel of the output and of this visit's.
-// Then come the maximum, the sums, this visit's sums, the factor and the register.
-INLINE int64_t sweep_segments(const SweepCall& call) { return call.longest_chunk + 2 * call.q.panels + 5; }
+// Each row has a segment for each tile of a chunk's scores, and for each panel of the output and of this chunk's.
+// Then come the maximum, the sums, this chunk's sums, the factor and the register.
+INLINE int64_t attention_segments(const AttentionCall& call) { return call.longest_chunk + 2 * call.q.panels + 5; }
 
-INLINE int64_t sweep_a_bytes(const SweepCall& call) { return a_tile_bytes({true, false, true}, call.state.rows); }
+INLINE int64_t attention_a_bytes(const AttentionCall& call) {
+  return a_tile_bytes({true, false, true}, call.state.rows);
+}
 
-int64_t sweep_scratch_bytes(const SweepCall& call) {
+int64_t attention_scratch_bytes(const AttentionCall& call) {
   const int64_t a_tiles = call.q.panels + call.longest_chunk;
-  return sizeof(WTile) + sweep_segments(call) * call.state.rows * sizeof(Segment) + a_tiles * (sweep_a_bytes(call) + 1);
+  return sizeof(WTile) + attention_segments(call) * call.state.rows * sizeof(Segment) +
+         a_tiles * (attention_a_bytes(call) + 1);
 }
 
 INLINE U to_bf16(U x) { return packer_round(x, 8); }
 
 // The packer adding into memory.
-INLINE U packer_sum(U a, U b, bool wide) {
+INLINE U packer_sum(U a, U b, bool fp32_dest) {
   const U sum = fit(vector_sum<false>(a, b));
-  return wide ? sum : round_even_to_bf16(sum);
+  return fp32_dest ? sum : round_even_to_bf16(sum);
 }
 
-class Sweep {
+class AttentionKernel {
  public:
-  Sweep(const SweepCall& call, int64_t task, uint8_t* scratch)
+  AttentionKernel(const AttentionCall& call, int64_t task, uint8_t* scratch)
       : call_(call),
         task_(call.tasks[task]),
         rows_(task_.rows),
         panels_(int(call.q.panels)),
-        wide_(call.how.wide),
+        fp32_dest_(call.how.fp32_dest),
         q_cut_(cut_of(call.q.format, call.how)),
         p_cut_(cut_of(Format::F32, call.how)),
         w_tile_(*reinterpret_cast<WTile*>(scratch)),
@@ -49,14 +53,14 @@ class Sweep {
         register_(factors_ + rows_),
         scores_(register_ + rows_),
         a_tiles_(reinterpret_cast<uint8_t*>(scores_ + call.longest_chunk * rows_)),
-        kinds_(reinterpret_cast<Kind*>(a_tiles_ + (panels_ + call.longest_chunk) * sweep_a_bytes(call))) {}
+        kinds_(reinterpret_cast<Kind*>(a_tiles_ + (panels_ + call.longest_chunk) * attention_a_bytes(call))) {}
 
   void run(int64_t slot) {
     std::memset(out_, 0, (panels_ + 1) * rows_ * sizeof(Segment));
     for (int row = 0; row < rows_; ++row) maxima_[row] = map([](int) { return splat(kHidden); });
     for (int panel = 0; panel < panels_; ++panel) kinds_[panel] = read_a(queries(panel), q_cut_, a_tile(panel, q_cut_));
     for (int64_t tile = task_.first; tile < task_.end; tile += task_.chunk) {
-      visit(tile, int(min<int64_t>(task_.chunk, task_.end - tile)), task_.resumed || tile > task_.first);
+      take_chunk(tile, int(min<int64_t>(task_.chunk, task_.end - tile)), task_.resumed || tile > task_.first);
     }
     for (int row = 0; row < call_.state.rows; ++row) {
       for (int panel = 0; panel < panels_ + 2; ++panel) {
@@ -73,7 +77,7 @@ class Sweep {
   };
 
   // Tiles that are hidden from every row have the weight 0, and need no work.
-  void visit(int64_t first, int count, bool rescales) {
+  void take_chunk(int64_t first, int count, bool rescales) {
     const int64_t lowest = task_.lowest, highest = min<int64_t>(last_key(rows_ - 1), task_.limit - int64_t{1});
     const int begin = int(min<int64_t>(max<int64_t>((lowest >> 5) - first, 0), count));
     const int end = int(max<int64_t>(min<int64_t>((highest >> 5) + 1 - first, count), begin));
@@ -100,11 +104,11 @@ class Sweep {
       transpose_tile(call_.k.format, from, call_.k.row_stride, keys.count, reinterpret_cast<Segment*>(tile_));
       ordinary = product<Format::F32>(queries(panel), q_cut_, panel, tile_, scores, ordinary);
     }
-    const bool masked = task_.mask != kNone && tile < call_.mask.panels, narrowed = call_.decode || !wide_;
+    const bool masked = task_.mask != kNone && tile < call_.mask.panels, narrowed = call_.decode || !fp32_dest_;
     for (int row = 0; row < rows_; ++row) {
       Segment& s = scores[row];
-      if (call_.how.fast) s = in_register(s, wide_);
-      if (narrowed && wide_) s = map([&](int i) { return to_bf16(s.v[i]); });
+      if (call_.how.fast) s = in_register(s, fp32_dest_);
+      if (narrowed && fp32_dest_) s = map([&](int i) { return to_bf16(s.v[i]); });
       if (masked)
         add_mask(s, load_segment(call_.mask.format, segment_at(call_.mask, task_.mask, tile, task_.mask_row + row)));
       const int64_t left = tile * kTile, from = task_.lowest + int64_t{call_.decode ? 0 : row} - left;
@@ -120,8 +124,8 @@ class Sweep {
 
   INLINE void add_mask(Segment& s, const Segment& mask) const {
     s = map([&](int i) {
-      if (call_.decode) return to_bf16(add(s.v[i], mask.v[i], wide_));
-      return wide_ ? add(s.v[i], mask.v[i], true) : packer_sum(s.v[i], mask.v[i], false);
+      if (call_.decode) return to_bf16(add(s.v[i], mask.v[i], fp32_dest_));
+      return fp32_dest_ ? add(s.v[i], mask.v[i], true) : packer_sum(s.v[i], mask.v[i], false);
     });
   }
 
@@ -136,16 +140,16 @@ class Sweep {
     UNROLL for (int lane = 1; lane < kLanes; ++lane) largest = max(largest, top[lane]);
     const U maximum = U(ordered(splat(largest))), below = maximum ^ kSign;
     maxima_[row] = map([&](int) { return maximum; });
-    factors_[row].v[0] = splat(call_.factors[add(old, below, wide_)[0] >> call_.table_shift]);
+    factors_[row].v[0] = splat(call_.factors[add(old, below, fp32_dest_)[0] >> call_.table_shift]);
     Segment total{};
     for (int i = begin; i < end; ++i) {
       Segment& s = scores_[i * rows_ + row];
       uint32_t words[kTile];
-      store(words, map([&](int v) { return add(s.v[v], below, wide_) >> call_.table_shift; }));
+      store(words, map([&](int v) { return add(s.v[v], below, fp32_dest_) >> call_.table_shift; }));
       UNROLL for (uint32_t& each : words) each = call_.weights[each];
       s = load<Segment>(words);
       if (call_.decode) continue;
-      total = i == begin ? s : map([&](int v) { return packer_sum(total.v[v], s.v[v], wide_); });
+      total = i == begin ? s : map([&](int v) { return packer_sum(total.v[v], s.v[v], fp32_dest_); });
     }
     fresh_sums_[row] = total;
   }
@@ -156,7 +160,7 @@ class Sweep {
   // The weights times a column of ones. A lane takes a row.
   NOINLINE void sum_on_matrix_unit(int begin, int end) {
     const U one = splat(kOne);
-    const int phases = call_.how.phases;
+    const int fidelity_phases = call_.how.fidelity_phases;
     for (int row = 0; row < rows_; row += kLanes) {
       const int count = min(kLanes, rows_ - row);
       U total{}, columns[kTile];
@@ -166,9 +170,11 @@ class Sweep {
           UNROLL for (int r = 0; r < kLanes; ++r) square[r] = r < count ? scores_[i * rows_ + row + r].v[v] : U{};
           transpose(square);
         }
-        if (!call_.half_tiles) total = sum_products<kGroups>(total, one, columns, phases, wide_, call_.how.quirk);
+        if (!call_.half_tiles)
+          total = sum_products<kGroups>(total, one, columns, fidelity_phases, fp32_dest_, call_.how.accumulator_bug);
         for (int k = 0; call_.half_tiles && k < kTile; k += kRowsPerStep) {
-          total = sum_products<kGroups / 2>(total, one, columns + k, phases, wide_, call_.how.quirk);
+          total = sum_products<kGroups / 2>(total, one, columns + k, fidelity_phases, fp32_dest_,
+                                            call_.how.accumulator_bug);
         }
       }
       total = to_bf16(total);
@@ -206,33 +212,33 @@ class Sweep {
       for (int k = 0; k < keys.count; ++k) std::memcpy(tile_ + k * bytes, from + k * call_.v.row_stride, bytes);
       from = tile_;
     }
-    const auto multiply = format == Format::BF16  ? &Sweep::product<Format::BF16>
-                          : format == Format::BF8 ? &Sweep::product<Format::BF8>
-                          : format == Format::BF4 ? &Sweep::product<Format::BF4>
-                                                  : &Sweep::product<Format::F32>;
+    const auto multiply = format == Format::BF16  ? &AttentionKernel::product<Format::BF16>
+                          : format == Format::BF8 ? &AttentionKernel::product<Format::BF8>
+                          : format == Format::BF4 ? &AttentionKernel::product<Format::BF4>
+                                                  : &AttentionKernel::product<Format::F32>;
     return (this->*multiply)(weights(i), p_cut_, panels_ + i, from, register_, ordinary);
   }
 
   NOINLINE void rescale(int row) {
     const U factor = factors_[row].v[0];
-    const int phases = call_.how.phases;
-    const bool only_adds = factor[0] == kOne && phases > 1 && !call_.decode;
+    const int fidelity_phases = call_.how.fidelity_phases;
+    const bool only_adds = factor[0] == kOne && fidelity_phases > 1 && !call_.decode;
     for (int panel = 0; panel <= panels_; ++panel) {
       Segment& old = out_[panel * rows_ + row];
       const Segment& fresh = fresh_out_[panel * rows_ + row];
-      const bool is_float32 = wide_ && panel == panels_ && !call_.decode;
+      const bool is_float32 = fp32_dest_ && panel == panels_ && !call_.decode;
       if (only_adds && !is_float32 && add_ordinary(old, fresh)) continue;
       old = map([&](int v) ALWAYS_INLINE {
-        const U scaled = multiply(old.v[v], factor, phases, wide_);
+        const U scaled = multiply(old.v[v], factor, fidelity_phases, fp32_dest_);
         if (is_float32) return add(fresh.v[v], scaled, true);
-        if (call_.decode) return to_bf16(add(fresh.v[v], to_bf16(scaled), wide_));
+        if (call_.decode) return to_bf16(add(fresh.v[v], to_bf16(scaled), fp32_dest_));
         return packer_sum(fresh.v[v], to_bf16(scaled), false);
       });
     }
   }
 
-  // Most visits leave the maximum as it was, and from HiFi2 up a bfloat16 times 1 is itself, unless it is so small that
-  // the second phase drops out. False, with nothing changed, for such a value or an infinite sum.
+  // Most KV chunks leave the maximum as it was, and from HiFi2 up a bfloat16 times 1 is itself, unless it is so small
+  // that the second phase drops out. False, with nothing changed, for such a value or an infinite sum.
   static INLINE bool add_ordinary(Segment& old, const Segment& fresh) {
     U lowest = ~U{}, highest{};
     const Segment sums = map([&](int v) ALWAYS_INLINE {
@@ -272,13 +278,13 @@ class Sweep {
   }
 
   INLINE ATile a_tile(int number, ACut cut) const {
-    return a_tile_in(a_tiles_ + number * sweep_a_bytes(call_), cut, rows_);
+    return a_tile_in(a_tiles_ + number * attention_a_bytes(call_), cut, rows_);
   }
 
-  const SweepCall& call_;
-  const SweepTask task_;
+  const AttentionCall& call_;
+  const AttentionTask task_;
   const int rows_, panels_;
-  const bool wide_;
+  const bool fp32_dest_;
   const ACut q_cut_, p_cut_;
   WTile& w_tile_;
   // The first three lie in the order of a state's panels.
@@ -289,7 +295,9 @@ class Sweep {
   alignas(sizeof(U)) uint8_t tile_[kTile * sizeof(Segment)];
 };
 
-void sweep(const SweepCall& call, int64_t task, uint8_t* scratch) { Sweep(call, task, scratch).run(task); }
+void attend(const AttentionCall& call, int64_t task, uint8_t* scratch) {
+  AttentionKernel(call, task, scratch).run(task);
+}
 
 }  // namespace
 }  // namespace meshtwin

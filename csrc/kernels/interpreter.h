@@ -22,7 +22,8 @@ NOINLINE void each_lane(Segment* out, int count, Function function, Registers...
 }
 
 // Rows become lanes, so that as many sums advance at once as a vector has lanes.
-NOINLINE void row_sum(Segment* out, int count, Register d, Register s, Register x, int phases, bool wide, bool quirk) {
+NOINLINE void row_sum(Segment* out, int count, Register d, Register s, Register x, int fidelity_phases, bool fp32_dest,
+                      bool accumulator_bug) {
   for (int start = 0; start < count; start += kTile) {
     const int rows = min(kTile, count - start), vectors = (rows + kLanes - 1) / kLanes;
     GroupSums<kGroups> groups[kVectors];
@@ -39,13 +40,14 @@ NOINLINE void row_sum(Segment* out, int count, Register d, Register s, Register 
       sum_groups<kGroups, false>(factors, columns, groups[n]);
       totals[n] = before;
     }
-    add_groups(totals, groups, vectors, phases, wide, quirk);
+    add_groups(totals, groups, vectors, fidelity_phases, fp32_dest, accumulator_bug);
     std::memcpy(sums, totals, vectors * sizeof(U));
     for (int row = 0; row < rows; ++row) out[start + row] = map([&](int) { return splat(sums[row]); });
   }
 }
 
-NOINLINE void column_sum(Segment* out, int count, const Register* x, int phases, bool wide, bool quirk) {
+NOINLINE void column_sum(Segment* out, int count, const Register* x, int fidelity_phases, bool fp32_dest,
+                         bool accumulator_bug) {
   constexpr int kStepGroups = kRowsPerStep / kGroup;
   for (int i = 0; i < count; ++i) {
     GroupSums<kStepGroups> groups[kVectors];
@@ -55,7 +57,7 @@ NOINLINE void column_sum(Segment* out, int count, const Register* x, int phases,
       sum_groups<kStepGroups, true>(x[1][i].v[v], rows, groups[v]);
     }
     out[i] = x[0][i];
-    add_groups(out[i].v, groups, kVectors, phases, wide, quirk);
+    add_groups(out[i].v, groups, kVectors, fidelity_phases, fp32_dest, accumulator_bug);
   }
 }
 
@@ -196,7 +198,7 @@ class Interpreter {
   INLINE void compute(const Instruction& next, Segment* out, int count, Register a, Register b) {
     const Register c = at(next.operands[2]);
     const int detail = int(next.detail);
-    const bool wide = next.more & kWideFlag, quirk = next.more & kQuirkFlag;
+    const bool fp32_dest = next.more & kFp32DestFlag, accumulator_bug = next.more & kAccumulatorBugFlag;
     // clang-format off
     switch (next.primitive) {
       case Primitive::And: EACH_LANE(x & y, a, b);
@@ -224,17 +226,17 @@ class Interpreter {
       case Primitive::Round: EACH_LANE(packer_round(x, detail), a);
       case Primitive::Share: return (detail == int(Format::BF8) ? share<Format::BF8> : share<Format::BF4>)(out, count, a);
       case Primitive::FAdd:
-        if (wide) EACH_LANE(add(x, y, true), a, b);
+        if (fp32_dest) EACH_LANE(add(x, y, true), a, b);
         EACH_LANE(add(x, y, false), a, b);
-      case Primitive::Accumulate: EACH_LANE(accumulate(x, y, z, wide, quirk), a, b, c);
+      case Primitive::Accumulate: EACH_LANE(accumulate(x, y, z, fp32_dest, accumulator_bug), a, b, c);
       case Primitive::FMul:
-        if (wide) EACH_LANE(multiply(x, y, detail, true), a, b);
+        if (fp32_dest) EACH_LANE(multiply(x, y, detail, true), a, b);
         EACH_LANE(multiply(x, y, detail, false), a, b);
-      case Primitive::RowSum: return row_sum(out, count, a, b, c, detail, wide, quirk);
+      case Primitive::RowSum: return row_sum(out, count, a, b, c, detail, fp32_dest, accumulator_bug);
       case Primitive::ColumnSum: {
         Register all[kMaxOperands];
         for (int i = 0; i < kMaxOperands; ++i) all[i] = at(next.operands[i]);
-        return column_sum(out, count, all, detail, wide, quirk);
+        return column_sum(out, count, all, detail, fp32_dest, accumulator_bug);
       }
       default: return;
     }

@@ -11,7 +11,9 @@ namespace {
 
 INLINE int64_t depth_tiles(const MatmulCall& call) { return (call.k + kTile - 1) / kTile; }
 
-INLINE Arithmetic arithmetic_of(const MatmulCall& call) { return {call.phases, call.wide, call.fast, call.quirk}; }
+INLINE Arithmetic arithmetic_of(const MatmulCall& call) {
+  return {call.fidelity_phases, call.fp32_dest, call.fast, call.accumulator_bug};
+}
 
 INLINE int64_t a_tile_bytes(const MatmulCall& call, int64_t rows) {
   return a_tile_bytes(cut_of(call.a.format, arithmetic_of(call)), rows) + (rows == 1) * sizeof(RowTile);
@@ -43,9 +45,9 @@ class Product {
         rows_(int(task.rows)),
         cut_(cut_of(call.a.format, arithmetic_of(call))),
         per_slice_((depth_tiles(call) + call.block_tiles - 1) / call.block_tiles / call.slices),
-        partial_format_(call.wide     ? Format::F32
-                        : call.l1_acc ? Format::BF16
-                                      : call.out.format),
+        partial_format_(call.fp32_dest ? Format::F32
+                        : call.l1_acc  ? Format::BF16
+                                       : call.out.format),
         unpacked_(*reinterpret_cast<Unpacked*>(scratch)),
         registers_(reinterpret_cast<Segment*>(scratch + sizeof(Unpacked))),
         partials_(registers_ + most_lines(rows_)),
@@ -109,11 +111,11 @@ class Product {
     for (int i = 0; i < panels; ++i) w[i] = weights(i, tile, depth);
     const int64_t ahead = to_prefetch(tile, panels);
     if (call_.fast && rows_ == 1 && !cut_.has_low && !is_zero_tile<format>(w[0])) {
-      const auto sum = call_.phases == 1 ? fast_row<format, true> : fast_row<format, false>;
+      const auto sum = call_.fidelity_phases == 1 ? fast_row<format, true> : fast_row<format, false>;
       return sum(a.high[0], w[0], ahead, registers_[0]);
     }
     if (row && kind == Kind::Ordinary && ordinary_) {
-      const auto tiles = call_.wide ? row_tiles<format, WideStep<false>> : row_tiles<format, NarrowStep<false>>;
+      const auto tiles = call_.fp32_dest ? row_tiles<format, WideStep<false>> : row_tiles<format, NarrowStep<false>>;
       if (tiles(*row, w, panels, ahead, exact_plan(arithmetic_of(call_), cut_, format), unpacked_.sums,
                 registers_[0].v))
         return;
@@ -161,10 +163,10 @@ class Product {
     const int count = lines_ * kVectors;
     if (!call_.l1_acc) {
       // The exact register already holds what the packer would give, unless that is a block format.
-      if (call_.fast ? !call_.wide : is_block(partial_format_)) repack();
+      if (call_.fast ? !call_.fp32_dest : is_block(partial_format_)) repack();
     } else if (!ordinary_) {
-      for (int i = 0; i < count; ++i) partial[i] = add_even(partial[i], d[i], call_.wide), d[i] = U{};
-    } else if (call_.wide) {
+      for (int i = 0; i < count; ++i) partial[i] = add_even(partial[i], d[i], call_.fp32_dest), d[i] = U{};
+    } else if (call_.fp32_dest) {
       for (int i = 0; i < count; ++i) partial[i] = U(F(partial[i]) + F(d[i])), d[i] = U{};
     } else {
       for (int i = 0; i < count; ++i) {
@@ -188,12 +190,12 @@ class Product {
     const bool has_bias = job_.bias != kNone;
     Segment bias{};
     for (int line = 0; line < lines_; ++line) {
-      sums[line] = in_register(sums[line], call_.wide);
+      sums[line] = in_register(sums[line], call_.fp32_dest);
       if (has_bias && (line == 0 || rows_ == 1 || call_.bias.rows > 1)) {
         const int64_t bias_row = row_of(line) % call_.bias.rows;
         bias = load_segment(call_.bias.format, segment_at(call_.bias, job_.bias, panel_of(line), bias_row));
       }
-      if (has_bias) sums[line] = map([&](int i) { return add(sums[line].v[i], bias.v[i], call_.wide); });
+      if (has_bias) sums[line] = map([&](int i) { return add(sums[line].v[i], bias.v[i], call_.fp32_dest); });
     }
     if (call_.activation) activate(*call_.activation, sums, lines_);
     for (int line = 0; line < lines_; ++line) pack(call_.out.format, at(call_.out, line), sums[line]);

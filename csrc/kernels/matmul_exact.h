@@ -28,7 +28,7 @@ class Patch {
     Step steps[kSize];
     find_anchors(a.distances + row, w.exponents[0] + vector, anchors);
     if constexpr (kOverlaps) UNROLL for (int i = 0; i < kSize; ++i) steps[i].held = Step::hold(d[place(i)]);
-    for (int index = 0; index < plan.phases; ++index) {
+    for (int index = 0; index < plan.fidelity_phases; ++index) {
       const Phase phase = kPhases[index];
       const Parts parts{(phase.low_a ? a.low : a.high)[row], (phase.low_w ? w.low : w.high)[0] + vector};
       const Turn first = plan.turn(2 * index), second = plan.turn(2 * index + 1);
@@ -132,7 +132,8 @@ class Patch {
     }
     const Turn first = plan.turn(2 * index), second = plan.turn(2 * index + 1);
     (index == 0 ? add_pair<true, false> : add_pair<false, false>)(anchors.tops[0], groups, first, d);
-    (index == plan.phases - 1 ? add_pair<false, true> : add_pair<false, false>)(anchors.tops[1], groups + 2, second, d);
+    (index == plan.fidelity_phases - 1 ? add_pair<false, true> : add_pair<false, false>)(anchors.tops[1], groups + 2,
+                                                                                         second, d);
   }
 
   static NOINLINE void sum_group(Parts parts, const F* anchors, int offset, F* out) {

@@ -29,12 +29,12 @@ NOINLINE void general_tile(const Arithmetic& how, const ARows& rows, Format w_fo
   for (int row = 0; row < rows.rows; ++row) {
     uint32_t a[kTile];
     store(a, load_a(rows.format, rows.from + row * rows.stride, rows.columns));
-    for (int index = 0; index < how.phases; ++index) {
+    for (int index = 0; index < how.fidelity_phases; ++index) {
       for (int k = 0; k < kTile; k += 2 * kGroup) {
         for (int v = 0; v < kVectors; ++v) {
           const GroupSum first = general_group(a + k, w + k, v, kPhases[index]);
           const GroupSum second = general_group(a + k + kGroup, w + k + kGroup, v, kPhases[index]);
-          registers[row].v[v] = step(registers[row].v[v], first, second, how.wide, how.quirk);
+          registers[row].v[v] = step(registers[row].v[v], first, second, how.fp32_dest, how.accumulator_bug);
         }
       }
     }

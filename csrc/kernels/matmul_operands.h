@@ -51,7 +51,7 @@ struct ACut {
 
 // Only HiFi3 and HiFi4 read A's low part, and a block format has none.
 INLINE ACut cut_of(Format format, const Arithmetic& how) {
-  const bool matters = how.phases > 2 && !is_block(format), whole = how.fast && how.phases == 4;
+  const bool matters = how.fidelity_phases > 2 && !is_block(format), whole = how.fast && how.fidelity_phases == 4;
   return {matters && !whole, whole, !how.fast};
 }
 

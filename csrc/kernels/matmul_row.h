@@ -158,16 +158,16 @@ template <Format format, class Step>
 NOINLINE bool row_tiles(const RowTile& a, const uint8_t* const* w, int panels, int64_t ahead, ExactPlan plan,
                         RowSums& sums, U* d) {
   constexpr int kAtOnce = kRegisters / 4;
-  const auto sum = plan.phases == 1   ? RowProducts<format, 1, Step>::sum
-                   : plan.phases == 2 ? RowProducts<format, 2, Step>::sum
-                                      : RowProducts<format, 4, Step>::sum;
+  const auto sum = plan.fidelity_phases == 1   ? RowProducts<format, 1, Step>::sum
+                   : plan.fidelity_phases == 2 ? RowProducts<format, 2, Step>::sum
+                                               : RowProducts<format, 4, Step>::sum;
   for (int panel = 0; panel < panels; ++panel) {
     if (!sum(a, w[panel], ahead, sums, panel * kVectors)) return false;
   }
   for (int first = 0; first < panels * kVectors; first += kAtOnce) {
     Step steps[kAtOnce];
     UNROLL for (int i = 0; i < kAtOnce; ++i) steps[i].held = Step::hold(d[first + i]);
-    for (int number = 0; number < 2 * plan.phases; ++number) {
+    for (int number = 0; number < 2 * plan.fidelity_phases; ++number) {
       const F(*groups)[kRowVectors] = sums.groups[number / 2] + number % 2 * 2;
       take_steps<kAtOnce>(steps, sums.tops[number % 2] + first, groups[0] + first, groups[1] + first,
                           plan.turn(number));

@@ -41,7 +41,7 @@ struct Turn {
 };
 
 struct ExactPlan {
-  int phases;
+  int fidelity_phases;
   bool a_has_low, w_has_low;
   int32_t minus_one_unit;
 
@@ -49,7 +49,8 @@ struct ExactPlan {
 
   // Of a tile's steps, two to a phase.
   INLINE Turn turn(int step) const {
-    return {kPhases[step / 2].offset, step + 1 < 2 * phases ? kPhases[(step + 1) / 2].offset : 0, minus_one_unit};
+    return {kPhases[step / 2].offset, step + 1 < 2 * fidelity_phases ? kPhases[(step + 1) / 2].offset : 0,
+            minus_one_unit};
   }
 };
 

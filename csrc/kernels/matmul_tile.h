@@ -18,7 +18,8 @@ NOINLINE bool lift_registers(Segment* registers, int rows) {
 }
 
 INLINE ExactPlan exact_plan(const Arithmetic& how, ACut cut, Format w) {
-  return {how.phases, cut.has_low, how.phases > 1 && w != Format::BF4, minus_one_unit(how.quirk)};
+  return {how.fidelity_phases, cut.has_low, how.fidelity_phases > 1 && w != Format::BF4,
+          minus_one_unit(how.accumulator_bug)};
 }
 
 // `w` is contiguous and 32 rows deep. `ordinary` is what `are_ordinary` says of the registers. The result is whether
@@ -28,7 +29,8 @@ INLINE bool multiply_tile(const Arithmetic& how, const ARows& rows, ACut cut, co
                           const uint8_t* w, WTile& unpacked, Segment* registers, bool ordinary) {
   if (is_zero_tile<format>(w)) return true;
   if (how.fast) {
-    (how.phases == 1 ? fast_tile<format, true> : fast_tile<format, false>)(a.high, rows.rows, w, unpacked, registers);
+    (how.fidelity_phases == 1 ? fast_tile<format, true> : fast_tile<format, false>)(a.high, rows.rows, w, unpacked,
+                                                                                    registers);
     if (cut.has_low) fast_tile<format, true>(a.low, rows.rows, w, unpacked, registers);
     return true;
   }
@@ -40,18 +42,19 @@ INLINE bool multiply_tile(const Arithmetic& how, const ARows& rows, ACut cut, co
       (!is_tiny || lift_registers(registers, rows.rows));
   if (!in_floats) return general_tile(how, rows, format, w, registers), false;
   if (!is_tiny) {
-    (how.wide ? exact_tile<WideStep<false>> : exact_tile<NarrowStep<false>>)(a, 0, rows.rows, unpacked, registers,
-                                                                             plan);
+    (how.fp32_dest ? exact_tile<WideStep<false>> : exact_tile<NarrowStep<false>>)(a, 0, rows.rows, unpacked, registers,
+                                                                                  plan);
     return true;
   }
-  (how.wide ? exact_tile<WideStep<true>> : exact_tile<NarrowStep<true>>)(a, 0, rows.rows, unpacked, registers, plan);
+  (how.fp32_dest ? exact_tile<WideStep<true>> : exact_tile<NarrowStep<true>>)(a, 0, rows.rows, unpacked, registers,
+                                                                              plan);
   for (U *d = registers[0].v, *end = d + rows.rows * kVectors; d < end; ++d) *d = lifted(flush(*d), -kLift);
   return false;
 }
 
 // Fast sums have more bits than the 16-bit register. For exact ones this changes nothing.
-INLINE Segment in_register(const Segment& sums, bool wide) {
-  return map([&](int i) { return wide ? fit(sums.v[i]) : round_away<8>(fit(sums.v[i])); });
+INLINE Segment in_register(const Segment& sums, bool fp32_dest) {
+  return map([&](int i) { return fp32_dest ? fit(sums.v[i]) : round_away<8>(fit(sums.v[i])); });
 }
 
 }  // namespace

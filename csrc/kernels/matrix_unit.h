@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kGroup = 8, kGroups = kTile / kGroup;
 
-// The units that a step leaves in the 32-bit register if it totals exactly -1. Wormhole has the quirk.
-constexpr int32_t minus_one_unit(bool quirk) { return quirk ? -(1 << 27) : -1; }
+// The units that a step leaves in the 32-bit register if it totals exactly -1. Wormhole has the accumulator bug.
+constexpr int32_t minus_one_unit(bool accumulator_bug) { return accumulator_bug ? -(1 << 27) : -1; }
 
 // A low part lies below its high part, which has 5 bits in W and 7 in A. `offset` is how far that lowers a product.
 struct Phase {
@@ -27,23 +27,23 @@ constexpr GroupSum kNoGroup{I{}, I{}};
 
 INLINE GroupSum if_present(I units, I top) { return {top > 0 ? units : I{}, max(top, I{})}; }
 
-INLINE U step(U d, GroupSum first, GroupSum second, bool wide, bool quirk) {
+INLINE U step(U d, GroupSum first, GroupSum second, bool fp32_dest, bool accumulator_bug) {
   constexpr int kFiner = 13;  // the register's terms meet on a grid of 2^(top - 23)
   const I top = max(max(first.top, second.top), exponent_of(d)), held = units_away<24>(d, top);
   const I sum0 = shift_up(first.units * (1 << kFiner), top - first.top);
   const I sum1 = shift_up(second.units * (1 << kFiner), top - second.top);
-  if (wide) {
+  if (fp32_dest) {
     const I units = sum0 + sum1 + held;
-    return scale(U(to_float_away(units == -1 ? splat(minus_one_unit(quirk)) : units)), top - (kBias + 23));
+    return scale(U(to_float_away(units == -1 ? splat(minus_one_unit(accumulator_bug)) : units)), top - (kBias + 23));
   }
   const I coarser = splat(kFiner);
   const I units = shift_up(sum0, coarser) + shift_up(sum1, coarser) + with_sign_of(d, shift_up(abs(held), coarser));
   return from_units(units, top, false);
 }
 
-INLINE U accumulate(U d, U a, U b, bool wide, bool quirk) {
+INLINE U accumulate(U d, U a, U b, bool fp32_dest, bool accumulator_bug) {
   const I top = max(exponent_of(a), exponent_of(b));
-  return step(d, {units_away<11>(a, top) + units_away<11>(b, top), top}, kNoGroup, wide, quirk);
+  return step(d, {units_away<11>(a, top) + units_away<11>(b, top), top}, kNoGroup, fp32_dest, accumulator_bug);
 }
 
 // The product of a phase's parts of an 11-bit and a 10-bit significand.
@@ -52,16 +52,16 @@ INLINE I partial_product(I a, I w, Phase phase) {
 }
 
 // A product for any exponents, step by step.
-NOINLINE U multiply_in_steps(U w, U a, int phases, bool wide) {
+NOINLINE U multiply_in_steps(U w, U a, int fidelity_phases, bool fp32_dest) {
   const I whole_w = significand_of<10>(w), whole_a = significand_of<11>(a);
   const I nominal = (whole_w == 0) | (whole_a == 0) ? splat(kAbsent) : exponent_of(w) + exponent_of(a) - kBias;
   U d{};
   UNROLL for (int index = 0; index < 4; ++index) {
-    if (index == phases) break;
+    if (index == fidelity_phases) break;
     const I units = with_sign_of(w ^ a, partial_product(whole_a, whole_w, kPhases[index]));
     const GroupSum term = if_present(units, nominal - kPhases[index].offset);
-    if (wide) {
-      d = step(d, term, kNoGroup, true, false);  // nothing cancels, so no quirk shows
+    if (fp32_dest) {
+      d = step(d, term, kNoGroup, true, false);  // nothing cancels, so no bug shows
     } else {  // `step` in fewer instructions: a term of 12 bits is the same rounded once or twice
       const I top = max(term.top, exponent_of(d));
       d = from_units(shift_up(term.units, top - term.top) + units_away<11>(d, top), top, false);
@@ -86,18 +86,18 @@ INLINE F add_term(F d, F term, U half) {
 }
 
 // The first operand is cut as weights are, and the second as activations.
-INLINE U multiply(U w, U a, int phases, bool wide) {
+INLINE U multiply(U w, U a, int fidelity_phases, bool fp32_dest) {
   const U sign = (w ^ a) & kSign, size_w = chop<10>(w & ~kSign), size_a = chop<11>(a & ~kSign);
-  if (any(U(~is_ordinary_product(size_w, size_a)))) return multiply_in_steps(w, a, phases, wide);
+  if (any(U(~is_ordinary_product(size_w, size_a)))) return multiply_in_steps(w, a, fidelity_phases, fp32_dest);
   const F high_w = F(chop<5>(size_w)), high_a = F(chop<7>(size_a));
   const F low_w = F(size_w) - high_w, low_a = F(size_a) - high_a;
   F d = high_w * high_a;
   const U half = 0x8000 - (sign >> 31);
-  auto add = [&](F term) ALWAYS_INLINE { d = wide ? d + term : add_term(d, term, half); };
-  if (!wide) d = F(round_away<8>(U(d)));
-  if (phases > 1) add(low_w * high_a);
-  if (phases > 2) add(high_w * low_a);
-  if (phases > 3) add(low_w * low_a);
+  auto add = [&](F term) ALWAYS_INLINE { d = fp32_dest ? d + term : add_term(d, term, half); };
+  if (!fp32_dest) d = F(round_away<8>(U(d)));
+  if (fidelity_phases > 1) add(low_w * high_a);
+  if (fidelity_phases > 2) add(high_w * low_a);
+  if (fidelity_phases > 3) add(low_w * low_a);
   return U(F(U(d) | sign) + 0.0f);  // no zero is negative
 }
 
@@ -147,14 +147,15 @@ INLINE void sum_groups(U s, const U* x, GroupSums<Groups>& out) {
 
 // Into so many registers at once, since each step of one waits for the step before.
 template <int Groups>
-INLINE void add_groups(U* d, const GroupSums<Groups>* sums, int count, int phases, bool wide, bool quirk) {
-  for (int index = 0; index < phases; ++index) {
+INLINE void add_groups(U* d, const GroupSums<Groups>* sums, int count, int fidelity_phases, bool fp32_dest,
+                       bool accumulator_bug) {
+  for (int index = 0; index < fidelity_phases; ++index) {
     NO_UNROLL for (int g = 0; g < Groups; g += 2) {
       for (int i = 0; i < count; ++i) {
         const auto group = [&](int n) ALWAYS_INLINE {
           return if_present(sums[i].units[index][n], sums[i].tops[n] - kPhases[index].offset);
         };
-        d[i] = step(d[i], group(g), group(g + 1), wide, quirk);
+        d[i] = step(d[i], group(g), group(g + 1), fp32_dest, accumulator_bug);
       }
     }
   }
@@ -162,10 +163,10 @@ INLINE void add_groups(U* d, const GroupSums<Groups>* sums, int count, int phase
 
 // d + the sum of s * x[k], with x cut as activations are.
 template <int Groups>
-INLINE U sum_products(U d, U s, const U* x, int phases, bool wide, bool quirk) {
+INLINE U sum_products(U d, U s, const U* x, int fidelity_phases, bool fp32_dest, bool accumulator_bug) {
   GroupSums<Groups> sums;
   sum_groups<Groups, false>(s, x, sums);
-  add_groups(&d, &sums, 1, phases, wide, quirk);
+  add_groups(&d, &sums, 1, fidelity_phases, fp32_dest, accumulator_bug);
   return d;
 }
 

@@ -79,7 +79,11 @@ def product(path, seed):
     bias = packed(normal(random, (1, 1, pick(random, [1, 1, rows]), n)), Format.BF16)
     a = with_repeats(random, a) if path == "equal rows" else a
     jobs = np.array([[1, 0, 1, NONE], [0, pick(random, [0, 1]), 0, 0]], np.int32)
-    arithmetic = {"phases": 1 + seed // 4 % 4, "wide": bool(seed // 16 % 2), "quirk": seed % 3 > 0}
+    arithmetic = {
+        "fidelity_phases": 1 + seed // 4 % 4,
+        "fp32_dest": bool(seed // 16 % 2),
+        "accumulator_bug": seed % 3 > 0,
+    }
     blocks = {"block_tiles": pick(random, [1, 2, 5]), "l1_acc": pick(random, [False, True])}
     plan = MatmulPlan(formats, k, **arithmetic, **blocks, a_batches=a_batches, w_batches=w_batches)
     result = Geometry.of((max(a_batches, w_batches), rows, n), formats.out)
@@ -125,7 +129,9 @@ def test_weights_that_are_stored_transposed(format, isa):
         REFERENCE.decode(values, w, format, np.arange(2, dtype=np.int32))
         turned = packed(values.reshape(2, batches, n, k).mT.numpy(), Format.F32)
         formats, result = MatmulFormats(Format.F32, Format.BF16, format), Geometry.of((batches, rows, n), Format.F32)
-        plan = MatmulPlan(formats, k, 2, 2, True, True, w_batches=batches, fast=fast, w_transposed=True, quirk=True)
+        plan = MatmulPlan(
+            formats, k, 2, 2, True, True, w_batches=batches, fast=fast, w_transposed=True, accumulator_bug=True
+        )
         plain = replace(plan, formats=formats._replace(w=Format.F32), w_transposed=False)
         wanted = outcome(backend if fast else REFERENCE, Product(plain, (a, turned, None), jobs, result))
         np.testing.assert_array_equal(outcome(backend, Product(plan, (a, w, None), jobs, result)), wanted)

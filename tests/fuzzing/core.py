@@ -73,9 +73,11 @@ class CoreCalls:
             _count(1),
             activation,
         )
-        instalments = pick([(None, None, None), (_indices(2, 2), _indices(2, 2) * 2, _packed(2, panels, rows, 128))])
+        partial_products = pick(
+            [(None, None, None), (_indices(2, 2), _indices(2, 2) * 2, _packed(2, panels, rows, 128))]
+        )
         plan, some_panels = (*plan, random.random() < 0.3), pick([None, None, _indices(pick([0, 1, 2]))])
-        core.matmul(*arrays, [*map(_count, formats)], _indices(2, 4), *plan, *instalments, threads, some_panels)
+        core.matmul(*arrays, [*map(_count, formats)], _indices(2, 4), *plan, *partial_products, threads, some_panels)
 
     def _sweep(self, core, threads):
         rows, panels, formats = pick([1, 5, 32]), pick([1, 2]), [random.randrange(4) for _ in range(4)]
@@ -88,7 +90,7 @@ class CoreCalls:
         pages, flags = pick([_indices(2, 2) * 69, _indices(2, 1) - 1]), [random.random() < 0.5 for _ in range(5)]
         tables = [np.random.randint(-(2**31), 2**31, _count(2**20 if flags[0] else 2**16) % 2**21, np.int32)] * 2
         work = tasks, pages, _count(pick([1, 3])), _count(2), *flags, *tables
-        core.sweep(_packed(1, panels + 2, rows, 128), *arrays, [*map(_count, formats)], *work, threads)
+        core.attend(_packed(1, panels + 2, rows, 128), *arrays, [*map(_count, formats)], *work, threads)
 
     def _run(self, core, threads):
         program, shapes, jobs = pick(self.runs)

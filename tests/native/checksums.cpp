@@ -161,7 +161,8 @@ void multiply(const Packed& out) {
   const Pass activation = relu.pass(1, 1);
   const MatmulJob job{0, 0, 0, below(3) ? kNone : 0};
   MatmulCall call{out, a.packed, w.packed, bias.packed, {}, &job, 1, nullptr, nullptr, 1, k, block, 1, 1};
-  call.phases = 1 + below(4), call.wide = below(2), call.l1_acc = below(2), call.quirk = below(2);
+  call.fidelity_phases = 1 + below(4), call.fp32_dest = below(2), call.l1_acc = below(2),
+  call.accumulator_bug = below(2);
   call.activation = below(4) ? nullptr : &activation;
   alignas(64) static uint8_t scratch[1 << 20];
   kernels.matmul(call, {0, 0, 0, 0, rows, 0, panels, false}, scratch);
@@ -178,12 +179,13 @@ void attend(const Packed& state) {
   const Buffer q(panels, rows, any_format()), k(panels, keys, any_format()), v(panels, keys, any_format());
   const Buffer mask(4, rows, Format::BF16);
   const int32_t page = 0, masked = below(2) - 1, chunk = 1 + below(3), piece = below(3), highest = below(keys);
-  const SweepTask task{0, 0, rows, 0, 0, masked, 0, 0, 0, 4, chunk, piece, 0, -rows, highest, keys, keys};
-  SweepCall call{state, q.packed, k.packed, v.packed, mask.packed, &task, &page, 1, 4, chunk};
-  call.how.phases = 1 + below(4), call.how.wide = below(2), call.decode = below(2), call.half_tiles = below(2);
-  call.weights = call.factors = table.data(), call.table_shift = call.how.wide ? 12 : 16;
+  const AttentionTask task{0, 0, rows, 0, 0, masked, 0, 0, 0, 4, chunk, piece, 0, -rows, highest, keys, keys};
+  AttentionCall call{state, q.packed, k.packed, v.packed, mask.packed, &task, &page, 1, 4, chunk};
+  call.how.fidelity_phases = 1 + below(4), call.how.fp32_dest = below(2), call.decode = below(2),
+  call.half_tiles = below(2);
+  call.weights = call.factors = table.data(), call.table_shift = call.how.fp32_dest ? 12 : 16;
   alignas(64) static uint8_t scratch[1 << 20];
-  kernels.sweep(call, 0, scratch);
+  kernels.attend(call, 0, scratch);
 }
 
 }  // namespace

@@ -47,18 +47,18 @@ class Tasks(NamedTuple):
     page_tiles: int
 
 
-class SweepOperands(NamedTuple):
+class AttentionOperands(NamedTuple):
     q: Packed
     k: Packed
     v: Packed
     mask: Packed | None
 
 
-class SweepPlan(NamedTuple):
+class AttentionPlan(NamedTuple):
     formats: tuple[Format, Format, Format, Format]  # of the operands
-    phases: int
-    wide: bool
-    quirk: bool
+    fidelity_phases: int
+    fp32_dest: bool
+    accumulator_bug: bool
     fast: bool  # as in a matmul's plan, for the two products
     decode: bool
     half_tiles: bool
@@ -67,4 +67,4 @@ class SweepPlan(NamedTuple):
     factors: npt.NDArray[np.int32]
 
 
-Sweep: TypeAlias = Callable[[Packed, SweepOperands, Tasks, SweepPlan], None]  # into the states
+Attend: TypeAlias = Callable[[Packed, AttentionOperands, Tasks, AttentionPlan], None]  # into the states

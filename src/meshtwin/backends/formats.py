@@ -47,7 +47,7 @@ class Format(Enum):
 
     def __init__(self, code: int, segment_bytes: int, block_bits: int, dense: torch.dtype) -> None:
         self.code, self.segment_bytes, self.block_bits, self.dense = code, segment_bytes, block_bits, dense
-        self.is_wide = dense.itemsize == 4
+        self.is_32_bit = dense.itemsize == 4
 
 
 _FLOATS = {

@@ -71,9 +71,9 @@ class Primitive(IntEnum):
 
 
 class Accumulation(NamedTuple):
-    phases: int  # 1 (LoFi) to 4 (HiFi4). Sums have none
-    wide: bool  # the 32-bit register
-    quirk: bool  # there, a step that totals minus one last place gives 2^27 times that
+    fidelity_phases: int  # 1 (LoFi) to 4 (HiFi4). Sums have none
+    fp32_dest: bool  # the 32-bit register
+    accumulator_bug: bool  # there, a step that totals minus one last place gives 2^27 times that
 
 
 class Affine(NamedTuple):

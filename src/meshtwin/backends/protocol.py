@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from meshtwin.backends.attention import Sweep
+from meshtwin.backends.attention import Attend
 from meshtwin.backends.formats import Format, Geometry, Packed
 from meshtwin.backends.program import Program
 
@@ -51,20 +51,20 @@ class MatmulPlan:
     formats: MatmulFormats
     k: int
     block_tiles: int  # in0_block_w. The last block may be shorter
-    phases: int  # 1 (LoFi) to 4 (HiFi4)
-    wide: bool  # the 32-bit register
+    fidelity_phases: int  # 1 (LoFi) to 4 (HiFi4)
+    fp32_dest: bool  # the 32-bit register
     l1_acc: bool  # the packer adds each block to the partial sums, which on the 16-bit register are then bfloat16
     a_batches: int = 1
     w_batches: int = 1
     activation: Program | None = None  # one pass from ARGUMENT to RESULT, after the bias and before the last pack
     fast: bool = False  # sum each block's truncated products in float32, then round to the register; the rest stays
     w_transposed: bool = False  # `w` holds each matrix transposed, with `k` columns
-    quirk: bool = field(kw_only=True)  # as in an Accumulation
+    accumulator_bug: bool = field(kw_only=True)  # as in an Accumulation
 
 
 @dataclass(frozen=True, eq=False)
 class Slices:
-    """A product taken in instalments, over K cut into equal slices of whole blocks.
+    """A product taken as partial products, over K cut into equal slices of whole blocks.
 
     Job i meets the slices in the order `order[i]`. One call takes it from position `spans[i, 0]` up to `spans[i, 1]`,
     and reads no other slice of `a`. It resumes from `carry` unless it starts at 0, and leaves its partial sums there
@@ -98,7 +98,7 @@ class Backend(Protocol):
     def __hash__(self) -> int: ...
 
     @property
-    def sweep(self) -> Sweep | None:
+    def attend(self) -> Attend | None:
         """A tuned kernel for attention, if it has one."""
 
     @property

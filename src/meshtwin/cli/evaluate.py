@@ -30,7 +30,7 @@ from meshtwin.cli.ranks import relaunch
 from meshtwin.models.checkpoint.loading import Checkpoint
 from meshtwin.models.evaluate.scores import Place, Variant, evaluate
 from meshtwin.models.evaluate.text import Passage, read_text
-from meshtwin.models.evaluate.under_test import Subject
+from meshtwin.models.evaluate.under_test import ModelUnderTest
 from meshtwin.models.evaluate.under_test_mlp import MLPsAlone
 from meshtwin.models.evaluate.under_test_whole import WholeModel
 from meshtwin.models.precision.plan import Precision
@@ -91,9 +91,11 @@ def command(
         checkpoint = Checkpoint(model, progress)
         passage = Passage.of(text, checkpoint, max_tokens, context)
         on_mesh = choose_on_mesh(on_mesh, checkpoint, passage.context, *wanted)
-        subject: Subject = WholeModel(checkpoint, passage.context) if on_mesh == "all" else MLPsAlone(checkpoint)
-        variants = [variant for each in wanted for variant in _variants(subject, each, chips, stand_in)]
-        result = evaluate(subject, passage.halves()[1] if held_back else passage, variants, progress, by_part)
+        under_test: ModelUnderTest = (
+            WholeModel(checkpoint, passage.context) if on_mesh == "all" else MLPsAlone(checkpoint)
+        )
+        variants = [variant for each in wanted for variant in _variants(under_test, each, chips, stand_in)]
+        result = evaluate(under_test, passage.halves()[1] if held_back else passage, variants, progress, by_part)
         how = {"model": model, "backend": meshtwin.get_backend(), "numerics": meshtwin.get_numerics()}
     title = f"{model}, {result.tokens} tokens, {how['numerics']} numerics"
     if as_json:
@@ -113,10 +115,12 @@ def _or_default(given: Sequence[str | None] | None) -> Sequence[str | None]:
     return given or [None]
 
 
-def _variants(subject: Subject, precision: Precision, chips: dict[Place, str], stand_in: bool) -> list[Variant]:
+def _variants(
+    under_test: ModelUnderTest, precision: Precision, chips: dict[Place, str], stand_in: bool
+) -> list[Variant]:
     """A plan runs only on the chip that it was made for, and is refused if no place has that."""
     suited = [place for place, chip in chips.items() if precision.suits(chip)]
-    plan = subject.plan(precision, chips[next(iter(suited or chips))])
+    plan = under_test.plan(precision, chips[next(iter(suited or chips))])
     for machine in dict.fromkeys(place.machine for place in chips if place not in suited):
         note(f"Plan {plan.name} was made for the chip {plan.chip}, so it does not run on {machine}.")
     return [Variant(plan, place) for place in [*suited, *[None] * stand_in]]

@@ -30,7 +30,7 @@ from meshtwin.cli.options import BackendOption, MachineOption, MeshOption, setti
 from meshtwin.models.checkpoint.loading import Checkpoint
 from meshtwin.models.evaluate.scores import Variant, evaluate, fits
 from meshtwin.models.evaluate.text import Passage, read_text
-from meshtwin.models.evaluate.under_test import Subject
+from meshtwin.models.evaluate.under_test import ModelUnderTest
 from meshtwin.models.evaluate.under_test_mlp import MLPsAlone
 from meshtwin.models.evaluate.under_test_whole import WholeModel
 from meshtwin.models.families.architecture import DEFAULT_CONTEXT
@@ -39,7 +39,7 @@ from meshtwin.models.precision.decoder_config import decoder_config
 from meshtwin.models.precision.plan import Plan, Precision
 from meshtwin.models.precision.presets import PRESETS, Setting
 from meshtwin.models.tune.search import Search
-from meshtwin.models.tune.tunables import Knobs, MLPKnobs, WholeKnobs
+from meshtwin.models.tune.tunables import MLPTunables, Tunables, WholeTunables
 from meshtwin.runtime.files import replacing
 
 _CONFIG_OPTION = "--decoder-config-file"
@@ -98,18 +98,18 @@ def command(
             note(f"Using --on-mesh mlp: {journal_file} holds such a search.")
             on_mesh = "mlp"
         on_mesh = choose_on_mesh(on_mesh, checkpoint, searched.context)
-        subject: Subject
-        knobs: Knobs
+        under_test: ModelUnderTest
+        tunables: Tunables
         if on_mesh == "all":
             search["cache_tokens"] = cache_tokens or DEFAULT_CONTEXT
-            subject = whole = WholeModel(checkpoint, searched.context)
-            knobs = WholeKnobs(whole, searched, place, search["cache_tokens"], config_file is not None, progress)
+            under_test = whole = WholeModel(checkpoint, searched.context)
+            tunables = WholeTunables(whole, searched, place, search["cache_tokens"], config_file is not None, progress)
             topic += [on_mesh, search["cache_tokens"], config_file is not None]
         else:
-            subject = mlps = MLPsAlone(checkpoint)
-            knobs = MLPKnobs(mlps, searched, progress)
+            under_test = mlps = MLPsAlone(checkpoint)
+            tunables = MLPTunables(mlps, searched, progress)
         journal = Journal(journal_file, (checkpoint.digest(), *topic))
-        found, kl = Search(subject, knobs, searched, place, numerics, journal.remember, progress).run(max_kl)
+        found, kl = Search(under_test, tunables, searched, place, numerics, journal.remember, progress).run(max_kl)
         plan = replace(found, name=str(output))
         search |= {
             "max_kl": max_kl,
@@ -120,13 +120,13 @@ def command(
         _write(output, plan.to_json(search))
         if config_file is not None:
             _write(config_file, decoder_config(plan))
-        presets = [Variant(subject.plan(Precision(name), chip), place) for name in PRESETS]
-        variants = [*(each for each in presets if fits(subject, each)), Variant(plan, place)]
-        report = evaluate(subject, held_back, variants, progress, by_part=as_json)
+        presets = [Variant(under_test.plan(Precision(name), chip), place) for name in PRESETS]
+        variants = [*(each for each in presets if fits(under_test, each)), Variant(plan, place)]
+        report = evaluate(under_test, held_back, variants, progress, by_part=as_json)
         journal.remove()
     if as_json:
         about = {"version": 1, "model": model, "plan": str(output), "chip": chip, "on_mesh": on_mesh}
-        about |= {"scope": SCOPES[on_mesh], **search, **cost_of(plan, subject.sizes)._asdict()}
+        about |= {"scope": SCOPES[on_mesh], **search, **cost_of(plan, under_test.sizes)._asdict()}
         print_json({**about, **plan.to_dict(), "held_back": asdict(report)})
         return
     _print_settings(plan)

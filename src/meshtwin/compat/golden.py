@@ -41,13 +41,13 @@ def get_fallback_function(operation: Callable[..., Any]) -> Callable[..., Any]:
     """The golden function, for tensors of ours. Its results lie where the first tensor does, in its dtype."""
     golden = get_golden_function(operation)
 
-    def on_the_host(*given: Any, **named: Any) -> Any:
-        first = next((each for each in tree_leaves((given, named)) if isinstance(each, Tensor)), None)
+    def on_the_host(*args: Any, **kwargs: Any) -> Any:
+        first = next((each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)), None)
         if first is None:
             raise TypeError(f"the fallback of {operation.__name__} needs a tensor among its arguments")
-        given, named = tree_map_only(Tensor, to_torch, (given, named))
+        args, kwargs = tree_map_only(Tensor, to_torch, (args, kwargs))
         back = partial(from_torch, dtype=first.dtype, layout=first.layout, device=first.mesh)
-        return tree_map_only(torch.Tensor, back, golden(*given, **named))
+        return tree_map_only(torch.Tensor, back, golden(*args, **kwargs))
 
     return on_the_host
 

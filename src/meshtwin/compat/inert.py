@@ -23,5 +23,5 @@ def ReadDeviceProfiler(device: MeshDevice) -> None:
     open_mesh("device", device)
 
 
-def import_report(report_path: object, output_dir: object, *given: object, **named: object) -> None:
+def import_report(report_path: object, output_dir: object, *args: object, **kwargs: object) -> None:
     warn(f"meshtwin writes no database for TTNN's visualizer, so {output_dir} gets none; see `meshtwin run --profile`")

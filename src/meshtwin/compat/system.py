@@ -119,9 +119,9 @@ def manage_device(device_id: int) -> Iterator[MeshDevice]:
 
 
 @contextmanager
-def create_mesh_device(*given: Any, **named: Any) -> Iterator[MeshDevice]:
+def create_mesh_device(*args: Any, **kwargs: Any) -> Iterator[MeshDevice]:
     """`open_mesh_device`, for a `with` block."""
-    yield from _closing(open_mesh_device(*given, **named))
+    yield from _closing(open_mesh_device(*args, **kwargs))
 
 
 def _closing(mesh: MeshDevice) -> Iterator[MeshDevice]:

@@ -79,7 +79,7 @@ def from_device(tensor: Tensor, blocking: bool = True, *, queue_id: QueueId | in
     between_traces("from_device", mesh)
     alone = mesh.fabric.size == len(mesh.devices) == 1  # then it suits any mesh
     where = (None, None) if alone else (mesh.shape, buffer.store.owners)
-    result = results.on_host(tensor.spec, tensor.labels, tensor.devices, *where)
+    result = results.on_host(tensor.spec, tensor.topology, tensor.devices, *where)
     result.buffer.home = buffer.home
     (store := tensor.store).refresh()
     transfer("from_device", mesh, lambda _: result.store.share(store, store.slots), tensor)

@@ -45,7 +45,7 @@ def dump_tensor(
     if used.table[:, 0].tolist() != [*range(len(data))]:
         data = data[used.table[:, 0].tolist()]
     mesh_shape = None if len(slots) == 1 else mesh_shape_of(tensor)
-    contents = Contents(tensor.spec, tensor.labels, mesh_shape, tensor.devices, used.slots, data)
+    contents = Contents(tensor.spec, tensor.topology, mesh_shape, tensor.devices, used.slots, data)
     # The folder may differ, as each host's home or each rank's temporary folder does.
     op = f"dump_tensor of {name_among_ranks(tensor)}, as {path.name!r}" if transport.size > 1 else ""
     exchange.on_first_rank(op, lambda: tensor_file.write(path, contents))
@@ -103,7 +103,7 @@ def _cached(path: Path, key: str, how: upload.Conversion) -> Contents | None:
             contents = tensor_file.read(path)
             if (contents.cache_key, contents.slots) != (key, how.work.slots) or contents.spec.shape != how.spec.shape:
                 raise ValueError(f"{str(path)!r} holds another tensor")
-            return contents._replace(spec=how.spec, labels=how.labels)
+            return contents._replace(spec=how.spec, topology=how.topology)
         except (ValueError, PermissionError) as error:
             warn(f"rebuilding a cached weight, because {str(error).rsplit(';', 1)[0]}")
     return None
@@ -118,7 +118,7 @@ def _rebuilt(path: Path, key: str, source: torch.Tensor, how: upload.Conversion,
         warn(f"rebuilding a cached weight, because {str(path)!r} is damaged: it does not match its source")
     try:
         tensor_file.write(
-            path, Contents(how.spec, how.labels, how.mesh_shape, how.devices, store.slots, store.data, key)
+            path, Contents(how.spec, how.topology, how.mesh_shape, how.devices, store.slots, store.data, key)
         )
     except OSError as error:
         if not sound:
@@ -147,7 +147,7 @@ def _cache_key(source: torch.Tensor, how: upload.Conversion) -> str:
 
 
 def _tensor(contents: Contents, owners: tuple[int, ...] | None) -> Tensor:
-    host = results.on_host(contents.spec, contents.labels, contents.devices, contents.mesh_shape, owners)
+    host = results.on_host(contents.spec, contents.topology, contents.devices, contents.mesh_shape, owners)
     host.store.share(host.store, contents.slots, contents.data)
     return host
 

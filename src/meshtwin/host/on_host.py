@@ -22,20 +22,20 @@ from meshtwin.spec import DataType, Layout, MemoryConfig, QueueId, Refusal, Shap
 from meshtwin.spec.value import instance, integers
 
 
-def new(cls: type[Tensor], *given: Any, **named: Any) -> Tensor:
+def new(cls: type[Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """From PyTorch or NumPy, from a flat list and a shape, or as a view of another tensor."""
-    first = given[0] if given else named.get("data", named.get("arg"))
+    first = args[0] if args else kwargs.get("data", kwargs.get("arg"))
     if isinstance(first, Tensor):
-        return arguments.overloaded("Tensor", [_same], given, named)
+        return arguments.overloaded("Tensor", [_same], args, kwargs)
     if not isinstance(first, list | tuple | range):
-        return arguments.overloaded("Tensor", [_converted], given, named)
+        return arguments.overloaded("Tensor", [_converted], args, kwargs)
     # The forms with a list differ in what stands between the layout and the tile.
-    rest = list(given[4:])
+    rest = list(args[4:])
     for name, kind in (("device", MeshDevice), ("memory_config", MemoryConfig)):
         is_skipped = name == "device" and rest[:1] == [None] and any(type(each) is MemoryConfig for each in rest)
         if rest and (isinstance(rest[0], kind) or is_skipped):
-            named[name] = rest.pop(0)
-    return arguments.overloaded("Tensor", [_listed], [*given[:4], *rest], named)
+            kwargs[name] = rest.pop(0)
+    return arguments.overloaded("Tensor", [_listed], [*args[:4], *rest], kwargs)
 
 
 def _same(arg: Tensor) -> Tensor:

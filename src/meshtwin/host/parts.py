@@ -9,7 +9,7 @@ import torch
 from meshtwin.host.download import to_torch
 from meshtwin.host.placement import MeshToTensor, TensorToMesh, create_mesh_mapper
 from meshtwin.host.upload import from_torch, to_device
-from meshtwin.rules.placement import Labels
+from meshtwin.rules.placement import MeshTopology
 from meshtwin.runtime.following import followed
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.tensor import Tensor, allocated, on_device, view
@@ -27,7 +27,7 @@ def combine_device_tensors(*, tensors: Sequence[Tensor]) -> Tensor:
     if len(set(devices)) < len(devices):
         raise Refusal(f"tensors are on devices {devices}; give each device's part once")
     result = view(first, first.spec, tuple(devices))
-    result.labels = Labels(MeshShape(len(parts)), (PlacementShard(0),))
+    result.topology = MeshTopology(MeshShape(len(parts)), (PlacementShard(0),))
     return result
 
 

@@ -27,10 +27,10 @@ def ours_only(what: str, remedy: str) -> None:
 def _watch(kind: type, name: str, what: str, remedy: str, when: Callable[..., bool] = lambda *_, **__: True) -> None:
     plain = getattr(kind, name, None) or _after
 
-    def method(self: Any, *given: Any, **named: Any) -> Any:
-        if type(self) is kind and called_by_user() and when(*given, **named):
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(self) is kind and called_by_user() and when(*args, **kwargs):
             ours_only(what, remedy)
-        return plain(self, *given, **named)
+        return plain(self, *args, **kwargs)
 
     setattr(kind, name, method)
 

@@ -47,7 +47,7 @@ class Conversion(NamedTuple):
 
     spec: TensorSpec
     cuts: tuple[tuple[int, int], ...]
-    labels: placement.Labels
+    topology: placement.MeshTopology
     devices: Devices
     mesh_shape: MeshShape | None
     owners: tuple[int, ...] | None
@@ -195,7 +195,9 @@ def _conversion(
         transport, picks = fabric.current(), dict(zip(split.devices, split.picks, strict=True))
         owners = fabric.owners(*mesh, transport.size)
         parts = tuple(picks.get(device, NONE) if rank == transport.rank else NONE for device, rank in enumerate(owners))
-    return Conversion(spec, split.cuts, split.labels, split.devices, mesh, owners, jobs(split.devices, parts), rounding)
+    return Conversion(
+        spec, split.cuts, split.topology, split.devices, mesh, owners, jobs(split.devices, parts), rounding
+    )
 
 
 def convert(source: torch.Tensor, how: Conversion, mesh: MeshDevice | None, pad_value: float = 0.0) -> Tensor:
@@ -203,10 +205,10 @@ def convert(source: torch.Tensor, how: Conversion, mesh: MeshDevice | None, pad_
     if by_columns:
         admit("from_torch", ["block floats in a transposed tile, which share exponents down columns"])
     if mesh is None:
-        result = results.on_host(how.spec, how.labels, how.devices, how.mesh_shape, how.owners)
+        result = results.on_host(how.spec, how.topology, how.devices, how.mesh_shape, how.owners)
     else:
         between_traces("from_torch", mesh)
-        result = results.on_mesh(how.spec, how.labels, how.devices, mesh)
+        result = results.on_mesh(how.spec, how.topology, how.devices, mesh)
     result.buffer.home = source.device
 
     def work(backend: Backend) -> None:
@@ -257,9 +259,9 @@ def to_device(
     if where is not None:
         raise Refusal(f"tensor is on {where} already; move it with to_memory_config, or by way of from_device")
     between_traces("to_device", mesh)
-    labels, devices, slots = _spread(tensor, mesh)
+    topology, devices, slots = _spread(tensor, mesh)
     spec = tensor.spec.replace(memory_config=memory_config or tensor.memory_config())
-    result = results.on_mesh(spec, labels, devices, mesh)
+    result = results.on_mesh(spec, topology, devices, mesh)
     result.buffer.home = tensor.buffer.home
     transfer("to_device", mesh, lambda _: result.store.share(tensor.store, slots), result, tensor)
     if following.follower is not None:
@@ -275,11 +277,11 @@ def copy_host_to_device_tensor(host_tensor: Tensor, device_tensor: Tensor, cq_id
     mesh = on_device("device_tensor", device_tensor)
     arguments.queue("cq_id", cq_id, mesh)
     between_traces("copy_host_to_device_tensor", mesh)
-    labels, devices, slots = _spread(host_tensor, mesh, device_tensor.devices)
+    topology, devices, slots = _spread(host_tensor, mesh, device_tensor.devices)
     check_mesh("device_tensor", device_tensor, mesh, devices)
     wanted = host_tensor.spec.replace(memory_config=device_tensor.memory_config())
     check_destination("device_tensor", device_tensor.spec, wanted)
-    store = results.overwritten(device_tensor, labels, devices).store
+    store = results.overwritten(device_tensor, topology, devices).store
     source = host_tensor.store
     transfer(
         "copy_host_to_device_tensor",
@@ -296,7 +298,9 @@ def check_mesh(name: str, into: Tensor, mesh: MeshDevice, devices: Devices) -> N
     check_place(name, Operand(name, 0, into), place_of(mesh), devices)
 
 
-def _spread(host: Tensor, mesh: MeshDevice, replicate_on: Devices = ()) -> tuple[placement.Labels, Devices, Slots]:
+def _spread(
+    host: Tensor, mesh: MeshDevice, replicate_on: Devices = ()
+) -> tuple[placement.MeshTopology, Devices, Slots]:
     """The labels, devices and slots that a host tensor has on a mesh."""
     buffer = host.buffer
     if buffer.mesh_shape is None:
@@ -304,7 +308,7 @@ def _spread(host: Tensor, mesh: MeshDevice, replicate_on: Devices = ()) -> tuple
         return placement.replicated(len(devices)), devices, replicas(devices, mesh.owners, mesh.fabric.rank)
     _check_mesh_shape("the tensor", buffer.mesh_shape, mesh.shape)
     ours = {device for device in host.devices if mesh.owners[device] == mesh.fabric.rank}
-    return host.labels, host.devices, tuple(slot if d in ours else NONE for d, slot in enumerate(host.store.slots))
+    return host.topology, host.devices, tuple(slot if d in ours else NONE for d, slot in enumerate(host.store.slots))
 
 
 def _check_mesh_shape(name: str, made_for: MeshShape, mesh: MeshShape) -> None:

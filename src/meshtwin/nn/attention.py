@@ -10,7 +10,7 @@ from meshtwin.nn.lazy_weight import LazyWeight, adopt
 from meshtwin.nn.norm import norm_compute, padded_norm
 from meshtwin.nn.projections import IntoHeads, OutOfHeads
 from meshtwin.nn.sharding import Sharding, free
-from meshtwin.nn.steps import PAGE, Lookup, Positions, Step
+from meshtwin.nn.steps import PAGE, ForwardStep, Lookup, Positions
 from meshtwin.nn.target import ttnn
 
 
@@ -76,7 +76,7 @@ class Attention(Layer):
         fused = use_fused_all_gather_matmul
         self.wo = OutOfHeads(on, heads, wo, out_bias, out_compute_kernel_cfg or hifi2, ccl_dtype, fused)
 
-    def forward(self, x: ttnn.Tensor, step: Step) -> ttnn.Tensor:
+    def forward(self, x: ttnn.Tensor, step: ForwardStep) -> ttnn.Tensor:
         """`step` comes from `Positions.prefill` or `Positions.decode`."""
         past = self._past(step)
         q, k, v = step.split_heads(self.wqkv(x, step.memory), self._heads)
@@ -104,7 +104,7 @@ class Attention(Layer):
         self.wqkv.deallocate()
         self.wo.deallocate()
 
-    def _past(self, step: Step) -> Lookup:
+    def _past(self, step: ForwardStep) -> Lookup:
         if not self._caches:
             raise ValueError("the Attention has no cache yet; call setup_cache(positions) first")
         window = self._window if self._window is not None and self._window < step.rotary.context else None
@@ -121,7 +121,7 @@ class _HeadNorm(Layer):
             self.gain = on.place(weight, gain, {})
         self._norm = partial(ttnn.rms_norm, epsilon=epsilon, weight=self.gain, compute_kernel_config=norm_compute())
 
-    def forward(self, x: ttnn.Tensor, step: Step) -> ttnn.Tensor:
+    def forward(self, x: ttnn.Tensor, step: ForwardStep) -> ttnn.Tensor:
         return x if self.gain is None else step.by_head(self._norm, x)
 
 

@@ -88,8 +88,8 @@ class Layer:
 
     forward: Callable[..., ttnn.Tensor]
 
-    def __call__(self, *given: Any, **named: Any) -> ttnn.Tensor:
-        return self.forward(*given, **named)
+    def __call__(self, *args: Any, **kwargs: Any) -> ttnn.Tensor:
+        return self.forward(*args, **kwargs)
 
 
 class Activations:

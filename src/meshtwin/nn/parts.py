@@ -17,7 +17,7 @@ from meshtwin.nn.mlp import GatedMLP
 from meshtwin.nn.norm import RMSNorm
 from meshtwin.nn.sharding import Sharding
 from meshtwin.nn.stages import Observer, Spread, Stage
-from meshtwin.nn.steps import Step
+from meshtwin.nn.steps import ForwardStep
 from meshtwin.nn.target import ttnn
 
 
@@ -69,7 +69,7 @@ class Parts:
             for part in parts.values():
                 vars(part).pop("forward", None)
 
-    def run(self, name: str, x: torch.Tensor, step: Step) -> torch.Tensor:
+    def run(self, name: str, x: torch.Tensor, step: ForwardStep) -> torch.Tensor:
         part, kind, on = self._find(name), self._kinds[name], self._on
         if kind.takes is None:
             raise ValueError(f"{name} takes tokens, not rows; observe a prefill to see its output")
@@ -115,12 +115,12 @@ class Parts:
             raise ValueError(f"{name} must be on the embedding's mesh, and have its dim, {self._model.embedding.dim}")
 
     def _watch(
-        self, observer: Observer, name: str, forward: Any, x: ttnn.Tensor, *rest: Any, **named: Any
+        self, observer: Observer, name: str, forward: Any, x: ttnn.Tensor, *rest: Any, **kwargs: Any
     ) -> ttnn.Tensor:
         kind = self._kinds[name]
         if kind.takes is not None:
             observer(self._stage(f"{name}.input", x, kind.takes))
-        out = forward(x, *rest, **named)
+        out = forward(x, *rest, **kwargs)
         observer(self._stage(f"{name}.out", out, kind.gives))
         return out
 

@@ -78,7 +78,7 @@ class Positions:
 
 
 @dataclass
-class _Step:
+class _Shared:
     rotary: Rotary
     angles: Angles
     pages: ttnn.Tensor
@@ -100,7 +100,7 @@ class _Step:
 
 
 @dataclass
-class Prefill(_Step):
+class Prefill(_Shared):
     """Heads are [1, heads, rows, width], in DRAM."""
 
     mode: ClassVar[str] = "prefill"
@@ -130,7 +130,7 @@ class Prefill(_Step):
 
 
 @dataclass
-class Decode(_Step):
+class Decode(_Shared):
     """Heads are [1, users, heads, width], with one user on each core."""
 
     mode: ClassVar[str] = "decode"
@@ -163,7 +163,7 @@ class Decode(_Step):
         return ttnn.reshape(x, [1, 1, users, heads * width])
 
 
-Step = Prefill | Decode
+ForwardStep = Prefill | Decode
 
 
 def cast(x: ttnn.Tensor, dtype: ttnn.DataType) -> ttnn.Tensor:

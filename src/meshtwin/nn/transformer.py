@@ -19,7 +19,7 @@ from meshtwin.nn.replay import Replay
 from meshtwin.nn.rotary import Rotary
 from meshtwin.nn.sharding import free, integers
 from meshtwin.nn.stages import Observer
-from meshtwin.nn.steps import PREFILL_BLOCK, Positions, Step
+from meshtwin.nn.steps import PREFILL_BLOCK, ForwardStep, Positions
 from meshtwin.nn.target import ttnn
 
 
@@ -29,7 +29,7 @@ class TransformerBlock(Layer):
     def __init__(self, attention_norm: RMSNorm, attention: Attention, mlp_norm: RMSNorm, mlp: MLP1D | MLP2D) -> None:
         self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
 
-    def forward(self, x: ttnn.Tensor, step: Step) -> ttnn.Tensor:
+    def forward(self, x: ttnn.Tensor, step: ForwardStep) -> ttnn.Tensor:
         x = ttnn.add(x, self.attention(self.attention_norm(x), step), memory_config=ttnn.DRAM_MEMORY_CONFIG)
         return ttnn.add(x, self.mlp(self.mlp_norm(x), step.mode), memory_config=ttnn.DRAM_MEMORY_CONFIG)
 
@@ -67,7 +67,7 @@ class Transformer(Layer):
         self._replay = Replay(self.mesh_device)
         self.setup_caches(users)
 
-    def forward(self, tokens: ttnn.Tensor, step: Step, row: int | None = None) -> ttnn.Tensor:
+    def forward(self, tokens: ttnn.Tensor, step: ForwardStep, row: int | None = None) -> ttnn.Tensor:
         """The logits of every row, or of one."""
         x = self.embedding(tokens)
         for layer in self.layers:
@@ -148,7 +148,7 @@ class Transformer(Layer):
     def _forget(self) -> None:
         self.sequences: list[list[int]] = [[] for _ in range(self.users)]
 
-    def _chunks(self, length: int, user: int) -> Iterator[tuple[int, int, Step]]:
+    def _chunks(self, length: int, user: int) -> Iterator[tuple[int, int, ForwardStep]]:
         """Each chunk's start, its rows and its step."""
         if not 0 < length <= self.context:
             raise ValueError(f"the sequence has {length} positions; give from 1 to the model's context, {self.context}")

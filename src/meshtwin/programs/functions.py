@@ -54,7 +54,7 @@ def wide_quotient(a: Value, b: Value) -> Value:
 
 def exponential(t: Kernel, x: Value) -> Value:
     """The kind that a kernel's settings choose."""
-    return fast_exponential(x) if t.approximate else full_exponential(x) if t.wide else bfloat16_exponential(x)
+    return fast_exponential(x) if t.approximate else full_exponential(x) if t.fp32_dest else bfloat16_exponential(x)
 
 
 def fast_exponential(x: Value) -> Value:

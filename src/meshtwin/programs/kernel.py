@@ -15,13 +15,13 @@ from meshtwin.programs.values import Value, Word, look_up, step
 from meshtwin.programs.words import chop8, flush, near
 from meshtwin.spec import Chip, MathFidelity
 
-PHASES = {MathFidelity.LoFi: 1, MathFidelity.HiFi2: 2, MathFidelity.HiFi3: 3, MathFidelity.HiFi4: 4}
+FIDELITY_PHASES = {MathFidelity.LoFi: 1, MathFidelity.HiFi2: 2, MathFidelity.HiFi3: 3, MathFidelity.HiFi4: 4}
 
 
 @dataclass
 class Kernel:
     chip: Chip
-    wide: bool = False  # the 32-bit destination register
+    fp32_dest: bool = False  # the 32-bit destination register
     fidelity: MathFidelity = MathFidelity.HiFi4
     approximate: bool = False  # math_approx_mode
     guesses: list[str] = field(default_factory=list)
@@ -34,11 +34,11 @@ class Kernel:
     @property
     def format(self) -> Format:
         """The one that holds the register exactly."""
-        return Format.F32 if self.wide else Format.BF16
+        return Format.F32 if self.fp32_dest else Format.BF16
 
     def store(self, x: Value) -> Value:
         """What the register keeps of the vector unit's result."""
-        return flush(x) if self.wide else chop8(x)
+        return flush(x) if self.fp32_dest else chop8(x)
 
     def fadd(self, a: Word, b: Word) -> Value:
         return self._matrix_unit(Primitive.FADD, a, b)
@@ -64,7 +64,11 @@ class Kernel:
         return look_up(_table(self.chip.tables, name), x >> 16)
 
     def _matrix_unit(self, primitive: Primitive, *operands: Word) -> Value:
-        return step(primitive, *operands, detail=Accumulation(PHASES[self.fidelity], self.wide, self.chip.quirk))
+        return step(
+            primitive,
+            *operands,
+            detail=Accumulation(FIDELITY_PHASES[self.fidelity], self.fp32_dest, self.chip.accumulator_bug),
+        )
 
 
 def share(x: Value, format: Format) -> Value:

@@ -13,7 +13,7 @@ from meshtwin.programs.words import fit
 
 def through_register(x: Value, format: Format) -> Value:
     """Only 32-bit values pass it unharmed."""
-    return x if format.is_wide else fit(x)
+    return x if format.is_32_bit else fit(x)
 
 
 def with_padding_rows(rows: Value, padding: Value) -> Value:

@@ -33,7 +33,7 @@ _FRACTIONS = (np.rint(2**15 / (128.5 + np.arange(128))).astype(np.uint32) - 128)
 
 def reciprocal(t: Kernel, x: Value) -> Value:
     """The kind that a kernel's settings choose."""
-    return rough_reciprocal(x) if t.approximate else full_reciprocal(x) if t.wide else bfloat16_reciprocal(x)
+    return rough_reciprocal(x) if t.approximate else full_reciprocal(x) if t.fp32_dest else bfloat16_reciprocal(x)
 
 
 def rough_reciprocal(x: Value) -> Value:

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from meshtwin.reports.compared_call import Outcome
 from meshtwin.reports.distances import Distance, total
-from meshtwin.reports.follower import Event
-from meshtwin.reports.places import Place, Site, Stack, site_of, way_to
+from meshtwin.reports.hook import Event
+from meshtwin.reports.places import CallSite, Place, Stack, site_of, way_to
 from meshtwin.reports.remedies import Remedy
-from meshtwin.reports.steps import Outcome
 from meshtwin.text import columns, counted, percent
 
-Key = tuple[str, Site]  # an op and its site
+Key = tuple[str, CallSite]  # an op and its site
 _MOST_ROWS = 12
 _MENDED = 0.2  # of the error
 _HELPS = 0.9  # likewise

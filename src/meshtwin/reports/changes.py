@@ -41,12 +41,12 @@ class Change(NamedTuple):
 
 
 def changes(
-    op: Callable[..., Any], given: Sequence[Any], named: Mapping[str, Any], dtype: DataType, grid: CoreCoord
+    op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dtype: DataType, grid: CoreCoord
 ) -> list[Change]:
     """From the cheapest to the dearest: each alone, then together, and float32 last. `dtype` is the result's."""
     parameters = inspect.signature(op).parameters
-    by_position = dict(zip(parameters, given, strict=False))
-    arguments = {name: each.default for name, each in parameters.items()} | by_position | dict(named)
+    by_position = dict(zip(parameters, args, strict=False))
+    arguments = {name: each.default for name, each in parameters.items()} | by_position | dict(kwargs)
     singles = _of_config(op.__name__, arguments[_CONFIG]) if _CONFIG in arguments.keys() - by_position.keys() else []
     if arguments.get(_FAST, False) is not False:
         singles.append(Change(named={_FAST: False}, words=(f"{_FAST}=False",)))
@@ -58,8 +58,8 @@ def changes(
         singles.append(Change(named={_PROGRAM: program}, words=("exp_approx_mode=False",)))
     wider = []
     if dtype in WIDER:
-        words, is_stated = f"dtype={name_of(WIDER[dtype])}", dtype in found((given, dict(named)), DataType)
-        if "dtype" in named or ("dtype" in parameters.keys() - by_position.keys() and not is_stated):
+        words, is_stated = f"dtype={name_of(WIDER[dtype])}", dtype in found((args, dict(kwargs)), DataType)
+        if "dtype" in kwargs or ("dtype" in parameters.keys() - by_position.keys() and not is_stated):
             wider = [Change(named={"dtype": WIDER[dtype]}, words=(words,))]
         else:
             wider = [Change(widened=dtype, words=(words if is_stated else f"its tensors in {name_of(WIDER[dtype])}",))]

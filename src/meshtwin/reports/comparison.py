@@ -16,11 +16,11 @@ from meshtwin import fabric
 from meshtwin.fabric import documents
 from meshtwin.reports import page
 from meshtwin.reports.accuracy import ComparedCall, ComparedLine, Findings, Gap, Key, key_of, merged
-from meshtwin.reports.follower import Event, Follower, listening
+from meshtwin.reports.golden import Handle
+from meshtwin.reports.hook import ComparisonHook, Event, listening
 from meshtwin.reports.memory import MemoryUse, memory_use
 from meshtwin.reports.places import Place
 from meshtwin.reports.remedies import Case, Remedy
-from meshtwin.reports.shadows import Handle
 from meshtwin.runtime.files import replacing
 from meshtwin.runtime.tensor import Tensor, allocated
 
@@ -38,7 +38,7 @@ class Comparison:
         self._events: list[Event] = []
         self._cases: dict[Key, tuple[float, Case]] = {}  # the worst call of each of the worst lines
         self._remedies: dict[Key, tuple[float, list[Remedy]]] = {}  # with the error that they set out from
-        self._follower: Follower | None = None
+        self._hook: ComparisonHook | None = None
         self._found: Findings | None = None
 
     @property
@@ -64,9 +64,9 @@ class Comparison:
     def ideal(self, tensor: Tensor) -> list[torch.Tensor]:
         """The ideal of each of a tensor's parts that this rank has."""
         x = Handle(allocated("tensor", tensor))
-        if self._follower is None:
+        if self._hook is None:
             raise ValueError("the comparison has ended, and its ideals are freed; call ideal() inside the with block")
-        parts = self._follower.shadows.read(x)[1]
+        parts = self._hook.golden.read(x)[1]
         return [parts[device].clone() for device in x.devices if device in parts]
 
     def table(self) -> str:
@@ -139,14 +139,14 @@ def compare() -> Iterator[Comparison]:
     with memory_use() as memory:
         result = Comparison(memory)
         try:
-            with listening(result) as result._follower:
+            with listening(result) as result._hook:
                 yield result
             ended_well = True
         except (Exception, SystemExit):
             result._try_remedies()  # what came before a failure often explains it
             raise
         finally:
-            result._follower = None
+            result._hook = None
     if ended_well:  # otherwise other ranks may have gone
         result._try_remedies()
         result._meet_other_ranks()

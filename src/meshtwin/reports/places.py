@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 
 Stack: TypeAlias = tuple[Place, ...]  # innermost first
-Site: TypeAlias = tuple[Place, str]
+CallSite: TypeAlias = tuple[Place, str]
 
 
 def here() -> Stack:
@@ -79,7 +79,7 @@ def place_of(line: Line) -> Place:
 
 
 @lru_cache(maxsize=8192)
-def site_of(stack: Stack) -> Site:
+def site_of(stack: Stack) -> CallSite:
     """What calls are grouped by: their line, and since a layer's helpers serve many, the last two methods before it."""
     names = [each.function.partition(".<")[0] for each in itertools.takewhile(lambda each: each.in_layer, stack)]
     public = dict.fromkeys(each for each in names if "._" not in f".{each}".replace(".__init", ""))

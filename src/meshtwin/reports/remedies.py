@@ -16,10 +16,10 @@ from meshtwin.ops._define import dense
 from meshtwin.ops._define.declaration import Rows
 from meshtwin.ops._define.ideals import found, mapped
 from meshtwin.reports.changes import WIDER, Change, changes, name_of
+from meshtwin.reports.compared_call import ComparedCall, Signal, Values, between, fitted
 from meshtwin.reports.distances import distance, total
-from meshtwin.reports.shadows import Handle, Parts, Shadows, decoded, each_once, unpacked
-from meshtwin.reports.steps import Signal, Step, Values, between, fitted
-from meshtwin.rules.placement import Labels, replicated
+from meshtwin.reports.golden import GoldenValues, Handle, Parts, decoded, each_once, unpacked
+from meshtwin.rules.placement import MeshTopology, replicated
 from meshtwin.runtime import following, guesses, profile, results
 from meshtwin.runtime.mesh import MeshDevice, rehearsal_mesh
 from meshtwin.runtime.semaphore import GlobalSemaphore
@@ -77,7 +77,7 @@ class UploadCase:
 @dataclass(eq=False)
 class _Saved:
     spec: TensorSpec
-    labels: Labels
+    topology: MeshTopology
     parts: Parts | None  # a destination has none
     unrounded: Parts | None  # what it would hold in a wider dtype
 
@@ -85,7 +85,7 @@ class _Saved:
 class OpCase:
     """It holds values, and no tensor or store."""
 
-    def __init__(self, step: Step, mesh: MeshDevice, made: Sequence[Handle], shadows: Shadows) -> None:
+    def __init__(self, step: ComparedCall, mesh: MeshDevice, made: Sequence[Handle], golden: GoldenValues) -> None:
         self._function, self._mesh, self._lowest = step.declaration.function, mesh, step.lowest_in_l1
         self._dtype, self._numerics = made[-1].spec.dtype, get_numerics()
         self._together = step.declaration.across_devices
@@ -100,11 +100,11 @@ class OpCase:
             if x not in values:
                 return None
             parts = values[x] if self._together else {device: values[x][device] for device in devices}
-            return each_once(parts, torch.clone) if shadows.is_edited(x) else parts
+            return each_once(parts, torch.clone) if golden.is_edited(x) else parts
 
         def save(x: Handle) -> _Saved:
             unrounded = kept(x, step.ideal) if x.spec.dtype is self._dtype else None
-            return saved.setdefault(x, _Saved(x.spec, x.labels, kept(x, step.actual), unrounded))
+            return saved.setdefault(x, _Saved(x.spec, x.topology, kept(x, step.actual), unrounded))
 
         self._arguments: tuple[list[Any], dict[str, Any]] = mapped((list(step.given), step.named), Handle, save)
         self._declaration, self._devices = step.declaration, devices
@@ -144,8 +144,8 @@ class OpCase:
             mesh.l1.allocate(taken, "the program's other tensors", user_line())
         places = devices if self._together else (0,)
         if (key := (devices, change.widened)) not in ideals:
-            step = Step(self._declaration, given, named, mesh)
-            step.begin(Shadows())
+            step = ComparedCall(self._declaration, given, named, mesh)
+            step.begin(GoldenValues())
             ideals[key] = [
                 each_once(x, lambda y: y.whole() if isinstance(y, Rows) else y)
                 for x in step.evaluate(step.actual, places)
@@ -157,10 +157,10 @@ class OpCase:
         return [between(actual, fitted(ideal, actual)) for actual, ideal in pairs]
 
 
-def case_of(step: Step, made: Sequence[Handle], shadows: Shadows) -> Case:
+def case_of(step: ComparedCall, made: Sequence[Handle], golden: GoldenValues) -> Case:
     """The host only converts, and rounds as an upload does."""
     if step.mesh is not None:
-        return OpCase(step, step.mesh, made, shadows)
+        return OpCase(step, step.mesh, made, golden)
     return UploadCase(step.actual[step.operands[0]], made[0].spec.dtype)
 
 
@@ -168,7 +168,7 @@ def _placed(x: _Saved, mesh: MeshDevice, sources: Devices, widened: DataType | N
     spec, held, backend = x.spec, x.parts, current_backend()
     if spec.dtype is widened:
         spec, held = spec.replace(dtype=WIDER[widened]), x.unrounded
-    tensor = results.on_mesh(spec, x.labels if len(sources) > 1 else replicated(1), mesh.devices, mesh)
+    tensor = results.on_mesh(spec, x.topology if len(sources) > 1 else replicated(1), mesh.devices, mesh)
     if held is None:
         tensor.store.clear(backend, (0,) * len(sources))
         return tensor

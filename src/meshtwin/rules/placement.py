@@ -27,7 +27,7 @@ from meshtwin.spec.dtypes import ceil_div
 _OWN_DIMS = "give each mesh axis a dim of its own"
 
 
-class Labels(NamedTuple):
+class MeshTopology(NamedTuple):
     """What `tensor_topology()` reports: a distribution shape, and a placement for each of its axes."""
 
     shape: MeshShape
@@ -39,7 +39,7 @@ class Split(NamedTuple):
     cuts: tuple[tuple[int, int], ...]  # (dim from 0, parts) for each dim that is cut; parts count row by row over these
     devices: tuple[int, ...]  # those that get a part, in the order of the distribution
     picks: tuple[int, ...]  # the part that each of `devices` gets
-    labels: Labels
+    topology: MeshTopology
 
 
 class Join(NamedTuple):
@@ -48,8 +48,8 @@ class Join(NamedTuple):
     devices: tuple[int, ...]  # whose parts are joined, row by row over `cuts`
 
 
-def replicated(devices: int) -> Labels:
-    return Labels(MeshShape(devices), (PlacementReplicate(),))
+def replicated(devices: int) -> MeshTopology:
+    return MeshTopology(MeshShape(devices), (PlacementReplicate(),))
 
 
 @lru_cache(maxsize=1024)
@@ -105,7 +105,7 @@ def split(shape: Shape, config: MeshMapperConfig, mesh: MeshShape) -> Split:
         grid = MeshShape(cuts[0][1])
     counts = [parts for _, parts in cuts]
     picks = tuple(_flat([point[axis] for axis in sharded], counts) for point in itertools.product(*map(range, grid)))
-    return Split(Shape(part), tuple(cuts), devices[: len(picks)], picks, Labels(grid, config.placements))
+    return Split(Shape(part), tuple(cuts), devices[: len(picks)], picks, MeshTopology(grid, config.placements))
 
 
 @lru_cache(maxsize=4096)
@@ -128,7 +128,7 @@ def join(part_shape: Shape, held: tuple[int, ...], config: MeshComposerConfig, m
 
 
 @lru_cache(maxsize=4096)
-def propagate(*operands: Labels) -> Labels:
+def propagate(*operands: MeshTopology) -> MeshTopology:
     """A result's labels: on each axis, the first operand's dim that no other axis has. 3 and -1 count as different."""
     sharded = [each for each in operands if any(isinstance(label, PlacementShard) for label in each.placements)]
     rank = max(len(each.shape) for each in sharded or operands)
@@ -138,4 +138,4 @@ def propagate(*operands: Labels) -> Labels:
         for axis, label in enumerate(each.placements):
             if isinstance(placements[axis], PlacementReplicate) and label not in placements:
                 placements[axis] = label
-    return Labels(deciding[0].shape, tuple(placements))
+    return MeshTopology(deciding[0].shape, tuple(placements))

@@ -30,11 +30,11 @@ Watch: TypeAlias = Callable[[Call], Callable[[Sequence[Tensor]], Callable[[], No
 
 
 def apply(
-    rule: Rule, given: Sequence[Any], named: Mapping[str, Any], sees_l1: bool = False, watch: Watch | None = None
+    rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], sees_l1: bool = False, watch: Watch | None = None
 ) -> Any:
     """An op's result, or the list of them. With `sees_l1`, the rule is also told `free_l1`, in bytes on each core."""
     tensors: list[Tensor] = []
-    call, footprints, arguments = look_up(rule, given, named, tensors, sees_l1)
+    call, footprints, arguments = look_up(rule, args, kwargs, tensors, sees_l1)
     if call.hazards:
         for message in call.hazards:
             warn(message, HazardWarning)
@@ -92,7 +92,7 @@ def _results(
             each.deallocate(force=True)
         raise
     return [
-        fresh.pop(0) if into is None else results.overwritten(tensors[into.number], what.labels, call.devices)
+        fresh.pop(0) if into is None else results.overwritten(tensors[into.number], what.topology, call.devices)
         for (_, _, into), what in pairs
     ]
 
@@ -180,8 +180,8 @@ def _on_host(call: Call, arguments: str, reads: Sequence[Tensor]) -> list[Tensor
     if arguments and first.store.owners is not None:
         fabric.current().note(f"{call.op} of {' '.join(map(host_name, reads))}, given {arguments}", user_line())
     writes = [
-        results.on_host(spec, labels, call.devices, first.mesh_shape, first.store.owners)
-        for spec, labels, _ in call.outputs
+        results.on_host(spec, topology, call.devices, first.mesh_shape, first.store.owners)
+        for spec, topology, _ in call.outputs
     ]
     for each in writes:
         each.buffer.home = first.home

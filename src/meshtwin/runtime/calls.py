@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 from meshtwin.backends.formats import Format, stored_format
 from meshtwin.backends.protocol import Backend
 from meshtwin.fabric import Fabric
-from meshtwin.rules.placement import Labels
-from meshtwin.runtime.mesh import MeshDevice, Site
+from meshtwin.rules.placement import MeshTopology
+from meshtwin.runtime.mesh import MeshDevice, MeshSpec
 from meshtwin.runtime.store import Devices, Store
 from meshtwin.runtime.tensor import Tensor, not_a_tensor, on_the_host
 from meshtwin.spec import BufferType, Refusal, TensorSpec
@@ -33,7 +33,7 @@ class Operand:
     def __init__(self, name: str, number: int, tensor: Tensor) -> None:
         self.name, self.number = name, number  # among the call's tensors
         self.spec = spec = tensor.spec
-        self.labels, self.devices = tensor.labels, tensor.devices
+        self.topology, self.devices = tensor.topology, tensor.devices
         self.shape, self.dtype, self.layout, self.memory_config = (
             spec.shape,
             spec.dtype,
@@ -43,24 +43,24 @@ class Operand:
         self.format: Format = stored_format(spec)
         mesh = tensor.mesh
         self.place = place_of(mesh)
-        self.on_host, self._site = mesh is None, None if mesh is None else mesh.site
+        self.on_host, self._mesh_spec = mesh is None, None if mesh is None else mesh.mesh_spec
 
     @property
     def in_words(self) -> str:
         """What other ranks are told, beside its spec."""
-        whole = self._site is not None and len(self.devices) == len(self._site.owners)
+        whole = self._mesh_spec is not None and len(self.devices) == len(self._mesh_spec.owners)
         return "tensor" if whole else f"tensor on devices {list(self.devices)}"
 
     @property
-    def site(self) -> Site:
-        if self._site is None:
+    def mesh_spec(self) -> MeshSpec:
+        if self._mesh_spec is None:
             raise on_the_host(self.name)
-        return self._site
+        return self._mesh_spec
 
 
 class Output(NamedTuple):
     spec: TensorSpec
-    labels: Labels
+    topology: MeshTopology
     into: Operand | None = None  # the caller's destination, which has been checked
 
 

@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-follower: Any = None  # a reports.follower.Follower, while a comparison runs
+follower: Any = None  # a reports.hook.Follower, while a comparison runs
 
 
 def followed(function: Function) -> Function:
     """The function, as one call to a comparison, whatever ops it is made of."""
 
     @functools.wraps(function)
-    def public(*given: Any, **named: Any) -> Any:
+    def public(*args: Any, **kwargs: Any) -> Any:
         if follower is not None:
-            return follower.call(public, function, given, named)
-        return function(*given, **named)
+            return follower.call(public, function, args, kwargs)
+        return function(*args, **kwargs)
 
     return public  # type: ignore[return-value]

@@ -37,7 +37,7 @@ _ids = itertools.count(1)
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class MeshSpec:
     """All that an op's rule may know of a mesh. Equal ones are one object, so meshes share their prepared calls."""
 
     machine: Machine
@@ -47,7 +47,7 @@ class Site:
     sub_devices: int  # how many are loaded
 
 
-_site = lru_cache(maxsize=1024)(Site)
+_mesh_spec = lru_cache(maxsize=1024)(MeshSpec)
 
 
 class MeshDevice:
@@ -214,7 +214,7 @@ class MeshDevice:
             self._parent = None
 
     def _survey(self) -> None:
-        self.site = _site(self.machine, self.shape, self.fabric_config, self.owners, self.sub_devices.count)
+        self.mesh_spec = _mesh_spec(self.machine, self.shape, self.fabric_config, self.owners, self.sub_devices.count)
 
     def _block(self, name: str, corner: MeshCoordinate, shape: MeshShape) -> list[int]:
         """The devices of the rectangle of `shape` that starts at `corner`."""

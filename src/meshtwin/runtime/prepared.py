@@ -49,26 +49,26 @@ class _Unforeseen:
 
 
 def look_up(
-    rule: Rule, given: Sequence[Any], named: Mapping[str, Any], tensors: list[Tensor], sees_l1: bool
+    rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Tensor], sees_l1: bool
 ) -> Prepared:
     """The rule's answer to these arguments. Their tensors are added to `tensors`, in order."""
     key: list[Any] = [rule]
-    _describe(given, key, tensors)
-    if named:
-        key += named
-        _describe(named.values(), key, tensors)
+    _describe(args, key, tensors)
+    if kwargs:
+        key += kwargs
+        _describe(kwargs.values(), key, tensors)
     mesh = tensors[0].mesh if tensors else None
     usual = mesh is None or not mesh.closed
     for each in tensors:
         if each.mesh is not mesh or each.buffer.freed_at is not None:
             usual = False
     free_l1 = mesh.l1.lowest() - mesh.l1.base if sees_l1 and mesh is not None else 0
-    whole = (*key, mesh and mesh.site, free_l1)
+    whole = (*key, mesh and mesh.mesh_spec, free_l1)
     if usual and (found := _kept.get(whole)) is not None:
         return found
-    if sees_l1 and "free_l1" in named:
+    if sees_l1 and "free_l1" in kwargs:
         raise TypeError(f"{rule.__name__}() got an unexpected keyword argument 'free_l1'")
-    found = _prepare(rule, given, {**named, "free_l1": free_l1} if sees_l1 else named)
+    found = _prepare(rule, args, {**kwargs, "free_l1": free_l1} if sees_l1 else kwargs)
     if usual and not any(each is _Unforeseen for each in key):
         if len(_kept) >= _MOST_KEPT:
             _kept.clear()
@@ -82,7 +82,7 @@ def _describe(arguments: Any, key: list[Any], tensors: list[Tensor]) -> None:
         kind: Any = type(each)
         if kind is Tensor:
             tensors.append(each)
-            key += each.spec, each.labels, each.devices
+            key += each.spec, each.topology, each.devices
         elif kind is float:
             key += kind, each.hex() if each == each else np.float64(each).tobytes()
         elif _is_plain(kind):
@@ -112,7 +112,7 @@ def _describe_rare(argument: object) -> tuple[Any, ...]:
     return (_Unforeseen,)
 
 
-def _prepare(rule: Rule, given: Sequence[Any], named: Mapping[str, Any]) -> Prepared:
+def _prepare(rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Prepared:
     operands: list[Operand] = []
 
     def without_values(name: str, argument: Any) -> Any:
@@ -123,19 +123,19 @@ def _prepare(rule: Rule, given: Sequence[Any], named: Mapping[str, Any]) -> Prep
             return type(argument)(without_values(f"{name}[{i}]", each) for i, each in enumerate(argument))
         return argument
 
-    names = [*_positional_names(rule), *(f"argument {number}" for number in range(1, len(given) + 1))]
-    positional = list(map(without_values, names, given))
-    keywords = {name: without_values(name, x) for name, x in named.items()}
+    names = [*_positional_names(rule), *(f"argument {number}" for number in range(1, len(args) + 1))]
+    positional = list(map(without_values, names, args))
+    keywords = {name: without_values(name, x) for name, x in kwargs.items()}
     if rule not in _for_any_tile:
         for each in operands:
             check_full_tile("this op", each)
     answer = rule(*positional, **keywords)
     if isinstance(answer, Alias):
         return Prepared(answer, ())
-    machine = None if answer.reads[0].on_host else answer.reads[0].site.machine
+    machine = None if answer.reads[0].on_host else answer.reads[0].mesh_spec.machine
     if machine is not None and answer.link_bytes:
         answer = replace(answer, guesses=(*answer.guesses, *machine.chip.guesses(Topic.MESHES)))
-    footprints = [footprint(spec, labels, answer.devices, machine) for spec, labels, _ in answer.outputs]
+    footprints = [footprint(spec, topology, answer.devices, machine) for spec, topology, _ in answer.outputs]
     if not fabric.launched():
         return Prepared(answer, footprints)
     return Prepared(answer, footprints, in_words(dict(zip(names, positional, strict=False)) | keywords))

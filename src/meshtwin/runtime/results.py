@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from meshtwin.backends.formats import Geometry, stored_format
 from meshtwin.rules.memory import bank_bytes
-from meshtwin.rules.placement import Labels
+from meshtwin.rules.placement import MeshTopology
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.source import Line, user_line
@@ -23,7 +23,7 @@ class Footprint(NamedTuple):
     """All that is needed to allocate a tensor."""
 
     spec: TensorSpec
-    labels: Labels
+    topology: MeshTopology
     devices: Devices
     geometry: Geometry
     size: int  # in each bank
@@ -35,46 +35,46 @@ def geometry(spec: TensorSpec) -> Geometry:
 
 
 @lru_cache(maxsize=8192)
-def _first_equal(value: TensorSpec | Labels | Devices) -> TensorSpec | Labels | Devices:
+def _first_equal(value: TensorSpec | MeshTopology | Devices) -> TensorSpec | MeshTopology | Devices:
     """Equal values come back as one object, which the caches of later ops then find by identity."""
     return value
 
 
 @lru_cache(maxsize=4096)
-def footprint(spec: TensorSpec, labels: Labels, devices: Devices, machine: Machine | None) -> Footprint:
+def footprint(spec: TensorSpec, topology: MeshTopology, devices: Devices, machine: Machine | None) -> Footprint:
     size = 0 if machine is None else bank_bytes(spec, machine)
-    return Footprint._make((*map(_first_equal, (spec, labels, devices)), geometry(spec), size))
+    return Footprint._make((*map(_first_equal, (spec, topology, devices)), geometry(spec), size))
 
 
 def allocate(what: Footprint, mesh: MeshDevice, line: Line) -> Tensor:
-    spec, labels, devices, shape, size = what
+    spec, topology, devices, shape, size = what
     memory = mesh.memories[spec.memory_config.buffer_type]
     address = memory.allocate(size, spec, line)
     memory.stores.add(store := Store(shape, mesh.owners))
     buffer = Buffer(store, None, memory, address, size, next(mesh.buffer_numbers))
     if mesh.traces:
         mesh.after_capture.add(buffer)
-    return new_tensor(spec, mesh, buffer, labels, devices)
+    return new_tensor(spec, mesh, buffer, topology, devices)
 
 
-def on_mesh(spec: TensorSpec, labels: Labels, devices: Devices, mesh: MeshDevice) -> Tensor:
-    return allocate(footprint(spec, labels, devices, mesh.machine), mesh, user_line(known=2))
+def on_mesh(spec: TensorSpec, topology: MeshTopology, devices: Devices, mesh: MeshDevice) -> Tensor:
+    return allocate(footprint(spec, topology, devices, mesh.machine), mesh, user_line(known=2))
 
 
 def on_host(
     spec: TensorSpec,
-    labels: Labels,
+    topology: MeshTopology,
     devices: Devices,
     mesh_shape: MeshShape | None,
     owners: tuple[int, ...] | None,
 ) -> Tensor:
     number = 0 if owners is None else next(_host_numbers)
-    return new_tensor(spec, None, Buffer(Store(geometry(spec), owners), mesh_shape, number=number), labels, devices)
+    return new_tensor(spec, None, Buffer(Store(geometry(spec), owners), mesh_shape, number=number), topology, devices)
 
 
-def overwritten(destination: Tensor, labels: Labels, devices: Devices) -> Tensor:
+def overwritten(destination: Tensor, topology: MeshTopology, devices: Devices) -> Tensor:
     """The caller's destination as the result, once nothing can refuse the op any more."""
     if destination.devices == devices:
-        destination.labels = labels
+        destination.topology = topology
     destination.buffer.spoiled = None
     return destination

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from meshtwin.backends.formats import Geometry
-from meshtwin.rules.placement import Labels
+from meshtwin.rules.placement import MeshTopology
 from meshtwin.runtime.alive import joined
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.mesh import MeshDevice
@@ -35,17 +35,17 @@ class TensorTopology:
     """How a tensor is labelled as spread over its mesh."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._labels, self._devices = tensor.labels, tensor.devices
+        self._topology, self._devices = tensor.topology, tensor.devices
         self._mesh_shape = mesh_shape_of(tensor) or MeshShape(1, 1)
 
     def placements(self) -> list[Placement]:
-        return list(self._labels.placements)
+        return list(self._topology.placements)
 
     def mesh_coords(self) -> list[MeshCoordinate]:
         return [MeshCoordinate(divmod(each, self._mesh_shape[1])) for each in self._devices]
 
     def distribution_shape(self) -> MeshShape:
-        return self._labels.shape
+        return self._topology.shape
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TensorTopology) and vars(self) == vars(other)
@@ -57,15 +57,15 @@ class TensorTopology:
 class Tensor:
     """One part for each of some devices, on a mesh or on the host. Shapes are those of one part.
 
-    `spec` and the methods are TTNN's; `mesh`, `buffer`, `store`, `labels` and `devices` are internal. The constructor
+    `spec` and the methods are TTNN's; `mesh`, `buffer`, `store`, `topology` and `devices` are internal. The constructor
     and the methods that are ops come from `ops/methods.py`.
     """
 
-    __slots__ = ("__weakref__", "buffer", "devices", "labels", "mesh", "spec")
+    __slots__ = ("__weakref__", "buffer", "devices", "mesh", "spec", "topology")
     spec: TensorSpec
     mesh: MeshDevice | None
     buffer: Buffer
-    labels: Labels
+    topology: MeshTopology
     devices: Devices
 
     if TYPE_CHECKING:
@@ -166,9 +166,11 @@ class Tensor:
             buffer.free(user_line())
 
 
-def new_tensor(spec: TensorSpec, mesh: MeshDevice | None, buffer: Buffer, labels: Labels, devices: Devices) -> Tensor:
+def new_tensor(
+    spec: TensorSpec, mesh: MeshDevice | None, buffer: Buffer, topology: MeshTopology, devices: Devices
+) -> Tensor:
     tensor = object.__new__(Tensor)
-    tensor.spec, tensor.mesh, tensor.buffer, tensor.labels, tensor.devices = spec, mesh, buffer, labels, devices
+    tensor.spec, tensor.mesh, tensor.buffer, tensor.topology, tensor.devices = spec, mesh, buffer, topology, devices
     return tensor
 
 
@@ -182,7 +184,7 @@ def view(of: Tensor, spec: TensorSpec, devices: Devices) -> Tensor:
             cuts[height] = store.peer(old_height, Geometry.of(spec.shape, store.geometry.format), height)
         if of.mesh is None or of.mesh.capture is None:
             cuts[height].refresh()  # so that a warning names this line
-    tensor = new_tensor(spec, of.mesh, buffer, of.labels, devices)
+    tensor = new_tensor(spec, of.mesh, buffer, of.topology, devices)
     buffer.views = joined(buffer.views, of, tensor)
     return tensor
 

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 from meshtwin.backends.formats import Packed, as_torch
 from meshtwin.backends.protocol import NONE
-from meshtwin.rules.placement import Labels
+from meshtwin.rules.placement import MeshTopology
 from meshtwin.runtime.files import replacing
 from meshtwin.runtime.results import geometry
 from meshtwin.runtime.store import Devices, Slots
@@ -43,7 +43,7 @@ _KEY = "meshtwin.tensor"
 
 class Contents(NamedTuple):
     spec: TensorSpec
-    labels: Labels
+    topology: MeshTopology
     mesh_shape: MeshShape | None
     devices: Devices
     slots: Slots
@@ -69,8 +69,8 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
             "shape": shards.shape,
             "orientation": shards.orientation.name,
         },
-        "distribution": contents.labels.shape,
-        "placements": [getattr(each, "dim", None) for each in contents.labels.placements],
+        "distribution": contents.topology.shape,
+        "placements": [getattr(each, "dim", None) for each in contents.topology.placements],
         "mesh_shape": contents.mesh_shape,
         "devices": contents.devices,
         "slots": contents.slots,
@@ -134,7 +134,7 @@ def _checked(given: dict[str, Any], data: torch.Tensor) -> Contents:
     memory = MemoryConfig(TensorMemoryLayout[given["memory_layout"]], BufferType[given["buffer_type"]], shards)
     tile = Tile(given["tile"]["shape"], given["tile"]["transposed"]) if "tile" in given else None  # since version 3
     spec = TensorSpec(given["shape"], DataType[given["dtype"]], Layout[given["layout"]], memory, tile=tile)
-    labels = Labels(MeshShape(given["distribution"]), tuple(map(placement_of, given["placements"])))
+    topology = MeshTopology(MeshShape(given["distribution"]), tuple(map(placement_of, given["placements"])))
     mesh_shape = None if given["mesh_shape"] is None else MeshShape(given["mesh_shape"])
     count = 1 if mesh_shape is None else mesh_shape.mesh_size()
     devices, slots = (
@@ -143,8 +143,8 @@ def _checked(given: dict[str, Any], data: torch.Tensor) -> Contents:
     )
     if data.dtype != torch.uint8 or data.shape[1:] != geometry(spec).shape(0)[1:] or len(slots) != count or not devices:
         raise ValueError(f"an array of {list(data.shape)} in {len(slots)} slots cannot hold {spec}")
-    if len(labels.shape) != len(labels.placements) or len(mesh_shape or (1, 1)) != 2:
-        raise ValueError(f"{labels} is no placement on {mesh_shape}")
+    if len(topology.shape) != len(topology.placements) or len(mesh_shape or (1, 1)) != 2:
+        raise ValueError(f"{topology} is no placement on {mesh_shape}")
     if given["cache_key"] is None and any(slots[device] == NONE for device in devices):
         raise ValueError("a device has no slot")
-    return Contents(spec, labels, mesh_shape, devices, slots, data, given["cache_key"])
+    return Contents(spec, topology, mesh_shape, devices, slots, data, given["cache_key"])

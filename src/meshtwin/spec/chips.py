@@ -18,7 +18,7 @@ class Topic(Enum):
     UNALIGNED_ROWS = "row-major pages that are sharded, or that DRAM's alignment pads"
     STREAMED_LAYER_NORM = "streamed rows"
     SHARDED_LAYER_NORM = "a sharded input"
-    WIDE_CACHE_UPDATES = "a bfloat8_b cache with fp32_dest_acc_en"
+    FP32_DEST_CACHE_UPDATES = "a bfloat8_b cache with fp32_dest_acc_en"
     PREFILL_BUFFERS = "circular buffers that nearly fill L1, which TTNN may refuse"
 
 
@@ -38,11 +38,13 @@ class Chip:
     register_size: int  # the 16-bit tiles that a kernel can have in the destination register at once
     accurate_fidelity: MathFidelity  # the default of reductions, of softmax and of a matmul of float32
     tables: tuple[str, ...]  # files of functions that were measured on every bfloat16; the first to have one counts
-    quirk: bool  # in the matrix unit's 32-bit register, a sum of minus one last place comes out 2^27 times too large
+    accumulator_bug: (
+        bool  # in the matrix unit's 32-bit register, a sum of minus one last place comes out 2^27 times too large
+    )
     revised_mad: bool  # the vector unit's multiply-add drops no bit of a sum, signs its zeros and has one NaN
     reciprocal_instruction: bool  # or else a reciprocal starts from a polynomial
     ends_column_sums_in_pairs: bool  # the vector unit's last four sums down a column; or else in turn
-    wide_cache_updates_round_once: bool  # into bfloat8_b, as typecast does
+    fp32_dest_cache_updates_round_once: bool  # into bfloat8_b, as typecast does
     norms_take_whole_columns: bool  # width shards in COL_MAJOR order, on a grid as high as the chip's
     most_decode_cores: int | None  # for one user and head of K
     unrecorded: frozenset[Topic]  # these run by Wormhole's rule, as guesses
@@ -55,9 +57,9 @@ class Chip:
     def l1_usable(self) -> int:
         return self.l1_size - self.l1_reserved
 
-    def register_tiles(self, wide: bool, full_sync: bool = False) -> int:
+    def register_tiles(self, fp32_dest: bool, full_sync: bool = False) -> int:
         """With `dst_full_sync_en` a kernel also has the half of the register that the packer would be emptying."""
-        return self.register_size * (2 if full_sync else 1) // (2 if wide else 1)
+        return self.register_size * (2 if full_sync else 1) // (2 if fp32_dest else 1)
 
     def guesses(self, topic: Topic) -> list[str]:
         """What a call that touches on this topic has to admit."""
@@ -79,11 +81,11 @@ WORMHOLE = Chip(
     register_size=8,
     accurate_fidelity=MathFidelity.HiFi3,
     tables=("wormhole.npz",),
-    quirk=True,
+    accumulator_bug=True,
     revised_mad=False,
     reciprocal_instruction=False,
     ends_column_sums_in_pairs=True,
-    wide_cache_updates_round_once=False,
+    fp32_dest_cache_updates_round_once=False,
     norms_take_whole_columns=True,
     most_decode_cores=None,
     unrecorded=frozenset(),
@@ -103,11 +105,11 @@ BLACKHOLE = Chip(
     register_size=8,
     accurate_fidelity=MathFidelity.HiFi4,
     tables=("blackhole.npz", "wormhole.npz"),
-    quirk=False,
+    accumulator_bug=False,
     revised_mad=True,
     reciprocal_instruction=True,
     ends_column_sums_in_pairs=False,
-    wide_cache_updates_round_once=True,
+    fp32_dest_cache_updates_round_once=True,
     norms_take_whole_columns=False,
     most_decode_cores=64,
     unrecorded=frozenset(Topic),

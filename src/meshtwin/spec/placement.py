@@ -32,13 +32,13 @@ def placement_of(dim: int | None) -> Placement:
     return PlacementReplicate() if dim is None else PlacementShard(dim)
 
 
-def _arguments(owner: str, listed: str, given: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+def _arguments(owner: str, listed: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Name the arguments of either of TTNN's two forms: one list, or `row_dim` and `col_dim`."""
-    as_list = listed in named or (bool(given) and isinstance(given[0], (list, tuple)))
+    as_list = listed in kwargs or (bool(args) and isinstance(args[0], (list, tuple)))
     names = [*([listed] if as_list else ["row_dim", "col_dim"]), "mesh_shape_override", "mesh_offset_override"]
-    if len(given) > len(names) or not set(named) <= set(names[len(given) :]):
-        raise TypeError(f"{owner} takes ({', '.join(names)}), not {len(given)} positional arguments and {list(named)}")
-    return dict(zip(names, given, strict=False)) | named
+    if len(args) > len(names) or not set(kwargs) <= set(names[len(args) :]):
+        raise TypeError(f"{owner} takes ({', '.join(names)}), not {len(args)} positional arguments and {list(kwargs)}")
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _overrides(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -54,8 +54,8 @@ class MeshMapperConfig(Frozen):
     mesh_shape_override: MeshShape | None
     mesh_offset_override: MeshCoordinate
 
-    def __init__(self, *given: Any, **named: Any) -> None:
-        arguments = _arguments("MeshMapperConfig", "placements", given, named)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        arguments = _arguments("MeshMapperConfig", "placements", args, kwargs)
         if "placements" in arguments:
             placements = items("placements", arguments["placements"])
         else:
@@ -73,7 +73,7 @@ class MeshComposerConfig(Frozen):
     mesh_shape_override: MeshShape | None
     mesh_offset_override: MeshCoordinate
 
-    def __init__(self, *given: Any, **named: Any) -> None:
-        arguments = _arguments("MeshComposerConfig", "dims", given, named)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        arguments = _arguments("MeshComposerConfig", "dims", args, kwargs)
         dims: Sequence[Any] = arguments.get("dims", (arguments.get("row_dim"), arguments.get("col_dim")))
         self._freeze(dims=integers("dims", dims, low=-MAX_SIZE), **_overrides(arguments))

@@ -59,20 +59,20 @@ class Sizes(Shape):
         return repr(list(self))
 
 
-def _spread(given: tuple[Any, ...], named: dict[str, Any], whole: str) -> Any:
+def _spread(args: tuple[Any, ...], kwargs: dict[str, Any], whole: str) -> Any:
     """TTNN takes the entries one by one, as s0, s1... or c0, c1..., or in one sequence."""
-    names = [whole] if whole in named else [f"{whole[0]}{axis}" for axis in range(len(given), len(given) + len(named))]
-    if set(names) != set(named):
-        raise TypeError(f"the arguments are {whole}, or {whole[0]}0, {whole[0]}1 and so on, not {', '.join(named)}")
-    arguments = (*given, *(named[name] for name in names))
+    names = [whole] if whole in kwargs else [f"{whole[0]}{axis}" for axis in range(len(args), len(args) + len(kwargs))]
+    if set(names) != set(kwargs):
+        raise TypeError(f"the arguments are {whole}, or {whole[0]}0, {whole[0]}1 and so on, not {', '.join(kwargs)}")
+    arguments = (*args, *(kwargs[name] for name in names))
     return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Iterable) else arguments
 
 
 class MeshShape(_Integers):
     __slots__ = ()
 
-    def __new__(cls, *given: int | Iterable[int], **named: Any) -> MeshShape:
-        sizes = integers("a mesh shape", _spread(given, named, "shape"), low=1)
+    def __new__(cls, *args: int | Iterable[int], **kwargs: Any) -> MeshShape:
+        sizes = integers("a mesh shape", _spread(args, kwargs, "shape"), low=1)
         if not 1 <= len(sizes) <= MAX_RANK:
             raise ValueError(f"a mesh shape has 1 to {MAX_RANK} axes, as in MeshShape(8, 4), not {len(sizes)}")
         if math.prod(sizes) > MAX_DEVICES:
@@ -91,8 +91,8 @@ class MeshShape(_Integers):
 class MeshCoordinate(_Integers):
     __slots__ = ()
 
-    def __new__(cls, *given: int | Iterable[int], **named: Any) -> MeshCoordinate:
-        return super().__new__(cls, integers("a mesh coordinate", _spread(given, named, "coords"), high=MAX_DEVICES))
+    def __new__(cls, *args: int | Iterable[int], **kwargs: Any) -> MeshCoordinate:
+        return super().__new__(cls, integers("a mesh coordinate", _spread(args, kwargs, "coords"), high=MAX_DEVICES))
 
     def dims(self) -> int:
         return len(self)

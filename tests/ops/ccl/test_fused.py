@@ -97,7 +97,7 @@ class Unreliable(LocalFabric):
 
 
 @pytest.fixture
-def instalments(ring, monkeypatch):
+def partial_products(ring, monkeypatch):
     """For each call of the kernel: its spans, and the signals that had landed by then."""
     backend, calls = backends.load(ttnn.get_backend()), []
     multiply = backend.matmul
@@ -113,21 +113,21 @@ def instalments(ring, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_arrival_times_change_no_bit(ring, instalments, seed):
+def test_arrival_times_change_no_bit(ring, partial_products, seed):
     data = operands(ring, bias=seed % 2)
     options = {"compute_kernel_config": compute(wide=seed % 3 == 0, l1_acc=seed < 3), "dtype": ttnn.bfloat8_b}
     expected = parts(fused(ring, *data, **options)[1])
     ring.fabric = Unreliable(seed)
     assert all(map(torch.equal, parts(fused(ring, *data, **options)[1]), expected))
-    assert instalments[0] == ([[0, 1]] * 8, set())
-    assert len(instalments) > 2
-    for spans, landed in instalments:
+    assert partial_products[0] == ([[0, 1]] * 8, set())
+    assert len(partial_products) > 2
+    for spans, landed in partial_products:
         assert {
             (device, position) for device, span in enumerate(spans) for position in range(*span) if position
         } <= landed
 
 
-def test_a_slice_that_never_comes(ring, instalments):
+def test_a_slice_that_never_comes(ring, partial_products):
     ring.fabric = Unreliable(0, withheld=(5, 3), timeout=2)
     with pytest.raises(TimeoutError, match="device 5 waited 2 s for slice 3, which travels forward"):
         fused(ring, *operands(ring))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshtwin.backends.attention import TASK, SweepOperands, SweepPlan, Tasks
+from meshtwin.backends.attention import TASK, AttentionOperands, AttentionPlan, Tasks
 from meshtwin.backends.cpu.assembly import assemble
 from meshtwin.backends.cpu.forks import prepare_for_forks
 from meshtwin.backends.formats import Format, Geometry, Packed, as_numpy
@@ -68,7 +68,7 @@ class Cpu:
         formats, activation = [(each or Format.F32).code for each in plan.formats], plan.activation
         self.core.matmul(
             *(as_numpy(out), as_numpy(a), as_numpy(w), _optional(bias), formats, jobs),
-            *(plan.k, plan.block_tiles, plan.phases, plan.wide, plan.quirk, plan.l1_acc),
+            *(plan.k, plan.block_tiles, plan.fidelity_phases, plan.fp32_dest, plan.accumulator_bug, plan.l1_acc),
             *(plan.a_batches, plan.w_batches),
             *(activation and (activation.compiled.get(Cpu) or _compiled(activation)), plan.fast),
             *((None, None, None) if slices is None else (slices.order, slices.spans, _optional(slices.carry))),
@@ -77,10 +77,10 @@ class Cpu:
             plan.w_transposed,
         )
 
-    def sweep(self, states: Packed, operands: SweepOperands, work: Tasks, plan: SweepPlan) -> None:
+    def attend(self, states: Packed, operands: AttentionOperands, work: Tasks, plan: AttentionPlan) -> None:
         tasks, formats = work.tasks.view(np.int32).reshape(-1, TASK.itemsize // 4), [each.code for each in plan.formats]
         arrays = [as_numpy(states), *map(_optional, operands)]
-        self.core.sweep(*arrays, formats, tasks, work.pages, work.page_tiles, *plan[1:], torch.get_num_threads())
+        self.core.attend(*arrays, formats, tasks, work.pages, work.page_tiles, *plan[1:], torch.get_num_threads())
 
 
 class _Recording(Cpu, Recorder):
@@ -110,13 +110,13 @@ class _Recording(Cpu, Recorder):
         self.used += arrays
         super().run(program, arrays, self._table(jobs))
 
-    def matmul(self, out: Packed, a: Packed, w: Packed, bias: Packed | None, *given: Any, **named: Any) -> None:
+    def matmul(self, out: Packed, a: Packed, w: Packed, bias: Packed | None, *args: Any, **kwargs: Any) -> None:
         self.used += out, a, w, bias
-        super().matmul(out, a, w, bias, *given, **named)
+        super().matmul(out, a, w, bias, *args, **kwargs)
 
-    def sweep(self, states: Packed, operands: SweepOperands, work: Tasks, plan: SweepPlan) -> None:
+    def attend(self, states: Packed, operands: AttentionOperands, work: Tasks, plan: AttentionPlan) -> None:
         self.used += states, *operands
-        super().sweep(states, operands, Tasks(self._table(work.tasks), self._table(work.pages), work.page_tiles), plan)
+        super().attend(states, operands, Tasks(self._table(work.tasks), self._table(work.pages), work.page_tiles), plan)
 
     def _table(self, table: np.ndarray) -> np.ndarray:
         self.replaced.add(id(table))

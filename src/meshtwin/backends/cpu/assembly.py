@@ -35,7 +35,7 @@ def assemble(work: Pass) -> ListedPass:
             accesses.append(_listed(detail, variables))
             detail = len(accesses) - 1
         if isinstance(detail, Accumulation):
-            detail = detail.phases, detail.wide | detail.quirk << 1
+            detail = detail.fidelity_phases, detail.fp32_dest | detail.accumulator_bug << 1
         details = (
             detail if isinstance(detail, tuple) else (detail.code if isinstance(detail, Format) else detail or 0, 0)
         )

@@ -23,7 +23,7 @@ EXTRA_PLACES = FLOAT_PLACES - PRODUCT_PLACES
 HALF_PRODUCT_PLACE = tl.constexpr(1) << (EXTRA_PLACES - 1)  # in float32's last places
 # The bits of each operand's high part, and so how far its low part lowers a product.
 A_HIGH_BITS, W_HIGH_BITS = tl.constexpr(7), tl.constexpr(5)
-MINUS_ONE_UNIT_GIVES = tl.constexpr(-(1 << 27))  # Wormhole's quirk, in the 32-bit register
+MINUS_ONE_UNIT_GIVES = tl.constexpr(-(1 << 27))  # Wormhole's bug, in the 32-bit register
 
 
 @triton.jit
@@ -56,40 +56,46 @@ def _coarser(units: Block) -> Block:
 
 
 @triton.jit
-def with_quirk(units: Block, QUIRK: tl.constexpr) -> Block:
-    return tl.where(units == -1, MINUS_ONE_UNIT_GIVES, units) if QUIRK else units
+def with_quirk(units: Block, ACCUMULATOR_BUG: tl.constexpr) -> Block:
+    return tl.where(units == -1, MINUS_ONE_UNIT_GIVES, units) if ACCUMULATOR_BUG else units
 
 
 @triton.jit
 def step(
-    d: Block, sum0: Block, top0: Block, sum1: Block, top1: Block, WIDE: tl.constexpr, QUIRK: tl.constexpr
+    d: Block, sum0: Block, top0: Block, sum1: Block, top1: Block, FP32_DEST: tl.constexpr, ACCUMULATOR_BUG: tl.constexpr
 ) -> Block:
     """The register after two groups."""
     top = tl.maximum(tl.maximum(top0, top1), exponent_of(d))
     sum0, sum1, held = shift_up(sum0, top - top0), shift_up(sum1, top - top1), units_away(d, top, 24)
-    if WIDE:
+    if FP32_DEST:
         units = sum0 + sum1 + held
-        d = scale(to_float_away(with_quirk(units, QUIRK)), top - (BIAS + FLOAT_PLACES))
+        d = scale(to_float_away(with_quirk(units, ACCUMULATOR_BUG)), top - (BIAS + FLOAT_PLACES))
     else:
         d = from_units(_coarser(sum0) + _coarser(sum1) + with_sign_of(d, _coarser(tl.abs(held))), top, False)
     return d
 
 
 @triton.jit
-def accumulate(d: Block, a: Block, b: Block, WIDE: tl.constexpr, QUIRK: tl.constexpr) -> Block:
+def accumulate(d: Block, a: Block, b: Block, FP32_DEST: tl.constexpr, ACCUMULATOR_BUG: tl.constexpr) -> Block:
     top, nothing = tl.maximum(exponent_of(a), exponent_of(b)), d & 0
     return step(
-        d, (units_away(a, top, 11) + units_away(b, top, 11)) << EXTRA_PLACES, top, nothing, nothing, WIDE, QUIRK
+        d,
+        (units_away(a, top, 11) + units_away(b, top, 11)) << EXTRA_PLACES,
+        top,
+        nothing,
+        nothing,
+        FP32_DEST,
+        ACCUMULATOR_BUG,
     )
 
 
 @triton.jit
-def multiply(w: Block, a: Block, PHASES: tl.constexpr, WIDE: tl.constexpr) -> Block:
+def multiply(w: Block, a: Block, FIDELITY_PHASES: tl.constexpr, FP32_DEST: tl.constexpr) -> Block:
     top, nothing = product_exponent(a, w), a & 0
     d = nothing
-    for phase in range(PHASES):
+    for phase in range(FIDELITY_PHASES):
         total, phase_top = group_sum(part_product(a, w, nothing, phase), top, phase)
-        d = step(d, total, phase_top, nothing, nothing, WIDE, False)  # nothing cancels, so no quirk shows
+        d = step(d, total, phase_top, nothing, nothing, FP32_DEST, False)  # nothing cancels, so no bug shows
     return d
 
 
@@ -105,16 +111,18 @@ def _over_lanes(groups: Block) -> Block:
 
 
 @triton.jit
-def row_sum(d: Block, s: Block, x: Block, PHASES: tl.constexpr, WIDE: tl.constexpr, QUIRK: tl.constexpr) -> Block:
+def row_sum(
+    d: Block, s: Block, x: Block, FIDELITY_PHASES: tl.constexpr, FP32_DEST: tl.constexpr, ACCUMULATOR_BUG: tl.constexpr
+) -> Block:
     a, w = tl.reshape(x, (x.shape[0], 4, 8)), tl.reshape(_from_lane(s, 0), (x.shape[0], 4, 8))
     exponents = product_exponent(a, w)
     top, d = tl.max(exponents, 2, keep_dims=True), _from_lane(d, 0)
-    for phase in range(PHASES):
+    for phase in range(FIDELITY_PHASES):
         sums, tops = group_sum(tl.sum(part_product(a, w, top - exponents, phase), 2, keep_dims=True), top, phase)
         sums, tops = _over_lanes(sums), _over_lanes(tops)
         for lane in range(0, 32, 16):
             sum0, sum1 = _from_lane(sums, lane), _from_lane(sums, lane + 8)
-            d = step(d, sum0, _from_lane(tops, lane), sum1, _from_lane(tops, lane + 8), WIDE, QUIRK)
+            d = step(d, sum0, _from_lane(tops, lane), sum1, _from_lane(tops, lane + 8), FP32_DEST, ACCUMULATOR_BUG)
     return d
 
 
@@ -128,15 +136,20 @@ def _group_of(x: tl.tuple, FIRST: tl.constexpr) -> Block:
 
 @triton.jit
 def column_sum(
-    d: Block, s: Block, rows: tl.tuple, PHASES: tl.constexpr, WIDE: tl.constexpr, QUIRK: tl.constexpr
+    d: Block,
+    s: Block,
+    rows: tl.tuple,
+    FIDELITY_PHASES: tl.constexpr,
+    FP32_DEST: tl.constexpr,
+    ACCUMULATOR_BUG: tl.constexpr,
 ) -> Block:
     a, w = s[:, :, None, None], tl.join(_group_of(rows, 0), _group_of(rows, 8))
     exponents = product_exponent(a, w)
     top = tl.max(exponents, 2)
     below_top = top[:, :, None, :] - exponents
-    for phase in range(PHASES):
+    for phase in range(FIDELITY_PHASES):
         sums, tops = group_sum(tl.sum(part_product(a, w, below_top, phase), 2), top, phase)
         sum0, sum1 = tl.split(sums)
         top0, top1 = tl.split(tops)
-        d = step(d, sum0, top0, sum1, top1, WIDE, QUIRK)
+        d = step(d, sum0, top0, sum1, top1, FP32_DEST, ACCUMULATOR_BUG)
     return d

@@ -99,25 +99,25 @@ def to_float_away(x: Block) -> Block:
 
 
 @triton.jit
-def from_units(units: Block, top: Block, WIDE: tl.constexpr) -> Block:
+def from_units(units: Block, top: Block, FP32_DEST: tl.constexpr) -> Block:
     """The register's value for so many multiples of 2^(top - 10)."""
     total = as_bits(units.to(tl.float32))
-    if not WIDE:
+    if not FP32_DEST:
         total = round_away(total, 8)
     return scale(total, top - (BIAS + 10))
 
 
 @triton.jit
-def add(a: Block, b: Block, WIDE: tl.constexpr) -> Block:
+def add(a: Block, b: Block, FP32_DEST: tl.constexpr) -> Block:
     top = tl.maximum(exponent_of(a), exponent_of(b))
-    return from_units(units_away(a, top, 11) + units_away(b, top, 11), top, WIDE)
+    return from_units(units_away(a, top, 11) + units_away(b, top, 11), top, FP32_DEST)
 
 
 @triton.jit
-def add_even(a: Block, b: Block, WIDE: tl.constexpr) -> Block:
+def add_even(a: Block, b: Block, FP32_DEST: tl.constexpr) -> Block:
     """fit(a + b) with ties to even."""
     shift = tl.maximum(exponent_of(a), exponent_of(b)) - BIAS
     total = as_bits(as_float(scale(flush(a), -shift)) + as_float(scale(flush(b), -shift)))
-    if not WIDE:
+    if not FP32_DEST:
         total = round_even_to_bf16(total)
     return scale(flush(total), shift)

@@ -39,7 +39,7 @@ class _Prepared(NamedTuple):
 class Cuda:
     name = "cuda"
     reads_transposed = False
-    sweep = recorder = None
+    attend = recorder = None
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.interpreted = device, device.type == "cpu"
@@ -155,14 +155,14 @@ class Cuda:
             return Patch(1, min(max(next_power_of_2(rows), 16), 64), 2, 4)
         # As many rows for each thread as do not spill, so that each weight is decoded as few times as may be.
         # At HiFi2 on sm_90, 16 rows save 8% of the instructions but spill; 4 rows of two columns cost 20% more.
-        each = 4 if plan.wide or plan.phases > 2 else 8
+        each = 4 if plan.fp32_dest or plan.fidelity_phases > 2 else 8
         height = min(next_power_of_2(rows), 4 * each)
         return Patch(1, height, 1, cdiv(height, each))
 
-    def launch(self, kernel: Any, programs: int, warps: int, /, *arguments: Any, **named: Any) -> None:
+    def launch(self, kernel: Any, programs: int, warps: int, /, *arguments: Any, **kwargs: Any) -> None:
         """Every rounding is deliberate, so the compiler may fuse nothing."""
         with np.errstate(all="ignore"), torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            kernel[(programs,)](*arguments, **named, num_warps=warps, enable_fp_fusion=False)
+            kernel[(programs,)](*arguments, **kwargs, num_warps=warps, enable_fp_fusion=False)
 
     def upload(self, values: np.ndarray) -> torch.Tensor:
         return torch.tensor(values, device=self.device)
@@ -182,10 +182,10 @@ class Cuda:
         )
         return unpacked
 
-    def _over_segments(self, kernel: Any, sizes: Sequence[int], **named: Any) -> None:
+    def _over_segments(self, kernel: Any, sizes: Sequence[int], **kwargs: Any) -> None:
         if count := math.prod(sizes):
             run = self._run(count, _TRANSFER_RUN)
-            self.launch(kernel, cdiv(count, run), _WARPS, sizes=tuple(sizes), **named, RUN=run)
+            self.launch(kernel, cdiv(count, run), _WARPS, sizes=tuple(sizes), **kwargs, RUN=run)
 
     def _run(self, segments: int, on_gpu: int) -> int:
         return min(next_power_of_2(segments), _INTERPRETED_BLOCK // PANEL) if self.interpreted else on_gpu
@@ -235,10 +235,10 @@ def _recipe(plan: MatmulPlan, has_bias: bool, slices: Slices) -> matmul.Recipe:
         out=traits_of(formats.out),
         w=traits_of(formats.w),
         bias=traits_of(formats.bias) if has_bias and formats.bias is not None else None,
-        phases=plan.phases,
-        a_has_low=plan.phases > 2 and not formats.a.block_bits,
-        wide=plan.wide,
-        quirk=plan.quirk and plan.wide,
+        fidelity_phases=plan.fidelity_phases,
+        a_has_low=plan.fidelity_phases > 2 and not formats.a.block_bits,
+        fp32_dest=plan.fp32_dest,
+        accumulator_bug=plan.accumulator_bug and plan.fp32_dest,
         l1_acc=plan.l1_acc,
         ragged=plan.k % PANEL != 0,
         short_block=cdiv(plan.k, PANEL) % plan.block_tiles != 0,

@@ -70,10 +70,10 @@ class Recipe:
     out: Traits
     w: Traits
     bias: Traits | None
-    phases: int
+    fidelity_phases: int
     a_has_low: bool  # whether any phase reads a low part of A
-    wide: bool
-    quirk: bool
+    fp32_dest: bool
+    accumulator_bug: bool
     l1_acc: bool
     ragged: bool  # K ends within a tile
     short_block: bool  # K ends before a block's last tile
@@ -114,17 +114,17 @@ def unpack_a(
 
 
 @triton.jit
-def _in_register(d: Block, WIDE: tl.constexpr) -> Block:
+def _in_register(d: Block, FP32_DEST: tl.constexpr) -> Block:
     """Fast sums have more bits than the 16-bit register. For exact ones this changes nothing."""
-    return fit(d) if WIDE else round_away(fit(d), 8)
+    return fit(d) if FP32_DEST else round_away(fit(d), 8)
 
 
 @triton.jit
-def _accumulated(partial: Block, d: Block, WIDE: tl.constexpr, MODE: tl.constexpr) -> Block:
+def _accumulated(partial: Block, d: Block, FP32_DEST: tl.constexpr, MODE: tl.constexpr) -> Block:
     """The packer's sum in L1."""
     if MODE == INTEGERS:
-        total = add_even(partial, d, WIDE)
-    elif WIDE:
+        total = add_even(partial, d, FP32_DEST)
+    elif FP32_DEST:
         total = as_bits(as_float(partial) + as_float(d))
     else:
         total = round_even_to_bf16(as_bits(as_float(partial) + as_float(round_away(d, 8))))
@@ -220,19 +220,28 @@ def matmul(
             tile = a_start + first, w_start + first * W.segment_bytes, (shape.k - first).to(tl.int32), column
             if MODE == FLOATS:
                 d, more = float_tile(
-                    d, tile, W, RECIPE.phases, RECIPE.a_has_low, RECIPE.wide, RECIPE.quirk, RECIPE.ragged
+                    d,
+                    tile,
+                    W,
+                    RECIPE.fidelity_phases,
+                    RECIPE.a_has_low,
+                    RECIPE.fp32_dest,
+                    RECIPE.accumulator_bug,
+                    RECIPE.ragged,
                 )
                 stray_weights |= more
             elif MODE == INTEGERS:
-                d = integer_tile(d, tile, W, RECIPE.phases, RECIPE.a_has_low, RECIPE.wide, RECIPE.quirk)
+                d = integer_tile(
+                    d, tile, W, RECIPE.fidelity_phases, RECIPE.a_has_low, RECIPE.fp32_dest, RECIPE.accumulator_bug
+                )
             else:
-                d = tensor_core_tile(d, tile, W, RECIPE.phases, RECIPE.a_has_low)
+                d = tensor_core_tile(d, tile, W, RECIPE.fidelity_phases, RECIPE.a_has_low)
             count += 1
         if packs_out:
             kept = d
         elif RECIPE.l1_acc:
-            kept = _accumulated(kept, d, RECIPE.wide, MODE)
-        elif RECIPE.wide:
+            kept = _accumulated(kept, d, RECIPE.fp32_dest, MODE)
+        elif RECIPE.fp32_dest:
             kept = _in_register(d, True)
         else:
             kept = repacked(_in_register(d, False), OUT)
@@ -246,12 +255,12 @@ def matmul(
     if end < slices * per_slice:
         tl.store(words_of(segments_at(operands.carry, out_slot, panel, batch * shape.rows + row)) + column, kept, real)
     else:
-        kept = _in_register(kept, RECIPE.wide)
+        kept = _in_register(kept, RECIPE.fp32_dest)
         if RECIPE.bias is not None:
             bias = load(
                 segments_at(operands.bias, tl.load(slots + 3), panel, row % shape.bias_rows), column, BIAS_FORMAT
             )
-            kept = add(kept, bias, RECIPE.wide)
+            kept = add(kept, bias, RECIPE.fp32_dest)
         if ACTIVATION is not None:
             kept = ACTIVATION(kept, tables.numbers)
         segment = segments_at(operands.out, out_slot, panel, batch * shape.rows + row)

@@ -80,7 +80,7 @@ def _float_group(
     tile: Tile,
     first: tl.constexpr,
     W: tl.constexpr,
-    PHASES: tl.constexpr,
+    FIDELITY_PHASES: tl.constexpr,
     A_HAS_LOW: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tuple[Block, ...]:
@@ -101,12 +101,12 @@ def _float_group(
         )
         w_low = (as_float(w) - w_high) * 2.0**W_HIGH_BITS
         sum0 = _multiply_add(a_high, w_high, sum0)
-        if PHASES > 1 and W.value_bits > W_HIGH_BITS:
+        if FIDELITY_PHASES > 1 and W.value_bits > W_HIGH_BITS:
             sum1 = _multiply_add(a_high, w_low, sum1)
         if A_HAS_LOW:
             a_low = (as_float(a) - as_float(a & A_HIGH)) * (2.0**A_HIGH_BITS * NUDGE)
             sum2 = _multiply_add(a_low, w_high, sum2)
-            if PHASES > 3 and W.value_bits > W_HIGH_BITS:
+            if FIDELITY_PHASES > 3 and W.value_bits > W_HIGH_BITS:
                 sum3 = _multiply_add(a_low, w_low, sum3)
     strays = (lowest < LOWEST_W * BINADE - 1) | (highest > HIGHEST * BINADE)
     return anchor, (sum0 - anchor, sum1 - anchor, sum2 - anchor, sum3 - anchor), strays
@@ -125,19 +125,24 @@ def _times(x: Block, FACTOR: tl.constexpr, c: Block) -> Block:
 
 @triton.jit
 def _float_step(
-    d: Block, first: tl.tuple, second: tl.tuple, PHASE: tl.constexpr, WIDE: tl.constexpr, QUIRK: tl.constexpr
+    d: Block,
+    first: tl.tuple,
+    second: tl.tuple,
+    PHASE: tl.constexpr,
+    FP32_DEST: tl.constexpr,
+    ACCUMULATOR_BUG: tl.constexpr,
 ) -> Block:
     OFFSET: tl.constexpr = W_HIGH_BITS * (PHASE % 2) + A_HIGH_BITS * (PHASE // 2)
     sum0, sum1 = first[1][PHASE], second[1][PHASE]
     top = tl.maximum(as_bits(first[0]), as_bits(second[0])) - OFFSET * BINADE
-    if WIDE:
+    if FP32_DEST:
         unit = (tl.maximum(top - ANCHOR_LEAD, d & EXPONENT) & EXPONENT) - FLOAT_PLACES * BINADE
         per_unit = RECIPROCAL - unit
         held = _multiply_add(as_float(d), as_float(per_unit), as_float((d & SIGN) | JUST_UNDER_HALF))
         per_sum, half = as_float(per_unit - OFFSET * BINADE), tl.full(d.shape, 0.5, tl.float32)
         units = held.to(tl.int32) + tl.floor(tl.fma(sum0, per_sum, half)).to(tl.int32)
         units += tl.floor(tl.fma(sum1, per_sum, half)).to(tl.int32)
-        d = as_bits(as_float(to_float_away(with_quirk(units, QUIRK))) * as_float(unit))
+        d = as_bits(as_float(to_float_away(with_quirk(units, ACCUMULATOR_BUG))) * as_float(unit))
     else:
         anchor = as_float(tl.maximum(top, (d & EXPONENT) + (ANCHOR_LEAD | HALF_SIGNIFICAND)))
         total = _times(as_float(d), REGISTER_NUDGE, anchor)
@@ -153,21 +158,28 @@ def float_tile(
     d: Block,
     tile: Tile,
     W: tl.constexpr,
-    PHASES: tl.constexpr,
+    FIDELITY_PHASES: tl.constexpr,
     A_HAS_LOW: tl.constexpr,
-    WIDE: tl.constexpr,
-    QUIRK: tl.constexpr,
+    FP32_DEST: tl.constexpr,
+    ACCUMULATOR_BUG: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tuple[Block, Block]:
     """Also returns where a weight is not ordinary, which makes the register meaningless."""
-    group0 = _float_group(tile, 0, W, PHASES, A_HAS_LOW, RAGGED)
-    group1 = _float_group(tile, 8, W, PHASES, A_HAS_LOW, RAGGED)
-    d = _float_step(d, group0, group1, 0, WIDE, QUIRK)
-    group2 = _float_group(tile, 16, W, PHASES, A_HAS_LOW, RAGGED)
-    group3 = _float_group(tile, 24, W, PHASES, A_HAS_LOW, RAGGED)
-    d = _float_step(d, group2, group3, 0, WIDE, QUIRK)
-    for phase in tl.static_range(1, PHASES):
-        d = _float_step(_float_step(d, group0, group1, phase, WIDE, QUIRK), group2, group3, phase, WIDE, QUIRK)
+    group0 = _float_group(tile, 0, W, FIDELITY_PHASES, A_HAS_LOW, RAGGED)
+    group1 = _float_group(tile, 8, W, FIDELITY_PHASES, A_HAS_LOW, RAGGED)
+    d = _float_step(d, group0, group1, 0, FP32_DEST, ACCUMULATOR_BUG)
+    group2 = _float_group(tile, 16, W, FIDELITY_PHASES, A_HAS_LOW, RAGGED)
+    group3 = _float_group(tile, 24, W, FIDELITY_PHASES, A_HAS_LOW, RAGGED)
+    d = _float_step(d, group2, group3, 0, FP32_DEST, ACCUMULATOR_BUG)
+    for phase in tl.static_range(1, FIDELITY_PHASES):
+        d = _float_step(
+            _float_step(d, group0, group1, phase, FP32_DEST, ACCUMULATOR_BUG),
+            group2,
+            group3,
+            phase,
+            FP32_DEST,
+            ACCUMULATOR_BUG,
+        )
     return d, group0[2] | group1[2] | group2[2] | group3[2]
 
 
@@ -196,25 +208,29 @@ def integer_tile(
     d: Block,
     tile: Tile,
     W: tl.constexpr,
-    PHASES: tl.constexpr,
+    FIDELITY_PHASES: tl.constexpr,
     A_HAS_LOW: tl.constexpr,
-    WIDE: tl.constexpr,
-    QUIRK: tl.constexpr,
+    FP32_DEST: tl.constexpr,
+    ACCUMULATOR_BUG: tl.constexpr,
 ) -> Block:
-    for half in range(2 * PHASES):
+    for half in range(2 * FIDELITY_PHASES):
         sum0, top0 = _integer_group(d, tile, half % 2 * 16, half // 2, W, A_HAS_LOW)
         sum1, top1 = _integer_group(d, tile, half % 2 * 16 + 8, half // 2, W, A_HAS_LOW)
-        d = step(d, sum0, top0, sum1, top1, WIDE, QUIRK)
+        d = step(d, sum0, top0, sum1, top1, FP32_DEST, ACCUMULATOR_BUG)
     return d
 
 
 @triton.jit
-def tensor_core_tile(d: Block, tile: Tile, W: tl.constexpr, PHASES: tl.constexpr, A_HAS_LOW: tl.constexpr) -> Block:
+def tensor_core_tile(
+    d: Block, tile: Tile, W: tl.constexpr, FIDELITY_PHASES: tl.constexpr, A_HAS_LOW: tl.constexpr
+) -> Block:
     """TF32 has 11 significant bits, so it holds every operand exactly."""
     k = tl.arange(0, 32)
     a, w = tl.load(tile[0] + k[None, None, :]), flush(_weight(tile, k[None, :, None], W, True))
-    a_first = a if PHASES == 4 else a & A_HIGH
-    total = tl.dot(as_float(a_first), as_float(w & W_HIGH if PHASES == 1 else w), as_float(d), input_precision="tf32")
-    if PHASES == 3 and A_HAS_LOW:
+    a_first = a if FIDELITY_PHASES == 4 else a & A_HIGH
+    total = tl.dot(
+        as_float(a_first), as_float(w & W_HIGH if FIDELITY_PHASES == 1 else w), as_float(d), input_precision="tf32"
+    )
+    if FIDELITY_PHASES == 3 and A_HAS_LOW:
         total = tl.dot(as_float(a) - as_float(a_first), as_float(w & W_HIGH), total, input_precision="tf32")
     return as_bits(total)

@@ -45,11 +45,13 @@ _EXPRESSIONS = {
     Primitive.TO_INTEGER: "to_integer({0})",
     Primitive.ROUND: "packer_round({0}, {detail})",
     Primitive.SHARE: "share({0}, {detail.block_bits})",
-    Primitive.FADD: "add({0}, {1}, {detail.wide})",
-    Primitive.ACCUMULATE: "accumulate({0}, {1}, {2}, {detail.wide}, {detail.quirk})",
-    Primitive.FMUL: "multiply({0}, {1}, {detail.phases}, {detail.wide})",
-    Primitive.ROW_SUM: "row_sum({0}, {1}, {2}, {detail.phases}, {detail.wide}, {detail.quirk})",
-    Primitive.COLUMN_SUM: "column_sum({0}, {1}, (" + _ROWS + "), {detail.phases}, {detail.wide}, {detail.quirk})",
+    Primitive.FADD: "add({0}, {1}, {detail.fp32_dest})",
+    Primitive.ACCUMULATE: "accumulate({0}, {1}, {2}, {detail.fp32_dest}, {detail.accumulator_bug})",
+    Primitive.FMUL: "multiply({0}, {1}, {detail.fidelity_phases}, {detail.fp32_dest})",
+    Primitive.ROW_SUM: "row_sum({0}, {1}, {2}, {detail.fidelity_phases}, {detail.fp32_dest}, {detail.accumulator_bug})",
+    Primitive.COLUMN_SUM: "column_sum({0}, {1}, ("
+    + _ROWS
+    + "), {detail.fidelity_phases}, {detail.fp32_dest}, {detail.accumulator_bug})",
 }
 _CALLED = (
     *(columns_at, load_row, look_up, store_row, swap, wrapped),

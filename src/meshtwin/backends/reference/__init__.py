@@ -17,7 +17,7 @@ class Reference:
     name = "reference"
     device = HOST
     reads_transposed = False
-    sweep = recorder = None
+    attend = recorder = None
     matmul = staticmethod(matmul.matmul)
 
     def empty(self, slots: int, geometry: Geometry) -> Packed:

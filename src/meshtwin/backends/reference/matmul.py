@@ -1,4 +1,4 @@
-"""A product block by block: where partial sums rest between blocks, the bias, and instalments."""
+"""A product block by block: where partial sums rest between blocks, the bias, and partial products."""
 
 import numpy as np
 
@@ -89,16 +89,16 @@ def _block(
 ) -> Values:
     """The partial sums after one more block; after the last block, the result."""
     last, l1_acc = position == blocks - 1, plan.l1_acc
-    arithmetic = plan.phases, plan.wide, plan.quirk, plan.fast
+    arithmetic = plan.fidelity_phases, plan.fp32_dest, plan.accumulator_bug, plan.fast
     if last and bias is None:
         return _finished(multiply_block(partial, a, w, *arithmetic), plan)
-    partial_format = Format.F32 if plan.wide else Format.BF16 if l1_acc else plan.formats.out
+    partial_format = Format.F32 if plan.fp32_dest else Format.BF16 if l1_acc else plan.formats.out
     if l1_acc:
         stored = pack(multiply_block(np.zeros_like(partial), a, w, *arithmetic), partial_format)
-        partial = fit(rounded_even(partial + stored, 24 if plan.wide else 8))
+        partial = fit(rounded_even(partial + stored, 24 if plan.fp32_dest else 8))
     else:
         partial = pack(multiply_block(partial, a, w, *arithmetic), partial_format)
-    return _finished(add(partial, bias, plan.wide), plan) if last and bias is not None else partial
+    return _finished(add(partial, bias, plan.fp32_dest), plan) if last and bias is not None else partial
 
 
 def _finished(register: Values, plan: MatmulPlan) -> Values:

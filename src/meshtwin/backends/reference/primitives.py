@@ -55,9 +55,11 @@ ARITHMETIC: dict[Primitive, Callable[..., Bits]] = {
     Primitive.TO_INTEGER: lambda _, x: np.clip(from_bits(x), -(2**31), 2**31 - 1).astype(np.int32).view(np.uint32),
     Primitive.ROUND: _on_floats(lambda bits, x: conversion.packer_round(x, bits)),
     Primitive.SHARE: _on_floats(lambda format, x: conversion.share(_all_lanes(x), format)),
-    Primitive.FADD: _on_floats(lambda how, a, b: matrix_unit.add(a, b, how.wide)),
-    Primitive.ACCUMULATE: _on_floats(lambda how, d, a, b: matrix_unit.add(a, b, how.wide, flush(d), how.quirk)),
-    Primitive.FMUL: _on_floats(lambda how, a, b: matrix_unit.multiply(a, b, how.phases, how.wide)),
+    Primitive.FADD: _on_floats(lambda how, a, b: matrix_unit.add(a, b, how.fp32_dest)),
+    Primitive.ACCUMULATE: _on_floats(
+        lambda how, d, a, b: matrix_unit.add(a, b, how.fp32_dest, flush(d), how.accumulator_bug)
+    ),
+    Primitive.FMUL: _on_floats(lambda how, a, b: matrix_unit.multiply(a, b, how.fidelity_phases, how.fp32_dest)),
     Primitive.ROW_SUM: _on_floats(_row_sum),
     Primitive.COLUMN_SUM: _on_floats(_column_sum),
 }

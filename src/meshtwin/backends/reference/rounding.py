@@ -90,6 +90,6 @@ def fit(x: Values) -> Values:
     return np.clip(flush(x), -INFINITY, INFINITY)
 
 
-def to_register(x: Values, wide: bool) -> Values:
+def to_register(x: Values, fp32_dest: bool) -> Values:
     """What the 32-bit or the 16-bit destination register keeps of a sum."""
-    return fit(rounded(x, 24 if wide else 8))
+    return fit(rounded(x, 24 if fp32_dest else 8))

@@ -16,7 +16,15 @@ import torch
 import xxhash
 
 from meshtwin.models.checkpoint.weight_file import WeightFile
-from meshtwin.models.mlps.sites import FLOAT_DTYPES, Site, StoredMLP, check_config, check_dtype, find_sites, set_module
+from meshtwin.models.mlps.sites import (
+    FLOAT_DTYPES,
+    MlpSite,
+    StoredMLP,
+    check_config,
+    check_dtype,
+    find_sites,
+    set_module,
+)
 from meshtwin.models.progress import Progress, silent
 
 _INDEX = "model.safetensors.index.json"
@@ -55,7 +63,7 @@ class Checkpoint:
         progress(f"Opening {self.name}", 1, 1)  # downloads draw their own bars
 
     @cached_property
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[MlpSite]:
         """The MLPs, as readers of the weight files. Those are downloaded now, if need be."""
         return [self._on_disk(site) for site in self._empty_sites]
 
@@ -259,7 +267,7 @@ class Checkpoint:
         for file in self._files:
             file.check_unchanged()
 
-    def _on_disk(self, site: Site) -> Site:
+    def _on_disk(self, site: MlpSite) -> MlpSite:
         for projection in site.projections:
             self.weight(f"{site.path}.{projection}.weight")
         return replace(site, read_weight=lambda projection: self.weight(f"{site.path}.{projection}.weight"))

@@ -15,7 +15,7 @@ import meshtwin as ttnn
 from meshtwin.models.evaluate.blame import PARTS
 from meshtwin.models.evaluate.intervals import Estimate, Sums
 from meshtwin.models.evaluate.text import Passage
-from meshtwin.models.evaluate.under_test import Outcome, Subject, divergences
+from meshtwin.models.evaluate.under_test import ModelUnderTest, Outcome, divergences
 from meshtwin.models.mesh import opened
 from meshtwin.models.precision.costs import cost_of
 from meshtwin.models.precision.plan import Plan, chip_of
@@ -99,15 +99,15 @@ class Evaluation:
     notice: str | None  # if the text is too short to trust
 
 
-def check_fit(subject: Subject, variant: Variant) -> None:
+def check_fit(under_test: ModelUnderTest, variant: Variant) -> None:
     if variant.place is not None:
         with variant.place.opened() as mesh:
-            subject.check_fit(variant.plan, mesh)
+            under_test.check_fit(variant.plan, mesh)
 
 
-def fits(subject: Subject, variant: Variant) -> bool:
+def fits(under_test: ModelUnderTest, variant: Variant) -> bool:
     try:
-        check_fit(subject, variant)
+        check_fit(under_test, variant)
     except ValueError:
         return False
     return True
@@ -115,28 +115,28 @@ def fits(subject: Subject, variant: Variant) -> bool:
 
 @torch.no_grad()
 def evaluate(
-    subject: Subject, passage: Passage, variants: Sequence[Variant], progress: Progress, by_part: bool = False
+    under_test: ModelUnderTest, passage: Passage, variants: Sequence[Variant], progress: Progress, by_part: bool = False
 ) -> Evaluation:
     for variant in variants:
-        check_fit(subject, variant)
-    windows, layers = passage.windows(), subject.checkpoint.layers
+        check_fit(under_test, variant)
+    windows, layers = passage.windows(), under_test.checkpoint.layers
     tallies = [_Tally(passage.predictions) for _ in variants]
     steps, total = itertools.count(), len(windows) * (1 + len(variants)) * layers
 
     def tick(task: str) -> None:
         progress(task, min(next(steps), total - 1), total)
 
-    at_once = max(1, subject.tokens_at_once // passage.context)
+    at_once = max(1, under_test.tokens_at_once // passage.context)
     for first in range(0, len(windows), at_once):
         batch = windows[first : first + at_once]
-        references = subject.references(batch, by_part, partial(tick, "Running float32"))
+        references = under_test.references(batch, by_part, partial(tick, "Running float32"))
         for variant, tally in zip(variants, tallies, strict=True):
             task = partial(tick, f"Running {variant.plan.name} ({variant.mesh})")
             place = nullcontext() if variant.place is None else variant.place.opened()
-            with place as mesh, subject.running(variant.plan, mesh, by_part, task) as run:
+            with place as mesh, under_test.running(variant.plan, mesh, by_part, task) as run:
                 for window, reference in zip(batch, references, strict=True):
                     tally.add(run(reference), window[1:])
-    scores = [tally.score(subject, variant) for variant, tally in zip(variants, tallies, strict=True)]
+    scores = [tally.score(under_test, variant) for variant, tally in zip(variants, tallies, strict=True)]
     float32 = _perplexity(tallies[0].mean("float32 surprise"))
     return Evaluation(passage.predictions, passage.context, float32, scores, _notice(passage.predictions, scores))
 
@@ -176,7 +176,7 @@ class _Tally:
     def mean(self, name: object) -> Estimate:
         return self._sums.ratio(name, "tokens")
 
-    def score(self, subject: Subject, variant: Variant) -> Score:
+    def score(self, under_test: ModelUnderTest, variant: Variant) -> Score:
         place, indices = (
             variant.place,
             [each for each in range(len(variant.plan.layers)) if ("drift", each) in self._sums],
@@ -187,7 +187,7 @@ class _Tally:
             variant.mesh,
             None if place is None or place.machine == "auto" else place.machine,
             None if place is None else place.chip(),
-            *cost_of(variant.plan, subject.sizes),
+            *cost_of(variant.plan, under_test.sizes),
             _perplexity(self.mean("surprise")),
             *self.mean("extra surprise"),
             *self.mean("kl"),

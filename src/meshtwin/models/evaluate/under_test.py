@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
     drift: Sequence[torch.Tensor] = ()  # for each layer, the relative error against the float32 model's own run
 
 
-class Subject(Protocol):
+class ModelUnderTest(Protocol):
     checkpoint: Checkpoint
     sizes: dict[str, int]  # the number of values under each key of a plan
     tokens_at_once: int  # that have their references in memory

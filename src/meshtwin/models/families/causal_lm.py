@@ -115,7 +115,7 @@ class MeshCausalLM(PreTrainedModel, GenerationMixin):
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"{self.name_or_path} is on a mesh, so it cannot be copied or pickled; load it again")
 
-    def save_pretrained(self, *given: Any, **named: Any) -> NoReturn:
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("the weights are on the mesh, rounded, and cannot be saved; keep the checkpoint")
 
     @property

@@ -8,7 +8,7 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin.models.mesh import build_layer
-from meshtwin.models.mlps.sites import Site, check_hooks, site_of
+from meshtwin.models.mlps.sites import MlpSite, check_hooks, site_of
 from meshtwin.models.precision.presets import LayerPrecision
 
 _SAMPLES = 8  # of a weight's rows, and of its columns
@@ -18,7 +18,7 @@ class ResidentMLP:
     """Call it as the module. If the module's weights have changed since the last call, it places them again."""
 
     def __init__(
-        self, model_name: str, site: Site, module: torch.nn.Module, mesh: ttnn.MeshDevice, precision: LayerPrecision
+        self, model_name: str, site: MlpSite, module: torch.nn.Module, mesh: ttnn.MeshDevice, precision: LayerPrecision
     ) -> None:
         self._model_name, self._path, self._module = model_name, site.path, module
         self._mesh, self._precision = mesh, precision

@@ -24,7 +24,7 @@ _ACTIVATION_NAMES = {*ACTIVATIONS, "swish", "gelu_new", "gelu_fast", "gelu_pytho
 
 
 @dataclass(frozen=True)
-class Site:
+class MlpSite:
     """A gated MLP of a model. Its weights are fetched anew each time, and nothing here holds them."""
 
     path: str
@@ -40,13 +40,13 @@ class Site:
 class StoredMLP(torch.nn.Module):
     """A float32 MLP that reads its weights from the checkpoint at every call, until a state dict gives it others."""
 
-    def __init__(self, site: Site, saves_weights: bool = True) -> None:
+    def __init__(self, site: MlpSite, saves_weights: bool = True) -> None:
         super().__init__()
         self._stored, self._saves_weights = site, saves_weights
         self._given: dict[str, torch.Tensor] = {}
 
     @property
-    def site(self) -> Site:
+    def site(self) -> MlpSite:
         return replace(self._stored, read_weight=self._weight)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -80,9 +80,9 @@ class _Substitute:
     def __init__(self, original: Forward, compute: Forward) -> None:
         self.original, self._compute = original, compute
 
-    def __call__(self, *given: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
+    def __call__(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
         """The input's name is the original's, which differs between families."""
-        return self._compute(*(inspect.signature(self.original).bind(*given, **named).args if named else given))
+        return self._compute(*(inspect.signature(self.original).bind(*args, **kwargs).args if kwargs else args))
 
 
 class _Unhooked(torch.nn.Module):
@@ -118,7 +118,7 @@ def check_config(name: str, config: Any) -> None:
         raise ValueError(f"{name} has the activation {activation!r}; the mesh computes SiLU, GELU and ReLU only")
 
 
-def find_sites(model: torch.nn.Module) -> list[Site]:
+def find_sites(model: torch.nn.Module) -> list[MlpSite]:
     """The model's gated MLPs, in order."""
     name = model_name(model)
     if hasattr(getattr(model, "config", None), "get_text_config"):
@@ -139,7 +139,7 @@ def find_sites(model: torch.nn.Module) -> list[Site]:
     return sites
 
 
-def site_of(name: str, path: str, module: torch.nn.Module) -> Site:
+def site_of(name: str, path: str, module: torch.nn.Module) -> MlpSite:
     """One MLP of the model of this name, as it is now."""
     if isinstance(module, StoredMLP):
         return module.site
@@ -150,7 +150,7 @@ def site_of(name: str, path: str, module: torch.nn.Module) -> Site:
     check_hooks(where, module)
     shapes = tuple(module.get_parameter(f"{each}.weight").shape for each in projections)
     activation = _identify_activation(where, module, projections)
-    return Site(path, projections, shapes, activation, partial(_weight_in_memory, module))
+    return MlpSite(path, projections, shapes, activation, partial(_weight_in_memory, module))
 
 
 def check_hooks(where: str, module: torch.nn.Module) -> None:
@@ -161,7 +161,7 @@ def check_hooks(where: str, module: torch.nn.Module) -> None:
 
 
 @contextmanager
-def swapped(model: torch.nn.Module, sites: Sequence[Site], forwards: Sequence[Forward]) -> Iterator[None]:
+def swapped(model: torch.nn.Module, sites: Sequence[MlpSite], forwards: Sequence[Forward]) -> Iterator[None]:
     """Compute each site by its own function for a while."""
     modules = [model.get_submodule(site.path) for site in sites]
     patches = [vars(module).get("forward") for module in modules]  # such as accelerate's

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import meshtwin as ttnn
 from meshtwin.models.checkpoint.loading import Checkpoint
 from meshtwin.models.families.architecture import Architecture
-from meshtwin.models.mlps.sites import Site
+from meshtwin.models.mlps.sites import MlpSite
 from meshtwin.models.precision import plan_format
 from meshtwin.models.precision.presets import (
     PRESETS,
@@ -37,7 +37,7 @@ class Identity(NamedTuple):
         return f"{self.name} ({self.layers} layers of {self.dim} x {self.hidden_dim})"
 
 
-def identify(name: str, sites: Sequence[Site]) -> Identity:
+def identify(name: str, sites: Sequence[MlpSite]) -> Identity:
     """The fingerprint covers the signs of one row of each matrix, which are the same in every float dtype."""
     digest = hashlib.sha256()
     for site in sites:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, NoReturn
 import meshtwin as ttnn
 from meshtwin.models.evaluate.scores import Place, Variant, evaluate, fits
 from meshtwin.models.evaluate.text import Passage
-from meshtwin.models.evaluate.under_test import Subject
+from meshtwin.models.evaluate.under_test import ModelUnderTest
 from meshtwin.models.precision.plan import Plan
 from meshtwin.models.precision.presets import BYTES_PER_WEIGHT, Setting
 from meshtwin.models.progress import Progress
-from meshtwin.models.tune.tunables import Costs, Knob, Knobs, plan_of
+from meshtwin.models.tune.tunables import Costs, Tunable, Tunables, plan_of
 
 # Given a name and a way to work out a JSON value, returns that value: from an earlier, interrupted search if it can.
 Remember = Callable[[str, Callable[[], Any]], Any]
@@ -28,13 +28,13 @@ _NEAR_ENOUGH = 0.95  # of the budget, which is less than a KL is known to from a
 _GUIDED_RUNS = 5  # after which the estimates have proved a poor guide
 
 
-class _Step(NamedTuple):
-    """One knob moves to the next smaller dtype."""
+class _Change(NamedTuple):
+    """One tunable moves to the next smaller dtype."""
 
     cost_per_byte: float
     rung: int
     group: int
-    knob: str
+    tunable: str
     setting: Setting
     cost: float  # the estimated KL that it adds
 
@@ -44,8 +44,8 @@ class Search:
 
     def __init__(
         self,
-        subject: Subject,
-        knobs: Knobs,
+        under_test: ModelUnderTest,
+        tunables: Tunables,
         passage: Passage,
         place: Place,
         numerics: str,
@@ -53,8 +53,8 @@ class Search:
         progress: Progress,
     ) -> None:
         self._subject, self._knobs, self._passage, self._place, self._chip = (
-            subject,
-            knobs,
+            under_test,
+            tunables,
             passage,
             place,
             place.chip(),
@@ -107,24 +107,24 @@ class Search:
         return fits(self._subject, Variant(self._plan(count), self._place))
 
     @cached_property
-    def _steps(self) -> list[_Step]:
+    def _steps(self) -> list[_Change]:
         return sorted(step for step in self._ladders if step.rung)
 
     @cached_property
-    def _ladders(self) -> list[_Step]:
-        """Every knob's best setting in each dtype. Rung 0 is where it starts."""
+    def _ladders(self) -> list[_Change]:
+        """Every tunable's best setting in each dtype. Rung 0 is where it starts."""
         steps = []
         with self._place.opened() as mesh, ttnn.numerics(self._numerics), closing(self._knobs):
-            for group, knobs in enumerate(self._knobs.groups):
+            for group, tunables in enumerate(self._knobs.groups):
                 costs: Costs = self._remember(f"layer {group}", partial(self._knobs.costs, group, mesh))
-                for knob in knobs:
-                    steps += _ladder(group, knob, costs[knob.name])
+                for tunable in tunables:
+                    steps += _ladder(group, tunable, costs[tunable.name])
         return steps
 
     def _plan(self, count: int) -> Plan:
         groups: list[dict[str, Setting]] = [{} for _ in self._knobs.groups]
         for step in (*(step for step in self._ladders if not step.rung), *self._steps[:count]):
-            groups[step.group][step.knob] = step.setting
+            groups[step.group][step.tunable] = step.setting
         return plan_of(f"{count} steps down", self._knobs, groups, self._chip)
 
     def _kl(self, count: int, numerics: str) -> float:
@@ -136,15 +136,18 @@ class Search:
         return self._remember(f"{count} steps, {numerics}", measure)
 
 
-def _ladder(group: int, knob: Knob, costs: dict[str, float]) -> list[_Step]:
+def _ladder(group: int, tunable: Tunable, costs: dict[str, float]) -> list[_Change]:
     rungs = [
-        _best_fidelity([each for each in knob.settings if each.dtype == dtype], costs) for dtype in knob.fidelities
+        _best_fidelity([each for each in tunable.settings if each.dtype == dtype], costs)
+        for dtype in tunable.fidelities
     ]
-    steps = [_Step(0.0, 0, group, knob.name, rungs[0], 0.0)]
+    steps = [_Change(0.0, 0, group, tunable.name, rungs[0], 0.0)]
     for rung, (before, after) in enumerate(itertools.pairwise(rungs), start=1):
-        saved = knob.size * (BYTES_PER_WEIGHT[before.dtype] - BYTES_PER_WEIGHT[after.dtype])
+        saved = tunable.size * (BYTES_PER_WEIGHT[before.dtype] - BYTES_PER_WEIGHT[after.dtype])
         cost = costs[str(after)] - costs[str(before)]
-        steps.append(_Step(max(cost / saved, steps[-1].cost_per_byte), rung, group, knob.name, after, max(0.0, cost)))
+        steps.append(
+            _Change(max(cost / saved, steps[-1].cost_per_byte), rung, group, tunable.name, after, max(0.0, cost))
+        )
     return steps
 
 

@@ -32,10 +32,10 @@ class Probe(NamedTuple):
         return float((self.gradients * error).sum(-1).square().mean() / 2)
 
 
-def probe_mlps(subject: MLPsAlone, passage: Passage) -> list[Probe]:
+def probe_mlps(under_test: MLPsAlone, passage: Passage) -> list[Probe]:
     windows = passage.windows()[: max(1, _MLP_TOKENS // passage.context)]
     generator = torch.Generator().manual_seed(0)
-    per_window = [_probe_window(subject, window, generator) for window in windows]
+    per_window = [_probe_window(under_test, window, generator) for window in windows]
     return [
         Probe(torch.cat([each.x for each in layer]), torch.cat([each.gradients for each in layer], dim=1))
         for layer in zip(*per_window, strict=True)
@@ -43,17 +43,17 @@ def probe_mlps(subject: MLPsAlone, passage: Passage) -> list[Probe]:
 
 
 @torch.enable_grad()
-def _probe_window(subject: MLPsAlone, window: torch.Tensor, generator: torch.Generator) -> list[Probe]:
+def _probe_window(under_test: MLPsAlone, window: torch.Tensor, generator: torch.Generator) -> list[Probe]:
     inputs, taps = [], []
 
     def tapped(layer: int, x: torch.Tensor) -> torch.Tensor:
         inputs.append(x.detach()[0])
         taps.append(torch.zeros_like(x, requires_grad=True))
         # The backward pass reads the weights again, so that it never holds all the MLPs in float32.
-        return checkpoint(lambda rows: subject.sites[layer].read()(rows), x, use_reentrant=False) + taps[-1]
+        return checkpoint(lambda rows: under_test.sites[layer].read()(rows), x, use_reentrant=False) + taps[-1]
 
-    logits = subject.predict(window, tapped)
-    check_logits(subject.model, logits)
+    logits = under_test.predict(window, tapped)
+    check_logits(under_test.model, logits)
     losses = (torch.nn.functional.cross_entropy(logits, each, reduction="sum") for each in _draw(logits, generator))
     gradients = [torch.autograd.grad(loss, taps, retain_graph=True) for loss in losses]
     return [Probe(x, torch.cat(each)) for x, each in zip(inputs, zip(*gradients, strict=True), strict=True)]

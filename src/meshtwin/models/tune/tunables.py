@@ -23,7 +23,7 @@ from meshtwin.models.progress import Progress
 from meshtwin.models.tune.sensitivity import Probe, WindowProbe, probe_mlps, probe_whole
 
 Fidelities = Mapping[str, Sequence[str]]  # those worth trying with each dtype, from the largest dtype down
-Costs = dict[str, dict[str, float]]  # the estimated KL of a group, by knob and setting
+Costs = dict[str, dict[str, float]]  # the estimated KL of a group, by tunable and setting
 
 # HiFi2 reads nothing more of a bfloat4_b weight than LoFi does.
 _MLP_ALONE = {"bfloat16": ("HiFi2", "HiFi4"), "bfloat8_b": ("LoFi", "HiFi2", "HiFi3"), "bfloat4_b": ("LoFi", "HiFi3")}
@@ -34,7 +34,7 @@ _ATTENTION = {"bfloat16": ("HiFi2", "HiFi4"), "bfloat8_b": ("LoFi", "HiFi2"), "b
 _CACHE = {"bfloat16": ("HiFi4",), "bfloat8_b": ("HiFi2",), "bfloat4_b": ("HiFi2",)}
 
 
-class Knob(NamedTuple):
+class Tunable(NamedTuple):
     keys: tuple[str, ...]  # of a plan, which move together
     fidelities: Fidelities
     size: float  # the values that it stores, in any one unit
@@ -48,9 +48,9 @@ class Knob(NamedTuple):
         return [Setting(dtype, fidelity) for dtype, each in self.fidelities.items() for fidelity in each]
 
 
-class Knobs(Protocol):
+class Tunables(Protocol):
     identity: Identity
-    groups: list[list[Knob]]  # each layer's, and in a whole model then the head's
+    groups: list[list[Tunable]]  # each layer's, and in a whole model then the head's
 
     def costs(self, group: int, mesh: ttnn.MeshDevice) -> Costs: ...
 
@@ -58,16 +58,16 @@ class Knobs(Protocol):
         """Free what the trials hold."""
 
 
-def plan_of(name: str, knobs: Knobs, settings: Sequence[Mapping[str, Setting]], chip: str | None) -> Plan:
-    """`settings` has those of each group, by the knob's name."""
-    groups = [{key: each for knob, each in group.items() for key in knob.split()} for group in settings]
-    return Plan.of(name, knobs.identity, groups[: knobs.identity.layers], groups[-1].get("head"), chip)
+def plan_of(name: str, tunables: Tunables, settings: Sequence[Mapping[str, Setting]], chip: str | None) -> Plan:
+    """`settings` has those of each group, by the tunable's name."""
+    groups = [{key: each for tunable, each in group.items() for key in tunable.split()} for group in settings]
+    return Plan.of(name, tunables.identity, groups[: tunables.identity.layers], groups[-1].get("head"), chip)
 
 
-class MLPKnobs:
-    def __init__(self, subject: MLPsAlone, passage: Passage, progress: Progress) -> None:
-        self._subject, self._passage, self._progress, self.identity = subject, passage, progress, subject.identity
-        self.groups = [[Knob((key,), _MLP_ALONE, 1) for key in LayerPrecision._fields]] * self.identity.layers
+class MLPTunables:
+    def __init__(self, under_test: MLPsAlone, passage: Passage, progress: Progress) -> None:
+        self._subject, self._passage, self._progress, self.identity = under_test, passage, progress, under_test.identity
+        self.groups = [[Tunable((key,), _MLP_ALONE, 1) for key in LayerPrecision._fields]] * self.identity.layers
 
     @cached_property
     def _probes(self) -> list[Probe]:
@@ -87,45 +87,45 @@ class MLPKnobs:
                 return probe.cost(layer.run_torch(probe.x) - expected)
 
         return {
-            knob.name: {str(each): cost(_turned(PRESETS["accuracy"], knob, each)) for each in knob.settings}
-            for knob in self.groups[group]
+            tunable.name: {str(each): cost(_turned(PRESETS["accuracy"], tunable, each)) for each in tunable.settings}
+            for tunable in self.groups[group]
         }
 
     def close(self) -> None:
         vars(self).pop("_probes", None)
 
 
-class WholeKnobs:
+class WholeTunables:
     """`cache_tokens` is what the cache is to hold, over all users. A fixed head is tt_transformers'."""
 
     def __init__(
         self,
-        subject: WholeModel,
+        under_test: WholeModel,
         passage: Passage,
         place: Place,
         cache_tokens: int,
         fixed_head: bool,
         progress: Progress,
     ) -> None:
-        self._subject, self._passage, self._progress, sizes = subject, passage, progress, subject.sizes
+        self._subject, self._passage, self._progress, sizes = under_test, passage, progress, under_test.sizes
         self._parts = {
             "attention": [
-                Knob(("wqkv",), _ATTENTION, sizes["wqkv"]),
-                Knob(("wo",), _ATTENTION, sizes["wo"]),
-                Knob(("cache",), _CACHE, sizes["cache"] * cache_tokens),
+                Tunable(("wqkv",), _ATTENTION, sizes["wqkv"]),
+                Tunable(("wo",), _ATTENTION, sizes["wo"]),
+                Tunable(("cache",), _CACHE, sizes["cache"] * cache_tokens),
             ],
-            "mlp": [Knob(("gate", "up"), _MLP, 2 * sizes["gate"]), Knob(("down",), _MLP, sizes["down"])],
+            "mlp": [Tunable(("gate", "up"), _MLP, 2 * sizes["gate"]), Tunable(("down",), _MLP, sizes["down"])],
         }
-        head = Knob(("head",), {BF8.dtype: (BF8.fidelity,)} if fixed_head else _ATTENTION, sizes["head"])
-        self.groups = [[*self._parts["attention"], *self._parts["mlp"]]] * subject.checkpoint.layers + [[head]]
-        self.identity = subject.plan(Precision("accuracy"), place.chip()).model  # as yet without reading any weights
+        head = Tunable(("head",), {BF8.dtype: (BF8.fidelity,)} if fixed_head else _ATTENTION, sizes["head"])
+        self.groups = [[*self._parts["attention"], *self._parts["mlp"]]] * under_test.checkpoint.layers + [[head]]
+        self.identity = under_test.plan(Precision("accuracy"), place.chip()).model  # as yet without reading any weights
         self._held = ExitStack()
         self._decoder: Decoder | None = None
         # The model stays on the mesh at its smallest, so that there is room for the one part that is on trial.
-        smallest = [{knob.name: knob.settings[-1] for knob in group} for group in self.groups]
+        smallest = [{tunable.name: tunable.settings[-1] for tunable in group} for group in self.groups]
         self._smallest = plan_of("smallest", self, smallest, None)
-        check_fit(subject, Variant(self._smallest, place))
-        self.identity = identify(subject.checkpoint.name, subject.checkpoint.sites)
+        check_fit(under_test, Variant(self._smallest, place))
+        self.identity = identify(under_test.checkpoint.name, under_test.checkpoint.sites)
 
     @cached_property
     def _probes(self) -> list[WindowProbe]:
@@ -134,7 +134,7 @@ class WholeKnobs:
 
     @torch.no_grad()
     def costs(self, group: int, mesh: ttnn.MeshDevice) -> Costs:
-        """With the part's other knobs at their best, whose own error then hides the least."""
+        """With the part's other tunables at their best, whose own error then hides the least."""
         if self._decoder is None:
             self._decoder = self._held.enter_context(self._subject.placed(self._smallest, mesh))
         probes, decoder = self._probes, self._decoder
@@ -154,12 +154,12 @@ class WholeKnobs:
             )
 
         costs = {}
-        for part, knobs in self._parts.items():
+        for part, tunables in self._parts.items():
             best = getattr(self._smallest.whole, part)[group]
-            for knob in knobs:
-                best = _turned(best, knob, Setting("bfloat16", knob.fidelities["bfloat16"][-1]))
-            for knob in knobs:
-                costs[knob.name] = {str(each): cost(part, _turned(best, knob, each)) for each in knob.settings}
+            for tunable in tunables:
+                best = _turned(best, tunable, Setting("bfloat16", tunable.fidelities["bfloat16"][-1]))
+            for tunable in tunables:
+                costs[tunable.name] = {str(each): cost(part, _turned(best, tunable, each)) for each in tunable.settings}
         return costs
 
     def close(self) -> None:
@@ -175,8 +175,8 @@ class WholeKnobs:
         return _mean([(float(divergences(run(x), plain.head(x)).mean()), x) for x in inputs])
 
 
-def _turned(precision: Any, knob: Knob, setting: Setting) -> Any:
-    return precision._replace(**dict.fromkeys(knob.keys, setting))
+def _turned(precision: Any, tunable: Tunable, setting: Setting) -> Any:
+    return precision._replace(**dict.fromkeys(tunable.keys, setting))
 
 
 def _mean(by_window: Sequence[tuple[float, torch.Tensor]]) -> float:

@@ -44,17 +44,17 @@ def queue(name: str, value: Any, mesh: MeshDevice | None) -> None:
         raise Refusal(f"{name} is {index}, but the mesh has {mesh.queues}; open it with more num_command_queues")
 
 
-def overloaded(op: str, forms: Sequence[Callable[..., Result]], given: Any, named: Any) -> Result:
+def overloaded(op: str, forms: Sequence[Callable[..., Result]], args: Any, kwargs: Any) -> Result:
     """Call the first of an op's forms that takes these arguments."""
     signatures = [inspect.signature(form) for form in forms]
     for form, signature in zip(forms, signatures, strict=True):
         try:
-            signature.bind(*given, **named)
+            signature.bind(*args, **kwargs)
         except TypeError:
             continue
-        return form(*given, **named)
+        return form(*args, **kwargs)
     choices = " or ".join(f"({', '.join(each.parameters)})" for each in signatures)
-    raise TypeError(f"{op} takes {choices}, not {len(given)} arguments by position and {list(named)} by name")
+    raise TypeError(f"{op} takes {choices}, not {len(args)} arguments by position and {list(kwargs)} by name")
 
 
 def not_implemented(**arguments: Any) -> None:

@@ -26,7 +26,7 @@ def computed(
 ) -> Call:
     """Each result is a spec and a destination. `function(backend, *operands)` gives them, to be rounded as the host
     rounds. It runs on the CPU, where sums have one order. Every tensor has a first dim for the jobs."""
-    devices, labels = common_devices(*reads), propagate(*(each.labels for each in reads))
+    devices, topology = common_devices(*reads), propagate(*(each.topology for each in reads))
 
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         slots, size, table = jobs(devices, *(each.slots for each in sources))
@@ -38,4 +38,4 @@ def computed(
             values = dense.storable_values(values, spec.dtype).to(backend.device)
             dense.fill(backend, target.claim(backend, slots, size), format_of(spec.dtype), values)
 
-    return Call(op, reads, [Output(spec, labels, into) for spec, into in results], devices, work, **facts)
+    return Call(op, reads, [Output(spec, topology, into) for spec, into in results], devices, work, **facts)

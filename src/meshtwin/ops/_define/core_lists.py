@@ -22,7 +22,7 @@ def corerange_to_cores(
     return list(itertools.islice(cores, None if max_cores is None else integer("max_cores", max_cores)))
 
 
-def grid_to_cores(*given: Any, **named: Any) -> list[CoreCoord]:
+def grid_to_cores(*args: Any, **kwargs: Any) -> list[CoreCoord]:
     """From `(num_cores, grid_size_x, grid_size_y, row_wise=False)` or `(start, end, row_wise=False)`."""
 
     def first(num_cores: int, grid_size_x: int, grid_size_y: int, row_wise: bool = False) -> list[CoreCoord]:
@@ -32,8 +32,8 @@ def grid_to_cores(*given: Any, **named: Any) -> list[CoreCoord]:
     def between(start: CoreCoord, end: CoreCoord, row_wise: bool = False) -> list[CoreCoord]:
         return corerange_to_cores(CoreRangeSet([CoreRange(start, end)]), None, row_wise)
 
-    forms = (first,) if given and isinstance(given[0], int) else (between, first)
-    return overloaded("grid_to_cores", forms, given, named)
+    forms = (first,) if args and isinstance(args[0], int) else (between, first)
+    return overloaded("grid_to_cores", forms, args, kwargs)
 
 
 def num_cores_to_corerangeset_in_subcoregrids(
@@ -59,7 +59,7 @@ def num_cores_to_corerangeset_in_subcoregrids(
     )
 
 
-def split_work_to_cores(*given: Any, **named: Any) -> Split:
+def split_work_to_cores(*args: Any, **kwargs: Any) -> Split:
     """From `(grid_size or core_grid, units_to_divide, row_wise=False)`: the number of cores with work, those cores, the
     ones with the larger share and with the smaller, and the two shares. Equal shares are all in the first group."""
 
@@ -82,8 +82,8 @@ def split_work_to_cores(*given: Any, **named: Any) -> Split:
         x, y = (integer("each of grid_size", each, low=1) for each in core_coord("grid_size", grid_size))
         return of_set(rectangle(x, y), units_to_divide, row_wise)
 
-    forms = (of_set,) if given and isinstance(given[0], CoreRangeSet) else (of_size, of_set)
-    return overloaded("split_work_to_cores", forms, given, named)
+    forms = (of_set,) if args and isinstance(args[0], CoreRangeSet) else (of_size, of_set)
+    return overloaded("split_work_to_cores", forms, args, kwargs)
 
 
 def _lines(cores: CoreRange, by_rows: bool) -> list[list[CoreCoord]]:

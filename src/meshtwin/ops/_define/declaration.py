@@ -48,8 +48,8 @@ class Example(NamedTuple):
     named: dict[str, Any]
 
 
-def example(*given: Any, **named: Any) -> Example:
-    return Example(given, named)
+def example(*args: Any, **kwargs: Any) -> Example:
+    return Example(args, kwargs)
 
 
 @dataclass(frozen=True)
@@ -118,14 +118,14 @@ def op(*examples: Example, sees_l1: bool = False, **facts: Any) -> Callable[[Rul
 def applied(rule: Rule, sees_l1: bool = False) -> Callable[..., Any]:
     """The function of tensors that a rule stands for."""
 
-    def unseen(*given: Any, **named: Any) -> Any:
-        return apply(rule, given, named, sees_l1)
+    def unseen(*args: Any, **kwargs: Any) -> Any:
+        return apply(rule, args, kwargs, sees_l1)
 
     @functools.wraps(rule)
-    def function(*given: Any, **named: Any) -> Any:
+    def function(*args: Any, **kwargs: Any) -> Any:
         if following.follower is not None:  # as `followed` does, without a second call on every op's path
-            return following.follower.call(function, unseen, given, named)
-        return apply(rule, given, named, sees_l1)
+            return following.follower.call(function, unseen, args, kwargs)
+        return apply(rule, args, kwargs, sees_l1)
 
     parameters = [each for each in inspect.signature(rule).parameters.values() if each.name != "free_l1"]
     public = [each.replace(annotation=_for_callers(each.annotation)) for each in parameters]
@@ -139,9 +139,9 @@ def with_keywords(name: str, doc: str | None, rule: Rule, keywords: Mapping[str,
     last = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=value) for key, value in keywords.items()]
     signature = inspect.Signature([*first, *own, *last])
 
-    def checked(*given: Any, **named: Any) -> Any:
+    def checked(*args: Any, **kwargs: Any) -> Any:
         try:
-            bound = signature.bind(*given, **named)
+            bound = signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{name}() {error}") from None
         bound.apply_defaults()

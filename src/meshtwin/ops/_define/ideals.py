@@ -41,13 +41,13 @@ _EMPTY = inspect.Parameter.empty
 class Meaning:
     """A call of a declared op, with anything in the places of its tensors."""
 
-    def __init__(self, declaration: Declaration, given: Sequence[Any], named: Mapping[str, Any]) -> None:
+    def __init__(self, declaration: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._declaration = declaration
-        if declaration.by_name is not None and given:
-            given, named = given[:1], declaration.by_name(*given[1:], **named)
+        if declaration.by_name is not None and args:
+            args, kwargs = args[:1], declaration.by_name(*args[1:], **kwargs)
         positional, defaults = _parameters(declaration.function)
         taken = _parameters(declaration.ideal)[1]
-        everything = dict(zip(positional, given, strict=False), **named)
+        everything = dict(zip(positional, args, strict=False), **kwargs)
         kept = {
             name: value
             for name, value in everything.items()
@@ -58,7 +58,7 @@ class Meaning:
             if name not in kept:
                 break
             self._given.append(kept.pop(name))
-        self._given += given[len(positional) :]
+        self._given += args[len(positional) :]
         self._named = {
             name: value for name, value in kept.items() if name in taken or not _is(value, defaults.get(name, _EMPTY))
         }
@@ -96,16 +96,16 @@ class Meaning:
             [each[i][j] for _, i, j in places] for each in zip(*(found(x, torch.Tensor) for x in results), strict=True)
         ]
 
-    def _result(self, given: list[Any], named: dict[str, Any]) -> Any:
+    def _result(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         for at, activations in self._before:
-            given[at] = ideal_activated(activations, torch.as_tensor(given[at]))
-        result = self._declaration.ideal(*given, **named)
+            args[at] = ideal_activated(activations, torch.as_tensor(args[at]))
+        result = self._declaration.ideal(*args, **kwargs)
         return ideal_activated(self._after, result) if self._after else result
 
 
-def ideal_result(declaration: Declaration, /, *given: Any, **named: Any) -> Any:
+def ideal_result(declaration: Declaration, /, *args: Any, **kwargs: Any) -> Any:
     """An op, as a function of PyTorch's tensors."""
-    return mapped(Meaning(declaration, given, named).of(torch.Tensor, lambda x: x), Rows, Rows.whole)
+    return mapped(Meaning(declaration, args, kwargs).of(torch.Tensor, lambda x: x), Rows, Rows.whole)
 
 
 def mapped(argument: Any, kind: Any, function: Callable[[Any], Any]) -> Any:

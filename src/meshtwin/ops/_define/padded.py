@@ -122,7 +122,7 @@ def tile_by_tile(
         if before is not None or not reads_padding:
             targets[0].pad(padding, slots)
 
-    return Call(op, [x], [Output(spec, propagate(x.labels), into)], x.devices, work, **facts)
+    return Call(op, [x], [Output(spec, propagate(x.topology), into)], x.devices, work, **facts)
 
 
 def _loads(program: Program, array: int) -> bool:

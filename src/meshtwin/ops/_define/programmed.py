@@ -62,13 +62,13 @@ def written(
         arrays.append(targets[0].claim(backend, result_slots, size, sources))
         backend.run(program, arrays, table)
 
-    output = Output(spec, propagate(*(each.labels for each in reads)), into)
+    output = Output(spec, propagate(*(each.topology for each in reads)), into)
     guesses = (*(t.guesses if t else ()), *facts.pop("guesses", ()))
     return Call(op, reads, (output,), devices, work, guesses, **facts)
 
 
 def chip_of(x: Operand) -> Chip | None:
-    return None if x.on_host else x.site.machine.chip
+    return None if x.on_host else x.mesh_spec.machine.chip
 
 
 def converter(

@@ -46,8 +46,8 @@ def tiled(
     Padding rows that no rule gives are read as zeros: with a warning if it `shows_padding`.
     """
     devices, given, wanted = common_devices(*reads), tuple(each.spec for each in reads), tuple(specs)
-    labels = propagate(*(each.labels for each in reads))
-    outputs = [Output(spec, labels, each) for spec, each in zip(specs, into or [None] * len(specs), strict=True)]
+    topology = propagate(*(each.topology for each in reads))
+    outputs = [Output(spec, topology, each) for spec, each in zip(specs, into or [None] * len(specs), strict=True)]
     taken = [each for each in into if each is not None]
     for spec, _, each in outputs:
         if each is not None:

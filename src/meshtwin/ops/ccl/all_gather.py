@@ -13,8 +13,8 @@ from meshtwin.ops._define.declaration import Like, Semaphores, declare, example
 from meshtwin.ops.ccl import call
 from meshtwin.ops.ccl.joins import gather_work
 from meshtwin.ops.ccl.rules.algorithms import gather_link_bytes
-from meshtwin.ops.ccl.rules.ccl_args import Way, way_of
-from meshtwin.ops.ccl.rules.verdicts import labels_after, plan_gather
+from meshtwin.ops.ccl.rules.ccl_args import CclArgs, ccl_args_of
+from meshtwin.ops.ccl.rules.verdicts import plan_gather, topology_after
 from meshtwin.ops.ccl.signals import COUNTERS, Signals, races, semaphores
 from meshtwin.rules.dims import dim_of
 from meshtwin.runtime.apply import apply
@@ -37,14 +37,14 @@ def ideal_gather(parts: torch.Tensor, dim: int) -> torch.Tensor:
     return joined.expand(len(parts), *joined.shape)
 
 
-def _by_name(*given: Any, **named: Any) -> dict[str, Any]:
-    if given:
-        starts_with_buffer = not isinstance(given[0], Integral)
-        names = _POSITIONAL[1 if starts_with_buffer else 2 if len(given) > 1 and isinstance(given[1], int) else 0]
-        if len(given) > len(names) or not named.keys().isdisjoint(names[: len(given)]):
+def _by_name(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    if args:
+        starts_with_buffer = not isinstance(args[0], Integral)
+        names = _POSITIONAL[1 if starts_with_buffer else 2 if len(args) > 1 and isinstance(args[1], int) else 0]
+        if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
             raise TypeError(f"all_gather_async takes {', '.join(names)} once each, and other arguments by name")
-        named.update(zip(names, given, strict=False))
-    return named
+        kwargs.update(zip(names, args, strict=False))
+    return kwargs
 
 
 @declare(
@@ -55,7 +55,7 @@ def _by_name(*given: Any, **named: Any) -> dict[str, Any]:
     across_devices=True,
     by_name=_by_name,
 )
-def all_gather_async(input_tensor: Tensor, *given: Any, **named: Any) -> Tensor:
+def all_gather_async(input_tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Join the parts along `dim`.
 
     After `input_tensor`, TTNN's three forms take, by position or by name:
@@ -64,7 +64,7 @@ def all_gather_async(input_tensor: Tensor, *given: Any, **named: Any) -> Tensor:
     - `persistent_output_buffer, dim, multi_device_global_semaphore`
     - `dim, cluster_axis, mesh_device, topology, multi_device_global_semaphore`
     """
-    return _all_gather_async(input_tensor, **_by_name(*given, **named))
+    return _all_gather_async(input_tensor, **_by_name(*args, **kwargs))
 
 
 def _all_gather_async(
@@ -89,7 +89,7 @@ def _all_gather_async(
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Tensor:
     mesh = call.mesh_of(input_tensor, mesh_device)
-    way = way_of(cluster_axis, instance("topology", topology, Topology), num_links, subdevice_id)
+    ccl_args = ccl_args_of(cluster_axis, instance("topology", topology, Topology), num_links, subdevice_id)
     call.check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
     arguments.output_options(None, memory_config, sub_core_grids)
     flag("use_optimal_ccl_for_llama", use_optimal_ccl_for_llama)
@@ -99,7 +99,7 @@ def _all_gather_async(
         raise TypeError("persistent_output_tensor and persistent_output_buffer are one argument; pass only one")
     name = "persistent_output_buffer" if persistent_output_tensor is None else "persistent_output_tensor"
     into = persistent_output_buffer if persistent_output_tensor is None else persistent_output_tensor
-    return gather("all_gather_async", input_tensor, way, dim, memory_config, signals, **{name: into})
+    return gather("all_gather_async", input_tensor, ccl_args, dim, memory_config, signals, **{name: into})
 
 
 @declare(
@@ -126,9 +126,9 @@ def all_gather(
     arguments.output_options(None, memory_config, sub_core_grids)
     flag("use_l1_small_for_semaphores", use_l1_small_for_semaphores)
     x, mesh = input_tensor, on_device("input_tensor", input_tensor)
-    last, *first = way_of(cluster_axis, topology, num_links, subdevice_id).in_turn(mesh.shape)
-    for way in first:
-        x = gather("all_gather", x, way, dim, MemoryConfig())
+    last, *first = ccl_args_of(cluster_axis, topology, num_links, subdevice_id).in_turn(mesh.shape)
+    for ccl_args in first:
+        x = gather("all_gather", x, ccl_args, dim, MemoryConfig())
     memory = memory_config or (input_tensor.memory_config() if output_tensor is None else None)
     return gather("all_gather", x, last, dim, memory, output_tensor=output_tensor)
 
@@ -136,7 +136,7 @@ def all_gather(
 def gather(
     op: str,
     x: Tensor,
-    way: Way,
+    ccl_args: CclArgs,
     dim: int,
     memory_config: MemoryConfig | None,
     signals: Signals | None = None,
@@ -144,17 +144,22 @@ def gather(
 ) -> Tensor:
     """A destination goes under the name that the caller knows it by."""
     watch = races(on_device("input_tensor", x), signals, 2, buffer.values())
-    return apply(_gather, (x, op, way, dim, memory_config), buffer, watch=watch)
+    return apply(_gather, (x, op, ccl_args, dim, memory_config), buffer, watch=watch)
 
 
 def _gather(
-    input_tensor: Operand, op: str, way: Way, dim: int, memory_config: MemoryConfig | None, **buffer: Operand | None
+    input_tensor: Operand,
+    op: str,
+    ccl_args: CclArgs,
+    dim: int,
+    memory_config: MemoryConfig | None,
+    **buffer: Operand | None,
 ) -> Call:
-    x, route, (name, into) = input_tensor, call.route_of(input_tensor, way), next(iter(buffer.items()), ("", None))
+    x, route, (name, into) = input_tensor, call.route_of(input_tensor, ccl_args), next(iter(buffer.items()), ("", None))
     given = destination(name, into, x, x.devices)
     plan = plan_gather(x.spec, dim_of("dim", dim, x.shape), route, memory_config, name, given)
     output, work = (
-        Output(plan.output, labels_after(x.labels, route, len(x.shape), None), into),
+        Output(plan.output, topology_after(x.topology, route, len(x.shape), None), into),
         gather_work(op, x, plan),
     )
     return Call(op, [x], [output], x.devices, work, config=plan, link_bytes=gather_link_bytes(x.spec, route))

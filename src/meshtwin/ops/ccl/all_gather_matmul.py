@@ -14,8 +14,8 @@ from meshtwin.ops.ccl.all_gather import ideal_gather
 from meshtwin.ops.ccl.pipeline import pipeline_work
 from meshtwin.ops.ccl.rules import fused as rules
 from meshtwin.ops.ccl.rules.algorithms import gather_link_bytes
-from meshtwin.ops.ccl.rules.ccl_args import Way, way_of
-from meshtwin.ops.ccl.rules.verdicts import labels_after, plan_gather
+from meshtwin.ops.ccl.rules.ccl_args import CclArgs, ccl_args_of
+from meshtwin.ops.ccl.rules.verdicts import plan_gather, topology_after
 from meshtwin.ops.ccl.signals import COUNTERS, races, semaphores
 from meshtwin.ops.eltwise.activations import ideal_activated
 from meshtwin.ops.matmul import products
@@ -109,7 +109,7 @@ def all_gather_matmul_async(
     """[gathered, product]. Device r sums K's slices in the order r, r-1, r+1, r-2, ..., whenever they arrive.
     As on hardware, `activation` is ignored, and only the program config's `fused_activation` counts."""
     mesh = on_device("input_tensor", input_tensor)
-    way = way_of(None, instance("topology", topology, Topology), num_links, subdevice_id)
+    ccl_args = ccl_args_of(None, instance("topology", topology, Topology), num_links, subdevice_id)
     if instance("dim", dim, int) < 0:
         raise TypeError(f"dim is {dim}, but this op takes no negative dim; use dim=3")
     call.check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
@@ -132,7 +132,7 @@ def all_gather_matmul_async(
     }
     signals = signals._replace(counters=signals.counters[:2])
     watch = races(mesh, signals, 2, [persistent_output_buffer], lambda results: results[:1])
-    return apply(_fused, (input_tensor, weight_tensor, bias, persistent_output_buffer, way), options, watch=watch)
+    return apply(_fused, (input_tensor, weight_tensor, bias, persistent_output_buffer, ccl_args), options, watch=watch)
 
 
 def _fused(
@@ -140,7 +140,7 @@ def _fused(
     weight_tensor: Operand,
     bias: Operand | None,
     persistent_output_buffer: Operand | None,
-    way: Way,
+    ccl_args: CclArgs,
     *,
     dim: int,
     workers: int | None,
@@ -150,7 +150,7 @@ def _fused(
     activation: str | None,
     **product: Any,
 ) -> Call:
-    x, into, route = input_tensor, persistent_output_buffer, call.route_of(input_tensor, way)
+    x, into, route = input_tensor, persistent_output_buffer, call.route_of(input_tensor, ccl_args)
     operands = [on_mesh("weight_tensor", weight_tensor), *([] if bias is None else [on_mesh("bias", bias)])]
     for each in operands:
         if common_devices(x, each) != x.devices:
@@ -160,19 +160,19 @@ def _fused(
     if into is None:
         product_memory = rules.unchecked_shards(product_memory, product.get("program_config"))
     asked = products.request(x.spec, weight_tensor.spec, spec_of(bias), None, memory_config=product_memory, **product)
-    rules.check_call(x.spec, weight_tensor.spec, dim, asked.blocking, way.topology, route)
+    rules.check_call(x.spec, weight_tensor.spec, dim, asked.blocking, ccl_args.topology, route)
     gather = plan_gather(x.spec, 3, route, gather_memory, _BUFFER, destination(_BUFFER, into, x, x.devices))
     if into is not None:
         rules.check_buffer(into.spec, route)
     plan = plan_matmul(asked := asked._replace(a=gather.output), route.machine, 0)
     rules.check_pipeline(plan, route, offset, workers or 1)
-    multiplier, labels = products.Multiplier(asked, plan), labels_after(x.labels, route, 4, None)
+    multiplier, topology = products.Multiplier(asked, plan), topology_after(x.topology, route, 4, None)
     return Call(
         _OP,
         [x, *operands[: 1 + plan.fused_bias]],
-        [Output(gather.output, labels, into), Output(plan.product, propagate(labels, weight_tensor.labels))],
+        [Output(gather.output, topology, into), Output(plan.product, propagate(topology, weight_tensor.topology))],
         x.devices,
-        pipeline_work(multiplier, x.site.owners),
+        pipeline_work(multiplier, x.mesh_spec.owners),
         [*multiplier.guesses, *rules.unrecorded_order(route)],
         hazards=() if activation is None else [_ignored(activation)],
         apart=[(into, each) for each in operands] if into else (),

@@ -18,8 +18,8 @@ from meshtwin.ops.ccl.joins import copies_work
 from meshtwin.ops.ccl.programs.copies import in_pairs, in_turn
 from meshtwin.ops.ccl.reduce_scatter import scatter
 from meshtwin.ops.ccl.rules.algorithms import BOTH_AXES, gather_link_bytes, is_small, reduced_dim
-from meshtwin.ops.ccl.rules.ccl_args import Route, Way, route_on, way_of
-from meshtwin.ops.ccl.rules.verdicts import Transfer, check_reduction_buffer, labels_after, plan_copies
+from meshtwin.ops.ccl.rules.ccl_args import CclArgs, Route, ccl_args_of, route_on
+from meshtwin.ops.ccl.rules.verdicts import Transfer, check_reduction_buffer, plan_copies, topology_after
 from meshtwin.ops.ccl.signals import COUNTERS, Signals, of_mesh, races
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value
@@ -48,11 +48,11 @@ def _ideal(parts: torch.Tensor) -> torch.Tensor:
     return parts.sum(0).expand_as(parts)
 
 
-def _axis_only(*given: Any, **named: Any) -> dict[str, Any]:
+def _axis_only(*args: Any, **kwargs: Any) -> dict[str, Any]:
     """No other argument of `all_reduce_async` has a meaning. By position, the axis is the only number."""
-    has_mesh = "mesh_device" in named or any(isinstance(each, MeshDevice) for each in given)
-    numbers = [each for each in given[:2] if isinstance(each, int) and has_mesh]
-    return {"cluster_axis": numbers[0] if numbers else named.get("cluster_axis")}
+    has_mesh = "mesh_device" in kwargs or any(isinstance(each, MeshDevice) for each in args)
+    numbers = [each for each in args[:2] if isinstance(each, int) and has_mesh]
+    return {"cluster_axis": numbers[0] if numbers else kwargs.get("cluster_axis")}
 
 
 @declare(
@@ -74,9 +74,9 @@ def all_reduce(
     """
     x, mesh = input_tensor, on_device("input_tensor", input_tensor)
     arguments.output_options(None, memory_config)
-    ways = way_of(cluster_axis, topology, num_links, subdevice_id).in_turn(mesh.shape)
-    for way in ways:
-        x = _reduce("all_reduce", x, way, memory_config, _Stages(), [BOTH_AXES] if len(ways) > 1 else [])
+    per_axis = ccl_args_of(cluster_axis, topology, num_links, subdevice_id).in_turn(mesh.shape)
+    for ccl_args in per_axis:
+        x = _reduce("all_reduce", x, ccl_args, memory_config, _Stages(), [BOTH_AXES] if len(per_axis) > 1 else [])
     return x
 
 
@@ -92,7 +92,7 @@ def all_reduce(
     error=0.001,
     by_name=_axis_only,
 )
-def all_reduce_async(input_tensor: Tensor, *given: Any, **named: Any) -> Tensor:
+def all_reduce_async(input_tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """`all_reduce` with the caller's semaphores, with which it is never direct; or of WIDTH shards, into a buffer.
 
     After `input_tensor`, TTNN's three forms take:
@@ -101,10 +101,10 @@ def all_reduce_async(input_tensor: Tensor, *given: Any, **named: Any) -> Tensor:
     - `cluster_axis, mesh_device`, and the same four, of which the semaphores may be left out
     - `buffer_tensor, cluster_axis, mesh_device, multi_device_global_semaphore`, for WIDTH shards, added in pairs
     """
-    has_buffer = isinstance(given[0], Tensor) if given else "buffer_tensor" in named
-    has_mesh = "mesh_device" in named or any(isinstance(each, MeshDevice) for each in given)
+    has_buffer = isinstance(args[0], Tensor) if args else "buffer_tensor" in kwargs
+    has_mesh = "mesh_device" in kwargs or any(isinstance(each, MeshDevice) for each in args)
     form: Callable[..., Tensor] = _into_buffer if has_buffer else _along_axis if has_mesh else _along_mesh
-    return arguments.overloaded(_ASYNC, [form], (input_tensor, *given), named)
+    return arguments.overloaded(_ASYNC, [form], (input_tensor, *args), kwargs)
 
 
 def _along_mesh(
@@ -121,11 +121,11 @@ def _along_mesh(
     subdevice_id: SubDeviceId | None = None,
 ) -> Tensor:
     mesh = on_device("input_tensor", input_tensor)
-    way = way_of(None, instance("topology", topology, Topology), num_links, subdevice_id)
-    if integer("num_devices", num_devices) != (size := _route(mesh, way).size):
+    ccl_args = ccl_args_of(None, instance("topology", topology, Topology), num_links, subdevice_id)
+    if integer("num_devices", num_devices) != (size := _route(mesh, ccl_args).size):
         raise Refusal(f"num_devices is {num_devices}, but the sum runs over all of the mesh; pass {size}")
     stages = _stages(mesh, barrier_semaphores, rs_global_semaphores, ag_global_semaphores)
-    return _reduce_async(input_tensor, way, math_op, memory_config, stages)
+    return _reduce_async(input_tensor, ccl_args, math_op, memory_config, stages)
 
 
 def _along_axis(
@@ -142,12 +142,15 @@ def _along_axis(
     num_links: int | None = None,
     subdevice_id: SubDeviceId | None = None,
 ) -> Tensor:
-    mesh, way = call.mesh_of(input_tensor, mesh_device), way_of(cluster_axis, topology, num_links, subdevice_id)
+    mesh, ccl_args = (
+        call.mesh_of(input_tensor, mesh_device),
+        ccl_args_of(cluster_axis, topology, num_links, subdevice_id),
+    )
     stages = _stages(mesh, barrier_semaphores, rs_global_semaphores, ag_global_semaphores)
-    dim, _ = reduced_dim(input_tensor.spec, _route(mesh, way).size)
+    dim, _ = reduced_dim(input_tensor.spec, _route(mesh, ccl_args).size)
     if cluster_axis is None and stages.gather is not None and dim is not None:
         raise Refusal("with a mesh_device, ag_global_semaphores need an axis to gather along; pass cluster_axis")
-    return _reduce_async(input_tensor, way, math_op, memory_config, stages)
+    return _reduce_async(input_tensor, ccl_args, math_op, memory_config, stages)
 
 
 def _stages(mesh: MeshDevice, barriers: Any, for_scatter: Any, for_gather: Any) -> _Stages:
@@ -161,7 +164,9 @@ def _stages(mesh: MeshDevice, barriers: Any, for_scatter: Any, for_gather: Any) 
     )
 
 
-def _reduce_async(x: Tensor, way: Way, math_op: Any, memory_config: MemoryConfig | None, stages: _Stages) -> Tensor:
+def _reduce_async(
+    x: Tensor, ccl_args: CclArgs, math_op: Any, memory_config: MemoryConfig | None, stages: _Stages
+) -> Tensor:
     arguments.output_options(None, memory_config)
     if instance("math_op", math_op, ReduceType) is not ReduceType.Sum:
         warn(
@@ -169,27 +174,31 @@ def _reduce_async(x: Tensor, way: Way, math_op: Any, memory_config: MemoryConfig
             "all_gather and a reduction",
             HazardWarning,
         )
-    return _reduce(_ASYNC, x, way, memory_config, stages, [])
+    return _reduce(_ASYNC, x, ccl_args, memory_config, stages, [])
 
 
-def _route(mesh: MeshDevice, way: Way) -> Route:
-    return route_on(mesh.machine, mesh.shape, mesh.site.fabric_config, way)
+def _route(mesh: MeshDevice, ccl_args: CclArgs) -> Route:
+    return route_on(mesh.machine, mesh.shape, mesh.mesh_spec.fabric_config, ccl_args)
 
 
-def _reduce(op: str, x: Tensor, way: Way, memory: MemoryConfig | None, stages: _Stages, guesses: list[str]) -> Tensor:
+def _reduce(
+    op: str, x: Tensor, ccl_args: CclArgs, memory: MemoryConfig | None, stages: _Stages, guesses: list[str]
+) -> Tensor:
     mesh = on_device("input_tensor", x)
-    route = _route(mesh, way)
+    route = _route(mesh, ccl_args)
     dim, doubts = reduced_dim(x.spec, route.size)
     if dim is None:
-        return apply(_copies, (x, op, way, memory, guesses + doubts), {}, watch=races(mesh, None, 0, ()))
+        return apply(_copies, (x, op, ccl_args, memory, guesses + doubts), {}, watch=races(mesh, None, 0, ()))
     if stages.scatter is not None and route.ring and is_small(x.spec):
         guesses = [*guesses, "semaphores on a ring, with which slices are taken not to go directly"]
-    summed = scatter(op, x, way, dim, MemoryConfig(), stages.scatter, guesses=guesses)
-    return gather(op, summed, way, dim, memory or x.memory_config(), stages.gather)
+    summed = scatter(op, x, ccl_args, dim, MemoryConfig(), stages.scatter, guesses=guesses)
+    return gather(op, summed, ccl_args, dim, memory or x.memory_config(), stages.gather)
 
 
-def _copies(input_tensor: Operand, op: str, way: Way, memory: MemoryConfig | None, guesses: Sequence[str]) -> Call:
-    x, route = input_tensor, call.route_of(input_tensor, way)
+def _copies(
+    input_tensor: Operand, op: str, ccl_args: CclArgs, memory: MemoryConfig | None, guesses: Sequence[str]
+) -> Call:
+    x, route = input_tensor, call.route_of(input_tensor, ccl_args)
     plan = plan_copies(x.spec, route, memory)
     buffer_type = plan.output.memory_config.buffer_type
     *batch, rows, columns = 1, 1, *x.shape
@@ -217,36 +226,38 @@ def _into_buffer(
     fp32_dest_acc: bool = False,
 ) -> Tensor:
     mesh, links = call.mesh_of(input_tensor, mesh_device), 1 if num_links is None else num_links
-    way = way_of(integer("cluster_axis", cluster_axis), instance("topology", topology, Topology), links, subdevice_id)
+    ccl_args = ccl_args_of(
+        integer("cluster_axis", cluster_axis), instance("topology", topology, Topology), links, subdevice_id
+    )
     arguments.output_options(dtype, memory_config)
     flag("use_noc1_only", use_noc1_only)
     flag("use_optimal_ccl_for_llama", use_optimal_ccl_for_llama)
     signals = Signals(of_mesh(mesh, COUNTERS, multi_device_global_semaphore, 1), None)
-    given = input_tensor, buffer_tensor, way, dtype, memory_config, flag("fp32_dest_acc", fp32_dest_acc)
+    given = input_tensor, buffer_tensor, ccl_args, dtype, memory_config, flag("fp32_dest_acc", fp32_dest_acc)
     return apply(_buffered, given, {}, watch=races(mesh, signals, 1, [buffer_tensor], lambda _: [buffer_tensor]))
 
 
 def _buffered(
     input_tensor: Operand,
     buffer_tensor: Operand,
-    way: Way,
+    ccl_args: CclArgs,
     dtype: DataType | None,
     memory: MemoryConfig | None,
-    wide: bool,
+    fp32_dest: bool,
 ) -> Call:
-    x, route = input_tensor, call.route_of(input_tensor, way)
+    x, route = input_tensor, call.route_of(input_tensor, ccl_args)
     check_place("buffer_tensor", operand("buffer_tensor", buffer_tensor), x.place, x.devices)
     plan = plan_copies(x.spec, route, memory, dtype)._replace(whole_tiles=True)
     check_reduction_buffer(x.spec, buffer_tensor.spec, plan.output, route)
 
     def total(copies: Value) -> Value:
-        return pack(in_pairs(Kernel(route.machine.chip, wide), copies), format_of(plan.output.dtype))
+        return pack(in_pairs(Kernel(route.machine.chip, fp32_dest), copies), format_of(plan.output.dtype))
 
     guesses = ["a buffer_tensor, whose copies are taken to be added in pairs, in device order"]
     return _copies_call(_ASYNC, x, plan, total, guesses=guesses, apart=[(buffer_tensor, x)])
 
 
 def _copies_call(op: str, x: Operand, plan: Transfer, total: Callable[[Value], Value], **facts: Any) -> Call:
-    output = Output(plan.output, labels_after(x.labels, plan.route, len(x.shape), None))
+    output = Output(plan.output, topology_after(x.topology, plan.route, len(x.shape), None))
     work, link_bytes = copies_work(op, x, plan, total), gather_link_bytes(x.spec, plan.route)
     return Call(op, [x], [output], x.devices, work, config=plan, link_bytes=link_bytes, **facts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from meshtwin.ops.ccl.rules.ccl_args import Route, Way, route_on
+from meshtwin.ops.ccl.rules.ccl_args import CclArgs, Route, route_on
 from meshtwin.runtime.calls import Operand
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.subdevices import check_id
@@ -20,14 +20,14 @@ def mesh_of(x: Tensor, mesh_device: MeshDevice | None) -> MeshDevice:
     return mesh
 
 
-def route_of(x: Operand, way: Way) -> Route:
-    site = x.site
-    if len(x.devices) != len(site.owners):
+def route_of(x: Operand, ccl_args: CclArgs) -> Route:
+    mesh_spec = x.mesh_spec
+    if len(x.devices) != len(mesh_spec.owners):
         raise Refusal(
             f"input_tensor is on {len(x.devices)} devices, but a collective needs all of {x.place}; use a submesh"
         )
-    check_id("subdevice_id", way.subdevice_id, site.sub_devices)
-    return route_on(site.machine, site.shape, site.fabric_config, way)
+    check_id("subdevice_id", ccl_args.subdevice_id, mesh_spec.sub_devices)
+    return route_on(mesh_spec.machine, mesh_spec.shape, mesh_spec.fabric_config, ccl_args)
 
 
 def check_tuning(chunks_per_sync: Any, num_workers_per_link: Any, num_buffers_per_channel: Any) -> None:

@@ -54,7 +54,7 @@ def copies_work(op: str, x: Operand, plan: Transfer, total: Callable[[Value], Va
 
 def _work(op: str, x: Operand, plan: Transfer, join: _Join, may_share: bool = False) -> Work:
     """With `may_share`, parts that lie one after another are the result already."""
-    route, owners = plan.route, x.site.owners
+    route, owners = plan.route, x.mesh_spec.owners
 
     @repeatable
     def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:

@@ -40,7 +40,7 @@ def mesh_partition(
     """The n-th device along the axis, or of the mesh, keeps the n-th equal slice of its own part."""
     x = on_mesh("input_tensor", input_tensor)
     arguments.output_options(None, memory_config)
-    dim, (rows, columns) = dim_of("dim", dim, x.shape), x.site.shape
+    dim, (rows, columns) = dim_of("dim", dim, x.shape), x.mesh_spec.shape
     axis = None if cluster_axis is None else integer("cluster_axis", cluster_axis, high=1)
     places = tuple(each if axis is None else divmod(each, columns)[axis] for each in range(rows * columns))
     if (count := places[-1] + 1) == 1:
@@ -66,4 +66,4 @@ def mesh_partition(
             (own,) = np.nonzero(table[:, 1] == place)
             backend.run(programs[place], arrays, np.stack([table[own, 0], own], 1, dtype=np.int32))
 
-    return Call("mesh_partition", [x], [Output(spec, x.labels)], x.devices, work)
+    return Call("mesh_partition", [x], [Output(spec, x.topology)], x.devices, work)

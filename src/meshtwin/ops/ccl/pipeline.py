@@ -51,9 +51,9 @@ def pipeline_work(multiplier: products.Multiplier, owners: tuple[int, ...]) -> W
         if fabric.size > 1:
             wait_for(backend)
         ring.start()
-        for index, instalment in _instalments(backend, ring, cuts, out):
+        for index, partial_product in _partial_products(backend, ring, cuts, out):
             a = bands[index].view(1, size * panels, -1, segment)
-            backend.matmul(out[:, :, cuts[index]], a, w, bias, jobs, multiplier.plan, instalment)
+            backend.matmul(out[:, :, cuts[index]], a, w, bias, jobs, multiplier.plan, partial_product)
         fabric.flush()
         if count > 1:
             torch.cat(bands, dim=2, out=slices)
@@ -61,7 +61,7 @@ def pipeline_work(multiplier: products.Multiplier, owners: tuple[int, ...]) -> W
     return work
 
 
-def _instalments(backend: Backend, ring: Ring, cuts: Sequence[slice], out: Packed) -> Iterator[tuple[int, Slices]]:
+def _partial_products(backend: Backend, ring: Ring, cuts: Sequence[slice], out: Packed) -> Iterator[tuple[int, Slices]]:
     """A band, and what of it can be multiplied next, until all is done. The timeline shows how long each takes."""
     order, carry, (jobs, panels, rows, _) = np.array(ring.orders, dtype=np.int32), None, out.shape
     done, finished = [[0] * jobs for _ in cuts], [order.shape[1]] * jobs

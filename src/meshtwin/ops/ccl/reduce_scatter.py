@@ -11,9 +11,9 @@ from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, Semaphores, declare, example
 from meshtwin.ops.ccl import call
 from meshtwin.ops.ccl.rules.algorithms import BOTH_AXES, Asked, scatter_algorithm
-from meshtwin.ops.ccl.rules.ccl_args import Way, way_of
+from meshtwin.ops.ccl.rules.ccl_args import CclArgs, ccl_args_of
 from meshtwin.ops.ccl.rules.orders import Order
-from meshtwin.ops.ccl.rules.verdicts import check_staging, labels_after, plan_scatter, staging_bytes
+from meshtwin.ops.ccl.rules.verdicts import check_staging, plan_scatter, staging_bytes, topology_after
 from meshtwin.ops.ccl.signals import Signals, races, semaphores
 from meshtwin.ops.ccl.sums import scatter_work
 from meshtwin.rules.dims import dim_of
@@ -65,7 +65,7 @@ def reduce_scatter_minimal_async(
     4, or dim 0 with the 32-bit register or without `num_links` and `num_workers_per_link`, which set its order.
     """
     x, mesh = input_tensor, on_device("input_tensor", input_tensor)
-    way = way_of(cluster_axis, instance("topology", topology, Topology), num_links, subdevice_id)
+    ccl_args = ccl_args_of(cluster_axis, instance("topology", topology, Topology), num_links, subdevice_id)
     call.check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
     arguments.output_options(None, memory_config)
     signals = semaphores(mesh, multi_device_global_semaphore, barrier_semaphore)
@@ -80,7 +80,7 @@ def reduce_scatter_minimal_async(
     return scatter(
         "reduce_scatter_minimal_async",
         x,
-        way,
+        ccl_args,
         dim,
         memory,
         signals,
@@ -128,7 +128,7 @@ def reduce_scatter(
     arguments.output_options(None, memory_config)
     small_l1 = flag("use_l1_small_for_semaphores", use_l1_small_for_semaphores)
     x, mesh = input_tensor, on_device("input_tensor", input_tensor)
-    *first, last = way_of(cluster_axis, topology, num_links, subdevice_id).in_turn(mesh.shape)
+    *first, last = ccl_args_of(cluster_axis, topology, num_links, subdevice_id).in_turn(mesh.shape)
     options: dict[str, Any] = {
         "staging_memory": intermediate_memory_config,
         "compute": compute_kernel_config,
@@ -137,15 +137,15 @@ def reduce_scatter(
         "guesses": [BOTH_AXES] if first else [],
     }
     memory = memory_config or (x.memory_config() if output_tensor is None else None)
-    for way in first:
-        x = scatter("reduce_scatter", x, way, dim, MemoryConfig(), **options)
+    for ccl_args in first:
+        x = scatter("reduce_scatter", x, ccl_args, dim, MemoryConfig(), **options)
     return scatter("reduce_scatter", x, last, dim, memory, output_tensor=output_tensor, **options)
 
 
 def scatter(
     op: str,
     x: Tensor,
-    way: Way,
+    ccl_args: CclArgs,
     dim: int | None,
     memory_config: MemoryConfig | None,
     signals: Signals | None = None,
@@ -154,13 +154,13 @@ def scatter(
     """With `signals` it is the async op. `options` are the keywords of `_scatter`."""
     buffers = options.get(_BUFFERS, ())
     watch = races(on_device("input_tensor", x), signals, 3, buffers, lambda results: buffers[:1])
-    return apply(_scatter, (x, op, way, dim, memory_config, signals is not None), options, watch=watch)
+    return apply(_scatter, (x, op, ccl_args, dim, memory_config, signals is not None), options, watch=watch)
 
 
 def _scatter(
     input_tensor: Operand,
     op: str,
-    way: Way,
+    ccl_args: CclArgs,
     dim: int,
     memory_config: MemoryConfig | None,
     is_async: bool,
@@ -173,7 +173,7 @@ def _scatter(
     tuned: bool = False,
     guesses: Sequence[str] = (),
 ) -> Call:
-    x, route = input_tensor, call.route_of(input_tensor, way)
+    x, route = input_tensor, call.route_of(input_tensor, ccl_args)
     optional("intermediate_memory_config", staging_memory, MemoryConfig)
     optional("compute_kernel_config", compute, WormholeComputeKernelConfig)
     staging, into = (*persistent_output_buffers, None, None)[:2] if output_tensor is None else (None, output_tensor)
@@ -183,13 +183,16 @@ def _scatter(
     plan = plan_scatter(x.spec, dim_of("dim", dim, x.shape), route, memory, name, given)
     if staged is not None and plan.whole_tiles:
         check_staging(x.spec, route, staged)
-    tuned, wide = tuned or staging_memory is not None or compute is not None, bool(compute and compute.fp32_dest_acc_en)
-    algorithm = scatter_algorithm(x.spec, plan, Asked(is_async, tuned, wide, way.num_links, workers_per_link))
+    tuned, fp32_dest = (
+        tuned or staging_memory is not None or compute is not None,
+        bool(compute and compute.fp32_dest_acc_en),
+    )
+    algorithm = scatter_algorithm(x.spec, plan, Asked(is_async, tuned, fp32_dest, ccl_args.num_links, workers_per_link))
     size = staging_bytes(x.spec, route, staging_memory) if staged is None and plan.whole_tiles else 0
     return Call(
         op,
         [x],
-        [Output(plan.output, labels_after(x.labels, route, len(x.shape), plan.dim), into)],
+        [Output(plan.output, topology_after(x.topology, route, len(x.shape), plan.dim), into)],
         x.devices,
         scatter_work(op, x, plan, algorithm),
         [*guesses, *algorithm.guesses],

@@ -43,8 +43,8 @@ class _Summing(NamedTuple):
 def scatter_work(op: str, x: Operand, plan: Transfer, algorithm: Algorithm) -> Work:
     first, *batch, rows, columns = (1, 1, *plan.output.shape)[-max(len(x.shape), 3) :]
     shape = first, math.prod(batch), rows, columns
-    terms = Terms(plan.route.machine.chip, shape, algorithm.dtype, algorithm.wide, algorithm.workers)
-    summing = _Summing(plan.route.lines, x.site.owners, algorithm.order, terms, x.dtype)
+    terms = Terms(plan.route.machine.chip, shape, algorithm.dtype, algorithm.fp32_dest, algorithm.workers)
+    summing = _Summing(plan.route.lines, x.mesh_spec.owners, algorithm.order, terms, x.dtype)
     geometry = Geometry.of(shape, format_of(terms.dtype))
     sliced = _tile_slicer(plan, geometry) if plan.whole_tiles else _padding_slicer(x, plan, geometry)
 

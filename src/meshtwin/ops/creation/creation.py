@@ -109,7 +109,7 @@ def _filled_like(tensor: Operand, number: float, memory_config: MemoryConfig | N
         check_destination("optional_tensor", wanted, tensor.spec.replace(memory_config=memory))
     spec = elementwise_spec((tensor.spec,), None, memory_config, wanted)
     format = tensor.format
-    word = constant(dense.word_of(number, spec.dtype)) if format.is_wide else pack(chop8(constant(number)), format)
+    word = constant(dense.word_of(number, spec.dtype)) if format.is_32_bit else pack(chop8(constant(number)), format)
     guesses = unsure_filler(number, spec.dtype)
     return tile_by_tile("full_like", tensor, spec, lambda own, _: word.expand(own.shape), into, guesses=guesses)
 
@@ -162,12 +162,12 @@ def ones_like(
 
 
 def arange(
-    *given: int,
+    *args: int,
     dtype: DataType = DataType.BFLOAT16,
     device: MeshDevice | None = None,
     memory_config: MemoryConfig = DRAM_MEMORY_CONFIG,
     layout: Layout = Layout.ROW_MAJOR,
-    **named: int,
+    **kwargs: int,
 ) -> Tensor:
     """A vector of integers, from `(end)` or `(start, end, step=1)`. Each is rounded as `from_torch` rounds."""
 
@@ -178,7 +178,7 @@ def arange(
             raise Refusal(f"step is {step}, which never leads from {start} to {end}; give it their difference's sign")
         return range(start, end, step)
 
-    numbers = arguments.overloaded("arange", (lambda end: between(0, end), between), given, named)
+    numbers = arguments.overloaded("arange", (lambda end: between(0, end), between), args, kwargs)
     if instance("dtype", dtype, DataType) in BLOCK_FLOATS:
         raise Refusal(f"dtype is {dtype}, which arange cannot make; make bfloat16 tiles, and typecast them")
     TensorSpec([len(numbers)], dtype, layout)  # for its limits
@@ -240,7 +240,7 @@ def empty(
     return _allocate(TensorSpec(Shape(shape), dtype, layout, memory_config=memory_config), open_mesh("device", device))
 
 
-def allocate_tensor_on_device(*given: Any, **named: Any) -> Tensor:
+def allocate_tensor_on_device(*args: Any, **kwargs: Any) -> Tensor:
     """`empty`, from `(tensor_spec, mesh_device)` or `(shape, dtype, layout, mesh_device, memory_config=None)`."""
 
     def from_spec(tensor_spec: TensorSpec, mesh_device: MeshDevice) -> Tensor:
@@ -255,7 +255,7 @@ def allocate_tensor_on_device(*given: Any, **named: Any) -> Tensor:
     ) -> Tensor:
         return from_spec(TensorSpec(shape, dtype, layout, memory_config=memory_config), mesh_device)
 
-    return arguments.overloaded("allocate_tensor_on_device", (from_spec, from_shape), given, named)
+    return arguments.overloaded("allocate_tensor_on_device", (from_spec, from_shape), args, kwargs)
 
 
 def _allocate(spec: TensorSpec, mesh: MeshDevice) -> Tensor:

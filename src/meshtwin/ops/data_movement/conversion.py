@@ -59,7 +59,7 @@ def copied(op: str, x: Operand, spec: TensorSpec, into: Operand | None = None) -
     def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
         targets[0].assign(backend, sources[0], jobs(x.devices, sources[0].slots).of(0))
 
-    return Call(op, [x], [Output(spec, x.labels, into)], x.devices, work)
+    return Call(op, [x], [Output(spec, x.topology, into)], x.devices, work)
 
 
 def converted_on_host(op: str, x: Operand, spec: TensorSpec, pad_value: float = 0.0) -> Call:
@@ -72,7 +72,7 @@ def converted_on_host(op: str, x: Operand, spec: TensorSpec, pad_value: float = 
         dense.fill(backend, targets[0].claim(backend, slots, size), format_of(spec.dtype), values, pad_value)
         targets[0].pad(dense.padding_rows(backend, spec, size, pad_value), slots)
 
-    return Call(op, [x], [Output(spec, x.labels)], x.devices, work)
+    return Call(op, [x], [Output(spec, x.topology)], x.devices, work)
 
 
 @op(
@@ -222,7 +222,7 @@ def sharded_to_interleaved(
     verified="movement",
 )
 def interleaved_to_sharded(
-    input_tensor: Operand, *given: Any, keep_l1_aligned: bool | None = False, **named: Any
+    input_tensor: Operand, *args: Any, keep_l1_aligned: bool | None = False, **kwargs: Any
 ) -> Call:
     """Takes `(sharded_memory_config, output_dtype=None, *, preallocated_output=None)`, or
     `(grid, shard_shape, shard_scheme, shard_orientation, output_dtype=None)`.
@@ -254,4 +254,4 @@ def interleaved_to_sharded(
         return from_config(MemoryConfig(shard_scheme, BufferType.L1, shards), output_dtype)
 
     optional("keep_l1_aligned", keep_l1_aligned, bool)
-    return arguments.overloaded("interleaved_to_sharded, after the tensor,", (from_config, from_grid), given, named)
+    return arguments.overloaded("interleaved_to_sharded, after the tensor,", (from_config, from_grid), args, kwargs)

@@ -71,7 +71,9 @@ def concat(
         ]
 
     if first.layout is not Layout.TILE:
-        unaligned = any(is_unaligned(each, first.site.machine.chip) for each in specs)  # joined by way of a transpose
+        unaligned = any(
+            is_unaligned(each, first.mesh_spec.machine.chip) for each in specs
+        )  # joined by way of a transpose
         return rearranged("concat", parts, spec, by_register if dim == -1 and unaligned else joined)
     if len(first.shape) > 1 and not (dim >= -2 and any(each.shape[dim] % TILE_SIZE for each in parts)):
         return row_by_row("concat", parts, spec, joined)
@@ -102,7 +104,7 @@ def repeat(
     if set(counts) <= {1} and into is None:
         return itself_or_moved("repeat", x, memory_config, spec.shape)
     _, asked = requested(name, wanted := destination(name, into, x, x.devices), None, memory_config)
-    grid = x.site.machine.grid
+    grid = x.mesh_spec.machine.grid
     spec = spec.replace(
         memory_config=shards.settled(x.spec, spec, asked, grid) or shards.fresh(x.memory_config, spec, grid)
     )

@@ -34,7 +34,7 @@ def filled(x: Value, spec: TensorSpec, number: float) -> Value:
 def _filled_wide(x: Value, spec: TensorSpec, number: float) -> Value:
     """Block floats are filled as bfloat16."""
     format, size = format_of(spec.dtype), (1, 1, *spec.shape)[-2:]
-    fill = constant(dense.word_of(number, spec.dtype)) if format.is_wide else chop8(constant(number))
+    fill = constant(dense.word_of(number, spec.dtype)) if format.is_32_bit else chop8(constant(number))
     x = x.window(-2, 0, whole_tiles(size[0]))
     return moves.filled(fit(x) if format.block_bits else x, size, fill, format) if movement.is_ragged(spec) else x
 
@@ -65,7 +65,7 @@ def fill_implicit_tile_padding(
     return _fill("fill_implicit_tile_padding", x, number, x.spec)
 
 
-def _ideal_pad(x: torch.Tensor, *given: Any, **named: Any) -> torch.Tensor:
+def _ideal_pad(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     def by_margins(padding: Margins, value: float) -> torch.Tensor:
         return torch.nn.functional.pad(x, [size for pair in reversed(padding) for size in pair], value=value)
 
@@ -73,7 +73,7 @@ def _ideal_pad(x: torch.Tensor, *given: Any, **named: Any) -> torch.Tensor:
         sizes = zip(output_padded_shape, input_tensor_start, x.shape, strict=True)
         return by_margins([(before, whole - before - size) for whole, before, size in sizes], value)
 
-    return (by_margins if len(given) + len(named) == 2 else by_shape)(*given, **named)
+    return (by_margins if len(args) + len(kwargs) == 2 else by_shape)(*args, **kwargs)
 
 
 @op(
@@ -85,11 +85,11 @@ def _ideal_pad(x: torch.Tensor, *given: Any, **named: Any) -> torch.Tensor:
 )
 def pad(
     input_tensor: Operand,
-    *given: Any,
+    *args: Any,
     use_multicore: bool = True,
     memory_config: MemoryConfig | None = None,
     sub_core_grids: CoreRangeSet | None = None,
-    **named: Any,
+    **kwargs: Any,
 ) -> Call | Alias:
     """Takes `(padding, value)`, with a pair for each dim, or `(output_padded_shape, input_tensor_start, value)`.
     Tiles take no padding in front, and the value also lands in the input's own tile padding."""
@@ -114,7 +114,7 @@ def pad(
             raise Refusal(f"{list(x.shape)} at {list(start)} does not fit in output_padded_shape {list(shape)}")
         return by_margins(margins, value)
 
-    return arguments.overloaded("pad, after the tensor,", (by_margins, by_shape), given, named)
+    return arguments.overloaded("pad, after the tensor,", (by_margins, by_shape), args, kwargs)
 
 
 def _filler(x: Operand, number: float, doubled: bool, remedy: str) -> tuple[int, list[str]]:

@@ -41,7 +41,7 @@ def _permute(op: str, x: Operand, order: list[int], fill: float, asked: MemoryCo
     batch = len(order) - (2 if x.layout is Layout.TILE else 1)
     if all(new == old or (x.shape[old] == 1 and old < batch) for new, old in enumerate(order)):
         return itself_or_moved(op, x, asked)
-    spec, grid = x.spec.replace(shape=[x.shape[dim] for dim in order]), x.site.machine.grid
+    spec, grid = x.spec.replace(shape=[x.shape[dim] for dim in order]), x.mesh_spec.machine.grid
     memory = shards.settled(x.spec, spec, asked, grid) or shards.of_permute(x.spec, spec, grid)
     return _permuted(op, x, spec.replace(memory_config=memory), order, fill)
 
@@ -53,7 +53,7 @@ def transpose(
     """Block floats are packed again when the last dim moves."""
     x, fill = on_mesh("input_tensor", input_tensor), arguments.number("pad_value", pad_value)
     arguments.output_options(None, memory_config)
-    rank, grid = len(x.shape), x.site.machine.grid
+    rank, grid = len(x.shape), x.mesh_spec.machine.grid
     one, other = sorted([dim_of("dim1", dim1, x.shape) - rank, dim_of("dim2", dim2, x.shape) - rank])
     if rank == 1 and x.layout is Layout.TILE:
         raise Refusal(f"input_tensor is a tiled vector, {list(x.shape)}; give it a second dim with unsqueeze")

@@ -35,8 +35,8 @@ _X = Like()
 _KEEP_THEIR_DIMS = frozenset([builtins.slice, type(...)])
 
 
-def _ideal_slice(x: torch.Tensor, *bounds: Sequence[int], **named: Sequence[int]) -> torch.Tensor:
-    later = (named.get(f"slice_{each}", named.get(f"{each}s")) for each in ("start", "end", "step"))
+def _ideal_slice(x: torch.Tensor, *bounds: Sequence[int], **kwargs: Sequence[int]) -> torch.Tensor:
+    later = (kwargs.get(f"slice_{each}", kwargs.get(f"{each}s")) for each in ("start", "end", "step"))
     return x[tuple(map(builtins.slice, *bounds, *(each for each in later if each is not None)))]
 
 
@@ -78,7 +78,7 @@ def slice(
     fill = None if pad_value is None else arguments.number("pad_value", pad_value)
     kept = movement.ranges(x.spec, *bounds)
     if kept == [*map(range, x.shape)] and _has_unit_steps(kept) and output_tensor is None:
-        return itself_or_moved("slice", x, shards.settled(x.spec, x.spec, memory_config, x.site.machine.grid))
+        return itself_or_moved("slice", x, shards.settled(x.spec, x.spec, memory_config, x.mesh_spec.machine.grid))
     spec = _result(x, kept, memory_config, destination("output_tensor", output_tensor, x, x.devices))
     if movement.is_whole_tiles(x.spec, kept):
         return _whole_tiles(x, spec, kept, fill, output_tensor)
@@ -101,7 +101,7 @@ def _result(x: Operand, kept: Sequence[range], asked: MemoryConfig | None, into:
         raise Refusal(f"the slice's steps are {steps}, but bfloat8_b takes only 1; typecast to bfloat16 first")
     spec = x.spec.replace(shape=[*map(len, kept)], dtype=dtype)
     _, asked = requested("output_tensor", into, None, asked)
-    memory = shards.settled(x.spec, spec, asked, x.site.machine.grid) or shards.of_slice(x.spec, spec, as_tiles)
+    memory = shards.settled(x.spec, spec, asked, x.mesh_spec.machine.grid) or shards.of_slice(x.spec, spec, as_tiles)
     spec = spec.replace(memory_config=memory)
     if into is not None:
         check_destination("output_tensor", into, spec)

@@ -39,7 +39,7 @@ class Function(NamedTuple):
                 accepted = "floats" if self.on_integers is None else "floats or int32"
                 raise Refusal(f"the input is {dtype}, but {self.name} takes {accepted}; convert it with typecast")
             return self.on_integers(x)
-        if t.wide and not self.in_float32:
+        if t.fp32_dest and not self.in_float32:
             t.guess(f"{self.name} in float32")
         return self.formula(t, x, **parameters)
 
@@ -65,14 +65,12 @@ def unary(
         own = list(inspect.signature(formula).parameters.values())[2:]
         function = Function(formula.__name__, formula, own, in_float32, on_integers)
 
-        def meaning(x: torch.Tensor, *given: Any, **named: Any) -> torch.Tensor:
-            return ideal(x, *given, **{name: value for name, value in named.items() if name not in _PRECISION})
+        def meaning(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            return ideal(x, *args, **{name: value for name, value in kwargs.items() if name not in _PRECISION})
 
         if activation is not None:
-            _ACTIVATIONS[activation] = lambda t, x, dtype, *given: function(
-                t, x, dtype, **_by_position(function, given)
-            )
-            _IDEALS[activation] = lambda x, *given: meaning(x, **_by_position(function, given))
+            _ACTIVATIONS[activation] = lambda t, x, dtype, *args: function(t, x, dtype, **_by_position(function, args))
+            _IDEALS[activation] = lambda x, *args: meaning(x, **_by_position(function, args))
 
         def rule(input_tensor: Operand, **options: Any) -> Call:
             return _unary_call(function, on_mesh("input_tensor", input_tensor), **options)
@@ -97,13 +95,13 @@ def tabulated(
 
 def measured(t: Kernel, table: str, ideal: Callable[..., torch.Tensor], x: Value) -> Value:
     """The table on the 16-bit register. No table covers the 32-bit one, which gets the ideal."""
-    return flush(approximate(ideal, x)) if t.wide else t.measured(table, x)
+    return flush(approximate(ideal, x)) if t.fp32_dest else t.measured(table, x)
 
 
 def guessed(t: Kernel, what: str, ideal: Callable[..., torch.Tensor], x: Value, *parameters: float) -> Value:
     """The ideal, rounded to the register, where the chip's arithmetic is unknown."""
     t.guess(what)
-    return (flush if t.wide else near)(approximate(ideal, x, *parameters))
+    return (flush if t.fp32_dest else near)(approximate(ideal, x, *parameters))
 
 
 def also_activation(kind: UnaryOpType, same_as: UnaryWithParam) -> None:
@@ -142,7 +140,7 @@ def _elementwise(name: str, x: Operand, formula: Formula, memory_config: Any, in
     spec = elementwise_spec((x.spec,), None, memory_config, destination("output_tensor", into, x, x.devices))
     if spec.dtype is not x.dtype and not INTEGERS.isdisjoint((spec.dtype, x.dtype)):
         raise Refusal(f"output_tensor is {spec.dtype} and the input is {x.dtype}; give them the same dtype")
-    t = Kernel(x.site.machine.chip, wide=DataType.FLOAT32 in (x.dtype, spec.dtype))
+    t = Kernel(x.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in (x.dtype, spec.dtype))
     if spec.dtype is not x.dtype:
         t.guess("an output_tensor of another dtype")
     return programmed(name, [x], spec, lambda value: pack(formula(t, value), format_of(spec.dtype)), into, t)

@@ -209,14 +209,14 @@ def _pow(input_tensor: Operand | float, exponent: Operand | float, **options: An
     whole = None if isinstance(power, Operand) or is_fraction(power) else int(power)
 
     def floats(t: Kernel, x: Pair) -> Value:
-        if t.wide or not isinstance(base, Operand):
+        if t.fp32_dest or not isinstance(base, Operand):
             t.guess("float32, or a scalar base")
         if whole in (1, 2, 3):
             square = words.times(x.a, x.a)
             return x.a if whole == 1 else t.store(square if whole == 2 else words.times(x.a, square))
         if not isinstance(power, Operand) and not abs(power) < _HUGE_EXPONENT:
             t.guess("so large an exponent")
-        return functions.wide_power(x.a, x.b) if t.wide else words.near(functions.power(x.a, x.b))
+        return functions.wide_power(x.a, x.b) if t.fp32_dest else words.near(functions.power(x.a, x.b))
 
     how = Arithmetic("pow", floats, None, mixes=False, scalars_whole=isinstance(base, Operand))
     if first.dtype not in INTEGERS:

@@ -87,13 +87,13 @@ def in_register(t: Kernel, x: Operand, value: Value, result: TensorSpec) -> Valu
     if x.layout is not result.layout and x.layout is Layout.ROW_MAJOR:
         value = value.padded(-1, 0) if value.shape[-1] > 1 else value
     value = value.expand(result.shape)
-    return flush(value) if t.wide and x.format not in (Format.F32, Format.INTEGER) else value
+    return flush(value) if t.fp32_dest and x.format not in (Format.F32, Format.INTEGER) else value
 
 
 def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: str = "", **options: Any) -> Call:
     tensors = tensors_of(how.name, (a, b))
     first, fast, asked = tensors[0], flag("fast_and_approximate_mode", fast), options.get("dtype")
-    check_id("sub_device_id", options.get("sub_device_id"), first.site.sub_devices)
+    check_id("sub_device_id", options.get("sub_device_id"), first.mesh_spec.sub_devices)
     if not how.mixes or any(each.dtype in INTEGERS for each in tensors):
         check_same_dtype(how.name, tensors)
     if options["output_tensor"] is not None and all(each.layout is Layout.ROW_MAJOR for each in tensors):
@@ -105,9 +105,9 @@ def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: st
     promoted = first.dtype in INTEGERS and (how.integers is None or fraction)
     dtype = DataType.FLOAT32 if promoted else first.dtype  # of the arithmetic, if that is on integers
     spec = result_spec(tensors, dtype if asked is None and options["output_tensor"] is None else asked, options)
-    t = Kernel(first.site.machine.chip, wide=DataType.FLOAT32 in (dtype, tensors[-1].dtype, spec.dtype))
+    t = Kernel(first.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in (dtype, tensors[-1].dtype, spec.dtype))
     after, *before = (_activations(name, options.get(name)) for name in ACTIVATIONS)
-    if t.wide and any(each.op_type.name != "RELU" for listed in (after, *before) for each in listed):
+    if t.fp32_dest and any(each.op_type.name != "RELU" for listed in (after, *before) for each in listed):
         t.guess("activations on the 32-bit register")
     if dtype in NARROW_INTEGERS:
         t.guess(f"{dtype}")

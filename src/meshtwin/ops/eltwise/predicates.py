@@ -67,7 +67,7 @@ def _triangle(name: str, inside: Callable[[Value, int], Value]) -> None:
     def rule(input_tensor: Operand, *, diagonal: int = 0, memory_config: MemoryConfig | None = None) -> Call:
         x, offset = on_mesh("input_tensor", input_tensor), integer("diagonal", diagonal, -MAX_SIZE + 1, MAX_SIZE - 1)
         arguments.output_options(None, memory_config)
-        t = Kernel(x.site.machine.chip, wide=x.dtype is DataType.FLOAT32)
+        t = Kernel(x.mesh_spec.machine.chip, fp32_dest=x.dtype is DataType.FLOAT32)
         if x.format not in (Format.BF16, Format.INTEGER):
             t.guess(f"{x.dtype}")
 

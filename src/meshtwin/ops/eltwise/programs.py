@@ -66,11 +66,11 @@ def subtract(t: Kernel, x: Pair) -> Value:
 def multiply(t: Kernel, x: Pair) -> Value:
     if not x.both(Format.F32) and (x.fast or any(each.block_bits for each in x.formats)):
         return t.fmul(x.a, x.b)
-    return times(x.a, x.b) if t.wide else select(x.a, select(x.b, even8(times(x.a, x.b)), 0), 0)
+    return times(x.a, x.b) if t.fp32_dest else select(x.a, select(x.b, even8(times(x.a, x.b)), 0), 0)
 
 
 def divide(t: Kernel, x: Pair) -> Value:
-    if t.wide:
+    if t.fp32_dest:
         return functions.wide_quotient(x.a, x.b)
     if x.fast:
         return t.fmul(x.a, pack(bfloat16_reciprocal(x.b), x.formats[1]))
@@ -132,7 +132,7 @@ def remainder(t: Kernel, x: Pair) -> Value:
     rest = select(less(rest ^ x.b, 0) & ~is_zero(rest), plus(rest, x.b), rest)
     too_far = ~less(x.a ^ x.b, 0) & ~less(rest & MAGNITUDE, x.b & MAGNITUDE)
     rest = select(is_zero(x.b), NAN, select(too_far, plus(rest, negated(x.b)), rest))
-    return rest if t.wide else near(rest)
+    return rest if t.fp32_dest else near(rest)
 
 
 def integer_remainder(a: Value, b: Value, dtype: DataType) -> Value:

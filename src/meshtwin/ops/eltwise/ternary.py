@@ -81,7 +81,7 @@ def where(
     options = {"memory_config": memory_config, "output_tensor": output_tensor, "sub_core_grids": sub_core_grids}
     spec = result_spec(ranked, dtype if output_tensor is None else None, options)
     dtypes = {spec.dtype, *(each.dtype for each in tensors)}
-    t = Kernel(condition.site.machine.chip, wide=DataType.FLOAT32 in dtypes)
+    t = Kernel(condition.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in dtypes)
     if len(dtypes) > 1:
         t.guess("mixed dtypes")
     if dtype in NARROW_INTEGERS:
@@ -122,7 +122,7 @@ def clamp(
     dtype = DataType.FLOAT32 if x.dtype in INTEGERS and any(map(is_fraction, bounds)) else x.dtype
     options = {"memory_config": memory_config, "output_tensor": output_tensor}
     spec = result_spec(tensors, dtype if output_tensor is None else None, options)
-    t = Kernel(x.site.machine.chip, wide=DataType.FLOAT32 in (dtype, spec.dtype))
+    t = Kernel(x.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in (dtype, spec.dtype))
     if len(tensors) > 1:
         t.guess("tensors as bounds")
     if x.dtype in NARROW_INTEGERS:

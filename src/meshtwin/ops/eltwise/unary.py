@@ -76,7 +76,7 @@ tanh = _with_fast_mode("tanh", Type.TANH)
 @unary(torch.exp, Type.EXP, in_float32=True)
 def exp(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
     """The fast mode is off by up to 3%."""
-    if not t.wide:
+    if not t.fp32_dest:
         return t.measured("exp_fast" if fast_and_approximate_mode else "exp", x)
     if fast_and_approximate_mode:
         t.guess("fast exp in float32")
@@ -86,7 +86,7 @@ def exp(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Valu
 
 @unary(torch.reciprocal, Type.RECIP, domain=_POSITIVE, in_float32=True)
 def reciprocal(t: Kernel, x: Value) -> Value:
-    return t.store(full_reciprocal(x)) if t.wide else t.measured("reciprocal", x)
+    return t.store(full_reciprocal(x)) if t.fp32_dest else t.measured("reciprocal", x)
 
 
 @unary(torch.rsqrt, Type.RSQRT, domain=_POSITIVE)
@@ -100,17 +100,17 @@ def log1p(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Va
         t.guess("fast_and_approximate_mode")
     y = measured(t, "log1p", torch.log1p, x)
     near_minus_one = less(0.5, negated(x))
-    return select(near_minus_one, measured(t, "log", torch.log, plus(1.0, x)), y) if t.wide else y
+    return select(near_minus_one, measured(t, "log", torch.log, plus(1.0, x)), y) if t.fp32_dest else y
 
 
 @unary(torch.sin, Type.SIN)
 def sin(t: Kernel, x: Value) -> Value:
-    return t.store(approximation.sine(x)) if t.wide else t.measured("sin", x)
+    return t.store(approximation.sine(x)) if t.fp32_dest else t.measured("sin", x)
 
 
 @unary(torch.cos, Type.COS)
 def cos(t: Kernel, x: Value) -> Value:
-    return t.store(approximation.sine(x, quarter_turns=1)) if t.wide else t.measured("cos", x)
+    return t.store(approximation.sine(x, quarter_turns=1)) if t.fp32_dest else t.measured("cos", x)
 
 
 @unary(torch.sigmoid, Type.SIGMOID)
@@ -119,12 +119,12 @@ def sigmoid(t: Kernel, x: Value, *, vector_mode: int = _ALL_LANES, mode: Sigmoid
         raise Refusal(f"vector_mode is {vector_mode}; use 2 or {_ALL_LANES}")
     if (vector_mode, mode) != (_ALL_LANES, SigmoidMode.Accurate):
         t.guess("another vector_mode or mode than the default")
-    return _wide_sigmoid(x) if t.wide else t.measured("sigmoid", x)
+    return _wide_sigmoid(x) if t.fp32_dest else t.measured("sigmoid", x)
 
 
 @unary(F.silu, Type.SILU, verified="eltwise")
 def silu(t: Kernel, x: Value) -> Value:
-    return times(x, _wide_sigmoid(x)) if t.wide else t.measured("silu", x)
+    return times(x, _wide_sigmoid(x)) if t.fp32_dest else t.measured("silu", x)
 
 
 def _wide_sigmoid(x: Value) -> Value:
@@ -153,7 +153,7 @@ def gelu(
         return measured(t, "gelu_tanh", _tanh_gelu, x)
     if not fast_and_approximate_mode and variant is GeluVariant.Accurate:
         return measured(t, "gelu", _exact_gelu, x)
-    if not t.wide:
+    if not t.fp32_dest:
         return t.measured("gelu_fast", x)
     size, slope, intercept = x & MAGNITUDE, constant(0.5), constant(0)
     for end, *line in _GELU_PIECES:
@@ -211,7 +211,7 @@ def abs(t: Kernel, x: Value) -> Value:
 
 @unary(torch.square, Type.SQUARE, on_integers=lambda n: n * n)
 def square(t: Kernel, x: Value) -> Value:
-    return times(x, x) if t.wide else even8(times(x, x))
+    return times(x, x) if t.fp32_dest else even8(times(x, x))
 
 
 @unary(torch.sign, Type.SIGN)

@@ -91,7 +91,7 @@ def embedding(
     return Call(
         "embedding",
         reads,
-        [Output(spec, propagate(tokens.labels, weight.labels), output_tensor)],
+        [Output(spec, propagate(tokens.topology, weight.topology), output_tensor)],
         devices,
         work,
         ["indices in tile layout"] if tokens.layout is Layout.TILE else [],

@@ -77,20 +77,20 @@ class RowWriter(Writer):
     """Takes one row for each user and head. `heads` is the input's dim that has those, and the other has the users."""
 
     def __init__(
-        self, cache: Operand, x: Operand, heads: int, needed_rows: int, wide: bool, is_recorded: bool = False
+        self, cache: Operand, x: Operand, heads: int, needed_rows: int, fp32_dest: bool, is_recorded: bool = False
     ) -> None:
         super().__init__(cache, x)
-        chip, wide_blocks = x.site.machine.chip, wide and cache.format is Format.BF8
-        rounds_once = wide_blocks and chip.wide_cache_updates_round_once
-        self._program = _repacking(cache.spec.padded_shape[-1], cache.format, x.format, wide, rounds_once)
+        chip, fp32_dest_blocks = x.mesh_spec.machine.chip, fp32_dest and cache.format is Format.BF8
+        rounds_once = fp32_dest_blocks and chip.fp32_dest_cache_updates_round_once
+        self._program = _repacking(cache.spec.padded_shape[-1], cache.format, x.format, fp32_dest, rounds_once)
         self._height, self._shows_padding = 1, needed_rows > x.shape[2]
         self._padding = self._padding if self._shows_padding else 0
         rows = whole_tiles(x.shape[2]) if self._padding else x.shape[2]
         self._steps = (1, rows) if heads == 1 else (rows, 1)
-        if wide and x.dtype is DataType.FLOAT32:
+        if fp32_dest and x.dtype is DataType.FLOAT32:
             self.guesses.append("a float32 input with fp32_dest_acc_en")
-        if wide_blocks and not is_recorded:
-            self.guesses += chip.guesses(Topic.WIDE_CACHE_UPDATES)
+        if fp32_dest_blocks and not is_recorded:
+            self.guesses += chip.guesses(Topic.FP32_DEST_CACHE_UPDATES)
 
 
 def cache_call(
@@ -142,7 +142,7 @@ def cache_call(
     return Call(
         op,
         reads,
-        [Output(each.cache.spec, propagate(each.cache.labels, each.x.labels), each.cache) for each in writers],
+        [Output(each.cache.spec, propagate(each.cache.topology, each.x.topology), each.cache) for each in writers],
         devices,
         work,
         list(dict.fromkeys([*guesses, *(guess for each in writers for guess in each.guesses)])),
@@ -199,11 +199,11 @@ def _copying(width: int, format: Format) -> Program:
 
 
 @lru_cache(maxsize=256)
-def _repacking(width: int, cache: Format, source: Format, wide: bool, rounds_once: bool) -> Program:
+def _repacking(width: int, cache: Format, source: Format, fp32_dest: bool, rounds_once: bool) -> Program:
     """The chip unpacks the whole tile to change one row of it."""
 
     def repacked(x: Stored) -> Value:
-        register = fit(chop(x, 11 if wide else 8)) if x.array.format is Format.F32 else x
+        register = fit(chop(x, 11 if fp32_dest else 8)) if x.array.format is Format.F32 else x
         return share(fit(register), cache) if rounds_once else pack(register, cache)
 
     tile, row = _window(0, PANEL, width, cache), _window(1, 1, width, cache)

@@ -79,7 +79,7 @@ def paged_fill_cache(
     """`fill_cache` from position 0, through the user's pages. A page numbered -1 is skipped."""
     cache, x = on_mesh("cache_tensor", cache_tensor), on_mesh("input_tensor", input_tensor)
     lookups, user = [on_mesh("page_table", page_table)], integer("batch_idx", batch_idx)
-    _is_wide(compute_kernel_config)
+    _has_fp32_dest(compute_kernel_config)
     arguments.not_implemented(
         mesh_coords=mesh_coords,
         block_size=block_size,
@@ -136,7 +136,7 @@ def update_cache(
     rules.check_update(cache, x, offset)
     rules.check_position("update_idx", position, cache.shape[2])
     moves = [(user, position, offset + user) for user in range(cache.shape[0])]
-    writer = RowWriter(cache, x, 1, offset + len(moves), _is_wide(compute_kernel_config))
+    writer = RowWriter(cache, x, 1, offset + len(moves), _has_fp32_dest(compute_kernel_config))
     return cache_call("update_cache", [writer], [], lambda _: moves)
 
 
@@ -231,11 +231,12 @@ def _per_user(
         return moves
 
     writers = [
-        RowWriter(cache, x, 2, cache.shape[1], _is_wide(config), is_recorded=len(pairs) == 1) for cache, x in pairs
+        RowWriter(cache, x, 2, cache.shape[1], _has_fp32_dest(config), is_recorded=len(pairs) == 1)
+        for cache, x in pairs
     ]
     return cache_call(op, writers, lookups, locate)
 
 
-def _is_wide(config: WormholeComputeKernelConfig | None) -> bool:
+def _has_fp32_dest(config: WormholeComputeKernelConfig | None) -> bool:
     checked = optional("compute_kernel_config", config, WormholeComputeKernelConfig)
     return checked is not None and checked.fp32_dest_acc_en

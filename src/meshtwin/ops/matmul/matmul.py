@@ -119,9 +119,9 @@ def _multiply(
     a, b = on_mesh("input_tensor_a", input_tensor_a), on_mesh("input_tensor_b", input_tensor_b)
     operands, into = [a, b, *([] if bias is None else [on_mesh("bias", bias)])], optional_output_tensor
     devices = common_devices(*operands)
-    check_id("sub_device_id", sub_device_id, a.site.sub_devices)
+    check_id("sub_device_id", sub_device_id, a.mesh_spec.sub_devices)
     asked = request(a.spec, b.spec, spec_of(bias), destination(DESTINATION, into, a, devices), **options)
-    plan = plan_matmul(asked, a.site.machine, free_l1)
+    plan = plan_matmul(asked, a.mesh_spec.machine, free_l1)
     multiplier = Multiplier(asked, plan)
 
     @repeatable
@@ -132,7 +132,7 @@ def _multiply(
     return Call(
         op,
         operands if plan.fused_bias else operands[:2],
-        [Output(plan.product, propagate(a.labels, b.labels), into if plan.product is plan.output else None)],
+        [Output(plan.product, propagate(a.topology, b.topology), into if plan.product is plan.output else None)],
         devices,
         work,
         multiplier.guesses,

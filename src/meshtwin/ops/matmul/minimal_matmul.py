@@ -18,7 +18,7 @@ from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.matmul.products import fused_activation_program, product_jobs
 from meshtwin.ops.matmul.rules import minimal
 from meshtwin.ops.matmul.rules.request import Compute, or_default
-from meshtwin.programs.kernel import PHASES
+from meshtwin.programs.kernel import FIDELITY_PHASES
 from meshtwin.rules.activations import binary_activation_of
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Buffers, Call, Operand, Output, Work, common_devices, on_mesh, spec_of
@@ -74,27 +74,27 @@ def minimal_matmul(
     arguments.output_options(dtype, memory_config)
     a, b = on_mesh("input_tensor", input_tensor), on_mesh("weight_tensor", weight_tensor)
     operands = [a, b, *([] if bias_tensor is None else [on_mesh("bias_tensor", bias_tensor)])]
-    devices, machine, specs = common_devices(*operands), a.site.machine, (a.spec, b.spec, spec_of(bias_tensor))
+    devices, machine, specs = common_devices(*operands), a.mesh_spec.machine, (a.spec, b.spec, spec_of(bias_tensor))
     guesses: list[str] = []
     compute = or_default(Compute.of(compute_kernel_config), minimal.DEFAULT_COMPUTE, guesses)
     result = minimal.output_spec(*specs, dtype, memory_config, machine)
     blocks = minimal.checked_blocks(config, compute, machine)
-    sizes = minimal.circular_buffers(*specs, result, blocks, compute.wide_register)
+    sizes = minimal.circular_buffers(*specs, result, blocks, compute.fp32_dest)
     activation = _activation(fused_activation, guesses)
     plan = MatmulPlan(
         MatmulFormats(format_of(result.dtype), a.format, b.format, bias_tensor.format if bias_tensor else Format.BF16),
         k=a.shape[-1],
         block_tiles=min(blocks.k, tiles(a.shape[-1])),
-        phases=PHASES[compute.fidelity],
-        wide=compute.wide_register,
-        quirk=machine.chip.quirk,
+        fidelity_phases=FIDELITY_PHASES[compute.fidelity],
+        fp32_dest=compute.fp32_dest,
+        accumulator_bug=machine.chip.accumulator_bug,
         l1_acc=True,
-        activation=fused_activation_program(activation, machine.chip, compute.wide_register, result.dtype, guesses),
+        activation=fused_activation_program(activation, machine.chip, compute.fp32_dest, result.dtype, guesses),
     )
     return Call(
         "minimal_matmul",
         operands,
-        [Output(result, propagate(a.labels, b.labels))],
+        [Output(result, propagate(a.topology, b.topology))],
         devices,
         _work(plan, minimal.runs_backwards(result, blocks), devices),
         guesses,

@@ -22,7 +22,7 @@ from meshtwin.ops.matmul.rules.buffers import overflow
 from meshtwin.ops.matmul.rules.plan import DESTINATION, Product
 from meshtwin.ops.matmul.rules.problem import blocking_of
 from meshtwin.ops.matmul.rules.request import Compute, Request
-from meshtwin.programs.kernel import PHASES, Kernel, pack
+from meshtwin.programs.kernel import FIDELITY_PHASES, Kernel, pack
 from meshtwin.programs.lowering import lower_activation
 from meshtwin.programs.values import Value
 from meshtwin.programs.words import chop, fit
@@ -106,14 +106,14 @@ class Multiplier:
             product.product.shape,
             product.product.dtype,
         )
-        out, is_vector, wide = format_of(dtype), len(asked.b.shape) == 1, problem.wide_register
+        out, is_vector, fp32_dest = format_of(dtype), len(asked.b.shape) == 1, problem.fp32_dest
         self.guesses = list(product.guesses)
         a, self._read_a = format_of(asked.a.dtype), _as_stored
         w, self._read_w = stored_format(asked.b), _as_stored
         if asked.transpose_a:
-            self._read_a = _repacked(asked.a, wide or blocking.transposes_first)
+            self._read_a = _repacked(asked.a, fp32_dest or blocking.transposes_first)
         if asked.transpose_b and blocking.transposes_first:
-            self._read_w = _repacked(asked.b, wide=True)
+            self._read_w = _repacked(asked.b, fp32_dest=True)
         elif asked.transpose_b or is_vector:
             w = Format.BF16 if w.block_bits else w  # which holds the stored values exactly
             self._read_w = _transposed(asked.b, w, lambda x: x)
@@ -121,13 +121,15 @@ class Multiplier:
             MatmulFormats(out, a, w, format_of(asked.bias.dtype) if asked.bias and product.fused_bias else None),
             k=product.k,
             block_tiles=blocking.in0_block_w,
-            phases=PHASES[product.fidelity],
-            wide=wide,
+            fidelity_phases=FIDELITY_PHASES[product.fidelity],
+            fp32_dest=fp32_dest,
             l1_acc=problem.l1_acc(blocking),
-            quirk=problem.machine.chip.quirk,
+            accumulator_bug=problem.machine.chip.accumulator_bug,
             a_batches=problem.a_batch if problem.b_batch > 1 else 1,
             w_batches=problem.b_batch,
-            activation=fused_activation_program(blocking.activation, problem.machine.chip, wide, dtype, self.guesses),
+            activation=fused_activation_program(
+                blocking.activation, problem.machine.chip, fp32_dest, dtype, self.guesses
+            ),
         )
         self._fast = replace(self._exact, fast=True)
         self._in_place: dict[str, MatmulPlan] = {}  # by numerics, for a kernel that reads `b` as it is stored
@@ -172,24 +174,24 @@ def _transposed(spec: TensorSpec, target: Format, finish: Callable[[Value], Valu
     return converter(shape, stored_format(spec), target, lambda x: finish(x.permute(order).padded(-1, 0)))
 
 
-def _repacked(spec: TensorSpec, wide: bool) -> Callable[..., Packed]:
+def _repacked(spec: TensorSpec, fp32_dest: bool) -> Callable[..., Packed]:
     """Transposed through the register, and stored again in its own format."""
     format = format_of(spec.dtype)
     return _transposed(
-        spec, format, lambda x: pack(fit(chop(x, 8)) if format is Format.F32 and not wide else x, format)
+        spec, format, lambda x: pack(fit(chop(x, 8)) if format is Format.F32 and not fp32_dest else x, format)
     )
 
 
 def fused_activation_program(
-    activation: UnaryWithParam | None, chip: Chip, wide: bool, dtype: DataType, guesses: list[str]
+    activation: UnaryWithParam | None, chip: Chip, fp32_dest: bool, dtype: DataType, guesses: list[str]
 ) -> Program | None:
     """What the tuned kernel does to the register before it packs it to `dtype`."""
     if activation is None:
         return None
-    if activation not in _VERIFIED and (wide or activation not in _VERIFIED_NARROW):
-        guesses.append(f"{activation} as a fused activation{' with fp32_dest_acc_en' * wide}")
+    if activation not in _VERIFIED and (fp32_dest or activation not in _VERIFIED_NARROW):
+        guesses.append(f"{activation} as a fused activation{' with fp32_dest_acc_en' * fp32_dest}")
     guesses += chip.guesses(Topic.FUSED_ACTIVATIONS)
-    return lower_activation(partial(activated, Kernel(chip, wide), [activation], dtype=dtype), chip)
+    return lower_activation(partial(activated, Kernel(chip, fp32_dest), [activation], dtype=dtype), chip)
 
 
 def buffers_of(product: Product) -> Buffers:

@@ -51,7 +51,7 @@ class NormCall:
         self.norm = norm = Norm(op, x.spec, *(spec_of(self._given.get(name)) for name in _OPTIONAL))
         if not isinstance(config, NormConfig | None):
             raise TypeError(f"program_config must be one of the LayerNorm...ProgramConfig classes, not {shown(config)}")
-        self.machine = machine = x.site.machine
+        self.machine = machine = x.mesh_spec.machine
         self.t = t = configured(Kernel(machine.chip, norm.is_centred, MathFidelity.HiFi4, not norm.is_centred), compute)
         check_operands(norm)
         check_config(norm, config)
@@ -59,7 +59,7 @@ class NormCall:
         self.hazards: list[str] = []
         if isinstance(config, LayerNormShardedMultiCoreProgramConfig) and (shards := x.memory_config.shard_spec):
             full_sync = compute is not None and compute.dst_full_sync_en
-            check_blocks(config, shards, machine, machine.chip.register_tiles(t.wide, full_sync))
+            check_blocks(config, shards, machine, machine.chip.register_tiles(t.fp32_dest, full_sync))
             self.into = x if config.inplace else None
 
     def result_spec(self, dtype: DataType | None, memory: MemoryConfig | None) -> TensorSpec:

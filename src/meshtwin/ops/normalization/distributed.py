@@ -102,7 +102,7 @@ def rms_norm_pre_all_gather(
             residual, exact = call.value("residual_input_tensor", tensors), x.dtype is DataType.FLOAT32 and not fast
             return stored(program.sum_of_squares(t, program.read(t, tensors[0]), residual, on_vector_unit=exact))
 
-        needs = call.buffers(buffers.first_half(call.norm, spec, t.chip, t.wide), _NARROWER)
+        needs = call.buffers(buffers.first_half(call.norm, spec, t.chip, t.fp32_dest), _NARROWER)
         return programmed(name, call.reads, spec, total, t=t, buffers=needs)
 
     def mean(rows: Stored) -> Value:
@@ -128,8 +128,8 @@ def _adding_in_place(call: NormCall, spec: TensorSpec, statistic: Callable[[Stor
         slots, size, table = jobs(devices, *(each.slots for each in sources))
         backend.run(passes, arrays + [each.claim(backend, slots, size, sources) for each in targets], table)
 
-    labels = propagate(*(each.labels for each in call.reads))
-    outputs = Output(spec, labels), Output(x.spec, labels, x)
+    topology = propagate(*(each.topology for each in call.reads))
+    outputs = Output(spec, topology), Output(x.spec, topology, x)
     return Call(call.norm.op, call.reads, outputs, devices, work, t.guesses, then=lambda _, results: results[0])
 
 
@@ -162,7 +162,7 @@ def rms_norm_post_all_gather(
     check_dtype(name, spec, (*ACTIVATIONS, DataType.BFLOAT4_B), "dtype")
     if call.shared is None:
         factor, biased = _interleaved_factor(call, chips), weight is not None
-        needs = call.buffers(buffers.second_half(call.norm, stats.spec, spec, t.wide), _NARROWER)
+        needs = call.buffers(buffers.second_half(call.norm, stats.spec, spec, t.fp32_dest), _NARROWER)
     else:
         factor, biased, needs = bfloat16_bits(1 / chips), True, None
         _check_sharded_stats(call, stats)
@@ -181,7 +181,7 @@ def rms_norm_post_all_gather(
 
 def _check(call: NormCall, config: NormConfig | None, use_2d_core_grid: bool | None) -> None:
     if call.shared is None:
-        check_interleaved_half(call.norm, call.t.wide)
+        check_interleaved_half(call.norm, call.t.fp32_dest)
     else:
         check_sharded_half(call.norm, call.shared, config is not None)
     if use_2d_core_grid is not None and flag("use_2d_core_grid", use_2d_core_grid):

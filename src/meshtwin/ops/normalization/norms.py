@@ -116,7 +116,7 @@ def _normalised(call: NormCall, epsilon: float, memory: MemoryConfig | None, fre
 def _resident_buffers(call: NormCall, spec: TensorSpec, free_l1: int) -> Buffers | None:
     """None if the rows are streamed. TTNN decides that once it has allocated the result."""
     t, norm = call.t, call.norm
-    size = buffers.resident(norm, t.chip, t.wide)
+    size = buffers.resident(norm, t.chip, t.fp32_dest)
     result_bytes = bank_bytes(spec, call.machine) if spec.memory_config.buffer_type is BufferType.L1 else 0
     streams = buffers.streams(norm, size, free_l1 - result_bytes)
     if streams != buffers.streams(norm, size, free_l1):
@@ -147,4 +147,4 @@ def _sharded_buffers(call: NormCall, spec: TensorSpec, shared: Sharing) -> Buffe
             f"{norm.op} has input_tensor in {own} and memory_config {spec.memory_config}. The chip does not reshard, "
             "so its result is garbage; here it is not. Leave memory_config out, and reshard with to_memory_config"
         )
-    return call.buffers(buffers.sharded(norm, shared, call.t.wide), "shard the input over more cores")
+    return call.buffers(buffers.sharded(norm, shared, call.t.fp32_dest), "shard the input over more cores")

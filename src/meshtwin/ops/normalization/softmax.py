@@ -139,15 +139,17 @@ def _softmax(
         flag("numeric_stable", stable),
         flag("is_causal_mask", causal),
     )
-    shape, chip, reads = x.shape or (1,), x.site.machine.chip, [x] if mask is None else [x, on_mesh("mask", mask)]
+    shape, chip, reads = x.shape or (1,), x.mesh_spec.machine.chip, [x] if mask is None else [x, on_mesh("mask", mask)]
     dim, factor = dim_of("dim", dim, shape), 1.0 if scale is None else arguments.number("scale", scale)
     arguments.output_options(None, memory)
     check_softmax(name, x.spec, dim, in_place is not None, masked=name.startswith("scale"))
     check_mask(x.spec, spec_of(mask), scale, takes_full=in_place is not None)
     spec = elementwise_spec((x.spec.replace(layout=Layout.TILE),), None, memory)
     t = configured(Kernel(chip, True, chip.accurate_fidelity, approximate=x.dtype is not DataType.FLOAT32), compute)
-    between = DataType.FLOAT32 if t.wide and (compute is not None or x.dtype is DataType.FLOAT32) else DataType.BFLOAT16
-    long = is_long(chip, x.spec, spec_of(mask), between, t.wide, stable)
+    between = (
+        DataType.FLOAT32 if t.fp32_dest and (compute is not None or x.dtype is DataType.FLOAT32) else DataType.BFLOAT16
+    )
+    long = is_long(chip, x.spec, spec_of(mask), between, t.fp32_dest, stable)
     order = [*range(dim), *range(dim + 1, len(shape)), dim]
     if dim < len(shape) - 1 or len(shape) > 4:
         t.guess("another dim than the last, or more than 4 dims")

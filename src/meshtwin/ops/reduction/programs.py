@@ -57,7 +57,7 @@ class Summation:
 
     @property
     def _by_tree(self) -> bool:
-        return self.format is Format.F32 and self.t.wide and not self.fast
+        return self.format is Format.F32 and self.t.fp32_dest and not self.fast
 
     def _plain(self, x: Value, dim: int, factor: float) -> Value:
         if self._by_tree:
@@ -79,7 +79,7 @@ class Summation:
         slices = min(self.cores // max(columns, 1), height)
         if is_last(x, dim) or height < _TALL or slices < 2:
             return self._plain(x, dim, factor)
-        if self.row_major or not self.t.wide:
+        if self.row_major or not self.t.fp32_dest:
             self.t.guess("tall columns that are row-major, or on the 16-bit register")
         rows = ceil_div(height, slices) * PANEL
         parts = x.padded(dim, 0, slices * rows).split(dim, slices, rows)
@@ -89,7 +89,7 @@ class Summation:
         last = len(x.shape) - 1
         if not self._by_tree and math.prod(x.shape[:-2]) == 1 and max(x.shape[-2:]) <= PANEL:
             return self._one_tile(x, factor)
-        if self.format is Format.BF16 and self.t.wide and not self.is_mean:
+        if self.format is Format.BF16 and self.t.fp32_dest and not self.is_mean:
             return column_sum(self.t, keep(self._plain(x, last, 1.0)), last - 1, factor)
         return self._plain(keep(packed(self._plain(x, last, 1.0), self.format), self.format), last - 1, factor)
 

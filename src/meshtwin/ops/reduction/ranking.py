@@ -57,7 +57,7 @@ def argmax(
         indices = values.flatten(dims[0] + 1, dims[-1] + 1).argmax(dims[0] + 1)
         dense.fill(backend, targets[0].claim(backend, slots, size), Format.INTEGER, indices.int())
 
-    return Call("argmax", [x], [Output(spec, x.labels, output_tensor)], x.devices, work)
+    return Call("argmax", [x], [Output(spec, x.topology, output_tensor)], x.devices, work)
 
 
 @op(
@@ -113,7 +113,7 @@ def topk(
         repack(backend, unpacked, targets[0].claim(backend, slots, size))
         dense.fill(backend, targets[1].claim(backend, slots, size), Format.INTEGER, indices.movedim(-1, dim + 1).int())
 
-    outputs = [Output(spec, x.labels, each) for spec, each in zip(specs, into, strict=True)]
+    outputs = [Output(spec, x.topology, each) for spec, each in zip(specs, into, strict=True)]
     return Call("topk", reads, outputs, devices, work, apart=[(into[0], into[1])] if None not in into else ())
 
 

@@ -77,7 +77,7 @@ def _reduce(
     arguments.output_options(None, memory_config, sub_core_grids)
     optional("correction", correction, bool)
     fast, scalar = flag("fast_and_approximate_mode", fast_and_approximate_mode), arguments.number("scalar", scalar)
-    dims, machine, format = reduced_dims(dim, x.shape), x.site.machine, x.format
+    dims, machine, format = reduced_dims(dim, x.shape), x.mesh_spec.machine, x.format
     spec = reduction_spec(
         name, x.spec, dims, keepdim, fast, memory_config, optional("output_layout", output_layout, Layout)
     )
@@ -100,8 +100,8 @@ def _reduce(
             cores = machine.cores if sub_core_grids is None else sub_core_grids.num_cores()
             how = totals.Summation(t, format, cores, fast, x.layout is Layout.ROW_MAJOR, name == "mean")
             return how.over(value, dims, factor)
-        best = totals.extreme(t, value, dims, format, smallest, exact=t.wide and not fast)
-        if format is Format.F32 and (fast or not t.wide):
+        best = totals.extreme(t, value, dims, format, smallest, exact=t.fp32_dest and not fast)
+        if format is Format.F32 and (fast or not t.fp32_dest):
             t.guess("float32 in the fast mode, or on the 16-bit register")
         if scalar != 1:
             t.guess("a scalar")
@@ -160,7 +160,7 @@ def fast_reduce_nc(
     spec = x.spec.replace(shape=shape, memory_config=memory_config)
     if (given := destination("output", output, x, x.devices)) is not None:
         check_destination("output", given, spec := spec.replace(memory_config=given.memory_config))
-    t = configured(Kernel(x.site.machine.chip, x.dtype is DataType.FLOAT32), compute_kernel_config)
+    t = configured(Kernel(x.mesh_spec.machine.chip, x.dtype is DataType.FLOAT32), compute_kernel_config)
     t.guess("any input")
 
     def result(value: Value) -> Value:

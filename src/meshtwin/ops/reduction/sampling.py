@@ -35,7 +35,7 @@ _STRIDE = 0x9E3779B9  # of a generator's counter
 
 def _cores(state: Operand, sub_core_grids: CoreRangeSet | None) -> list[int]:
     """Each user's place in the generators' state."""
-    columns, rows = state.site.machine.grid
+    columns, rows = state.mesh_spec.machine.grid
     grid = optional("sub_core_grids", sub_core_grids, CoreRangeSet) or rectangle(columns, rows)
     cores = corerange_to_cores(grid, row_wise=True)
     if any(each.x >= columns or each.y >= rows for each in cores):
@@ -64,11 +64,11 @@ def _seed(state: Operand, seeds: Any, user_ids: Any, sub_core_grids: CoreRangeSe
     cores = _cores(state, sub_core_grids)
     everyone = list(range(len(cores))) if user_ids is None else [user_ids]
 
-    def set_words(_: Backend, words: torch.Tensor, *given: torch.Tensor) -> list[torch.Tensor]:
+    def set_words(_: Backend, words: torch.Tensor, *args: torch.Tensor) -> list[torch.Tensor]:
         words = words.long()
         for job, own in enumerate(words):
-            users = given[-1][job].flatten().tolist() if given else everyone
-            values = given[0][job].flatten().tolist() if len(given) == 2 else [seeds] * len(users)
+            users = args[-1][job].flatten().tolist() if args else everyone
+            values = args[0][job].flatten().tolist() if len(args) == 2 else [seeds] * len(users)
             for user, value in dict(zip(users[::-1], values[::-1], strict=True)).items():  # a user's first entry counts
                 if 0 <= user < len(cores) and value & _WORD != _WORD:
                     own[cores[user]] = _mixed(value & _WORD)
@@ -132,7 +132,7 @@ def _sample(
     into = destination("output_tensor", output_tensor, state, common_devices(*reads))
     cores, seed = _cores(state, sub_core_grids), 0 if seed is None else integer("seed", seed, high=_WORD)
     spec = sampled_spec({each.name: each.spec for each in reads}, len(cores), into)
-    users, t = k.shape[0], Kernel(state.site.machine.chip, approximate=True)
+    users, t = k.shape[0], Kernel(state.mesh_spec.machine.chip, approximate=True)
     cores, ranks = cores[:users], torch.arange(CANDIDATES)
 
     def weigh(stack: Stored) -> Value:

@@ -55,7 +55,7 @@ def cumsum(
         check_destination("out", given, spec)
     compensated = not flag("disable_compensated_sum", disable_compensated_sum) and spec.dtype is DataType.FLOAT32
     shape, format = x.shape or (1,), format_of(spec.dtype)
-    packer = on_dense(shape, shape, format, lambda totals: pack(totals, format), x.site.machine.chip)
+    packer = on_dense(shape, shape, format, lambda totals: pack(totals, format), x.mesh_spec.machine.chip)
 
     def scan(backend: Backend, values: torch.Tensor) -> list[torch.Tensor]:
         values = values.to(arguments.TORCH_INTEGERS.get(x.dtype, values.dtype))

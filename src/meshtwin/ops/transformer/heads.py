@@ -88,7 +88,9 @@ def nlp_create_qkv_heads_decode(
     arguments.output_options(None, memory_config)
     arguments.not_implemented(batch_offset=batch_offset, slice_size=slice_size)
     overlap = overlap_qk_coregrid is None or flag("overlap_qk_coregrid", overlap_qk_coregrid)
-    specs, _ = rules.split_by_user(x, *_counts(num_heads, num_kv_heads), overlap, memory_config, x.site.machine.grid)
+    specs, _ = rules.split_by_user(
+        x, *_counts(num_heads, num_kv_heads), overlap, memory_config, x.mesh_spec.machine.grid
+    )
     return tiled("nlp_create_qkv_heads_decode", [x], specs, (programs.split_by_user,), _three(output_tensors))
 
 
@@ -119,7 +121,7 @@ def nlp_concat_heads_decode(
     rows from B on; they hold zeros here."""
     x, heads = on_mesh("input_tensor", input_tensor), integer("num_heads", num_heads, low=1)
     arguments.output_options(None, memory_config, sub_core_grids)
-    spec = rules.joined_by_user(x, heads, sub_core_grids, x.site.machine.grid)
+    spec = rules.joined_by_user(x, heads, sub_core_grids, x.mesh_spec.machine.grid)
     kept = output_tensor is not None and x.shape[1] < TILE_SIZE
     guesses = ["the rows of output_tensor that belong to no user"] if kept else []
     recipe = programs.joined_by_user, heads

@@ -21,7 +21,7 @@ from meshtwin.ops._define.programmed import configured
 from meshtwin.ops._define.tiled import Prelude, as_tuple, tiled
 from meshtwin.ops.transformer.programs import rotary as programs
 from meshtwin.ops.transformer.rules import rotary as rules
-from meshtwin.programs.kernel import PHASES, Kernel
+from meshtwin.programs.kernel import FIDELITY_PHASES, Kernel
 from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.values import Array, Stored
 from meshtwin.runtime.calls import Call, Operand, common_devices, on_mesh
@@ -63,10 +63,10 @@ def rotary_embedding_llama(
     name, x = "rotary_embedding_llama", on_mesh("input_tensor", input_tensor)
     cos, sin, turn = tables = _on_mesh(cos_cache=cos_cache, sin_cache=sin_cache, trans_mat=trans_mat)
     arguments.output_options(None, memory_config)
-    t = configured(Kernel(x.site.machine.chip), compute_kernel_config)
+    t = configured(Kernel(x.mesh_spec.machine.chip), compute_kernel_config)
     if flag("is_decode_mode", is_decode_mode):
         return _decode(name, x, tables, t, memory_config, sharers=1)
-    rules.check_prefill(x, cos, sin, turn, t.wide)
+    rules.check_prefill(x, cos, sin, turn, t.fp32_dest)
     short = (
         f"cos_cache has {cos.shape[2]} rows and input_tensor has {x.shape[2]}; the others meet padding or come out "
         "as zeros. Give the tables a row for each position"
@@ -109,7 +109,10 @@ def rotary_embedding_llama_fused_qk(
         _on_mesh(q_input_tensor=q_input_tensor, k_input_tensor=k_input_tensor),
     )
     tables = _on_mesh(cos_cache=cos_cache, sin_cache=sin_cache, trans_mat=trans_mat)
-    t, devices = configured(Kernel(pair[0].site.machine.chip), compute_kernel_config), common_devices(*pair, *tables)
+    t, devices = (
+        configured(Kernel(pair[0].mesh_spec.machine.chip), compute_kernel_config),
+        common_devices(*pair, *tables),
+    )
     rules.check_pair(*pair)
     q, k = (_decode(name, each, tables, t, None, sharers=2) for each in pair)
     if q.devices != k.devices:
@@ -150,7 +153,7 @@ def rotary_embedding(
     """Hugging Face's form. Padding rows become rows of the result. As on the chip, the compute config is ignored,
     except for bfloat16 heads of 32 and by cores that get fewer rows than others."""
     x, cos, sin = reads = _on_mesh(input_tensor=input_tensor, cos_cache=cos_cache, sin_cache=sin_cache)
-    token, machine = None if token_index is None else integer("token_index", token_index), x.site.machine
+    token, machine = None if token_index is None else integer("token_index", token_index), x.mesh_spec.machine
     arguments.output_options(None, memory_config)
     t, spec = Kernel(machine.chip), rules.halves_result(x, cos, sin, token, memory_config, machine)
     asked, obeyed_from = configured(t, compute_kernel_config), None
@@ -172,17 +175,20 @@ def rotary_embedding(
     return tiled("rotary_embedding", reads, [spec], recipe, prelude=from_token if token else None, guesses=guesses)
 
 
-def _on_mesh(**named: Operand) -> list[Operand]:
-    return [on_mesh(name, each) for name, each in named.items()]
+def _on_mesh(**kwargs: Operand) -> list[Operand]:
+    return [on_mesh(name, each) for name, each in kwargs.items()]
 
 
 def _setting(t: Kernel) -> programs.Setting:
-    return t.chip, t.wide, t.fidelity
+    return t.chip, t.fp32_dest, t.fidelity
 
 
 def _decode(name: str, x: Operand, tables: list[Operand], t: Kernel, asked: MemoryConfig | None, sharers: int) -> Call:
     cos, sin, turn = tables
-    held, spec = rules.held_in_decode(x, cos, sin, turn, t.wide, x.site.machine, sharers), rules.llama_result(x, asked)
+    held, spec = (
+        rules.held_in_decode(x, cos, sin, turn, t.fp32_dest, x.mesh_spec.machine, sharers),
+        rules.llama_result(x, asked),
+    )
     return tiled(
         name,
         [x, *tables],
@@ -198,7 +204,17 @@ def _decode(name: str, x: Operand, tables: list[Operand], t: Kernel, asked: Memo
 def _turning(t: Kernel, turn: Operand, tiles: Sequence[int]) -> Prelude:
     """Puts x @ trans_mat into the result. The rows of x are as many equal batches as there are `tiles` to meet."""
     count, first = len(tiles), tiles[0] * TILE_SIZE
-    plan = MatmulPlan(_ALL_BF16, TILE_SIZE, 1, PHASES[t.fidelity], t.wide, False, count, count, quirk=t.chip.quirk)
+    plan = MatmulPlan(
+        _ALL_BF16,
+        TILE_SIZE,
+        1,
+        FIDELITY_PHASES[t.fidelity],
+        t.fp32_dest,
+        False,
+        count,
+        count,
+        accumulator_bug=t.chip.accumulator_bug,
+    )
     stretches, rows = list(programs.runs(tiles)), slice(first, first + count * TILE_SIZE)
     picking = None
     if len(stretches) > 1 or rows.stop > turn.shape[2]:

@@ -8,13 +8,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from meshtwin.backends.attention import EXTRA_PANELS, SweepOperands, Tasks
+from meshtwin.backends.attention import EXTRA_PANELS, AttentionOperands, Tasks
 from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, as_torch
 from meshtwin.backends.program import Program
 from meshtwin.backends.protocol import NONE, Backend, MatmulFormats, MatmulPlan
 from meshtwin.ops._define.dense import every
 from meshtwin.ops.transformer.programs.attention import Attention, State, packer_sum
-from meshtwin.programs.kernel import PHASES
+from meshtwin.programs.kernel import FIDELITY_PHASES
 from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.values import Array, Stored
 from meshtwin.programs.words import near
@@ -25,7 +25,7 @@ _MOST_ELEMENTS = 1 << 24  # of the keys that are gathered at once
 _F32 = Format.F32
 
 
-class _Visit(NamedTuple):
+class _KvChunk(NamedTuple):
     how: Attention
     formats: Formats
     fast: bool
@@ -37,8 +37,14 @@ class _Visit(NamedTuple):
     continues: bool
 
 
-def visit_by_visit(
-    backend: Backend, how: Attention, formats: Formats, fast: bool, states: Packed, operands: SweepOperands, work: Tasks
+def chunk_by_chunk(
+    backend: Backend,
+    how: Attention,
+    formats: Formats,
+    fast: bool,
+    states: Packed,
+    operands: AttentionOperands,
+    work: Tasks,
 ) -> None:
     tasks, kept, panels = work.tasks, as_torch(states), operands.q.shape[1]
     kept.zero_()
@@ -49,7 +55,7 @@ def visit_by_visit(
         kinds = np.stack([tiles, tasks["piece"], tasks["resumed"] | (starts > tasks["first"])], axis=1)[active]
         for count, most, continues in np.unique(kinds, axis=0).tolist():
             piece = next(size for size in range(most or count, 0, -1) if count % size == 0)
-            visit = _Visit(
+            kv_chunk = _KvChunk(
                 how, formats, fast, kept.shape[2], panels, operands.mask is not None, count, piece, continues
             )
             alike = active[(kinds == (count, most, continues)).all(axis=1)]
@@ -57,57 +63,66 @@ def visit_by_visit(
                 alike, min(len(alike), 1 + len(alike) * count * panels * PANEL**2 // _MOST_ELEMENTS)
             ):
                 index = torch.from_numpy(part).to(kept.device)
-                kept[index] = _visit(
-                    backend, visit, kept[index], operands, work._replace(tasks=tasks[part]), starts[part]
+                kept[index] = _through_chunk(
+                    backend, kv_chunk, kept[index], operands, work._replace(tasks=tasks[part]), starts[part]
                 )
         starts += tasks["chunk"]
 
 
-def _visit(
-    backend: Backend, visit: _Visit, old: torch.Tensor, operands: SweepOperands, work: Tasks, starts: np.ndarray
+def _through_chunk(
+    backend: Backend,
+    kv_chunk: _KvChunk,
+    old: torch.Tensor,
+    operands: AttentionOperands,
+    work: Tasks,
+    starts: np.ndarray,
 ) -> torch.Tensor:
-    tasks, count, width = work.tasks, len(work.tasks), visit.tiles * PANEL
-    keys, row, panels = starts[:, None] * PANEL + np.arange(width), np.arange(visit.rows), np.arange(visit.panels)[None]
-    key_rows, jobs, programs = _rows_of_keys(work, keys), every(count)[:, None], _programs(visit)
+    tasks, count, width = work.tasks, len(work.tasks), kv_chunk.tiles * PANEL
+    keys, row, panels = (
+        starts[:, None] * PANEL + np.arange(width),
+        np.arange(kv_chunk.rows),
+        np.arange(kv_chunk.panels)[None],
+    )
+    key_rows, jobs, programs = _rows_of_keys(work, keys), every(count)[:, None], _programs(kv_chunk)
 
     def own_rows(first: np.ndarray) -> np.ndarray:
         return np.where(row < tasks["rows"][:, None], first[:, None] + row, NONE)
 
-    def new(panels: int, rows: int = visit.rows, format: Format = _F32) -> torch.Tensor:
+    def new(panels: int, rows: int = kv_chunk.rows, format: Format = _F32) -> torch.Tensor:
         return as_torch(backend.empty(count, Geometry(panels, rows, format)))
 
     def product(a: torch.Tensor, w: torch.Tensor, formats: tuple[Format, Format]) -> torch.Tensor:
-        how, depth = visit.how, a.shape[1]
+        how, depth = kv_chunk.how, a.shape[1]
         plan = MatmulPlan(
             MatmulFormats(_F32, *formats),
             depth * PANEL,
             depth,
-            PHASES[how.fidelity],
-            how.wide,
+            FIDELITY_PHASES[how.fidelity],
+            how.fp32_dest,
             False,
-            fast=visit.fast,
-            quirk=how.chip.quirk,
+            fast=kv_chunk.fast,
+            accumulator_bug=how.chip.accumulator_bug,
         )
         backend.matmul(
             out := new(w.shape[1]), a, w, None, np.hstack([jobs, jobs, jobs, np.full_like(jobs, NONE)]), plan
         )
         return out
 
-    turned = new(visit.tiles, visit.panels * PANEL, Format.BF16)
+    turned = new(kv_chunk.tiles, kv_chunk.panels * PANEL, Format.BF16)
     backend.run(programs.transpose, [_gathered(operands.k, tasks["k"], panels, key_rows), turned], jobs)
     queries = _gathered(operands.q, tasks["q"], panels, own_rows(tasks["q_row"]))
-    scores = mask = product(queries, turned, (visit.formats[0], Format.BF16))
+    scores = mask = product(queries, turned, (kv_chunk.formats[0], Format.BF16))
     if operands.mask is not None:
         mask = _gathered(operands.mask, tasks["mask"], keys[:, ::PANEL] // PANEL, own_rows(tasks["mask_row"]))
-    weights, state = new(visit.tiles), new(visit.panels + EXTRA_PANELS)
-    bounds = _bounds(tasks, row * (not visit.how.decode), keys[:, :1], width).to(old.device)
+    weights, state = new(kv_chunk.tiles), new(kv_chunk.panels + EXTRA_PANELS)
+    bounds = _bounds(tasks, row * (not kv_chunk.how.decode), keys[:, :1], width).to(old.device)
     backend.run(programs.weigh, [scores, mask, bounds, old, weights, state], jobs)
     values = _gathered(operands.v, tasks["v"], panels, key_rows)
-    for first in range(0, visit.tiles, visit.piece):
-        end = first + visit.piece
-        out = product(weights[:, first:end], values[:, :, first * PANEL : end * PANEL], (_F32, visit.formats[2]))
+    for first in range(0, kv_chunk.tiles, kv_chunk.piece):
+        end = first + kv_chunk.piece
+        out = product(weights[:, first:end], values[:, :, first * PANEL : end * PANEL], (_F32, kv_chunk.formats[2]))
         backend.run(programs.add_piece if first else programs.first_piece, [out, state], jobs)
-    if visit.continues:
+    if kv_chunk.continues:
         backend.run(programs.rescale, [old, state], jobs)
     return state
 
@@ -144,21 +159,21 @@ class _Programs(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _programs(visit: _Visit) -> _Programs:
-    how, width, depth = visit.how, visit.tiles * PANEL, visit.panels * PANEL
+def _programs(kv_chunk: _KvChunk) -> _Programs:
+    how, width, depth = kv_chunk.how, kv_chunk.tiles * PANEL, kv_chunk.panels * PANEL
 
-    def array(number: int, columns: int, format: Format = _F32, rows: int = visit.rows) -> Stored:
+    def array(number: int, columns: int, format: Format = _F32, rows: int = kv_chunk.rows) -> Stored:
         return Stored(Array((rows, columns), format, number))
 
     def state(number: int) -> State:
         return State.of(array(number, depth + EXTRA_PANELS * PANEL))
 
     keys, bounds, weights = (
-        array(0, depth, visit.formats[1], width),
+        array(0, depth, kv_chunk.formats[1], width),
         array(2, 2 * PANEL, Format.INTEGER),
         array(4, width),
     )
-    mask = array(1, width, visit.formats[3]) if visit.masked else None
+    mask = array(1, width, kv_chunk.formats[3]) if kv_chunk.masked else None
     scores, fresh = how.scores(array(0, width), mask, bounds.window(-1, 0), bounds.window(-1, PANEL)), state(5)
     weigh = [
         Write(fresh.maximum, how.new_maximum(state(3).maximum, scores)),
@@ -170,6 +185,6 @@ def _programs(visit: _Visit) -> _Programs:
         lower([Write(array(1, width, Format.BF16, depth), keys.permute([1, 0]))], 2),
         lower(weigh, 6, how.chip),
         lower([Write(out, piece)], 2),
-        lower([Write(out, packer_sum(out, piece, wide=False))], 2),
+        lower([Write(out, packer_sum(out, piece, fp32_dest=False))], 2),
         lower(map(Write, state(1)[:2], how.continued(state(0), state(1))), 2, how.chip),
     )

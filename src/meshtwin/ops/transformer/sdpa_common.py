@@ -37,7 +37,7 @@ class Settings:
         compute: WormholeComputeKernelConfig | None,
     ) -> None:
         self.q, self.k, self.v = (on_mesh(f"input_tensor_{name}", x) for name, x in zip("qkv", tensors, strict=True))
-        self.machine = self.q.site.machine
+        self.machine = self.q.mesh_spec.machine
         self.window = 0 if window is None else integer("sliding_window_size", window)
         self.config = None if config is None else snapshot(instance("program_config", config, SDPAProgramConfig))
         self.t = t = configured(Kernel(self.machine.chip, False, MathFidelity.HiFi2, approximate=True), compute)
@@ -53,7 +53,9 @@ class Settings:
 
     def arithmetic(self, decode: bool, half_tiles: bool = False) -> Attention:
         t, approximate_exp = self.t, self.config is None or self.config.exp_approx_mode is not False
-        return Attention(t.chip, t.wide, t.fidelity, t.approximate, approximate_exp, self.scale, decode, half_tiles)
+        return Attention(
+            t.chip, t.fp32_dest, t.fidelity, t.approximate, approximate_exp, self.scale, decode, half_tiles
+        )
 
 
 def optional_operand(name: str, value: Any) -> Operand | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshtwin.backends.attention import EXTRA_PANELS, TASK, SweepOperands, Tasks
+from meshtwin.backends.attention import EXTRA_PANELS, TASK, AttentionOperands, Tasks
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.backends.program import Affine, Program
 from meshtwin.backends.protocol import NONE, Backend, Indices
@@ -26,7 +26,7 @@ from meshtwin.ops.transformer.sdpa_common import (
     pages_of,
     states_by_table,
 )
-from meshtwin.ops.transformer.sdpa_kernel import sweep
+from meshtwin.ops.transformer.sdpa_kernel import attend
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.values import Array, Stored
@@ -159,7 +159,7 @@ class _DecodeWork:
         mask, positions = optional_operand("attn_mask", mask), optional_operand("cur_pos_tensor", positions)
         specs = given.q.spec, given.k.spec, given.v.spec, spec_of(mask), spec_of(table), spec_of(positions)
         options = flag("is_causal", causal), given.window, share_cache, memory or DRAM_MEMORY_CONFIG, given.config
-        self._problem = problem = Decode(*specs, *options, given.t.wide, given.machine)
+        self._problem = problem = Decode(*specs, *options, given.t.fp32_dest, given.machine)
         problem.check_listed(listed)
         self._listed = listed if causal else [problem.keys - 1] * problem.users
         self._given, self._mask, self._table, self._positions = given, mask, table, positions if causal else None
@@ -197,15 +197,15 @@ class _DecodeWork:
         @partial(repeatable, indices=len(self._indices), tables=tables)
         def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
             (slots, size, _table), (tasks, merges, roots, _hazards) = scheduled(sources)
-            operands = SweepOperands(
+            operands = AttentionOperands(
                 sources[0].data, sources[1].data, sources[2].data, sources[3].data if self._mask else None
             )
-            states = sweep(backend, self._how, formats, operands, tasks, rows)
+            states = attend(backend, self._how, formats, operands, tasks, rows)
             for pairs in merges:
                 backend.run(self._merge, (states,), pairs)
             backend.run(finish, (states, targets[0].claim(backend, slots, size)), roots)
 
-        output = Output(problem.result, propagate(*(each.labels for each in self._reads)))
+        output = Output(problem.result, propagate(*(each.topology for each in self._reads)))
         needs = buffers(
             problem.circular_buffers(), given.machine, "Use a smaller k_chunk_size or max_cores_per_head_batch"
         )

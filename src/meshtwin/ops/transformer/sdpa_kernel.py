@@ -6,46 +6,46 @@ from functools import lru_cache
 
 import numpy as np
 
-from meshtwin.backends.attention import EXTRA_PANELS, SweepOperands, SweepPlan, Tasks
+from meshtwin.backends.attention import EXTRA_PANELS, AttentionOperands, AttentionPlan, Tasks
 from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, as_numpy
 from meshtwin.backends.protocol import Backend, Indices
 from meshtwin.ops.transformer.programs.attention import Attention
-from meshtwin.ops.transformer.sdpa_chunks import Formats, visit_by_visit
-from meshtwin.programs.kernel import PHASES
+from meshtwin.ops.transformer.sdpa_chunks import Formats, chunk_by_chunk
+from meshtwin.programs.kernel import FIDELITY_PHASES
 from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.values import Array, Stored
 from meshtwin.runtime.settings import get_numerics
 
 
-def sweep(
-    backend: Backend, how: Attention, formats: Formats, operands: SweepOperands, tasks: Tasks, rows: int
+def attend(
+    backend: Backend, how: Attention, formats: Formats, operands: AttentionOperands, tasks: Tasks, rows: int
 ) -> Packed:
     """The tasks' states, of so many rows each."""
     states = backend.empty(len(tasks.tasks), Geometry(operands.q.shape[1] + EXTRA_PANELS, rows, Format.F32))
     fast = get_numerics() == "fast"
     if not len(states):
         return states
-    if backend.sweep is None:
-        visit_by_visit(backend, how, formats, fast, states, operands, tasks)
+    if backend.attend is None:
+        chunk_by_chunk(backend, how, formats, fast, states, operands, tasks)
     else:
-        plan = SweepPlan(
+        plan = AttentionPlan(
             formats,
-            PHASES[how.fidelity],
-            how.wide,
-            how.chip.quirk,
+            FIDELITY_PHASES[how.fidelity],
+            how.fp32_dest,
+            how.chip.accumulator_bug,
             fast,
             how.decode,
             how.half_tiles,
             *_tables(backend, how),
         )
-        backend.sweep(states, operands, tasks, plan)
+        backend.attend(states, operands, tasks, plan)
     return states
 
 
 @lru_cache(maxsize=8)
 def _tables(backend: Backend, how: Attention) -> list[Indices]:
     """A difference of two scores has so few bits that each function of it is a table."""
-    shift = 12 if how.wide else 16
+    shift = 12 if how.fp32_dest else 16
     shape = (1 << 32 - shift) // PANEL, PANEL
     places = [Stored(Array(shape, Format.F32, number)) for number in range(2)]
     x = (places[0].position(0) * PANEL + places[0].position(1)) << shift

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from meshtwin.backends.attention import TASK, SweepOperands, Tasks
+from meshtwin.backends.attention import TASK, AttentionOperands, Tasks
 from meshtwin.backends.formats import PANEL
 from meshtwin.backends.program import Program
 from meshtwin.backends.protocol import NONE, Backend, Indices
@@ -29,7 +29,7 @@ from meshtwin.ops.transformer.sdpa_common import (
     pages_of,
     states_by_table,
 )
-from meshtwin.ops.transformer.sdpa_kernel import sweep
+from meshtwin.ops.transformer.sdpa_kernel import attend
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.values import Array, Stored, Value
@@ -149,7 +149,7 @@ class _PrefillWork:
     ) -> None:
         self._given, self._mask, self._table, self._starts, self._start = given, mask, table, starts, start
         specs = given.q.spec, given.k.spec, given.v.spec, spec_of(mask), spec_of(table)
-        self.problem = Prefill(*specs, causal, given.window, given.config, given.t.wide, given.machine)
+        self.problem = Prefill(*specs, causal, given.window, given.config, given.t.fp32_dest, given.machine)
         self._reads = [each for each in (given.q, given.k, given.v, mask, table, starts) if each is not None]
 
     def call(self, op: str, memory: MemoryConfig | None, joins_heads: bool) -> Call:
@@ -173,11 +173,11 @@ class _PrefillWork:
             tasks = plain_tasks(operand_slots) if self._table is None else self._tasks(table, sources[3:])
             q, k, v, *rest = (each.data for each in sources)
             masks = None if mask is None else scale_mask(backend, rest[0]) if scale_mask else rest[0]
-            states = sweep(backend, how, formats, SweepOperands(q, k, v, masks), tasks, PANEL)
+            states = attend(backend, how, formats, AttentionOperands(q, k, v, masks), tasks, PANEL)
             entries = every(len(states)).reshape(size, users * heads * tiles(rows))
             backend.run(finish, (states, targets[0].claim(backend, slots, size)), entries)
 
-        output = Output(spec, propagate(*(each.labels for each in self._reads)))
+        output = Output(spec, propagate(*(each.topology for each in self._reads)))
         needs = buffers(self.problem.circular_buffers(), given.machine, "Use a smaller q_chunk_size or k_chunk_size")
         needs = needs._replace(doubt=self.problem.doubtful_bytes())
         hazards = [*self.problem.hazards()]

@@ -26,7 +26,7 @@ class Terms(NamedTuple):
     chip: Chip
     shape: tuple[int, int, int, int]  # of a slice
     dtype: DataType  # in which they travel
-    wide: bool
+    fp32_dest: bool
     workers: int  # for Order.ROUND
 
 
@@ -46,8 +46,8 @@ class Form(NamedTuple):
 def chain_sum(terms: Terms, form: Form) -> Program:
     """It is given the terms' array and the result's. A job lists the slots of the result, the owner's copy, the longer
     left chain and the longer right one."""
-    t, shape, format = Kernel(terms.chip, terms.wide), terms.shape, format_of(terms.dtype)
-    chunk, (_, matrices, rows, columns) = t.chip.register_tiles(t.wide), shape
+    t, shape, format = Kernel(terms.chip, terms.fp32_dest), terms.shape, format_of(terms.dtype)
+    chunk, (_, matrices, rows, columns) = t.chip.register_tiles(t.fp32_dest), shape
 
     def term(entry: Affine) -> Value:
         return Stored(Array(shape, format, 0, entry))

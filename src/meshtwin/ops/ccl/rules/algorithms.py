@@ -23,7 +23,7 @@ class Asked(NamedTuple):
 
     is_async: bool
     tuned: bool  # with any argument that the direct algorithm could not honour
-    wide: bool
+    fp32_dest: bool
     links: int | None
     workers_per_link: int | None
 
@@ -31,14 +31,14 @@ class Asked(NamedTuple):
 class Algorithm(NamedTuple):
     order: Order
     dtype: DataType  # in which slices and partial sums travel
-    wide: bool
+    fp32_dest: bool
     workers: int  # that share out the tiles; 0 where that changes no value
     link_bytes: int  # on the busiest link, in one direction
     guesses: list[str]
 
 
 def scatter_algorithm(x: TensorSpec, plan: Transfer, asked: Asked) -> Algorithm:
-    route, wide = plan.route, asked.wide or x.dtype is DataType.FLOAT32
+    route, fp32_dest = plan.route, asked.fp32_dest or x.dtype is DataType.FLOAT32
     dtype = DataType.BFLOAT16 if x.dtype in BLOCK_FLOATS and not plan.whole_tiles else x.dtype
     order, guesses = _ring_order(x, plan, asked) if route.ring else (Order.LINE, [])
     if not plan.whole_tiles:
@@ -50,12 +50,12 @@ def scatter_algorithm(x: TensorSpec, plan: Transfer, asked: Asked) -> Algorithm:
         guesses.append(
             "dim 0 on a ring, where links and workers set the order, without num_links and num_workers_per_link"
         )
-    if workers and wide:
+    if workers and fp32_dest:
         guesses.append("dim 0 on a ring, with the 32-bit register")
     # On a ring, each direction carries half. A slice that goes directly crosses every link on its way.
     halves = route.size**2 // 4 if order is Order.DIRECT else (route.size - 1) * (1 if route.ring else 2)
     link_bytes = ceil_div(halves * _bytes(plan.output.replace(dtype=dtype)), 2 * route.links)
-    return Algorithm(order, dtype, wide, workers, link_bytes, guesses)
+    return Algorithm(order, dtype, fp32_dest, workers, link_bytes, guesses)
 
 
 def _ring_order(x: TensorSpec, plan: Transfer, asked: Asked) -> tuple[Order, list[str]]:

@@ -18,22 +18,22 @@ _WRAPPING = {
 }
 
 
-class Way(Frozen):
-    """The arguments that every collective takes, from `way_of`."""
+class CclArgs(Frozen):
+    """The arguments that every collective takes, from `ccl_args_of`."""
 
     cluster_axis: int | None
     topology: Topology | None  # None: the fabric's
     num_links: int | None
     subdevice_id: SubDeviceId | None
 
-    def in_turn(self, mesh: MeshShape) -> list[Way]:
+    def in_turn(self, mesh: MeshShape) -> list[CclArgs]:
         """Without an axis, the plain collectives take both axes of a 2D mesh."""
         if self.cluster_axis is not None or min(mesh) == 1:
             return [self]
-        return [way_of(axis, self.topology, self.num_links, self.subdevice_id) for axis in (0, 1)]
+        return [ccl_args_of(axis, self.topology, self.num_links, self.subdevice_id) for axis in (0, 1)]
 
 
-def way_of(cluster_axis: Any, topology: Any, num_links: Any, subdevice_id: Any) -> Way:
+def ccl_args_of(cluster_axis: Any, topology: Any, num_links: Any, subdevice_id: Any) -> CclArgs:
     return _way(
         None if cluster_axis is None else integer("cluster_axis", cluster_axis, low=-MAX_SIZE),
         optional("topology", topology, Topology),
@@ -43,11 +43,11 @@ def way_of(cluster_axis: Any, topology: Any, num_links: Any, subdevice_id: Any) 
 
 
 @lru_cache(maxsize=1024)
-def _way(axis: int | None, topology: Topology | None, links: int | None, subdevice_id: SubDeviceId | None) -> Way:
+def _way(axis: int | None, topology: Topology | None, links: int | None, subdevice_id: SubDeviceId | None) -> CclArgs:
     """Equal ways are one object, which the cache of calls then finds by identity."""
-    way = Way()
-    way._freeze(cluster_axis=axis, topology=topology, num_links=links, subdevice_id=subdevice_id)
-    return way
+    ccl_args = CclArgs()
+    ccl_args._freeze(cluster_axis=axis, topology=topology, num_links=links, subdevice_id=subdevice_id)
+    return ccl_args
 
 
 class Route(NamedTuple):
@@ -63,20 +63,20 @@ class Route(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def route_on(machine: Machine, mesh: MeshShape, fabric: FabricConfig, way: Way) -> Route:
+def route_on(machine: Machine, mesh: MeshShape, fabric: FabricConfig, ccl_args: CclArgs) -> Route:
     if fabric is FabricConfig.DISABLED:
         raise Refusal("a collective needs the fabric: call set_fabric_config(FabricConfig.FABRIC_1D) before opening")
-    if way.cluster_axis is None and min(mesh) > 1:
+    if ccl_args.cluster_axis is None and min(mesh) > 1:
         raise Refusal(f"no single line runs through a {mesh[0]}x{mesh[1]} mesh; pass cluster_axis=0 or 1, or use 1xN")
-    axis = int(mesh[0] == 1) if way.cluster_axis is None else way.cluster_axis
+    axis = int(mesh[0] == 1) if ccl_args.cluster_axis is None else ccl_args.cluster_axis
     if axis not in (0, 1):
         raise Refusal(f"cluster_axis is {axis}; use 0, which runs down the mesh's columns, or 1, along its rows")
     if mesh[axis] == 1:
         raise Refusal(f"cluster_axis {axis} of a {mesh[0]}x{mesh[1]} mesh has one device; use an axis that has more")
-    links = machine.links if way.num_links is None else way.num_links
+    links = machine.links if ccl_args.num_links is None else ccl_args.num_links
     if not 1 <= links <= machine.links:
         raise Refusal(f"num_links is {links}, but a {machine.name} has {machine.links}; use 1 to {machine.links}")
     ring = mesh[axis] > 2 and axis in _WRAPPING.get(fabric, ())
-    if way.topology is not None:
-        ring = (ring or mesh == (1, 8)) and way.topology in (Topology.Ring, Topology.Torus)
+    if ccl_args.topology is not None:
+        ring = (ring or mesh == (1, 8)) and ccl_args.topology in (Topology.Ring, Topology.Torus)
     return Route(machine, mesh, axis, mesh[axis], ring, links, lines(*mesh, axis))

@@ -10,7 +10,7 @@ from meshtwin.ops.ccl.rules.ccl_args import Route
 from meshtwin.rules.destination import check_destination
 from meshtwin.rules.dims import dim_of
 from meshtwin.rules.memory import WIDTH, bank_bytes, check_placeable
-from meshtwin.rules.placement import Labels
+from meshtwin.rules.placement import MeshTopology
 from meshtwin.spec import (
     TILE_SIZE,
     DataType,
@@ -128,18 +128,18 @@ def check_staging(x: TensorSpec, route: Route, staging: TensorSpec) -> None:
 
 
 @lru_cache(maxsize=4096)
-def labels_after(labels: Labels, route: Route, rank: int, scattered_dim: int | None) -> Labels:
+def topology_after(topology: MeshTopology, route: Route, rank: int, scattered_dim: int | None) -> MeshTopology:
     """The labels of a scatter's result, or without a dim, of a gather's."""
     label = PlacementReplicate() if scattered_dim is None else PlacementShard(scattered_dim)
-    flat = Labels(MeshShape(route.mesh.mesh_size()), (label,))
-    if len(labels.placements) == 1 and 1 in route.mesh:
+    flat = MeshTopology(MeshShape(route.mesh.mesh_size()), (label,))
+    if len(topology.placements) == 1 and 1 in route.mesh:
         return flat
-    placements = [*labels.placements, PlacementReplicate()][:2]
+    placements = [*topology.placements, PlacementReplicate()][:2]
     other = placements[1 - route.axis]
     if isinstance(other, PlacementShard) and other.dim % rank == scattered_dim:
-        return flat if route.axis == 1 else labels
+        return flat if route.axis == 1 else topology
     placements[route.axis] = label
-    return Labels(route.mesh, tuple(placements))
+    return MeshTopology(route.mesh, tuple(placements))
 
 
 def _output(

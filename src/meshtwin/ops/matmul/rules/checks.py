@@ -88,7 +88,7 @@ def _check_sizes(problem: Problem, blocking: Blocking) -> None:
     if height * width > problem.register_tiles:
         raise Refusal(
             f"out_subblock_h x out_subblock_w is {height} x {width}, but the register holds {problem.register_tiles} "
-            f"tiles{' with fp32_dest_acc_en' * problem.wide_register}; use a smaller subblock"
+            f"tiles{' with fp32_dest_acc_en' * problem.fp32_dest}; use a smaller subblock"
         )
 
 

@@ -147,12 +147,12 @@ class _Chooser:
     def _fits(self, block: Pair, k: int) -> bool:
         """TTNN's estimate, which counts the output in A's dtype. The real sizes are in `buffers`."""
         p, (height, width) = self.problem, block
-        partial_sums = 4096 if p.wide_register else max(2048, p.out_tile)
+        partial_sums = 4096 if p.fp32_dest else max(2048, p.out_tile)
         inputs = 2 * k * ((1 + p.transpose_a) * height * p.a_tile + width * p.b_tile)
         return inputs + height * width * (p.a_tile + partial_sums) + width * p.bias_tile < self.free_l1
 
     def _subblock(self, block: Pair, choices: Iterable[Pair]) -> Pair:
-        room = self.problem.machine.chip.register_tiles(self.problem.wide_register)  # whatever dst_full_sync_en says
+        room = self.problem.machine.chip.register_tiles(self.problem.fp32_dest)  # whatever dst_full_sync_en says
         return next((h, w) for h, w in choices if h * w <= room and block[0] % h == block[1] % w == 0)
 
 

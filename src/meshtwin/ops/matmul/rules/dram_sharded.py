@@ -69,7 +69,7 @@ def dram_sharded_guesses(problem: Problem) -> list[str]:
 
 def dram_sharded_buffers(problem: Problem, blocking: Blocking) -> dict[str, int]:
     p, k, share = problem, blocking.in0_block_w, _share(problem)
-    subblocks = ceil_div(share, p.machine.chip.register_tiles(p.wide_register))
+    subblocks = ceil_div(share, p.machine.chip.register_tiles(p.fp32_dest))
     padded, partial = subblocks * ceil_div(share, subblocks), p.partial_tile(blocking)
     return {
         "A": (2 if p.depth > k else 1) * k * p.a_tile,

@@ -23,7 +23,7 @@ from meshtwin.spec.cores import core_coord
 from meshtwin.spec.dtypes import FLOATS, TILE_BYTES, ceil_div, divisors, tiles
 from meshtwin.spec.value import optional
 
-DEFAULT_COMPUTE = Compute(MathFidelity.HiFi2, wide_register=True, packer_l1_acc=True)
+DEFAULT_COMPUTE = Compute(MathFidelity.HiFi2, fp32_dest=True, packer_l1_acc=True)
 _DEFAULT_BLOCK = 8
 
 
@@ -76,7 +76,7 @@ def checked_blocks(config: MinimalMatmulConfig | None, compute: Compute, machine
     height, width, room = (
         config.subblock_h,
         config.subblock_w,
-        machine.chip.register_tiles(compute.wide_register, compute.full_sync),
+        machine.chip.register_tiles(compute.fp32_dest, compute.full_sync),
     )
     for letter, size in zip("MKN", blocks[:3], strict=True):
         if not size:
@@ -88,7 +88,7 @@ def checked_blocks(config: MinimalMatmulConfig | None, compute: Compute, machine
     if height * width > room:
         raise Refusal(
             f"subblock_h x subblock_w is {height} x {width}, but the register holds {room} "
-            f"tiles{' with fp32_dest_acc_en' * compute.wide_register}; use a smaller subblock"
+            f"tiles{' with fp32_dest_acc_en' * compute.fp32_dest}; use a smaller subblock"
         )
     if not (2 <= grid.x <= device.x and 2 <= grid.y <= device.y):
         raise Refusal(
@@ -109,7 +109,7 @@ def runs_backwards(result: TensorSpec, blocks: Blocks) -> list[bool]:
 
 
 def circular_buffers(
-    a: TensorSpec, b: TensorSpec, bias: TensorSpec | None, result: TensorSpec, blocks: Blocks, wide: bool
+    a: TensorSpec, b: TensorSpec, bias: TensorSpec | None, result: TensorSpec, blocks: Blocks, fp32_dest: bool
 ) -> dict[str, int]:
     """Bytes per core, by what they hold."""
     m, k, n, _ = blocks
@@ -117,7 +117,7 @@ def circular_buffers(
         "A": 2 * m * k * TILE_BYTES[a.dtype],
         "B": 2 * k * n * TILE_BYTES[b.dtype],
         "output": 2 * m * n * TILE_BYTES[result.dtype],
-        "partial sums": m * n * TILE_BYTES[DataType.FLOAT32 if wide else DataType.BFLOAT16],
+        "partial sums": m * n * TILE_BYTES[DataType.FLOAT32 if fp32_dest else DataType.BFLOAT16],
         "bias": 0 if bias is None else n * TILE_BYTES[bias.dtype],
     }
 

@@ -63,7 +63,7 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
     tile = product_tile(request, guesses)
     height, width = tile.tile_shape
     sizes = max(a_batch, 1), max(b_batch, 1), ceil_div(m or 1, height), tiles(k or 1), ceil_div(n or 1, width)
-    registers = compute.wide_register, compute.packer_l1_acc, compute.full_sync
+    registers = compute.fp32_dest, compute.packer_l1_acc, compute.full_sync
     problem = Problem(
         machine,
         *sizes,

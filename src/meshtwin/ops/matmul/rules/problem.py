@@ -47,7 +47,7 @@ class Problem(NamedTuple):
     b_tile: int
     out_tile: int
     bias_tile: int  # 0 unless a bias is fused, and needs a buffer
-    wide_register: bool
+    fp32_dest: bool
     packer_l1_acc: bool
     full_sync: bool
     transpose_a: bool
@@ -60,7 +60,7 @@ class Problem(NamedTuple):
 
     @property
     def register_tiles(self) -> int:
-        full = self.machine.chip.register_tiles(self.wide_register, self.full_sync)
+        full = self.machine.chip.register_tiles(self.fp32_dest, self.full_sync)
         return full * TILE_SIZE**2 // math.prod(self.output_tile.tile_shape)
 
     def a_tiles(self, shards: ShardSpec) -> tuple[int, int]:
@@ -76,7 +76,7 @@ class Problem(NamedTuple):
 
     def partial_tile(self, blocking: Blocking) -> int:
         """The bytes of a tile of partial sums."""
-        if self.wide_register:
+        if self.fp32_dest:
             return self.tile.get_tile_size(DataType.FLOAT32)
         return self.tile.get_tile_size(DataType.BFLOAT16) if self.l1_acc(blocking) else self.out_tile
 

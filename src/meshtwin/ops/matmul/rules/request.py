@@ -29,7 +29,7 @@ class Compute(NamedTuple):
     """The fields of a compute config that affect values or verdicts."""
 
     fidelity: MathFidelity
-    wide_register: bool
+    fp32_dest: bool
     packer_l1_acc: bool
     full_sync: bool = False
 
@@ -101,10 +101,10 @@ def compute_of(request: Request, dtype: DataType, chip: Chip, guesses: list[str]
     fidelity = MathFidelity.LoFi if tuned or dtypes <= BLOCK_FLOATS else MathFidelity.HiFi2
     if dtypes == {DataType.FLOAT32}:
         fidelity = chip.accurate_fidelity
-    wide = dtype is DataType.FLOAT32
-    if request.compute is None and wide and dtypes != {DataType.FLOAT32}:
+    fp32_dest = dtype is DataType.FLOAT32
+    if request.compute is None and fp32_dest and dtypes != {DataType.FLOAT32}:
         guesses.append("the default compute_kernel_config for a float32 result of other operands")
-    return or_default(request.compute, Compute(fidelity, wide, not wide), guesses)
+    return or_default(request.compute, Compute(fidelity, fp32_dest, not fp32_dest), guesses)
 
 
 def or_default(given: Compute | None, default: Compute, guesses: list[str]) -> Compute:

@@ -25,7 +25,7 @@ class Normalised(NamedTuple):
 
 def read(t: Kernel, x: Stored) -> Value:
     """A tensor as the unpacker hands it on."""
-    return chop(x, 8) if x.array.format is Format.F32 and not t.wide else x
+    return chop(x, 8) if x.array.format is Format.F32 and not t.fp32_dest else x
 
 
 def vector(t: Kernel, x: Stored, tiled: bool, width: int) -> Value:
@@ -60,7 +60,7 @@ def rsqrt(t: Kernel, v: Value) -> Value:
         y = times(y, mad(error, plus(2.2533049, error), 2.2825186))
         y = mad(mad(negated(y), times(v, y), 1.0), times(y, 0.5), y)
     y = select(v & SIGN, NAN, select(equal(v, INFINITY), 0, select(v, y, INFINITY)))
-    return y if t.wide else near(y)
+    return y if t.fp32_dest else near(y)
 
 
 def finish(t: Kernel, rows: Normalised, epsilon: float, weight: Value | None, bias: Value | None) -> Value:
@@ -100,7 +100,7 @@ def streamed(t: Kernel, x: Value, residual: Value | None, centred: bool) -> Norm
     else:
         x = chop(x, 11)
     x = x if residual is None else t.fadd(chop(x, 8), residual)
-    return Normalised(x, mean_on_one_core(t, times(x, x) if t.wide else even8(times(x, x))))
+    return Normalised(x, mean_on_one_core(t, times(x, x) if t.fp32_dest else even8(times(x, x))))
 
 
 def sum_of_squares(t: Kernel, x: Value, residual: Value | None, on_vector_unit: bool) -> Value:

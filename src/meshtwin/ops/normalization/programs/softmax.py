@@ -26,7 +26,7 @@ def softmax(t: Kernel, x: Value, mask: Value | None, scale: float, between: Form
         x = t.store(cut(x))
     powers = keep(pack(t.store(functions.exponential(t, x)), between), between)
     total = _long_sum(t, powers) if long else row_sum(t, powers.resized(-(-x.shape[-1] // PANEL) * PANEL))
-    return t.fmul(powers, t.store(full_reciprocal(total) if t.wide else reciprocal(t, total)))
+    return t.fmul(powers, t.store(full_reciprocal(total) if t.fp32_dest else reciprocal(t, total)))
 
 
 def _long_sum(t: Kernel, x: Value) -> Value:

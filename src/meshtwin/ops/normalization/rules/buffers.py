@@ -16,12 +16,12 @@ def _tile(*specs: TensorSpec | None) -> int:
     return sum(TILE_BYTES[each.dtype] for each in specs if each is not None)
 
 
-def _register_tile(wide: bool) -> int:
-    return TILE_BYTES[DataType.FLOAT32 if wide else DataType.BFLOAT16]
+def _register_tile(fp32_dest: bool) -> int:
+    return TILE_BYTES[DataType.FLOAT32 if fp32_dest else DataType.BFLOAT16]
 
 
-def resident(norm: Norm, chip: Chip, wide: bool) -> int:
-    block, own, between = chip.register_tiles(wide), _tile(norm.x), _register_tile(wide)
+def resident(norm: Norm, chip: Chip, fp32_dest: bool) -> int:
+    block, own, between = chip.register_tiles(fp32_dest), _tile(norm.x), _register_tile(fp32_dest)
     count = ceil_div(tiles(norm.width), block) * block
     total = 2 * block * own + (count + 10) * between + 4 * _CONSTANT
     total += count * own if norm.residual is None else 2 * block * _tile(norm.x, norm.residual) + count * between
@@ -36,23 +36,23 @@ def streams(norm: Norm, resident_bytes: int, free_l1: int) -> bool:
     return can_stream and resident_bytes >= int(_SHARE_OF_L1 * free_l1)
 
 
-def sharded(norm: Norm, shared: Sharing, wide: bool) -> int:
+def sharded(norm: Norm, shared: Sharing, fp32_dest: bool) -> int:
     """Those of rms_norm. layer_norm has these and more, which are not known."""
     height, width, line = shared.height, shared.width, shared.line
     count = 2 * height * width + 3 * height + shared.rows_per_worker + line + shared.cores // line
-    return count * _register_tile(wide) + width * _tile(norm.weight, norm.bias) + 2 * _CONSTANT
+    return count * _register_tile(fp32_dest) + width * _tile(norm.weight, norm.bias) + 2 * _CONSTANT
 
 
-def first_half(norm: Norm, result: TensorSpec, chip: Chip, wide: bool) -> int:
-    count, between = tiles(norm.width), _register_tile(wide)
+def first_half(norm: Norm, result: TensorSpec, chip: Chip, fp32_dest: bool) -> int:
+    count, between = tiles(norm.width), _register_tile(fp32_dest)
     total = count * sum(2 * _tile(each) + between for each in (norm.x, norm.residual) if each is not None)
     total += between + _tile(result)
     doubled = total + count * between
     return doubled if doubled <= chip.l1_usable else total
 
 
-def second_half(norm: Norm, stats: TensorSpec, result: TensorSpec, wide: bool) -> int:
-    count, between = tiles(norm.width), _register_tile(wide)
+def second_half(norm: Norm, stats: TensorSpec, result: TensorSpec, fp32_dest: bool) -> int:
+    count, between = tiles(norm.width), _register_tile(fp32_dest)
     row = _tile(norm.x, norm.weight, norm.bias, result) + len(norm.vectors) * between
     return count * row + tiles(stats.shape[-1]) * _tile(stats) + 2 * between + 2 * _CONSTANT
 

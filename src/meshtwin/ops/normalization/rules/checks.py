@@ -109,12 +109,12 @@ def check_config(norm: Norm, config: NormConfig | None) -> None:
         raise Refusal(f"program_config has use_welford=True, which {norm.op} does not support; set it to False")
 
 
-def check_interleaved_half(norm: Norm, wide: bool) -> None:
+def check_interleaved_half(norm: Norm, fp32_dest: bool) -> None:
     op, x, stats = norm.op, norm.x, norm.stats
     if len(x.shape) < 4:
         raise Refusal(f"input_tensor is {list(x.shape)}, but {op} needs 4 dims; use unsqueeze_to_4D")
     for name, each in ("input_tensor", x), ("stats", stats):
-        if each is not None and each.dtype is DataType.FLOAT32 and not wide:
+        if each is not None and each.dtype is DataType.FLOAT32 and not fp32_dest:
             raise Refusal(
                 f"{name} is {each.dtype}, which {op} takes only with fp32_dest_acc_en=True in compute_kernel_config"
             )

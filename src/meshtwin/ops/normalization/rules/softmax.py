@@ -43,9 +43,11 @@ def check_mask(x: TensorSpec, mask: TensorSpec | None, scale: float | None, take
         raise Refusal(f"{shapes}; give the mask 1 or 32 rows. Only scale_mask_softmax_in_place takes one for each row")
 
 
-def is_long(chip: Chip, x: TensorSpec, mask: TensorSpec | None, between: DataType, wide: bool, stable: bool) -> bool:
+def is_long(
+    chip: Chip, x: TensorSpec, mask: TensorSpec | None, between: DataType, fp32_dest: bool, stable: bool
+) -> bool:
     """Whether a row's circular buffers would not fit, so that it is summed in runs."""
-    width, block = (1, *x.shape)[-1], chip.register_tiles(wide)
+    width, block = (1, *x.shape)[-1], chip.register_tiles(fp32_dest)
     count, own, stored = ceil_div(tiles(width), block) * block, TILE_BYTES[x.dtype], TILE_BYTES[between]
     if stable and mask is None and width % TILE_SIZE == 0:
         needed = (count + 2 * block) * own + (count + 5) * stored

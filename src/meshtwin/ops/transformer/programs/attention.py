@@ -1,6 +1,6 @@
 """Attention's arithmetic around its two products: a running softmax, over chunks of keys and over cores.
 
-A row's *state* is its output o, its sums l and its maximum m. A *visit* takes it through one more chunk.
+A row's *state* is its output o, its sums l and its maximum m. Each KV chunk moves it on.
 """
 
 from __future__ import annotations
@@ -57,10 +57,10 @@ class State(NamedTuple):
         return State(panels.resized(width), panels.window(-1, width, PANEL), panels.window(-1, width + PANEL, PANEL))
 
 
-def packer_sum(a: Value, b: Value, wide: bool) -> Value:
+def packer_sum(a: Value, b: Value, fp32_dest: bool) -> Value:
     """The packer adding into memory. That is the same on every chip, and the first multiply-add gives its bits."""
     total = fit(step(Primitive.MAD, 1.0, a, b, detail=False))
-    return total if wide else even8(total)
+    return total if fp32_dest else even8(total)
 
 
 def _across(x: Value, like: Value) -> Value:
@@ -73,7 +73,7 @@ class Attention:
     """All the settings that decide the bits."""
 
     chip: Chip
-    wide: bool
+    fp32_dest: bool
     fidelity: MathFidelity
     approximate: bool  # math_approx_mode
     approximate_exp: bool  # exp_approx_mode
@@ -83,15 +83,15 @@ class Attention:
 
     @cached_property
     def t(self) -> Kernel:
-        return Kernel(self.chip, self.wide, self.fidelity, self.approximate)
+        return Kernel(self.chip, self.fp32_dest, self.fidelity, self.approximate)
 
     def weight(self, x: Value) -> Value:
         """The softmax's numerator, of a score less the maximum."""
         t = self.t
-        if self.approximate_exp or self.half_tiles or not (self.wide or self.decode):
+        if self.approximate_exp or self.half_tiles or not (self.fp32_dest or self.decode):
             line = mad(float(np.float32(functions.FAST_SLOPE) * np.float32(self.scale)), x, functions.FAST_OFFSET)
             weight = t.store(nearest_integer(larger(line, 0), most=32767) << 15)
-        elif self.wide:
+        elif self.fp32_dest:
             weight = functions.full_exponential(times(x, self.scale))
         else:
             weight = functions.bfloat16_exponential(t.store(times(x, self.scale)))
@@ -99,7 +99,7 @@ class Attention:
 
     def _decay(self, x: Value) -> Value:
         x = times(x, bfloat16_bits(self.scale, nearest=False))
-        return functions.full_exponential(x) if self.wide else functions.bfloat16_exponential(x, at_zero=1.0017248)
+        return functions.full_exponential(x) if self.fp32_dest else functions.bfloat16_exponential(x, at_zero=1.0017248)
 
     def factor(self, x: Value) -> Value:
         """What rescales earlier sums, of the old maximum less the new."""
@@ -108,14 +108,14 @@ class Attention:
         x = times(x, bfloat16_bits(self.scale, nearest=False))
         doublings = times(x, 1.442695)
         power = signed_like(doublings, nearest_integer(doublings, most=_MOST_DOUBLINGS))
-        series = polynomial(mad(to_float(power), -0.69314718, x), *(_WIDE_SERIES if self.wide else _NARROW_SERIES))
+        series = polynomial(mad(to_float(power), -0.69314718, x), *(_WIDE_SERIES if self.fp32_dest else _NARROW_SERIES))
         return select(equal(power, -_MOST_DOUBLINGS), 0, near(scaled(series, power)))
 
     def scores(self, products: Value, mask: Value | None, lowest: Value, highest: Value) -> Value:
         """Each row sees the columns from its `lowest` to its `highest`."""
         s = near(products) if self.decode else products
         if mask is not None:
-            s = self.t.fadd(s, mask) if self.wide or self.decode else packer_sum(s, mask, wide=False)
+            s = self.t.fadd(s, mask) if self.fp32_dest or self.decode else packer_sum(s, mask, fp32_dest=False)
             s = near(s) if self.decode else s
         column = s.position(-1)
         return keep(select(less(column, lowest) | less(highest, column), HIDDEN, s))
@@ -128,7 +128,7 @@ class Attention:
 
     def sums(self, weights: Value) -> Value:
         if not self.decode:
-            return over_panels(weights, 0, 0, lambda total, panel: packer_sum(total, panel, self.wide))
+            return over_panels(weights, 0, 0, lambda total, panel: packer_sum(total, panel, self.fp32_dest))
         if not self.half_tiles:
             return near(row_sum(self.t, weights))
 
@@ -138,21 +138,21 @@ class Attention:
 
         return near(over_panels(weights, 0, 0, by_halves).resized(1))
 
-    def continued(self, old: State, visit: State) -> State:
-        """After any visit but the first."""
+    def continued(self, old: State, kv_chunk: State) -> State:
+        """After any chunk but the first."""
         t = self.t
-        factor = keep(self.factor(t.fadd(old.maximum, negated(visit.maximum))))
+        factor = keep(self.factor(t.fadd(old.maximum, negated(kv_chunk.maximum))))
         out, sums = near(t.fmul(old.out, _across(factor, old.out))), t.fmul(old.sums, factor)
         if self.decode:
-            return State(near(t.fadd(visit.out, out)), near(t.fadd(visit.sums, near(sums))), visit.maximum)
-        sums = t.fadd(visit.sums, sums) if self.wide else packer_sum(visit.sums, sums, wide=False)
-        return State(packer_sum(visit.out, out, wide=False), sums, visit.maximum)
+            return State(near(t.fadd(kv_chunk.out, out)), near(t.fadd(kv_chunk.sums, near(sums))), kv_chunk.maximum)
+        sums = t.fadd(kv_chunk.sums, sums) if self.fp32_dest else packer_sum(kv_chunk.sums, sums, fp32_dest=False)
+        return State(packer_sum(kv_chunk.out, out, fp32_dest=False), sums, kv_chunk.maximum)
 
     def merged(self, parent: State, child: State) -> State:
         """The states of two cores."""
         t, top = self.t, maximum(parent.maximum, child.maximum)
         ours, theirs = (keep(self._decay(mad(top, -1.0, each.maximum))) for each in (parent, child))
-        if self.wide:
+        if self.fp32_dest:
             sums = near(mad(theirs, child.sums, times(ours, parent.sums)))
         else:
             sums = t.store(plus(t.store(times(theirs, child.sums)), t.store(times(ours, parent.sums))))
@@ -169,7 +169,7 @@ class Attention:
     def _inverse(self, x: Value) -> Value:
         if self.approximate:
             return self.t.store(rough_reciprocal(x))
-        if self.wide:
+        if self.fp32_dest:
             return refined_reciprocal(x, 2)
         return near(refined_reciprocal(x, 1)) if self.decode else bfloat16_reciprocal(x)
 

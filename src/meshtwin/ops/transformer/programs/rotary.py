@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.ops.transformer.programs.heads import Tiles
-from meshtwin.programs.kernel import PHASES, Kernel, pack
+from meshtwin.programs.kernel import FIDELITY_PHASES, Kernel, pack
 from meshtwin.programs.lowering import Write
 from meshtwin.programs.values import Stored, Value, less, select, swap
 from meshtwin.programs.words import chop, exponent_field, fit, negated
@@ -87,6 +87,6 @@ def _turned_in_one_tile(t: Kernel, x: Value, format: Format) -> Value:
         return select(first_half, pack(t.fmul(other, -1.0), format), other)
     turned = fit(select(first_half, negated(other), other))
     high = chop(turned, _HIGH_BITS)
-    if PHASES[t.fidelity] <= 2:
+    if FIDELITY_PHASES[t.fidelity] <= 2:
         return high
     return select(less(exponent_field(turned), _LOWEST_FIELD_WITH_LOW_BITS), high, turned)

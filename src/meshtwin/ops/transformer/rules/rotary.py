@@ -31,9 +31,9 @@ def llama_result(x: Named, asked: MemoryConfig | None) -> TensorSpec:
     return x.spec.replace(memory_config=memory.with_shard_spec(memory.shard_spec or own.shard_spec))
 
 
-def check_prefill(x: Named, cos: Named, sin: Named, turn: Named, wide: bool) -> None:
+def check_prefill(x: Named, cos: Named, sin: Named, turn: Named, fp32_dest: bool) -> None:
     check_tiles(x, "B, H, S, D", _BF16)
-    _check_llama(x, cos, sin, wide)
+    _check_llama(x, cos, sin, fp32_dest)
     check_interleaved(x)
     check_tiles(turn, "1, 1, 32, 32", _BF16)
     if cos.shape[1] not in (1, x.shape[1]):
@@ -43,10 +43,12 @@ def check_prefill(x: Named, cos: Named, sin: Named, turn: Named, wide: bool) -> 
             _check_tile_rows(each)
 
 
-def held_in_decode(x: Named, cos: Named, sin: Named, turn: Named, wide: bool, machine: Machine, sharers: int) -> Held:
+def held_in_decode(
+    x: Named, cos: Named, sin: Named, turn: Named, fp32_dest: bool, machine: Machine, sharers: int
+) -> Held:
     """The tables have a row for each user of so many inputs."""
     check_tiles(x, "1, B, H, D", _BF16)
-    _check_llama(x, cos, sin, wide)
+    _check_llama(x, cos, sin, fp32_dest)
     shards, (_, users, rows, width) = height_shards(x), x.spec.padded_shape
     if x.shape[-1] != width:
         raise Refusal(f"the heads of {x.name} are {x.shape[-1]} wide; pad them to {width}")
@@ -97,8 +99,8 @@ def check_pair(q: Named, k: Named) -> None:
     check_disjoint(q, k)
 
 
-def _check_llama(x: Named, cos: Named, sin: Named, wide: bool) -> None:
-    width, widest = x.shape[-1], _WIDEST_IN_32_BITS if wide else _WIDEST
+def _check_llama(x: Named, cos: Named, sin: Named, fp32_dest: bool) -> None:
+    width, widest = x.shape[-1], _WIDEST_IN_32_BITS if fp32_dest else _WIDEST
     check_tiles(cos, f"1, H, S, {width}", _BF16)
     check_tiles(sin, ", ".join(map(str, cos.shape)), _BF16)
     if width > widest:

@@ -66,7 +66,7 @@ class Decode:
     share_cache: bool
     memory: MemoryConfig  # of the result
     config: SDPAProgramConfig | None
-    wide: bool
+    fp32_dest: bool
     machine: Machine
 
     def __post_init__(self) -> None:
@@ -195,7 +195,7 @@ class Decode:
 
     @property
     def _longest_paged_chunk(self) -> int:
-        return 128 if self.wide else 256
+        return 128 if self.fp32_dest else 256
 
     @cached_property
     def _cores(self) -> int:

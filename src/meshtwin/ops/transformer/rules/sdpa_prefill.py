@@ -46,7 +46,7 @@ class Prefill:
     causal: bool
     window: int  # or 0
     config: SDPAProgramConfig | None
-    wide: bool
+    fp32_dest: bool
     machine: Machine
 
     def __post_init__(self) -> None:
@@ -135,7 +135,7 @@ class Prefill:
 
     @property
     def _sees_padded_chunk(self) -> bool:
-        return self.wide and bool(self.window) and not self.causal
+        return self.fp32_dest and bool(self.window) and not self.causal
 
     def tile_rows(self, start: int) -> Iterator[TileRow]:
         (q, k), length = self.chunk_tiles, self.q.shape[2]
@@ -147,11 +147,11 @@ class Prefill:
         for number in range(tiles(length)):
             row, top = start + number * TILE_SIZE, start // TILE_SIZE + number // q * q
             end = min(top + q + tiles(ahead), chunked_tiles if self.causal or self.mask else tiles(keys))
-            end = chunked_tiles if self.wide and not self.causal else end
-            visited = 0 if self.wide else max(0, top - tiles(behind)) // k * k
+            end = chunked_tiles if self.fp32_dest and not self.causal else end
+            visited = 0 if self.fp32_dest else max(0, top - tiles(behind)) // k * k
             # Chunks that hide every key leave nothing that the first visible one does not wipe out.
             first = min(max(0, row - behind) // TILE_SIZE // k * k, end)
-            piece = _subblock(q, k)[1] if not self.wide and number % q < self._leading_tiles else 0
+            piece = _subblock(q, k)[1] if not self.fp32_dest and number % q < self._leading_tiles else 0
             rows, highest = min(TILE_SIZE, length - number * TILE_SIZE), min(row + ahead, MAX_SIZE)
             yield TileRow(rows, first, end, piece, first > visited, row - behind, highest, limit, keys)
 
@@ -162,9 +162,9 @@ class Prefill:
         return {
             "Q": (1 + doubled) * q * d * q_bytes,
             "K and V": 2 * k * d * (TILE_BYTES[self.k.dtype] + TILE_BYTES[self.v.dtype]),
-            "scores": _F32 * (q * k + 2 * q) if self.wide else _BF16 * (q * k + 2 * q + 1),
+            "scores": _F32 * (q * k + 2 * q) if self.fp32_dest else _BF16 * (q * k + 2 * q + 1),
             "running sums": _BF16 * (2 * q * d + 3 * q + 2),
-            "result": (q if self.wide else 2 * self._leading_tiles) * d * q_bytes,
+            "result": (q if self.fp32_dest else 2 * self._leading_tiles) * d * q_bytes,
             "mask": self._mask_bytes(),
             "page table": row_bytes(self.table, self.machine),
         }
@@ -184,6 +184,6 @@ class Prefill:
         padded = not self.causal and any(map(int.__mod__, lengths, self._chunk_sizes))
         if self.causal and not self.window:
             return 2 * _BF16
-        if self.wide:
+        if self.fp32_dest:
             return 2 * q * k * _BF4 * bool(self.window or padded)
         return _BF16 * ((5 if self.window else padded) + bool(not self.causal and lengths[1] % TILE_SIZE))

@@ -20,10 +20,10 @@ from meshtwin.host.upload import Conversion, cut_parts
 from meshtwin.ops._define.declaration import DECLARED, Declaration
 from meshtwin.ops._define.ideals import found
 from meshtwin.ops.data_movement import slicing
-from meshtwin.reports.places import Site, Stack, here, site_of
+from meshtwin.reports.compared_call import ComparedCall, Outcome, Record, between
+from meshtwin.reports.golden import GoldenValues, Handle, Parts, decoded
+from meshtwin.reports.places import CallSite, Stack, here, site_of
 from meshtwin.reports.remedies import Case, UploadCase, case_of
-from meshtwin.reports.shadows import Handle, Parts, Shadows, decoded
-from meshtwin.reports.steps import Outcome, Record, Step, between
 from meshtwin.runtime import following, profile
 from meshtwin.runtime.allocator import in_short
 from meshtwin.runtime.buffer import Buffer
@@ -56,28 +56,28 @@ class _Thread(threading.local):
     source: torch.Tensor | None = None  # the ideal of what that call is about to upload
 
 
-class Follower(profile.Observer):
+class ComparisonHook(profile.Observer):
     """There is one, however comparisons nest. Nothing that goes wrong in here may reach the program."""
 
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
-        self.shadows = Shadows()
-        self.records: defaultdict[tuple[str, Site], Record] = defaultdict(Record)
+        self.golden = GoldenValues()
+        self.records: defaultdict[tuple[str, CallSite], Record] = defaultdict(Record)
         self._declarations = {each.function: each for each in (*DECLARED.values(), _INDEXING)}
         self._traces: WeakSet[Trace] = WeakSet()  # that were captured under these eyes
         self._thread, self._mesh = _Thread(), 0
 
-    def call(self, public: Any, function: Callable[..., Any], given: Any, named: Any) -> Any:
+    def call(self, public: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         thread = self._thread
         if thread.written is not None:
-            return function(*given, **named)
+            return function(*args, **kwargs)
         if public in (parts.distribute_tensor, parts.aggregate_tensor, parts.from_host_shards):
-            return self._rearranged(public, function, given, named)
-        name, stack, tensors = public.__name__.lstrip("_"), here(), found((given, named), Tensor)
+            return self._rearranged(public, function, args, kwargs)
+        name, stack, tensors = public.__name__.lstrip("_"), here(), found((args, kwargs), Tensor)
         mesh = next((each.mesh for each in tensors if each.mesh is not None), None)
         trace = mesh and mesh.capture
         run = _Run(self, name, stack)
-        run.attempt(lambda: run.prepare(self._declarations.get(public), given, named, mesh))
+        run.attempt(lambda: run.prepare(self._declarations.get(public), args, kwargs, mesh))
         if trace:
             self._traces.add(trace)
             trace.aside(run.begin)
@@ -86,11 +86,11 @@ class Follower(profile.Observer):
         written: set[Store] = set()
         thread.written = written
         try:
-            result = function(*given, **named)
+            result = function(*args, **kwargs)
         except BaseException:
             run.step = None
             for store in written:
-                self.shadows.forget(store)
+                self.golden.forget(store)
             raise
         finally:
             thread.written = None
@@ -109,10 +109,10 @@ class Follower(profile.Observer):
     def _launching(self, op: str, mesh: Any, reads: Sequence[Any], writes: Sequence[Any], circular_bytes: int) -> None:
         if mesh.id() != self._mesh:
             self._mesh = mesh.id()
-            self.shadows.sweep()
+            self.golden.drop_closed()
         if (written := self._thread.written) is None:
             for each in writes if reads else ():  # an op that no public call accounts for
-                self.shadows.forget(each.buffer.store)
+                self.golden.forget(each.buffer.store)
         elif op not in _DOWNLOADS:
             written.update(each.buffer.store for each in writes)
 
@@ -125,14 +125,14 @@ class Follower(profile.Observer):
             ideal = own if better is None or better.shape != source.shape else _cut(better, how)
             first = between(actual, own)
             outcome = Outcome(first, first if ideal is own else between(actual, ideal))
-            self.shadows.write(x, actual, actual if ideal is own and not first.error else ideal)
+            self.golden.write(x, actual, actual if ideal is own and not first.error else ideal)
             case = partial(UploadCase, own, how.spec.dtype) if own else None
             self.tell(Event("from_torch", stack, in_short(how.spec), [outcome], not first.broken), case)
 
     def copied(self, source: Tensor, target: Tensor, devices: Devices) -> None:
         if self._thread.written is None:
             with self._guarded("a copy", x := Handle(target)):
-                self.shadows.copy(Handle(source), x, devices)
+                self.golden.copy(Handle(source), x, devices)
 
     @contextmanager
     def _guarded(self, op: str, x: Handle) -> Iterator[None]:
@@ -140,29 +140,29 @@ class Follower(profile.Observer):
             with _plain():
                 yield
         except Exception as error:
-            self.shadows.forget(x.key)
+            self.golden.forget(x.key)
             self.tell(Event(op, here(), "", [], gap=_failure(error)))
 
     def replaying(self, trace: Trace, outputs: Iterable[Store], replacements: dict[Store, Buffer]) -> None:
         for store, buffer in replacements.items():
-            self.shadows.share(buffer.store, store)
+            self.golden.share(buffer.store, store)
             if store in outputs:
-                self.shadows.forget(buffer.store)
+                self.golden.forget(buffer.store)
         if outputs and trace not in self._traces:
             for store in outputs:
-                self.shadows.forget(store)
+                self.golden.forget(store)
             self.tell(Event("execute_trace", here(), "", [], gap="it was captured before the comparison began"))
 
     def tell(self, event: Event, case: Callable[[], Case] | None = None) -> None:
         for each in self.listeners:
             each._add(event, case)
 
-    def _rearranged(self, public: Any, function: Callable[..., Any], given: Any, named: Any) -> Any:
+    def _rearranged(self, public: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """These go by way of PyTorch, and end in an upload."""
-        tensors, composers = (found((given, named), kind) for kind in (Tensor, parts.MeshToTensor))
+        tensors, composers = (found((args, kwargs), kind) for kind in (Tensor, parts.MeshToTensor))
         try:
             with _plain():
-                ideals = [self.shadows.read(Handle(each))[1] for each in tensors]
+                ideals = [self.golden.read(Handle(each))[1] for each in tensors]
                 if public is parts.aggregate_tensor:
                     self._thread.source = download.joined_like(tensors[0], composers[0], ideals[0])
                 else:
@@ -171,7 +171,7 @@ class Follower(profile.Observer):
         except Exception:  # the call is about to be refused, or another rank has some parts
             self.tell(Event(public.__name__, here(), "", [], gap="this rank lacks the ideals of some parts"))
         try:
-            return function(*given, **named)
+            return function(*args, **kwargs)
         finally:
             self._thread.source = None
 
@@ -179,11 +179,11 @@ class Follower(profile.Observer):
 class _Run:
     """A call's step, with what happens when it cannot be followed."""
 
-    def __init__(self, follower: Follower, op: str, stack: Stack) -> None:
-        self._follower, self._op, self._stack, self._gap = follower, op, stack, ""
+    def __init__(self, follower: ComparisonHook, op: str, stack: Stack) -> None:
+        self._hook, self._op, self._stack, self._gap = follower, op, stack, ""
         self._record = follower.records[op, site_of(stack)]
         self._result = ""  # in words, which every replay shares
-        self.step: Step | None = None
+        self.step: ComparedCall | None = None
         self.results: list[Handle] = []
         self.written: list[bool] = []
         self.others: set[Store] = set()  # arguments that it writes, and does not return
@@ -196,35 +196,35 @@ class _Run:
             self._gap = self._gap or _failure(error)
             return None
 
-    def prepare(self, declaration: Declaration | None, given: Any, named: Any, mesh: MeshDevice | None) -> None:
+    def prepare(self, declaration: Declaration | None, args: Any, kwargs: Any, mesh: MeshDevice | None) -> None:
         if declaration is None:
             self._gap = "it has no ideal"
         else:
-            self.step = Step(declaration, given, named, mesh)
+            self.step = ComparedCall(declaration, args, kwargs, mesh)
 
     def begin(self) -> None:
-        if self.step is not None and following.follower is self._follower:
-            self.attempt(partial(self.step.begin, self._follower.shadows))
+        if self.step is not None and following.follower is self._hook:
+            self.attempt(partial(self.step.begin, self._hook.golden))
 
     def finish(self) -> None:
-        if following.follower is not self._follower:
+        if following.follower is not self._hook:
             return
-        shadows, step = self._follower.shadows, self.step
+        golden, step = self._hook.golden, self.step
         made = [each for each, is_written in zip(self.results, self.written, strict=True) if is_written]
         floats = [each for each in made if each.spec.dtype not in INTEGERS and 0 not in each.spec.shape]
         outcomes = None
         if floats and step is not None and not self._gap:
-            outcomes = self.attempt(partial(step.finish, shadows, self.results, self.written, self._record))
+            outcomes = self.attempt(partial(step.finish, golden, self.results, self.written, self._record))
         others = self.others - (self.attempt(step.untouched) or set()) if self.others and step else self.others
         for store in (*others, *(each.key for each in made if outcomes is None)):
-            shadows.forget(store)
+            golden.forget(store)
         if floats:
             gap = self._gap or "it also overwrites an argument that it does not return" * bool(others)
             self._result = self._result or ", ".join(in_short(each.spec) for each in floats)
             event = Event(self._op, self._stack, self._result, outcomes or [], gap=gap)
             if step is not None and any(each.accumulated.infinities for each in event.outcomes):
                 event = event._replace(is_infinity_given=_has_infinity(step))
-            self._follower.tell(event, partial(case_of, step, self.results, shadows) if outcomes and step else None)
+            self._hook.tell(event, partial(case_of, step, self.results, golden) if outcomes and step else None)
         if step is not None:
             step.end()
 
@@ -233,7 +233,7 @@ def _failure(error: Exception) -> str:
     return f"its ideal cannot take this call ({type(error).__name__}: {one_line(str(error))[:200]})"
 
 
-def _has_infinity(step: Step) -> bool:
+def _has_infinity(step: ComparedCall) -> bool:
     numbers = found((step.given, step.named), float)
     arrays = (part for each in step.actual.values() for part in each.values())
     return any(abs(each) > 3e38 for each in numbers) or any(each.isinf().any() for each in arrays)
@@ -263,10 +263,10 @@ def _without_autocast() -> Iterator[None]:
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[Follower]:
+def listening(listener: Listener) -> Iterator[ComparisonHook]:
     follower = following.follower
     if follower is None:
-        profile.running.append(follower := Follower())
+        profile.running.append(follower := ComparisonHook())
         following.follower = follower
     follower.listeners.append(listener)
     try:
@@ -274,5 +274,5 @@ def listening(listener: Listener) -> Iterator[Follower]:
     finally:
         follower.listeners.remove(listener)
         if not follower.listeners:
-            following.follower, follower.shadows = None, Shadows()  # a trace may hold the follower
+            following.follower, follower.golden = None, GoldenValues()  # a trace may hold the follower
             profile.running.remove(follower)

@@ -30,15 +30,15 @@ _MOST_KEPT = 2**25  # values of a tensor whose actual values are kept too, so th
 class Handle:
     """A tensor that does not keep its address, so that a trace may hold it."""
 
-    __slots__ = ("devices", "key", "labels", "spec", "store")
+    __slots__ = ("devices", "key", "spec", "store", "topology")
 
     def __init__(self, tensor: Tensor) -> None:
-        self.spec, self.labels, self.devices = tensor.spec, tensor.labels, tensor.devices
+        self.spec, self.topology, self.devices = tensor.spec, tensor.topology, tensor.devices
         self.store, self.key = tensor.store, tensor.buffer.store
 
 
 @dataclass
-class _Shadow:
+class _Golden:
     spec: TensorSpec  # of the view that was written
     ideal: Parts
     actual: Parts | None  # the same object, if no part differs
@@ -74,45 +74,45 @@ def unpacked(data: Packed, format: Format, shape: tuple[int, ...], slots: list[i
     return (values.long() if is_whole else values).cpu().view(len(slots), *shape)
 
 
-class Shadows:
-    """A tensor that has no shadow, as one of integers or one that was there before, is its own ideal."""
+class GoldenValues:
+    """A tensor that has no golden value, as one of integers or one that was there before, is its own ideal."""
 
     def __init__(self) -> None:
-        self._of: WeakKeyDictionary[Store, _Shadow] = WeakKeyDictionary()
+        self._of: WeakKeyDictionary[Store, _Golden] = WeakKeyDictionary()
 
     def read(self, x: Handle) -> tuple[Parts, Parts]:
         """Its actual values and its ideal."""
-        shadow = self._of.get(x.key)
-        if shadow is None:
+        kept = self._of.get(x.key)
+        if kept is None:
             actual = decoded(x)
             self.write(x, actual, actual)
             return actual, actual
-        shape, ideal = tuple(x.spec.shape), shadow.ideal
-        if shadow.spec.shape == x.spec.shape:
-            return shadow.actual or decoded(x), ideal
-        if not _has_same_values(shadow.spec, x.spec):
+        shape, ideal = tuple(x.spec.shape), kept.ideal
+        if kept.spec.shape == x.spec.shape:
+            return kept.actual or decoded(x), ideal
+        if not _has_same_values(kept.spec, x.spec):
             actual = decoded(x)
-            return actual, _recut(shadow, x.spec, actual)
+            return actual, _recut(kept, x.spec, actual)
         ideal = each_once(ideal, lambda part: part.reshape(shape))
-        if shadow.actual is shadow.ideal:
+        if kept.actual is kept.ideal:
             return ideal, ideal
-        return each_once(shadow.actual, lambda part: part.reshape(shape)) if shadow.actual else decoded(x), ideal
+        return each_once(kept.actual, lambda part: part.reshape(shape)) if kept.actual else decoded(x), ideal
 
     def write(self, x: Handle, actual: Parts, ideal: Parts) -> None:
         """Devices that `ideal` leaves out keep theirs."""
         if len(ideal) < len(actual):
             ideal = actual | (self.read(x)[1] if x.key in self._of else {}) | ideal
         is_kept = actual is ideal or math.prod(x.spec.shape) * len({*map(id, actual.values())}) <= _MOST_KEPT
-        self._of[x.key] = _Shadow(x.spec, ideal, actual if is_kept else None)
+        self._of[x.key] = _Golden(x.spec, ideal, actual if is_kept else None)
 
     def edit(self, x: Handle, changes: dict[int, Rows]) -> Parts:
         """Follow an op that wrote some rows, at the cost of those alone. Returns what the chips hold in them."""
-        shadow = self._of[x.key]
-        if shadow.spec.shape != x.spec.shape:
-            shadow = self._of[x.key] = _Shadow(x.spec, self.read(x)[1], None)
-        actual = decoded(x) if shadow.actual is None else shadow.actual
-        ideal, actual = (_parted(each, changes, shadow.edited) for each in (shadow.ideal, actual))
-        shadow.ideal, shadow.actual, shadow.edited = ideal, actual, True
+        kept = self._of[x.key]
+        if kept.spec.shape != x.spec.shape:
+            kept = self._of[x.key] = _Golden(x.spec, self.read(x)[1], None)
+        actual = decoded(x) if kept.actual is None else kept.actual
+        ideal, actual = (_parted(each, changes, kept.edited) for each in (kept.ideal, actual))
+        kept.ideal, kept.actual, kept.edited = ideal, actual, True
         seen: dict[bytes, Parts] = {}
         written, done = {}, {}
         for device, rows in changes.items():
@@ -128,12 +128,12 @@ class Shadows:
         return written
 
     def is_edited(self, x: Handle) -> bool:
-        return (shadow := self._of.get(x.key)) is not None and shadow.edited
+        return (kept := self._of.get(x.key)) is not None and kept.edited
 
     def copy(self, source: Handle, target: Handle, devices: Iterable[int]) -> None:
         """A host tensor that was not split goes to every device."""
-        shadow = self._of.get(source.key)
-        if shadow is None and target.key not in self._of:
+        kept = self._of.get(source.key)
+        if kept is None and target.key not in self._of:
             return
         actual, ideal = self.read(source)
         if self.is_edited(source):
@@ -146,16 +146,16 @@ class Shadows:
 
     def share(self, source: Store, target: Store) -> None:
         """Two stores that a trace takes for one."""
-        if (shadow := self._of.get(source)) is None:
+        if (kept := self._of.get(source)) is None:
             self.forget(target)
         else:
-            shadow.edited = False  # so that the next to edit takes a copy
-            self._of[target] = _Shadow(shadow.spec, shadow.ideal, shadow.actual)
+            kept.edited = False  # so that the next to edit takes a copy
+            self._of[target] = _Golden(kept.spec, kept.ideal, kept.actual)
 
     def forget(self, key: Store) -> None:
         self._of.pop(key, None)
 
-    def sweep(self) -> None:
+    def drop_closed(self) -> None:
         """Tensors outlive their mesh, but their values do not."""
         for store in [each for each in self._of if getattr(each, "data", 0) is None]:
             self.forget(store)
@@ -177,16 +177,16 @@ def _has_same_values(one: TensorSpec, other: TensorSpec) -> bool:
     return math.prod(one.shape) == math.prod(other.shape) and ragged_height(one) == ragged_height(other)
 
 
-def _recut(shadow: _Shadow, spec: TensorSpec, actual: Parts) -> Parts:
+def _recut(kept: _Golden, spec: TensorSpec, actual: Parts) -> Parts:
     """For a view that hides or shows padding. Where it shows some, that is its own ideal."""
-    (*_, height, width), (*batch, rows, columns) = (1, 1, *shadow.spec.padded_shape), (1, 1, *spec.shape)
+    (*_, height, width), (*batch, rows, columns) = (1, 1, *kept.spec.padded_shape), (1, 1, *spec.shape)
 
     def shown(part: torch.Tensor) -> torch.Tensor:
         part = torch.atleast_2d(part)
         tiles = F.pad(part, (0, width - part.shape[-1], 0, height - part.shape[-2]))
         return tiles.reshape(*batch, -1, width)[..., :rows, :columns].reshape(tuple(spec.shape))
 
-    known, ideal = shown(torch.ones(tuple(shadow.spec.shape), dtype=torch.bool)), each_once(shadow.ideal, shown)
+    known, ideal = shown(torch.ones(tuple(kept.spec.shape), dtype=torch.bool)), each_once(kept.ideal, shown)
     pairs = {(id(part), id(actual[device])): (part, actual[device]) for device, part in ideal.items()}
     done = {key: torch.where(known, *pair) for key, pair in pairs.items()}
     return {device: done[id(part), id(actual[device])] for device, part in ideal.items()}

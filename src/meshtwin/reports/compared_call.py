@@ -11,7 +11,7 @@ from meshtwin.backends.protocol import NONE
 from meshtwin.ops._define.declaration import Declaration, Rows
 from meshtwin.ops._define.ideals import Meaning, found, mapped
 from meshtwin.reports.distances import Distance, distance
-from meshtwin.reports.shadows import Handle, Parts, Shadows, decoded, each_once
+from meshtwin.reports.golden import GoldenValues, Handle, Parts, decoded, each_once
 from meshtwin.runtime import exchange
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.semaphore import GlobalSemaphore
@@ -69,28 +69,28 @@ class Record:
         return whole
 
 
-class Step:
+class ComparedCall:
     """It can run many times, as a trace does."""
 
-    def __init__(self, declaration: Declaration, given: Any, named: Any, mesh: MeshDevice | None) -> None:
+    def __init__(self, declaration: Declaration, args: Any, kwargs: Any, mesh: MeshDevice | None) -> None:
         self.declaration, self.mesh = declaration, mesh
-        self.given, self.named = detached((given, named))
+        self.given, self.named = detached((args, kwargs))
         self.meaning = Meaning(declaration, self.given, self.named)
         self.operands: list[Handle] = list(dict.fromkeys(self.meaning.operands(Handle)))
         self.lowest_in_l1 = 0 if mesh is None else mesh.l1.lowest()
         self.actual: Values = {}
         self.ideal: Values = {}
 
-    def begin(self, shadows: Shadows) -> None:
+    def begin(self, golden: GoldenValues) -> None:
         """Before the op, which may overwrite an operand."""
         for each in self.operands:
-            self.actual[each], self.ideal[each] = shadows.read(each)
+            self.actual[each], self.ideal[each] = golden.read(each)
 
     def end(self) -> None:
         self.actual, self.ideal = {}, {}
 
     def finish(
-        self, shadows: Shadows, results: Sequence[Handle], written: Sequence[bool], line: Record
+        self, golden: GoldenValues, results: Sequence[Handle], written: Sequence[bool], line: Record
     ) -> list[Outcome]:
         """Give the results their ideals. `written` tells them from views of an operand, which have one already."""
         if self.declaration.across_devices and self.mesh is not None and self.mesh.fabric.size > 1:
@@ -101,17 +101,17 @@ class Step:
         is_exact = all(self.actual[each] is self.ideal[each] for each in self.operands)
         numbers = [at for at, x in enumerate(results) if written[at] and x.spec.dtype not in INTEGERS]
         edits = isinstance(ideals[numbers[0]][devices[0]], Rows)
-        borrowed = not edits and any(map(shadows.is_edited, self.operands))
+        borrowed = not edits and any(map(golden.is_edited, self.operands))
         actuals, accumulated = {}, []
         for at, x in enumerate(results):
             if at not in numbers:
                 if written[at]:
-                    shadows.forget(x.key)
+                    golden.forget(x.key)
                 continue
-            actuals[at] = shadows.edit(x, ideals[at]) if edits else decoded(x)
+            actuals[at] = golden.edit(x, ideals[at]) if edits else decoded(x)
             ideal = fitted(ideals[at], actuals[at])
             if not edits:
-                shadows.write(x, actuals[at], each_once(ideal, torch.clone) if borrowed else ideal)
+                golden.write(x, actuals[at], each_once(ideal, torch.clone) if borrowed else ideal)
             accumulated.append(between(actuals[at], ideal))
 
         def own_on(some: Devices) -> list[Distance]:
