@@ -27,9 +27,11 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run -Werror $(filter csrc/%,$(CORE)) tests/native/*
+	$(BIN)/python -m mkdocs build --strict
 
 docs: $(READY)
 	$(BIN)/python docs/op_table.py
+	$(BIN)/python -m mkdocs build --strict
 
 bench: $(READY)
 	$(BIN)/meshtwin bench

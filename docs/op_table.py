@@ -1,4 +1,4 @@
-"""Writes the tables of declared ops in api.md, from their declarations. `make docs` runs it."""
+"""Writes the tables of declared ops in reference/api.md, from their declarations. `make docs` runs it."""
 
 import inspect
 import re
@@ -7,20 +7,24 @@ from pathlib import Path
 
 from meshtwin.ops._define.catalogue import DECLARED
 
-PAGE = Path(__file__).with_name("api.md")
+PAGE = Path(__file__).parent / "reference" / "api.md"
 GENERATED = re.compile(r"(?<=<!-- `make docs` writes from here -->\n).*(?=<!-- to here -->)", re.S)
+TITLES = {"ccl": "CCL", "kv_cache": "KV cache"}
 
 
 def tables():
-    """One for each module or package of `ops/`. Ops with the same status and notes share a row."""
+    """One for each family of `ops/`. Ops with the same status and notes share a row."""
     groups = defaultdict(lambda: defaultdict(list))
     for name, declaration in sorted(DECLARED.items()):
         first_paragraph = (inspect.getdoc(declaration.function) or "").split("\n\n")[0]
+        first_paragraph = first_paragraph.replace("](numerics.md#", "](../explanation/arithmetic.md#")
+        first_paragraph = first_paragraph.replace("The same, with K and V as", "Decode, with K and V as")
         row = "verified" if declaration.verified else "read from source", " ".join(first_paragraph.split())
         groups[declaration.module.split(".")[2]][row].append(f"`{name}`")
     lines = []
     for group, rows in sorted(groups.items()):
-        lines += ["", f"### {group.replace('_', ' ').capitalize()}", "", "| names | status | notes |", "|---|---|---|"]
+        title = TITLES.get(group, group.replace("_", " ").capitalize())
+        lines += ["", f"### {title}", "", "| names | status | notes |", "|---|---|---|"]
         for (status, notes), names in rows.items():
             lines.append(" | ".join(["", ", ".join(names), status, notes.replace("|", r"\|"), ""]).strip())
     return "\n".join([*lines, "", ""])

@@ -13,7 +13,14 @@ from helpers import ROOT, meshtwin, output_of
 from ideals import Trial
 from meshtwin.ops._define.declaration import DECLARED
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+README, API = ROOT / "README.md", DOCS / "reference" / "api.md"
+RACES, ADDING_OPS = DOCS / "how-to" / "fix-a-race.md", DOCS / "contributing" / "adding-ops.md"
+PAGES = [README, ROOT / "CHANGELOG.md", ROOT / "benchmarks" / "README.md", *sorted(DOCS.rglob("*.md"))]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def examples(page):
@@ -25,17 +32,17 @@ def fabric_restored(open_mesh):
     """The examples set the fabric."""
 
 
-PLAIN_PAGES = [each for each in PAGES[1:] if each.stem not in ("hazards", "adding-ops") and examples(each)]
+PLAIN_PAGES = [each for each in PAGES if each not in (README, RACES, ADDING_OPS) and examples(each)]
 
 
-@pytest.mark.parametrize("page", PLAIN_PAGES, ids=lambda each: each.stem)
+@pytest.mark.parametrize("page", PLAIN_PAGES, ids=name_of)
 def test_examples(page):
     for example in examples(page):
         exec(example, {})
 
 
 @pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
-@pytest.mark.parametrize("example", examples(ROOT / "docs" / "adding-ops.md"), ids=["unary", "composite"])
+@pytest.mark.parametrize("example", examples(ADDING_OPS), ids=["unary", "composite"])
 def test_an_added_op_meets_its_ideal(open_mesh, example):
     with mock.patch.dict(DECLARED, clear=True):
         exec(example, {})
@@ -46,11 +53,11 @@ def test_an_added_op_meets_its_ideal(open_mesh, example):
 
 
 def test_the_readmes_script(tmp_path):
-    (tmp_path / "script.py").write_text(examples(PAGES[0])[0])
-    assert output_of(meshtwin("run", "--strict", tmp_path / "script.py")).strip() in PAGES[0].read_text()
+    (tmp_path / "script.py").write_text(examples(README)[0])
+    assert output_of(meshtwin("run", "--strict", tmp_path / "script.py")).strip() in README.read_text()
 
 
-SET_UP, *HAZARDS = examples(ROOT / "docs" / "hazards.md")
+SET_UP, *HAZARDS = examples(RACES)
 
 
 @pytest.mark.parametrize("example", HAZARDS, ids=lambda each: each.splitlines()[0])
@@ -69,9 +76,7 @@ def test_hazards(example):
 
 
 def test_the_api_page_lists_every_public_name_once():
-    rows = re.findall(
-        r"^\| (`.*?) \| (?:verified|read from source|ours) \|", (ROOT / "docs" / "api.md").read_text(), re.M
-    )
+    rows = re.findall(r"^\| (`.*?) \| (?:verified|read from source|ours) \|", API.read_text(), re.M)
     spaces = ["experimental", "transformer", "nn", "models", "ranks"]
     public = [
         *ttnn.__all__,
@@ -81,16 +86,23 @@ def test_the_api_page_lists_every_public_name_once():
 
 
 def test_the_api_pages_ops_are_as_declared():
-    fresh = runpy.run_path(str(ROOT / "docs" / "op_table.py"))["fresh_page"]()
-    assert (ROOT / "docs" / "api.md").read_text() == fresh, "run `make docs`"
+    fresh = runpy.run_path(str(DOCS / "op_table.py"))["fresh_page"]()
+    assert API.read_text() == fresh, "run `make docs`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda each: each.stem)
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def anchors(page):
+    """As GitHub makes them. `make lint` checks the site's."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / file if file else page
         assert target.exists(), file
-        if anchor:
-            assert anchor in [
-                each.lower().replace(" ", "-") for each in re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            ]
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"

@@ -30,7 +30,7 @@ def test_a_submodule_is_one_object_by_every_route(space):
 
 
 def test_the_docs_list_each_name_that_only_a_submodule_has():
-    text = "".join((ROOT / "docs" / name).read_text() for name in ("outside.md", "api.md"))
+    text = "".join((ROOT / "docs" / "reference" / name).read_text() for name in ("submodules.md", "api.md"))
     page = set(re.findall(r"`([\w.]+)", text))
     own = {name for names in SPACES.values() for name in names.split()} - set(ttnn.__all__)
     assert own - page == set()
