@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from meshtwin.ops.matmul.rules.dram_sharded import check_dram_sharded
+from meshtwin.ops.matmul.rules.dram_sharded import _columns_by_bank, check_dram_sharded
 from meshtwin.ops.matmul.rules.problem import Blocking, Problem
 from meshtwin.ops.matmul.rules.shards import check_shards
 from meshtwin.spec import CoreRangeSet, MemoryConfig, Refusal, ShardSpec, num_cores_to_corerangeset
@@ -31,6 +31,14 @@ def working_cores(problem: Problem, blocking: Blocking) -> CoreRangeSet:
     if blocking.family == "2d":
         return rectangle(down, across) if blocking.transpose_mcast else rectangle(across, down)
     return num_cores_to_corerangeset(down * across, blocking.grid, row_wise=True)
+
+
+def core_count(problem: Problem, blocking: Blocking) -> int:
+    if blocking.family == "dram":
+        return len(_columns_by_bank(problem, problem.b_memory)[1])
+    down, across = _shares(problem, blocking)
+    batch = max(problem.a_batch, problem.b_batch) if blocking.family == "plain" else 1
+    return min(batch * down * across, blocking.grid.x * blocking.grid.y)
 
 
 def output_memory(problem: Problem, blocking: Blocking) -> MemoryConfig:

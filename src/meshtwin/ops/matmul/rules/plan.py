@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from meshtwin.ops.matmul.rules.buffers import circular_buffers
-from meshtwin.ops.matmul.rules.checks import check_blocking, output_memory
+from meshtwin.ops.matmul.rules.checks import check_blocking, core_count, output_memory
 from meshtwin.ops.matmul.rules.defaults import default_blocking
 from meshtwin.ops.matmul.rules.dram_sharded import dram_sharded_guesses
 from meshtwin.ops.matmul.rules.fusion import check_fused_activation, check_fused_bias, fuses_bias
@@ -41,6 +41,7 @@ class Product:
     product: TensorSpec  # before a bias that is added separately, which may broadcast it
     problem: Problem
     blocking: Blocking
+    cores: int  # that multiply
     circular_bytes: int
     k: int  # in elements
     fidelity: MathFidelity
@@ -124,6 +125,7 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
         product=output if same_size else product,
         problem=problem,
         blocking=blocking,
+        cores=core_count(problem, blocking),
         circular_bytes=sum(circular_buffers(problem, blocking).values()),
         k=k,
         fidelity=compute.fidelity,
