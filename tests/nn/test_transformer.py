@@ -3,6 +3,7 @@
 import hashlib
 from functools import partial
 from importlib import import_module
+from unittest import mock
 
 import pytest
 import torch
@@ -76,13 +77,20 @@ def test_heads_that_do_not_divide_give_what_one_chip_gives(open_mesh, heads, kv_
 
 @pytest.mark.parametrize(
     ("shape", "asked", "fused"),
-    [((1, 8), None, True), ((1, 2), None, True), ((1, 4), None, False), ((1, 8), False, False)],
+    [((1, 8), None, True), ((1, 2), None, False), ((1, 4), None, False), ((1, 8), False, False)],
 )
 def test_a_ring_fuses_the_output_projection(open_mesh, shape, asked, fused):
     model = random_transformer(open_mesh(*shape), attention={"use_fused_all_gather_matmul": asked})
     with ttnn.profile() as profile:
         model.prefill([1, 2])
     assert any(each.op == "all_gather_matmul_async" for each in profile.ops) == fused
+
+
+def test_attention_gets_a_scale_that_is_a_float32(chip):
+    name = "chunked_scaled_dot_product_attention"
+    with mock.patch.object(ttnn.transformer, name, wraps=getattr(ttnn.transformer, name)) as attend:
+        random_transformer(chip).prefill([1])
+    assert attend.call_args.kwargs["scale"] == torch.tensor(24**-0.5).item() != 24**-0.5
 
 
 @pytest.mark.parametrize("shape", [(1, 2), (2, 2)])

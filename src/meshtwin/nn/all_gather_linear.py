@@ -52,8 +52,8 @@ class AllGatherLinear:
         weight, bias = adopt("weight", weight), None if bias is None else adopt("bias", bias)
         mesh = find_mesh(mesh_device, weight=weight, **({} if bias is None else {"bias": bias}))
         rows, columns = mesh.shape
-        if (rows == 1) == (columns == 1):
-            raise ValueError(f"AllGatherLinear needs a ring of 2 or more chips, such as 1x8, not {rows}x{columns}")
+        if min(rows, columns) > 1 or rows * columns < 3:  # to TTNN, two chips are a line
+            raise ValueError(f"AllGatherLinear needs a ring of 3 or more chips, such as 1x8, not {rows}x{columns}")
         inputs, outputs = matrix_shape("weight", weight)
         if bias is not None and list(bias.source.shape) != [1] * (bias.source.ndim - 1) + [outputs]:
             raise ValueError(f"bias has shape {list(bias.source.shape)}; it must be [{outputs}], one per column")

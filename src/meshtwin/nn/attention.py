@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
+import torch
+
 from meshtwin.nn.heads import Heads, paired
 from meshtwin.nn.layer import Layer, check_count, compute_config, find_mesh, matrix_shape, vector_size
 from meshtwin.nn.lazy_weight import LazyWeight, adopt
@@ -68,6 +70,8 @@ class Attention(Layer):
         hifi2, hifi4 = (compute_config(each, fp32_dest_acc_en=True) for each in ("HiFi2", "HiFi4"))
         self._compute = {"prefill": prefill_compute_kernel_cfg or hifi4, "decode": decode_compute_kernel_cfg or hifi2}
         self._window, self._cache_dtype = window, cache_dtype
+        # TTNN's chunked attention refuses a scale that a float32 cannot hold exactly.
+        self._scale = torch.tensor(self.head_dim**-0.5, dtype=torch.float32).item()
         self._caches: list[ttnn.Tensor] = []
         self.q_norm, self.k_norm = (
             _HeadNorm(on, heads, self.rotary_dim, each, norm_epsilon) for each in (q_norm, k_norm)
@@ -108,7 +112,7 @@ class Attention(Layer):
         if not self._caches:
             raise ValueError("the Attention has no cache yet; call setup_cache(positions) first")
         window = self._window if self._window is not None and self._window < step.rotary.context else None
-        return Lookup(self._caches[0], self._caches[1], self.head_dim**-0.5, window, self._compute[step.mode])
+        return Lookup(self._caches[0], self._caches[1], self._scale, window, self._compute[step.mode])
 
 
 class _HeadNorm(Layer):

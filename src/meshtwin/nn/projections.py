@@ -16,8 +16,8 @@ from meshtwin.nn.sharding import Sharding, first_columns, free
 from meshtwin.nn.steps import cast
 from meshtwin.nn.target import ttnn
 
-# The lines that wrap round whatever the fabric. They are also those on which the fused op's order is recorded.
-_RINGS = ([1, 2], [2, 1], [1, 8])
+# The line that wraps round whatever the fabric, and on which the fused op's order is recorded.
+_RING = [1, 8]
 
 
 class IntoHeads(Layer):
@@ -77,7 +77,7 @@ class OutOfHeads(Layer):
         self._bias = None if bias is None else on.place(bias, grow(bias.source, [width]), {on.stream_axis: -1})
         self._fused: AllGatherLinear | None = None
         self._weight: ttnn.Tensor | None = None
-        if list(on.mesh.shape) in _RINGS if fused is None else fused:
+        if list(on.mesh.shape) == _RING if fused is None else fused:
             self._fused = self._on_a_ring(weight, matrix)
         else:
             self._weight = on.place(weight, matrix, {on.hidden_axis: -2, on.dim_axis: -1}, ttnn.bfloat8_b)
