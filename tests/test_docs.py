@@ -3,19 +3,22 @@
 import itertools
 import re
 import runpy
+import shlex
 from importlib import import_module
 from unittest import mock
 
 import pytest
 
 import meshtwin as ttnn
-from helpers import ROOT, meshtwin, output_of
+from checkpoints import save, tiny
+from helpers import ROOT, meshtwin, output_of, printed_by
 from ideals import Trial
 from meshtwin.ops._define.declaration import DECLARED
 
 DOCS = ROOT / "docs"
 README, API = ROOT / "README.md", DOCS / "reference" / "api.md"
 RACES, ADDING_OPS = DOCS / "how-to" / "fix-a-race.md", DOCS / "contributing" / "adding-ops.md"
+MODEL_PAGES = [DOCS / "how-to" / f"{verb}-a-model.md" for verb in ("run", "tune", "score")]
 PAGES = [README, ROOT / "CHANGELOG.md", ROOT / "benchmarks" / "README.md", *sorted(DOCS.rglob("*.md"))]
 
 
@@ -32,7 +35,7 @@ def fabric_restored(open_mesh):
     """The examples set the fabric."""
 
 
-PLAIN_PAGES = [each for each in PAGES if each not in (README, RACES, ADDING_OPS) and examples(each)]
+PLAIN_PAGES = [each for each in PAGES if each not in (README, RACES, ADDING_OPS, *MODEL_PAGES) and examples(each)]
 
 
 @pytest.mark.parametrize("page", PLAIN_PAGES, ids=name_of)
@@ -55,6 +58,24 @@ def test_an_added_op_meets_its_ideal(open_mesh, example):
 def test_the_readmes_script(tmp_path):
     (tmp_path / "script.py").write_text(examples(README)[0])
     assert output_of(meshtwin("run", "--strict", tmp_path / "script.py")).strip() in README.read_text()
+
+
+def test_the_model_pages_on_a_tiny_model(tmp_path, monkeypatch):
+    """The pages run in order, as `score` reads the plan that `tune` wrote. A small mesh keeps them quick."""
+    monkeypatch.chdir(tmp_path)
+    save(tiny(), tmp_path / "tiny")
+    (tmp_path / "book.txt").write_text("A text that is long enough to be cut in two, for the search and the report.")
+    names = {}
+    for page in MODEL_PAGES:
+        text = re.sub(r"\bMODEL\b|HuggingFaceTB/[\w-]+", "tiny", page.read_text()).replace("8x4", "1x2")
+        for example in re.findall(r"^```python\n(.*?)^```", text, re.M | re.S):
+            exec(example, names)
+        for command in re.findall(r"^meshtwin (.*)", text, re.M):
+            arguments = shlex.split(command, comments=True)
+            if not {"--mesh", "--machine"} & set(arguments):
+                arguments += ["--mesh", "1x2"]
+            assert printed_by(*arguments), command
+    assert all((tmp_path / name).exists() for name in ("plan.json", "decoders.json", "error.png"))
 
 
 SET_UP, *HAZARDS = examples(RACES)
