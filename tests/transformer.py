@@ -1,5 +1,9 @@
 """An `nn.Transformer` from weights under Hugging Face's names. It imports nothing that a layer could not."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
 import torch
 
 from meshtwin import nn
@@ -48,8 +52,8 @@ def build(mesh, weight, layers, heads, kv_heads, head_dim, theta, attention=None
     )
 
 
-def random_transformer(mesh, heads=6, kv_heads=3, **options):
-    """One layer, with a dim of 72 and 100 tokens. Each call draws the same weights."""
+def random_transformer(mesh, heads=6, kv_heads=3, layers=1, **options):
+    """With a dim of 72 and 100 tokens. Each call draws the same weights."""
     generator = torch.Generator().manual_seed(0)
     shapes = {"q_proj": (heads * 24, 72), "o_proj": (72, heads * 24), "down_proj": (72, 100)}
     shapes |= dict.fromkeys(["k_proj", "v_proj"], (kv_heads * 24, 72))
@@ -58,7 +62,19 @@ def random_transformer(mesh, heads=6, kv_heads=3, **options):
         kind = name.split(".")[-2]
         return torch.ones(72) if "norm" in kind else torch.randn(shapes.get(kind, (100, 72)), generator=generator) / 9
 
-    return build(mesh, weight, 1, heads, kv_heads, 24, 10_000, **options)
+    return build(mesh, weight, layers, heads, kv_heads, 24, 10_000, **options)
+
+
+@contextmanager
+def impatient_threads(count):
+    """They interrupt each other often, so that a short run meets a race."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(count) as threads:
+            yield threads
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def converse(model):

@@ -1,6 +1,7 @@
 """A decoder's layers, built by hand. tests/models/test_whole_models.py holds them to transformers."""
 
 import hashlib
+import random
 from functools import partial
 from importlib import import_module
 from unittest import mock
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 import meshtwin as ttnn
 from helpers import ROOT, error
 from meshtwin import _alias, nn
-from transformer import build, converse, random_transformer
+from transformer import build, compute, converse, impatient_threads, random_transformer
 
 _alias.install()  # the harness and the cases import ttnn
 harness, decoder, llama, smollm = map(import_module, ["harness", "cases.decoder", "cases.llama", "cases.smollm"])
@@ -114,6 +115,127 @@ def test_a_part_is_replaced_under_a_trace(chip):
     assert torch.equal(converse(model), expected) and not torch.equal(before, expected)
 
 
+class Scaled(nn.TransformerBlock):
+    """A caller's own layer, with a setting of its own."""
+
+    def forward(self, x, step):
+        return ttnn.mul(super().forward(x, step), self.settings["scale"])
+
+
+def doubled(part):
+    forward = part.forward
+    return lambda *given: ttnn.mul(forward(*given), 2.0)
+
+
+LOFI = ttnn.MathFidelity.LoFi
+CHANGES = {
+    "a layer dropped": lambda model, _: model.layers.pop(),
+    "the layers reversed": lambda model, _: model.layers.reverse(),
+    "another list": lambda model, _: setattr(model, "layers", model.layers[1:]),
+    "a part": lambda model, _: setattr(model.layers[0], "mlp", model.layers[1].mlp),
+    "a config": lambda model, _: setattr(model.layers[0].mlp.config, "ff2_compute_kernel_cfg", compute("LoFi", False)),
+    "a fidelity": lambda model, _: setattr(model.layers[0].mlp.config.ff2_compute_kernel_cfg, "math_fidelity", LOFI),
+    "a config that the caller kept": lambda _, kept: setattr(kept, "math_fidelity", LOFI),
+    "a dtype": lambda model, _: setattr(model.layers[1].mlp.config, "mul_dtype", ttnn.bfloat4_b),
+    "a weight": lambda model, _: setattr(model.layers[0].mlp.config.w1, "source", torch.eye(72, 100)),
+    "a forward": lambda model, _: setattr(model.norm, "forward", doubled(model.norm)),
+    "a class's forward": lambda model, _: setattr(type(model.layers[1]), "forward", nn.TransformerBlock.forward),
+    "a class": lambda model, _: setattr(model.layers[1], "__class__", nn.TransformerBlock),
+    "a setting of the caller's": lambda model, _: model.layers[1].settings.update(scale=-1.0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_trace_follows_any_change_to_the_layers(chip, change):
+    def before_and_after(trace):
+        kept = compute("HiFi4", wide=True)
+        model = random_transformer(chip, layers=2, attention={"qkv_compute_kernel_cfg": kept}, trace=trace)
+        model.layers[1] = type("Own", (Scaled,), {})(**vars(model.layers[1]))
+        model.layers[1].settings, still_on_the_mesh = {"scale": 1.5}, list(model.layers)
+        model.prefill([1, 2])
+        logits = [model.decode([3], [2]) for _ in range(2)]
+        CHANGES[change](model, kept)
+        logits += [model.decode([3], [2]) for _ in range(2)]
+        with model.observe(lambda stage: None):
+            logits.append(model.decode([3], [2]))
+        logits.append(model.decode([3], [2]))
+        del still_on_the_mesh
+        return torch.cat(logits)
+
+    logits = before_and_after(trace=True)
+    assert torch.equal(logits, before_and_after(trace=False))
+    assert len(logits[2:].unique(dim=0)) == 1 and not torch.equal(logits[1], logits[2])
+
+
+def test_a_trace_outlasts_prefills_and_reorders(open_mesh):
+    model = random_transformer(open_mesh(2, 2), users=2)
+    with mock.patch.object(ttnn, "begin_trace_capture", wraps=ttnn.begin_trace_capture) as capture:
+        converse(model), converse(model)
+        model.reorder([1, 1])
+        model.decode([1, 2], [73, 73])
+    assert capture.call_count == 1
+
+
+def test_a_capture_that_fails_leaves_no_trace(chip):
+    def too_small(*given, end=ttnn.end_trace_capture):
+        end(*given)
+        raise RuntimeError("the trace region is too small")
+
+    model = random_transformer(chip)
+    with mock.patch.object(ttnn, "release_trace", wraps=ttnn.release_trace) as release:
+        with mock.patch.object(ttnn, "end_trace_capture", too_small), pytest.raises(RuntimeError, match="too small"):
+            converse(model)
+        assert release.call_count == 1
+    assert torch.equal(converse(model), converse(random_transformer(chip)))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((1, 1), ttnn.bfloat8_b), ((2, 2), ttnn.bfloat16)])
+def test_users_who_change_places_get_the_bits_of_their_own_history(open_mesh, shape, dtype):
+    """The steps cross into a new page, and one user starts afresh on pages that others share."""
+    mesh, draw = open_mesh(*shape), random.Random(0)
+    model, alone = (random_transformer(mesh, users=3, attention={"cache_dtype": dtype}) for _ in range(2))
+    prompts, added = [list(range(user, 29 + user)) for user in range(3)], [[], [], []]
+    for user, prompt in enumerate(prompts):
+        model.prefill(prompt, user=user)
+    for step in range(7):
+        parents, tokens = draw.choices(range(3), k=3), draw.sample(range(100), 3)
+        model.reorder(parents)
+        prompts, added = [prompts[each] for each in parents], [added[each] for each in parents]
+        if step == 4:
+            prompts[0], added[0] = list(range(50, 83)), []
+            model.prefill(prompts[0])
+        added = [[*earlier, token] for earlier, token in zip(added, tokens, strict=True)]
+        logits = model.decode(tokens, [29 + step] * 3)
+    for user, (prompt, tokens) in enumerate(zip(prompts, added, strict=True)):
+        alone.prefill(prompt, user=user)
+        for at, token in enumerate(tokens, len(prompt)):
+            expected = alone.decode([token] * 3, [at if each == user else -1 for each in range(3)])
+        assert torch.equal(logits[user], expected[user]) and model.sequences[user] == prompt + tokens
+
+
+@pytest.mark.parametrize("dtype", [ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b])
+def test_an_eviction_changes_no_bit_of_what_stays(open_mesh, dtype):
+    """With one layer, a token's key and value do not depend on the tokens before it."""
+    model, gone = random_transformer(open_mesh(1, 2), users=2, attention={"cache_dtype": dtype}), [0, 5, 33, 39]
+    kept = [each for each in range(40) if each not in gone]
+    model.prefill(kept, position_ids=kept)
+    model.prefill(range(40), user=1)
+    expected = model.decode([7, 7], [36, 40], position_ids=[40, 40])
+    model.prefill(range(40))
+    model.reorder([0, 0])
+    model.evict(gone)
+    assert model.sequences == [kept, list(range(40))]
+    assert torch.equal(model.decode([7, 7], [36, 40], position_ids=[40, 40]), expected)
+
+
+def test_threads_take_turns(open_mesh):
+    mesh = open_mesh(1, 2)
+    models = [random_transformer(mesh) for _ in range(3)]
+    expected = converse(models[0])
+    with impatient_threads(3) as threads:
+        assert all(torch.equal(each, expected) for each in threads.map(converse, models))
+
+
 def test_a_trace_spares_a_later_model_and_may_outlive_its_mesh(chip):
     first = random_transformer(chip)
     expected, second = converse(first), random_transformer(chip)
@@ -125,6 +247,9 @@ def test_a_trace_spares_a_later_model_and_may_outlive_its_mesh(chip):
 def test_mistakes_are_named(open_mesh):
     mesh = open_mesh(1, 1)
     model, on = random_transformer(mesh), {"mesh_device": mesh}
+
+    twice = random_transformer(mesh)
+    twice.layers *= 2
 
     def ones(*shape):
         return nn.LazyWeight(torch.ones(shape))
@@ -147,6 +272,11 @@ def test_mistakes_are_named(open_mesh):
         (lambda: model.positions.prefill(8, start=32), "multiple of 64"),
         (lambda: model.prefill([1] * 257), "257 positions"),
         (lambda: model.decode([1, 2], [0, 0]), "2 tokens for 1 users"),
+        (lambda: model.prefill([1, 2], position_ids=[0]), "1 position_ids for 2 tokens"),
+        (lambda: model.decode([1], [0], position_ids=[256]), "a position id is 256"),
+        (lambda: model.reorder([1]), "a parent is 1"),
+        (lambda: model.evict([0]), "a position is 0"),
+        (lambda: twice.prefill([1]), "the same Attention"),
         (lambda: model.run_part("layers.1", torch.ones(1, 72)), "no part 'layers.1'"),
         (lambda: model.run_part("norm", torch.ones(1, 64)), "rows of 72 values"),
         (lambda: model.replace("norm", nn.RMSNorm(ones(64), **on)), "have its dim, 72"),

@@ -29,6 +29,12 @@ def results(cache):
         extras = {"qkv_bias": weight("b", 288), "q_norm": weight("n", 24), "out_bias": weight("o", 72), "window": 40}
         model = random_transformer(meshtwin.GetDefaultDevice(), attention=extras, users=2, prefill_chunk=64)
         yield converse(model)
+        model.reorder([1, 1])
+        model.evict([3], user=0)
+        yield model.decode([1, 2], [72, 73])
+        yield model.decode([3, 4], [73, 74], position_ids=[74, 74])
+        model.reorder([1, 1])
+        yield model.decode([5, 6], [75, 75])
         yield model.run_part("layers.0", torch.randn(3, 72))
         model.deallocate()
 

@@ -10,7 +10,17 @@ from typing import Any
 import torch
 
 from meshtwin.nn.chip import CIRCULAR_BUFFER_BYTES, TILE, WIDE_REGISTER_TILES, tile_bytes
-from meshtwin.nn.layer import Activations, compute_config, find_mesh, flatten_rows, like, line_axis, matrix_shape, split
+from meshtwin.nn.layer import (
+    Activations,
+    compute_config,
+    find_mesh,
+    flatten_rows,
+    in_turn,
+    like,
+    line_axis,
+    matrix_shape,
+    split,
+)
 from meshtwin.nn.lazy_weight import LazyWeight, adopt, also_padded, release_source, resolve_lazy_weight, unload
 from meshtwin.nn.pools import TT_CCL, TUNING, get_tt_ccl
 from meshtwin.nn.target import ttnn
@@ -119,6 +129,7 @@ class AllGatherLinear:
         """A result of `forward` on the host, as [1, 1, rows, outputs], without its padding."""
         return self._outputs.to_torch(out)
 
+    @in_turn
     def run_torch(self, x: torch.Tensor, *, dtype: ttnn.DataType = ttnn.bfloat16) -> torch.Tensor:
         """From a host tensor [..., inputs] to one of the same type, [..., outputs]."""
         return like(self.to_torch(self.forward(self.from_torch(x, dtype=dtype))), x)

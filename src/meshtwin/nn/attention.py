@@ -10,9 +10,10 @@ from meshtwin.nn.heads import Heads, paired
 from meshtwin.nn.layer import Layer, check_count, compute_config, find_mesh, matrix_shape, vector_size
 from meshtwin.nn.lazy_weight import LazyWeight, adopt
 from meshtwin.nn.norm import norm_compute, padded_norm
+from meshtwin.nn.pages import PAGE
 from meshtwin.nn.projections import IntoHeads, OutOfHeads
 from meshtwin.nn.sharding import Sharding, free
-from meshtwin.nn.steps import PAGE, ForwardStep, Lookup, Positions
+from meshtwin.nn.steps import ForwardStep, Lookup, Positions
 from meshtwin.nn.target import ttnn
 
 
@@ -22,7 +23,8 @@ class Attention(Layer):
     `wqkv` is [dim, (n_heads + 2 * n_kv_heads) * head_dim], with all of q, then k, then v, and `wo` is
     [n_heads * head_dim, dim]: the transposes of a Hugging Face checkpoint's weights. `q_norm` and `k_norm` are the
     weights of a norm of each head. A query sees the last `window` positions, its own included, or else all.
-    `ccl_dtype` is that of the output, and of the partial sums that devices exchange.
+    `ccl_dtype` is that of the output, and of the partial sums that devices exchange. A prefill multiplies by `wqkv`
+    with `prefill_qkv_compute_kernel_cfg`, if that is given.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Attention(Layer):
         ccl_dtype: ttnn.DataType = ttnn.bfloat16,
         use_fused_all_gather_matmul: bool | None = None,
         qkv_compute_kernel_cfg: ttnn.WormholeComputeKernelConfig | None = None,
+        prefill_qkv_compute_kernel_cfg: ttnn.WormholeComputeKernelConfig | None = None,
         out_compute_kernel_cfg: ttnn.WormholeComputeKernelConfig | None = None,
         prefill_compute_kernel_cfg: ttnn.WormholeComputeKernelConfig | None = None,
         decode_compute_kernel_cfg: ttnn.WormholeComputeKernelConfig | None = None,
@@ -76,14 +79,16 @@ class Attention(Layer):
         self.q_norm, self.k_norm = (
             _HeadNorm(on, heads, self.rotary_dim, each, norm_epsilon) for each in (q_norm, k_norm)
         )
-        self.wqkv = IntoHeads(on, heads, self.rotary_dim, wqkv, qkv_bias, qkv_compute_kernel_cfg or hifi2, ccl_dtype)
+        qkv = qkv_compute_kernel_cfg or hifi2
+        by_mode = {"prefill": prefill_qkv_compute_kernel_cfg or qkv, "decode": qkv}
+        self.wqkv = IntoHeads(on, heads, self.rotary_dim, wqkv, qkv_bias, by_mode, ccl_dtype)
         fused = use_fused_all_gather_matmul
         self.wo = OutOfHeads(on, heads, wo, out_bias, out_compute_kernel_cfg or hifi2, ccl_dtype, fused)
 
     def forward(self, x: ttnn.Tensor, step: ForwardStep) -> ttnn.Tensor:
         """`step` comes from `Positions.prefill` or `Positions.decode`."""
         past = self._past(step)
-        q, k, v = step.split_heads(self.wqkv(x, step.memory), self._heads)
+        q, k, v = step.split_heads(self.wqkv(x, step), self._heads)
         q, k = step.rotate(self.q_norm(q, step)), step.rotate(self.k_norm(k, step))
         step.remember(past.keys, k)
         step.remember(past.values, v)
@@ -102,6 +107,12 @@ class Attention(Layer):
         shape = [positions.pages, self._heads.kv, PAGE, self._heads.width]
         self._caches = [ttnn.zeros(shape, self._cache_dtype, ttnn.TILE_LAYOUT, self.mesh_device) for _ in range(2)]
 
+    def caches(self) -> list[ttnn.Tensor]:
+        """The keys and the values, each [pages, KV heads, 32, width] on a device."""
+        if not self._caches:
+            raise ValueError("the Attention has no cache yet; call setup_cache(positions) first")
+        return self._caches
+
     def deallocate(self) -> None:
         """Free the weights and the cache for good."""
         free(*self._caches, self.q_norm.gain, self.k_norm.gain)
@@ -109,10 +120,9 @@ class Attention(Layer):
         self.wo.deallocate()
 
     def _past(self, step: ForwardStep) -> Lookup:
-        if not self._caches:
-            raise ValueError("the Attention has no cache yet; call setup_cache(positions) first")
+        keys, values = self.caches()
         window = self._window if self._window is not None and self._window < step.rotary.context else None
-        return Lookup(self._caches[0], self._caches[1], self._scale, window, self._compute[step.mode])
+        return Lookup(keys, values, self._scale, window, self._compute[step.mode])
 
 
 class _HeadNorm(Layer):

@@ -7,8 +7,8 @@ import math
 from meshtwin.nn.chip import TILE, tile_bytes
 from meshtwin.nn.heads import Heads
 from meshtwin.nn.lazy_weight import round_up
+from meshtwin.nn.pages import PAGE, cache_pages
 from meshtwin.nn.sharding import Sharding
-from meshtwin.nn.steps import PAGE, cache_pages
 from meshtwin.nn.target import ttnn
 
 _BFLOAT16_BYTES = 2

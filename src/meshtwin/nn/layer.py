@@ -3,14 +3,31 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from meshtwin.nn.chip import TILE
 from meshtwin.nn.lazy_weight import LazyWeight, grow, is_lazy_weight, resolve_lazy_weight, round_up, upload
 from meshtwin.nn.target import ttnn
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+_turn = threading.RLock()
+
+
+def in_turn(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Threads take turns at whole passes, which share a mesh's memory, its semaphores and any trace being captured."""
+
+    @wraps(function)
+    def waiting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with _turn:
+            return function(*args, **kwargs)
+
+    return waiting
 
 
 def find_mesh(mesh_device: ttnn.MeshDevice | None, **weights: LazyWeight) -> ttnn.MeshDevice:
@@ -62,6 +79,10 @@ def check_count(name: str, value: object, low: int = 1, high: int | None = None)
     if type(value) is not int or value < low or (high is not None and value > high):
         allowed = f"{low} or more" if high is None else f"from {low} to {high}"
         raise ValueError(f"{name} is {value!r}; it must be a whole number, {allowed}")
+
+
+def listed(values: Any) -> list[int]:
+    return values.tolist() if hasattr(values, "tolist") else list(values)
 
 
 def vector_size(name: str, weight: LazyWeight, wanted: int | None = None) -> int:

@@ -121,6 +121,7 @@ def release_source(weight: LazyWeight) -> None:
 def unload(weight: LazyWeight) -> None:
     if weight._loaded is not None:
         ttnn.deallocate(weight._loaded)
+        weight._loaded = None
 
 
 def upload(weight: LazyWeight) -> ttnn.Tensor:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from meshtwin.nn import model_args, modes
-from meshtwin.nn.layer import Activations, count_rows, like
+from meshtwin.nn.layer import Activations, count_rows, in_turn, like
 from meshtwin.nn.lazy_weight import LazyWeight, release_source, unload
 from meshtwin.nn.mlp_config import MLP1DConfig, MLP2DConfig, MLPConfig, mesh_axes, resolve, settings_of
 from meshtwin.nn.mlp_pass import MLPPass
@@ -70,6 +70,7 @@ class GatedMLP:
         """A result of `forward` on the host, as [1, 1, rows, dim], without its padding."""
         return self._outputs.to_torch(out)
 
+    @in_turn
     def run_torch(
         self,
         x: torch.Tensor,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -38,14 +38,19 @@ _IN_BLOCK = {
 _IN_MODEL = {"embedding": _Kind(Embedding, None, "stream"), "norm": _NORM, "head": _Kind(LMHead, "normed", "logits")}
 
 
+@lru_cache
+def _kinds_by_name(layers: int) -> dict[str, _Kind]:
+    kinds = dict(_IN_MODEL)
+    for index in range(layers):
+        kinds[f"layers.{index}"] = _BLOCK
+        kinds |= {f"layers.{index}.{name}": kind for name, kind in _IN_BLOCK.items()}
+    return kinds
+
+
 class Parts:
     def __init__(self, model: Any) -> None:
         self._model, self._on = model, Sharding(model.mesh_device)
         self.observed = False
-        self._kinds = dict(_IN_MODEL)
-        for index in range(len(model.layers)):
-            self._kinds[f"layers.{index}"] = _BLOCK
-            self._kinds |= {f"layers.{index}.{name}": kind for name, kind in _IN_BLOCK.items()}
         self._spreads = {
             "stream": Spread("h" if self._on.is_line else "d", False, "dim"),
             "normed": Spread("d", False, "dim"),
@@ -54,11 +59,16 @@ class Parts:
         for name in self._kinds:
             self._check(name, self._find(name))
 
+    @property
+    def _kinds(self) -> dict[str, _Kind]:
+        return _kinds_by_name(len(self._model.layers))
+
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
         if self.observed:
             raise ValueError("the model is being observed already; use one observer at a time")
         parts = {name: self._find(name) for name in self._kinds}
+        patches = [(part, vars(part).get("forward")) for part in parts.values()]  # the caller's own
         self.observed = True
         for name, part in parts.items():
             part.forward = partial(self._watch, observer, name, part.forward)
@@ -66,8 +76,10 @@ class Parts:
             yield
         finally:
             self.observed = False
-            for part in parts.values():
+            for part, patch in patches:
                 vars(part).pop("forward", None)
+                if patch is not None:
+                    part.forward = patch
 
     def run(self, name: str, x: torch.Tensor, step: ForwardStep) -> torch.Tensor:
         part, kind, on = self._find(name), self._kinds[name], self._on

@@ -12,8 +12,8 @@ from meshtwin.nn.chip import TILE
 from meshtwin.nn.heads import Heads
 from meshtwin.nn.layer import Layer
 from meshtwin.nn.lazy_weight import LazyWeight, grow
-from meshtwin.nn.sharding import Sharding, first_columns, free
-from meshtwin.nn.steps import cast
+from meshtwin.nn.sharding import Sharding, cast, first_columns, free
+from meshtwin.nn.steps import ForwardStep
 from meshtwin.nn.target import ttnn
 
 # The line that wraps round whatever the fabric, and on which the fused op's order is recorded.
@@ -30,9 +30,10 @@ class IntoHeads(Layer):
         rotary_dim: int,
         weight: LazyWeight,
         bias: LazyWeight | None,
-        compute: Any,
+        compute: dict[str, Any],
         ccl_dtype: ttnn.DataType,
     ) -> None:
+        """`compute` has a config for each mode."""
         self._on, self._width, self._compute = on, heads.qkv_width, compute
         self._dtype = ttnn.bfloat16 if on.is_line else ccl_dtype
         matrix = heads.spread_qkv(weight.source, rotary_dim, TILE * on.dim_parts)
@@ -44,10 +45,9 @@ class IntoHeads(Layer):
             else on.place(bias, heads.spread_qkv(bias.source, rotary_dim, TILE), {on.hidden_axis: -1})
         )
 
-    def forward(self, x: ttnn.Tensor, memory: ttnn.MemoryConfig) -> ttnn.Tensor:
-        terms = ttnn.linear(
-            x, self._weight, dtype=self._dtype, compute_kernel_config=self._compute, memory_config=memory
-        )
+    def forward(self, x: ttnn.Tensor, step: ForwardStep) -> ttnn.Tensor:
+        compute, memory = self._compute[step.mode], step.memory
+        terms = ttnn.linear(x, self._weight, dtype=self._dtype, compute_kernel_config=compute, memory_config=memory)
         qkv = cast(first_columns(self._on.over_dim.all_reduce(terms, memory), self._width), ttnn.bfloat16)
         return qkv if self._bias is None else ttnn.add(qkv, self._bias)
 

@@ -49,7 +49,7 @@ class Rotary(Layer):
             ttnn.from_torch(table.float(), ttnn.bfloat16, layout=ttnn.ROW_MAJOR_LAYOUT, device=mesh)
             for table in (grow(scale * angles.cos(), [self._width], 1.0), grow(scale * angles.sin(), [self._width]))
         ]
-        turn = torch.block_diag(*[torch.tensor([[0.0, 1.0], [-1.0, 0.0]])] * (TILE // 2))
+        turn = torch.block_diag(*[torch.tensor([[0, 1], [-1, 0]]).float()] * (TILE // 2))
         self._quarter_turn = ttnn.from_torch(turn[None, None], ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=mesh)
 
     def forward(self, x: ttnn.Tensor, angles: Angles) -> ttnn.Tensor:

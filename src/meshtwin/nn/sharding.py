@@ -78,6 +78,10 @@ def integers(values: Sequence[Any], dtype: ttnn.DataType, mesh: ttnn.MeshDevice 
     return ttnn.from_torch(torch.tensor(values, dtype=torch.int32), dtype, layout=ttnn.ROW_MAJOR_LAYOUT, device=mesh)
 
 
+def cast(x: ttnn.Tensor, dtype: ttnn.DataType) -> ttnn.Tensor:
+    return x if x.dtype == dtype else ttnn.typecast(x, dtype)
+
+
 def first_columns(x: ttnn.Tensor, width: int) -> ttnn.Tensor:
     return x if x.shape[-1] == width else ttnn.slice(x, [0, 0, 0, 0], [1, 1, x.shape[-2], width])
 

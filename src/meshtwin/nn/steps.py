@@ -8,21 +8,15 @@ from typing import Any, ClassVar, NamedTuple
 
 from meshtwin.nn.chip import TILE
 from meshtwin.nn.heads import Heads
-from meshtwin.nn.layer import check_count, count_rows
-from meshtwin.nn.lazy_weight import round_up
+from meshtwin.nn.layer import check_count, count_rows, listed
+from meshtwin.nn.pages import PageTable
 from meshtwin.nn.rotary import Angles, Rotary
-from meshtwin.nn.sharding import free, integers
+from meshtwin.nn.sharding import cast, free, integers
 from meshtwin.nn.target import ttnn
 
 MAX_USERS = TILE
-PAGE = TILE  # positions in a page of the cache
 PREFILL_BLOCK = 64  # the queries, and the keys, that attention takes at a time
-_LARGEST_DECODE_BLOCK = 256  # which TTNN reads whole, so a user's pages fill a number of them
 _WINDOW_BLOCK = 128  # with a window, the size that TTNN would choose lets later keys through
-
-
-def cache_pages(users: int, context: int) -> int:
-    return users * round_up(context, _LARGEST_DECODE_BLOCK) // PAGE
 
 
 class Lookup(NamedTuple):
@@ -36,45 +30,62 @@ class Lookup(NamedTuple):
 
 
 class Positions:
-    """The page table of `users` sequences, each as long as the rotary tables. It makes the steps that layers take."""
+    """The page table of `users` sequences, each as long as the rotary tables. It makes the steps that layers take.
+
+    A position is a place in the cache. The rotary embedding turns a token by that too, unless it has a position id.
+    """
 
     def __init__(self, rotary: Rotary, users: int = 1) -> None:
         check_count("users", users, 1, MAX_USERS)
         self.rotary, self.users, self.context = rotary, users, rotary.context
-        self.pages, self._mesh = cache_pages(users, self.context), rotary.mesh_device
-        self._rows = [range(user, self.pages, users) for user in range(users)]
-        self._table = integers([list(each) for each in self._rows], ttnn.int32, self._mesh)
+        self._mesh = rotary.mesh_device
+        self.table = PageTable(self._mesh, users, self.context)
+        self.pages = self.table.count
         self._positions = integers([0] * users, ttnn.int32, self._mesh)
         self._table_rows = integers([[0] * users], ttnn.uint32, self._mesh)
 
-    def prefill(self, rows: int, *, user: int = 0, start: int = 0) -> Prefill:
+    def prefill(
+        self, rows: int, *, user: int = 0, start: int = 0, position_ids: Sequence[int] | None = None
+    ) -> Prefill:
         """The step for `rows` positions of one user, from `start`, which is a multiple of 64."""
         check_count("user", user, 0, self.users - 1)
         check_count("start", start, 0, self.context - 1)
         check_count("rows", rows, 1, self.context - start)
         if start % PREFILL_BLOCK:
             raise ValueError(f"start is {start}; it must be a multiple of {PREFILL_BLOCK}")
-        own = list(self._rows[user])
-        pages, new_pages = (integers([each], ttnn.int32, self._mesh) for each in (own, own[start // PAGE :]))
-        angles = self.rotary.by_row(integers([list(range(start, start + rows))], ttnn.uint32, self._mesh))
+        ids = self.checked_ids(position_ids, range(start, start + rows))
+        new = self.table.to_overwrite(user, start, start + rows)
+        pages, new_pages = (integers([each], ttnn.int32, self._mesh) for each in (self.table.rows[user], new))
+        angles = self.rotary.by_row(integers([ids], ttnn.uint32, self._mesh))
         return Prefill(self.rotary, angles, pages, new_pages, start)
 
-    def move_to(self, positions: Sequence[int]) -> None:
+    def move_to(self, positions: Sequence[int], position_ids: Sequence[int] | None = None) -> None:
         """Give each user's position for the next decode. At -1, a user is idle."""
         if len(positions) != self.users:
             raise ValueError(f"there are {len(positions)} positions for {self.users} users; give -1 for an idle one")
         for position in positions:
             check_count("a position", position, -1, self.context - 1)
+        ids = self.checked_ids(position_ids, [max(each, 0) for each in positions])
         ttnn.copy_host_to_device_tensor(integers(positions, ttnn.int32), self._positions)
-        ttnn.copy_host_to_device_tensor(integers([[max(each, 0) for each in positions]], ttnn.uint32), self._table_rows)
+        ttnn.copy_host_to_device_tensor(integers([ids], ttnn.uint32), self._table_rows)
 
     def decode(self) -> Decode:
         """The step for one token of each user. It needs nothing of the host, so a trace of it follows `move_to`."""
-        return Decode(self.rotary, self.rotary.by_user(self._table_rows), self._table, self._positions)
+        return Decode(self.rotary, self.rotary.by_user(self._table_rows), self.table.tensor, self._positions)
 
     def deallocate(self) -> None:
         """Free the page table for good."""
-        free(self._table, self._positions, self._table_rows)
+        free(self.table.tensor, self._positions, self._table_rows)
+
+    def checked_ids(self, position_ids: Sequence[int] | None, positions: Sequence[int]) -> list[int]:
+        """The rows of the rotary tables for tokens at these positions."""
+        if position_ids is None:
+            return list(positions)
+        if len(ids := listed(position_ids)) != len(positions):
+            raise ValueError(f"there are {len(ids)} position_ids for {len(positions)} tokens; give one for each")
+        for each in ids:
+            check_count("a position id", each, 0, self.context - 1)
+        return ids
 
 
 @dataclass
@@ -164,7 +175,3 @@ class Decode(_Shared):
 
 
 ForwardStep = Prefill | Decode
-
-
-def cast(x: ttnn.Tensor, dtype: ttnn.DataType) -> ttnn.Tensor:
-    return x if x.dtype == dtype else ttnn.typecast(x, dtype)
