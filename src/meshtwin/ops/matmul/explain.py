@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from meshtwin.ops.matmul.products import request
 from meshtwin.ops.matmul.rules.buffers import overflow
+from meshtwin.ops.matmul.rules.kinds import config_of
 from meshtwin.ops.matmul.rules.plan import DESTINATION, plan_matmul
-from meshtwin.ops.matmul.rules.problem import config_of
 from meshtwin.rules.memory import bank_bytes
 from meshtwin.runtime.settings import product_of
 from meshtwin.runtime.tensor import Tensor

@@ -19,8 +19,8 @@ from meshtwin.ops._define.programmed import converter
 from meshtwin.ops.eltwise.activations import activated, activation_call
 from meshtwin.ops.eltwise.binary import add
 from meshtwin.ops.matmul.rules.buffers import overflow
+from meshtwin.ops.matmul.rules.kinds import blocking_of
 from meshtwin.ops.matmul.rules.plan import DESTINATION, Product
-from meshtwin.ops.matmul.rules.problem import blocking_of
 from meshtwin.ops.matmul.rules.request import Compute, Request
 from meshtwin.programs.kernel import FIDELITY_PHASES, Kernel, pack
 from meshtwin.programs.lowering import lower_activation

@@ -6,9 +6,8 @@ from functools import lru_cache
 
 from meshtwin.ops.ccl.rules.algorithms import RECORDED_RING
 from meshtwin.ops.ccl.rules.ccl_args import Route
-from meshtwin.ops.matmul.rules.checks import working_cores
+from meshtwin.ops.matmul.rules.blocking import Blocking
 from meshtwin.ops.matmul.rules.plan import Product
-from meshtwin.ops.matmul.rules.problem import Blocking
 from meshtwin.spec import (
     TILE_SIZE,
     CoreCoord,
@@ -30,7 +29,7 @@ def check_call(
             raise Refusal(f"{name} is {list(spec.shape)}; the fused op takes one matrix, as [1, 1, rows, columns]")
     if dim != 3:
         raise Refusal(f"dim is {dim}; the fused op gathers K, so use dim=3")
-    if blocking is None or blocking.family in ("reuse", "dram"):
+    if blocking is None or not blocking.multicasts:
         raise Refusal("the fused op needs a 1D or 2D multicast program_config; nn.AllGatherLinear picks one for you")
     if topology is not Topology.Ring:
         raise Refusal(f"topology is {topology}; the fused op runs only as Topology.Ring")
@@ -78,7 +77,7 @@ def check_pipeline(plan: Product, route: Route, offset: CoreCoord, workers: int)
     # Each link has workers for both directions, and several workers need a core that multiplexes them.
     grid, count = route.machine.grid, 2 * route.links * (workers + (workers > 1))
     last = offset.x + min(count, grid.x) - 1, offset.y + (count - 1) // grid.x
-    busy = working_cores(plan.problem, plan.blocking).bounding_box()
+    busy = plan.blocking.output_cores(plan.problem).bounding_box()
     inside = offset.x <= busy.end.x and offset.y <= busy.end.y
     if inside or last[0] >= grid.x or last[1] >= grid.y:
         raise Refusal(

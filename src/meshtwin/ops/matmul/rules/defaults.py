@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
-from meshtwin.ops.matmul.rules.problem import Blocking, Family, Problem
+from meshtwin.ops.matmul.rules.blocking import Blocking
+from meshtwin.ops.matmul.rules.kinds import Plain, Reuse, Tall, TwoD, Wide
+from meshtwin.ops.matmul.rules.problem import Pair, Problem
 from meshtwin.rules.memory import BLOCK, HEIGHT, WIDTH
 from meshtwin.spec import TILE_SIZE, BufferType, CoreCoord, CoreGrid, Refusal, ShardOrientation, ShardSpec
 from meshtwin.spec.dtypes import ceil_div, divisors
-
-Pair = tuple[int, int]
 
 # In order of preference.
 _SUBBLOCKS: tuple[Pair, ...] = (
@@ -57,25 +58,25 @@ class _Chooser:
             longer // shorter > _NARROW_RATIO or (p.all_dram and shorter <= TILE_SIZE)
         )
         one_a_for_many_b = p.a_batch < p.b_batch and p.out_memory.interleaved
-        plain = Blocking("plain", grid, p.depth)
+        plain = Plain(grid, p.depth)
 
         if one_a_for_many_b:
-            return self._blocked("tall", grid, k, (ceil_div(p.rows, cores), p.columns))
+            return self._blocked(Tall, grid, k, (ceil_div(p.rows, cores), p.columns))
         if not p.all_dram and (down * across > cores or (down * across == k == 1 and p.out_memory.interleaved)):
             return plain
         if (narrow and width > height) or (down == 1 and not p.all_dram if tiled else output is WIDTH):
-            return self._blocked("wide", grid, k, (p.rows, ceil_div(p.columns, cores)))
+            return self._blocked(Wide, grid, k, (p.rows, ceil_div(p.columns, cores)))
         if narrow or (across == 1 and not p.all_dram if tiled else output is HEIGHT):
-            return self._blocked("tall", grid, k, (ceil_div(p.rows, cores), p.columns))
+            return self._blocked(Tall, grid, k, (ceil_div(p.rows, cores), p.columns))
         if p.all_dram:
             per_core = ceil_div(p.rows, grid.y), ceil_div(p.columns, grid.x)
             depths = divisors(p.depth // grid.x if p.depth % grid.x == 0 else 1)[::-1]
             options = ((block, k) for block in blocks_by_size(per_core) for k in depths if self._fits(block, k))
             block, k = next(options, ((1, 1), 1))
-            return Blocking("2d", grid, k, per_core, block, self._subblock(block, _SUBBLOCKS))
+            return TwoD(grid, k, per_core, block, self._subblock(block, _SUBBLOCKS))
         if tiled or output is BLOCK:
             per_core = min(side, p.rows), min(side, p.columns)
-            return self._blocked("2d", grid, k, per_core, _one_high_or_whole(per_core[1]))
+            return self._blocked(TwoD, grid, k, per_core, _one_high_or_whole(per_core[1]))
         return plain
 
     def following(self, shards: ShardSpec) -> Blocking:
@@ -91,16 +92,16 @@ class _Chooser:
         if (k := math.gcd(width, p.depth)) != width:
             self._guess("for shards that overhang K")
         transposed = shards.orientation is ShardOrientation.COL_MAJOR
-        family: Family
+        kind: type[Blocking]
         if p.a_memory.memory_layout is WIDTH:
-            family, n = "wide", ceil_div(p.columns, shards.num_cores())
+            kind, n = Wide, ceil_div(p.columns, shards.num_cores())
         elif p.a_memory.memory_layout is HEIGHT:
-            family, n = "tall" if p.b_batch == 1 else "reuse", p.columns
+            kind, n = Tall if p.b_batch == 1 else Reuse, p.columns
         else:
-            family, n = "2d", ceil_div(p.columns, grid.y if transposed else grid.x)
+            kind, n = TwoD, ceil_div(p.columns, grid.y if transposed else grid.x)
         subblocks = ((1, n), (1, 1)) if p.out_memory.is_sharded() else _SUBBLOCKS
-        chosen = self._blocked(family, grid, k, (m, n), subblocks)
-        return chosen._replace(fuse_batch=True, transpose_mcast=transposed and family == "2d")
+        chosen = replace(self._blocked(kind, grid, k, (m, n), subblocks), fuse_batch=True)
+        return replace(chosen, transpose_mcast=transposed) if isinstance(chosen, TwoD) else chosen
 
     def on_grid(self, asked: CoreGrid) -> Blocking:
         p, grid = self.problem, self.problem.machine.grid
@@ -118,34 +119,34 @@ class _Chooser:
             if not self._fits(whole, 1):
                 self._guess("for core_grid and a batch of matrices that are too large for one core")
                 return self.interleaved(grid)
-            return Blocking("reuse", grid, 1, whole, whole, self._subblock(whole, _SWAPPED), fuse_batch=True)
+            return Reuse(grid, 1, whole, whole, self._subblock(whole, _SWAPPED), fuse_batch=True)
         rows, cores, layout = p.rows * p.a_batch, grid.x * grid.y, p.a_memory.memory_layout
         if layout is BLOCK and p.a_memory.shard_spec is not None:
-            return self.following(p.a_memory.shard_spec)._replace(grid=grid)
+            return replace(self.following(p.a_memory.shard_spec), grid=grid)
         narrow = max(rows, p.columns) // min(rows, p.columns) > _NARROW_RATIO or 1 in (p.rows, p.depth, p.columns)
         if narrow or p.a_memory.is_sharded():
             k = max(each for each in divisors(p.depth) if each <= ceil_div(p.depth, cores))
             if layout is HEIGHT or (layout is not WIDTH and rows > p.columns):
-                chosen = self._blocked("tall", grid, k, (ceil_div(rows, cores), p.columns), _SWAPPED)
+                chosen = self._blocked(Tall, grid, k, (ceil_div(rows, cores), p.columns), _SWAPPED)
             else:
-                chosen = self._blocked("wide", grid, k, (rows, ceil_div(p.columns, cores)), _SWAPPED)
-            return chosen._replace(fuse_batch=True)
+                chosen = self._blocked(Wide, grid, k, (rows, ceil_div(p.columns, cores)), _SWAPPED)
+            return replace(chosen, fuse_batch=True)
         k = max(each for each in divisors(p.depth) if each <= 4)
-        chosen = self._blocked("2d", grid, k, (ceil_div(rows, grid.y), ceil_div(p.columns, grid.x)), _SWAPPED)
+        chosen = self._blocked(TwoD, grid, k, (ceil_div(rows, grid.y), ceil_div(p.columns, grid.x)), _SWAPPED)
         height, width = chosen.subblock
-        return chosen._replace(subblock=(height if width == chosen.per_core[1] else 1, width), fuse_batch=True)
+        return replace(chosen, subblock=(height if width == chosen.per_core[1] else 1, width), fuse_batch=True)
 
     def _guess(self, when: str) -> None:
         self.guesses.append(f"the default in0_block_w {when}; pass a program_config")
 
     def _blocked(
-        self, family: Family, grid: CoreCoord, k: int, per_core: Pair, subblocks: Iterable[Pair] = _SUBBLOCKS
+        self, kind: type[Blocking], grid: CoreCoord, k: int, per_core: Pair, subblocks: Iterable[Pair] = _SUBBLOCKS
     ) -> Blocking:
         block = next((each for each in blocks_by_size(per_core) if self._fits(each, k)), (1, 1))
-        return Blocking(family, grid, k, per_core, block, self._subblock(block, subblocks))
+        return kind(grid, k, per_core, block, self._subblock(block, subblocks))
 
     def _fits(self, block: Pair, k: int) -> bool:
-        """TTNN's estimate, which counts the output in A's dtype. The real sizes are in `buffers`."""
+        """TTNN's estimate, which counts the output in A's dtype. `Blocking.circular_buffers` has the real sizes."""
         p, (height, width) = self.problem, block
         partial_sums = 4096 if p.fp32_dest else max(2048, p.out_tile)
         inputs = 2 * k * ((1 + p.transpose_a) * height * p.a_tile + width * p.b_tile)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from meshtwin.ops.matmul.rules.dram_sharded import check_banked_bias
-from meshtwin.ops.matmul.rules.problem import Blocking, Problem
+from meshtwin.ops.matmul.rules.problem import Problem
 from meshtwin.ops.matmul.rules.request import Request
-from meshtwin.spec import BufferType, Layout, MemoryConfig, Refusal, UnaryOpType, UnaryWithParam
+from meshtwin.spec import BufferType, Layout, Refusal, UnaryOpType, UnaryWithParam
 
 _FUSABLE = ("RELU", "SILU", "GELU", "GELU_TANH", "TANH", "RELU6", "SIGMOID", "HARDSIGMOID", "SOFTPLUS")
 
@@ -20,7 +19,7 @@ def fuses_bias(request: Request, problem: Problem, matrix: Sequence[int], guesse
     (*batch, height, width), (rows, columns) = (1, 1, *request.bias.shape), matrix
     if width != columns or math.prod(batch) != 1:
         return False
-    if request.blocking is not None and request.blocking.family == "reuse":
+    if request.blocking is not None and request.blocking.whole_matrices:
         if height == rows == 1:
             guesses.append("whether MatmulMultiCoreReuseProgramConfig fuses the bias of a result of one row")
         return height == rows > 1 and request.blocking.per_core[0] >= problem.rows  # only into whole matrices
@@ -40,17 +39,6 @@ def fuses_bias(request: Request, problem: Problem, matrix: Sequence[int], guesse
         guesses.append("whether a bias is fused without a program_config, unless all is interleaved in DRAM")
         return True
     return False
-
-
-def check_fused_bias(problem: Problem, blocking: Blocking, bias: MemoryConfig) -> None:
-    shards = problem.b_memory.shard_spec
-    if blocking.family == "dram":
-        check_banked_bias(problem, bias)
-    elif blocking.family == "wide" and shards and (not bias.shard_spec or bias.shard_spec.shape[1] != shards.shape[1]):
-        raise Refusal(
-            f"bias is {bias}, but input_tensor_b is {problem.b_memory}; shard the bias with the same width, "
-            "or add it afterwards"
-        )
 
 
 def check_fused_activation(activation: UnaryWithParam | None) -> None:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from meshtwin.ops.matmul.rules.buffers import circular_buffers
-from meshtwin.ops.matmul.rules.checks import check_blocking, core_count, output_memory
+from meshtwin.ops.matmul.rules.blocking import Blocking
 from meshtwin.ops.matmul.rules.defaults import default_blocking
-from meshtwin.ops.matmul.rules.dram_sharded import dram_sharded_guesses
-from meshtwin.ops.matmul.rules.fusion import check_fused_activation, check_fused_bias, fuses_bias
-from meshtwin.ops.matmul.rules.problem import Blocking, Problem
+from meshtwin.ops.matmul.rules.fusion import check_fused_activation, fuses_bias
+from meshtwin.ops.matmul.rules.problem import Problem
 from meshtwin.ops.matmul.rules.request import Request, check_float_result, check_operands, compute_of, shapes_of
 from meshtwin.ops.matmul.rules.tiles import check_later_ops, check_tiles, output_tile, product_tile
 from meshtwin.rules.destination import check_destination, requested
@@ -81,7 +79,7 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
         problem = problem._replace(bias_tile=TILE_BYTES[fused.dtype])
 
     blocking, later_activation = _blocking(request, problem, free_l1, guesses)
-    reads_in_place = fused is not None and blocking.family == "wide" and fused.memory_config.is_sharded()
+    reads_in_place = fused is not None and blocking.reads_bias_shards and fused.memory_config.is_sharded()
     problem = problem._replace(  # only now, since TTNN's defaults reckon with the bytes of full tiles
         a_tile=request.a.tile.get_tile_size(request.a.dtype),
         b_tile=request.b.tile.get_tile_size(request.b.dtype),
@@ -92,15 +90,15 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
     same_size = math.prod(whole) == math.prod(shape)
     try:
         check_tiles(request, problem, blocking, fused)
-        check_blocking(problem, blocking)
+        blocking.check(problem)
         _check_transposes(request, problem, blocking, guesses)
         if fused is not None:
-            check_fused_bias(problem, blocking, fused.memory_config)
+            blocking.check_bias(problem, fused.memory_config)
         product = TensorSpec(
             whole if same_size else shape,
             dtype,
             Layout.TILE,
-            output_memory(problem, blocking),
+            blocking.output_memory(problem),
             tile=problem.output_tile,
         )
         check_placeable(product, machine, "the output's memory config")
@@ -109,11 +107,10 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
             raise
         raise Refusal(f"without a program_config TTNN picks {blocking}, and then refuses it: {refusal}") from None
     check_later_ops(product, request.bias if fused is None else None, later_activation is not None)
-    if blocking.family == "dram":
-        guesses += dram_sharded_guesses(problem)
+    guesses += blocking.guesses(problem)
     if problem.b_memory.is_sharded() and problem.b_memory.buffer_type is BufferType.DRAM:
         guesses += machine.chip.guesses(Topic.SHARDS_IN_DRAM)
-    if request.transpose_a or blocking.family == "reuse":
+    if request.transpose_a:
         guesses += machine.chip.guesses(Topic.OTHER_MATMULS)
 
     output = product if same_size else elementwise_spec((product, request.bias or product))
@@ -125,13 +122,13 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
         product=output if same_size else product,
         problem=problem,
         blocking=blocking,
-        cores=core_count(problem, blocking),
-        circular_bytes=sum(circular_buffers(problem, blocking).values()),
+        cores=blocking.core_count(problem),
+        circular_bytes=sum(blocking.circular_buffers(problem).values()),
         k=k,
         fidelity=compute.fidelity,
         fused_bias=fused is not None,
         later_activation=later_activation,
-        guesses=tuple(guesses) if k and math.prod(shape) else (),
+        guesses=tuple(dict.fromkeys(guesses)) if k and math.prod(shape) else (),
     )
 
 
@@ -141,18 +138,16 @@ def _blocking(
     """With the activation that it fuses, and then the one that is left for an op of its own."""
     blocking = request.blocking or default_blocking(problem, request.core_grid, free_l1, guesses)
     later = request.activation
-    if blocking.family == "dram":
-        blocking = blocking._replace(grid=problem.machine.grid)
     if request.core_grid is not None and later is not None:
         if problem.b_batch > 1:
             raise Refusal("activation with core_grid needs one matrix as input_tensor_b; apply it as a separate op")
-        blocking, later = blocking._replace(activation=later), None
+        blocking, later = replace(blocking, activation=later), None
     check_fused_activation(blocking.activation)
     return blocking, later
 
 
 def _check_transposes(request: Request, problem: Problem, blocking: Blocking, guesses: list[str]) -> None:
-    folds_batch = blocking.fuse_batch and blocking.family != "reuse" and problem.a_batch > 1
+    folds_batch = blocking.fuse_batch and not blocking.whole_matrices and problem.a_batch > 1
     if request.transpose_a and folds_batch and problem.rows > 1:
         raise Refusal(
             f"transpose_a cannot fuse a batch of {problem.a_batch} matrices that are {problem.rows} tiles high; "

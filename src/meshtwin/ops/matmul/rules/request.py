@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from meshtwin.ops.matmul.rules.problem import Blocking
+from meshtwin.ops.matmul.rules.blocking import Blocking
 from meshtwin.spec import (
     Chip,
     CoreGrid,

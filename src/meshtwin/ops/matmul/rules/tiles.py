@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from meshtwin.ops.matmul.rules.problem import Blocking, Problem
+from meshtwin.ops.matmul.rules.blocking import Blocking
+from meshtwin.ops.matmul.rules.problem import Problem
 from meshtwin.ops.matmul.rules.request import Request
 from meshtwin.spec import TILE_SIZE, DataType, MemoryConfig, Refusal, TensorSpec, Tile
-from meshtwin.spec.dtypes import BLOCK_FLOATS
 from meshtwin.spec.tensor import FULL_TILE
 
 _HALF = TILE_SIZE // 2
@@ -57,14 +57,14 @@ def output_tile(request: Request, made: Tile, memory: MemoryConfig) -> Tile:
 
 def check_tiles(request: Request, problem: Problem, blocking: Blocking, bias: TensorSpec | None) -> None:
     """What each kernel takes. `bias` is one that it fuses."""
-    (height, width), family, a, b = problem.tile.tile_shape, blocking.family, request.a.tile, request.b.tile
+    (height, width), a, b = problem.tile.tile_shape, request.a.tile, request.b.tile
     tiles = f"input_tensor_a has {a} and input_tensor_b has {b}"
-    if family == "plain" and problem.tile != FULL_TILE:
+    if blocking.full_tiles_only and problem.tile != FULL_TILE:
         raise Refusal(f"{tiles}, but the plain kernel takes only {FULL_TILE}; pass a program_config")
     turned = (request.transpose_a and a != FULL_TILE) or (request.transpose_b and b != FULL_TILE)
-    if (blocking.transposes_first and turned) or (family == "plain" and b.transpose_of_faces):
+    if (blocking.transposes_first and turned) or (blocking.full_tiles_only and b.transpose_of_faces):
         raise NotImplementedError(f"{tiles}, which this kernel cannot transpose; pass a 1D or 2D program_config")
-    if height < _HALF and (family == "dram" or (family != "reuse" and request.b.dtype in BLOCK_FLOATS)):
+    if height < _HALF and request.b.dtype not in blocking.short_tiles_with:
         raise Refusal(f"{tiles}, but for {request.b.dtype} this config needs A's to be 16 or 32 high; make them so")
     if blocking.per_core[1] * width % problem.output_tile.tile_shape[1]:
         raise Refusal(
