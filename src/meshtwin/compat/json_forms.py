@@ -20,14 +20,13 @@ _FIELDS: dict[str, Any] = {
     "buffer_type": spec.BufferType,
     "shard_spec": spec.ShardSpec,
     "fused_activation": spec.UnaryWithParam,
-    "op_type": spec.UnaryOpType,
 }
+_MEMORY_FLAGS = {"created_with_nd_shard_spec": False, "per_core_allocation": False}
 _NAMES = {
     spec.CoreCoord: ("x", "y"),
     spec.CoreRange: ("start", "end"),
     spec.ShardSpec: ("grid", "shape", "orientation"),
     spec.MemoryConfig: ("memory_layout", "buffer_type", "shard_spec"),
-    spec.UnaryWithParam: ("op_type", "params"),
     **{kind: tuple(inspect.signature(kind).parameters) for kind in _MATMULS},
 }
 
@@ -39,7 +38,23 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value.ranges()))
     if getattr(value, "nd_shard_spec", None) is not None and value.shard_spec is None:
         raise NotImplementedError("to_json of an NdShardSpec is not implemented; use repr")
-    return {name: _plain(getattr(value, name)) for name in _NAMES[type(value)]} if type(value) in _NAMES else value
+    if isinstance(value, spec.UnaryWithParam):
+        return {"op_type": value.op_type.value, "param": value.params}
+    if type(value) not in _NAMES:
+        return value
+    fields = {name: _plain(getattr(value, name)) for name in _NAMES[type(value)]}
+    if isinstance(value, spec.MemoryConfig):
+        return {name: each for name, each in fields.items() if each is not None} | _MEMORY_FLAGS
+    return fields
+
+
+def _renumbered(kind: Any, plain: Any) -> Any:
+    """Release 0.1.0 wrote a member's place in its enumeration. Its text is told from TTNN's by the keys."""
+    if kind is spec.UnaryWithParam and "params" in plain:
+        return {"op_type": list(spec.UnaryOpType)[plain["op_type"]].value, "param": plain["params"]}
+    if kind is spec.MemoryConfig and not _MEMORY_FLAGS.keys() & plain.keys():
+        return plain | {name: list(_FIELDS[name])[plain[name]].value for name in ("memory_layout", "buffer_type")}
+    return plain
 
 
 def _restored(kind: Any, plain: Any) -> Any:
@@ -49,9 +64,13 @@ def _restored(kind: Any, plain: Any) -> Any:
         return kind([_restored(spec.CoreRange, each) for each in plain])
     if issubclass(kind, Enum):
         return kind(plain)
-    fields = {name: _restored(_FIELDS.get(name), plain[name]) for name in _NAMES[kind] if name in plain}
+    plain = _renumbered(kind, plain)
     if kind is spec.UnaryWithParam:
-        return kind(fields["op_type"], *fields["params"])
+        return kind(spec.UnaryOpType(plain["op_type"]), *plain["param"])
+    for name in _MEMORY_FLAGS:
+        if plain.get(name):
+            raise NotImplementedError(f"from_json of a memory config with {name} is not implemented; construct it")
+    fields = {name: _restored(_FIELDS.get(name), plain[name]) for name in _NAMES[kind] if name in plain}
     return kind(**fields) if kind in _MATMULS else kind(*fields.values())
 
 

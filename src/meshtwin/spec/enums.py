@@ -1,239 +1,235 @@
-"""TTNN's enumerations, and the short names that it gives to some of their members."""
+"""TTNN's enumerations with TTNN's numbers, and the short names that it gives to some of their members."""
 
-from enum import Enum, auto
+from enum import Enum
 
 
 class _Choice(Enum):
     __hash__ = object.__hash__  # Enum's own is Python code, and these are in every cache key
-
-    @staticmethod
-    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
-        return count
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}.{self.name}"
 
 
 class ClusterType(_Choice):
-    INVALID = auto()
-    N150 = auto()
-    N300 = auto()
-    T3K = auto()
-    GALAXY = auto()
-    TG = auto()
-    P100 = auto()
-    P150 = auto()
-    P150_X2 = auto()
-    P150_X4 = auto()
-    SIMULATOR_WORMHOLE_B0 = auto()
-    SIMULATOR_BLACKHOLE = auto()
-    N300_2x2 = auto()
-    P150_X8 = auto()
-    P300 = auto()
-    SIMULATOR_QUASAR = auto()
-    BLACKHOLE_GALAXY = auto()
-    P300_X2 = auto()
-    CUSTOM = auto()
+    INVALID = 0
+    N150 = 1
+    N300 = 2
+    T3K = 3
+    GALAXY = 4
+    TG = 5
+    P100 = 6
+    P150 = 7
+    P150_X2 = 8
+    P150_X4 = 9
+    SIMULATOR_WORMHOLE_B0 = 10
+    SIMULATOR_BLACKHOLE = 11
+    N300_2x2 = 12
+    P150_X8 = 13
+    P300 = 14
+    SIMULATOR_QUASAR = 15
+    BLACKHOLE_GALAXY = 16
+    P300_X2 = 17
+    CUSTOM = 18
 
 
 class DataType(_Choice):
-    BFLOAT16 = auto()
-    FLOAT32 = auto()
-    UINT32 = auto()
-    BFLOAT8_B = auto()
-    BFLOAT4_B = auto()
-    UINT8 = auto()
-    UINT16 = auto()
-    INT32 = auto()
-    FP8_E4M3 = auto()
-    INT8 = auto()
-    INVALID = auto()
+    BFLOAT16 = 0
+    FLOAT32 = 1
+    UINT32 = 2
+    BFLOAT8_B = 3
+    BFLOAT4_B = 4
+    UINT8 = 5
+    UINT16 = 6
+    INT32 = 7
+    FP8_E4M3 = 8
+    INT8 = 9
+    INVALID = 10
 
 
 class Layout(_Choice):
-    ROW_MAJOR = auto()
-    TILE = auto()
-    INVALID = auto()
+    ROW_MAJOR = 0
+    TILE = 1
+    INVALID = 2
 
 
 class TensorMemoryLayout(_Choice):
-    INTERLEAVED = auto()
-    HEIGHT_SHARDED = auto()
-    WIDTH_SHARDED = auto()
-    BLOCK_SHARDED = auto()
-    ND_SHARDED = auto()
+    INTERLEAVED = 0
+    HEIGHT_SHARDED = 2
+    WIDTH_SHARDED = 3
+    BLOCK_SHARDED = 4
+    ND_SHARDED = 5
 
 
 class BufferType(_Choice):
-    DRAM = auto()
-    L1 = auto()
-    L1_SMALL = auto()
-    TRACE = auto()
+    DRAM = 0
+    L1 = 1
+    L1_SMALL = 3
+    TRACE = 4
 
 
 class StorageType(_Choice):
-    HOST = auto()
-    DEVICE = auto()
+    HOST = 0
+    DEVICE = 1
 
 
 class ShardOrientation(_Choice):
-    ROW_MAJOR = auto()
-    COL_MAJOR = auto()
+    ROW_MAJOR = 0
+    COL_MAJOR = 1
 
 
 class ShardStrategy(_Choice):
-    HEIGHT = auto()
-    WIDTH = auto()
-    BLOCK = auto()
+    HEIGHT = 1
+    WIDTH = 2
+    BLOCK = 3
 
 
 class MathFidelity(_Choice):
-    LoFi = auto()
-    HiFi2 = auto()
-    HiFi3 = auto()
-    HiFi4 = auto()
-    Invalid = auto()
+    LoFi = 0
+    HiFi2 = 2
+    HiFi3 = 3
+    HiFi4 = 4
+    Invalid = 255
 
 
 class ThrottleLevel(_Choice):
-    NO_THROTTLE = auto()
-    LEVEL_1 = auto()
-    LEVEL_2 = auto()
-    LEVEL_3 = auto()
-    LEVEL_4 = auto()
-    LEVEL_5 = auto()
+    NO_THROTTLE = 0
+    LEVEL_1 = 1
+    LEVEL_2 = 2
+    LEVEL_3 = 3
+    LEVEL_4 = 4
+    LEVEL_5 = 5
 
 
 class UnaryOpType(_Choice):
-    RELU = auto()
-    SILU = auto()
-    GELU = auto()
-    RELU6 = auto()
-    SIGMOID = auto()
-    TANH = auto()
-    EXP = auto()
-    SQRT = auto()
-    RECIP = auto()
-    LOG = auto()
-    SOFTPLUS = auto()
-    MISH = auto()
-    HARDSIGMOID = auto()
-    GELU_TANH = auto()
-    RSQRT = auto()
-    SIN = auto()
-    COS = auto()
-    ERF = auto()
-    HARDSWISH = auto()
-    LOG1P = auto()
-    EXPM1 = auto()
-    EXP2 = auto()
-    LOG2 = auto()
-    ELU = auto()
-    LOGSIGMOID = auto()
-    NEG = auto()
-    ABS = auto()
-    SIGN = auto()
-    FLOOR = auto()
-    CEIL = auto()
-    ROUND = auto()
-    SQUARE = auto()
-    LEAKY_RELU = auto()
+    RELU = 4
+    SILU = 58
+    GELU = 2
+    RELU6 = 40
+    SIGMOID = 6
+    TANH = 9
+    EXP = 0
+    SQRT = 5
+    RECIP = 1
+    LOG = 7
+    SOFTPLUS = 59
+    MISH = 93
+    HARDSIGMOID = 102
+    GELU_TANH = 3
+    RSQRT = 39
+    SIN = 12
+    COS = 13
+    ERF = 44
+    HARDSWISH = 103
+    LOG1P = 8
+    EXPM1 = 34
+    EXP2 = 32
+    LOG2 = 10
+    ELU = 31
+    LOGSIGMOID = 112
+    NEG = 61
+    ABS = 16
+    SIGN = 18
+    FLOOR = 80
+    CEIL = 81
+    ROUND = 84
+    SQUARE = 19
+    LEAKY_RELU = 30
 
 
 class GeluVariant(_Choice):
-    Accurate = auto()
-    FastLut = auto()
-    Tanh = auto()
+    Accurate = 0
+    FastLut = 1
+    Tanh = 2
 
 
 class SigmoidMode(_Choice):
-    Accurate = auto()
-    AccurateWithFastExp = auto()
-    FastApproximate = auto()
+    Accurate = 2
+    AccurateWithFastExp = 1
+    FastApproximate = 0
 
 
 class ReduceType(_Choice):
-    Sum = auto()
-    Mean = auto()
-    Max = auto()
-    Min = auto()
-    Std = auto()
-    Var = auto()
-    Prod = auto()
+    Sum = 0
+    Mean = 1
+    Max = 2
+    Min = 3
+    Std = 4
+    Var = 5
+    Prod = 6
 
 
 class Topology(_Choice):
-    Ring = auto()
-    Linear = auto()
-    Mesh = auto()
-    Torus = auto()
+    Ring = 2
+    Linear = 1
+    Mesh = 3
+    Torus = 4
 
 
 class FabricConfig(_Choice):
-    DISABLED = auto()
-    FABRIC_1D = auto()
-    FABRIC_1D_RING = auto()
-    FABRIC_1D_NEIGHBOR_EXCHANGE = auto()
-    FABRIC_2D = auto()
-    FABRIC_2D_TORUS_XY = auto()
-    FABRIC_2D_TORUS_X = auto()
-    FABRIC_2D_TORUS_Y = auto()
-    CUSTOM = auto()
+    DISABLED = 0
+    FABRIC_1D = 2
+    FABRIC_1D_RING = 3
+    FABRIC_1D_NEIGHBOR_EXCHANGE = 1
+    FABRIC_2D = 4
+    FABRIC_2D_TORUS_XY = 7
+    FABRIC_2D_TORUS_X = 5
+    FABRIC_2D_TORUS_Y = 6
+    CUSTOM = 8
 
 
 class FabricReliabilityMode(_Choice):
-    STRICT_INIT = auto()
-    RELAXED_INIT = auto()
-    DYNAMIC_RECONFIG = auto()
+    STRICT_INIT = 0
+    RELAXED_INIT = 1
+    DYNAMIC_RECONFIG = 2
 
 
 class FabricTensixConfig(_Choice):
-    DISABLED = auto()
-    MUX = auto()
-    UDM = auto()
+    DISABLED = 0
+    MUX = 1
 
 
 class FabricUDMMode(_Choice):
-    DISABLED = auto()
-    ENABLED = auto()
+    DISABLED = 0
+    ENABLED = 1
 
 
 class FabricManagerMode(_Choice):
-    DEFAULT = auto()
-    ENABLED = auto()
-    INIT_FABRIC = auto()
-    TERMINATE_FABRIC = auto()
+    DEFAULT = 3
+    ENABLED = 0
+    INIT_FABRIC = 1
+    TERMINATE_FABRIC = 2
 
 
 class Arch(_Choice):
-    WORMHOLE_B0 = auto()
-    BLACKHOLE = auto()
+    WORMHOLE_B0 = 2
+    BLACKHOLE = 3
+    QUASAR = 4
 
 
 class DispatchCoreType(_Choice):
-    WORKER = auto()
-    ETH = auto()
+    WORKER = 0
+    ETH = 1
 
 
 class DispatchCoreAxis(_Choice):
-    ROW = auto()
-    COL = auto()
+    ROW = 0
+    COL = 1
 
 
 class DumpTensorMode(_Choice):
-    DISTRIBUTED_GATHER = auto()
-    LOCAL = auto()
+    DISTRIBUTED_GATHER = 0
+    LOCAL = 1
 
 
 class EmbeddingsType(_Choice):
-    GENERIC = auto()
-    PADDED = auto()
-    BINARY = auto()
+    GENERIC = 0
+    PADDED = 1
+    BINARY = 2
 
 
 class TileReshapeMapMode(_Choice):
-    CACHE = auto()
-    RECREATE = auto()
+    CACHE = 0
+    RECREATE = 1
 
 
 bfloat16 = DataType.BFLOAT16
