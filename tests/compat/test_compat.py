@@ -152,7 +152,7 @@ def test_work_is_split_among_the_first_cores(units, row_wise):
     apart = ttnn.CoreRangeSet([ttnn.CoreRange((0, 0), (1, 2)), ttnn.CoreRange((4, 1), (6, 2))])
     for grid, cores in (ttnn.CoreCoord(4, 3), ttnn.num_cores_to_corerangeset(12, (4, 3))), (apart, apart):
         count, used, more, less, *shares = ttnn.split_work_to_cores(grid, units, row_wise=row_wise)
-        assert count == used.num_cores() == min(units, 12) and more.merge(less) == used
+        assert count == used.num_cores() == min(units, 12) and more.merge(less) == used.merge(used)
         order = ttnn.corerange_to_cores(cores, None, row_wise)
         taken = [shares[0] * more.contains(each) + shares[1] * less.contains(each) for each in order]
         assert taken == [len(range(at, units, 12)) for at in range(12)] and bool(shares[1]) != less.empty()

@@ -57,8 +57,8 @@ def check_shards(spec: TensorSpec, name: str = "memory_config") -> None:
         )
     if kind is BLOCK:
         box = shards.grid.bounding_box().grid_size()
-        if box.x * box.y != shards.num_cores():
-            raise Refusal(f"{problem}: the cores of BLOCK shards must be one full rectangle")
+        if shards.grid.size() != 1:
+            raise Refusal(f"{problem}: the cores of BLOCK shards must be one full rectangle, given as one CoreRange")
         columns, rows = (across, down) if shards.orientation is ShardOrientation.ROW_MAJOR else (down, across)
         if columns > box.x or rows > box.y:
             raise Refusal(

@@ -85,7 +85,11 @@ class CoreRange(Frozen):
 
 
 class CoreRangeSet(Frozen):
-    """Rectangles that do not overlap. Two sets are equal if they hold the same cores."""
+    """Rectangles that do not overlap, in the order in which they get shards.
+
+    A list keeps its order, and a set is sorted by x and then by y. As in TTNN, two are equal only if they have the
+    same rectangles in the same order.
+    """
 
     _ranges: tuple[CoreRange, ...]
     _cores: frozenset[tuple[int, int]]
@@ -94,15 +98,15 @@ class CoreRangeSet(Frozen):
         given = () if core_ranges == {} else items("core_ranges", core_ranges)
         ranges = [instance("each of core_ranges", each, CoreRange) for each in given]
         if isinstance(core_ranges, (set, frozenset)):
-            ranges.sort(key=lambda each: (each.start.y, each.start.x))
+            ranges.sort(key=lambda each: (each.start.x, each.start.y))
         cores: set[tuple[int, int]] = set()
         for each in ranges:
             more = {(x, y) for x in range(each.start.x, each.end.x + 1) for y in range(each.start.y, each.end.y + 1)}
             if not cores.isdisjoint(more):
                 raise Refusal(f"core_ranges {ranges} overlap; name each core once")
             cores |= more
-        self._freeze(_cores=frozenset(cores))
-        self.__dict__["_ranges"] = tuple(ranges)
+        self._freeze(_ranges=tuple(ranges))
+        self.__dict__["_cores"] = frozenset(cores)
 
     def ranges(self) -> list[CoreRange]:
         return list(self._ranges)
@@ -116,14 +120,21 @@ class CoreRangeSet(Frozen):
     def empty(self) -> bool:
         return not self._cores
 
-    def contains(self, core: CoreCoord | tuple[int, int]) -> bool:
+    def contains(self, core: CoreCoord | CoreRange | CoreRangeSet | tuple[int, int]) -> bool:
+        if isinstance(core, CoreRange):
+            core = CoreRangeSet([core])
+        if isinstance(core, CoreRangeSet):
+            return core._cores <= self._cores
         return tuple(core_coord("core", core)) in self._cores
 
     def merge(self, other: CoreRangeSet) -> CoreRangeSet:
         return _covering(self._cores | instance("other", other, CoreRangeSet)._cores)
 
     def subtract(self, other: CoreRangeSet) -> CoreRangeSet:
-        return _covering(self._cores - instance("other", other, CoreRangeSet)._cores)
+        pieces = _covering(self._cores).ranges()
+        for hole in _covering(instance("other", other, CoreRangeSet)._cores).ranges():
+            pieces = [piece for each in pieces for piece in _around(each, hole)]
+        return CoreRangeSet(pieces)
 
     def bounding_box(self) -> CoreRange:
         if not self._cores:
@@ -147,6 +158,16 @@ def _covering(cores: frozenset[tuple[int, int]]) -> CoreRangeSet:
         if (x, y - 1) in starts and starts[x, y - 1][0] == starts[x, y][0]:
             starts[x, y] = starts.pop((x, y - 1))
     return CoreRangeSet({CoreRange(start, end) for end, start in starts.items()})
+
+
+def _around(whole: CoreRange, hole: CoreRange) -> list[CoreRange]:
+    """What is left of a rectangle: the columns to the hole's left and right, then the cores above and below it."""
+    (left, top), (right, bottom) = whole.start, whole.end
+    x0, y0, x1, y1 = max(left, hole.start.x), max(top, hole.start.y), min(right, hole.end.x), min(bottom, hole.end.y)
+    if x0 > x1 or y0 > y1:
+        return [whole]
+    sides = (left, top, x0 - 1, bottom), (x1 + 1, top, right, bottom), (x0, top, x1, y0 - 1), (x0, y1 + 1, x1, bottom)
+    return [CoreRange((a, b), (c, d)) for a, b, c, d in sides if a <= c and b <= d]
 
 
 def cores_of(cores: CoreRangeSet) -> frozenset[tuple[int, int]]:

@@ -70,6 +70,8 @@ def split_work_to_cores(*args: Any, **kwargs: Any) -> Split:
             raise Refusal(f"core_grid is empty, so no core takes the {units} units; give it at least one CoreRange")
 
         def chosen(part: list[CoreCoord]) -> CoreRangeSet:
+            if len(part) == core_grid.num_cores():
+                return core_grid
             if not part:
                 return CoreRangeSet([])
             return num_cores_to_corerangeset_in_subcoregrids(part[0], len(part), core_grid, row_wise)

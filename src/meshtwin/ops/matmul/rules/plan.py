@@ -15,6 +15,7 @@ from meshtwin.ops.matmul.rules.tiles import check_later_ops, check_tiles, output
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.eltwise import broadcast, elementwise_spec
 from meshtwin.rules.memory import check_placeable, check_shards
+from meshtwin.rules.shard_cores import cores_in_order
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     BufferType,
@@ -22,6 +23,7 @@ from meshtwin.spec import (
     Machine,
     MathFidelity,
     Refusal,
+    ShardSpec,
     TensorSpec,
     Topic,
     UnaryWithParam,
@@ -115,7 +117,7 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
 
     output = product if same_size else elementwise_spec((product, request.bias or product))
     if request.destination is not None:
-        check_destination(DESTINATION, request.destination, output)
+        check_destination(DESTINATION, request.destination, _in_ranges_of(request.destination, output))
         output = request.destination
     return Product(
         output=output,
@@ -144,6 +146,19 @@ def _blocking(
         blocking, later = replace(blocking, activation=later), None
     check_fused_activation(blocking.activation)
     return blocking, later
+
+
+def _in_ranges_of(destination: TensorSpec, output: TensorSpec) -> TensorSpec:
+    """A destination may cut the output's cores into other rectangles. In another order, it would be shuffled."""
+    given, made = destination.memory_config.shard_spec, output.memory_config.shard_spec
+    if (
+        not given
+        or not made
+        or cores_in_order(given.grid, made.orientation) != cores_in_order(made.grid, made.orientation)
+    ):
+        return output
+    shards = ShardSpec(given.grid, made.shape, made.orientation)
+    return output.replace(memory_config=output.memory_config.with_shard_spec(shards))
 
 
 def _check_transposes(request: Request, problem: Problem, blocking: Blocking, guesses: list[str]) -> None:
