@@ -5,7 +5,9 @@ Loading the plugin makes `import ttnn` give meshtwin.
 
 from __future__ import annotations
 
+import os
 import random
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -38,7 +40,7 @@ _FABRIC_KEYS = {
 }
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     group = parser.getgroup("meshtwin")
     group.addoption(
         "--meshtwin-mesh",
@@ -54,20 +56,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for option, text in HELP.items():
         kind: dict[str, Any] = {"metavar": "FILE"} if option in _FILES else {"action": "store_true"}
         group.addoption(option, help=text, **kind)
+    # Named in a conftest.py's `pytest_plugins`, it is too late for the next hook, and yet other conftests follow.
+    config: Any = pluginmanager.get_plugin("pytestconfig")
+    if hasattr(config, "known_args_namespace"):
+        added = [*config.getini("addopts"), *shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))]
+        _use_machine(config, parser.parse_known_args([*added, *config.invocation_params.args]).meshtwin_machine)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """A conftest.py asks about the machine as soon as it is loaded."""
-    undo = ExitStack()
-    early_config.add_cleanup(undo.close)
-    try:
-        undo.enter_context(ttnn.machine(early_config.known_args_namespace.meshtwin_machine or ttnn.get_machine()))
-    except ValueError as error:
-        raise pytest.UsageError(error) from None
+    _use_machine(early_config, early_config.known_args_namespace.meshtwin_machine)
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    _use_machine(config, config.getoption("meshtwin_machine"))
     config.addinivalue_line("markers", "use_module_device(device_params): the module's tests share one device")
     _default_shape(config)
     if (asked := [each for each in HELP if config.getoption(each)]) and config.getoption("numprocesses", None):
@@ -159,6 +162,16 @@ def silicon_arch_name() -> str:
     return ttnn.get_arch_name()
 
 
+def _use_machine(config: pytest.Config, name: str | None) -> None:
+    """Until pytest ends."""
+    undo = ExitStack()
+    config.add_cleanup(undo.close)
+    try:
+        undo.enter_context(ttnn.machine(name or ttnn.get_machine()))
+    except ValueError as error:
+        raise pytest.UsageError(error) from None
+
+
 def _files(config: pytest.Config) -> dict[str, Path | None]:
     names = {option: config.getoption(option) for option in _FILES}
     here = config.invocation_params.dir
@@ -190,7 +203,7 @@ def _one_chip(params: dict[str, Any]) -> Iterator[ttnn.MeshDevice]:
 
 
 def _mesh(shape: int | tuple[int, ...], params: dict[str, Any]) -> Any:
-    mesh_shape = ttnn.MeshShape(1, shape) if isinstance(shape, int) else ttnn.MeshShape(shape)
+    mesh_shape = ttnn.MeshShape(1, shape) if isinstance(shape, int) else ttnn.MeshShape(list(shape))
     if (chips := _chips()) and mesh_shape.mesh_size() > chips:
         pytest.skip(f"the test needs {mesh_shape.mesh_size()} chips, and the machine has {chips}")
     return _opened(partial(ttnn.open_mesh_device, mesh_shape), params)

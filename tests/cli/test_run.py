@@ -85,6 +85,14 @@ def test_the_pytest_plugin_is_off_until_asked_for(tmp_path):
     assert "No module named 'ttnn'" in python("-m", "pytest", cwd=tmp_path).stdout
 
 
+def test_the_pytest_plugin_takes_the_machine_when_a_conftest_names_it(tmp_path):
+    (tmp_path / "conftest.py").write_text('pytest_plugins = ["meshtwin.pytest_plugin"]')
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests" / "conftest.py").write_text("import ttnn\nassert ttnn.get_arch_name() == 'blackhole'")
+    (tmp_path / "tests" / "test_chip.py").write_text("def test(device): assert device.arch().name == 'BLACKHOLE'")
+    assert "1 passed" in output_of(python("-m", "pytest", "--machine", "p150", "tests", cwd=tmp_path))
+
+
 def test_bench_reports_every_contestant(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny(max_position_embeddings=512).save_pretrained(tmp_path / "tiny")
