@@ -11,9 +11,11 @@ import safetensors.torch
 import torch
 import transformers
 
-from checkpoints import complaint, edited, interrupt_search, report, save, tiny
+import meshtwin as ttnn
+from checkpoints import FIXTURES, as_streamed, complaint, edited, interrupt_search, report, save, tiny
 from helpers import error, invoke
 from meshtwin.models import load_model, on_mesh
+from transformer import impatient_threads
 
 SHORT = ["--max-tokens", 120, "--on-mesh", "mlp"]
 
@@ -92,6 +94,15 @@ def test_generate(folder):
     assert re.search(r"Mesh 2x2 .*: 5 tokens in .* tokens/s", result.stderr) and "stay in PyTorch" in result.stderr
 
 
+def test_an_answer_cannot_drive_the_terminal(folder, monkeypatch):
+    answer = "a\x1b]0;title\x07\x9b2J\r\x08\u202e b\n\tc \U0001f469\u200d\U0001f52c\xa0é"
+    monkeypatch.setattr(type(transformers.AutoTokenizer.from_pretrained(folder)), "decode", lambda *_, **__: answer)
+    options = ["generate", folder, "Once", "--mesh", "1x1", "--max-new-tokens", 1, "--compare"]
+    result = invoke(*options)
+    assert result.stdout == r"a\x1b]0;title\x07\x9b2J\r\x08\u202e" + answer[answer.index(" b") :] + "\n"
+    assert result.stderr.replace("\n", "").isprintable() and report(*options)["text"] == answer
+
+
 def edit_weight(folder, name, place, change):
     file = folder / json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"][name]
     tensors = safetensors.torch.load(file.read_bytes())
@@ -113,7 +124,7 @@ def test_only_the_temperature_decides_the_tokens(folder, tmp_path, temperature):
     options = ["Once", "--mesh", "1x1", "--max-new-tokens", 12, "--temperature", temperature, "--compare"]
     options += ["--on-mesh", "mlp"]
     plain, other = invoke("generate", folder, *options), invoke("generate", opinionated, *options)
-    assert plain.stdout == other.stdout == tokenizer.decode(ids[0, 4:]) + "\n"
+    assert plain.stdout == other.stdout == as_streamed(tokenizer.decode(ids[0, 4:]))
     assert "not the checkpoint's repetition_penalty=0.1, top_k=2." in other.stderr and "checkpoint" not in plain.stderr
     assert len({re.search("answers: .*", each.stderr)[0] for each in (plain, other)}) == 1
 
@@ -161,11 +172,11 @@ def test_a_model_that_overflows_cannot_be_scored(folder, tmp_path):
             assert "predicts NaN or infinity" in line
 
 
-def test_a_tilde_is_the_home_folder(folder, tmp_path, monkeypatch, request):
+def test_a_tilde_is_the_home_folder(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "model").symlink_to(folder)
     (tmp_path / "text").write_text("Some words")
-    shutil.copy(request.path.parent / "fixtures" / "plan-v1.json", tmp_path)
+    shutil.copy(FIXTURES / "plan-v1.json", tmp_path)
     assert report("eval", "~/model", "--text-file=~/text", "--precision=~/plan-v1.json", "--mesh=1x1")["tokens"] == 9
 
 
@@ -185,6 +196,14 @@ CHANGES = {
     "through data": lambda _, mlp, __: mlp.up_proj.weight.data.mul_(2),
     "a row, through data": lambda _, mlp, __: mlp.up_proj.weight.data[5].zero_(),
     "a column, through data": lambda _, mlp, __: mlp.down_proj.weight.data[:, 5].zero_(),
+    "one value, through data": lambda _, mlp, __: mlp.up_proj.weight.data[3, 5].add_(4),
+    "one value, through NumPy": lambda _, mlp, __: mlp.up_proj.weight.detach().numpy().__setitem__((3, 5), 4),
+    "the MLP": lambda model, _, __: setattr(model.model.layers[0], "mlp", tiny().model.layers[0].mlp),
+    "the MLP, in a wrapper": lambda model, _, __: setattr(
+        model.model.layers[0], "mlp", torch.nn.Sequential(tiny().model.layers[0].mlp)
+    ),
+    "the layer": lambda model, _, __: model.model.layers.__setitem__(0, tiny().model.layers[0]),
+    "all layers": lambda model, _, __: setattr(model.model, "layers", tiny().model.layers),
     "a part's forward": lambda _, mlp, __: setattr(mlp.act_fn, "forward", torch.relu),
     "parameter": lambda _, mlp, __: setattr(mlp.up_proj, "weight", torch.nn.Parameter(2 * mlp.up_proj.weight)),
     "projection": lambda _, mlp, __: setattr(mlp, "up_proj", torch.nn.Linear(64, 160, bias=False)),
@@ -201,6 +220,32 @@ def test_the_mesh_follows_the_model(change):
         CHANGES[change](model, model.model.layers[0].mlp, tiny().state_dict())
         after = model(IDS).logits
     assert torch.equal(after, logits_on_a_mesh(model)) and not torch.equal(after, before)
+
+
+@torch.no_grad()
+def test_an_mlp_that_leaves_the_model_leaves_the_mesh(chip):
+    def used():
+        return ttnn.get_memory_view(chip, ttnn.BufferType.DRAM).total_bytes_allocated_per_bank
+
+    model, x = tiny(), torch.randn(3, 64)
+    layer = model.model.layers[0]
+    mlp, expected = layer.mlp, layer.mlp(x)
+    with on_mesh(model, chip):
+        both, layer.mlp = used(), torch.nn.Identity()
+        with pytest.warns(UserWarning, match="mlp is no longer a gated MLP, and runs in PyTorch"):
+            model.model(IDS)
+        assert used() == both / 2 and torch.equal(mlp(x), expected)
+        layer.mlp, layer.second = mlp, tiny().model.layers[0].mlp
+        with pytest.raises(ValueError, match="has gained an MLP"):
+            model(IDS)
+    assert used() == 0 and not any(each._forward_pre_hooks for each in model.modules())
+
+
+def test_threads_take_turns_at_the_mlps():
+    model, inputs = tiny().requires_grad_(False), torch.randint(256, (6, 1, 9))
+    with on_mesh(model, "2x2"), impatient_threads(3) as threads:
+        expected = [model(each).logits for each in inputs]
+        assert all(map(torch.equal, threads.map(lambda ids: model(ids).logits, inputs), expected))
 
 
 @torch.no_grad()
@@ -369,8 +414,8 @@ def test_plans_from_other_editors_and_for_other_models(folder, tuning, tmp_path)
     )
 
 
-def test_plan_version_1_opens(request):
-    with on_mesh(tiny(), "2x2", request.path.parent / "fixtures" / "plan-v1.json") as swap:
+def test_plan_version_1_opens():
+    with on_mesh(tiny(), "2x2", FIXTURES / "plan-v1.json") as swap:
         assert swap.weight_bytes == 64 * 160 * (9 + 17 + 32 + 9 + 9 + 17) // 16
 
 
@@ -382,9 +427,9 @@ def released_model():
     return model
 
 
-def test_a_plan_of_the_first_release_opens(request):
+def test_a_plan_of_the_first_release_opens():
     """`meshtwin tune` wrote it for `released_model`, at commit 7f8ae19."""
-    plan = request.path.parent / "fixtures" / "release-0.1.0" / "plan.json"
+    plan = FIXTURES / "release-0.1.0" / "plan.json"
     dtypes = [each["dtype"] for layer in json.loads(plan.read_text())["layers"] for each in layer.values()]
     with on_mesh(released_model(), "2x2", plan) as swap:
         assert (

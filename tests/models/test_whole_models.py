@@ -11,13 +11,14 @@ from functools import partial
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 import meshtwin as ttnn
-from checkpoints import complaint, edited, report, save, tiny
+from checkpoints import RAGGED, as_streamed, complaint, edited, lively, report, save
 from helpers import PROGRAMS, error, invoke, meshtwin, output_of
-from meshtwin.models import load_on_mesh
+from meshtwin.models import load_model, load_on_mesh, on_mesh
 from meshtwin.models.checkpoint.loading import Checkpoint
 from meshtwin.models.families.decoder import Decoder
 from meshtwin.models.precision.presets import BF4, BF8, BF16, PRESETS, AttentionPrecision, ModelPrecision, whole_preset
@@ -25,9 +26,6 @@ from meshtwin.models.precision.presets import BF4, BF8, BF16, PRESETS, Attention
 pytestmark = pytest.mark.filterwarnings("error::meshtwin.UnverifiedWarning")
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# No width is whole tiles, and no mesh divides the heads.
-RAGGED = {"hidden_size": 72, "intermediate_size": 100, "vocab_size": 300, "max_position_embeddings": 256}
-RAGGED |= {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 24}
 BRIEF = {"original_max_position_embeddings": 32, "factor": 8.0}
 FACTORS = {"short_factor": [1.0 + each for each in range(9)], "long_factor": [50.0] * 9}
 IN_A_LAYER = {"attention_norm": "input_layernorm", "attention": "self_attn"}
@@ -47,19 +45,6 @@ FAMILIES = {
         "rope_scaling": {"rope_type": "longrope", **FACTORS},
     },
 }
-
-
-@torch.no_grad()
-def lively(family, **changes):
-    """With norms and biases that matter, and attention that is far from uniform."""
-    torch.manual_seed(0)
-    model = tiny(family, **copy.deepcopy(RAGGED | changes))
-    for name, weight in model.named_parameters():
-        if weight.ndim == 1:
-            weight += torch.randn_like(weight) / 3
-        elif re.search("[qk]_proj", name):
-            weight *= 1.5
-    return model.requires_grad_(False)
 
 
 @pytest.fixture(scope="module")
@@ -179,6 +164,62 @@ def test_a_sequence_survives_calls_for_others(saved):
         assert error(model(ids[:, -1:], past_key_values=past).logits, plain(ids).logits[:, -1:]) < 0.05
 
 
+@pytest.mark.parametrize(("machine", "shape"), [("p150", [1, 1]), ("n300", [1, 2]), ("auto", [8, 4])])
+def test_the_default_mesh_is_the_whole_machine(folder, machine, shape):
+    for load in (load_on_mesh, on_mesh):
+        with ttnn.machine(machine), load(folder) as placed:
+            assert list(placed.mesh.shape) == shape
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_pytorchs_default_dtype_changes_nothing(saved, dtype):
+    def results():
+        ids, folder = torch.arange(3, 9)[None], saved["qwen3"][1]
+        with load_on_mesh(folder, "1x2") as whole, on_mesh(folder, "1x2") as swap:
+            logits = [
+                torch.cat(
+                    model.generate(ids, max_new_tokens=2, output_logits=True, return_dict_in_generate=True).logits
+                )
+                for model in (whole, swap.model)
+            ]
+            return [each.tolist() for each in logits], whole(ids, labels=ids).loss.item()
+
+    expected = results()
+    torch.set_default_dtype(dtype)
+    try:
+        assert results() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("stored", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_either_of_two_tied_weights_may_be_the_stored_one(saved, tmp_path, stored):
+    (plain, folder), ids = saved["qwen2"], torch.arange(3, 9)[None]
+    plain.config.save_pretrained(tmp_path)
+    weights = {name: each for name, each in plain.state_dict().items() if name == stored or each.shape != (300, 72)}
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    with load_on_mesh(tmp_path, "1x1") as model, load_on_mesh(folder, "1x1") as usual:
+        assert torch.equal(model(ids).logits, usual(ids).logits)
+    for load in (load_model, lambda path: Checkpoint(path).load_plain_model()):
+        assert error(load(tmp_path)(ids).logits.detach(), plain(ids).logits) < 1e-5
+
+
+@pytest.mark.parametrize("rope", [{"rope_type": "yarn", **BRIEF}, {"rope_type": "linear", "factor": 8.0}])
+def test_a_stretched_rope_reaches_beyond_the_stated_length(tmp_path, rope):
+    plain, ids = lively("qwen2", max_position_embeddings=32, rope_scaling=rope), torch.randint(300, (1, 100))
+    with load_on_mesh(save(plain, tmp_path), "1x1") as model:
+        assert model.transformer.context == 256 and error(model(ids).logits, plain(ids).logits) < 0.07
+    assert report("generate", tmp_path, "Once " * 10, "--mesh", "1x1", "--max-new-tokens", 1)["on_mesh"] == "all"
+    with pytest.raises(ValueError, match="for only 256"):
+        load_on_mesh(tmp_path, "1x1", context=257)
+
+
+def test_mistral_without_a_head_dim(tmp_path):
+    plain, ids = lively("mistral", head_dim=None), torch.randint(300, (1, 9))
+    with load_on_mesh(save(plain, tmp_path), "1x1") as model:
+        assert error(model(ids).logits, plain(ids).logits) < 0.07
+
+
 def test_mistakes_in_python(folder):
     ids = torch.ones(1, 4, dtype=torch.long)
     with load_on_mesh(folder, "1x1", context=8) as model:
@@ -245,6 +286,8 @@ def test_a_setting_that_it_would_get_wrong_is_refused_from_the_config(tmp_path, 
 def test_a_model_that_does_not_fit_is_refused_from_the_config(tmp_path):
     transformers.LlamaConfig(num_hidden_layers=48).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"needs 15\.38 GB of DRAM on each chip of mesh 1x1, which has 12\.87 GB"):
+        load_on_mesh(tmp_path, "1x1", trace=False)
+    with pytest.raises(ValueError, match=r"which has 12\.77 GB"):  # the rest is for the trace
         load_on_mesh(tmp_path, "1x1")
     with pytest.raises(ValueError, match=r"has no model\.safetensors"):
         load_on_mesh(tmp_path, "1x2")
@@ -266,24 +309,6 @@ def test_the_size_that_it_states_is_the_size_that_it_takes_and_gives_back(open_m
     with pytest.raises(ValueError, match="needs") as refusal:
         load_on_mesh(folder, full)
     assert float(re.search(r"needs ([\d.]+) GB", str(refusal.value))[1]) * 1e9 == pytest.approx(taken, rel=0.15)
-
-
-def test_the_presets_go_by_name_as_in_tt_transformers(folder, tmp_path, monkeypatch):
-    def logits(name, preset):
-        if not (tmp_path / name).exists():
-            (tmp_path / name).symlink_to(folder)
-        return loaded(tmp_path / name, preset)
-
-    def loaded(path, preset):
-        with load_on_mesh(path, "1x1", preset) as model:
-            return model.transformer.run_part("layers.0.attention", torch.arange(144.0).reshape(2, 72).sin())
-
-    wide, narrow = logits("other", "accuracy"), logits("other", "performance")
-    assert 0 < error(narrow, wide) < 0.05
-    assert torch.equal(logits("Llama-3.2-1B", "accuracy"), narrow)
-    assert torch.equal(logits("Qwen2.5-7B-Instruct", "performance"), wide)
-    monkeypatch.chdir(edited(folder, tmp_path / "Mistral-7B", "config.json"))
-    assert torch.equal(loaded(".", "accuracy"), narrow)
 
 
 def test_a_change_of_precision_places_only_the_parts_that_differ(folder, chip):
@@ -314,7 +339,7 @@ def test_the_command_reports_what_ran_where(folder, tmp_path):
     assert (whole["on_mesh"], whole["tokens"]) == ("all", 4) and "whole model" in whole["scope"]
     assert whole["tokens_per_second"] > 0 and whole["float32_tokens_per_second"] > 0
     streamed = invoke("generate", folder, *options, "--no-trace")
-    assert streamed.stdout == whole["text"] + "\n" and whole["scope"] in streamed.stderr
+    assert streamed.stdout == as_streamed(whole["text"]) and whole["scope"] in streamed.stderr
     assert "choose all or mlp" in complaint("generate", folder, *options, "--on-mesh", "most")
 
     odd = edited(folder, tmp_path / "odd", "config.json", sliding_window=8)

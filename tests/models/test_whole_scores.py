@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import meshtwin as ttnn
-from checkpoints import complaint, edited, interrupt_search, report, save, tiny
+from checkpoints import FIXTURES, complaint, edited, interrupt_search, report, save, tiny
 from helpers import invoke, printed_by
 from meshtwin.models import load_on_mesh, on_mesh
 
@@ -159,7 +159,7 @@ def test_a_plan_keeps_to_its_chip(folder, tmp_path):
     assert report("mlp", folder, "--mesh", "1x1", "--plan", plan_with(plan, chip=None))["pcc"] > 0.999
 
 
-def test_each_chip_runs_its_own_plan(folder, tmp_path, request):
+def test_each_chip_runs_its_own_plan(folder, tmp_path):
     short, plan = ["--max-tokens", 40], tmp_path / "p150.json"
     assert report("tune", folder, "--machine", "p150", "--max-kl", 1, "-o", plan, *short)["chip"] == "blackhole"
     plans = "accuracy", plan, plan_with(tmp_path / "n150.json")
@@ -168,11 +168,11 @@ def test_each_chip_runs_its_own_plan(folder, tmp_path, request):
     scores = json.loads(result.stdout)["results"]
     assert [each["chip"] for each in scores] == ["wormhole_b0", "blackhole", "blackhole", "wormhole_b0"]
     assert scores[0]["kl"] != scores[1]["kl"] and "so it does not run on n150" in result.stderr
-    version_1 = request.path.parent / "fixtures" / "plan-v1.json"
+    version_1 = FIXTURES / "plan-v1.json"
     assert "made for the chip wormhole_b0" in complaint("mlp", folder, "--machine", "p150", "--plan", version_1)
 
 
-def test_a_faulty_plan_is_refused_by_key(folder, tmp_path, request):
+def test_a_faulty_plan_is_refused_by_key(folder, tmp_path):
     for changes, message in [
         ({"chip": "grayskull"}, "choose from wormhole_b0, blackhole, null"),
         ({"on_mesh": "mlp"}, "'head' is needed with 'all', and only then"),
@@ -181,7 +181,7 @@ def test_a_faulty_plan_is_refused_by_key(folder, tmp_path, request):
         ({"version": 1}, "version 1 has the unknown key 'chip'"),
     ]:
         assert message in complaint("eval", folder, "--plan", plan_with(tmp_path / "plan.json", **changes))
-    options = ["eval", folder, *ONE, "--max-tokens", 8, "--plan", request.path.parent / "fixtures" / "plan-v1.json"]
+    options = ["eval", folder, *ONE, "--max-tokens", 8, "--plan", FIXTURES / "plan-v1.json"]
     assert report(*options)["on_mesh"] == "mlp" and "has version 1" in complaint(*options, "--on-mesh", "all")
     assert "--on-mesh mlp for every precision" in invoke(*options, "--precision", "accuracy").stderr
 
@@ -254,11 +254,29 @@ def test_the_decoder_config_of_tt_transformers(folder, tmp_path):
         assert list(decoder["precision_cfg"].values()) == dtypes and layer["gate"] == layer["up"]
     other = shutil.copy(folder / "config.json", tmp_path)
     for arguments, message in [
-        ([other], "exists and is no such file"),
+        ([other], "exists and was not made from"),
         ([tmp_path / "p"], "is where the plan"),
         ([config, "--on-mesh", "mlp"], "is for a whole model"),
     ]:
         assert message in complaint(*options, *arguments, "--max-kl", 1)
+
+
+def test_tune_replaces_only_a_plan_for_the_same_model_and_chip(folder, tmp_path):
+    plan, config = tmp_path / "plan.json", tmp_path / "decoders.json"
+    options = ["--mesh", "1x1", "--max-tokens", 8, "--max-kl", 10, "-o"]
+    assert "Replacing" not in invoke("tune", folder, *options, plan, "--decoder-config-file", config).stderr
+    written = plan.read_text(), config.read_text()
+    torch.manual_seed(1)
+    namesake, fine_tuned = save(tiny(), tmp_path / folder.name), shutil.copytree(folder, tmp_path / "fine-tuned")
+    for arguments, message in [
+        ([namesake, *options, plan], "is a plan for another model"),
+        ([fine_tuned, *options, plan, "--on-mesh", "mlp"], "is a plan for another model"),
+        ([folder, *options, plan, "--machine", "p150"], "is a plan for the chip wormhole_b0"),
+        ([namesake, *options, tmp_path / "other.json", "--decoder-config-file", config], "was not made from"),
+    ]:
+        assert message in complaint("tune", *arguments)
+    assert (plan.read_text(), config.read_text()) == written and not list(tmp_path.glob("*.search"))
+    assert f"Replacing {plan}" in invoke("tune", folder, *options, plan).stderr
 
 
 def test_a_budget_out_of_reach(folder, tmp_path):

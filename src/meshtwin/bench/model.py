@@ -11,13 +11,15 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin.bench.timing import interleaved
-from meshtwin.models import load_on_mesh
 from meshtwin.models.checkpoint.loading import Checkpoint
 from meshtwin.models.families.architecture import Architecture
-from meshtwin.models.progress import Progress
+from meshtwin.models.families.whole import place_whole
+from meshtwin.models.precision.plan import Precision
+from meshtwin.models.progress import Progress, silent
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASELINE = "transformers float32"
+PRECISION = Precision("accuracy")
 PREFILL_TOKENS = 512
 PROMPT_TOKENS, TOKENS_A_TURN = 32, 16  # of the decode
 
@@ -51,9 +53,9 @@ class Float32:
         return result.logits
 
 
-def check_model(name: str, repeats: int) -> None:
+def check_model(checkpoint: Checkpoint, repeats: int) -> None:
     """Refuse, by its config alone, a model that `race_model` could not time."""
-    Architecture.of(Checkpoint(name)).context(_context(repeats))
+    Architecture.of(checkpoint).context(_context(repeats))
 
 
 def _context(repeats: int) -> int:
@@ -61,10 +63,9 @@ def _context(repeats: int) -> int:
 
 
 def race_model(
-    name: str, shapes: Sequence[tuple[int, int]], repeats: int, device: torch.device, progress: Progress
+    checkpoint: Checkpoint, shapes: Sequence[tuple[int, int]], repeats: int, device: torch.device, progress: Progress
 ) -> list[ModelResult]:
     """A token on each of the meshes, and a prefill on the first."""
-    checkpoint = Checkpoint(name, progress)
     context = _context(repeats)
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(checkpoint.config.vocab_size, (context,), generator=generator).tolist()
@@ -72,7 +73,7 @@ def race_model(
         field: dict[str, Any] = {BASELINE: Float32(checkpoint, device)}
         for rows, columns in shapes:
             progress(f"Placing the model on {rows}x{columns}", 0, 1)
-            placed = cleanup.enter_context(load_on_mesh(name, (rows, columns), context=context))
+            placed = cleanup.enter_context(place_whole(checkpoint, (rows, columns), PRECISION, context, silent))
             field[f"meshtwin exact, {rows}x{columns}"] = placed.transformer
         decodes = {key: decoding(each, tokens) for key, each in field.items()}
         prefills = {key: partial(field[key].prefill, tokens[:PREFILL_TOKENS]) for key in list(field)[:2]}

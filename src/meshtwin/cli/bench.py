@@ -14,12 +14,13 @@ from meshtwin import backends
 from meshtwin import ranks as all_ranks
 from meshtwin.bench.machine import measure_machine
 from meshtwin.bench.mlp import BASELINE, Result, contestants, race
-from meshtwin.bench.model import DEFAULT_MODEL, ModelResult, check_model, race_model
+from meshtwin.bench.model import DEFAULT_MODEL, PRECISION, ModelResult, check_model, race_model
 from meshtwin.cli.charts import chart, check_chart
 from meshtwin.cli.display import print_table, progress_bar, say
-from meshtwin.cli.model_options import check_output
+from meshtwin.cli.model_options import RevisionOption, check_output
 from meshtwin.cli.options import BackendOption, MeshOption, RanksOption, mesh_or_default, settings
 from meshtwin.cli.ranks import relaunch
+from meshtwin.models.checkpoint.loading import Checkpoint
 from meshtwin.models.checkpoint.weights import NAMED_SHAPES, NamedShape
 from meshtwin.models.evaluate.sample import MAX_ROWS
 from meshtwin.models.mesh import opened, parse_mesh
@@ -38,6 +39,7 @@ def command(
         str | None,
         typer.Option(metavar="NAME", help=f"Also time this whole model. Default: without a SHAPE, {DEFAULT_MODEL}."),
     ] = None,
+    revision: RevisionOption = None,
     mesh: MeshOption = None,
     rows: Annotated[
         list[int] | None,
@@ -57,7 +59,7 @@ def command(
     if chart_file is not None:
         check_chart("--chart", chart_file)
     relaunch(ranks)
-    model = _whole_model(model, repeats, wanted=shape is None)
+    checkpoint = _whole_model(model, revision, repeats, wanted=shape is None)
     with settings(backend, None), progress_bar() as progress, opened((height, width)) as device:
         progress("Making and placing weights", 0, 1)
         name, mlp = meshtwin.get_backend(), sizes.random_mlp()
@@ -73,12 +75,14 @@ def command(
     if len(results) < len(field) * len({each.rows for each in results}):
         say("", "PyTorch bfloat16 is left out where it would take over 20 s a pass.")
     del field, mlp
-    whole = _race_model(model, (height, width), repeats, where, backend) if model else []
+    whole = _race_model(checkpoint, (height, width), repeats, where, backend) if checkpoint else []
     if json_file is not None and all_ranks.rank() == 0:
         report = {"version": 1, "dim": sizes.dim, "hidden_dim": sizes.hidden_dim, "mesh": f"{height}x{width}"}
         report |= {"backend": name, "ranks": all_ranks.count(), "repeats": repeats, "torch": version("torch")}
         report |= {"machine": machine._asdict(), "results": [each._asdict() for each in results]}
-        report |= {"model": model, "model_results": [each._asdict() for each in whole]}
+        report |= {"model": checkpoint and checkpoint.name, "revision": checkpoint and checkpoint.revision}
+        report |= {"preset": checkpoint and PRECISION.preset_for(checkpoint.name)}
+        report |= {"model_results": [each._asdict() for each in whole]}
         with replacing(json_file) as draft:
             draft.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
     if chart_file is not None and all_ranks.rank() == 0:
@@ -94,26 +98,28 @@ def _sizes(shape: str) -> NamedShape:
     raise ValueError(f"SHAPE is {shape!r}; give {', '.join(NAMED_SHAPES)}, or DIMxHIDDEN with each up to {_MAX_SIZE}")
 
 
-def _whole_model(name: str | None, repeats: int, wanted: bool) -> str | None:
+def _whole_model(name: str | None, revision: str | None, repeats: int, wanted: bool) -> Checkpoint | None:
     """One that was named must be there. The default is left out where it cannot be had, as without a network."""
     if name == "":
         raise ValueError("--model is empty; give a Hugging Face model's name or folder")
-    if name is None and not wanted:
+    if name is None and revision is None and not wanted:
         return None
     try:
-        check_model(name or DEFAULT_MODEL, repeats)
+        check_model(checkpoint := Checkpoint(name or DEFAULT_MODEL, revision=revision), repeats)
     except (ValueError, OSError) as error:
-        if name is not None:
+        if name is not None or revision is not None:
             raise
         say(f"The whole model is left out: {error}", "")
         return None
-    return name or DEFAULT_MODEL
+    return checkpoint
 
 
-def _race_model(name: str, mesh: tuple[int, int], repeats: int, where: Any, backend: str | None) -> list[ModelResult]:
+def _race_model(
+    checkpoint: Checkpoint, mesh: tuple[int, int], repeats: int, where: Any, backend: str | None
+) -> list[ModelResult]:
     with settings(backend, None), progress_bar() as progress:
-        results = race_model(name, list(dict.fromkeys([(1, 1), mesh])), repeats, where, progress)
-    say("", f"{name}, whole, at accuracy", "")
+        results = race_model(checkpoint, list(dict.fromkeys([(1, 1), mesh])), repeats, where, progress)
+    say("", f"{checkpoint.name}, whole, at {PRECISION.preset_for(checkpoint.name)}", "")
     print_table(["", "work", "median ms", "range", "x float32"], ([x.name, x.work, *_times(x)] for x in results))
     return results
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from meshtwin.text import printable
 
 _SECONDS_BETWEEN_LINES = 10
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def say(*lines: str) -> None:
@@ -26,6 +28,11 @@ def say(*lines: str) -> None:
 
 def note(line: str) -> None:
     print(printable(line), file=sys.stderr)
+
+
+def stream(text: str) -> None:
+    """A piece of a model's answer. Its lines, tabs and joiners stay, and what could drive a terminal is spelt out."""
+    print(_CONTROLS.sub(lambda found: printable(found[0]), text), end="", flush=True)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:

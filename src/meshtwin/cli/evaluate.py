@@ -19,10 +19,13 @@ from meshtwin.cli.model_options import (
     MaxTokensOption,
     ModelArgument,
     OnMeshOption,
+    RevisionOption,
     TextFileOption,
     check_on_mesh,
     choose_on_mesh,
     place_of,
+    preset_lines,
+    presets_for,
     warnings_as_notes,
 )
 from meshtwin.cli.options import BackendOption, NumericsOption, RanksOption, settings
@@ -41,6 +44,7 @@ from meshtwin.spec.machines import PRODUCTS
 @warnings_as_notes()
 def command(
     model: ModelArgument,
+    revision: RevisionOption = None,
     text_file: TextFileOption = None,
     meshes: Annotated[
         list[str] | None,
@@ -88,7 +92,7 @@ def command(
         check_chart("--plot", plot, text_file)
     with settings(backend, numerics), progress_bar() as progress:
         chips = {place: place.chip() for place in places}
-        checkpoint = Checkpoint(model, progress)
+        checkpoint = Checkpoint(model, progress, revision)
         passage = Passage.of(text, checkpoint, max_tokens, context)
         on_mesh = choose_on_mesh(on_mesh, checkpoint, passage.context, *wanted)
         under_test: ModelUnderTest = (
@@ -96,19 +100,23 @@ def command(
         )
         variants = [variant for each in wanted for variant in _variants(under_test, each, chips, stand_in)]
         result = evaluate(under_test, passage.halves()[1] if held_back else passage, variants, progress, by_part)
-        how = {"model": model, "backend": meshtwin.get_backend(), "numerics": meshtwin.get_numerics()}
+        how = {"model": model, "revision": checkpoint.revision}
+        how |= {"backend": meshtwin.get_backend(), "numerics": meshtwin.get_numerics()}
+    presets = presets_for(checkpoint.name, wanted)
     title = f"{model}, {result.tokens} tokens, {how['numerics']} numerics"
     if as_json:
-        print_json({"version": 1, **how, "on_mesh": on_mesh, "scope": SCOPES[on_mesh], **asdict(result)})
+        print_json(
+            {"version": 1, **how, "presets": presets, "on_mesh": on_mesh, "scope": SCOPES[on_mesh], **asdict(result)}
+        )
     else:
         if by_part:
             scores.print_parts(result)
         say(title, "")
         scores.print_scores(result, on_mesh)
         say("", scores.MARGINS, *["A stand-in has the mesh's rounded weights, and computes in float32."] * stand_in)
-        say(SCOPES[on_mesh], *filter(None, [result.notice]))
+        say(*preset_lines(*presets.values()), SCOPES[on_mesh], *filter(None, [result.notice]))
     if plot is not None and all_ranks.rank() == 0:
-        plots.plot(result.results, f"{title}\n{SCOPES[on_mesh]}", plot)
+        plots.plot(result.results, "\n".join([title, *preset_lines(*presets.values()), SCOPES[on_mesh]]), plot)
 
 
 def _or_default(given: Sequence[str | None] | None) -> Sequence[str | None]:

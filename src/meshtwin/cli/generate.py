@@ -7,15 +7,17 @@ import torch
 import typer
 
 import meshtwin
-from meshtwin.cli.display import note, print_json, progress_bar
+from meshtwin.cli.display import note, print_json, progress_bar, stream
 from meshtwin.cli.model_options import (
     SCOPES,
     JsonOption,
     ModelArgument,
     OnMeshOption,
     PrecisionOption,
+    RevisionOption,
     check_on_mesh,
     choose_on_mesh,
+    preset_lines,
     warnings_as_notes,
 )
 from meshtwin.cli.options import (
@@ -41,6 +43,7 @@ from meshtwin.models.precision.plan import Precision, chip_of
 def command(
     model: ModelArgument,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A question, or text to continue.")],
+    revision: RevisionOption = None,
     mesh: MeshOption = None,
     machine: MachineOption = None,
     max_new_tokens: Annotated[int, typer.Option(metavar="N", help="Stop after this many tokens at most.")] = 64,
@@ -66,7 +69,7 @@ def command(
     options = _decoding(max_new_tokens, temperature)
     with settings(backend, numerics, machine):
         with progress_bar() as progress:
-            checkpoint = Checkpoint(model, progress)
+            checkpoint = Checkpoint(model, progress, revision)
             tokenizer = checkpoint.load_tokenizer()
             tokens = prompt_tokens(tokenizer, prompt, chat)
             _check_length(checkpoint, tokens, max_new_tokens)
@@ -83,13 +86,15 @@ def command(
                 listed = ", ".join(f"{key}={value}" for key, value in sorted(unused.items()))
                 note(f"Only --temperature decides the tokens, not the checkpoint's {listed}.")
             torch.manual_seed(seed)
-            ours = generate(language_model, tokenizer, tokens, None if as_json else _stream, **options)
+            ours = generate(language_model, tokenizer, tokens, None if as_json else stream, **options)
         report = {
             "model": checkpoint.name,
+            "revision": checkpoint.revision,
             "mesh": mesh_name(placed.mesh),
             "chip": chip_of(placed.mesh),
             "on_mesh": on_mesh,
             "precision": precision,
+            "preset": wanted.preset_for(checkpoint.name),
             "backend": meshtwin.get_backend(),
             "numerics": meshtwin.get_numerics(),
             "prompt_tokens": len(tokens),
@@ -112,11 +117,8 @@ def command(
     if as_json:
         print_json(report | {"scope": SCOPES[on_mesh]})
     else:
-        note(SCOPES[on_mesh])
-
-
-def _stream(text: str) -> None:
-    print(text, end="", flush=True)
+        for line in (*preset_lines(wanted.preset_for(checkpoint.name)), SCOPES[on_mesh]):
+            note(line)
 
 
 def _in_float32(

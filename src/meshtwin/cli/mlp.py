@@ -7,7 +7,7 @@ import typer
 
 import meshtwin
 from meshtwin.cli.display import print_json, print_table, progress_bar, say
-from meshtwin.cli.model_options import JsonOption, PrecisionOption, warnings_as_notes
+from meshtwin.cli.model_options import JsonOption, PrecisionOption, RevisionOption, preset_lines, warnings_as_notes
 from meshtwin.cli.options import (
     BackendOption,
     MachineOption,
@@ -32,6 +32,7 @@ def command(
             metavar="MODEL", help="A Hugging Face name or folder, or llama-8b or llama-70b (random weights)."
         ),
     ],
+    revision: RevisionOption = None,
     mesh: MeshOption = None,
     machine: MachineOption = None,
     layer: Annotated[int, typer.Option(metavar="N", help="Which layer, counted from 0.")] = 0,
@@ -52,11 +53,12 @@ def command(
     relaunch(ranks, precision)
     shape, wanted = parse_mesh(mesh_or_default(mesh, machine)), Precision.read(precision)
     with settings(backend, numerics, machine), progress_bar() as progress:
-        sample = take_sample(model, layer, text, rows, mode, wanted, progress)
+        sample = take_sample(model, layer, text, rows, mode, wanted, progress, revision)
         with opened(shape) as device:
             measured = compare_stages(sample.mlp, sample.x, device, sample.precision, sample.mode, progress)
         report = {
             "model": model,
+            "revision": sample.revision,
             "layer": layer,
             "dim": sample.mlp.dim,
             "hidden_dim": sample.mlp.hidden_dim,
@@ -66,6 +68,7 @@ def command(
             "mesh": mesh_name(device),
             "chip": chip_of(device),
             "precision": precision,
+            "preset": wanted.preset_for(model),
             "settings": sample.precision.to_dict(),
             "backend": meshtwin.get_backend(),
             "numerics": meshtwin.get_numerics(),
@@ -80,11 +83,12 @@ def command(
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    weights = ", ".join(f"{name} {each['dtype']} {each['fidelity']}" for name, each in report["settings"].items())
+    weights = ", ".join(" ".join([name, *each.values()]) for name, each in report["settings"].items())
     say(
         "{model}, layer {layer} ({dim} x {hidden_dim}), {input}".format(**report),
         "{layer_class} on mesh {mesh}, {chip}, {mode}, {backend} back end, {numerics} numerics".format(**report),
         f"{report['precision']}: {weights}",
+        *preset_lines(report["preset"]),
         "",
     )
     print_table(

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -23,6 +23,10 @@ from meshtwin.models.precision.plan import Precision
 SCOPES = {"all": whole.SCOPE, "mlp": swap.SCOPE}  # what ran where, for each value of --on-mesh
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
+RevisionOption = Annotated[
+    str | None,
+    typer.Option("--revision", metavar="REV", help="The model's branch, tag or commit on Hugging Face. Default: main."),
+]
 PrecisionOption = Annotated[
     str,
     typer.Option("--precision", "--plan", metavar="accuracy|performance|PLAN", help="A preset, or a plan from `tune`."),
@@ -81,6 +85,15 @@ def choose_on_mesh(on_mesh: str | None, checkpoint: Checkpoint, context: int, *p
         note(f"Using --on-mesh mlp: {reason}.")
         return "mlp"
     return "all"
+
+
+def presets_for(model: str, precisions: Iterable[Precision]) -> dict[str, str]:
+    """Which variant the model gets of each of these that is a preset."""
+    return {each.name: preset for each in precisions if (preset := each.preset_for(model))}
+
+
+def preset_lines(*presets: str | None) -> list[str]:
+    return [f"Preset: {each}." for each in presets if each]
 
 
 def check_output(option: str, path: Path, *inputs: Path | None) -> None:

@@ -1,6 +1,7 @@
 """`meshtwin tune`: the smallest precision plan within a budget of KL divergence."""
 
 import math
+from contextlib import suppress
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -19,11 +20,14 @@ from meshtwin.cli.model_options import (
     MaxTokensOption,
     ModelArgument,
     OnMeshOption,
+    RevisionOption,
     TextFileOption,
     check_on_mesh,
     check_output,
     choose_on_mesh,
     place_of,
+    preset_lines,
+    presets_for,
     warnings_as_notes,
 )
 from meshtwin.cli.options import BackendOption, MachineOption, MeshOption, settings
@@ -36,8 +40,9 @@ from meshtwin.models.evaluate.under_test_whole import WholeModel
 from meshtwin.models.families.architecture import DEFAULT_CONTEXT
 from meshtwin.models.precision.costs import cost_of
 from meshtwin.models.precision.decoder_config import decoder_config
-from meshtwin.models.precision.plan import Plan, Precision
-from meshtwin.models.precision.presets import PRESETS, Setting
+from meshtwin.models.precision.plan import Identity, Plan, Precision
+from meshtwin.models.precision.plan_format import MAX_BYTES
+from meshtwin.models.precision.presets import PRESETS, Setting, short_name
 from meshtwin.models.tune.search import Search
 from meshtwin.models.tune.tunables import MLPTunables, Tunables, WholeTunables
 from meshtwin.runtime.files import replacing
@@ -52,6 +57,7 @@ def command(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The plan to write.")] = Path(
         "plan.json"
     ),
+    revision: RevisionOption = None,
     mesh: MeshOption = None,
     machine: MachineOption = None,
     on_mesh: OnMeshOption = None,
@@ -84,12 +90,14 @@ def command(
         raise ValueError(f"--max-kl is {max_kl}; give a number above 0, such as 0.05")
     place, text = place_of(machine, mesh), read_text(text_file)
     _check_plan_file(output, text_file)
+    _earlier_plan(output)
     journal_file = output.with_name(f"{output.name}.search")
     on_mesh = _implied_on_mesh(on_mesh, {_CONFIG_OPTION: config_file, "--cache-tokens": cache_tokens})
     if config_file is not None:
         _check_config_file(config_file, text_file, output, journal_file)
+        _check_companion(config_file, output)
     with settings(backend, numerics), settings(None, "exact"), progress_bar() as progress:
-        chip, checkpoint = place.chip(), Checkpoint(model, progress)
+        chip, checkpoint = place.chip(), Checkpoint(model, progress, revision)
         searched, held_back = Passage.of(text, checkpoint, max_tokens, context).halves()
         named = {} if place.machine == "auto" else {"machine": place.machine}
         search: dict[str, Any] = {"mesh": place.mesh, **named}
@@ -108,6 +116,7 @@ def command(
         else:
             under_test = mlps = MLPsAlone(checkpoint)
             tunables = MLPTunables(mlps, searched, progress)
+        _check_replaceable(output, tunables.identity, chip)
         journal = Journal(journal_file, (checkpoint.digest(), *topic))
         found, kl = Search(under_test, tunables, searched, place, numerics, journal.remember, progress).run(max_kl)
         plan = replace(found, name=str(output))
@@ -117,6 +126,10 @@ def command(
             "search_tokens": searched.predictions,
             "context": searched.context,
         }
+        if _check_replaceable(output, plan.model, chip):  # again, as another search may have ended meanwhile
+            note(f"Replacing {output}, an earlier plan for this model.")
+        if config_file is not None:
+            _check_companion(config_file, output)
         _write(output, plan.to_json(search))
         if config_file is not None:
             _write(config_file, decoder_config(plan))
@@ -124,8 +137,10 @@ def command(
         variants = [*(each for each in presets if fits(under_test, each)), Variant(plan, place)]
         report = evaluate(under_test, held_back, variants, progress, by_part=as_json)
         journal.remove()
+    applied = presets_for(checkpoint.name, map(Precision, PRESETS))
     if as_json:
-        about = {"version": 1, "model": model, "plan": str(output), "chip": chip, "on_mesh": on_mesh}
+        about = {"version": 1, "model": model, "revision": checkpoint.revision, "plan": str(output), "chip": chip}
+        about |= {"presets": applied, "on_mesh": on_mesh}
         about |= {"scope": SCOPES[on_mesh], **search, **cost_of(plan, under_test.sizes)._asdict()}
         print_json({**about, **plan.to_dict(), "held_back": asdict(report)})
         return
@@ -136,7 +151,7 @@ def command(
         say(f"Wrote {config_file}, for tt_transformers' --decoder_config_file.")
     say(f"On the {report.tokens} tokens held back:", "")
     scores.print_scores(report, on_mesh)
-    say("", scores.MARGINS, SCOPES[on_mesh], *filter(None, [report.notice]))
+    say("", scores.MARGINS, *preset_lines(*applied.values()), SCOPES[on_mesh], *filter(None, [report.notice]))
 
 
 def _implied_on_mesh(on_mesh: str | None, for_whole_models: dict[str, object]) -> str | None:
@@ -151,21 +166,49 @@ def _check_plan_file(output: Path, text_file: Path | None) -> None:
     check_output("--output", output, text_file)
     if str(output) in PRESETS:
         raise ValueError(f"--output {output} is a preset's name; give another, such as {output}.json")
-    if output.exists() and output.stat().st_size:
-        try:
-            Precision.read(output)
-        except ValueError as error:
-            raise ValueError(f"--output {output} exists and is not a plan; give another name, or remove it") from error
+
+
+def _earlier_plan(output: Path) -> Plan | None:
+    try:
+        return Precision.read(output).plan if _has_contents(output) else None
+    except ValueError as error:
+        raise ValueError(f"--output {output} exists and is not a plan; give another name, or remove it") from error
+
+
+def _check_replaceable(output: Path, model: Identity, chip: str) -> bool:
+    """Whether there is a plan to replace. Only one for the same model and chip may be."""
+    if (earlier := _earlier_plan(output)) is None:
+        return False
+    # A light fine-tuning keeps the fingerprint, so the names must agree too.
+    theirs = earlier.model._replace(name=short_name(earlier.model.name))
+    ours = model._replace(name=short_name(model.name), fingerprint=theirs.fingerprint and model.fingerprint)
+    if theirs != ours or earlier.chip not in (None, chip):
+        other = f"another model, {earlier.model}" if theirs != ours else f"the chip {earlier.chip}"
+        raise ValueError(f"--output {output} is a plan for {other}; give another name with -o, or remove it")
+    return True
 
 
 def _check_config_file(path: Path, text_file: Path | None, *own: Path) -> None:
     check_output(_CONFIG_OPTION, path, text_file)
     if path.resolve() in (each.resolve() for each in own):
         raise ValueError(f"{_CONFIG_OPTION} {path} is where the plan or its search is kept; give another name")
-    if path.exists() and path.stat().st_size:
-        with path.open("rb") as file:
-            if b'"decoders"' not in file.read(1024):
-                raise ValueError(f"{_CONFIG_OPTION} {path} exists and is no such file; give another name, or remove it")
+
+
+def _check_companion(path: Path, output: Path) -> None:
+    """The file does not say which model it is for, so it is replaced only along with the plan that it came from."""
+    if _has_contents(path):
+        earlier = _earlier_plan(output)
+        # A KeyError is from a plan that such a file cannot describe.
+        with path.open(encoding="utf-8", errors="replace") as file, suppress(KeyError):
+            if earlier and earlier.head and file.read(MAX_BYTES) == decoder_config(earlier):
+                return
+        raise ValueError(
+            f"{_CONFIG_OPTION} {path} exists and was not made from {output}; give another name, or remove it"
+        )
+
+
+def _has_contents(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def _write(path: Path, text: str) -> None:
@@ -180,7 +223,7 @@ def _print_settings(plan: Plan) -> None:
     if plan.head is None:
         say("MLP2DConfig settings: the dtype of each LazyWeight, and the math_fidelity of each compute config", "")
         headings = ["w1", "ff1_3_compute_kernel_cfg", "w3", "ff3_compute_kernel_cfg", "w2", "ff2_compute_kernel_cfg"]
-        cells = [[cell for setting in each for cell in setting] for each in layers]
+        cells = [[cell for setting in each for cell in (setting.dtype, setting.fidelity)] for each in layers]
     else:
         say(f"The dtype and fidelity of each layer's parts. The head has {plan.head}.", "")
         headings, cells = list(plan.by_layer[0]), [list(map(str, each)) for each in layers]

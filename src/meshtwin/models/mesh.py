@@ -4,28 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 import meshtwin as ttnn
 from meshtwin import nn
 from meshtwin.models.checkpoint.weights import MLPWeights
-from meshtwin.models.precision.presets import LayerPrecision, Setting
-from meshtwin.nn.layer import compute_config
+from meshtwin.models.precision.presets import FP32_MLP, LayerPrecision, Setting
+from meshtwin.nn.layer import compute_config, in_turn
 from meshtwin.text import parse_pair
 
 # Weights are padded to a multiple of 32 times the device count both ways, so memory grows with its square.
 MAX_DEVICES = 256
 DECODE_ROWS = 32
+# tt_transformers reserves up to 1.6 MB a layer, for the traces of a decode and of prefills.
+_TRACE_BYTES_PER_LAYER = 2 * 2**20
 
 # The mesh has one GELU, a six-piece approximation, for both of PyTorch's.
 _ACTIVATION_OPS = {"silu": "SILU", "gelu": "GELU", "gelu_pytorch_tanh": "GELU", "relu": "RELU"}
 
 
-def parse_mesh(mesh: str | Sequence[int]) -> tuple[int, int]:
+Mesh: TypeAlias = ttnn.MeshDevice | ttnn.MeshShape | str | Sequence[int] | None  # as a caller may give one
+
+
+def parse_mesh(mesh: ttnn.MeshShape | str | Sequence[int]) -> tuple[int, int]:
     """The rows and columns that "8x4" or (8, 4) names."""
-    text = "x".join(map(repr, mesh)) if isinstance(mesh, tuple | list) else str(mesh)
+    text = "x".join(map(repr, mesh)) if isinstance(mesh, tuple | list | ttnn.MeshShape) else str(mesh)
     try:
         rows, columns = parse_pair(text)
     except ValueError:
@@ -36,19 +41,18 @@ def parse_mesh(mesh: str | Sequence[int]) -> tuple[int, int]:
 
 
 @contextmanager
-def opened(mesh: ttnn.MeshDevice | str | Sequence[int]) -> Iterator[ttnn.MeshDevice]:
-    """The caller's own open mesh, or a new one of the given shape that is closed afterwards."""
+def opened(mesh: Mesh, traced_layers: int = 0) -> Iterator[ttnn.MeshDevice]:
+    """The caller's own open mesh, or a new one that is closed afterwards: of the given shape, or the whole machine.
+
+    A new one has room for the trace of a decoder with `traced_layers` layers.
+    """
     if isinstance(mesh, ttnn.MeshDevice):
         yield mesh
         return
-    shape = ttnn.MeshShape(*parse_mesh(mesh))
-    earlier = ttnn.get_fabric_config()
-    ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D)
+    shape = None if mesh is None else ttnn.MeshShape(*parse_mesh(mesh))
+    device = _open(shape, _TRACE_BYTES_PER_LAYER * (traced_layers + 1) if traced_layers else 0)
     try:
-        device = ttnn.open_mesh_device(shape)
-    finally:
-        ttnn.set_fabric_config(earlier)
-    try:
+        parse_mesh(device.shape)  # MESHTWIN_MESH may have named it
         yield device
     except GeneratorExit:  # its owner was collected, and a layer that the user kept may still need the mesh
         raise
@@ -56,6 +60,16 @@ def opened(mesh: ttnn.MeshDevice | str | Sequence[int]) -> Iterator[ttnn.MeshDev
         ttnn.close_mesh_device(device)
         raise
     ttnn.close_mesh_device(device)
+
+
+@in_turn
+def _open(shape: ttnn.MeshShape | None, trace_region_size: int) -> ttnn.MeshDevice:
+    earlier = ttnn.get_fabric_config()
+    ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D)
+    try:
+        return ttnn.open_mesh_device(shape, trace_region_size=trace_region_size)
+    finally:
+        ttnn.set_fabric_config(earlier)
 
 
 def mesh_name(mesh: ttnn.MeshDevice) -> str:
@@ -70,6 +84,7 @@ def dtype_of(setting: Setting) -> ttnn.DataType:
     return getattr(ttnn, setting.dtype)
 
 
+@in_turn
 def build_layer(
     mlp: MLPWeights, mesh: ttnn.MeshDevice, precision: LayerPrecision, **settings: Any
 ) -> nn.MLP1D | nn.MLP2D:
@@ -78,6 +93,9 @@ def build_layer(
     def weight(source: torch.Tensor, setting: Setting) -> nn.LazyWeight:
         return nn.LazyWeight(source, dtype=dtype_of(setting))
 
+    def compute(setting: Setting) -> ttnn.WormholeComputeKernelConfig:
+        return compute_config(setting.fidelity, fp32_dest_acc_en=setting.variant == FP32_MLP)
+
     fields: dict[str, Any] = {
         "w1": weight(mlp.gate, precision.gate),
         "w2": weight(mlp.down, precision.down),
@@ -85,9 +103,10 @@ def build_layer(
         "mesh_device": mesh,
         "max_batch_size": DECODE_ROWS,
         "mlp_activation_type": getattr(ttnn.UnaryOpType, _ACTIVATION_OPS[mlp.activation]),
-        "ff1_3_compute_kernel_cfg": compute_config(precision.gate.fidelity, fp32_dest_acc_en=False),
-        "ff2_compute_kernel_cfg": compute_config(precision.down.fidelity, fp32_dest_acc_en=False),
-        "ff3_compute_kernel_cfg": compute_config(precision.up.fidelity, fp32_dest_acc_en=False),
+        "ff1_3_compute_kernel_cfg": compute(precision.gate),
+        "ff2_compute_kernel_cfg": compute(precision.down),
+        "ff3_compute_kernel_cfg": compute(precision.up),
+        "activation_dtype": ttnn.bfloat16 if precision.gate.variant == FP32_MLP else None,
         **settings,
     }
     layer: nn.MLP1D | nn.MLP2D

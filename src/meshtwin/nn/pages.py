@@ -75,7 +75,7 @@ def copy_positions(
 
     No value changes, because a block float shares its exponent only within a position.
     """
-    pages, sources = integers([list(targets)], ttnn.int32, mesh), [*sources, *sources[-1:] * (-len(sources) % PAGE)]
+    pages, sources = integers([list(targets)], ttnn.int32, mesh), [*sources, *[sources[-1]] * (-len(sources) % PAGE)]
     for cache in caches:
         count, heads, _, width = cache.shape
         rows = [[(page * heads + head) * PAGE + place for page, place in sources] for head in range(heads)]

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import xxhash
 
+from meshtwin.models.checkpoint.source import CONFIG, Source
 from meshtwin.models.checkpoint.weight_file import WeightFile
 from meshtwin.models.mlps.sites import (
     FLOAT_DTYPES,
@@ -29,37 +30,38 @@ from meshtwin.models.progress import Progress, silent
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_GENERATION_CONFIG = "generation_config.json"
+_TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"
+_OLDER_VOCABULARIES = "tokenizer.model", "vocab.json", "merges.txt", "tekken.json"  # for want of a tokenizer.json
+_STRETCHED_ROPES = "linear", "dynamic", "yarn"
 _CHUNK_BYTES = 2**20
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def load_model(name: str | os.PathLike[str]) -> Any:
+def load_model(name: str | os.PathLike[str], *, revision: str | None = None) -> Any:
     """The causal language model of this Hugging Face name or folder, in float32, for `on_mesh`.
 
     Its MLPs hold no weights. Each reads its own from the safetensors files when it is called or put on a mesh,
-    and refuses if those files have changed.
+    and refuses if those files have changed. `revision` is a branch, a tag or a commit on Hugging Face.
     """
-    return Checkpoint(name).load_model()
+    return Checkpoint(name, revision=revision).load_model()
 
 
 class Checkpoint:
     """A model's files. A model that cannot run is refused by its config, before any weights are downloaded."""
 
-    def __init__(self, name: str | os.PathLike[str], progress: Progress = silent) -> None:
-        self.name = os.path.expanduser(name)
-        progress(f"Opening {self.name}", 0, 1)
-        config_file = self._fetch("config.json")
-        if config_file is None:
-            raise ValueError(f"{self.name} has no config.json; give a Hugging Face model's name or folder")
-        self._folder = config_file.parent
+    def __init__(self, name: str | os.PathLike[str], progress: Progress = silent, revision: str | None = None) -> None:
+        progress(f"Opening {os.path.expanduser(name)}", 0, 1)
+        self._source = source = Source(name, revision)
+        self.name, self.revision, self._folder = source.name, source.commit, source.folder
         with quiet():
-            self.config = self._read_config(config_file)
+            self.config = self._read_config(self._folder / CONFIG)
             self.skeleton = skeleton = self._build_skeleton()  # without values
         self._model_class = type(skeleton)
         self._empty_sites = find_sites(skeleton)
         self.layers = len(self._empty_sites)
         self.vocabulary: int = self.config.get_text_config().vocab_size
-        self.max_positions: int | None = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        self.max_positions: int | None = _max_positions(self.config.get_text_config())
         progress(f"Opening {self.name}", 1, 1)  # downloads draw their own bars
 
     @cached_property
@@ -67,12 +69,9 @@ class Checkpoint:
         """The MLPs, as readers of the weight files. Those are downloaded now, if need be."""
         return [self._on_disk(site) for site in self._empty_sites]
 
-    def has_weight(self, name: str) -> bool:
-        return self._key(name) is not None
-
     def weight(self, name: str) -> torch.Tensor:
-        """The model's parameter of this name, as a view of its file."""
-        if (key := self._key(name)) is None:
+        """The model's parameter of this name, as a view of its file. Of tied parameters, any one may be stored."""
+        if (key := self._key(name) or next(filter(None, map(self._key, self._tied_to(name))), None)) is None:
             raise ValueError(f"{self.name} lacks the tensor {name}")
         weight, expected = self._tensors[key].read(key), self.skeleton.get_parameter(name).shape
         check_dtype(f"{self.name}: {key}", weight)
@@ -83,7 +82,7 @@ class Checkpoint:
     def digest(self) -> str:
         """Of every byte of the config and the weights."""
         digest = xxhash.xxh3_128()
-        for path in [self._folder / "config.json", *(each.path for each in self._files)]:
+        for path in [self._folder / CONFIG, *(each.path for each in self._files)]:
             with path.open("rb") as file:
                 while chunk := file.read(_CHUNK_BYTES):
                     digest.update(chunk)
@@ -151,55 +150,18 @@ class Checkpoint:
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
+        # transformers would take a file that failed to come for one that does not exist.
+        for filename in (*_TOKENIZER_SETTINGS, *(() if self._source.fetch("tokenizer.json") else _OLDER_VOCABULARIES)):
+            self._source.fetch(filename)
         advice = "put the model's tokenizer.json and tokenizer_config.json beside its weights"
         try:
             with quiet():
-                tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+                tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise ValueError(f"{self.name} has no usable tokenizer ({error}); {advice}") from error
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError(f"{self.name} has no tokenizer; {advice}")
         return tokenizer
-
-    def _fetch(self, filename: str) -> Path | None:
-        """A file of the checkpoint, downloaded if need be, or None if it has no such file."""
-        if Path(self.name).is_dir():
-            path = Path(self.name, filename)
-            return path if path.is_file() else None
-        if Path(self.name).exists():
-            raise ValueError(f"{self.name} is a file; give the folder that holds config.json and the safetensors files")
-
-        import huggingface_hub
-        from huggingface_hub import errors
-
-        missing = f"{self.name} is neither a folder nor a model that Hugging Face will serve you"
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.name, filename))
-        except errors.GatedRepoError as error:
-            raise ValueError(
-                f"{self.name} is gated; accept its licence on Hugging Face, then run `hf auth login` or set HF_TOKEN"
-            ) from error
-        except errors.HFValidationError as error:
-            raise ValueError(f"{self.name} is neither a folder nor a Hugging Face name such as owner/model") from error
-        except errors.LocalEntryNotFoundError as error:
-            if filename != "config.json" and self._is_optional(filename):
-                return None
-            if isinstance(error.__cause__, errors.HfHubHTTPError):
-                status = error.__cause__.response.status_code
-                raise ValueError(f"{missing} (HTTP {status}); check the name, and HF_TOKEN if it is gated") from error
-            raise ValueError(
-                f"{self.name} is not a folder, its {filename} is not in the cache, and Hugging Face cannot be reached"
-            ) from error
-        except errors.EntryNotFoundError:
-            return None
-        except errors.HfHubHTTPError as error:
-            status = error.response.status_code
-            raise ValueError(f"{missing} (HTTP {status}); check the name, and HF_TOKEN if it is private") from error
-
-    @staticmethod
-    def _is_optional(filename: str) -> bool:
-        """Offline, the cache cannot tell a file that does not exist from one that was never downloaded."""
-        return filename in (_INDEX, "generation_config.json")
 
     def _read_config(self, path: Path) -> Any:
         from transformers import CONFIG_MAPPING, AutoConfig
@@ -215,13 +177,18 @@ class Checkpoint:
         except Exception as error:  # config validators raise exceptions of their own
             raise ValueError(f"{path} is not a valid {kind} config: {error}") from error
         check_config(self.name, config)
+        weights = getattr(config, "transformers_weights", None)
+        if weights is not None and not str(weights).endswith((".safetensors", ".safetensors.index.json")):
+            raise ValueError(
+                f"{path}: transformers_weights is {weights!r}; meshtwin reads safetensors only, never pickles"
+            )
         config.return_dict = True
         return config
 
     def read_generation_config(self) -> Any:
         from transformers import GenerationConfig
 
-        path = self._fetch("generation_config.json")
+        path = self._source.fetch(_GENERATION_CONFIG)
         if path is None:
             return None
         fields = _read_json(path, "utf-8-sig")  # transformers reads the other files too, and takes no byte-order mark
@@ -250,14 +217,19 @@ class Checkpoint:
 
     @cached_property
     def _files(self) -> list[WeightFile]:
-        index = None if (self._folder / _SINGLE).is_file() else self._fetch(_INDEX)
-        files = []
-        for filename in _shard_names(index) if index else [_SINGLE]:
-            path = self._fetch(filename)
-            if path is None:
-                raise ValueError(f"{self.name} has no {filename}; meshtwin reads safetensors only, never pickles")
-            files.append(WeightFile(path))
-        return files
+        """Those that transformers would read."""
+        # A cache that holds weights is trusted offline, so what decides the answers must come before them.
+        self._source.fetch(_GENERATION_CONFIG)
+        first = getattr(self.config, "transformers_weights", None)
+        if first is None:
+            first = _INDEX if not self._source.fetch(_SINGLE) and self._source.fetch(_INDEX) else _SINGLE
+        names = _shard_names(self._needed(first)) if first.endswith(".json") else [first]
+        return [WeightFile(self._needed(each)) for each in names]
+
+    def _needed(self, filename: str) -> Path:
+        if (path := self._source.fetch(filename, needed=True)) is None:
+            raise ValueError(f"{self.name} has no {filename}; meshtwin reads safetensors only, never pickles")
+        return path
 
     @cached_property
     def _tensors(self) -> dict[str, WeightFile]:
@@ -272,6 +244,10 @@ class Checkpoint:
             self.weight(f"{site.path}.{projection}.weight")
         return replace(site, read_weight=lambda projection: self.weight(f"{site.path}.{projection}.weight"))
 
+    def _tied_to(self, name: str) -> list[str]:
+        parameter = self.skeleton.get_parameter(name)
+        return [other for other, each in self.skeleton.named_parameters(remove_duplicate=False) if each is parameter]
+
     def _key(self, name: str) -> str | None:
         """Checkpoints differ in what comes before "layers.N.mlp", or before "embed_tokens"."""
         if name in self._tensors:
@@ -279,6 +255,18 @@ class Checkpoint:
         tail = ".".join(name.split(".")[-4:]).removeprefix("model.")
         similar = [key for key in self._tensors if f".{key}".endswith(f".{tail}")]
         return similar[0] if len(similar) == 1 else None
+
+
+def rope_settings(config: Any) -> dict[str, Any]:
+    return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+
+
+def _max_positions(config: Any) -> int | None:
+    """A config that stretches its rotary embedding may still state the length from before that."""
+    stated, rope = getattr(config, "max_position_embeddings", None), rope_settings(config)
+    if not stated or rope.get("rope_type", rope.get("type")) not in _STRETCHED_ROPES:
+        return stated
+    return max(stated, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or stated)))
 
 
 def _shard_names(index: Path) -> list[str]:

@@ -26,20 +26,30 @@ class Sample(NamedTuple):
     precision: LayerPrecision
     mode: str
     origin: str  # what x is, in words
+    revision: str | None = None  # the commit on Hugging Face
 
 
 def take_sample(
-    model: str, layer: int, text: str | None, rows: int | None, mode: str | None, wanted: Precision, progress: Progress
+    model: str,
+    layer: int,
+    text: str | None,
+    rows: int | None,
+    mode: str | None,
+    wanted: Precision,
+    progress: Progress,
+    revision: str | None = None,
 ) -> Sample:
     if mode not in (None, "decode", "prefill"):
         raise ValueError(f"--mode is {mode!r}; give decode or prefill")
     if model in NAMED_SHAPES and not Path(model, "config.json").is_file():
+        if revision is not None:
+            raise ValueError(f"{model} has random weights, and no --revision")
         if text is not None:
             raise ValueError(f"{model} has random weights and no tokenizer, so it cannot read --text; use --rows")
         return _random(model, layer, rows, mode, wanted, progress)
     if rows is not None:
         raise ValueError(f"--rows is for {' and '.join(NAMED_SHAPES)}; a checkpoint has a row for each token of --text")
-    return _real(model, layer, _TEXT if text is None else text, mode, wanted, progress)
+    return _real(model, layer, _TEXT if text is None else text, mode, wanted, progress, revision)
 
 
 def _random(name: str, layer: int, rows: int | None, mode: str | None, wanted: Precision, progress: Progress) -> Sample:
@@ -55,9 +65,11 @@ def _random(name: str, layer: int, rows: int | None, mode: str | None, wanted: P
     return Sample(shape.random_mlp(layer), x, precision, mode or _mode_for(rows), f"{rows} random rows")
 
 
-def _real(name: str, layer: int, text: str, mode: str | None, wanted: Precision, progress: Progress) -> Sample:
+def _real(
+    name: str, layer: int, text: str, mode: str | None, wanted: Precision, progress: Progress, revision: str | None
+) -> Sample:
     check_typed("--text", text)
-    checkpoint = Checkpoint(name, progress)
+    checkpoint = Checkpoint(name, progress, revision)
     _check_layer(name, layer, checkpoint.layers)
     tokens = checkpoint.load_tokenizer()(text, verbose=False)["input_ids"]
     check_tokens("--text", tokens, checkpoint)
@@ -71,7 +83,7 @@ def _real(name: str, layer: int, text: str, mode: str | None, wanted: Precision,
     mlp = checkpoint.sites[layer].read()
     if not mlp(x[-1:]).isfinite().all():  # which spares a sound model the reading of all its weights
         checkpoint.check_finite()
-    return Sample(mlp, x, precision, mode or _mode_for(len(x)), origin)
+    return Sample(mlp, x, precision, mode or _mode_for(len(x)), origin, checkpoint.revision)
 
 
 def _mode_for(rows: int) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from meshtwin.models.checkpoint.loading import Checkpoint, quiet
+from meshtwin.models.checkpoint.loading import Checkpoint, quiet, rope_settings
 from meshtwin.nn.rotary import MAX_HEAD_DIM
 
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen 2", "qwen3": "Qwen 3", "phi3": "Phi-3"}
@@ -48,14 +48,20 @@ class Architecture:
         _check_heads(name, config, head_dim)
         with quiet():
             rotary = type(checkpoint.skeleton.model.rotary_emb)(config)
-        rope = getattr(config, "rope_parameters", None) or config.rope_scaling or {}
+        rope = rope_settings(config)
         if rotary.rope_type not in _ROPE_LIMITS:
             _refuse(name, "rope_type", rotary.rope_type, f"the mesh has {', '.join(_ROPE_LIMITS)}")
         if config.model_type != "phi3" and 2 * len(rotary.inv_freq) != head_dim:
             _refuse(name, "partial_rotary_factor", rope.get("partial_rotary_factor"), "only Phi-3 turns part of a head")
         limit = _ROPE_LIMITS[rotary.rope_type]
-        setting = limit or "max_position_embeddings"
-        max_context = rope.get(setting) or getattr(config, setting, config.max_position_embeddings)
+        if limit is None:
+            max_context = checkpoint.max_positions or DEFAULT_CONTEXT
+            limited_by = (
+                "max_position_embeddings" if max_context == config.max_position_embeddings else "stretched rope"
+            )
+        else:
+            max_context = rope.get(limit) or getattr(config, limit, config.max_position_embeddings)
+            limited_by = f"{limit}, beyond which rope_type {rotary.rope_type!r} changes its angles"
         return cls(
             name,
             config.vocab_size,
@@ -69,7 +75,7 @@ class Architecture:
             rotary.inv_freq,
             float(rotary.attention_scaling),
             max_context,
-            setting if limit is None else f"{setting}, beyond which rope_type {rotary.rope_type!r} changes its angles",
+            limited_by,
         )
 
     @property

@@ -12,12 +12,20 @@ from meshtwin import nn
 from meshtwin.models.checkpoint.loading import Checkpoint
 from meshtwin.models.families.architecture import Architecture
 from meshtwin.models.mesh import build_layer, dtype_of, is_line, mesh_name
-from meshtwin.models.precision.presets import AttentionPrecision, LayerPrecision, ModelPrecision, Setting
+from meshtwin.models.precision.presets import (
+    FP16_PREFILL,
+    AttentionPrecision,
+    LayerPrecision,
+    ModelPrecision,
+    Setting,
+    has_fp16_norms,
+)
 from meshtwin.models.progress import Progress, silent
 from meshtwin.nn.footprint import Footprint
-from meshtwin.nn.layer import compute_config
+from meshtwin.nn.layer import compute_config, in_turn
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_GALAXY_CHIPS = 32
 
 
 class Layout:
@@ -55,6 +63,7 @@ class Layout:
 class Decoder(Layout):
     """Builds `transformer`, and changes its precision. Activations have the dtypes that tt_transformers gives them."""
 
+    @in_turn
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -109,7 +118,10 @@ class Decoder(Layout):
 
     def _norm(self, path: str) -> nn.RMSNorm:
         weight = nn.LazyWeight(self.checkpoint.weight(f"{path}.weight"))
-        return nn.RMSNorm(weight, self.architecture.epsilon, mesh_device=self.mesh)
+        on_a_galaxy = self.mesh.get_num_devices() == _GALAXY_CHIPS
+        fp16 = on_a_galaxy or (".layers." in path and has_fp16_norms(self.checkpoint.name))
+        compute = compute_config("HiFi2", fp32_dest_acc_en=not fp16)
+        return nn.RMSNorm(weight, self.architecture.epsilon, mesh_device=self.mesh, compute_kernel_config=compute)
 
     def _attention(self, index: int, precision: AttentionPrecision) -> nn.Attention:
         model, path = self.architecture, f"model.layers.{index}.self_attn"
@@ -121,6 +133,7 @@ class Decoder(Layout):
         def optional(*names: str) -> nn.LazyWeight | None:
             return nn.LazyWeight(joined(*names)) if present.intersection(names) else None
 
+        fp16 = compute_config(precision.wqkv.fidelity, fp32_dest_acc_en=False)
         into = "q_proj", "k_proj", "v_proj", "qkv_proj"
         return nn.Attention(
             nn.LazyWeight(joined(*(f"{each}.weight" for each in into)).T, dtype=dtype_of(precision.wqkv)),
@@ -138,6 +151,7 @@ class Decoder(Layout):
             cache_dtype=dtype_of(precision.cache),
             ccl_dtype=self._terms_dtype,
             qkv_compute_kernel_cfg=_attention_compute(precision.wqkv),
+            prefill_qkv_compute_kernel_cfg=fp16 if precision.wqkv.variant == FP16_PREFILL else None,
             out_compute_kernel_cfg=_attention_compute(precision.wo),
             decode_compute_kernel_cfg=_attention_compute(precision.cache),
         )
@@ -149,8 +163,7 @@ class Decoder(Layout):
         return build_layer(weights, self.mesh, precision, decode_product_memcfg=ttnn.DRAM_MEMORY_CONFIG, **dtypes)
 
     def _head(self, setting: Setting) -> nn.LMHead:
-        tied = self.checkpoint.config.tie_word_embeddings and not self.checkpoint.has_weight(_HEAD)
-        weight = nn.LazyWeight(self.checkpoint.weight(_EMBEDDING if tied else _HEAD).T, dtype=dtype_of(setting))
+        weight = nn.LazyWeight(self.checkpoint.weight(_HEAD).T, dtype=dtype_of(setting))
         compute = compute_config(setting.fidelity, fp32_dest_acc_en=False)
         logits = ttnn.bfloat16 if setting.dtype == "bfloat16" else ttnn.bfloat8_b
         return nn.LMHead(weight, mesh_device=self.mesh, dtype=logits, compute_kernel_config=compute)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 import torch
+import xxhash
 
 import meshtwin as ttnn
 from meshtwin.models.mesh import build_layer
 from meshtwin.models.mlps.sites import MlpSite, check_hooks, site_of
 from meshtwin.models.precision.presets import LayerPrecision
-
-_SAMPLES = 8  # of a weight's rows, and of its columns
+from meshtwin.nn.layer import in_turn
 
 
 class ResidentMLP:
@@ -26,6 +26,7 @@ class ResidentMLP:
         self._stamp: object = _stamp(module)
         self._on_load = module.register_load_state_dict_post_hook(self._outdate)
 
+    @in_turn
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         check_hooks(f"{self._model_name}: {self._path}", self._module)
         if (stamp := _stamp(self._module)) != self._stamp:
@@ -38,6 +39,7 @@ class ResidentMLP:
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"{self._path} is on a mesh, so the model cannot be copied or pickled; undo on_mesh first")
 
+    @in_turn
     def close(self) -> None:
         self._on_load.remove()
         self._layer.deallocate()
@@ -53,17 +55,11 @@ def _stamp(module: torch.nn.Module) -> object:
 
 
 def _weight_stamp(weight: torch.Tensor) -> object:
-    """PyTorch counts no write through `.data` or to an inference tensor, so a sample of the values is compared.
-
-    It meets every row and every column, because silencing a neuron is the commonest small edit.
-    """
+    """PyTorch counts no write through `.data`, through NumPy or to an inference tensor, so every byte is hashed."""
     if weight.is_meta:
         return None
-    values = torch.atleast_2d(weight.detach())
-    grid = values[tuple(slice(None, None, max(1, size // _SAMPLES)) for size in values.shape)]
-    sample = torch.cat([part.flatten() for part in (grid, values[-1:], values[:, -1:])])
-    writes = None if weight.is_inference() else weight._version
-    return weight.data_ptr(), weight.shape, weight.stride(), writes, sample.to("cpu", torch.float64).numpy().tobytes()
+    values = weight.detach().cpu().contiguous().flatten().view(torch.uint8)
+    return weight.shape, weight.dtype, xxhash.xxh3_128_intdigest(values.numpy().data)
 
 
 def _forward(layer: Any, x: torch.Tensor) -> torch.Tensor:

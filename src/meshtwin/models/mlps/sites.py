@@ -125,11 +125,10 @@ def find_sites(model: torch.nn.Module) -> list[MlpSite]:
         check_config(name, model.config)
     sites = []
     for path, module in model.named_modules():
-        if isinstance(module.forward, _Substitute):
-            raise ValueError(f"{name} is on a mesh already; call undo() on what on_mesh returned first")
+        check_not_swapped(name, module)
         if path.endswith("experts"):
             raise ValueError(f"{name} is a mixture of experts ({path}); use a dense model")
-        if isinstance(module, StoredMLP) or (path and _projections(module)):
+        if path and is_gated_mlp(module):
             sites.append(site_of(name, path, module))
     if not sites:
         raise ValueError(
@@ -137,6 +136,10 @@ def find_sites(model: torch.nn.Module) -> list[MlpSite]:
             "use a model of the Llama, Mistral, Qwen, Gemma or Phi-3 family"
         )
     return sites
+
+
+def is_gated_mlp(module: torch.nn.Module) -> bool:
+    return isinstance(module, StoredMLP) or _projections(module) is not None
 
 
 def site_of(name: str, path: str, module: torch.nn.Module) -> MlpSite:
@@ -151,6 +154,11 @@ def site_of(name: str, path: str, module: torch.nn.Module) -> MlpSite:
     shapes = tuple(module.get_parameter(f"{each}.weight").shape for each in projections)
     activation = _identify_activation(where, module, projections)
     return MlpSite(path, projections, shapes, activation, partial(_weight_in_memory, module))
+
+
+def check_not_swapped(name: str, module: torch.nn.Module) -> None:
+    if isinstance(module.forward, _Substitute):
+        raise ValueError(f"{name} is on a mesh already; call undo() on what on_mesh returned first")
 
 
 def check_hooks(where: str, module: torch.nn.Module) -> None:

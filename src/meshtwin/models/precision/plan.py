@@ -20,6 +20,7 @@ from meshtwin.models.precision.presets import (
     LayerPrecision,
     ModelPrecision,
     Setting,
+    describe_preset,
     whole_preset,
 )
 
@@ -91,8 +92,8 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """The settings alone."""
-        layers = [{key: setting._asdict() for key, setting in layer.items()} for layer in self.by_layer]
-        return ({"head": self.head._asdict()} if self.head else {}) | {"layers": layers}
+        layers = [{key: setting.to_dict() for key, setting in layer.items()} for layer in self.by_layer]
+        return ({"head": self.head.to_dict()} if self.head else {}) | {"layers": layers}
 
     def to_json(self, search: dict[str, Any]) -> str:
         fields = {"chip": self.chip, "on_mesh": self.on_mesh, "model": self.model._asdict(), "search": search}
@@ -132,6 +133,13 @@ class Precision:
     def covers_whole_models(self) -> bool:
         return self.plan is None or self.plan.on_mesh == "all"
 
+    def preset_for(self, model: str) -> str | None:
+        """Which variant of a preset the model of this name gets. None for a plan."""
+        return describe_preset(self.name, model) if self.plan is None else None
+
+    def label(self, model: str) -> str:
+        return f"precision {self.name}" if (preset := self.preset_for(model)) is None else f"precision: {preset}"
+
     def suits(self, chip: str) -> bool:
         return self.plan is None or self.plan.chip in (None, chip)
 
@@ -160,7 +168,7 @@ class Precision:
     def plan_for(self, model: Identity, chip: str) -> Plan:
         """For the MLPs alone."""
         if self.plan is None:
-            return Plan(self.name, model, (PRESETS[self.name],) * model.layers)
+            return Plan(self.name, model, whole_preset(self.name, model.name, model.layers).mlp)
         self._check(self.plan, model, chip)
         return replace(self.plan, attention=(), head=None)
 

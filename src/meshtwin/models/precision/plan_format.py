@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from meshtwin.models.precision.presets import BYTES_PER_WEIGHT, PHASES, AttentionPrecision, LayerPrecision, Setting
+from meshtwin.models.precision.presets import BYTES_PER_WEIGHT, PHASES, AttentionPrecision, LayerPrecision
 
 MAX_BYTES = 2**20  # a thousand layers take two fifths of this
 _FORMAT = "meshtwin-plan"
@@ -77,7 +77,7 @@ def _check_identity(fields: Any) -> None:
 
 
 def _check_setting(where: str, fields: Any) -> None:
-    _check_keys(where, fields, Setting._fields)
+    _check_keys(where, fields, ("dtype", "fidelity"))
     _check_choice(f"{where}.dtype", fields["dtype"], tuple(BYTES_PER_WEIGHT))
     _check_choice(f"{where}.fidelity", fields["fidelity"], tuple(PHASES))
 
