@@ -46,8 +46,8 @@ def in_pieces(model, ends, masks, position_ids=None, between=lambda: None):
     """The logits of calls that end at these columns, all of which are given the first one's cache."""
     cache, logits = None, []
     for start, end, mask in zip([0, *ends], ends, masks, strict=False):
-        numbers = None if position_ids is None else position_ids[:, start:end]
-        out = model(IDS[:, start:end], attention_mask=mask[:, :end], position_ids=numbers, **{CACHE_KEYWORD: cache})
+        numbers = {} if position_ids is None else {"position_ids": position_ids[:, start:end]}
+        out = model(IDS[:, start:end], attention_mask=mask[:, :end], **numbers, **{CACHE_KEYWORD: cache})
         cache = out[CACHE_KEYWORD] if cache is None else cache
         logits.append(out.logits[mask[:, start:end].bool()])
         between()

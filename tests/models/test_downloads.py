@@ -2,13 +2,14 @@
 
 import hashlib
 import shutil
+import socket
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from checkpoints import complaint, edited, report, save, tiny
 from helpers import invoke
@@ -61,13 +62,22 @@ def folders(tmp_path_factory):
     return {OLD: old, NEW: new}
 
 
+def only_loopback(host, *args, look_up=socket.getaddrinfo, **kwargs):
+    if host != "127.0.0.1":
+        pytest.fail(f"a request was about to go to {host}, and not to the mock")
+    return look_up(host, *args, **kwargs)
+
+
 @pytest.fixture
 def hub(folders, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folders, server.branches, server.faults, server.after_config = dict(folders), {"main": OLD}, {}, {}
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in (constants, file_download):  # older releases keep a copy in the second
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)

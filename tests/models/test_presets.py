@@ -1,5 +1,6 @@
 """The presets, with the exceptions that tt_transformers makes for some models and for a Galaxy."""
 
+import shutil
 from unittest import mock
 
 import pytest
@@ -80,12 +81,11 @@ def test_a_folder_has_the_name_of_its_model(folder, named, tmp_path, monkeypatch
 
     expected = logits(named("Llama-3.1-70B"))
     assert not torch.equal(logits(folder), expected)
-    cached = save(tiny(num_hidden_layers=1), tmp_path / "models--meta-llama--Llama-3.1-70B" / "snapshots" / "0a1b")
+    cached = shutil.copytree(folder, tmp_path / "models--meta-llama--Llama-3.1-70B" / "snapshots" / "0a1b")
     (tmp_path / "link").symlink_to(cached)
     monkeypatch.chdir(cached)
     for path in (cached, f"{cached}/", ".", tmp_path / "link"):
-        with load_on_mesh(path, "1x1") as model:
-            assert "accuracy for Llama-3.1-70B" in repr(model)
+        assert torch.equal(logits(path), expected)
 
 
 def test_every_report_names_the_rule_that_applied(folder, named, tmp_path):

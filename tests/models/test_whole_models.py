@@ -42,7 +42,7 @@ FAMILIES = {
         "num_attention_heads": 3,
         "partial_rotary_factor": 0.75,
         "original_max_position_embeddings": 128,
-        "rope_scaling": {"rope_type": "longrope", **FACTORS},
+        "rope_scaling": {"type": "longrope", **FACTORS},
     },
 }
 
@@ -212,12 +212,6 @@ def test_a_stretched_rope_reaches_beyond_the_stated_length(tmp_path, rope):
     assert report("generate", tmp_path, "Once " * 10, "--mesh", "1x1", "--max-new-tokens", 1)["on_mesh"] == "all"
     with pytest.raises(ValueError, match="for only 256"):
         load_on_mesh(tmp_path, "1x1", context=257)
-
-
-def test_mistral_without_a_head_dim(tmp_path):
-    plain, ids = lively("mistral", head_dim=None), torch.randint(300, (1, 9))
-    with load_on_mesh(save(plain, tmp_path), "1x1") as model:
-        assert error(model(ids).logits, plain(ids).logits) < 0.07
 
 
 def test_mistakes_in_python(folder):

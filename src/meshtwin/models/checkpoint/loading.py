@@ -129,6 +129,7 @@ class Checkpoint:
             )
         if faulty := [*report["missing_keys"], *report["mismatched_keys"]]:
             raise ValueError(f"{self.name}: the weights do not match config.json, starting with {min(faulty, key=str)}")
+        self._tie_embedding(model)
         for weight in [*model.parameters(), *model.buffers()]:
             if not weight.untyped_storage().resizable():  # mapped, so it would follow a file that is overwritten
                 weight.data = weight.data.clone()
@@ -143,9 +144,11 @@ class Checkpoint:
         self._check_unchanged()
         generation_config = self.read_generation_config()
         with quiet():
-            return self._model_class.from_pretrained(
+            model = self._model_class.from_pretrained(
                 self._folder, generation_config=generation_config, dtype=torch.float32, use_safetensors=True
             )
+        self._tie_embedding(model)
+        return model
 
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -198,7 +201,8 @@ class Checkpoint:
                 raise ValueError(f"{path}: {key} is {ids!r}; give a token's number, or a list of them")
         try:
             with quiet():
-                return GenerationConfig.from_dict(fields)
+                # With this flag, transformers 4 would look for a hash that only its own loader sets.
+                return GenerationConfig.from_dict(fields | {"_from_model_config": False})
         except Exception as error:  # a value of the wrong type fails in any way at all
             raise ValueError(f"{path} is not a valid generation config ({error}); mend or remove it") from error
 
@@ -243,6 +247,13 @@ class Checkpoint:
         for projection in site.projections:
             self.weight(f"{site.path}.{projection}.weight")
         return replace(site, read_weight=lambda projection: self.weight(f"{site.path}.{projection}.weight"))
+
+    def _tie_embedding(self, model: Any) -> None:
+        """Where only the head is stored, transformers 4 ties it to an embedding that has no values."""
+        if (embedding := model.get_input_embeddings()).weight.is_meta:
+            name = next(name for name, each in model.named_parameters() if each is embedding.weight)
+            embedding.weight = torch.nn.Parameter(self.weight(name).to(torch.float32, copy=True))
+            model.tie_weights()
 
     def _tied_to(self, name: str) -> list[str]:
         parameter = self.skeleton.get_parameter(name)

@@ -33,7 +33,6 @@ class MeshCausalLM(PreTrainedModel, GenerationMixin):
         config._attn_implementation = "eager"
         super().__init__(config)
         self.generation_config = decoder.checkpoint.read_generation_config() or self.generation_config
-        self.generation_config._from_model_config = False  # or transformers 4 would look for a hash that it lacks
         self.name_or_path, self.mesh, self.transformer = decoder.checkpoint.name, decoder.mesh, decoder.transformer
         self.revision, self.cleanup = decoder.checkpoint.revision, ExitStack()
         self._decoder, self._description, self._closed = decoder, description, False
