@@ -26,7 +26,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run -Werror $(filter csrc/%,$(CORE)) tests/native/*
+	$(BIN)/clang-format --dry-run -Werror $(filter csrc/%,$(CORE)) tests/native/* src/meshtwin/backends/cuda/kernels/*
 	$(BIN)/python -m mkdocs build --strict
 
 docs: $(READY)
@@ -46,6 +46,7 @@ fuzz: $(READY)
 
 # The MLP's recordings share most of their kernels with the benchmark, so a cold start compiles few.
 gpu-check: $(READY)
+	$(BIN)/python -m meshtwin.backends.cuda
 	$(BIN)/meshtwin run --backend cuda conformance/harness.py check mlp2d
 	$(BIN)/meshtwin bench llama-70b --backend cuda --rows 1 --rows 32 --rows 512 --repeats 20
 

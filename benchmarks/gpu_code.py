@@ -7,37 +7,39 @@ import argparse
 import re
 import subprocess
 import tempfile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from meshtwin.backends.cuda import compilers, heuristics
 from meshtwin.backends.cuda.backend import Cuda
+from meshtwin.backends.cuda.compilers import Kernel
+from meshtwin.backends.cuda.products import Choice, Method
 from meshtwin.backends.formats import Format, Geometry
-from meshtwin.backends.protocol import MatmulFormats, MatmulPlan
+from meshtwin.backends.protocol import NONE, MatmulFormats, MatmulPlan
+
+BEST = Choice(Method.ONE_ROW, Method.TENSOR_CORES_DENORMAL)
+WITHOUT_DENORMAL = Choice(Method.ONE_ROW, Method.TENSOR_CORES)
+TRITON = Choice()
 
 
-def ff1(weights: Format, fidelity_phases: int, fp32_dest: bool = False, fast: bool = False) -> MatmulPlan:
+def ff1(weights: Format, fidelity_phases: int, fp32_dest: bool = False, **others: bool) -> MatmulPlan:
     """One device's FF1 in Llama-70B."""
-    return MatmulPlan(
-        MatmulFormats(Format.BF8, Format.BF16, weights),
-        2048,
-        2,
-        fidelity_phases,
-        fp32_dest,
-        True,
-        fast=fast,
-        accumulator_bug=True,
-    )
+    formats = MatmulFormats(Format.BF8, Format.BF16, weights)
+    return MatmulPlan(formats, 2048, 2, fidelity_phases, fp32_dest, True, accumulator_bug=True, **others)
 
 
 PRODUCTS = {
     "bfloat8_b HiFi2, 32 rows": (32, ff1(Format.BF8, 2)),
     "bfloat4_b LoFi, 32 rows": (32, ff1(Format.BF4, 1)),
-    "bfloat16 HiFi2, 32-bit register": (32, ff1(Format.BF16, 2, fp32_dest=True)),
+    "bfloat16 HiFi2, 32 rows": (32, ff1(Format.BF16, 2)),
+    "bfloat16 HiFi4, 32-bit register": (32, ff1(Format.BF16, 4, fp32_dest=True)),
     "bfloat8_b HiFi2, 1 row": (1, ff1(Format.BF8, 2)),
+    "bfloat4_b LoFi, 1 row": (1, ff1(Format.BF4, 1)),
+    "bfloat16 HiFi2, 1 row": (1, ff1(Format.BF16, 2)),
     "bfloat8_b fast, 32 rows": (32, ff1(Format.BF8, 2, fast=True)),
 }
 
@@ -58,13 +60,27 @@ class AbsentGpu:
         return 0
 
 
+class CompilingRunner:
+    """Keeps the machine code of each CUDA C++ kernel, in place of running it."""
+
+    processors = 132  # an H100's
+
+    def __init__(self, arch: int) -> None:
+        self.arch = arch
+        self.kernels: list[tuple[Kernel, bytes]] = []
+
+    def launch(self, kernel: Kernel, blocks: int, problem: object) -> None:
+        self.kernels.append((kernel, compilers.for_gpu(kernel, self.arch).read_bytes()))
+
+
 class Compiling(Cuda):
     """Makes each launch as on a GPU, and keeps the code in place of running it."""
 
-    def __init__(self, arch: int) -> None:
+    def __init__(self, arch: int, choice: Choice = TRITON) -> None:
         super().__init__(torch.device("cpu"))
         triton.runtime.driver.set_active(AbsentGpu(arch))
         self.interpreted = False
+        self.products.runner, self.products.choice = CompilingRunner(arch), choice
         self.kernels: list[Any] = []
 
     def launch(self, kernel: Any, programs: int, warps: int, /, *arguments: Any, **named: Any) -> None:
@@ -73,42 +89,62 @@ class Compiling(Cuda):
         )
 
 
-def cuobjdump(kernel: Any, option: str) -> str:
+def cuobjdump(cubin: bytes, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
+        file.write(cubin)
         file.flush()
         return subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True, stderr=subprocess.PIPE
         )
 
 
-def inner_loop(kernel: Any) -> list[str]:
-    """The shortest loop that multiplies: it takes one tile of K."""
-    listed = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", cuobjdump(kernel, "-sass"))
+def loops_that_multiply(cubin: bytes) -> list[list[str]]:
+    """The shortest first."""
+    listed = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", cuobjdump(cubin, "-sass"))
     code = {int(address, 16): text for address, text in listed}
     jumps = ((address, re.search(r"BRA.* 0x([0-9a-f]+)", text)) for address, text in code.items())
     loops = [
         [code[at] for at in range(int(to[1], 16), end + 1, 16)] for end, to in jumps if to and int(to[1], 16) < end
     ]
-    return min((loop for loop in loops if any("FFMA" in text or "MMA" in text for text in loop)), key=len)
+    return sorted((loop for loop in loops if any(re.search(r"FFMA|HMMA", text) for text in loop)), key=len)
+
+
+class Cost(NamedTuple):
+    kernel: str
+    per_product: float
+    registers: int
+    spills: int
+
+
+def cost(arch: int, choice: Choice, rows: int, plan: MatmulPlan) -> Cost:
+    """Of the loop that takes one tile of K, with the loads of both operands, on all 32 chips of a mesh."""
+    gpu, jobs = Compiling(arch, choice), np.array([[job, 0, 0, NONE] for job in range(32)], np.int32)
+    out, a, w = (
+        gpu.empty(32, Geometry(112, rows, plan.formats.out)),
+        gpu.empty(1, Geometry(64, rows, plan.formats.a)),
+        gpu.empty(1, Geometry(112, plan.k, plan.formats.w)),
+    )
+    gpu.matmul(out, a, w, None, jobs, plan)
+    if gpu.products.runner.kernels:
+        kernel, cubin = gpu.products.runner.kernels[-1]
+        loop, *outer = loops_that_multiply(cubin)
+        products = 32 * rows  # of one thread
+        if kernel.name == "tensor_cores":  # the innermost loop takes a quarter of the columns
+            loop = outer[0] + 3 * loop
+    else:
+        cubin, patch = gpu.kernels[1].asm["cubin"], heuristics.triton_patch(32, rows, 112, plan, False)
+        loop, products = loops_that_multiply(cubin)[0], 32 * patch.rows * patch.panels // patch.warps
+    registers = int(re.findall(r"REG:(\d+)", cuobjdump(cubin, "-res-usage"))[0])
+    spills = sum(bool(re.search(r"\b(LDL|STL)", text)) for text in loop)
+    return Cost(gpu.matmul_kernel, len(loop) / products, registers, spills)
 
 
 def report_products(arch: int) -> None:
     for name, (rows, plan) in PRODUCTS.items():
-        gpu = Compiling(arch)
-        out, a, w = (
-            gpu.empty(2, Geometry(112, rows, plan.formats.out)),
-            gpu.empty(2, Geometry(64, rows, plan.formats.a)),
-            gpu.empty(2, Geometry(112, plan.k, plan.formats.w)),
-        )
-        gpu.matmul(out, a, w, None, np.array([[0, 0, 0, -1], [1, 1, 1, -1]], np.int32), plan)
-        kernel, patch = gpu.kernels[1], gpu.patch(2, rows, 112, plan)
-        loop, products = inner_loop(kernel), 32 * patch.rows * patch.panels // patch.warps  # of one thread
-        registers = re.findall(r"REG:(\d+)", cuobjdump(kernel, "-res-usage"))[0]
-        spills = sum(bool(re.search(r"\b(LDL|STL)", text)) for text in loop)
-        print(
-            f"sm_{arch}  {name:32} {len(loop) / products:6.2f} per product  {registers:>3} registers  {spills} spills"
-        )
+        choices = (BEST, WITHOUT_DENORMAL, TRITON) if arch >= 90 else (TRITON,)
+        for each in dict.fromkeys(cost(arch, choice, rows, plan) for choice in choices):
+            figures = f"{each.per_product:6.2f} per product  {each.registers:>3} registers  {each.spills} spills"
+            print(f"sm_{arch}  {name:32} {each.kernel:22} {figures}", flush=True)
 
 
 def main() -> None:

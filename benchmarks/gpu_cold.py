@@ -1,8 +1,9 @@
-"""Count the kernel variants that the GPU checks compile from a cold start, and compile some for sm_90, with no GPU.
+"""Count the kernel variants that a cold start needs, and time their compilation for sm_90, with no GPU.
 
-meshtwin run benchmarks/gpu_cold.py [--every N] [GROUP ...]
+meshtwin run benchmarks/gpu_cold.py [--every N] [--model NAME] [--mesh RxC] [WORK ...]
 
-The benchmark's MLP comes first, then the groups of recordings. Nothing is launched, so their results are not looked at.
+The work is `model` (a prefill and some tokens; the default), `trials` (of the matmul's kernels, once for each kind of
+GPU), `benchmark` (the MLP), or a group of recordings. Nothing is launched, so no result is looked at.
 """
 
 import argparse
@@ -11,6 +12,8 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -18,10 +21,14 @@ import torch
 import triton
 
 import meshtwin as ttnn
-from gpu_code import Compiling
-from meshtwin.bench import peers
+from gpu_code import BEST, Compiling
+from meshtwin.backends.cuda import compilers, trials
+from meshtwin.bench import model, peers
 from meshtwin.bench.mlp import contestants
+from meshtwin.models.checkpoint.loading import Checkpoint
 from meshtwin.models.checkpoint.weights import NAMED_SHAPES, MLPWeights
+from meshtwin.models.families.whole import place_whole
+from meshtwin.models.progress import silent
 
 
 def benchmark() -> None:
@@ -36,6 +43,27 @@ def benchmark() -> None:
             forward(torch.empty(rows, dim))
 
 
+def whole_model(name: str, mesh: str) -> None:
+    checkpoint, (rows, columns) = Checkpoint(name), map(int, mesh.split("x"))
+    with place_whole(checkpoint, (rows, columns), model.PRECISION, 2 * model.PREFILL_TOKENS, silent) as placed:
+        placed.transformer.prefill([1] * model.PREFILL_TOKENS)
+        for position in range(model.PREFILL_TOKENS, model.PREFILL_TOKENS + 3):
+            placed.transformer.decode([1], [position])
+
+
+def all_trials(gpu: Compiling) -> None:
+    """Every trial goes on to its end."""
+    fault = trials._fault
+    with (
+        mock.patch.object(trials, "_fault", lambda *arguments: fault(*arguments) and None),
+        mock.patch.object(torch.cuda, "device"),
+        mock.patch("triton.testing.do_bench", lambda work, **_: work() or 0),
+    ):
+        for rows, methods in trials.CANDIDATES.items():
+            for method in methods:
+                trials.tried(gpu, rows, method)
+
+
 def recordings(group: str) -> None:
     harness = importlib.import_module("harness")
     folder = harness.HERE / "recordings" / group
@@ -48,11 +76,20 @@ def processor_seconds() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("groups", nargs="*")
-    parser.add_argument("--every", type=int, default=1, help="compile one variant in so many; 0 only counts")
+    parser.add_argument("work", nargs="*", default=["model"])
+    parser.add_argument("--every", type=int, default=1, help="compile one of Triton's in so many; 0 only counts")
+    parser.add_argument("--model", default=model.DEFAULT_MODEL)
+    parser.add_argument("--mesh", default="1x1")
     options = parser.parse_args()
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "conformance"))
-    variants, seconds, compile_it = set(), [], triton.JITFunction._do_compile
+    gpu, variants, compile_it = Compiling(90, BEST), set(), triton.JITFunction._do_compile
+    seconds = {"Triton": [], "NVRTC": []}
+
+    def timed(compiler: str, function: Callable[..., object], *arguments: object) -> object:
+        start = processor_seconds()
+        result = function(*arguments)
+        seconds[compiler].append(processor_seconds() - start)
+        return result
 
     def sampled(function: triton.JITFunction, key: str, *others: object) -> object:
         if (variant := (function.cache_key, str(key))) in variants:
@@ -60,21 +97,26 @@ def main() -> None:
         variants.add(variant)
         if not options.every or len(variants) % options.every:
             return None
-        start = processor_seconds()
-        kernel = compile_it(function, key, *others)
-        seconds.append(processor_seconds() - start)
-        return kernel
+        return timed("Triton", compile_it, function, key, *others)
 
+    named = {
+        "model": partial(whole_model, options.model, options.mesh),
+        "trials": partial(all_trials, gpu),
+        "benchmark": benchmark,
+    }
     with (
         tempfile.TemporaryDirectory() as triton.knobs.cache.dir,
         mock.patch.object(triton.JITFunction, "_do_compile", sampled),
-        mock.patch("meshtwin.backends.cuda.create", return_value=Compiling(90)),
+        mock.patch.object(compilers, "_cubin", partial(timed, "NVRTC", compilers._cubin)),
+        mock.patch("meshtwin.backends.cuda.create", return_value=gpu),
         ttnn.backend("cuda"),
     ):
-        for name in ("benchmark", *options.groups):
-            benchmark() if name == "benchmark" else recordings(name)
-            times = f"{sum(seconds):.0f} s of processor time, {max(seconds, default=0):.1f} s at most"
-            print(f"after {name}: {len(variants)} variants; {len(seconds)} compiled in {times}", flush=True)
+        for name in options.work:
+            named.get(name, partial(recordings, name))()
+            print(f"after {name}: {len(variants)} of Triton's variants")
+            for compiler, each in seconds.items():
+                times = f"{sum(each):.1f} s of processor time, {max(each, default=0):.1f} s at most"
+                print(f"  {compiler} compiled {len(each)} in {times}", flush=True)
 
 
 if __name__ == "__main__":

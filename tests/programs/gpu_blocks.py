@@ -7,9 +7,11 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin import backends
+from meshtwin.backends.cuda.products import Choice
 
 torch.manual_seed(0)
-backends.load("cuda").interpreted = False
+gpu = backends.load("cuda")
+gpu.interpreted = False
 chip, distances = ttnn.open_device(device_id=0), []
 a = ttnn.from_torch(torch.randn(37, 200), layout=ttnn.TILE_LAYOUT, device=chip)
 for fidelity, dtype in (("LoFi", "bfloat8_b"), ("HiFi2", "bfloat4_b"), ("HiFi3", "float32"), ("HiFi4", "bfloat16")):
@@ -27,9 +29,12 @@ values[35, 3] = 1e-30  # one of the programs must start again in integers
 a, b = (
     ttnn.from_torch(each, ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=chip) for each in (values, torch.randn(20, 40))
 )
-expected = ttnn.to_torch(a @ b)
-with ttnn.backend("cuda"):
-    print(int((ttnn.to_torch(a @ b) != expected).sum()))
+expected, differences = ttnn.to_torch(a @ b), 0
+for choice in (gpu.products.choice, Choice()):  # with a CUDA C++ kernel, and Triton's alone
+    gpu.products.choice = choice
+    with ttnn.backend("cuda"):
+        differences += int((ttnn.to_torch(a @ b) != expected).sum())
+print(differences)
 
 x = ttnn.from_torch(torch.randn(5, 70), ttnn.bfloat8_b, layout=ttnn.TILE_LAYOUT, device=chip)
 results = []

@@ -93,9 +93,12 @@ class Backend(Protocol):
 
     name: str
     device: torch.device  # where its arrays live
-    reads_transposed: bool  # whether its matmul takes a plan with `w_transposed`
 
     def __hash__(self) -> int: ...
+
+    @property
+    def reads_transposed(self) -> bool:
+        """Whether its matmul takes a plan with `w_transposed`."""
 
     @property
     def attend(self) -> Attend | None:

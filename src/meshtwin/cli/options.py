@@ -14,7 +14,7 @@ MeshOption = Annotated[
 ]
 BackendOption = Annotated[
     str | None,
-    typer.Option("--backend", metavar="cpu|cuda|reference", help="Default: MESHTWIN_BACKEND, or else cpu."),
+    typer.Option("--backend", metavar="cpu|cuda|reference|auto", help="Default: MESHTWIN_BACKEND, or else cpu."),
 ]
 NumericsOption = Annotated[
     str | None,

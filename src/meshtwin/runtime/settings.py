@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from meshtwin import backends
@@ -19,8 +19,8 @@ class _Setting:
     A thread follows its own innermost block, or if it has none, the open block that began last.
     """
 
-    def __init__(self, what: str, variable: str, names: tuple[str, ...]) -> None:
-        self._what, self._variable, self._names = what, variable, names
+    def __init__(self, what: str, variable: str, names: tuple[str, ...], resolve: Callable[[str], str] = str) -> None:
+        self._what, self._variable, self._names, self._resolve = what, variable, names, resolve
         self.value: str | None = None  # if it is known, and the same in every thread
         self._default: str | None = None
         self._blocks: dict[object, tuple[int, str]] = {}  # each with its thread and its choice, oldest first
@@ -29,7 +29,7 @@ class _Setting:
     def _checked(self, name: str, origin: str) -> str:
         if not isinstance(name, str) or name.lower() not in self._names:
             raise ValueError(f"{origin} is {name!r}, but the choices are {', '.join(self._names)}")
-        return name.lower()
+        return self._resolve(name.lower())
 
     def get(self) -> str:
         if (value := self.value) is not None:
@@ -59,7 +59,7 @@ class _Setting:
 
 
 _numerics = _Setting("numerics", "MESHTWIN_NUMERICS", ("exact", "fast"))
-_backend = _Setting("the back end", "MESHTWIN_BACKEND", backends.NAMES)
+_backend = _Setting("the back end", "MESHTWIN_BACKEND", (*backends.NAMES, backends.AUTO), backends.resolved)
 _machine = _Setting("the machine", "MESHTWIN_MACHINE", ("auto", *PRODUCTS))
 
 
@@ -72,7 +72,10 @@ def numerics(name: str) -> Iterator[None]:
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Compute on "cpu", "reference" or "cuda" inside a `with` block, and in threads that are in none."""
+    """Compute on "cpu", "reference" or "cuda" inside a `with` block, and in threads that are in none.
+
+    "auto" takes a GPU that has passed its checks, or else the CPU, and says which.
+    """
     with _backend.set(name):
         current_backend()
         yield
@@ -96,7 +99,7 @@ def get_numerics() -> str:
 
 
 def get_backend() -> str:
-    """The name of the back end in force."""
+    """The name of the back end in force. For "auto", that of the one it took."""
     return _backend.get()
 
 

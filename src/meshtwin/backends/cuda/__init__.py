@@ -1,27 +1,62 @@
-"""The `cuda` back end: Triton kernels on one GPU, or with TRITON_INTERPRET=1, in Triton's interpreter."""
+"""The `cuda` back end, on one GPU. With TRITON_INTERPRET=1 it runs on the host: in Triton's interpreter, and for the
+CUDA C++ kernels, in an emulator.
+"""
 
 from __future__ import annotations
 
 import os
+import shutil
+import warnings
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import torch
 
 from meshtwin.backends.protocol import Backend
 
+if TYPE_CHECKING:
+    from meshtwin.backends.cuda.backend import Cuda
+
+_HOPPER = 9  # the first whose tensor cores add 16 products at a time
+
 
 def create() -> Backend:
+    backend = untried()
+    from meshtwin.backends.cuda import trials
+    from meshtwin.backends.cuda.products import Choice
+
+    products = backend.products
+    if backend.interpreted:  # the tests have tried the emulator
+        products.choice = Choice(*(each[0] for each in trials.candidates(products.runner is not None).values()))
+        return backend
+    found = trials.findings(backend)
+    products.choice = trials.choose(found)
+    if faults := [each for each in found if each.fault and getattr(products.choice, each.rows) is trials.Method.TRITON]:
+        lost = "; ".join(f"{each.method.value}: {each.fault}" for each in faults)
+        warnings.warn(f"the GPU's matmul takes the slower Triton kernel ({lost})", RuntimeWarning, stacklevel=2)
+    return backend
+
+
+def untried() -> Cuda:
+    """The back end, before any matmul kernel is chosen."""
     if find_spec("triton") is None:
         raise RuntimeError("the cuda back end needs Triton; install meshtwin with its `cuda` extra, or choose `cpu`")
     import triton
 
     from meshtwin.backends.cuda.backend import Cuda
+    from meshtwin.backends.cuda.compilers import host_compiler
+    from meshtwin.backends.cuda.runners import Driver, Emulator
 
     if triton.knobs.runtime.interpret:
-        return Cuda(torch.device("cpu"))
+        backend = Cuda(torch.device("cpu"))
+        backend.products.runner = Emulator() if shutil.which(host_compiler()[0]) else None
+        return backend
     if not torch.cuda.is_available():
         cause = "this PyTorch is built without CUDA" if torch.version.cuda is None else "PyTorch finds none"
         raise RuntimeError(f"the cuda back end needs an NVIDIA GPU, and {cause}; choose the `cpu` back end")
     if "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    return Cuda(torch.device("cuda", torch.cuda.current_device()))
+    backend = Cuda(torch.device("cuda", torch.cuda.current_device()))
+    if torch.version.hip is None and torch.cuda.get_device_capability(backend.device)[0] >= _HOPPER:
+        backend.products.runner = Driver(backend.device)
+    return backend

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from triton import cdiv, next_power_of_2
 
-from meshtwin.backends.cuda import matmul, passes, transfers
+from meshtwin.backends.cuda import passes, transfers
 from meshtwin.backends.cuda.formats import Traits, buffer_of, traits_of
-from meshtwin.backends.cuda.matmul import Patch
+from meshtwin.backends.cuda.heuristics import INTERPRETED_BLOCK
+from meshtwin.backends.cuda.products import Products
 from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, as_torch
 from meshtwin.backends.program import PANEL_NUMBER, Pass, Program
 from meshtwin.backends.protocol import Indices, MatmulPlan, Rounding, Slices, pad_bits
@@ -24,7 +25,6 @@ _INTEGERS = {4: torch.int32, 2: torch.int16}  # by their bytes
 _WARPS = 4
 _TRANSFER_RUN = 32  # segments for each program
 _PASS_RUN = _WARPS  # a value for each thread, since a long pass takes as many times longer to compile
-_INTERPRETED_BLOCK = 2**18  # values; the interpreter's time goes by the program, so it gets few large ones
 
 
 class _Prepared(NamedTuple):
@@ -38,13 +38,22 @@ class _Prepared(NamedTuple):
 
 class Cuda:
     name = "cuda"
-    reads_transposed = False
     attend = recorder = None
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.interpreted = device, device.type == "cpu"
         self._uploaded = lru_cache(maxsize=4096)(lambda data: self.upload(np.frombuffer(data, np.int32)))
         self._look_up_tables: dict[int, torch.Tensor] = {}
+        self.products = Products(self)
+
+    @property
+    def reads_transposed(self) -> bool:
+        return self.products.reads_transposed
+
+    @property
+    def matmul_kernel(self) -> str | None:
+        """The kernel that the last matmul took, such as "tensor-cores"."""
+        return self.products.last_kernel
 
     def empty(self, slots: int, geometry: Geometry) -> Packed:
         return self._allocate(geometry.shape(slots), torch.uint8)
@@ -99,65 +108,7 @@ class Cuda:
         plan: MatmulPlan,
         slices: Slices | None = None,
     ) -> None:
-        if not len(jobs) or 0 in out.shape:
-            return
-        slices = slices or Slices(np.zeros((len(jobs), 1), np.int32), np.array([[0, 1]] * len(jobs), np.int32), None)
-        batches, blocks = max(plan.a_batches, plan.w_batches), cdiv(a.shape[1], plan.block_tiles)
-        rows, count = out.shape[2] // batches, slices.order.shape[1]
-        panels = out.shape[1] if slices.panels is None else len(slices.panels)
-        if not panels:
-            return
-        recipe = _recipe(plan, bias is not None, slices)
-        shared = (slices.spans, slices.order) if recipe.short_block else (slices.spans,)
-        patch = self.patch(len(jobs) if all((each == each[0]).all() for each in shared) else 1, rows, panels, plan)
-        programs = cdiv(len(jobs), patch.jobs) * batches * cdiv(rows, patch.rows) * cdiv(panels, patch.panels)
-        flags = torch.zeros(len(a) + programs, dtype=torch.int32, device=self.device)
-        strays = matmul.Strays(*flags.split([len(a), programs]))
-        operands = matmul.Operands(
-            out=buffer_of(out),
-            carry=buffer_of(out if slices.carry is None else slices.carry),
-            a=self._unpacked(a, strays.slots_of_a, plan, recipe.a_has_low),
-            w=buffer_of(as_torch(w).contiguous()),
-            bias=buffer_of(out if bias is None else bias),
-        )
-        activation, numbers = None, flags  # any pointer will do where nothing reads it
-        if plan.activation is not None:
-            activation, numbers, *_ = self._prepared(plan.activation, passes.activation_for)[0]
-        chosen = flags if slices.panels is None else self._indices(slices.panels)
-        order, spans = self._indices(slices.order), self._indices(slices.spans)
-        tables = matmul.Tables(self._indices(jobs), order, spans, chosen, numbers)
-        for mode in (matmul.TENSOR_CORES,) if plan.fast else (matmul.FLOATS, matmul.INTEGERS):
-            self.launch(
-                matmul.matmul,
-                programs,
-                patch.warps,
-                operands=operands,
-                tables=tables,
-                strays=strays,
-                shape=matmul.Shape(
-                    rows, panels, plan.k, plan.a_batches, plan.w_batches, 1 if bias is None else bias.shape[2]
-                ),
-                job_count=len(jobs),
-                slices=count,
-                per_slice=blocks // count,
-                block_tiles=plan.block_tiles,
-                RECIPE=recipe,
-                ACTIVATION=activation,
-                PATCH=patch,
-                MODE=mode.value,
-            )
-
-    def patch(self, jobs: int, rows: int, panels: int, plan: MatmulPlan) -> Patch:
-        if self.interpreted:
-            height, across = min(max(next_power_of_2(rows), 16), 128), min(next_power_of_2(panels), 32)
-            return Patch(min(next_power_of_2(jobs), _INTERPRETED_BLOCK // (height * across * PANEL)), height, across, 1)
-        if plan.fast:
-            return Patch(1, min(max(next_power_of_2(rows), 16), 64), 2, 4)
-        # As many rows for each thread as do not spill, so that each weight is decoded as few times as may be.
-        # At HiFi2 on sm_90, 16 rows save 8% of the instructions but spill; 4 rows of two columns cost 20% more.
-        each = 4 if plan.fp32_dest or plan.fidelity_phases > 2 else 8
-        height = min(next_power_of_2(rows), 4 * each)
-        return Patch(1, height, 1, cdiv(height, each))
+        self.products.multiply(out, a, w, bias, jobs, plan, slices)
 
     def launch(self, kernel: Any, programs: int, warps: int, /, *arguments: Any, **kwargs: Any) -> None:
         """Every rounding is deliberate, so the compiler may fuse nothing."""
@@ -167,28 +118,13 @@ class Cuda:
     def upload(self, values: np.ndarray) -> torch.Tensor:
         return torch.tensor(values, device=self.device)
 
-    def _unpacked(self, a: Packed, extreme: torch.Tensor, plan: MatmulPlan, has_low: bool) -> torch.Tensor:
-        unpacked = self._allocate((len(a), a.shape[2], a.shape[1] * PANEL), torch.int32)
-        self._over_segments(
-            matmul.unpack_a,
-            a.shape[:3],
-            out=unpacked,
-            extreme=extreme,
-            a=buffer_of(a),
-            k=plan.k,
-            FORMAT=traits_of(plan.formats.a),
-            HAS_LOW=has_low,
-            NUDGED=not (has_low or plan.fast),
-        )
-        return unpacked
-
     def _over_segments(self, kernel: Any, sizes: Sequence[int], **kwargs: Any) -> None:
         if count := math.prod(sizes):
             run = self._run(count, _TRANSFER_RUN)
             self.launch(kernel, cdiv(count, run), _WARPS, sizes=tuple(sizes), **kwargs, RUN=run)
 
     def _run(self, segments: int, on_gpu: int) -> int:
-        return min(next_power_of_2(segments), _INTERPRETED_BLOCK // PANEL) if self.interpreted else on_gpu
+        return min(next_power_of_2(segments), INTERPRETED_BLOCK // PANEL) if self.interpreted else on_gpu
 
     def _prepared(
         self, program: Program, generate: Callable[[Pass, Sequence[passes.Table]], passes.Generated]
@@ -227,20 +163,3 @@ class Cuda:
                 f"the GPU is out of memory: a buffer needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} of "
                 f"{total / 1e6:,.0f} MB are free; deallocate tensors, or spread the mesh over more GPUs with --ranks"
             ) from None
-
-
-def _recipe(plan: MatmulPlan, has_bias: bool, slices: Slices) -> matmul.Recipe:
-    formats = plan.formats
-    return matmul.Recipe(
-        out=traits_of(formats.out),
-        w=traits_of(formats.w),
-        bias=traits_of(formats.bias) if has_bias and formats.bias is not None else None,
-        fidelity_phases=plan.fidelity_phases,
-        a_has_low=plan.fidelity_phases > 2 and not formats.a.block_bits,
-        fp32_dest=plan.fp32_dest,
-        accumulator_bug=plan.accumulator_bug and plan.fp32_dest,
-        l1_acc=plan.l1_acc,
-        ragged=plan.k % PANEL != 0,
-        short_block=cdiv(plan.k, PANEL) % plan.block_tiles != 0,
-        some_panels=slices.panels is not None,
-    )

@@ -1,9 +1,11 @@
 """One tile of K into the register, in three ways: exactly in floats, exactly in integers, and on the tensor cores.
 
 Each takes the tile as a tuple: A's first value, W's first segment, how many of the 32 rows W has, and each thread's
-column. Both operands are contiguous along K, so that every load has a constant offset.
+column. Both operands are contiguous along K, so that every load has a constant offset. The integers read A packed, and
+take its segment. A transposed W has a segment for each thread's column, and then whether that column exists.
 """
 
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import triton
@@ -33,7 +35,7 @@ from meshtwin.backends.cuda.arithmetic import (
     round_away,
     to_float_away,
 )
-from meshtwin.backends.cuda.formats import load, load_block
+from meshtwin.backends.cuda.formats import Traits, load, load_block
 
 Tile: TypeAlias = tl.tuple
 
@@ -57,17 +59,25 @@ GROUP_NUDGE, STEP_NUDGE = tl.constexpr(2.0**-26), tl.constexpr(1.5 * 2.0**-38)
 JUST_UNDER_HALF = tl.constexpr(0x3EFFFFFF)  # the float before 1/2: adding it and truncating rounds ties away
 
 
+@dataclass(frozen=True)
+class Weights(Traits):
+    transposed: bool
+
+
 @triton.jit
 def _weight(tile: Tile, k: Block, W: tl.constexpr, RAGGED: tl.constexpr) -> Block:
     """Past K's end, A is zero, so any finite weight will do."""
-    x = load(tile[1] + (tl.minimum(k, tile[2] - 1) if RAGGED else k) * W.segment_bytes, tile[3], W)
+    if W.transposed:
+        x = tl.where(tile[3], load(tile[1], tl.minimum(k, tile[2] - 1), W), 0)
+    else:
+        x = load(tile[1] + (tl.minimum(k, tile[2] - 1) if RAGGED else k) * W.segment_bytes, tile[3], W)
     return chop(x, 10) if W.value_bits == 32 else x
 
 
 @triton.jit
 def _ordinary_weight(tile: Tile, k: Block, W: tl.constexpr, RAGGED: tl.constexpr) -> Block:
     """`_weight` in fewer instructions. A block value that it gets wrong is too small to be ordinary."""
-    if W.block_bits:
+    if W.block_bits and not W.transposed:
         q, exponent = load_block(tile[1] + (tl.minimum(k, tile[2] - 1) if RAGGED else k) * W.segment_bytes, tile[3], W)
         x = as_bits(q.to(tl.float32) * as_float(tl.maximum(exponent - (W.block_bits - 1), 1) << 23))
     else:
@@ -184,21 +194,23 @@ def float_tile(
 
 
 @triton.jit
-def _pair(tile: Tile, k: Block, W: tl.constexpr, A_HAS_LOW: tl.constexpr) -> tuple[Block, Block, Block]:
+def _pair(
+    tile: Tile, k: Block, A: tl.constexpr, W: tl.constexpr, A_HAS_LOW: tl.constexpr
+) -> tuple[Block, Block, Block]:
     """The two operands, and the exponent of their product."""
-    a, w = tl.load(tile[0] + k), _weight(tile, k, W, True)
+    a, w = tl.where(k < tile[2], load(tile[0], k, A), 0), _weight(tile, k, W, True)
     return a if A_HAS_LOW else a & A_HIGH, w, product_exponent(a, w)
 
 
 @triton.jit
 def _integer_group(
-    d: Block, tile: Tile, first: Block, phase: Block, W: tl.constexpr, A_HAS_LOW: tl.constexpr
+    d: Block, tile: Tile, first: Block, phase: Block, A: tl.constexpr, W: tl.constexpr, A_HAS_LOW: tl.constexpr
 ) -> tuple[Block, Block]:
     top, units = tl.full(d.shape, ABSENT, tl.int32), tl.zeros_like(d)
     for j in range(8):
-        top = tl.maximum(top, _pair(tile, first + j, W, A_HAS_LOW)[2])
+        top = tl.maximum(top, _pair(tile, first + j, A, W, A_HAS_LOW)[2])
     for j in range(8):
-        a, w, exponent = _pair(tile, first + j, W, A_HAS_LOW)
+        a, w, exponent = _pair(tile, first + j, A, W, A_HAS_LOW)
         units += part_product(a, w, top - exponent, phase)
     return group_sum(units, top, phase)
 
@@ -207,6 +219,7 @@ def _integer_group(
 def integer_tile(
     d: Block,
     tile: Tile,
+    A: tl.constexpr,
     W: tl.constexpr,
     FIDELITY_PHASES: tl.constexpr,
     A_HAS_LOW: tl.constexpr,
@@ -214,8 +227,8 @@ def integer_tile(
     ACCUMULATOR_BUG: tl.constexpr,
 ) -> Block:
     for half in range(2 * FIDELITY_PHASES):
-        sum0, top0 = _integer_group(d, tile, half % 2 * 16, half // 2, W, A_HAS_LOW)
-        sum1, top1 = _integer_group(d, tile, half % 2 * 16 + 8, half // 2, W, A_HAS_LOW)
+        sum0, top0 = _integer_group(d, tile, half % 2 * 16, half // 2, A, W, A_HAS_LOW)
+        sum1, top1 = _integer_group(d, tile, half % 2 * 16 + 8, half // 2, A, W, A_HAS_LOW)
         d = step(d, sum0, top0, sum1, top1, FP32_DEST, ACCUMULATOR_BUG)
     return d
 

@@ -1,0 +1,27 @@
+"""Prints how each matmul kernel did in its trial on this GPU, and which are taken. `make gpu-check` starts with it."""
+
+import sys
+
+import torch
+
+from meshtwin.backends.cuda import untried
+
+
+def main() -> None:
+    backend = untried()
+    from meshtwin.backends.cuda import trials
+
+    print("in emulation" if backend.interpreted else torch.cuda.get_device_name(backend.device), flush=True)
+    found = trials.findings(backend)
+    for rows, method, fault, seconds in found:
+        outcome = fault or "right" + (f", {seconds * 1000:.3f} ms" if seconds else "")
+        print(f"{rows.replace('_', ' '):10} {method.value:22} {outcome}")
+    choice = trials.choose(found)
+    print(f"few rows take {choice.few_rows.value}, and many rows take {choice.many_rows.value}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (RuntimeError, ValueError) as error:
+        sys.exit(str(error))
