@@ -37,6 +37,7 @@ PRODUCTS = {
     "bfloat4_b LoFi, 32 rows": (32, ff1(Format.BF4, 1)),
     "bfloat16 HiFi2, 32 rows": (32, ff1(Format.BF16, 2)),
     "bfloat16 HiFi4, 32-bit register": (32, ff1(Format.BF16, 4, fp32_dest=True)),
+    "bfloat16 HiFi2, transposed": (32, ff1(Format.BF16, 2, w_transposed=True)),
     "bfloat8_b HiFi2, 1 row": (1, ff1(Format.BF8, 2)),
     "bfloat4_b LoFi, 1 row": (1, ff1(Format.BF4, 1)),
     "bfloat16 HiFi2, 1 row": (1, ff1(Format.BF16, 2)),
@@ -122,7 +123,7 @@ def cost(arch: int, choice: Choice, rows: int, plan: MatmulPlan) -> Cost:
     out, a, w = (
         gpu.empty(32, Geometry(112, rows, plan.formats.out)),
         gpu.empty(1, Geometry(64, rows, plan.formats.a)),
-        gpu.empty(1, Geometry(112, plan.k, plan.formats.w)),
+        gpu.empty(1, Geometry.of((3584, plan.k) if plan.w_transposed else (plan.k, 3584), plan.formats.w)),
     )
     gpu.matmul(out, a, w, None, jobs, plan)
     if gpu.products.runner.kernels:

@@ -12,6 +12,7 @@ import os
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -56,12 +57,11 @@ def all_trials(gpu: Compiling) -> None:
     fault = trials._fault
     with (
         mock.patch.object(trials, "_fault", lambda *arguments: fault(*arguments) and None),
+        mock.patch.object(trials, "_remembered", trials.tried),
         mock.patch.object(torch.cuda, "device"),
         mock.patch("triton.testing.do_bench", lambda work, **_: work() or 0),
     ):
-        for rows, methods in trials.CANDIDATES.items():
-            for method in methods:
-                trials.tried(gpu, rows, method)
+        trials.findings(gpu)
 
 
 def recordings(group: str) -> None:
@@ -99,6 +99,7 @@ def main() -> None:
             return None
         return timed("Triton", compile_it, function, key, *others)
 
+    warnings.simplefilter("ignore", ttnn.HazardWarning)  # every page table holds zeros
     named = {
         "model": partial(whole_model, options.model, options.mesh),
         "trials": partial(all_trials, gpu),
@@ -108,6 +109,7 @@ def main() -> None:
         tempfile.TemporaryDirectory() as triton.knobs.cache.dir,
         mock.patch.object(triton.JITFunction, "_do_compile", sampled),
         mock.patch.object(compilers, "_cubin", partial(timed, "NVRTC", compilers._cubin)),
+        mock.patch.object(gpu, "_allocate", lambda shape, dtype: torch.zeros(shape, dtype=dtype)),  # valid as indices
         mock.patch("meshtwin.backends.cuda.create", return_value=gpu),
         ttnn.backend("cuda"),
     ):

@@ -1,6 +1,7 @@
 """The CUDA C++ matmul with no GPU: its bits in the emulator, its machine code, and what it asks of the host."""
 
 import os
+import re
 import runpy
 import subprocess
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from gpu_products import CPU, FLOATS, ordinary, outcome, packed, pick, product
-from helpers import PROGRAMS, ROOT, output_of, python
+from helpers import PROGRAMS, ROOT, meshtwin, output_of, python
 from meshtwin.backends.formats import PANEL, Format, Geometry
 from meshtwin.backends.protocol import NONE, MatmulFormats, MatmulPlan, Slices
 
@@ -53,6 +54,13 @@ def test_random_products(first, count, many_rows):
 @pytest.mark.parametrize(("first", "count"), [(9, 1), pytest.param(0, 30, marks=pytest.mark.slow)])
 def test_random_products_in_triton_alone(first, count):
     check_products(first, count, {"triton"}, TRITON_INTERPRET="1", MESHTWIN_CUDA_MATMUL="triton")
+
+
+def test_recordings():
+    """A part of them. test_conformance.py has all the value groups, among the slow tests."""
+    harness, skipped = ROOT / "conformance" / "harness.py", ["--skip=llama", "--skip=special"]
+    finished = meshtwin("run", "--backend=cuda", harness, "check", "matmul", *skipped, env={"TRITON_INTERPRET": "1"})
+    assert re.search(r"\n[1-9]\d+ passed, 0 failed\n$", output_of(finished))
 
 
 @pytest.mark.gpu

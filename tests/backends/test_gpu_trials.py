@@ -37,10 +37,14 @@ def test_a_tensor_core_that_cuts_otherwise_fails_its_trial():
 
 
 @pytest.mark.slow
-def test_the_verdict_in_emulation():
-    lines = output_of(python("-m", "meshtwin.backends.cuda", env={"TRITON_INTERPRET": "1"}, timeout=1200)).splitlines()
-    assert [each.split()[-1] for each in lines[1:-1]] == ["right"] * 5
-    assert lines[-1] == "few rows take one-row, and many rows take tensor-cores-denormal"
+@pytest.mark.parametrize(
+    ("allowed", "count", "taken"), [("", 3, ("one-row", "tensor-cores-denormal")), ("triton", 2, ("triton", "triton"))]
+)
+def test_the_verdict_in_emulation(allowed, count, taken):
+    env = {"TRITON_INTERPRET": "1", "MESHTWIN_CUDA_MATMUL": allowed}
+    lines = output_of(python("-m", "meshtwin.backends.cuda", env=env, timeout=1200)).splitlines()
+    assert [each.split()[-1] for each in lines[1:-1]] == ["right"] * count
+    assert lines[-1] == "few rows take {}, and many rows take {}".format(*taken)
 
 
 @pytest.fixture
@@ -81,15 +85,15 @@ def choice():
     [
         ({}, Choice(ONE_ROW, DENORMAL)),
         ({DENORMAL: "wrong"}, Choice(ONE_ROW, PLAIN)),
-        ({PLAIN: 0.7, ONE_ROW: 10.0}, Choice(TRITON, PLAIN)),
+        ({PLAIN: 0.7}, Choice(ONE_ROW, PLAIN)),
     ],
 )
 def test_the_fastest_that_is_right_is_taken_and_remembered(gpu, outcomes, chosen):
     gpu.outcomes |= outcomes
     assert choice() == choice() == chosen
-    assert len(gpu.tried) == 5
+    assert len(gpu.tried) == 3
     gpu.name = "B200"
-    assert choice() == chosen and len(gpu.tried) == 10
+    assert choice() == chosen and len(gpu.tried) == 6
 
 
 @pytest.mark.parametrize("text", ["", "{", "[]", "{}", '{"fault": null, "seconds": "soon"}'])
@@ -97,7 +101,7 @@ def test_a_damaged_verdict_is_found_again(gpu, tmp_path, text):
     choice()
     for path in tmp_path.rglob("*.json"):
         path.write_text(text)
-    assert choice() == Choice(ONE_ROW, DENORMAL) and len(gpu.tried) == 10
+    assert choice() == Choice(ONE_ROW, DENORMAL) and len(gpu.tried) == 6
 
 
 def test_a_kernel_that_could_not_run_is_named_and_tried_again(gpu):

@@ -176,8 +176,8 @@ def _place(
     return job, row, panel, column
 
 
-# Triton specialises on every integer in a tuple, so the counts, which would gain nothing by it, stand alone.
-@triton.jit(do_not_specialize=Counts._fields)
+# Triton specialises on every integer in a tuple, so the counts stand alone. Two gain by it: they align the loads.
+@triton.jit(do_not_specialize=[each for each in Counts._fields if each not in ("k", "w_rows")])
 def matmul(
     operands: Operands,
     tables: Tables,

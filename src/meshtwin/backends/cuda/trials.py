@@ -65,10 +65,15 @@ def candidates(has_runner: bool) -> dict[str, tuple[Method, ...]]:
 
 
 def findings(backend: Cuda) -> list[Finding]:
-    """Of every candidate. A GPU's are read from the cache if they are there."""
-    found = []
+    """Of the candidates. A GPU's are read from the cache if they are there.
+
+    Triton's kernel takes twice the instructions or more, and long to compile, so it is tried only as the last resort.
+    """
+    found: list[Finding] = []
     for rows, methods in candidates(backend.products.runner is not None).items():
         for method in methods:
+            if method is Method.TRITON and any(each.rows == rows and each.fault is None for each in found):
+                continue
             try:
                 found.append((tried if backend.interpreted else _remembered)(backend, rows, method))
             except (RuntimeError, ImportError, OSError) as error:  # not kept, since the user may mend it

@@ -73,7 +73,8 @@ INLINE void put(float* place, const float (&four)[4]) {
 INLINE void sum_groups(Exchange& exchange, float x, const Weights& w, Extremes& of_w) {
   const int group = lane() / 8, column = lane() % 8 * 4;
   WeightGroup words;
-  if (W_LAYOUT == WHOLE_TILES) words.read(w.tile), w.measure(of_w);
+  if (W_LAYOUT == WHOLE_TILES) words.read(w.tile);
+  if (kInBlocks) w.measure(of_w);
   share_row(exchange, x, w.tile);
   warp_sync();
 
@@ -82,7 +83,11 @@ INLINE void sum_groups(Exchange& exchange, float x, const Weights& w, Extremes& 
     float (&row)[4] = weights[j];
     UNROLL for (int i = 0; i < 4; ++i) row[i] =
         W_LAYOUT == WHOLE_TILES ? words.at(j, i) : w.at(8 * group + j, column + i);
-    if (W_LAYOUT != WHOLE_TILES) of_w.take(pair_of(row[0], row[1])), of_w.take(pair_of(row[2], row[3]));
+    if (W_LAYOUT != WHOLE_TILES) {
+      of_w.take(pair_of(row[0], row[1])), of_w.take(pair_of(row[2], row[3]));
+    } else if (!kInBlocks) {
+      of_w.take(words.left[j]), of_w.take(words.right[j]);
+    }
     UNROLL for (int i = 0; i < 4; ++i) row[i] *= exchange.scales[kInBlocks ? column / 16 : 0][8 * group + j];
   }
   UNROLL for (int i = 0; i < 4; ++i) {

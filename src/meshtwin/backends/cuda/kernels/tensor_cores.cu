@@ -213,8 +213,10 @@ INLINE int measured_top(Weights w) {
   return Weights::exponents(extremes).top;
 }
 
-// Twelve warps on a multiprocessor leave each thread 168 registers.
-KERNEL(tensor_cores, 32 * kWarps, 12 / kWarps)(const Problem p) {
+// Twelve warps on a multiprocessor leave each thread 168 registers. Longer steps would spill, and get 255.
+constexpr int kResidentWarps = ROW_TILES > 1 && (FP32_DEST || FIDELITY_PHASES > 2) ? 8 : 12;
+
+KERNEL(tensor_cores, 32 * kWarps, kResidentWarps / kWarps)(const Problem p) {
   Task task;
   if (!task.find(p, bands_of(p))) return;
   SHARED Sums partials[kTeams];
