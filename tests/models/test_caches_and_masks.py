@@ -161,3 +161,4 @@ def test_generate_never_runs_out_of_context(folder, tmp_path):
         longest = model.generate(IDS[:1, :5], max_new_tokens=4)
         with pytest.warns(UserWarning, match="generate stopped at the end of the context"):
             assert torch.equal(model.generate(IDS[:1, :5]), longest)
+            assert model.generate(IDS[:1, :5], num_beams=2).shape == longest.shape == (1, 9)

@@ -90,7 +90,6 @@ def command(
         raise ValueError(f"--max-kl is {max_kl}; give a number above 0, such as 0.05")
     place, text = place_of(machine, mesh), read_text(text_file)
     _check_plan_file(output, text_file)
-    _earlier_plan(output)
     journal_file = output.with_name(f"{output.name}.search")
     on_mesh = _implied_on_mesh(on_mesh, {_CONFIG_OPTION: config_file, "--cache-tokens": cache_tokens})
     if config_file is not None:
@@ -166,6 +165,7 @@ def _check_plan_file(output: Path, text_file: Path | None) -> None:
     check_output("--output", output, text_file)
     if str(output) in PRESETS:
         raise ValueError(f"--output {output} is a preset's name; give another, such as {output}.json")
+    _earlier_plan(output)
 
 
 def _earlier_plan(output: Path) -> Plan | None:

@@ -10,7 +10,7 @@ import torch
 
 from meshtwin.nn.attention import Attention
 from meshtwin.nn.embedding import Embedding
-from meshtwin.nn.layer import Layer, check_count, in_turn, listed
+from meshtwin.nn.layer import Activations, Layer, check_count, in_turn, listed
 from meshtwin.nn.lm_head import LMHead
 from meshtwin.nn.mlp import MLP1D, MLP2D
 from meshtwin.nn.norm import RMSNorm
@@ -19,7 +19,7 @@ from meshtwin.nn.parts import Parts
 from meshtwin.nn.pools import TT_CCL
 from meshtwin.nn.replay import Replay
 from meshtwin.nn.rotary import Rotary
-from meshtwin.nn.sharding import free, integers
+from meshtwin.nn.sharding import Sharding, free, integers
 from meshtwin.nn.snapshot import Snapshot
 from meshtwin.nn.stages import Observer
 from meshtwin.nn.steps import PREFILL_BLOCK, ForwardStep, Positions
@@ -246,8 +246,8 @@ class Transformer(Layer):
         return self.head.to_torch(step())
 
     def _snapshot(self) -> Snapshot:
-        """Of everything but what changes from token to token."""
-        return Snapshot(self, opaque=(_Sequences, Replay, PageTable, TT_CCL))
+        changing, fixed_by_the_mesh = (_Sequences, Replay, PageTable, TT_CCL), (Sharding, Activations)
+        return Snapshot(self, opaque=(*changing, *fixed_by_the_mesh))
 
 
 class _Sequences(list[list[int]]):
