@@ -1,5 +1,5 @@
 #!/bin/sh
-# The study in docs/study.md. The plan, the tables and the chart go to build/study.
+# The study in benchmarks/README.md. The plan, the tables and the chart go to build/study.
 # opticks.txt is in the public domain: Isaac Newton, Opticks, fourth edition (1730), from Query 31, as transcribed by
 # Suzanne Lybarger, Steve Harris, Josephine Paolucci and the Online Distributed Proofreading Team.
 set -eu

@@ -31,6 +31,14 @@ Choice choice(int64_t value, Choice last) {
   return Choice(within(value, 0, int(last)));
 }
 
+// Any format that has segments of this size.
+inline Format format_with(int64_t bytes) {
+  for (Format format : {Format::F32, Format::BF16, Format::BF8, Format::BF4}) {
+    if (segment_bytes(format) == bytes) return format;
+  }
+  throw std::invalid_argument("meshtwin's core needs segments of 128, 64, 34 or 18 bytes");
+}
+
 template <class Array>
 Packed packed(const Array& array, Format format) {
   require(array.shape(3) == size_t(segment_bytes(format)), "segments of the format's size");
@@ -88,16 +96,17 @@ class HeldBuffer {
     require(view.ndim == dims && view.itemsize == item_bytes, "arrays of the right rank and type");
   }
 
-  // Its format is any that has its size of segment.
   Packed packed() const {
     const Py_ssize_t *shape = view.shape, *strides = view.strides;
     require(view.len == 0 || strides[3] == 1, "contiguous segments");
-    for (Format format : {Format::F32, Format::BF16, Format::BF8, Format::BF4}) {
-      if (segment_bytes(format) != shape[3]) continue;
-      return {
-          static_cast<uint8_t*>(view.buf), shape[0], shape[1], shape[2], strides[0], strides[1], strides[2], format};
-    }
-    throw std::invalid_argument("meshtwin's core needs segments of 128, 64, 34 or 18 bytes");
+    return {static_cast<uint8_t*>(view.buf),
+            shape[0],
+            shape[1],
+            shape[2],
+            strides[0],
+            strides[1],
+            strides[2],
+            format_with(shape[3])};
   }
 };
 

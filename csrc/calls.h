@@ -47,7 +47,8 @@ struct RunCall {
   const Pass* pass;
   const Packed* arrays;
   const int32_t* jobs;
-  int64_t entries;  // in the row of each job
+  int64_t entries;        // in the row of each job
+  const int32_t* chosen;  // the numbers of the jobs to run, or null for all
 };
 
 struct MatmulJob {
@@ -83,16 +84,23 @@ struct Arithmetic {
   bool fp32_dest, fast, accumulator_bug;
 };
 
-// backends/attention.py gives the meaning of these two.
-struct AttentionTask {
-  int32_t q, q_row, rows, k, v, mask, mask_row, pages, first, end, chunk, piece, resumed, lowest, highest, limit, keys;
+// backends/attention.py gives the meaning of these.
+struct ListedTask {
+  int32_t q, q_row, k, v, mask, mask_row, table, user, head, span;
+};
+
+struct Span {
+  int32_t rows, first, end, chunk, piece, resumed, lowest, highest, limit, keys;
+};
+
+struct AttentionTask : ListedTask, Span {
+  int64_t state;
 };
 
 struct AttentionCall {
-  Packed state, q, k, v, mask;
+  Packed state, q, k, v, mask, table;
   const AttentionTask* tasks;
-  const int32_t* pages;
-  int64_t pages_per_row, page_tiles, longest_chunk;
+  int64_t task_count, heads, page_rows, pages_per_user, longest_chunk;
   Arithmetic how;
   bool decode, half_tiles;
   const uint32_t *weights, *factors;

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <optional>
 #include <tuple>
 #include <vector>
 
@@ -15,6 +17,8 @@ using Numbers = std::vector<int64_t>;
 using Words = nb::ndarray<const uint32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 // The grid; the variable of the blocks; the constants; the instructions; the accesses.
 using ListedPass = std::tuple<Numbers, int, std::vector<uint32_t>, std::vector<Numbers>, std::vector<Numbers>>;
+
+using Condition = std::optional<std::pair<int64_t, int64_t>>;  // an array, and the entry that names its slot
 
 class CheckedPass {
  public:
@@ -152,7 +156,10 @@ class CheckedProgram {
  public:
   std::vector<CheckedPass> passes;
 
-  CheckedProgram(const std::vector<ListedPass>& listed, const std::vector<Words>& tables) : held_(tables) {
+  const Condition when;
+
+  CheckedProgram(const std::vector<ListedPass>& listed, const std::vector<Words>& tables, Condition when)
+      : when(when), held_(tables) {
     for (const Words& each : tables) {
       const size_t size = each.size();
       require(size > 0 && size <= 1u << 31 && (size & (size - 1)) == 0, "tables whose size is a power of two");
@@ -176,6 +183,22 @@ class CheckedProgram {
         require(!stores || writable[array], "results that may be written");
       }
     }
+  }
+
+  // With a condition, the jobs that meet it.
+  std::vector<int32_t> chosen_jobs(const std::vector<Packed>& arrays, const int32_t* jobs, int64_t count,
+                                   int64_t entries) const {
+    std::vector<int32_t> chosen;
+    if (!when) return chosen;
+    const Packed& words = arrays[within(when->first, 0, int64_t(arrays.size()) - 1)];
+    require(words.panels > 0 && words.rows > 0, "a word for the condition");
+    within(when->second, 0, entries - 1);
+    for (int32_t job = 0; job < count; ++job) {
+      const int32_t slot = jobs[job * entries + when->second];
+      if (0 <= slot && slot < words.slots && std::memcmp(segment_at(words, slot, 0, 0), "\0\0\0", 4))
+        chosen.push_back(job);
+    }
+    return chosen;
   }
 
   // The one pass of a function of the register.

@@ -1,6 +1,7 @@
 // meshtwin._native: the kernels of one instruction set, checked, threaded, and run without the GIL.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -8,14 +9,15 @@
 #include "checked_program.h"
 #include "dispatch.h"
 #include "equal_rows.h"
-#include "tape.h"
+#include "moves.h"
+#include "sequence.h"
 
 namespace meshtwin {
 namespace {
 
 constexpr int kMaxThreads = 4096, kMaxJobs = 1 << 24;
 constexpr int kMaxKeyTiles = 1 << 26, kMaxChunkTiles = 1 << 10, kMaxAttentionRows = 1 << 12;
-constexpr int64_t kTileGrain = 16;
+constexpr int64_t kTileGrain = 16, kCopyGrain = 1 << 17;
 constexpr double kCostGrain = 1 << 12;  // of a program: what is worth waking a thread, or giving up the GIL, for
 
 template <class Work>
@@ -37,7 +39,7 @@ Format float_format(int code) { return choice(code, Format::BF4); }
 
 struct Core {
   const Kernels* kernels;
-  Tape tape;
+  Sequence sequence;
 
   explicit Core(const std::string& name) : kernels(nullptr) {
     for (const Kernels* each : usable_kernels()) kernels = name == each->name ? each : kernels;
@@ -85,15 +87,39 @@ struct Core {
     held.back().hold(table, 2, sizeof(int32_t));
     const Py_buffer& jobs = held.back().view;
     require(PyBuffer_IsContiguous(&jobs, 'C') && jobs.shape[0] <= kMaxJobs, "a contiguous table of jobs");
+    const int32_t* const entries = static_cast<const int32_t*>(jobs.buf);
+    const std::vector<int32_t> chosen = program.chosen_jobs(arrays, entries, jobs.shape[0], jobs.shape[1]);
+    const int64_t count = program.when ? int64_t(chosen.size()) : jobs.shape[0];
     for (const CheckedPass& each : program.passes) {
-      const RunCall call{&each.pass, arrays.data(), static_cast<const int32_t*>(jobs.buf), jobs.shape[1]};
-      const int64_t blocks = jobs.shape[0] * each.blocks, grain = int64_t(kCostGrain / (each.cost + 1)) + 1;
+      const RunCall call{&each.pass, arrays.data(), entries, jobs.shape[1], program.when ? chosen.data() : nullptr};
+      const int64_t blocks = count * each.blocks, grain = int64_t(kCostGrain / (each.cost + 1)) + 1;
       if (double(blocks) * each.cost <= kCostGrain) {
         kernels->run(call, 0, blocks);
       } else {
         without_gil(threads, [&](const Team& team) { return run_units(team, kernels->run, call, blocks, grain); });
       }
     }
+  }
+
+  void copy(Output out, Input source, Indices picks, int threads) const {
+    const Format format = format_with(out.shape(3));
+    const CopyCall call{packed(out, format), packed(source, format), picks.data()};
+    require_alike(call.out, call.source);
+    require_size(picks, call.out.slots);
+    require_within(picks, kNone, call.source.slots);
+    const int64_t panels = call.out.slots * call.out.panels, bytes = call.out.rows * segment_bytes(format);
+    if (panels * bytes <= kCopyGrain) return copy_panels(call, 0, panels);
+    without_gil(threads, [&](const Team& team) {
+      return run_units(team, copy_panels, call, panels, ceil_div(kCopyGrain, bytes));
+    });
+  }
+
+  void select(Output out, Input keys, int32_t width, int32_t count, int threads) const {
+    const Packed to = packed(out, Format::Integer), from = packed(keys, Format::Integer);
+    require(0 < count && count <= width && from.panels == ceil_div(width, kTile) &&
+                to.panels == ceil_div(count, kTile) && to.slots == from.slots && to.rows == from.rows,
+            "a row of columns for each row of keys");
+    without_gil(threads, [&](const Team& team) { return run_select(team, to, from, width, count); });
   }
 
   void matmul(Output out, Input a, Input w, std::optional<Input> bias, std::array<int, 4> formats, Indices jobs,
@@ -137,12 +163,11 @@ struct Core {
     without_gil(threads, [&](const Team& team) { return run_distinct_rows(team, *kernels, call); });
   }
 
-  void attend(Output state, Input q, Input k, Input v, std::optional<Input> mask, std::array<int, 4> formats,
-              Indices tasks, Indices pages, int32_t page_tiles, int fidelity_phases, bool fp32_dest,
-              bool accumulator_bug, bool fast, bool decode, bool half_tiles, Indices weights, Indices factors,
-              int threads) const {
-    require(tasks.ndim() == 2 && tasks.shape(1) == sizeof(AttentionTask) / sizeof(int32_t) && pages.ndim() == 2,
-            "tables of tasks and pages");
+  void attend(Output state, Input q, Input k, Input v, std::optional<Input> mask, Input spans,
+              std::optional<Input> table, std::array<int, 4> formats, Indices listed, int32_t heads, int32_t page_rows,
+              int32_t pages_per_user, int fidelity_phases, bool fp32_dest, bool accumulator_bug, bool fast, bool decode,
+              bool half_tiles, Indices weights, Indices factors, int threads) const {
+    require(listed.ndim() == 2 && listed.shape(1) == sizeof(ListedTask) / sizeof(int32_t), "a table of tasks");
     const int table_shift = fp32_dest ? 12 : 16;
     require(weights.size() == size_t{1} << (32 - table_shift) && factors.size() == weights.size(),
             "a weight and a factor for every difference");
@@ -151,10 +176,12 @@ struct Core {
                        packed(k, float_format(formats[1])),
                        packed(v, float_format(formats[2])),
                        mask ? packed(*mask, float_format(formats[3])) : Packed{},
-                       reinterpret_cast<const AttentionTask*>(tasks.data()),
-                       pages.data(),
-                       int64_t(pages.shape(1)),
-                       within(page_tiles, 1, kMaxKeyTiles),
+                       table ? packed(*table, Format::Integer) : Packed{},
+                       nullptr,
+                       0,
+                       within(heads, 1, INT32_MAX),
+                       within(page_rows, 1, INT32_MAX),
+                       pages_per_user,
                        1,
                        {int(within(fidelity_phases, 1, 4)), fp32_dest, fast, accumulator_bug},
                        decode,
@@ -162,16 +189,15 @@ struct Core {
                        reinterpret_cast<const uint32_t*>(weights.data()),
                        reinterpret_cast<const uint32_t*>(factors.data()),
                        table_shift};
-    require(int64_t(tasks.shape(0)) == call.state.slots && call.state.panels == call.q.panels + 2 &&
+    require(int64_t(listed.shape(0)) == call.state.slots && call.state.panels == call.q.panels + 2 &&
                 call.state.rows <= kMaxAttentionRows && call.k.panels == call.q.panels &&
                 call.q.panels <= kMaxChunkTiles,
             "a state for each task, of the heads' width");
     require_alike(call.k, call.v);
-    require_within(pages, kNone, call.k.rows);
-    for (int64_t i = 0; i < call.state.slots; ++i) {
-      check_task(call, call.tasks[i], int64_t(pages.shape(0)));
-      call.longest_chunk = std::max<int64_t>(call.longest_chunk, call.tasks[i].chunk);
-    }
+    within(pages_per_user, 0, table ? call.table.panels * kTile : 1);
+    const std::vector<AttentionTask> tasks = tasks_with_rows(call, listed, packed(spans, Format::Integer));
+    call.tasks = tasks.data(), call.task_count = int64_t(tasks.size());
+    for (const AttentionTask& each : tasks) call.longest_chunk = std::max<int64_t>(call.longest_chunk, each.chunk);
     without_gil(threads, [&](const Team& team) { return run_attention(team, *kernels, call); });
   }
 
@@ -204,12 +230,24 @@ struct Core {
     require(!has_bias || (call.bias.rows > 0 && call.bias.panels == call.out.panels), "a bias of the result's width");
   }
 
-  static void check_task(const AttentionCall& call, const AttentionTask& task, int64_t rows_of_pages) {
-    within(task.q, 0, call.q.slots - 1), within(task.k, 0, call.k.slots - 1), within(task.v, 0, call.v.slots - 1);
-    within(task.rows, 1, call.state.rows), within(task.q_row, 0, call.q.rows - task.rows);
-    if (within(task.mask, kNone, call.mask.slots - 1) != kNone) within(task.mask_row, 0, call.mask.rows - task.rows);
-    within(task.pages, 0, rows_of_pages - 1), within(task.end, 0, kMaxKeyTiles), within(task.first, 0, task.end);
-    within(task.chunk, 1, kMaxChunkTiles), within(task.piece, 0, kMaxChunkTiles);
+  static std::vector<AttentionTask> tasks_with_rows(const AttentionCall& call, const Indices& listed,
+                                                    const Packed& spans) {
+    require(spans.panels == 1 && spans.rows == 1, "a span in each slot");
+    std::vector<AttentionTask> tasks;
+    for (int64_t state = 0; state < call.state.slots; ++state) {
+      AttentionTask task{reinterpret_cast<const ListedTask*>(listed.data()) [state], {}, state};
+      std::memcpy(static_cast<Span*>(&task), segment_at(spans, within(task.span, 0, spans.slots - 1), 0, 0),
+                  sizeof(Span));
+      if (task.rows == 0) continue;
+      within(task.q, 0, call.q.slots - 1), within(task.k, 0, call.k.slots - 1), within(task.v, 0, call.v.slots - 1);
+      within(task.rows, 1, call.state.rows), within(task.q_row, 0, call.q.rows - task.rows);
+      if (within(task.mask, kNone, call.mask.slots - 1) != kNone) within(task.mask_row, 0, call.mask.rows - task.rows);
+      if (within(task.table, kNone, call.table.slots - 1) != kNone) within(task.user, 0, call.table.rows - 1);
+      within(task.head, 0, call.heads - 1), within(task.end, 0, kMaxKeyTiles), within(task.first, 0, task.end);
+      within(task.chunk, 1, kMaxChunkTiles), within(task.piece, 0, kMaxChunkTiles);
+      tasks.push_back(task);
+    }
+    return tasks;
   }
 
   static void check_partial_products(const MatmulCall& call, const Indices& order, const Indices& spans,
@@ -245,19 +283,24 @@ NB_MODULE(_native, module) {
     return names;
   });
   nb::class_<CheckedProgram>(module, "Program")
-      .def(nb::init<std::vector<ListedPass>, std::vector<Words>>(), value, value);
+      .def(nb::init<std::vector<ListedPass>, std::vector<Words>, Condition>(), value, value,
+           nb::arg("when") = nb::none());
   nb::class_<Core>(module, "Core")
       .def(nb::init<std::string>())
       .def("encode", &Core::encode, array, value, array, array, value, value, value)
       .def("decode", &Core::decode, array, array, value, array, value)
-      .def("run", taped(&Core::run))
-      .def("matmul", taped(&Core::matmul), array, array, array, maybe, value, array, value, value, value, value, value,
-           value, value, value, maybe, value, maybe, maybe, maybe, value, nb::arg("panels").noconvert() = nb::none(),
-           nb::arg("w_transposed") = false)
-      .def("attend", taped(&Core::attend), array, array, array, array, maybe, value, array, array, value, value, value,
-           value, value, value, value, array, array, value)
-      .def("record", [](Core& core) { core.tape.recording = true; })
-      .def("record_action", [](Core& core, nb::callable action) { core.tape.add([action] { action(); }); })
-      .def("play", [](const Core& core) { core.tape.play(); })
+      .def("run", keepable(&Core::run))
+      .def("matmul", keepable(&Core::matmul), array, array, array, maybe, value, array, value, value, value, value,
+           value, value, value, value, maybe, value, maybe, maybe, maybe, value,
+           nb::arg("panels").noconvert() = nb::none(), nb::arg("w_transposed") = false)
+      .def("attend", keepable(&Core::attend), array, array, array, array, maybe, array, maybe, value, array, value,
+           value, value, value, value, value, value, value, value, array, array, value)
+      .def("copy", keepable(&Core::copy), array, array, array, value)
+      .def("select", keepable(&Core::select), array, array, value, value, value)
+      .def("keep_calls", [](Core& core) { core.sequence.is_open = true; })
+      .def(
+          "add_stop", [](Core& core, std::optional<Findings> findings) { return core.sequence.add_stop(findings); },
+          maybe)
+      .def("play", [](const Core& core, size_t first) { return core.sequence.play(first); })
       .def("multiply_adds", &Core::multiply_adds);
 }

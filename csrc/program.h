@@ -54,7 +54,8 @@ struct Instruction {
   Primitive primitive;
   int16_t out, operands[kMaxOperands];
   int32_t partner;       // of a Loop and its End
-  int64_t detail, more;  // an access, a table, a bit or a format; a variable and a count; phases and flags
+  int64_t detail, more;  // an access and whether it is indexed; a table, a bit or a format; a variable and a count;
+                         // phases and flags
 };
 
 // The first registers are the constants, which have one segment each.

@@ -76,7 +76,7 @@ class Scratch {
 // From the last task on: in causal attention the later rows have more keys, and short tasks should come at the end.
 inline bool run_attention(Team team, const Kernels& kernels, const AttentionCall& call) {
   constexpr int64_t kTilesWorthThreads = 16;
-  const int64_t count = call.state.slots;
+  const int64_t count = call.task_count;
   int64_t tiles = 0;
   for (int64_t i = 0; i < count; ++i) tiles += call.tasks[i].end - call.tasks[i].first;
   if (tiles * call.q.panels < kTilesWorthThreads) team.threads = 1;

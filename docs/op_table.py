@@ -17,8 +17,6 @@ def tables():
     groups = defaultdict(lambda: defaultdict(list))
     for name, declaration in sorted(DECLARED.items()):
         first_paragraph = (inspect.getdoc(declaration.function) or "").split("\n\n")[0]
-        first_paragraph = first_paragraph.replace("](numerics.md#", "](../explanation/arithmetic.md#")
-        first_paragraph = first_paragraph.replace("The same, with K and V as", "Decode, with K and V as")
         row = "verified" if declaration.verified else "read from source", " ".join(first_paragraph.split())
         groups[declaration.module.split(".")[2]][row].append(f"`{name}`")
     lines = []

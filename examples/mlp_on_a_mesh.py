@@ -12,8 +12,14 @@ w_up = ttnn.from_torch(up, ttnn.bfloat8_b, device=mesh, mesh_mapper=ttnn.ShardTe
 w_down = ttnn.from_torch(down, ttnn.bfloat8_b, device=mesh, mesh_mapper=ttnn.ShardTensorToMesh(mesh, 0))
 x = ttnn.zeros([1, 1, 32, 256], layout=ttnn.TILE_LAYOUT, device=mesh)
 
+
+def mlp() -> ttnn.Tensor:
+    return ttnn.all_reduce(ttnn.silu(x @ w_up) @ w_down)  # each chip has an eighth of the hidden units
+
+
+mlp()  # a capture cannot compile programs, so its ops must have run
 trace = ttnn.begin_trace_capture(mesh)
-y = ttnn.all_reduce(ttnn.silu(x @ w_up) @ w_down)  # each chip has an eighth of the hidden units
+y = mlp()
 ttnn.end_trace_capture(mesh, trace)
 
 for step in range(3):

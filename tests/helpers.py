@@ -96,3 +96,24 @@ def width_sharded(shard, columns, rows=1):
     return ttnn.create_sharded_memory_config(
         shard, grid, ttnn.ShardStrategy.WIDTH, use_height_and_width_as_shard_shape=True
     )
+
+
+def captured(mesh, program):
+    """Its result in a trace, and what replays that. It runs once before, as TTNN needs."""
+    program()
+    ttnn.synchronize_device(mesh)
+    trace = ttnn.begin_trace_capture(mesh)
+    result = program()
+    ttnn.end_trace_capture(mesh, trace)
+    return result, lambda: ttnn.execute_trace(mesh, trace)
+
+
+def python_calls(action, within=()):
+    """How many functions it calls; or only of those in these files and folders of the package."""
+    files = []
+    sys.setprofile(lambda frame, event, argument: event == "call" and files.append(frame.f_code.co_filename))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return sum(not within or not set(within).isdisjoint(Path(each).parts) for each in files)

@@ -226,6 +226,58 @@ def stores(format, backend, rng):
     return [out, both]
 
 
+def offsets(rng, low, high, *shape):
+    """Among them the most distant."""
+    near = rng.integers(low, high, shape)
+    return np.where(rng.random(shape) < 0.05, rng.choice([-SIGN, SIGN - 1], shape), near).astype(np.int32)
+
+
+def indexed_loads(format, backend, rng):
+    """Rows and columns of each lane's own, and one row for a whole segment."""
+    x, steps = packed(backend, words(rng, 2, 41, 3 * PANEL), format), Steps()
+    where = packed(backend, offsets(rng, -40, 70, 1, 35, 2 * PANEL).view(np.uint32))
+    own, other, one = (steps.load(2, at(1), column=each) for each in (COLUMNS, COLUMNS.times(-1).plus(63), at()))
+    for number, further in enumerate([(own, other), (one, steps.add(Primitive.CONSTANT, detail=0)), (one, one)]):
+        value = steps.add(Primitive.LOAD, *further, detail=Access(1, format, at(), ROWS, COLUMNS))
+        steps.store(value, 0, None, row=at(number * 35, row=1))
+    out = blank(backend, 3, 2, 3 * 35)
+    backend.run(steps.program(2, 35), [out, x, where], table([1, 0], [NONE, 0], [0, 0]))
+    return [out]
+
+
+def indexed_stores(format, backend, rng):
+    """No two points reach the same place, and some reach none."""
+    rows = np.stack([rng.permutation(70)[:20] - 5 - np.arange(20) for _ in range(2 * PANEL)], 1).astype(np.int32)
+    x, out, steps = packed(backend, words(rng, 1, 20, 2 * PANEL)), blank(backend, 1, 2, 60, format), Steps()
+    steps.add(Primitive.STORE, steps.load(1, None), steps.load(2, None), detail=Access(0, format, None, ROWS, COLUMNS))
+    backend.run(steps.program(2, 20), [out, x, packed(backend, rows[None].view(np.uint32))], table([]))
+    return [out]
+
+
+def conditional(backend, rng):
+    """Only the jobs whose word is set."""
+    x, out, steps = packed(backend, words(rng, 3, 4, PANEL)), blank(backend, 3, 1, 4), Steps()
+    steps.store(steps.load(1, None), 0, None)
+    flags = packed(backend, np.array([0, 1 << 20], np.uint32).repeat(PANEL).reshape(2, 1, PANEL))
+    backend.run(Program((steps.over(1, 4),), (), (), when=(2, 0)), [out, x, flags], table([0], [1], [NONE]))
+    return [out]
+
+
+def copies(backend, rng):
+    out = blank(backend, 4, 2, 9, Format.BF8)
+    backend.copy(out, packed(backend, words(rng, 3, 9, 2 * PANEL), Format.BF8), table(2, NONE, 0, 2))
+    return [out]
+
+
+def selections(backend, rng):
+    """With many equal keys."""
+    keys, outs = packed(backend, offsets(rng, -9, 9, 2, 5, 3 * PANEL).view(np.uint32)), []
+    for count in (1, 33, 70):
+        outs.append(blank(backend, 2, -(-count // PANEL), 5))
+        backend.select(outs[-1], keys, 70, count)
+    return outs
+
+
 def loops(backend, rng):
     """Nested, over slots and rows, with turns that do not commute; and one with no turns."""
     x, out, steps = packed(backend, words(rng, 3, 9, 2 * PANEL), Format.BF16), blank(backend, 2, 2, 5), Steps()
@@ -328,7 +380,12 @@ def transfers(format, backend, rng):
 
 CASES = {
     **{each.name: partial(arithmetic, each) for each in ARITHMETIC},
-    **{f"{case.__name__}-{each.name}": partial(case, each) for case in (loads, stores, transfers) for each in Format},
+    **{
+        f"{case.__name__}-{each.name}": partial(case, each)
+        for case in (loads, stores, indexed_loads, indexed_stores, transfers)
+        for each in Format
+    },
+    **{case.__name__: case for case in (conditional, copies, selections)},
     **{case.__name__: case for case in (together, loops, scratch, nothing, activation, some_panels, minus_one_unit)},
     "activation-fast": partial(activation, fast=True),
     "some_panels-fast": partial(some_panels, fast=True),

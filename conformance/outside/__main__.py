@@ -1,4 +1,4 @@
-"""Run other people's TTNN code, unchanged, and count what passes. docs/outside.md says what it needs.
+"""Run other people's TTNN code, unchanged, and count what passes. benchmarks/README.md says what it needs.
 
 python conformance/outside TT_METAL TTNN_MODELS [SUITE ...]
 """
@@ -118,7 +118,7 @@ def main():
     args = parser.parse_intermixed_args()
     for checkout, sign in ((args.tt_metal, MODULES), (args.ttnn_models, "models/meta-llama")):
         if not (checkout / sign).is_dir():
-            parser.error(f"{checkout} has no {sign}; give the checkouts that docs/outside.md names")
+            parser.error(f"{checkout} has no {sign}; give the checkouts that benchmarks/README.md names")
     if unknown := set(args.suites) - set(suites):
         parser.error(f"there is no suite {', '.join(sorted(unknown))}; choose from {', '.join(suites)}")
     args.work.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,14 @@
 namespace meshtwin {
 namespace {
 
+struct Register {
+  Segment* data;
+  int step;  // 0 for a constant
+
+  INLINE const Segment& operator[](int i) const { return data[i * step]; }
+  INLINE bool is(uint32_t word) const { return step == 0 && data->v[0][0] == word; }
+};
+
 // One slot of an array, and where a block's segments lie in it.
 struct Walk {
   Packed array;
@@ -47,8 +55,11 @@ INLINE uint32_t word_or_zero(const Walk& walk, int64_t row, int64_t column) {
   return walk.holds(row, column) ? load_word<format>(walk.at(row, column), int(column & (kTile - 1))) : 0;
 }
 
+constexpr int32_t kNoOffsets[kTile] = {};
+
 template <Format format>
-INLINE Segment load_scattered(const Walk& walk, const Access& access, int64_t row, int64_t column) {
+INLINE Segment load_scattered(const Walk& walk, const Access& access, int64_t row, int64_t column,
+                              const int32_t* more_rows = kNoOffsets, const int32_t* more_columns = kNoOffsets) {
   const int64_t down = access.row.factors[kLane], across = access.column.factors[kLane], pitch = access.pitch;
   uint32_t words[kTile];
   for (int lane = 0; lane < kTile; ++lane, row += down, column += across) {
@@ -56,7 +67,7 @@ INLINE Segment load_scattered(const Walk& walk, const Access& access, int64_t ro
       const int64_t rows = column / pitch - (column % pitch < 0);
       row += rows, column -= rows * pitch;
     }
-    words[lane] = word_or_zero<format>(walk, row, column);
+    words[lane] = word_or_zero<format>(walk, row + more_rows[lane], column + more_columns[lane]);
   }
   return load<Segment>(words);
 }
@@ -106,13 +117,52 @@ NOINLINE void store_block(const Segment* x, int step, const Walk walk) {
   }
 }
 
+INLINE bool is_uniform(const Segment& x) {
+  U differs{};
+  UNROLL for (const U each : x.v) differs |= each ^ x.v[0][0];
+  return !any(U(differs != 0));
+}
+
+template <Format format>
+NOINLINE void load_indexed(Segment* out, const Walk walk, const Access& access, Register rows, Register columns) {
+  for (int i = 0; i < walk.count; ++i) {
+    const int64_t row = walk.row + i * walk.row_step, column = walk.column + i * walk.column_step;
+    int32_t more_rows[kTile], more_columns[kTile];
+    store(more_rows, rows[i]), store(more_columns, columns[i]);
+    const bool in_one_piece = access.lanes == Access::Lanes::Segment && more_columns[0] % kTile == 0 &&
+                              is_uniform(columns[i]) && is_uniform(rows[i]);
+    out[i] = in_one_piece ? load_or_zeros<format>(walk, row + more_rows[0], column + more_columns[0])
+                          : load_scattered<format>(walk, access, row, column, more_rows, more_columns);
+  }
+}
+
+// In a 32-bit format each lane has a row of its own. In the others, all follow lane 0.
+template <Format format>
+NOINLINE void store_indexed(Register x, Register rows, const Walk walk) {
+  for (int i = 0; i < walk.count; ++i) {
+    const int64_t row = walk.row + i * walk.row_step, column = walk.column + i * walk.column_step;
+    int32_t more[kTile], words[kTile];
+    store(more, rows[i]), store(words, x[i]);
+    if (format != Format::F32 || is_uniform(rows[i])) {
+      if (walk.holds(row + more[0], column)) store_segment(format, walk.at(row + more[0], column), x[i]);
+      continue;
+    }
+    for (int lane = 0; lane < kTile; ++lane) {
+      if (walk.holds(row + more[lane], column)) store(walk.at(row + more[lane], column) + 4 * lane, words[lane]);
+    }
+  }
+}
+
 // In the order of Format. Integers are words, as float32 is.
-constexpr decltype(&load_block<Format::F32>) kLoads[] = {load_block<Format::F32>, load_block<Format::BF16>,
-                                                         load_block<Format::BF8>, load_block<Format::BF4>,
-                                                         load_block<Format::F32>};
-constexpr decltype(&store_block<Format::F32>) kStores[] = {store_block<Format::F32>, store_block<Format::BF16>,
-                                                           store_block<Format::BF8>, store_block<Format::BF4>,
-                                                           store_block<Format::F32>};
+#define BY_FORMAT(name, function)                                                                     \
+  constexpr decltype(&function<Format::F32>) name[] = {function<Format::F32>, function<Format::BF16>, \
+                                                       function<Format::BF8>, function<Format::BF4>,  \
+                                                       function<Format::F32>}
+BY_FORMAT(kLoads, load_block);
+BY_FORMAT(kStores, store_block);
+BY_FORMAT(kIndexedLoads, load_indexed);
+BY_FORMAT(kIndexedStores, store_indexed);
+#undef BY_FORMAT
 
 }  // namespace
 }  // namespace meshtwin

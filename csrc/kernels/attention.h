@@ -55,7 +55,7 @@ class AttentionKernel {
         a_tiles_(reinterpret_cast<uint8_t*>(scores_ + call.longest_chunk * rows_)),
         kinds_(reinterpret_cast<Kind*>(a_tiles_ + (panels_ + call.longest_chunk) * attention_a_bytes(call))) {}
 
-  void run(int64_t slot) {
+  void run() {
     std::memset(out_, 0, (panels_ + 1) * rows_ * sizeof(Segment));
     for (int row = 0; row < rows_; ++row) maxima_[row] = map([](int) { return splat(kHidden); });
     for (int panel = 0; panel < panels_; ++panel) kinds_[panel] = read_a(queries(panel), q_cut_, a_tile(panel, q_cut_));
@@ -64,7 +64,7 @@ class AttentionKernel {
     }
     for (int row = 0; row < call_.state.rows; ++row) {
       for (int panel = 0; panel < panels_ + 2; ++panel) {
-        store(segment_at(call_.state, slot, panel, row), row < rows_ ? out_[panel * rows_ + row] : Segment{});
+        store(segment_at(call_.state, task_.state, panel, row), row < rows_ ? out_[panel * rows_ + row] : Segment{});
       }
     }
   }
@@ -262,11 +262,16 @@ class AttentionKernel {
   }
 
   INLINE Keys keys_of(int64_t tile) const {
-    const int64_t page = tile / call_.page_tiles;
-    const int64_t start = page < call_.pages_per_row ? call_.pages[task_.pages * call_.pages_per_row + page] : kNone;
-    const int64_t row = start + tile % call_.page_tiles * kTile;
-    const int64_t count = min<int64_t>(min<int64_t>(kTile, task_.keys - tile * kTile), call_.k.rows - row);
-    return {row, start == kNone ? 0 : int(max<int64_t>(count, 0))};
+    const int64_t page_tiles = ceil_div(call_.page_rows, kTile), entry = tile / page_tiles;
+    if (entry >= call_.pages_per_user) return {0, 0};
+    const int64_t page = task_.table == kNone
+                             ? task_.user
+                             : load<int32_t>(segment_at(call_.table, task_.table, entry / kTile, task_.user) +
+                                             entry % kTile * sizeof(int32_t));
+    if (uint64_t(page) >= uint64_t(call_.k.rows / (call_.heads * call_.page_rows))) return {0, 0};
+    const int64_t row = (page * call_.heads + task_.head) * call_.page_rows + tile % page_tiles * kTile;
+    return {row,
+            int(max<int64_t>(min<int64_t>(min<int64_t>(kTile, task_.keys - tile * kTile), call_.k.rows - row), 0))};
   }
 
   INLINE ARows queries(int panel) const {
@@ -295,9 +300,7 @@ class AttentionKernel {
   alignas(sizeof(U)) uint8_t tile_[kTile * sizeof(Segment)];
 };
 
-void attend(const AttentionCall& call, int64_t task, uint8_t* scratch) {
-  AttentionKernel(call, task, scratch).run(task);
-}
+void attend(const AttentionCall& call, int64_t task, uint8_t* scratch) { AttentionKernel(call, task, scratch).run(); }
 
 }  // namespace
 }  // namespace meshtwin

@@ -8,14 +8,6 @@
 namespace meshtwin {
 namespace {
 
-struct Register {
-  Segment* data;
-  int step;  // 0 for a constant
-
-  INLINE const Segment& operator[](int i) const { return data[i * step]; }
-  INLINE bool is(uint32_t word) const { return step == 0 && data->v[0][0] == word; }
-};
-
 template <class Function, class... Registers>
 NOINLINE void each_lane(Segment* out, int count, Function function, Registers... x) {
   for (int i = 0; i < count; ++i) out[i] = map([&](int v) ALWAYS_INLINE { return U(function(x[i].v[v]...)); });
@@ -100,7 +92,7 @@ class Interpreter {
       const int64_t step = at == pass_.along ? block_ : 1, size = (pass_.grid[at] + step - 1) / step;
       variables_[at] = number % size * step, number /= size;
     }
-    job_ = number;
+    job_ = call_->chosen ? call_->chosen[number] : number;
     execute(int(min<int64_t>(block_, pass_.grid[pass_.along] - variables_[pass_.along])));
   }
 
@@ -165,12 +157,18 @@ class Interpreter {
         case Primitive::Position:
           position(out, pass_.accesses[next.detail].column, count);
           break;
-        case Primitive::Load:
-          load(out, pass_.accesses[next.detail], count, loop);
+        case Primitive::Load: {
+          const Access& access = pass_.accesses[next.detail];
+          next.more ? kIndexedLoads[int(access.format)](out, walk(access, count), access, a, b)
+                    : load(out, access, count, loop);
           break;
-        case Primitive::Store:
-          kStores[int(pass_.accesses[next.detail].format)](a.data, a.step, walk(pass_.accesses[next.detail], count));
+        }
+        case Primitive::Store: {
+          const Access& access = pass_.accesses[next.detail];
+          next.more ? kIndexedStores[int(access.format)](a, b, walk(access, count))
+                    : kStores[int(access.format)](a.data, a.step, walk(access, count));
           break;
+        }
         case Primitive::Loop:
           copy(out, count, a);
           next.more ? void(variables_[++loop] = 0) : void(counter = next.partner);

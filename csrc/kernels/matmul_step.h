@@ -2,7 +2,7 @@
 //
 // A sum that starts at 1.5 * 2^(x + 13) has 2^(x - 10) as its last place, so every addition rounds onto that grid.
 // Such a start is an *anchor*. A group of 8 products has one, for its largest exponent T. So has a step, for the
-// largest exponent S of its three terms. docs/numerics.md has the outline.
+// largest exponent S of its three terms. docs/contributing/kernels.md has the outline.
 //
 // A phase's products are 2^offset times too large, so that all phases share their anchors. The register is *held* in
 // the scale of the phase that it is about to meet. A step comes in *stages* of one instruction or two, which the

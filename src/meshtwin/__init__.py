@@ -1,4 +1,4 @@
-"""TTNN's API on any machine, with the chips' arithmetic: `import meshtwin as ttnn`. docs/api.md lists every name."""
+"""TTNN's API on any machine, with the chips' arithmetic: `import meshtwin as ttnn`. See docs/reference/api.md."""
 
 from collections.abc import Callable
 from importlib import import_module as _import_module
@@ -41,6 +41,7 @@ from meshtwin.host.placement import (
     get_device_tensors,
 )
 from meshtwin.host.printing import set_printoptions
+from meshtwin.host.residence import get_memory_config, is_sharded, move, reallocate, to_dtype
 from meshtwin.host.traces import begin_trace_capture, end_trace_capture, execute_trace, release_trace
 from meshtwin.host.upload import copy_host_to_device_tensor, from_torch, to_device
 from meshtwin.ops._define.catalogue import declared_in as _declared_in
@@ -54,7 +55,6 @@ from meshtwin.ops._define.declaration import DECLARED as _DECLARED
 from meshtwin.ops._define.eager import keep_eager as _keep_eager
 from meshtwin.ops._define.missing import missing as _missing
 from meshtwin.ops.creation.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, rand, zeros
-from meshtwin.ops.data_movement.shorthands import get_memory_config, is_sharded, move, reallocate, to_dtype
 from meshtwin.ops.matmul.explain import MatmulExplanation, explain_matmul, matmul_output_spec
 from meshtwin.ops.reduction.sampling import manual_seed
 from meshtwin.reports.comparison import Comparison, compare

@@ -44,7 +44,7 @@ class CoreCalls:
 
     def call(self):
         """Only a TypeError, a ValueError or a BufferError may come of it."""
-        pick([self._transfer, self._matmul, self._sweep, *[self._run] * 3 * bool(self.runs)])(
+        pick([self._transfer, self._matmul, self._attend, self._move, *[self._run] * 3 * bool(self.runs)])(
             pick(self.cores), pick([1, 2, 3, 0, -5])
         )
 
@@ -79,25 +79,35 @@ class CoreCalls:
         plan, some_panels = (*plan, random.random() < 0.3), pick([None, None, _indices(pick([0, 1, 2]))])
         core.matmul(*arrays, [*map(_count, formats)], _indices(2, 4), *plan, *partial_products, threads, some_panels)
 
-    def _sweep(self, core, threads):
+    def _attend(self, core, threads):
         rows, panels, formats = pick([1, 5, 32]), pick([1, 2]), [random.randrange(4) for _ in range(4)]
-        sizes = (panels, 40), (panels, 70), (panels, 70), (2, 40)
+        sizes = (panels, 40), (panels, 128), (panels, 128), (2, 40)
         arrays = [_packed(2, *size, _SEGMENT_BYTES[each]) for size, each in zip(sizes, formats, strict=True)]
-        slots_and_rows, tiles = [1, 8, rows, 0, 1, pick([-1, 1]), 3, 1], [pick([0, 1]), 4, pick([1, 3]), pick([0, 2])]
-        task = [*slots_and_rows, *tiles, 1, *(pick([-(2**31), -5, 0, 40, 99, 2**31 - 1]) for _ in range(4))]
-        tasks = np.array([[min(_count(each), 2**31 - 1) for each in task]], np.int32)
-        tasks[:, 9] %= 1000  # a later end may be right, but takes long
-        pages, flags = pick([_indices(2, 2) * 69, _indices(2, 1) - 1]), [random.random() < 0.5 for _ in range(5)]
+        task = [1, 8, 0, 1, pick([-1, 1]), 3, pick([-1, 1]), 1, 1, 0]
+        span = [rows, pick([0, 1]), 4, pick([1, 3]), pick([0, 2]), 1]
+        span += [pick([-(2**31), -5, 0, 40, 99, 2**31 - 1]) for _ in range(4)] + [0] * 22
+        tasks, spans = (np.array([[min(_count(each), 2**31 - 1) for each in row]], np.int32) for row in (task, span))
+        spans[:, 2] %= 1000  # a later end may be right, but takes long
+        pages = pick([None, _packed(2, 1, 2, 128), *[(_indices(2, 1, 2, 32) * pick([1, 69, -1])).view(np.uint8)] * 3])
+        flags = [random.random() < 0.5 for _ in range(5)]
         tables = [np.random.randint(-(2**31), 2**31, _count(2**20 if flags[0] else 2**16) % 2**21, np.int32)] * 2
-        work = tasks, pages, _count(pick([1, 3])), _count(2), *flags, *tables
+        arrays += spans.view(np.uint8).reshape(1, 1, 1, -1), pages
+        work = tasks, _count(2), _count(pick([32, 40])), _count(1 if pages is None else 3), _count(2), *flags, *tables
         core.attend(_packed(1, panels + 2, rows, 128), *arrays, [*map(_count, formats)], *work, threads)
+
+    def _move(self, core, threads):
+        rows, size = pick([1, 5, 40]), pick(_SEGMENT_BYTES)
+        if random.random() < 0.5:
+            core.copy(_packed(3, 2, rows, size), _packed(2, 2, rows, size), _indices(3) - pick([0, 1]), threads)
+        else:
+            core.select(_packed(2, 1, rows, 128), _packed(2, 3, rows, 128), _count(70), _count(pick([1, 32])), threads)
 
     def _run(self, core, threads):
         program, shapes, jobs = pick(self.runs)
         arrays = [_packed(*each) for each in shapes]
         arrays = pick([arrays] * 20 + [arrays[:-1], arrays[::-1], [*arrays[1:], pick([None, b"x", 3])]])
         jobs = pick(
-            [jobs] * 9 + [_indices(*jobs.shape), jobs - 2, jobs[:, :0], jobs[:0], jobs[::-1], jobs[0:1, 0], None]
+            [jobs] * 9 + [_indices(*jobs.shape), jobs - 2, jobs[:, :0], jobs[:0], jobs[::-1], jobs[0:1].ravel(), None]
         )
         core.run(self._program(program), arrays, jobs, threads)
 
@@ -107,7 +117,8 @@ class CoreCalls:
             _mutate(passes)
         if tables and random.random() < 0.1:
             tables[0] = pick([tables[0][:1], tables[0][:9], tables[0][:0], tables[0][::2], tables[0].astype(np.int64)])
-        made = self.native.Program(passes, tables[: pick([None] * 20 + [-1])])
+        when = pick([program.when] * 9 + [(_count(1), _count(0))])
+        made = self.native.Program(passes, tables[: pick([None] * 20 + [-1])], when)
         if max(map(_points, passes), default=0) > _MOST_POINTS:
             raise ValueError("too long a program to run")
         return made

@@ -63,6 +63,7 @@ def test_printing_a_mesh_in_every_state(open_mesh):
     lines = str(x).splitlines()
     assert lines[2] == "device_id: 1, MeshCoordinate([0, 1])"
     assert [body(each) for each in lines[1::2]] == ["[ 1.0000]", "[ 2.0000]"]
+    ttnn.neg(x)
     trace = ttnn.begin_trace_capture(mesh)
     assert body(str(ttnn.neg(x)).splitlines()[1]) == "..."
     ttnn.end_trace_capture(mesh, trace)

@@ -178,9 +178,9 @@ void attend(const Packed& state) {
   const int rows = int(state.rows), panels = int(state.panels) - 2, keys = 1 + below(128);
   const Buffer q(panels, rows, any_format()), k(panels, keys, any_format()), v(panels, keys, any_format());
   const Buffer mask(4, rows, Format::BF16);
-  const int32_t page = 0, masked = below(2) - 1, chunk = 1 + below(3), piece = below(3), highest = below(keys);
-  const AttentionTask task{0, 0, rows, 0, 0, masked, 0, 0, 0, 4, chunk, piece, 0, -rows, highest, keys, keys};
-  AttentionCall call{state, q.packed, k.packed, v.packed, mask.packed, &task, &page, 1, 4, chunk};
+  const int32_t masked = below(2) - 1, chunk = 1 + below(3), piece = below(3), highest = below(keys);
+  const AttentionTask task{{0, 0, 0, 0, masked, 0, kNone}, {rows, 0, 4, chunk, piece, 0, -rows, highest, keys, keys}};
+  AttentionCall call{state, q.packed, k.packed, v.packed, mask.packed, {}, &task, 1, 1, keys, 1, chunk};
   call.how.fidelity_phases = 1 + below(4), call.how.fp32_dest = below(2), call.decode = below(2),
   call.half_tiles = below(2);
   call.weights = call.factors = table.data(), call.table_shift = call.how.fp32_dest ? 12 : 16;

@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 import meshtwin as ttnn
-from helpers import ROOT, error
+from helpers import ROOT, captured, error, python_calls
 from meshtwin import _alias, nn
 from transformer import build, compute, converse, impatient_threads, random_transformer
 
@@ -165,6 +165,26 @@ def test_a_trace_follows_any_change_to_the_layers(chip, change):
     logits = before_and_after(trace=True)
     assert torch.equal(logits, before_and_after(trace=False))
     assert len(logits[2:].unique(dim=0)) == 1 and not torch.equal(logits[1], logits[2])
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 8), (8, 4)])
+def test_a_decode_step_is_one_trace_with_no_python_in_it(open_mesh, shape):
+    """The first replays record it. Later ones call no more of the back end than an empty trace does."""
+    mesh, counts = open_mesh(*shape), []
+
+    def counted(*given, replay=ttnn.execute_trace):
+        counts.append(python_calls(lambda: replay(*given), within=("backends", "ops", "commands.py", "executor.py")))
+
+    with mock.patch.object(ttnn, "execute_trace", counted):
+        _, empty = captured(mesh, lambda: None)
+        for _ in range(3):
+            empty()
+        model = random_transformer(mesh, layers=4)
+        model.prefill(list(range(26)))
+        for position in range(26, 35):
+            model.decode([position], [position])
+    assert len(counts) == 3 + 8 and counts[3] > 100
+    assert counts[-5:] == [counts[2]] * 5
 
 
 def test_a_trace_outlasts_prefills_and_reorders(open_mesh):

@@ -71,7 +71,7 @@ def test_example(mesh, declaration, example, dtype):
     trace = ttnn.begin_trace_capture(mesh)
     traced = trial.run()
     ttnn.end_trace_capture(mesh, trace)
-    for seed in (2, 3, 2, 1):  # the last replay plays the native calls that the third recorded
+    for seed in (2, 3, 2, 1):  # the later replays play what the first recorded
         trial.refill(seed)
         ttnn.execute_trace(mesh, trace)
     assert same(all_values(traced), expected), "a trace differs from the call"

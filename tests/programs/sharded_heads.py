@@ -64,7 +64,8 @@ def next_token(qkv):
 
 seen = [listed(layer(put(tokens, ttnn.uint32), whole_prompt))]
 steps, own_turn = [[each.cpu() for each in inputs_at(position)] for position in (31, 32, 33)], put(turn, memory=by_user)
-token, where, cos, sin = inputs = inputs_at(0)
+token, where, cos, sin = inputs = inputs_at(31)
+layer(token, next_token)
 trace = ttnn.begin_trace_capture(mesh)
 result = layer(token, next_token)
 ttnn.end_trace_capture(mesh, trace)

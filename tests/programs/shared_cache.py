@@ -25,12 +25,18 @@ for count in (2, 4):  # fewer devices than ranks, and more
 
     by_user = ttnn.create_sharded_memory_config([32, 32], ttnn.CoreGrid(x=1, y=1), ttnn.ShardStrategy.HEIGHT)
     cache, weight, tables = tiles(3, 1, 32, 32), tiles(9, 96), [tiles(1, 1, n, 32, memory=by_user) for n in (1, 1, 32)]
-    tokens, positions, pages = inputs = [ttnn.to_device(each, mesh) for each in indices(1, 0, 2)]
+    inputs = [ttnn.to_device(each, mesh) for each in indices(1, 0, 2)]
     ops.paged_fill_cache(cache, tiles(1, 1, 40, 32), pages)
+
+    def update(cache=cache, weight=weight, tables=tables, inputs=inputs):
+        tokens, positions, pages = inputs
+        _, k, _ = ops.nlp_create_qkv_heads_decode(ttnn.unsqueeze_to_4D(ttnn.embedding(tokens, weight)), num_heads=1)
+        k = ops.rotary_embedding_llama(k, *tables, is_decode_mode=True)
+        ops.paged_update_cache(cache, k, update_idxs_tensor=positions, page_table=pages)
+
+    update()
     trace = ttnn.begin_trace_capture(mesh)
-    _, k, _ = ops.nlp_create_qkv_heads_decode(ttnn.unsqueeze_to_4D(ttnn.embedding(tokens, weight)), num_heads=1)
-    k = ops.rotary_embedding_llama(k, *tables, is_decode_mode=True)
-    ops.paged_update_cache(cache, k, update_idxs_tensor=positions, page_table=pages)
+    update()
     ttnn.end_trace_capture(mesh, trace)
     for step in [(9, 0, 1), (2, 64, 1), (2, 40, 3), (8, 63, 2)]:
         for values, tensor in zip(indices(*step), inputs, strict=True):

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import meshtwin as ttnn
+from decoding import indices
 from examples import DEVICES, declarations
 from helpers import L1, ROOT, TILE, parts, put, read
 from ideals import ROUNDING, Trial
@@ -201,6 +202,9 @@ def test_padding_that_a_view_shows_is_its_own_ideal(chip):
 def test_ideals_follow_a_cache_through_a_trace(open_mesh):
     mesh, q, rows = open_mesh(1, 2, trace_region_size=1 << 20), torch.randn(1, 1, 4, 64), torch.randn(3, 1, 1, 1, 64)
     on_a_core = ttnn.create_sharded_memory_config([32, 64], ttnn.CoreGrid(x=1, y=1), ttnn.ShardStrategy.HEIGHT)
+    spare, start = put(mesh, torch.zeros(1, 1, 64, 64), ttnn.bfloat8_b), indices(mesh, [0])
+    ttnn.experimental.paged_update_cache(spare, put(mesh, rows[0], memory=on_a_core), update_idxs_tensor=start)
+    ttnn.transformer.scaled_dot_product_attention_decode(put(mesh, q), spare, spare, cur_pos_tensor=start)
     with ttnn.compare() as report:
         cache, row, query = (
             put(mesh, torch.zeros(1, 1, 64, 64), ttnn.bfloat8_b),

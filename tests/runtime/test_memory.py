@@ -1,3 +1,6 @@
+import contextlib
+import dis
+import itertools
 import re
 import sys
 from contextlib import contextmanager
@@ -95,6 +98,7 @@ def test_sub_devices(chip):
 def test_a_trace_replays_on_new_values(ring):
     weights, x = small_integers(32, 32, largest=1), put(ring, torch.zeros(8, 32, 32), dim=0)
     w = put(ring, weights)
+    ttnn.all_gather(ttnn.relu(x @ w), 0)
     trace = ttnn.begin_trace_capture(ring)
     out = ttnn.all_gather(ttnn.relu(x @ w), 0)
     with pytest.raises(ttnn.Refusal, match="involves the host"):
@@ -115,6 +119,7 @@ def test_a_trace_replays_on_new_values(ring):
 
 def test_a_trace_overwrites_what_lies_where_its_temporaries_were(chip):
     x = put(chip, torch.ones(32, 32))
+    ttnn.relu(x)
     trace = ttnn.begin_trace_capture(chip)
     out = ttnn.relu(ttnn.relu(x))
     ttnn.end_trace_capture(chip, trace)
@@ -135,6 +140,7 @@ def test_the_size_of_the_mesh_chooses_the_machine(open_mesh, shape, grid, links)
 
 def test_one_trace_feeds_another_and_writes_to_an_input_that_was_replaced(chip):
     x, traces = put(chip, torch.ones(32, 32)), []
+    ttnn.mul(x + x + 1, 2)
     with captured(chip, traces):
         y = ttnn.add(x, x, output_tensor=x) + 1
     with captured(chip, traces):
@@ -151,3 +157,31 @@ def captured(mesh, traces):
     traces.append(ttnn.begin_trace_capture(mesh))
     yield
     ttnn.end_trace_capture(mesh, traces[-1])
+
+
+def test_ctrl_c_at_any_step_of_an_op_leaves_the_memory_right(chip):
+    def free_bytes():
+        view = ttnn.get_memory_view(chip, ttnn.BufferType.L1)
+        return view.total_bytes_free_per_bank, view.largest_contiguous_bytes_free_per_bank
+
+    def interrupt(frame, event, argument):
+        frame.f_trace_opcodes = True
+        is_step = event == "call" or (event == "opcode" and frame.f_code.co_code[frame.f_lasti] in stores)
+        if is_step and next(steps) == chosen:
+            raise KeyboardInterrupt
+        return interrupt
+
+    stores = {number for name, number in dis.opmap.items() if name.startswith(("STORE_", "DELETE_"))}
+    x = put(chip, torch.ones(32, 32), memory=L1)
+    ttnn.deallocate(ttnn.neg(ttnn.neg(-x)))
+    before = free_bytes()
+    for chosen in itertools.count():
+        steps = itertools.count()
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.settrace(interrupt)
+            ttnn.deallocate(ttnn.neg(ttnn.neg(-x)))
+            sys.settrace(None)
+        assert free_bytes() == before, chosen
+        if next(steps) <= chosen:
+            break
+    assert chosen > 100

@@ -56,6 +56,7 @@ def test_a_destination_made_in_inference_mode_works_outside_it(open_mesh, tmp_pa
     with torch.inference_mode():
         ttnn.dump_tensor(tmp_path / "into", put(mesh, -values))
         into = ttnn.load_tensor(tmp_path / "into", device=mesh)
+        ttnn.all_gather(x, 0)
         trace = ttnn.begin_trace_capture(mesh)
         ttnn.all_gather(x, 0, output_tensor=into)
         ttnn.end_trace_capture(mesh, trace)

@@ -1,32 +1,13 @@
-"""From its second replay on, a trace runs as recorded native calls. Nothing may show that but the time."""
-
-import sys
+"""From its second replay on, a trace runs as one sequence of kernels. Nothing may show that but the time."""
 
 import pytest
 import torch
 
 import meshtwin as ttnn
 from decoding import indices, per_user, refill
-from helpers import DRAM, L1, compute, parts, put, read, synchronised
+from helpers import DRAM, L1, captured, compute, parts, put, python_calls, read, synchronised
 
 REPLAYS = 6
-
-
-def captured(mesh, program):
-    trace = ttnn.begin_trace_capture(mesh)
-    result = program()
-    ttnn.end_trace_capture(mesh, trace)
-    return result, lambda: ttnn.execute_trace(mesh, trace)
-
-
-def python_calls(action):
-    events = []
-    sys.setprofile(lambda frame, event, argument: events.append(event))
-    try:
-        action()
-    finally:
-        sys.setprofile(None)
-    return events.count("call")
 
 
 def same(first, second):
@@ -73,6 +54,7 @@ def test_writes_from_outside_and_settings_reach_a_replay(chip):
     total, x, weight = (put(chip, torch.randn(32, 32)) for _ in range(3))
     expected = ttnn.clone(total)
     _, replay = captured(chip, lambda: ttnn.add(total, x @ weight, output_tensor=total))
+    ttnn.copy(total, expected)
     for step in range(24):
         if step == 5:
             ttnn.neg(x, output_tensor=x)
@@ -111,6 +93,7 @@ def test_decode_follows_its_positions(chip, moved_by):
 
     traced, plain = ((put(chip, start), indices(chip, [24, 50])) for _ in range(2))
     out, replay = captured(chip, lambda: step(*traced))
+    step(*plain)
     for turn in range(24):
         refill(fresh, torch.randn(1, 2, 2, 32))
         if turn == 20:
@@ -143,10 +126,11 @@ def test_a_cache_that_the_trace_copies_first(chip):
 def test_races_are_found_at_every_replay(ring):
     x, buffer = put(ring, torch.randn(1, 1, 32, 256), dim=3), put(ring, torch.zeros(1, 1, 32, 256))
     counters = synchronised(ring, 2)["multi_device_global_semaphore"]
+    options = {"persistent_output_buffer": buffer, "dim": 3, "multi_device_global_semaphore": counters}
+    ttnn.experimental.all_gather_async(x, **options)
+    ttnn.synchronize_device(ring)
     trace = ttnn.begin_trace_capture(ring)
-    ttnn.experimental.all_gather_async(
-        x, persistent_output_buffer=buffer, dim=3, multi_device_global_semaphore=counters
-    )
+    ttnn.experimental.all_gather_async(x, **options)
     ttnn.end_trace_capture(ring, trace)
     ttnn.execute_trace(ring, trace, blocking=False)
     for _ in range(REPLAYS):
@@ -176,7 +160,6 @@ def test_a_copy_from_earlier_in_the_trace_keeps_its_values(chip, update):
     def step():
         y = ttnn.neg(x)
         earlier = ttnn.clone(y)
-        ttnn.argmax(y, -1)  # which ends a tape
         update(other, y)
         return earlier, y
 

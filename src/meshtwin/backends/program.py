@@ -3,7 +3,8 @@
 A *pass* runs the same steps for every job, at every point of a grid. Each step makes one 32-bit word, which is a
 float32 or an integer as the step reads it. The grid's *variables* are numbered: the lane (32 of them), the panel, and
 then any others. After those comes one for each level of loops. Points are independent, except that SWAP, SHARE and
-ROW_SUM look at all 32 lanes. A pass sees all that earlier passes stored.
+ROW_SUM look at all 32 lanes. A pass sees all that earlier passes stored. In a 32-bit format, a turn of a loop also
+sees what earlier turns stored at the same point.
 
 Float steps hold for every word. Denormals and -0 count as zero, and exponent field 255 is an ordinary exponent, except
 in MAD and TO_INTEGER. `reference/primitives.py` defines each step's arithmetic.
@@ -29,8 +30,10 @@ class Primitive(IntEnum):
 
     CONSTANT = 0  # ; the word
     POSITION = auto()  # ; an Affine, whose low 32 bits are the result
-    LOAD = auto()  # ; an Access
-    STORE = auto()  # x; an Access of whole segments. A block format is reached by SHARE, the others by their top bits
+    LOAD = auto()  # if it is indexed, the rows and the columns to go further; an Access
+    # x, and if it is indexed, the rows to go further; an Access of whole segments. Lane 0 gives those rows, except in a
+    # 32-bit format, where each lane has its own. A block format is reached by SHARE, the others by their top bits.
+    STORE = auto()
     LOOP = auto()  # initial; (variable, count). It stands for the value that the loop carries
     END = auto()  # the LOOP, the next value. It stands for the last one. No step inside a loop is used after it
     ARGUMENT = auto()  # the word that a tuned kernel hands to its activation
@@ -106,7 +109,7 @@ class Access(NamedTuple):
     array: int  # of those that the program is given, and then of its scratch arrays
     format: Format
     # Where in the job's row of the table its slot stands, or None if the slot is the job's number. A load's may vary
-    # with any variable but the lane and the panel, and a store's with a loop's.
+    # with any variable but the lane and the panel, unless it is indexed, and a store's with a loop's.
     entry: Affine | None
     row: Affine
     column: Affine
@@ -129,4 +132,5 @@ class Program:
     passes: tuple[Pass, ...]
     scratch: tuple[Geometry, ...]  # arrays that one pass leaves for another, with a slot for each job
     tables: tuple[npt.NDArray[np.uint32], ...]
+    when: tuple[int, int] | None = None  # an array and an entry: a job runs only if that slot's first word is not 0
     compiled: dict[object, Any] = field(default_factory=dict)  # what each back end has made of it

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
-from meshtwin.backends.attention import Attend
+from meshtwin.backends.attention import AttentionKernel
 from meshtwin.backends.formats import Format, Geometry, Packed
 from meshtwin.backends.program import Program
 
@@ -78,6 +78,11 @@ class Slices:
     panels: Indices | None = None  # each at most once
 
 
+@lru_cache(maxsize=256)
+def every(slots: int) -> Indices:
+    return np.arange(slots, dtype=np.int32)
+
+
 @lru_cache(maxsize=64)
 def pad_bits(value: float, dtype: torch.dtype) -> int:
     """The word that pads a source of this dtype."""
@@ -88,11 +93,22 @@ def pad_bits(value: float, dtype: torch.dtype) -> int:
     return int(torch.tensor(value, dtype=torch.float64).float().to(dtype).float().view(torch.int32)) & 0xFFFFFFFF
 
 
-class Backend(Protocol):
+class Memory(Protocol):
+    """Where arrays come from."""
+
+    device: torch.device
+
+    def empty(self, slots: int, geometry: Geometry) -> Packed:
+        """A contiguous array with any contents."""
+
+    def copy(self, out: Packed, source: Packed, picks: Indices) -> None:
+        """Fill slot i with the bytes of slot `picks[i]` of `source`, or for NONE, with zeros."""
+
+
+class Backend(Memory, Protocol):
     """Arithmetic on packed arrays. One call serves all of a process's devices."""
 
     name: str
-    device: torch.device  # where its arrays live
 
     def __hash__(self) -> int: ...
 
@@ -101,15 +117,15 @@ class Backend(Protocol):
         """Whether its matmul takes a plan with `w_transposed`."""
 
     @property
-    def attend(self) -> Attend | None:
+    def attend(self) -> AttentionKernel | None:
         """A tuned kernel for attention, if it has one."""
 
     @property
-    def recorder(self) -> Callable[[], Any] | None:
-        """Makes a `Recorder` that computes as this back end does, if it has any."""
+    def sequence(self) -> Callable[[], KernelSequence] | None:
+        """Makes an empty sequence, if it can play one with no Python between the kernels."""
 
-    def empty(self, slots: int, geometry: Geometry) -> Packed:
-        """A contiguous array with any contents."""
+    def select(self, out: Packed, keys: Packed, width: int, count: int) -> None:
+        """For each row of `width` signed keys, the columns of the `count` lowest, in order. Ties keep their order."""
 
     def encode(
         self, out: Packed, format: Format, source: torch.Tensor, picks: Indices, rounding: Rounding, pad_value: float
@@ -143,3 +159,13 @@ class Backend(Protocol):
 
         The bias's rows repeat down each matrix of the result, whose rows they divide.
         """
+
+
+class KernelSequence(Backend, Protocol):
+    """A back end that keeps its calls of kernels, with the very arrays that they take, and makes them when played."""
+
+    def add_stop(self, findings: Packed | None) -> int:
+        """Have a play stop here: always, or only if `findings` is not all zeros by then. Returns the stop's number."""
+
+    def play(self, first: int) -> int | None:
+        """From that number on. Returns the stop that ended it, if one did."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from meshtwin.ops._define import arguments
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
-from meshtwin.runtime.observers import between_traces
+from meshtwin.runtime.transfers import between_traces
 from meshtwin.spec import QueueId, SubDeviceId
 from meshtwin.spec.value import instance
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from weakref import finalize
 
 from meshtwin.ops.creation.creation import empty
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
@@ -24,7 +23,7 @@ class GlobalCircularBuffer:
         self._receivers, self._size = receivers, size
         memory, step = mesh.memories[buffer_type], mesh.machine.chip.allocation_alignment
         taken = ceil_div(size, step) * step
-        finalize(self, memory.release, memory.allocate(taken, "a global circular buffer", user_line()), taken)
+        memory.allocate(self, taken, "a global circular buffer", user_line())
 
     def size(self) -> int:
         return self._size

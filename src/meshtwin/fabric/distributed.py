@@ -36,6 +36,8 @@ _Batch = tuple[Sequence[Parcel], Sequence[Parcel], Callable[[int], None]]
 class DistributedFabric:
     """gloo carries bytes on the CPU. NCCL carries those on a GPU if each rank has its own; else they go by gloo."""
 
+    is_instant = False
+
     def __init__(self, timeout: float) -> None:
         self.rank, self.size, self.timeout = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), timeout
         self.console = Console()

@@ -12,6 +12,7 @@ class LocalFabric:
 
     rank = 0
     size = 1
+    is_instant = True
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout

@@ -20,6 +20,7 @@ class Fabric(Protocol):
 
     rank: int
     size: int
+    is_instant: bool  # whether parcels land as they are posted, so that nothing need wait for them
     timeout: float  # seconds for which anything may keep this rank waiting
 
     def note(self, op: str, where: object = None) -> None:

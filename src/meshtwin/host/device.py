@@ -11,11 +11,12 @@ from weakref import WeakKeyDictionary
 
 from meshtwin.ops._define import arguments
 from meshtwin.runtime.allocator import Allocator
+from meshtwin.runtime.commands import report_findings
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice, open_mesh, rows_and_columns
-from meshtwin.runtime.observers import between_traces, wait_for
 from meshtwin.runtime.semaphore import GlobalSemaphore
-from meshtwin.runtime.settings import current_backend, named_product, product_of
+from meshtwin.runtime.settings import current_backend, named_product, product_of, wait_for
+from meshtwin.runtime.transfers import between_traces
 from meshtwin.spec import (
     BufferType,
     CoreRangeSet,
@@ -146,6 +147,7 @@ def synchronize_device(
     mesh.sub_devices.check_all("sub_device_ids", sub_device_ids)
     between_traces("synchronize_device", mesh)
     wait_for(current_backend())
+    report_findings()
     mesh.hazards.synchronize()
 
 

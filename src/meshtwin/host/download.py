@@ -9,16 +9,17 @@ import torch
 
 from meshtwin import fabric
 from meshtwin.backends.formats import Packed, as_torch
-from meshtwin.backends.protocol import Backend, Indices
+from meshtwin.backends.protocol import Indices
 from meshtwin.host.placement import MeshToTensor
 from meshtwin.ops._define import arguments
 from meshtwin.rules import placement
-from meshtwin.runtime import exchange, following, results
+from meshtwin.runtime import exchange, observers, results
+from meshtwin.runtime.commands import report_findings
 from meshtwin.runtime.mesh import MeshDevice
-from meshtwin.runtime.observers import between_traces, name_among_ranks, transfer
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import Devices, Slots
 from meshtwin.runtime.tensor import Tensor, readable
+from meshtwin.runtime.transfers import between_traces, name_among_ranks, transfer
 from meshtwin.spec import QueueId, Refusal, Shape
 from meshtwin.spec.dtypes import BLOCK_FLOATS
 from meshtwin.spec.value import flag, instance, optional
@@ -45,16 +46,14 @@ def to_torch(
     spec, store = tensor.spec, tensor.store
     format = store.geometry.format
     kind = torch.float32 if spec.dtype in BLOCK_FLOATS else format.dense
-    read: list[torch.Tensor] = []
-
-    def work(backend: Backend) -> None:
-        data, slots = whole(tensor, join.devices)
+    with transfer("to_torch", mesh, tensor):
+        backend, (data, slots) = current_backend(), whole(tensor, join.devices)
         size = len(join.devices), store.geometry.rows, spec.shape[-1] if spec.shape else 1
-        read.append(torch.empty(size, dtype=kind, device=backend.device))
-        backend.decode(read[0], data, format, _picks(slots, join.devices))
-
-    transfer("to_torch", mesh, work, tensor)
-    joined = _joined(read[0], spec.shape, join.cuts).contiguous().view(tuple(shape))
+        backend.decode(
+            read := torch.empty(size, dtype=kind, device=backend.device), data, format, _picks(slots, join.devices)
+        )
+    report_findings()
+    joined = _joined(read, spec.shape, join.cuts).contiguous().view(tuple(shape))
     if spec.dtype in arguments.TORCH_INTEGERS:
         joined = joined.to(arguments.TORCH_INTEGERS[spec.dtype])
     return joined.to(tensor.buffer.home, dtype)
@@ -81,10 +80,11 @@ def from_device(tensor: Tensor, blocking: bool = True, *, queue_id: QueueId | in
     where = (None, None) if alone else (mesh.shape, buffer.store.owners)
     result = results.on_host(tensor.spec, tensor.topology, tensor.devices, *where)
     result.buffer.home = buffer.home
-    (store := tensor.store).refresh()
-    transfer("from_device", mesh, lambda _: result.store.share(store, store.slots), tensor)
-    if following.follower is not None:
-        following.follower.copied(tensor, result, tensor.devices)
+    with transfer("from_device", mesh, tensor):
+        (store := tensor.store).bring(backend := current_backend())
+        result.store.assign(backend, store, store.slots)
+    for observer in observers.active:
+        observer._copied(tensor, result, tensor.devices)
     return result
 
 

@@ -16,13 +16,14 @@ from meshtwin.backends.protocol import NONE
 from meshtwin.host import upload
 from meshtwin.host.download import whole
 from meshtwin.host.placement import TensorToMesh
-from meshtwin.runtime import exchange, following, results, tensor_file
+from meshtwin.runtime import exchange, observers, results, tensor_file
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
-from meshtwin.runtime.observers import between_traces, name_among_ranks
+from meshtwin.runtime.padding import ZEROS
 from meshtwin.runtime.source import warn
 from meshtwin.runtime.store import jobs
 from meshtwin.runtime.tensor import Tensor, mesh_shape_of, readable
 from meshtwin.runtime.tensor_file import Contents
+from meshtwin.runtime.transfers import between_traces, name_among_ranks
 from meshtwin.spec import DataType, DumpTensorMode, Layout, MemoryConfig
 from meshtwin.spec.value import instance, shown
 
@@ -89,8 +90,8 @@ def as_tensor(
     found = _cached(path, key, how)
     if found is not None and found.verified:
         host = _tensor(found, how.owners)
-        if following.follower is not None:
-            following.follower.uploaded(source, how, host)
+        for observer in observers.active:
+            observer._uploaded(source, how, host)
     else:
         host = _rebuilt(path, key, source, how, found)
     host.buffer.home = source.device
@@ -148,7 +149,7 @@ def _cache_key(source: torch.Tensor, how: upload.Conversion) -> str:
 
 def _tensor(contents: Contents, owners: tuple[int, ...] | None) -> Tensor:
     host = results.on_host(contents.spec, contents.topology, contents.devices, contents.mesh_shape, owners)
-    host.store.share(host.store, contents.slots, contents.data)
+    host.store.take(contents.data, contents.slots, ZEROS)
     return host
 
 

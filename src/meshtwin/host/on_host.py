@@ -19,7 +19,7 @@ from meshtwin.ops.data_movement import padding, reshaping
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.tensor import Tensor, allocated, view
 from meshtwin.spec import DataType, Layout, MemoryConfig, QueueId, Refusal, Shape, Tile
-from meshtwin.spec.value import instance, integers
+from meshtwin.spec.value import instance, integers, number
 
 
 def new(cls: type[Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -86,7 +86,7 @@ def _listed(
     shape = Shape(shape)
     if len(data) != math.prod(shape):
         raise Refusal(f"data has {len(data)} entries, but shape {list(shape)} has {math.prod(shape)}; give a flat list")
-    values = torch.tensor([arguments.number("each of data", each) for each in data], dtype=torch.float64)
+    values = torch.tensor([number("each of data", each) for each in data], dtype=torch.float64)
     values = values if instance("data_type", data_type, DataType) in arguments.TORCH_INTEGERS else values.float()
     return _converted(values.view(tuple(shape)), data_type, device, layout, memory_config, tile, pad_value=pad_value)
 

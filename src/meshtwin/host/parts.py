@@ -10,8 +10,8 @@ from meshtwin.host.download import to_torch
 from meshtwin.host.placement import MeshToTensor, TensorToMesh, create_mesh_mapper
 from meshtwin.host.upload import from_torch, to_device
 from meshtwin.rules.placement import MeshTopology
-from meshtwin.runtime.following import followed
 from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.observers import as_one_call
 from meshtwin.runtime.tensor import Tensor, allocated, on_device, view
 from meshtwin.spec import MeshMapperConfig, MeshShape, PlacementShard, Refusal
 from meshtwin.spec.value import instance, items
@@ -31,7 +31,7 @@ def combine_device_tensors(*, tensors: Sequence[Tensor]) -> Tensor:
     return result
 
 
-@followed
+@as_one_call
 def from_host_shards(tensors: Sequence[Tensor], mesh_shape: MeshShape) -> Tensor:
     """A host tensor with one of these for each device, row by row."""
     parts, count = _alike(tensors), instance("mesh_shape", mesh_shape, MeshShape).mesh_size()
@@ -44,7 +44,7 @@ def from_host_shards(tensors: Sequence[Tensor], mesh_shape: MeshShape) -> Tensor
     return _like(parts[0], torch.cat([torch.atleast_1d(to_torch(each)) for each in parts]), mapper)
 
 
-@followed
+@as_one_call
 def distribute_tensor(tensor: Tensor, mapper: TensorToMesh, mesh_device: MeshDevice | None = None) -> Tensor:
     """Split a host tensor, and with `mesh_device`, put it there."""
     if allocated("tensor", tensor).mesh is not None:
@@ -53,7 +53,7 @@ def distribute_tensor(tensor: Tensor, mapper: TensorToMesh, mesh_device: MeshDev
     return result if mesh_device is None else to_device(result, mesh_device)
 
 
-@followed
+@as_one_call
 def aggregate_tensor(tensor: Tensor, composer: MeshToTensor) -> Tensor:
     """The parts, joined in one host tensor."""
     return _like(tensor, to_torch(tensor, mesh_composer=instance("composer", composer, MeshToTensor)))

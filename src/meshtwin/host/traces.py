@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 
 from meshtwin.ops._define import arguments
+from meshtwin.runtime.commands import report_findings
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
-from meshtwin.runtime.observers import between_traces
+from meshtwin.runtime.source import warn
 from meshtwin.runtime.trace import Trace
-from meshtwin.spec import MeshTraceId, QueueId, Refusal
+from meshtwin.runtime.transfers import between_traces
+from meshtwin.spec import HazardWarning, MeshTraceId, QueueId, Refusal
 from meshtwin.spec.value import flag, instance
 
 _ids = itertools.count()
@@ -21,7 +23,7 @@ def begin_trace_capture(mesh_device: MeshDevice, *, cq_id: QueueId | int | None 
     if mesh.capture is not None:
         raise Refusal("a trace is already being captured on this mesh; call end_trace_capture first")
     trace_id = MeshTraceId(next(_ids))
-    mesh.traces[trace_id] = mesh.capture = Trace(mesh.hazards, mesh.after_capture)
+    mesh.traces[trace_id] = mesh.capture = Trace(mesh)
     return trace_id
 
 
@@ -32,6 +34,13 @@ def end_trace_capture(mesh_device: MeshDevice, trace_id: MeshTraceId, *, cq_id: 
         raise Refusal(f"{trace_id} is not being captured; pass the id that the last begin_trace_capture returned")
     mesh_device.capture = None
     trace.end()
+    least, room = sum(each.least_bytes() for each in mesh_device.traces.values()), mesh_device.trace_region_size
+    if room and least > room + -room % mesh_device.machine.chip.dram_alignment:  # with 0, TTNN takes ordinary DRAM
+        warn(
+            f"the traces of {mesh_device} take at least {least:,} bytes, and its trace_region_size is {room:,}, so "
+            "TTNN refuses to end this capture. Open the mesh with a much larger trace_region_size, or with 0",
+            HazardWarning,
+        )
 
 
 def execute_trace(
@@ -44,12 +53,13 @@ def execute_trace(
     trace.replay()
     if blocking:
         mesh_device.hazards.synchronize()
+        report_findings()
 
 
 def release_trace(mesh_device: MeshDevice, trace_id: MeshTraceId) -> None:
     if _find(mesh_device, trace_id) is mesh_device.capture:
         raise Refusal(f"{trace_id} is still being captured; call end_trace_capture first")
-    del mesh_device.traces[trace_id]
+    mesh_device.traces.pop(trace_id).release()
 
 
 def _find(mesh_device: MeshDevice, trace_id: MeshTraceId) -> Trace:

@@ -18,19 +18,20 @@ from meshtwin.ops.data_movement.conversion import typecast
 from meshtwin.rules import placement
 from meshtwin.rules.destination import check_destination
 from meshtwin.rules.memory import check_shards
-from meshtwin.runtime import following, results
+from meshtwin.runtime import observers, results
 from meshtwin.runtime.agreement import in_words
-from meshtwin.runtime.calls import Operand, check_place, place_of
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
-from meshtwin.runtime.observers import between_traces, transfer
+from meshtwin.runtime.operands import Operand, Scope, check_place, place_of
+from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.source import user_line
 from meshtwin.runtime.store import Devices, Jobs, Slots, jobs, replicas
-from meshtwin.runtime.tensor import Tensor, allocated, on_device
+from meshtwin.runtime.tensor import Tensor, allocated, on_the_host
+from meshtwin.runtime.transfers import between_traces, transfer
 from meshtwin.spec import DataType, Layout, MemoryConfig, MeshShape, QueueId, Refusal, Shape, TensorSpec, Tile
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
 from meshtwin.spec.tensor import FULL_TILE
-from meshtwin.spec.value import flag, optional, shown
+from meshtwin.spec.value import flag, number, optional, shown
 
 _DEFAULT_DTYPES = {
     **dict.fromkeys((torch.float64, torch.float32), DataType.FLOAT32),
@@ -98,7 +99,7 @@ def from_torch(  # type: ignore[misc]
     arguments.queue("cq_id", cq_id, device)
     if spec is not None and spec.shape != how.spec.shape:
         raise Refusal(f"spec has shape {list(spec.shape)}, but each device's part is {list(how.spec.shape)}")
-    pad_value = 0.0 if pad_value is None else arguments.number("pad_value", pad_value)
+    pad_value = 0.0 if pad_value is None else number("pad_value", pad_value)
     quickly = flag("enable_bfloat_opt", enable_bfloat_opt) and how.spec.dtype in BLOCK_FLOATS
     could_be_on_device = device and mesh_mapper and how.spec.tile == FULL_TILE
     if flag("preserve_nan_values", preserve_nan_values):
@@ -211,7 +212,8 @@ def convert(source: torch.Tensor, how: Conversion, mesh: MeshDevice | None, pad_
         result = results.on_mesh(how.spec, how.topology, how.devices, mesh)
     result.buffer.home = source.device
 
-    def work(backend: Backend) -> None:
+    with transfer("from_torch", mesh, result):
+        backend = current_backend()
         format, padding = format_of(how.spec.dtype), 0 if how.spec.dtype in INTEGERS else pad_value
         out = result.store.claim(backend, how.work.slots, how.work.size)
         if 0 not in out.shape:
@@ -220,9 +222,8 @@ def convert(source: torch.Tensor, how: Conversion, mesh: MeshDevice | None, pad_
             encode(out, format, parts, how.work.table[:, 0], how.rounding, padding)
         result.store.padding = dense.padding_rows(backend, how.spec, how.work.size, padding)
 
-    transfer("from_torch", mesh, work, result)
-    if following.follower is not None:
-        following.follower.uploaded(source, how, result)
+    for observer in observers.active:
+        observer._uploaded(source, how, result)
     return result
 
 
@@ -263,9 +264,10 @@ def to_device(
     spec = tensor.spec.replace(memory_config=memory_config or tensor.memory_config())
     result = results.on_mesh(spec, topology, devices, mesh)
     result.buffer.home = tensor.buffer.home
-    transfer("to_device", mesh, lambda _: result.store.share(tensor.store, slots), result, tensor)
-    if following.follower is not None:
-        following.follower.copied(tensor, result, devices)
+    with transfer("to_device", mesh, result, tensor):
+        result.store.assign(current_backend(), tensor.store, slots)
+    for observer in observers.active:
+        observer._copied(tensor, result, devices)
     return result
 
 
@@ -273,29 +275,23 @@ def copy_host_to_device_tensor(host_tensor: Tensor, device_tensor: Tensor, cq_id
     """Overwrite a tensor on a mesh. It keeps its address, so a trace that reads it sees the new values."""
     if allocated("host_tensor", host_tensor).mesh is not None:
         raise Refusal("host_tensor is on a mesh; make it with from_torch and no device, or use from_device")
-    allocated("device_tensor", device_tensor).buffer.spoiled = None
-    mesh = on_device("device_tensor", device_tensor)
+    if (mesh := allocated("device_tensor", device_tensor).mesh) is None:
+        raise on_the_host("device_tensor")
     arguments.queue("cq_id", cq_id, mesh)
     between_traces("copy_host_to_device_tensor", mesh)
     topology, devices, slots = _spread(host_tensor, mesh, device_tensor.devices)
     check_mesh("device_tensor", device_tensor, mesh, devices)
     wanted = host_tensor.spec.replace(memory_config=device_tensor.memory_config())
     check_destination("device_tensor", device_tensor.spec, wanted)
-    store = results.overwritten(device_tensor, topology, devices).store
-    source = host_tensor.store
-    transfer(
-        "copy_host_to_device_tensor",
-        mesh,
-        lambda backend: store.assign(backend, source, slots),
-        device_tensor,
-        host_tensor,
-    )
-    if following.follower is not None:
-        following.follower.copied(host_tensor, device_tensor, devices)
+    with transfer("copy_host_to_device_tensor", mesh, device_tensor, host_tensor):
+        device_tensor.store.assign(current_backend(), host_tensor.store, slots)
+    results.overwritten(device_tensor, topology, devices)
+    for observer in observers.active:
+        observer._copied(host_tensor, device_tensor, devices)
 
 
 def check_mesh(name: str, into: Tensor, mesh: MeshDevice, devices: Devices) -> None:
-    check_place(name, Operand(name, 0, into), place_of(mesh), devices)
+    check_place(name, Operand.of(into, Scope()), place_of(mesh), devices)
 
 
 def _spread(

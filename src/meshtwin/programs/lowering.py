@@ -21,14 +21,21 @@ class Write(NamedTuple):
     value: Value
 
 
-def lower(writes: Iterable[Write], arrays: int, chip: Chip | None = None) -> Program:
+class InTurn(NamedTuple):
+    """`writes(i)` for each i below `turns`. They have one shape, and see the 32-bit words that earlier turns wrote."""
+
+    turns: int
+    writes: Callable[[Affine], Sequence[Write]]
+
+
+def lower(writes: Iterable[Write | InTurn], arrays: int, chip: Chip | None = None) -> Program:
     """The program that makes these writes, in order. It is given so many arrays.
 
     Without a chip it serves them all, and so cannot use the vector unit's arithmetic.
     """
     program = _ProgramWriter(arrays, chip)
     for each in writes:
-        program.write(*each)
+        program.write(*each) if isinstance(each, Write) else program.write_in_turn(*each)
     return program.finished()
 
 
@@ -53,7 +60,18 @@ class _ProgramWriter:
     def write(self, place: Value, value: Value) -> None:
         if 0 not in place.shape:
             steps = _PassWriter(self, place.shape)
-            steps.store(place, value.expand(place.shape))
+            steps.store(place, steps.element(value.expand(place.shape), steps.index), is_last=True)
+            self.passes.append(steps.finished())
+
+    def write_in_turn(self, turns: int, writes: Callable[[Affine], Sequence[Write]]) -> None:
+        def turn(carried: int, counter: Affine) -> int:
+            for place, number in [(x, steps.element(y.expand(shape), steps.index)) for x, y in writes(counter)]:
+                steps.store(place, number)
+            return carried
+
+        if turns and 0 not in (shape := writes(ZERO)[0].place.shape):
+            steps = _PassWriter(self, shape)
+            steps.loop(steps.add(Primitive.CONSTANT, (), 0), turns, turn)
             self.passes.append(steps.finished())
 
     def number_of(self, array: Array) -> int:
@@ -112,15 +130,23 @@ class _PassWriter:
         access = Access(self._program.number_of(array), array.format, array.entry, row, column, pitch)
         return self.add(Primitive.LOAD, (), access)
 
-    def store(self, place: Value, value: Value) -> None:
-        number, known = self.element(value, self.index), self._known
-        self._known = {}
-        self.element(place, self.index)  # its load has the address
-        access, self._known = self._steps.pop().detail, known
-        last = self._steps[-1]
-        if number == len(self._steps) - 1 and last.primitive is Primitive.SHARE and last.detail is access.format:
+    def further(self, stored: Value, index: Index, rows: int, columns: int) -> int:
+        return self.add(Primitive.LOAD, (rows, columns), self._load_of(stored, index).detail)
+
+    def store(self, place: Value, number: int, is_last: bool = False) -> None:
+        _, offsets, access = self._load_of(place, self.index)
+        primitive, _, format = self._steps[number]
+        if is_last and number == len(self._steps) - 1 and primitive is Primitive.SHARE and format is access.format:
             number = self._steps.pop().operands[0]  # the store does that itself
-        self._append(Step(Primitive.STORE, (number,), access))
+        self._append(Step(Primitive.STORE, (number, *offsets[:1]), access))
+
+    def _load_of(self, place: Value, index: Index) -> Step:
+        """The step that would load an element, which has its address. Only the steps of its offsets are kept."""
+        known = self._known
+        self._known = {}
+        self.element(place, index)
+        self._known = known
+        return self._steps.pop()
 
     def loop(self, initial: int, count: int, body: Callable[[int, Affine], int]) -> int:
         variable, known = self._variables, dict(self._known)

@@ -3,12 +3,30 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.programs.lowering import Write
-from meshtwin.programs.values import Stored, Value, Word, keep, less, select
+from meshtwin.programs.values import NOWHERE, ZERO, Stored, Value, Word, indexed, keep, less, select, within
 from meshtwin.programs.words import fit
+
+
+class Tiles(NamedTuple):
+    """An operand's rows, and its padding rows."""
+
+    own: Stored
+    padding: Stored
+
+    def rows(self, start: int, count: int) -> Value:
+        """Of each matrix. Past its last tile they are zeros."""
+        x: Value = self.own
+        if start + count > x.shape[-2] and self.padding.shape[-2]:
+            x = with_padding_rows(x, self.padding)
+        if start + count > x.shape[-2]:
+            x = select(less(x.position(-2), x.shape[-2]), x, 0)
+        return x.window(-2, start, count)
 
 
 def through_register(x: Value, format: Format) -> Value:
@@ -55,6 +73,33 @@ def sliced(x: Value, kept: Sequence[range]) -> Value:
         if each != range(x.shape[dim]):
             x = x.window(dim, each.start, len(each), each.step)
     return x
+
+
+def along(x: Stored, dim: int, index: Value) -> Value:
+    """The elements of x at `index` along `dim`, and at their own places along the others. Outside the dim, zeros.
+
+    With `dim` any but the last, it can also be the place of a write, which skips what lies outside.
+    """
+    dim %= len(x.shape)
+    first, inside = (
+        x.view(index.shape, lambda i: (*i[:dim], ZERO, *i[dim + 1 :])),
+        within(index, x.shape[dim]).padded(-1, 0),
+    )
+    if dim == len(x.shape) - 1:
+        return indexed(first, select(inside, 0, NOWHERE), index)
+    return indexed(first, select(inside, index * math.prod(x.shape[dim + 1 : -1]), NOWHERE))
+
+
+def with_dim_at(x: Value, dim: int, place: int) -> Value:
+    """The other dims keep their order."""
+    order = [each for each in range(len(x.shape)) if each != dim % len(x.shape)]
+    order.insert(place % len(x.shape), dim % len(x.shape))
+    return x.permute(order)
+
+
+def upright(vector: Value, rank: int = 2) -> Value:
+    """A row's elements along the first of so many dims."""
+    return vector.view((vector.shape[-1], *[1] * (rank - 1)), lambda i: (*[ZERO] * (len(vector.shape) - 1), i[0]))
 
 
 def surrounded(x: Value, margins: Sequence[Sequence[int]], fill: Word) -> Value:

@@ -21,6 +21,7 @@ from meshtwin.spec import Chip
 
 Index: TypeAlias = tuple[Affine, ...]
 ZERO = Affine()
+NOWHERE = -(2**31)  # so many rows further on, no array has an element
 
 
 class Steps(Protocol):
@@ -31,6 +32,8 @@ class Steps(Protocol):
     def add(self, primitive: Primitive, operands: tuple[int, ...] = (), detail: Any = None) -> int: ...
     def element(self, value: Value, index: Index) -> int: ...
     def load(self, array: Array, index: Index) -> int: ...
+    def further(self, stored: Value, index: Index, rows: int, columns: int) -> int: ...
+
     def loop(self, initial: int, count: int, body: Callable[[int, Affine], int]) -> int: ...
 
 
@@ -173,6 +176,16 @@ def _flat(index: Index, shape: tuple[int, ...], width: int) -> Index:
     return (row, index[-1]) if shape[-1] == width else (row.times(shape[-1]).plus(index[-1]),)
 
 
+def indexed(stored: Value, rows: Word, columns: Word = 0) -> Value:
+    """Each element from so many rows and columns further on in its array. `stored` is a view of one array's contents.
+
+    It broadcasts to the offsets' shape. As the place of a write, it takes no `columns`.
+    """
+    shape = np.broadcast_shapes(*(constant(each).shape for each in (stored, rows, columns)))
+    stored, down, across = (constant(each).expand(shape) for each in (stored, rows, columns))
+    return Value(shape, lambda steps, i: steps.further(stored, i, steps.element(down, i), steps.element(across, i)))
+
+
 def keep(value: Value, format: Format = Format.F32) -> Stored:
     """`value`, computed once, in a pass of its own. `format` must hold it exactly."""
     return Stored(Array(value.shape, format, contents=value))
@@ -254,6 +267,22 @@ def smaller(a: Word, b: Word) -> Value:
 
 def larger(a: Word, b: Word) -> Value:
     return step(Primitive.MAXIMUM, a, b)
+
+
+def within(n: Value, end: Word) -> Value:
+    """Whether 0 <= n < end."""
+    return less(n, end) & less(-1, n)
+
+
+def divided(n: Value, divisor: int, most: int) -> tuple[Value, Value]:
+    """The quotient and the remainder of an integer from 0 to `most`."""
+    if divisor.bit_count() == 1:
+        return n >> divisor.bit_length() - 1, n & divisor - 1
+    quotient = constant(0)
+    for bit in reversed(range((most // divisor).bit_length())):
+        fits = less((divisor << bit) - 1, n)
+        quotient, n = quotient | fits & 1 << bit, n - (fits & divisor << bit)
+    return quotient, n
 
 
 def swap(x: Value, bit: int) -> Value:

@@ -6,7 +6,7 @@ import math
 import operator
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -24,10 +24,11 @@ from meshtwin.reports.compared_call import ComparedCall, Outcome, Record, betwee
 from meshtwin.reports.golden import GoldenValues, Handle, Parts, decoded
 from meshtwin.reports.places import CallSite, Stack, here, site_of
 from meshtwin.reports.remedies import Case, UploadCase, case_of
-from meshtwin.runtime import following, profile
+from meshtwin.runtime import observers
 from meshtwin.runtime.allocator import in_short
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.observers import Observer, OpRun
 from meshtwin.runtime.store import Devices, Store
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.runtime.trace import Trace
@@ -56,7 +57,7 @@ class _Thread(threading.local):
     source: torch.Tensor | None = None  # the ideal of what that call is about to upload
 
 
-class ComparisonHook(profile.Observer):
+class ComparisonHook(Observer):
     """There is one, however comparisons nest. Nothing that goes wrong in here may reach the program."""
 
     def __init__(self) -> None:
@@ -67,12 +68,12 @@ class ComparisonHook(profile.Observer):
         self._traces: WeakSet[Trace] = WeakSet()  # that were captured under these eyes
         self._thread, self._mesh = _Thread(), 0
 
-    def call(self, public: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _around(self, public: Any, proceed: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         thread = self._thread
         if thread.written is not None:
-            return function(*args, **kwargs)
+            return proceed()
         if public in (parts.distribute_tensor, parts.aggregate_tensor, parts.from_host_shards):
-            return self._rearranged(public, function, args, kwargs)
+            return self._rearranged(public, proceed, args, kwargs)
         name, stack, tensors = public.__name__.lstrip("_"), here(), found((args, kwargs), Tensor)
         mesh = next((each.mesh for each in tensors if each.mesh is not None), None)
         trace = mesh and mesh.capture
@@ -86,7 +87,7 @@ class ComparisonHook(profile.Observer):
         written: set[Store] = set()
         thread.written = written
         try:
-            result = function(*args, **kwargs)
+            result = proceed()
         except BaseException:
             run.step = None
             for store in written:
@@ -106,17 +107,17 @@ class ComparisonHook(profile.Observer):
             run.finish()
         return result
 
-    def _launching(self, op: str, mesh: Any, reads: Sequence[Any], writes: Sequence[Any], circular_bytes: int) -> None:
-        if mesh.id() != self._mesh:
-            self._mesh = mesh.id()
+    def _issued(self, run: OpRun, writes: Sequence[Any]) -> None:
+        if run.mesh.id() != self._mesh:
+            self._mesh = run.mesh.id()
             self.golden.drop_closed()
         if (written := self._thread.written) is None:
-            for each in writes if reads else ():  # an op that no public call accounts for
+            for each in writes if run.read_buffers else ():  # an op that no public call accounts for
                 self.golden.forget(each.buffer.store)
-        elif op not in _DOWNLOADS:
+        elif run.op not in _DOWNLOADS:
             written.update(each.buffer.store for each in writes)
 
-    def uploaded(self, source: torch.Tensor, how: Conversion, result: Tensor) -> None:
+    def _uploaded(self, source: torch.Tensor, how: Conversion, result: Tensor) -> None:
         if self._thread.written is not None or how.spec.dtype in INTEGERS or not math.prod(how.spec.shape):
             return
         x, better, stack = Handle(result), self._thread.source, here()
@@ -129,7 +130,7 @@ class ComparisonHook(profile.Observer):
             case = partial(UploadCase, own, how.spec.dtype) if own else None
             self.tell(Event("from_torch", stack, in_short(how.spec), [outcome], not first.broken), case)
 
-    def copied(self, source: Tensor, target: Tensor, devices: Devices) -> None:
+    def _copied(self, source: Tensor, target: Tensor, devices: Devices) -> None:
         if self._thread.written is None:
             with self._guarded("a copy", x := Handle(target)):
                 self.golden.copy(Handle(source), x, devices)
@@ -143,8 +144,8 @@ class ComparisonHook(profile.Observer):
             self.golden.forget(x.key)
             self.tell(Event(op, here(), "", [], gap=_failure(error)))
 
-    def replaying(self, trace: Trace, outputs: Iterable[Store], replacements: dict[Store, Buffer]) -> None:
-        for store, buffer in replacements.items():
+    def _replaying(self, trace: object, outputs: Iterable[Store], stand_ins: Mapping[Store, Buffer]) -> None:
+        for store, buffer in stand_ins.items():
             self.golden.share(buffer.store, store)
             if store in outputs:
                 self.golden.forget(buffer.store)
@@ -157,7 +158,7 @@ class ComparisonHook(profile.Observer):
         for each in self.listeners:
             each._add(event, case)
 
-    def _rearranged(self, public: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _rearranged(self, public: Any, proceed: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """These go by way of PyTorch, and end in an upload."""
         tensors, composers = (found((args, kwargs), kind) for kind in (Tensor, parts.MeshToTensor))
         try:
@@ -171,7 +172,7 @@ class ComparisonHook(profile.Observer):
         except Exception:  # the call is about to be refused, or another rank has some parts
             self.tell(Event(public.__name__, here(), "", [], gap="this rank lacks the ideals of some parts"))
         try:
-            return function(*args, **kwargs)
+            return proceed()
         finally:
             self._thread.source = None
 
@@ -179,9 +180,9 @@ class ComparisonHook(profile.Observer):
 class _Run:
     """A call's step, with what happens when it cannot be followed."""
 
-    def __init__(self, follower: ComparisonHook, op: str, stack: Stack) -> None:
-        self._hook, self._op, self._stack, self._gap = follower, op, stack, ""
-        self._record = follower.records[op, site_of(stack)]
+    def __init__(self, hook: ComparisonHook, op: str, stack: Stack) -> None:
+        self._hook, self._op, self._stack, self._gap = hook, op, stack, ""
+        self._record = hook.records[op, site_of(stack)]
         self._result = ""  # in words, which every replay shares
         self.step: ComparedCall | None = None
         self.results: list[Handle] = []
@@ -203,11 +204,11 @@ class _Run:
             self.step = ComparedCall(declaration, args, kwargs, mesh)
 
     def begin(self) -> None:
-        if self.step is not None and following.follower is self._hook:
+        if self.step is not None and self._hook in observers.active:
             self.attempt(partial(self.step.begin, self._hook.golden))
 
     def finish(self) -> None:
-        if following.follower is not self._hook:
+        if self._hook not in observers.active:
             return
         golden, step = self._hook.golden, self.step
         made = [each for each, is_written in zip(self.results, self.written, strict=True) if is_written]
@@ -264,15 +265,14 @@ def _without_autocast() -> Iterator[None]:
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[ComparisonHook]:
-    follower = following.follower
-    if follower is None:
-        profile.running.append(follower := ComparisonHook())
-        following.follower = follower
-    follower.listeners.append(listener)
+    hook = next((each for each in observers.active if isinstance(each, ComparisonHook)), None)
+    if hook is None:
+        observers.active.append(hook := ComparisonHook())
+    hook.listeners.append(listener)
     try:
-        yield follower
+        yield hook
     finally:
-        follower.listeners.remove(listener)
-        if not follower.listeners:
-            following.follower, follower.golden = None, GoldenValues()  # a trace may hold the follower
-            profile.running.remove(follower)
+        hook.listeners.remove(listener)
+        if not hook.listeners:
+            hook.golden = GoldenValues()  # a trace may hold the hook
+            observers.active.remove(hook)

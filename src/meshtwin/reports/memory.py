@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from meshtwin.reports.places import Place, Stack, here, place_of, way_to
-from meshtwin.runtime import profile
+from meshtwin.runtime import observers
 from meshtwin.runtime.allocator import Allocator, Held, in_short
+from meshtwin.runtime.observers import Observer, OpRun
 from meshtwin.runtime.source import Line
 from meshtwin.spec import BufferType
 from meshtwin.text import columns, counted, percent
@@ -62,7 +63,7 @@ class _Fullest(NamedTuple):
     stacks: dict[int, tuple[Line, Stack]]
 
 
-class MemoryUse(profile.Observer):
+class MemoryUse(Observer):
     """What `with meshtwin.memory_use()` saw. Of several meshes, each peak is that of the fullest."""
 
     def __init__(self) -> None:
@@ -80,7 +81,8 @@ class MemoryUse(profile.Observer):
         """Plain text."""
         return "\n\n".join(map(_table, self.peaks.values())) or "No op ran on a mesh, so no memory was used."
 
-    def _launching(self, op: str, mesh: Any, reads: Sequence[Any], writes: Sequence[Any], circular_bytes: int) -> None:
+    def _issued(self, run: OpRun, writes: Sequence[Any]) -> None:
+        op, mesh, circular_bytes = run.op, run.mesh, run.circular_bytes
         stack, dram = here(), mesh.memories[BufferType.DRAM]
         for each in writes:
             if each.buffer.memory is not None:  # an op's intermediates take none
@@ -104,11 +106,8 @@ class MemoryUse(profile.Observer):
 @contextmanager
 def memory_use() -> Iterator[MemoryUse]:
     """Watch L1 and DRAM inside a `with` block."""
-    profile.running.append(result := MemoryUse())
-    try:
+    with observers.attached(result := MemoryUse()):
         yield result
-    finally:
-        profile.running.remove(result)
 
 
 def fullness(peak: Peak) -> str:

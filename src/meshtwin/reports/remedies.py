@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -20,7 +19,7 @@ from meshtwin.reports.compared_call import ComparedCall, Signal, Values, between
 from meshtwin.reports.distances import distance, total
 from meshtwin.reports.golden import GoldenValues, Handle, Parts, decoded, each_once, unpacked
 from meshtwin.rules.placement import MeshTopology, replicated
-from meshtwin.runtime import following, guesses, profile, results
+from meshtwin.runtime import guesses, observers, results
 from meshtwin.runtime.mesh import MeshDevice, rehearsal_mesh
 from meshtwin.runtime.semaphore import GlobalSemaphore
 from meshtwin.runtime.settings import current_backend, get_numerics, numerics
@@ -110,7 +109,7 @@ class OpCase:
         self._declaration, self._devices = step.declaration, devices
 
     def remedies(self) -> Iterator[Remedy]:
-        with _unseen(), numerics(self._numerics):
+        with observers.detached(), numerics(self._numerics):
             ideals: _Ideals = {}
             for change in changes(self._function, *self._arguments, self._dtype, self._mesh.machine.grid):
                 with guesses.afresh(), warnings.catch_warnings(record=True) as warned:
@@ -141,7 +140,7 @@ class OpCase:
 
         given, named = mapped(self._arguments, (_Saved, DataType, Signal, MeshDevice, SubDeviceId), real_argument)
         if (taken := mesh.l1.lowest() - self._lowest) > 0:
-            mesh.l1.allocate(taken, "the program's other tensors", user_line())
+            mesh.l1.allocate(mesh, taken, "the program's other tensors", user_line())
         places = devices if self._together else (0,)
         if (key := (devices, change.widened)) not in ideals:
             step = ComparedCall(self._declaration, given, named, mesh)
@@ -178,16 +177,3 @@ def _placed(x: _Saved, mesh: MeshDevice, sources: Devices, widened: DataType | N
     values = dense.storable_values(torch.stack(list(distinct.values())), spec.dtype).to(backend.device)
     dense.fill(backend, tensor.store.claim(backend, slots, size), stored_format(spec), values)
     return tensor
-
-
-@contextmanager
-def _unseen() -> Iterator[None]:
-    """By the profiles and comparisons that are still running."""
-    follower, observers = following.follower, list(profile.running)
-    following.follower = None
-    profile.running.clear()
-    try:
-        yield
-    finally:
-        following.follower = follower
-        profile.running.extend(observers)

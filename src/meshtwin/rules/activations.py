@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 from meshtwin.spec import Refusal, UnaryOpType, UnaryWithParam
 from meshtwin.spec.configs import unary
+
+Activation: TypeAlias = str | UnaryOpType | UnaryWithParam | Sequence[Any]  # the last is a type and its parameters
 
 _BY_NAME = {
     **{each.name.lower(): UnaryWithParam(each) for each in UnaryOpType if each is not UnaryOpType.LEAKY_RELU},

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
+import weakref
 from bisect import bisect
-from collections import Counter
+from collections import Counter, deque
 from typing import Any, TypeAlias
 
 from meshtwin.runtime.source import Line
@@ -16,40 +18,55 @@ Held: TypeAlias = tuple[int, TensorSpec | str, Line]  # bytes in each bank, for 
 _MOST_NAMED = 5
 
 
+class Lease(weakref.ref[Any]):
+    """A range of addresses, until it is released or its owner is gone."""
+
+    __slots__ = ("address", "held")
+    address: int
+    held: Held
+
+
 class Allocator:
-    """First fit, from the top down in L1 and from the bottom up in DRAM. Sizes are bytes per bank."""
+    """First fit, from the top down in L1 and from the bottom up in DRAM. Sizes are bytes per bank.
+
+    The leases are the truth, and the free ranges follow from them. So Ctrl-C may strike anywhere: ranges that were
+    left half changed are worked out anew.
+    """
 
     def __init__(self, name: str, base: int, limit: int, top_down: bool, remedy: str) -> None:
         self.name, self.base, self.limit, self.remedy = name, base, limit, remedy
-        self.stores: set[Any] = set()  # of the tensors here, for the mesh to empty when it closes
-        self._top_down = top_down
-        self._starts, self._ends = [base], [limit]  # of the free ranges, in order
-        self._released: list[tuple[int, int]] = []
-        self._held: dict[int, Held] = {}  # by address
-        self._used = 0
-        self._floor = base
+        self._top_down, self._floor = top_down, base
+        self._leases: dict[int, Lease] = {}  # by address
+        self._starts, self._ends, self._used = [base], [limit], 0  # the free ranges, in order
+        self._is_changing = False
+        self._released: deque[Lease] = deque()
+        # Garbage collection calls this at any moment, even in `allocate`. It runs no Python, so nothing stops it.
+        self.release = self._released.append
         self._lock = threading.Lock()
 
-    def allocate(self, size: int, purpose: TensorSpec | str, line: Line) -> int:
+    def allocate(self, owner: object, size: int, purpose: TensorSpec | str, line: Line) -> Lease:
+        lease = Lease(owner, self.release)
+        lease.held, lease.address = (size, purpose, line), self.limit if self._top_down else self.base
+        if not size:
+            return lease
         with self._lock:
-            if self._released:
-                self._merge_released()
-            if not size:
-                return self.limit if self._top_down else self.base
+            self._settle()
             starts, ends = self._starts, self._ends
             for index in range(len(starts) - 1, -1, -1) if self._top_down else range(len(starts)):
-                if ends[index] - size < starts[index] or ends[index] - size < self._floor:
+                if (top := ends[index] - size) < (bottom := starts[index]) or top < self._floor:
                     continue
-                if self._top_down:
-                    address = ends[index] = ends[index] - size
-                else:
-                    address = starts[index]
-                    starts[index] += size
-                if starts[index] == ends[index]:
+                self._is_changing = True
+                if top == bottom:
                     del starts[index], ends[index]
+                elif self._top_down:
+                    ends[index] = top
+                else:
+                    starts[index] = bottom + size
+                lease.address = address = top if self._top_down else bottom
+                self._leases[address] = lease
                 self._used += size
-                self._held[address] = size, purpose, line
-                return address
+                self._is_changing = False
+                return lease
         raise Refusal(
             f"Out of Memory in {self.name}: {purpose} needs {size:,} bytes in each bank, but {self._used:,} of "
             f"{self.capacity():,} are in use, and the largest gap has {self.largest_gap():,}. "
@@ -59,11 +76,6 @@ class Allocator:
     def clash(self, refusal: Refusal) -> Refusal:
         """The refusal of an op's circular buffers, with the tensors that are in their way."""
         return Refusal(f"{refusal}{self._largest(with_lowest=True)}")
-
-    def release(self, address: int, size: int) -> None:
-        """Garbage collection calls this at any moment, even from within `allocate`, so it only leaves a note."""
-        if size:
-            self._released.append((address, size))
 
     def keep_clear(self, size: int, purpose: str) -> None:
         """Allocate nothing in the lowest `size` bytes of a top-down memory from now on."""
@@ -77,7 +89,7 @@ class Allocator:
 
     def used(self) -> int:
         with self._lock:
-            self._merge_released()
+            self._settle()
             return self._used
 
     def capacity(self) -> int:
@@ -86,23 +98,25 @@ class Allocator:
     def held(self) -> dict[int, Held]:
         """What is allocated, by address, oldest first."""
         with self._lock:
-            self._merge_released()
-            return dict(self._held)
+            self._settle()
+            return {address: each.held for address, each in self._leases.items()}
 
     def asker(self, address: int) -> Line | None:
         """The line that allocated what lies there."""
-        return held[2] if (held := self._held.get(address)) else None
+        return lease.held[2] if (lease := self._leases.get(address)) else None
+
+    def owners(self) -> list[Any]:
+        return [each() for each in list(self._leases.values())]
 
     def largest_gap(self) -> int:
         with self._lock:
-            self._merge_released()
+            self._settle()
             return max([0, *(end - max(at, self._floor) for at, end in zip(self._starts, self._ends, strict=True))])
 
     def lowest(self) -> int:
         """The lowest address in use, or the limit."""
         with self._lock:
-            if self._released:
-                self._merge_released()
+            self._settle()
             return self._ends[0] if self._starts and self._starts[0] == self.base else self.base
 
     def _largest(self, with_lowest: bool = False) -> str:
@@ -118,21 +132,30 @@ class Allocator:
             rows.append(f"The lowest, at {min(held):,}, is {kinds[min(held)][1]}")
         return "\n".join(["", f"The largest in {self.name}, in bytes of each bank:", *rows])
 
-    def _merge_released(self) -> None:
-        starts, ends = self._starts, self._ends
-        while self._released:
-            start, size = self._released.pop()
-            self._used -= size
-            del self._held[start]
-            end, index = start + size, bisect(starts, start)
-            if index < len(starts) and starts[index] == end:
-                end = ends[index]
-                del starts[index], ends[index]
-            if index and ends[index - 1] == start:
-                ends[index - 1] = end
-            else:
-                starts.insert(index, start)
-                ends.insert(index, end)
+    def _settle(self) -> None:
+        if self._is_changing:
+            taken = sorted((at, at + each.held[0]) for at, each in self._leases.items())
+            edges = [self.base, *itertools.chain(*taken), self.limit]
+            gaps = [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+            self._starts, self._ends = [start for start, _ in gaps], [end for _, end in gaps]
+            self._used = sum(end - start for start, end in taken)
+        self._is_changing, released = True, self._released
+        while released:
+            if self._leases.get(start := (lease := released[0]).address) is lease:
+                del self._leases[start]
+                starts, ends, size = self._starts, self._ends, lease.held[0]
+                self._used -= size
+                end, index = start + size, bisect(starts, start)
+                if index < len(starts) and starts[index] == end:
+                    end = ends[index]
+                    del starts[index], ends[index]
+                if index and ends[index - 1] == start:
+                    ends[index - 1] = end
+                else:
+                    starts.insert(index, start)
+                    ends.insert(index, end)
+            released.popleft()
+        self._is_changing = False
 
 
 def in_short(what: TensorSpec | str) -> str:

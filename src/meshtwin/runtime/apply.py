@@ -1,67 +1,128 @@
-"""The one path of every op: find the prepared call, allocate or take the destination, and run or record the work.
-
-Whatever watches ops attaches here: the hazard tracker, traces, the profile and the other ranks.
-"""
+"""The one path of every op: find the prepared call, allocate or take the destination, and run or capture it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import ref
 
 from meshtwin import fabric
-from meshtwin.backends.protocol import Backend
-from meshtwin.runtime import profile, results
-from meshtwin.runtime.calls import Alias, Call
+from meshtwin.runtime import observers, results
+from meshtwin.runtime.buffer import UNWRITTEN
+from meshtwin.runtime.calls import Alias, Call, Signals
+from meshtwin.runtime.executor import execute
 from meshtwin.runtime.guesses import admit
+from meshtwin.runtime.hazards import Collective
 from meshtwin.runtime.mesh import MeshDevice
-from meshtwin.runtime.observers import host_name, observed
-from meshtwin.runtime.prepared import Rule, look_up
-from meshtwin.runtime.repeatable import repeats_of
+from meshtwin.runtime.operands import Operand, Resource
+from meshtwin.runtime.parameters import Rule
+from meshtwin.runtime.prepared import each_leaf, look_up
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.source import Line, user_line, warn
-from meshtwin.runtime.store import replicas
-from meshtwin.runtime.tape import Move
 from meshtwin.runtime.tensor import Tensor, readable, view
+from meshtwin.runtime.transfers import host_name
 from meshtwin.spec import HazardWarning, Refusal, Topic, UnverifiedWarning
 
-# For a collective. It sees the call before anything is allocated and then the results, and gives what to do before
-# each run.
-Watch: TypeAlias = Callable[[Call], Callable[[Sequence[Tensor]], Callable[[], None]]]
+
+def apply(rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """An op's result. Called by another op's rule, with operands, it adds its steps to that op's."""
+    tensors: list[Any] = []
+    resources: list[Any] = []
+    steps, result, arguments = look_up(rule, args, kwargs, tensors, resources)
+    if result is None:
+        if type(step := steps[0][0]) is Alias:
+            return _alias(step, tensors)
+        made = _issue(step, tensors, resources, arguments)
+        return made[0] if len(made) == 1 else step.returned(made)
+    return _in_steps(steps, result, tensors, resources, arguments) if tensors else result
 
 
-def apply(
-    rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], sees_l1: bool = False, watch: Watch | None = None
-) -> Any:
-    """An op's result, or the list of them. With `sees_l1`, the rule is also told `free_l1`, in bytes on each core."""
-    tensors: list[Tensor] = []
-    call, footprints, arguments = look_up(rule, args, kwargs, tensors, sees_l1)
-    if call.hazards:
-        for message in call.hazards:
-            warn(message, HazardWarning)
-    if isinstance(call, Alias):
-        x = tensors[call.of.number]
-        return x if call.spec is None else view(x, call.spec, x.devices)
-    reads = []
-    for each in call.reads:
-        reads.append(tensor := tensors[each.number])
-        if tensor.buffer.spoiled is not None:
-            readable(each.name, tensor)
-    if call.guesses or call.apart:
+def _in_steps(steps: Sequence[Any], result: Any, tensors: list[Any], resources: Sequence[Any], arguments: str) -> Any:
+    def actual(x: Any) -> Any:
+        return tensors[x.number] if isinstance(x, Operand) else resources[x.number] if isinstance(x, Resource) else x
+
+    for step, done in steps:
+        if type(step) is Call:
+            tensors += _issue(step, tensors, resources, arguments)
+        else:
+            tensors.append(_alias(step, tensors) if type(step) is Alias else step.function(*map(actual, step.args)))
+        for number in done:
+            tensors[number] = None
+    return each_leaf(result, actual)
+
+
+def _alias(alias: Alias, tensors: Sequence[Tensor]) -> Tensor:
+    for message in alias.hazards:
+        warn(message, HazardWarning)
+    if alias.guess is not None:
+        admit(*alias.guess)
+    x = tensors[alias.of.number]
+    return x if alias.spec is None else view(x, alias.spec, x.devices)
+
+
+def _issue(call: Call, tensors: Sequence[Tensor], resources: Sequence[Any], arguments: str) -> list[Tensor]:
+    reads, sources, is_watched = [], [], False
+    for operand in call.reads:
+        reads.append(tensor := tensors[operand.number])
+        buffer = tensor.buffer
+        sources.append(buffer.store if buffer.cuts is None else tensor.store)
+        if buffer.reading is not None:
+            is_watched = True
+        if buffer.spoiled is not None and not (
+            call.edits and buffer.spoiled is UNWRITTEN and _is_output(call, operand)
+        ):
+            readable(operand.name, tensor)
+    if call.hazards or call.guesses or call.apart:
         _check(call, tensors)
-    mesh = reads[0].mesh
-    if mesh is None:
-        writes = _on_host(call, arguments, reads)
-    elif call.staging is None and call.buffers is None and watch is None:
-        writes = _results(call, footprints, tensors, mesh, line := user_line(known=2))
-        _launch(call, arguments, mesh, reads, writes, None, line)
-    else:
-        writes = _with_extras(call, arguments, footprints, tensors, reads, mesh, watch)
-    if call.then is not None:
-        return call.then(tensors, writes)
-    return writes[0] if len(writes) == 1 else writes
+    if (mesh := reads[0].mesh) is None:
+        return _on_host(call, arguments, reads)
+    line, trace, staged = user_line(known=3), mesh.capture, None
+    if trace is not None:
+        trace.admit(call)
+    if (staging := call.staging) is not None:
+        staged = mesh.memories[staging.buffer_type].allocate(call, staging.size, staging.purpose, line)
+    try:
+        only, targets, home, run = call.only_new_result, [], reads[0].buffer.home, None
+        writes = _results(call, tensors, mesh, line) if only is None else [results.allocate(only, mesh, line)]
+        for tensor in writes:
+            buffer = tensor.buffer
+            buffer.home = home
+            targets.append(buffer.store if buffer.cuts is None else tensor.store)
+        if is_watched or observers.active or call.signals is not None or trace is not None or mesh.fabric.size > 1:
+            run = observers.OpRun(
+                call.op, mesh, line, reads, writes, call.facts, call.buffers.size if call.buffers else 0, arguments
+            )
+            if call.signals is not None:
+                run.collective = _collective(call.op, call.signals, line, tensors, resources, writes[0])
+            run.announce(writes)
+        mesh.hazards.last_op = line
+        if trace is not None:
+            trace.add(call, run, reads, writes, 0 if staged is None else staged.address)
+            return writes
+        if mesh.programs is not None:
+            mesh.programs[call.program] = call.family
+        backend = current_backend()
+        for store in sources:
+            if store.device is not backend.device:
+                store.bring(backend)
+        if run is not None:
+            run.start()
+        execute(call, backend, mesh.fabric, sources, targets)
+        if run is not None:
+            run.finish()
+        return writes
+    finally:
+        if staged is not None and staging is not None:
+            mesh.memories[staging.buffer_type].release(staged)
+
+
+def _is_output(call: Call, operand: Operand) -> bool:
+    return any(each.into is operand for each in call.outputs)
 
 
 def _check(call: Call, tensors: Sequence[Tensor]) -> None:
+    for message in call.hazards:
+        warn(message, HazardWarning)
     for into, other in call.apart:
         if tensors[into.number].buffer is tensors[other.number].buffer:
             raise Refusal(
@@ -72,13 +133,9 @@ def _check(call: Call, tensors: Sequence[Tensor]) -> None:
         admit(call.op, call.guesses)
 
 
-def _results(
-    call: Call, footprints: Sequence[results.Footprint], tensors: Sequence[Tensor], mesh: MeshDevice, line: Line
-) -> list[Tensor]:
+def _results(call: Call, tensors: Sequence[Tensor], mesh: MeshDevice, line: Line) -> list[Tensor]:
     """New tensors come first, since they can be refused, and a destination must then be left as it was."""
-    if len(footprints) == 1 and call.outputs[0].into is None and call.buffers is None:
-        return [results.allocate(footprints[0], mesh, line)]
-    pairs = list(zip(call.outputs, footprints, strict=True))
+    pairs = list(zip(call.outputs, call.footprints, strict=True))
     fresh: list[Tensor] = []
     try:
         for output, what in pairs:
@@ -97,82 +154,15 @@ def _results(
     ]
 
 
-def _with_extras(
-    call: Call,
-    arguments: str,
-    footprints: Sequence[results.Footprint],
-    tensors: Sequence[Tensor],
-    reads: Sequence[Tensor],
-    mesh: MeshDevice,
-    watch: Watch | None,
-) -> list[Tensor]:
-    watch_results, staging, line = watch and watch(call), call.staging, user_line(known=3)
-    address = mesh.memories[staging.buffer_type].allocate(staging.size, staging.purpose, line) if staging else 0
-    try:
-        writes = _results(call, footprints, tensors, mesh, line)
-        _launch(call, arguments, mesh, reads, writes, watch_results(writes) if watch_results else None, line)
-    finally:
-        if staging:
-            mesh.memories[staging.buffer_type].release(address, staging.size)
-    return writes
-
-
-def _launch(
-    call: Call,
-    arguments: str,
-    mesh: MeshDevice,
-    reads: Sequence[Tensor],
-    writes: Sequence[Tensor],
-    before: Callable[[], None] | None,
-    line: Line,
-) -> None:
-    mesh.hazards.last_op = line
-    if mesh.programs is not None:
-        mesh.programs.add(call.program)
-    backend, transport, home, sources, targets = current_backend(), mesh.fabric, reads[0].buffer.home, [], []
-    for each in writes:
-        buffer = each.buffer
-        buffer.home = home
-        targets.append(buffer.store if buffer.cuts is None else each.store)
-    for each in reads:
-        buffer = each.buffer
-        sources.append(store := buffer.store if buffer.cuts is None else each.store)
-        if store.device is not backend.device and mesh.capture is None:
-            store.bring(backend)
-        if buffer.reading is not None and mesh.capture is None:
-            mesh.hazards.read(buffer, line)
-    if before is None and mesh.capture is None and not profile.running and transport.size == 1:
-        call.work(backend, transport, sources, targets)
-        return
-
-    def work(backend: Backend) -> None:
-        if before is not None:
-            before()
-        call.work(backend, transport, sources, targets)
-
-    if mesh.capture is None and not profile.running and transport.size == 1:
-        work(backend)
-        return
-    run = observed(
-        call.op,
-        mesh,
-        work,
-        reads,
-        writes,
-        call.config,
-        call.buffers.size if call.buffers else 0,
-        call.link_bytes,
-        arguments,
-    )
-    if mesh.capture is None:
-        run(backend)
-    else:
-        slots = replicas(call.devices, mesh.owners, transport.rank)
-        repeats = repeats_of(call.work) if call.devices == mesh.devices else None
-        move = repeats and Move(call.work, sources, targets, repeats)
-        mesh.capture.record(
-            run, line, [(x.store, x.buffer) for x in reads], [x.buffer for x in writes], slots, before, move
-        )
+def _collective(
+    op: str, signals: Signals, line: Line, tensors: Sequence[Tensor], resources: Sequence[Any], result: Tensor
+) -> Collective:
+    counters = [ref(resources[each.number]) for each in signals.counters]
+    barrier = None if signals.barrier is None else ref(resources[signals.barrier.number])
+    persistent = [ref(tensors[each.number].buffer) for each in signals.persistent]
+    reads_own = [ref(tensors[each.number].buffer) for each in signals.rereads]
+    reads_own += [ref(result.buffer)] if signals.rereads_result else []
+    return Collective(op, signals.axis, line, counters, barrier, persistent, ref(result.buffer), reads_own)
 
 
 def _on_host(call: Call, arguments: str, reads: Sequence[Tensor]) -> list[Tensor]:
@@ -187,5 +177,5 @@ def _on_host(call: Call, arguments: str, reads: Sequence[Tensor]) -> list[Tensor
         each.buffer.home = first.home
     for each in reads:
         each.store.bring(backend)
-    call.work(backend, fabric.current(), *([each.store for each in side] for side in (reads, writes)))
+    execute(call, backend, fabric.current(), [each.store for each in reads], [each.store for each in writes])
     return writes

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from meshtwin.backends.protocol import HOST
 from meshtwin.runtime.alive import Alive
-from meshtwin.runtime.allocator import Allocator
+from meshtwin.runtime.allocator import Allocator, Lease
 from meshtwin.runtime.source import Line
 from meshtwin.runtime.store import Store
-from meshtwin.spec import MeshShape
+from meshtwin.spec import MeshShape, TensorSpec
+
+UNWRITTEN = "has never been written, so on hardware it holds whatever was there before. Write it first, or use zeros"
 
 
 class Reading:
@@ -25,31 +27,27 @@ class Buffer:
 
     __slots__ = (
         "__weakref__",
-        "address",
         "cuts",
         "freed_at",
         "home",
+        "lease",
         "memory",
         "mesh_shape",
         "number",
         "reading",
-        "size",
+        "spec",
         "spoiled",
         "store",
         "views",
     )
 
+    lease: Lease  # if it has a `memory`
+
     def __init__(
-        self,
-        store: Store,
-        mesh_shape: MeshShape | None,
-        memory: Allocator | None = None,
-        address: int = 0,
-        size: int = 0,
-        number: int = 0,
+        self, store: Store, mesh_shape: MeshShape | None, number: int = 0, spec: TensorSpec | None = None
     ) -> None:
-        self.memory, self.address, self.size = memory, address, size
-        self.store = store
+        self.memory: Allocator | None = None
+        self.store, self.spec = store, spec  # as it was allocated, on a mesh
         self.cuts: dict[int, Store] | None = None  # by ragged height, once a view hides or shows rows
         self.number = number  # by which ranks tell tensors apart
         self.mesh_shape = mesh_shape  # of a host tensor, unless it belongs to no device in particular
@@ -59,15 +57,18 @@ class Buffer:
         self.reading: Reading | None = None  # kept once a collective has written here
         self.spoiled: str | None = None  # why hardware would hold other values here
 
+    @property
+    def address(self) -> int:
+        return 0 if self.spec is None else self.lease.address
+
+    @property
+    def size(self) -> int:
+        return 0 if self.spec is None else self.lease.held[0]
+
     def free(self, line: Line) -> None:
         if self.freed_at is None:
             self.freed_at = line
-            self.__del__()
+            if self.memory is not None:
+                self.memory.release(self.lease)
             del self.store
-            self.cuts = None
-
-    def __del__(self) -> None:
-        if self.memory is not None:
-            self.memory.stores.discard(self.store)
-            self.memory.release(self.address, self.size)
-            self.memory = None
+            self.cuts = self.memory = None

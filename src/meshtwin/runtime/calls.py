@@ -1,61 +1,25 @@
-"""What an op's rule is given, and what it answers. A rule sees no values and no state, so its answers can be kept."""
+"""What an op's rule answers: a call, whose work is a list of launches; an alias; or the results of other ops."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-from meshtwin.backends.formats import Format, stored_format
-from meshtwin.backends.protocol import Backend
-from meshtwin.fabric import Fabric
 from meshtwin.rules.placement import MeshTopology
-from meshtwin.runtime.mesh import MeshDevice, MeshSpec
-from meshtwin.runtime.store import Devices, Store
-from meshtwin.runtime.tensor import Tensor, not_a_tensor, on_the_host
+from meshtwin.runtime.facts import Facts
+from meshtwin.runtime.operands import Operand, Semaphore
+from meshtwin.runtime.padding import ragged_height
+from meshtwin.runtime.resolver import Launch, Resolved
+from meshtwin.runtime.results import Footprint, footprint
+from meshtwin.runtime.store import Devices
 from meshtwin.spec import BufferType, Refusal, TensorSpec
-from meshtwin.spec.tensor import FULL_TILE
 
-# From the stores that an op reads to those that it writes. It runs at once, or each time that a trace is replayed.
-Work: TypeAlias = Callable[[Backend, Fabric, Sequence[Store], Sequence[Store]], None]
-
-
-def place_of(mesh: MeshDevice | None) -> str:
-    return "the host" if mesh is None else f"{mesh} with id {mesh.id()}"
-
-
-class Operand:
-    """A tensor argument, without its values."""
-
-    shown_as = "Tensor"
-
-    def __init__(self, name: str, number: int, tensor: Tensor) -> None:
-        self.name, self.number = name, number  # among the call's tensors
-        self.spec = spec = tensor.spec
-        self.topology, self.devices = tensor.topology, tensor.devices
-        self.shape, self.dtype, self.layout, self.memory_config = (
-            spec.shape,
-            spec.dtype,
-            spec.layout,
-            spec.memory_config,
-        )
-        self.format: Format = stored_format(spec)
-        mesh = tensor.mesh
-        self.place = place_of(mesh)
-        self.on_host, self._mesh_spec = mesh is None, None if mesh is None else mesh.mesh_spec
-
-    @property
-    def in_words(self) -> str:
-        """What other ranks are told, beside its spec."""
-        whole = self._mesh_spec is not None and len(self.devices) == len(self._mesh_spec.owners)
-        return "tensor" if whole else f"tensor on devices {list(self.devices)}"
-
-    @property
-    def mesh_spec(self) -> MeshSpec:
-        if self._mesh_spec is None:
-            raise on_the_host(self.name)
-        return self._mesh_spec
+# Ops for which TTNN launches one and the same program; and those whose programs were seen to depend on the shapes.
+_SAME_PROGRAM = {"linear": "matmul", "transpose": "permute", "scatter_add": "scatter", "clone": "copy"}
+_SAME_PROGRAM |= dict.fromkeys(("tilize", "tilize_with_zero_padding", "untilize"), "to_layout")
+_BY_SHAPE = frozenset(("matmul", "permute", "softmax", "rms_norm", "sum"))
 
 
 class Output(NamedTuple):
@@ -80,29 +44,66 @@ class Staging(NamedTuple):
     purpose: str
 
 
+class Signals(NamedTuple):
+    """What the search for races needs of a collective. Without counters, TTNN brings its own and a barrier."""
+
+    axis: int
+    counters: Sequence[Semaphore] = ()
+    barrier: Semaphore | None = None
+    persistent: Sequence[Operand] = ()  # the caller's buffers
+    rereads: Sequence[Operand] = ()  # those of them that the op fills and then reads
+    rereads_result: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A call that has passed every check that needs no state."""
+    """One op on the chip, which has passed every check that needs no state."""
 
     op: str
     reads: Sequence[Operand]
     outputs: Sequence[Output]
     devices: Devices
-    work: Work
+    launches: Sequence[Launch]
+    facts: Facts
     guesses: Sequence[str] = ()  # what no recording or rule fixes
     hazards: Sequence[str] = ()
     apart: Sequence[tuple[Operand, Operand]] = ()  # destinations, each with an operand whose buffer it may not share
     buffers: Buffers | None = None
     staging: Staging | None = None
-    # The ops that TTNN runs afterwards: from the call's tensors and its results, to what it returns.
-    then: Callable[[Sequence[Tensor], Sequence[Tensor]], Any] | None = None
-    config: object = None  # for the profile, as is the next
-    link_bytes: int = 0
+    signals: Signals | None = None
+    returned: Callable[[Any], Any] = list  # of several results
+    edits: bool = False  # it writes a part of its destinations, and the rest may hold anything
+    resolved: dict[tuple[Any, ...], Resolved] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def footprints(self) -> list[Footprint]:
+        machine = None if self.reads[0].on_host else self.reads[0].mesh_spec.machine
+        return [footprint(spec, topology, self.devices, machine) for spec, topology, _ in self.outputs]
+
+    @cached_property
+    def only_new_result(self) -> Footprint | None:
+        """Of the usual call, which needs no other memory."""
+        is_usual = len(self.outputs) == 1 and self.outputs[0].into is None and self.buffers is None
+        return self.footprints[0] if is_usual else None
+
+    @cached_property
+    def ragged(self) -> list[int]:
+        """The operands that have padding rows."""
+        return [number for number, each in enumerate(self.reads) if ragged_height(each.spec)]
 
     @cached_property
     def program(self) -> int:
         """What TTNN's program cache would tell this call from others by."""
-        return hash((self.op, str(self.config), *(x.spec for x in self.reads), *(y.spec for y in self.outputs)))
+        specs = *(each.spec for each in self.reads), *(each.spec for each in self.outputs)
+        return hash((self.op, str(self.facts.config), *specs))
+
+    @cached_property
+    def family(self) -> object:
+        """Calls that differ in this surely have different programs on the chip. None, if it may launch none."""
+        op = _SAME_PROGRAM.get(self.op, self.op)
+        if op == "move" or any(0 in each.shape for each in self.reads):
+            return None
+        return op, *((x.dtype, x.shape if op in _BY_SHAPE else None) for x in self.reads[:2])
 
 
 class Alias(NamedTuple):
@@ -111,65 +112,28 @@ class Alias(NamedTuple):
     of: Operand
     spec: TensorSpec | None = None
     hazards: Sequence[str] = ()
+    guess: tuple[str, Sequence[str]] | None = None  # an op, and what is guessed of it
 
 
-def operand(name: str, value: object) -> Operand:
-    """The argument, if it is a tensor."""
-    if type(value) is not Operand:
-        raise not_a_tensor(name, value)
-    return value
+class OnHost(NamedTuple):
+    """A tensor that the host makes, by a function of the arguments. Later steps find it on the devices of `like`."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    like: Operand
+    spec: TensorSpec
 
 
-def on_mesh(name: str, value: object) -> Operand:
-    """The argument, if it is a tensor on a mesh."""
-    if operand(name, value).on_host:
-        raise on_the_host(name)
-    return operand(name, value)
-
-
-def check_full_tile(op: str, x: Operand) -> None:
-    if x.spec.tile != FULL_TILE:
-        raise NotImplementedError(
-            f"{x.name} has {x.spec.tile}, and {op} is implemented only for {FULL_TILE}; "
-            "make the tensor with that tile, by way of to_torch and from_torch"
-        )
-
-
-def spec_of(optional: Operand | None) -> TensorSpec | None:
-    return None if optional is None else optional.spec
-
-
-def tensor_of(optional: Operand | None, tensors: Sequence[Tensor]) -> Tensor | None:
-    return None if optional is None else tensors[optional.number]
-
-
-def common_devices(first: Operand, *others: Operand) -> Devices:
-    """An op runs on the devices of the operand that covers the fewest."""
-    devices = first.devices
-    for each in others:
-        if on_mesh(each.name, each).place != first.place:
-            raise Refusal(f"{each.name} is on another mesh: expected {first.place}, got {each.place}")
-        if each.devices == devices or set(devices) <= set(each.devices):
-            continue
-        if not set(each.devices) <= set(devices):
-            raise Refusal(
-                f"{each.name} is on devices {list(each.devices)} and an earlier operand on {list(devices)}; "
-                "one must cover the other"
-            )
-        devices = each.devices
-    return devices
-
-
-def destination(name: str, into: Operand | None, beside: Operand, devices: Devices) -> TensorSpec | None:
-    """The spec of the caller's destination, if there is one, for the rules to hold against the result's."""
-    if into is None:
-        return None
-    check_place(name, operand(name, into), beside.place, devices)
-    return into.spec
-
-
-def check_place(name: str, into: Operand, place: str, devices: Devices) -> None:
-    if into.place != place:
-        raise Refusal(f"{name} is in the wrong place: expected {place}, got {into.place}")
-    if into.devices != devices and not set(devices) <= set(into.devices):
-        raise Refusal(f"{name} lacks devices of the operands: expected {list(devices)}, got {list(into.devices)}")
+def result_of(answer: Any) -> Any:
+    """Make an answer a step of the op that is being planned. Its results can be the operands of further steps."""
+    made: list[Operand]
+    if isinstance(answer, Call):
+        made = [answer.reads[0].beside(spec, topology, answer.devices) for spec, topology, _ in answer.outputs]
+    elif isinstance(answer, Alias):
+        made = [answer.of.beside(answer.spec or answer.of.spec, answer.of.topology, answer.of.devices)]
+    elif isinstance(answer, OnHost):
+        made = [answer.like.beside(answer.spec, answer.like.topology, answer.like.devices)]
+    else:
+        return answer
+    made[0].scope.steps.append(answer)
+    return made[0] if len(made) == 1 else answer.returned(made)

@@ -12,9 +12,10 @@ import torch
 from meshtwin import fabric
 from meshtwin.backends.protocol import NONE
 from meshtwin.fabric import Fabric, Parcel, documents
-from meshtwin.runtime import profile
+from meshtwin.runtime import observers, profile
 from meshtwin.runtime.source import user_line
 from meshtwin.runtime.store import Devices, Slots, jobs
+from meshtwin.spec import Refusal
 
 _ERRORS: dict[str, type[Any]] = {name: each for name, each in vars(builtins).items() if name.endswith("Error")}
 
@@ -28,7 +29,7 @@ def swap(transport: Fabric, name: str, sends: Sequence[Parcel], receives: Sequen
 
 def show_transfer(name: str, start: float, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> None:
     """Put a transfer that has just ended on the timeline."""
-    if profile.running and (sends or receives):
+    if observers.active and (sends or receives):
         sent, received = (sum(each.data.nbytes for each in side if each.data is not None) for side in (sends, receives))
         profile.span("transfers", name, start, time.perf_counter(), sent_bytes=sent, received_bytes=received)
 
@@ -58,6 +59,20 @@ def on_first_rank(op: str, action: Callable[[], object]) -> None:
         if number is not None:
             raised.errno = number
         raise raised from cause
+
+
+def refuse_together(transport: Fabric, problem: str | None) -> None:
+    """If any rank has found a problem, all raise the lowest such rank's. Every rank must call this, even idle."""
+    if transport.size > 1:
+        transport.agree()
+        ranks = range(transport.size)
+        ours = torch.tensor([problem is not None], dtype=torch.uint8)
+        found = torch.empty(transport.size, 1, dtype=torch.uint8)
+        transport.exchange([Parcel(rank, ours) for rank in ranks], [Parcel(rank, found[rank]) for rank in ranks])
+        if found.any():
+            problem = next(each for each in documents.from_every_rank(transport, problem) if each is not None)
+    if problem is not None:
+        raise Refusal(problem)
 
 
 def runs(data: torch.Tensor, counts: Sequence[tuple[int, int]]) -> list[Parcel]:

@@ -11,14 +11,18 @@ from meshtwin.runtime.results import geometry
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import Store, replicas
 from meshtwin.runtime.tensor import Tensor, new_tensor
-from meshtwin.spec import DataType, Layout, TensorSpec
+from meshtwin.spec import DataType, Layout, Machine, TensorSpec
 
 _states: WeakKeyDictionary[MeshDevice, Buffer] = WeakKeyDictionary()
 
 
+def state_spec(machine: Machine) -> TensorSpec:
+    return TensorSpec([machine.cores], DataType.UINT32, Layout.ROW_MAJOR)
+
+
 def generators(mesh: MeshDevice) -> Tensor:
     """A word for each core, row by row. Ops read and write it as any operand, so traces and ranks need nothing new."""
-    spec = TensorSpec([mesh.machine.cores], DataType.UINT32, Layout.ROW_MAJOR)
+    spec = state_spec(mesh.machine)
     if mesh not in _states:
         _states[mesh] = Buffer(store := Store(geometry(spec), mesh.owners), None)
         store.clear(current_backend(), replicas(mesh.devices, mesh.owners, mesh.fabric.rank))

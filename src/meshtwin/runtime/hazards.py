@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 from meshtwin.runtime.buffer import Buffer, Reading
+from meshtwin.runtime.observers import Observer, OpRun
 from meshtwin.runtime.source import Line, warn
 from meshtwin.spec import HazardWarning
 
@@ -21,80 +22,104 @@ class Collective(NamedTuple):
     op: str
     axis: int
     line: Line
-    semaphores: tuple[ref[Any], ...]
-    meets_first: bool
-    buffers: tuple[ref[Buffer], ...]
+    counters: Sequence[ref[Any]]  # the caller's. Without them, TTNN brings its own and a barrier
+    barrier: ref[Any] | None
+    persistent: Sequence[ref[Buffer]]
+    result: ref[Buffer]  # which may become a later call's persistent buffer
+    reads_own: Sequence[ref[Buffer]]  # those that the op fills and then reads
+
+    @property
+    def semaphores(self) -> list[Any]:
+        return [each() for each in (*self.counters, self.barrier) if each is not None]
 
 
-class Tracker:
+class _Replay(NamedTuple):
+    runs: Sequence[OpRun]
+    waited: bool | None  # whether the host had waited for the replay before, if that was of the same trace
+    synchronized: int
+    is_sound: bool
+
+
+class Tracker(Observer):
     """The recent past of one mesh. Its time advances with each collective and each synchronisation."""
 
     def __init__(self) -> None:
-        self.time = 0
+        self.time = self._synchronized = self._races = 0
         self.last_op: Line | None = None
-        self._synchronized = 0
         self._previous: dict[int, tuple[int, Collective]] = {}  # by axis
+        self._replay: _Replay | None = None  # if nothing that matters here has come since
 
     def synchronize(self) -> None:
-        self.wait_until(self.mark())
+        self._synchronized = self.time = self.time + 1
 
     def mark(self) -> int:
         """A time after all that has been asked so far."""
-        self.time += 1
+        self.time, self._replay = self.time + 1, None
         return self.time
 
     def wait_until(self, time: int) -> None:
-        self._synchronized = max(self._synchronized, time)
+        self._synchronized, self._replay = max(self._synchronized, time), None
 
-    def read(self, buffer: Buffer, line: Line | None) -> None:
-        if buffer.reading is not None:
-            buffer.reading.time, buffer.reading.line = self.time, line
+    def replay(self, runs: Sequence[OpRun]) -> None:
+        """A whole trace at once. One that follows itself just as it did before finds the same, and leaves the same."""
+        last, races = self._replay, self._races
+        waited = self._synchronized > last.synchronized if last is not None and last.runs is runs else None
+        if last is not None and waited is not None and waited == last.waited and last.is_sound:
+            self._synchronized = last.synchronized
+            return
+        for each in runs:
+            self._starting(each)
+        self._replay = _Replay(runs, waited, self._synchronized, races == self._races)
 
-    def check_call(self, op: str, counters: Sequence[object], barrier: object | None, persistent: bool) -> None:
+    def _issued(self, run: OpRun, writes: Sequence[Any]) -> None:
         """Warn of what is wrong with a call whatever came before it."""
-        roles = [*counters] if barrier is None else [*counters, barrier]
-        if len(set(roles)) < len(roles):
-            names = [
-                *(f"multi_device_global_semaphore[{index}]" for index in range(len(counters))),
-                "barrier_semaphore",
-            ]
+        if (call := run.collective) is None or not call.counters:
+            return
+        if len(set(roles := call.semaphores)) < len(roles):
+            names = [*(f"multi_device_global_semaphore[{n}]" for n in range(len(call.counters))), "barrier_semaphore"]
             shared = [name for name, each in zip(names, roles, strict=False) if roles.count(each) > 1]
             warn(
-                f"{op} has one semaphore in more than one role: {', '.join(shared)}. On hardware the signals of one "
-                "role count for the other, and the call reads too early or hangs. Create a semaphore for each role",
+                f"{call.op} has one semaphore in more than one role: {', '.join(shared)}. On hardware the signals of "
+                "one role count for the other, and the call reads too early or hangs. Create a semaphore for each role",
                 HazardWarning,
             )
-        if barrier is None and not persistent:
+        if call.barrier is None and not call.persistent:
             earlier = "an earlier op" if self.last_op is None else f"the op at {self.last_op}"
             warn(
-                f"{op} has neither a barrier_semaphore nor a persistent buffer, and races with {earlier}. On hardware "
-                "a fast chip writes its part where a slow one may still keep another tensor. "
+                f"{call.op} has neither a barrier_semaphore nor a persistent buffer, and races with {earlier}. On "
+                "hardware a fast chip writes its part where a slow one may still keep another tensor. "
                 "Pass a barrier_semaphore, or two persistent buffers in turn",
                 HazardWarning,
             )
 
-    def run(self, call: Collective, result: ref[Buffer], reads_own: Sequence[ref[Buffer]]) -> None:
-        """Warn of what races with the past, and add the call to it. A traced call comes here at each replay.
-
-        The result may become a later call's persistent buffer. `reads_own` are those that the op fills and then reads.
-        """
-        if not call.meets_first:
+    def _starting(self, run: OpRun) -> None:
+        """Warn of what races with the past, and add the op to it."""
+        self._read(run.read_buffers, run.line)
+        if (call := run.collective) is None:
+            return
+        self._replay = None
+        if call.counters and call.barrier is None:
             time, previous = self._previous.get(call.axis, (0, None))
             if previous is not None and time > self._synchronized:
                 self._check_semaphores(call, previous)
             self._check_buffers(call, max(time, self._synchronized))
         self.time += 1
         self._previous[call.axis] = self.time, call
-        for each in (result, *reads_own):
+        for each in (call.result, *call.reads_own):
             if (buffer := each()) is not None:
                 buffer.reading = Reading()
-                if any(each is own for own in reads_own):
-                    self.read(buffer, call.line)
+        self._read(call.reads_own, call.line)
+
+    def _read(self, buffers: Sequence[ref[Buffer]], line: Line) -> None:
+        for each in buffers:
+            if (buffer := each()) is not None and buffer.reading is not None:
+                buffer.reading.time, buffer.reading.line, self._replay = self.time, line, None
 
     def _check_buffers(self, call: Collective, last_meeting: int) -> None:
-        for each in call.buffers:
+        for each in call.persistent:
             reading = getattr(each(), "reading", None)
             if reading is not None and reading.time >= last_meeting:
+                self._races += 1
                 warn(
                     f"{call.op} at {call.line} reuses a persistent buffer without a barrier_semaphore, and races with "
                     f"the op at {reading.line}, which reads it. On hardware a fast chip overwrites what a slow one is "
@@ -105,8 +130,8 @@ class Tracker:
                 return
 
     def _check_semaphores(self, call: Collective, previous: Collective) -> None:
-        used = [each() for each in previous.semaphores]
-        if any(each() is not None and each() in used for each in call.semaphores):
+        if any(each is not None and each in previous.semaphores for each in call.semaphores):
+            self._races += 1
             warn(
                 f"{call.op} at {call.line} has no barrier_semaphore, and races with {previous.op} at {previous.line}, "
                 "which used the same semaphores. On hardware a slow chip's reset wipes out a fast chip's signals, "

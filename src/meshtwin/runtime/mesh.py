@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from weakref import WeakSet
+from typing import Any
 
 from meshtwin import fabric
 from meshtwin.fabric.local import LocalFabric
@@ -14,7 +14,6 @@ from meshtwin.runtime.allocator import Allocator
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.hazards import Tracker
 from meshtwin.runtime.subdevices import SubDevices
-from meshtwin.runtime.trace import Trace
 from meshtwin.spec import (
     Arch,
     BufferType,
@@ -45,6 +44,7 @@ class MeshSpec:
     fabric_config: FabricConfig
     owners: tuple[int, ...]
     sub_devices: int  # how many are loaded
+    queues: int
 
 
 _mesh_spec = lru_cache(maxsize=1024)(MeshSpec)
@@ -69,12 +69,12 @@ class MeshDevice:
         self.owners = fabric.owners(*shape, self.fabric.size)
         self.hazards = Tracker()
         self.closed = False
-        self.programs: set[int] | None = set()  # that TTNN would have compiled; None while its cache is off
+        # Those that TTNN would have built, each with the `family` of its call. None while TTNN's cache is off.
+        self.programs: dict[int, object] | None = {}
         self.buffer_numbers = itertools.count(1)
-        self.queues = num_command_queues
-        self.traces: dict[MeshTraceId, Trace] = {}
-        self.capture: Trace | None = None
-        self.after_capture: WeakSet[Buffer] = WeakSet()  # allocated while a trace exists, which may overwrite them
+        self.queues, self.trace_region_size = num_command_queues, trace_region_size
+        self.traces: dict[MeshTraceId, Any] = {}  # each a trace.Trace, as is the next
+        self.capture: Any = None
         self.sub_devices = SubDevices(machine)
         self._id, self._device_ids = next(_ids), list(device_ids)
         self._options = l1_small_size, trace_region_size, num_command_queues
@@ -136,7 +136,7 @@ class MeshDevice:
         return CoreCoord(self.machine.chip.dram_banks, 1)
 
     def enable_program_cache(self) -> None:
-        self.programs = self.programs or set()
+        self.programs = self.programs or {}
 
     def clear_program_cache(self) -> None:
         if self.programs:
@@ -202,19 +202,28 @@ class MeshDevice:
     def reset_sub_device_stall_group(self) -> None:
         """Ops finish before they return here, so there is nothing to stall on."""
 
+    def _tell_traces(self, buffer: Buffer) -> None:
+        """It has new values, which a trace that writes where it lies would spoil."""
+        buffer.spoiled = None
+        for each in self.traces.values():
+            each.addresses.arrivals.add(buffer)
+
     def _close(self) -> None:
         """Its tensors may outlive it, but their values need not."""
         self.closed, self.capture = True, None
         self.traces.clear()
         for memory in self.memories.values():
-            while memory.stores:
-                memory.stores.pop().drop()
+            for each in memory.owners():
+                if isinstance(each, Buffer) and each.freed_at is None:
+                    each.store.drop()
         if self._parent is not None:
             self._parent._submeshes.remove(self)
             self._parent = None
 
     def _survey(self) -> None:
-        self.mesh_spec = _mesh_spec(self.machine, self.shape, self.fabric_config, self.owners, self.sub_devices.count)
+        self.mesh_spec = _mesh_spec(
+            self.machine, self.shape, self.fabric_config, self.owners, self.sub_devices.count, self.queues
+        )
 
     def _block(self, name: str, corner: MeshCoordinate, shape: MeshShape) -> list[int]:
         """The devices of the rectangle of `shape` that starts at `corner`."""

@@ -1,114 +1,135 @@
-"""What other ranks and the profile are told of an op, or of a transfer to or from the host."""
+"""The one way to watch ops. The profile, the reports and the search for races are all observers."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from weakref import ref
 
-import torch
+from meshtwin.runtime.facts import Facts
+from meshtwin.runtime.settings import get_numerics
+from meshtwin.runtime.source import Line
+from meshtwin.spec import TensorSpec
 
-from meshtwin.backends.formats import as_torch
-from meshtwin.backends.protocol import Backend
-from meshtwin.runtime import profile
-from meshtwin.runtime.agreement import in_words
-from meshtwin.runtime.mesh import MeshDevice
-from meshtwin.runtime.padding import ZEROS
-from meshtwin.runtime.settings import current_backend, get_numerics
-from meshtwin.runtime.source import user_line
-from meshtwin.runtime.tensor import Tensor
-from meshtwin.spec import Refusal, TensorSpec
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def observed(
-    op: str,
-    mesh: MeshDevice,
-    work: Callable[[Backend], None],
-    reads: Sequence[Tensor],
-    writes: Sequence[Tensor],
-    config: object = None,
-    circular_bytes: int = 0,
-    link_bytes: int = 0,
-    arguments: str = "",
-) -> Callable[[Backend], None]:
-    """`work`, reported each time that it runs. The result holds no tensor, so a trace can keep it."""
-    profile.announce(op, mesh, reads, writes, circular_bytes)
-    if mesh.capture is None and mesh.fabric.size == 1 and not profile.profiles():
-        return work
-    operands, results = (_describe(*(each.spec for each in side)) for side in (reads, writes))
-    setting, numbers = "" if config is None else str(config), [f"#{each.buffer.number}" for each in (*reads, *writes)]
-    note = f"{op}({operands}) -> {results}, on tensors {' '.join(numbers)} of {mesh} {setting}".rstrip()
-    note += f", on {mesh.machine.name}"
-    note += f", given {arguments}" * bool(arguments)
-    fabric, line, peak = mesh.fabric, user_line(), mesh.l1.used() + circular_bytes
+class OpRun:
+    """An op or a transfer on a mesh. It keeps no memory in use, so that a trace can show it again at each replay."""
 
-    def run(backend: Backend) -> None:
-        fabric.note(f"{note}, in fast numerics" if get_numerics() == "fast" else note, line)
-        if not profile.running:
-            work(backend)
-            return
-        start = _now(backend)
-        work(backend)
-        profile.record(
-            op,
-            start,
-            _now(backend),
-            line=str(line),
-            operands=operands,
-            results=results,
-            program_config=setting,
-            peak_l1_bytes=peak,
-            link_bytes=link_bytes,
-        )
+    l1_bytes = 0  # in use on each core, with its circular buffers
+    collective: Any = None  # a hazards.Collective
+    _note = ""  # what other ranks must agree on
 
-    return run
+    def __init__(
+        self,
+        op: str,
+        mesh: Any,
+        line: Line,
+        reads: Sequence[Any],
+        writes: Sequence[Any],
+        facts: Facts = Facts(),  # noqa: B008
+        circular_bytes: int = 0,
+        arguments: str = "",
+    ) -> None:
+        self.op, self.mesh, self.line, self.facts, self.circular_bytes = op, mesh, line, facts, circular_bytes
+        self.read_buffers = [ref(each.buffer) for each in reads]
+        if active or mesh.capture is not None or mesh.fabric.size > 1:
+            self.operands, self.results = (describe(*(each.spec for each in side)) for side in (reads, writes))
+            self.l1_bytes = mesh.l1.used() + circular_bytes
+        if mesh.fabric.size > 1:
+            numbers = " ".join(f"#{each.buffer.number}" for each in (*reads, *writes))
+            note = f"{op}({self.operands}) -> {self.results}, on tensors {numbers} of {mesh} {facts.config or ''}"
+            self._note = f"{note.rstrip()}, on {mesh.machine.name}" + f", given {arguments}" * bool(arguments)
+        self._observers = mesh.hazards, *active
 
+    def announce(self, writes: Sequence[Any]) -> None:
+        for each in self._observers:
+            each._issued(self, writes)
 
-def between_traces(op: str, mesh: MeshDevice) -> None:
-    """Refuse what involves the host while a trace is being captured."""
-    if mesh.capture is not None:
-        raise Refusal(
-            f"{op} involves the host, which a trace cannot record; call it before begin_trace_capture or after "
-            "end_trace_capture"
-        )
+    def start(self) -> None:
+        if self._note:
+            self.mesh.fabric.note(self._note + ", in fast numerics" * (get_numerics() == "fast"), self.line)
+        for each in self._observers:
+            each._starting(self)
+
+    def finish(self) -> None:
+        for each in self._observers:
+            each._finished(self)
+
+    def renew(self) -> None:
+        """A replay is shown to the observers of its own time."""
+        self._observers = self.mesh.hazards, *active
 
 
-def transfer(
-    op: str, mesh: MeshDevice | None, work: Callable[[Backend], None], tensor: Tensor, host: Tensor | None = None
-) -> None:
-    """Run work that moves `tensor` to the host, or from it, as `host`. Without a mesh, it is the host's own work."""
-    if mesh is not None and (profile.running or mesh.fabric.size > 1):
-        source = host_name(host) if host is not None and mesh.fabric.size > 1 else ""
-        work = observed(op, mesh, work, (), (tensor,), arguments=source)
-    work(current_backend())
+class Observer:
+    """Its methods are private, since users hold some observers."""
+
+    def _around(self, public: Any, proceed: Callable[[], Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A call of a public function as a whole, whatever ops it is made of. `proceed` makes it."""
+        return proceed()
+
+    def _issued(self, run: OpRun, writes: Sequence[Any]) -> None:
+        """An op has its memory, and is about to run or to be captured. A transfer has its tensor in `writes`."""
+
+    def _starting(self, run: OpRun) -> None:
+        """It runs: at once, or in a replay."""
+
+    def _finished(self, run: OpRun) -> None: ...
+
+    def _uploaded(self, source: Any, how: Any, result: Any) -> None:
+        """A PyTorch tensor has been converted."""
+
+    def _copied(self, source: Any, target: Any, devices: tuple[int, ...]) -> None:
+        """A tensor has gone to a mesh or come from one."""
+
+    def _replaying(self, trace: object, outputs: Iterable[Any], stand_ins: Mapping[Any, Any]) -> None:
+        """`outputs` are stores. `stand_ins` has the buffers that now lie where some of the trace's stores did."""
 
 
-def host_name(tensor: Tensor) -> str:
-    """How ranks tell a host tensor from others: by its number if each holds a part, and otherwise by its values."""
-    store = tensor.store
-    if store.owners is not None:
-        return f"host tensor #{tensor.buffer.number}"
-    store.refresh()
-    arrays = [as_torch(each) for each in (store.data, store.padding) if each is not None and each is not ZEROS]
-    return f"the packed values {in_words(arrays)}"
+active: list[Observer] = []  # they may nest, and each sees every op on every mesh
 
 
-def name_among_ranks(tensor: Tensor) -> str:
-    name = host_name(tensor) if tensor.mesh is None else f"tensor #{tensor.buffer.number} of {tensor.mesh}"
-    return f"{name}, {_describe(tensor.spec)}"
+@contextmanager
+def attached(observer: Observer) -> Iterator[None]:
+    active.append(observer)
+    try:
+        yield
+    finally:
+        active.remove(observer)
 
 
-@lru_cache(maxsize=4096)
-def _describe(*specs: TensorSpec) -> str:
+@contextmanager
+def detached() -> Iterator[None]:
+    """Inside, no observer sees anything."""
+    observers = active[:]
+    active.clear()
+    try:
+        yield
+    finally:
+        active.extend(observers)
+
+
+def around(public: Any, proceed: Callable[[], Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    for each in active:
+        proceed = functools.partial(each._around, public, proceed, args, kwargs)
+    return proceed()
+
+
+def as_one_call(function: Function) -> Function:
+    """A public function that is no declared op, but that observers should see whole."""
+
+    @functools.wraps(function)
+    def public(*args: Any, **kwargs: Any) -> Any:
+        if active:
+            return around(public, functools.partial(function, *args, **kwargs), args, kwargs)
+        return function(*args, **kwargs)
+
+    return public  # type: ignore[return-value]
+
+
+@functools.lru_cache(maxsize=4096)
+def describe(*specs: TensorSpec) -> str:
     return ", ".join(f"{list(each.shape)} {each.dtype.name} {each.memory_config.buffer_type.name}" for each in specs)
-
-
-def wait_for(backend: Backend) -> None:
-    """Return once the back end has finished all that it was given."""
-    if backend.device.type == "cuda":
-        torch.cuda.synchronize(backend.device)
-
-
-def _now(backend: Backend) -> float:
-    wait_for(backend)
-    return time.perf_counter()

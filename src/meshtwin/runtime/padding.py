@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
 
-from meshtwin.backends.formats import Packed, as_numpy, as_torch
+from meshtwin.backends.formats import Format, Geometry, Packed
+from meshtwin.backends.protocol import NONE, Memory, every
 from meshtwin.spec import TILE_SIZE, Layout, TensorSpec
 from meshtwin.spec.dtypes import whole_tiles
 from meshtwin.spec.tensor import FULL_TILE
@@ -31,25 +31,32 @@ def padding_shape(spec: TensorSpec) -> tuple[int, ...]:
     return *spec.shape[:-2], -ragged_height(spec) % TILE_SIZE, spec.shape[-1] if spec.shape else 1
 
 
-def recut(data: Packed, padding: Packed | None, height: int, new_height: int) -> tuple[Packed, Packed]:
-    """The same tiles, as rows and padding rows of matrices with another `ragged_height`."""
-    # NumPy does this several times as fast as PyTorch does, on the few rows of a decode step.
-    on_host = type(data) is np.ndarray or not data.is_cuda
-    rows: Any = as_numpy(data) if on_host else data
-    slots, panels, count, segment = rows.shape
-    zeros = partial(np.zeros, dtype=np.uint8) if on_host else rows.new_zeros
+def recut(
+    memory: Memory, format: Format, data: Packed, padding: Packed | None, height: int, out: Packed, out_height: int
+) -> Packed:
+    """Fill `out` with the same tiles as `data`, and return its padding rows. The heights are their `ragged_height`s."""
+    slots, panels, rows, segment = data.shape
+    picks, whole = every(slots), rows // height * whole_tiles(height) if height else rows
+
+    def matrices(array: Packed, height: int) -> Packed:
+        return array.reshape(slots, panels * array.shape[2] // height, height, segment)
+
+    tiles = data
     if height:
-        matrices = slots, panels, count // height
-        tiles = zeros((*matrices, whole_tiles(height), segment))
-        tiles[..., :height, :] = rows.reshape(*matrices, height, segment)
-        if padding is not None and padding is not ZEROS:
-            below = as_numpy(as_torch(padding).cpu()) if on_host else as_torch(padding).to(rows.device)
-            tiles[..., height:, :] = below.reshape(*matrices, -height % TILE_SIZE, segment)
-        rows, count = tiles, matrices[2] * whole_tiles(height)
-    step, kept = whole_tiles(new_height) or TILE_SIZE, new_height or TILE_SIZE
-    tiles = rows.reshape(slots, panels, count // step, step, segment)
-    parts = tiles[..., :kept, :], tiles[..., kept:, :]
-    own, others = (
-        (x.copy() if on_host else x.clone()).reshape(slots, panels, x.shape[2] * x.shape[3], segment) for x in parts
+        tiles = memory.empty(slots, Geometry(panels, whole, format)) if out_height else out
+        own, below = (
+            matrices(tiles, whole_tiles(height))[:, :, :height],
+            matrices(tiles, whole_tiles(height))[:, :, height:],
+        )
+        memory.copy(own, matrices(data, height), picks)
+        is_zeros = padding is None or padding is ZEROS
+        memory.copy(below, below if is_zeros else matrices(padding, -height % TILE_SIZE), picks | NONE * is_zeros)
+    if not out_height:
+        return ZEROS
+    tiles, padding = (
+        matrices(tiles, whole_tiles(out_height)),
+        memory.empty(slots, Geometry(panels, whole - out.shape[2], format)),
     )
-    return own, others
+    memory.copy(matrices(out, out_height), tiles[:, :, :out_height], picks)
+    memory.copy(matrices(padding, -out_height % TILE_SIZE), tiles[:, :, out_height:], picks)
+    return padding

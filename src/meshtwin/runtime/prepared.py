@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshtwin import fabric
 from meshtwin.runtime.agreement import in_words
-from meshtwin.runtime.calls import Alias, Call, Operand, check_full_tile
-from meshtwin.runtime.results import Footprint, footprint
+from meshtwin.runtime.calls import Alias, Call, result_of
+from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.operands import Mesh, Operand, Scope, Semaphore, check_full_tile
+from meshtwin.runtime.parameters import Rule, check_on_mesh
+from meshtwin.runtime.semaphore import GlobalSemaphore
 from meshtwin.runtime.tensor import Tensor, allocated
-from meshtwin.spec import Shape, Topic
+from meshtwin.spec import Shape
 from meshtwin.spec.configs import Config
 from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import Frozen
-
-Rule: TypeAlias = Callable[..., Call | Alias]
 
 _MOST_KEPT = 8192
 _LISTS = (list, tuple, Shape, Sizes)
@@ -29,19 +29,12 @@ _ONLY_INTEGERS, _BOUNDS = frozenset([int]), frozenset([int, type(None)])
 
 
 class Prepared(NamedTuple):
-    answer: Call | Alias
-    footprints: Sequence[Footprint]  # of the outputs
+    steps: Sequence[tuple[Any, Sequence[int]]]  # each with the tensors that nothing needs after it
+    result: Any  # operands, as the op returns them; or None, if it returns what its one step gives
     arguments: str = ""  # for other ranks to compare, if there are any
 
 
 _kept: dict[tuple[Any, ...], Prepared] = {}
-_for_any_tile: set[Rule] = set()
-
-
-def any_tile(rule: Rule) -> Rule:
-    """Marks a rule that looks at its operands' tiles. All others meet only tiles of 32 x 32 that are not transposed."""
-    _for_any_tile.add(rule)
-    return rule
 
 
 class _Unforeseen:
@@ -49,26 +42,29 @@ class _Unforeseen:
 
 
 def look_up(
-    rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Tensor], sees_l1: bool
+    rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Tensor], resources: list[Any]
 ) -> Prepared:
-    """The rule's answer to these arguments. Their tensors are added to `tensors`, in order."""
+    """The rule's answer to these arguments. Their tensors, and their meshes and semaphores, are added to the lists."""
     key: list[Any] = [rule]
-    _describe(args, key, tensors)
+    _describe(args, key, tensors, resources)
     if kwargs:
         key += kwargs
-        _describe(kwargs.values(), key, tensors)
-    mesh = tensors[0].mesh if tensors else None
+        _describe(kwargs.values(), key, tensors, resources)
+    if not tensors:  # the arguments are wrong, or they are the operands of another op's rule
+        return Prepared((), result_of(_answer(rule, args, kwargs, (), 0)[0]))
+    mesh = tensors[0].mesh
     usual = mesh is None or not mesh.closed
     for each in tensors:
         if each.mesh is not mesh or each.buffer.freed_at is not None:
             usual = False
-    free_l1 = mesh.l1.lowest() - mesh.l1.base if sees_l1 and mesh is not None else 0
+    for resource in resources:
+        if resource is not mesh and (type(resource) is MeshDevice or resource.mesh is not mesh):
+            usual = False
+    free_l1 = mesh.l1.lowest() - mesh.l1.base if rule.sees_l1 and mesh is not None else 0
     whole = (*key, mesh and mesh.mesh_spec, free_l1)
     if usual and (found := _kept.get(whole)) is not None:
         return found
-    if sees_l1 and "free_l1" in kwargs:
-        raise TypeError(f"{rule.__name__}() got an unexpected keyword argument 'free_l1'")
-    found = _prepare(rule, args, {**kwargs, "free_l1": free_l1} if sees_l1 else kwargs)
+    found = _prepare(rule, args, kwargs, tensors, free_l1)
     if usual and not any(each is _Unforeseen for each in key):
         if len(_kept) >= _MOST_KEPT:
             _kept.clear()
@@ -76,7 +72,7 @@ def look_up(
     return found
 
 
-def _describe(arguments: Any, key: list[Any], tensors: list[Tensor]) -> None:
+def _describe(arguments: Any, key: list[Any], tensors: list[Tensor], resources: list[Any]) -> None:
     """Tell apart whatever a rule might: 1 from 1.0 and True, and 0.0 from -0.0."""
     for each in arguments:
         kind: Any = type(each)
@@ -87,13 +83,16 @@ def _describe(arguments: Any, key: list[Any], tensors: list[Tensor]) -> None:
             key += kind, each.hex() if each == each else np.float64(each).tobytes()
         elif _is_plain(kind):
             key += kind, each
+        elif kind is GlobalSemaphore or kind is MeshDevice:
+            resources.append(each)
+            key.append(kind)
         elif kind not in _LISTS:
             key += _describe_rare(each)
         elif _ONLY_INTEGERS.issuperset(map(type, each)):
             key += kind, tuple(each)
         else:
             key += kind, len(each)
-            _describe(each, key, tensors)
+            _describe(each, key, tensors, resources)
 
 
 @cache
@@ -112,37 +111,62 @@ def _describe_rare(argument: object) -> tuple[Any, ...]:
     return (_Unforeseen,)
 
 
-def _prepare(rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Prepared:
-    operands: list[Operand] = []
+def _prepare(
+    rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[Tensor], free_l1: int
+) -> Prepared:
+    scope, numbers = Scope(), itertools.count()
 
-    def without_values(name: str, argument: Any) -> Any:
+    def without_state(argument: Any) -> Any:
         if type(argument) is Tensor:
-            operands.append(Operand(name, len(operands), allocated(name, argument)))
-            return operands[-1]
-        if type(argument) in (list, tuple):
-            return type(argument)(without_values(f"{name}[{i}]", each) for i, each in enumerate(argument))
-        return argument
+            return Operand.of(argument, scope)
+        if type(argument) is MeshDevice:
+            return Mesh(next(numbers), argument)
+        return Semaphore(next(numbers), argument.mesh) if type(argument) is GlobalSemaphore else argument
 
-    names = [*_positional_names(rule), *(f"argument {number}" for number in range(1, len(args) + 1))]
-    positional = list(map(without_values, names, args))
-    keywords = {name: without_values(name, x) for name, x in kwargs.items()}
-    if rule not in _for_any_tile:
-        for each in operands:
+    args, values = each_leaf([list(args), list(kwargs.values())], without_state)
+    answer, arguments = _answer(rule, args, dict(zip(kwargs, values, strict=True)), tensors, free_l1)
+    words = in_words(arguments) if fabric.launched() else ""
+    result = result_of(answer)
+    is_only_result = type(result) is Operand and result.number == len(tensors) == scope.count - 1
+    if len(scope.steps) == 1 and type(step := scope.steps[0]) in (Call, Alias) and (step is answer or is_only_result):
+        return Prepared([(step, ())], None, words)
+    last_uses = {each.number: at for at, step in enumerate(scope.steps) for each in _operands(step)}
+    returned = {each.number for each in _operands(result)}
+    done: list[list[int]] = [[] for _ in scope.steps]
+    for number in last_uses.keys() - returned:
+        done[last_uses[number]].append(number)
+    return Prepared(list(zip(scope.steps, done, strict=True)), result, words)
+
+
+def _answer(
+    rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[Tensor], free_l1: int
+) -> tuple[Any, dict[str, Any]]:
+    """With the arguments by name."""
+    form, bound = rule.bind(args, kwargs)
+    operands = list(_operands(list(bound.arguments.values())))
+    for each in operands:
+        if tensors:
+            allocated(each.name, tensors[each.number])
+        if not rule.any_tile:
             check_full_tile("this op", each)
-    answer = rule(*positional, **keywords)
-    if isinstance(answer, Alias):
-        return Prepared(answer, ())
-    machine = None if answer.reads[0].on_host else answer.reads[0].mesh_spec.machine
-    if machine is not None and answer.link_bytes:
-        answer = replace(answer, guesses=(*answer.guesses, *machine.chip.guesses(Topic.MESHES)))
-    footprints = [footprint(spec, topology, answer.devices, machine) for spec, topology, _ in answer.outputs]
-    if not fabric.launched():
-        return Prepared(answer, footprints)
-    return Prepared(answer, footprints, in_words(dict(zip(names, positional, strict=False)) | keywords))
+    if operands:
+        check_on_mesh(operands[0], {**kwargs, **bound.arguments})
+    arguments = dict(bound.arguments)
+    return form.answer(bound, free_l1), arguments
 
 
-@cache
-def _positional_names(rule: Rule) -> list[str]:
-    return [
-        name for name, each in inspect.signature(rule).parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD
-    ]
+def each_leaf(argument: Any, function: Callable[[Any], Any]) -> Any:
+    """With `function` of everything in these lists and tuples."""
+    if type(argument) in (list, tuple):
+        return type(argument)([each_leaf(each, function) for each in argument])
+    return function(argument)
+
+
+def _operands(value: Any) -> Iterator[Operand]:
+    if isinstance(value, Operand):
+        yield value
+    elif isinstance(value, Call):
+        yield from _operands((value.reads, value.outputs, value.apart, value.signals))
+    elif isinstance(value, (list, tuple, dict)):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _operands(each)

@@ -6,27 +6,20 @@ import csv
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, fields
 from typing import Any
 
 from meshtwin import fabric
 from meshtwin.fabric import documents
+from meshtwin.runtime import observers
 from meshtwin.runtime.files import replacing
+from meshtwin.runtime.observers import Observer, OpRun
+from meshtwin.runtime.settings import current_backend, wait_for
 from meshtwin.text import columns, printable
 
 FORMAT_VERSION = 1
-
-
-class Observer:
-    """While one is `running`, no op takes a short cut past `observed`."""
-
-    def _launching(self, op: str, mesh: Any, reads: Sequence[Any], writes: Sequence[Any], circular_bytes: int) -> None:
-        """An op has its memory, and is about to run or to be recorded. A transfer has its tensor in `writes`."""
-
-
-running: list[Observer] = []  # they may nest, and each sees every op
 
 
 @dataclass(frozen=True)
@@ -42,6 +35,9 @@ class ProfiledOp:
     link_bytes: int  # on the busiest link, in one direction
     start: float  # seconds since the profile began
     seconds: float  # of the host that simulates; no estimate of hardware
+    cores: int = 0  # of each chip, that TTNN gives work
+    math_fidelity: str = ""  # of an op that has a compute kernel
+    fp32_dest_acc_en: bool = False
 
 
 class Profile(Observer):
@@ -51,6 +47,7 @@ class Profile(Observer):
         self.ops: list[ProfiledOp] = []
         self._began = time.perf_counter()
         self._spans: list[tuple[str, str, float, float, dict[str, Any]]] = []  # lane, name, start, end, details
+        self._starts: dict[OpRun, float] = {}
         self._ranks: list[tuple[float, Any]] | None = None  # each rank's clock offset and spans
 
     def table(self) -> str:
@@ -81,6 +78,25 @@ class Profile(Observer):
             with replacing(path) as draft:
                 draft.write_text(json.dumps(trace), encoding="utf-8")
 
+    def _starting(self, run: OpRun) -> None:
+        self._starts[run] = _now()
+
+    def _finished(self, run: OpRun) -> None:
+        end, start, facts = _now(), self._starts.pop(run), run.facts
+        details: dict[str, Any] = {
+            "line": str(run.line),
+            "operands": run.operands,
+            "results": run.results,
+            "program_config": "" if facts.config is None else str(facts.config),
+            "peak_l1_bytes": run.l1_bytes,
+            "link_bytes": facts.link_bytes,
+            "cores": facts.cores,
+            "math_fidelity": facts.fidelity.name if facts.fidelity else "",
+            "fp32_dest_acc_en": facts.fp32_dest,
+        }
+        self.ops.append(ProfiledOp(run.op, start=start - self._began, seconds=end - start, **details))
+        self._spans.append(("ops", run.op, start, end, details))
+
     def _events(self) -> Iterator[dict[str, Any]]:
         ranks = self._ranks or [(0.0, self._spans)]
         origin = self._began + ranks[0][0]
@@ -108,28 +124,18 @@ class Profile(Observer):
 def profile() -> Iterator[Profile]:
     """Record every op that runs inside a `with` block."""
     result = Profile()
-    running.append(result)
-    try:
+    with observers.attached(result):
         yield result
-    finally:
-        running.remove(result)
     result._ranks = _from_every_rank(result._spans)
 
 
 def profiles() -> list[Profile]:
-    return [each for each in running if isinstance(each, Profile)]
+    return [each for each in observers.active if isinstance(each, Profile)]
 
 
-def announce(op: str, mesh: Any, reads: Sequence[Any], writes: Sequence[Any], circular_bytes: int = 0) -> None:
-    for each in running:
-        each._launching(op, mesh, reads, writes, circular_bytes)
-
-
-def record(op: str, start: float, end: float, **facts: Any) -> None:
-    """Add an op, timed by `time.perf_counter`, with the other fields of a ProfiledOp."""
-    for each in profiles():
-        each.ops.append(ProfiledOp(op, start=start - each._began, seconds=end - start, **facts))
-    span("ops", op, start, end, **facts)
+def _now() -> float:
+    wait_for(current_backend())
+    return time.perf_counter()
 
 
 def mark(header: str, message: str, line: str) -> None:

@@ -48,12 +48,11 @@ def footprint(spec: TensorSpec, topology: MeshTopology, devices: Devices, machin
 
 def allocate(what: Footprint, mesh: MeshDevice, line: Line) -> Tensor:
     spec, topology, devices, shape, size = what
-    memory = mesh.memories[spec.memory_config.buffer_type]
-    address = memory.allocate(size, spec, line)
-    memory.stores.add(store := Store(shape, mesh.owners))
-    buffer = Buffer(store, None, memory, address, size, next(mesh.buffer_numbers))
+    buffer = Buffer(Store(shape, mesh.owners), None, next(mesh.buffer_numbers), spec)
+    buffer.memory = memory = mesh.memories[spec.memory_config.buffer_type]
+    buffer.lease = memory.allocate(buffer, size, spec, line)
     if mesh.traces:
-        mesh.after_capture.add(buffer)
+        mesh._tell_traces(buffer)
     return new_tensor(spec, mesh, buffer, topology, devices)
 
 
@@ -76,5 +75,6 @@ def overwritten(destination: Tensor, topology: MeshTopology, devices: Devices) -
     """The caller's destination as the result, once nothing can refuse the op any more."""
     if destination.devices == devices:
         destination.topology = topology
-    destination.buffer.spoiled = None
+    if destination.buffer.spoiled is not None and destination.mesh is not None:
+        destination.mesh._tell_traces(destination.buffer)
     return destination

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
+
 from meshtwin import backends
 from meshtwin.backends.protocol import Backend
 from meshtwin.spec.machines import PRODUCTS, Product, product_for
@@ -105,6 +107,12 @@ def get_backend() -> str:
 
 def current_backend() -> Backend:
     return backends.load(_backend.value or _backend.get())
+
+
+def wait_for(backend: Backend) -> None:
+    """Return once the back end has finished all that it was given."""
+    if backend.device.type == "cuda":
+        torch.cuda.synchronize(backend.device)
 
 
 def named_product() -> Product | None:

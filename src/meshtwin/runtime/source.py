@@ -45,7 +45,8 @@ def _user_frame(known: int) -> tuple[FrameType, int]:
 
 def user_line(known: int = 0) -> Line:
     """Looking at a frame is slow, so a caller on every op's path says how many are ours, its own included."""
-    frame = _user_frame(known)[0]
+    if (frame := sys._getframe(1 + known)).f_code.co_filename.startswith(PACKAGE):
+        frame = _user_frame(known)[0]
     return Line(frame.f_code, frame.f_lasti)
 
 

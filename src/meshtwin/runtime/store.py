@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import operator
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import lru_cache, partial
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from meshtwin.backends.formats import Geometry, Packed, as_numpy, as_torch
-from meshtwin.backends.protocol import HOST, NONE, Backend, Indices
-from meshtwin.backends.recorder import perform
+from meshtwin.backends.formats import Geometry, Packed, as_torch
+from meshtwin.backends.protocol import HOST, NONE, Indices, Memory
 from meshtwin.runtime.alive import Alive, joined
 from meshtwin.runtime.padding import UNKNOWN, ZEROS, recut
 from meshtwin.runtime.source import warn
@@ -22,7 +19,6 @@ from meshtwin.spec import UnverifiedWarning
 
 Slots: TypeAlias = tuple[int, ...]  # per device of the mesh: a slot, or NONE
 Devices: TypeAlias = tuple[int, ...]  # indices into the mesh, row by row
-STATE = operator.attrgetter("data", "slots", "padding", "device", "_peers")  # all that an op's work asks of a Store
 
 
 class Jobs(NamedTuple):
@@ -58,22 +54,25 @@ def replicas(devices: Devices, owners: tuple[int, ...], rank: int) -> Slots:
 
 
 @lru_cache(maxsize=4096)
-def _parted(own: Slots, slots: Slots) -> tuple[Jobs, Slots | None, Slots]:
-    """A store's slots, split so that each has one job or none. With each job's slot: as it is, if none is split, and
-    as it will be.
-    """
-    parts = jobs(tuple(range(len(own))), own, tuple(job + 1 for job in slots))
-    devices = [slots.index(job) for job in range(max(slots) + 1)]
-    is_split = parts.size > len(set(own) - {NONE})
-    return parts, None if is_split else tuple(own[each] for each in devices), tuple(parts.slots[d] for d in devices)
+def _distinct(slots: Slots) -> tuple[Slots, Indices]:
+    """The same slots, numbered without gaps, and the old number of each."""
+    work = jobs(tuple(range(len(slots))), slots)
+    return work.slots, work.table[:, 0].copy()
+
+
+def copy_of(memory: Memory, array: Packed, picks: Indices, geometry: Geometry) -> Packed:
+    memory.copy(copy := memory.empty(len(picks), geometry._replace(rows=array.shape[2])), array, picks)
+    return copy
 
 
 class Store:
-    """Ops close over stores, not over their arrays or slots, so that a replayed trace sees the values of the day.
+    """`owners` gives each device's rank, or is None if every rank holds everything.
 
-    `owners` gives each device's rank, or is None if every rank holds everything.
-    `data` and `slots` exist from the first `claim` or `share` on. `padding` holds the padding rows in the same slots:
-    an array that is never written again, ZEROS, or None if no rule gives them.
+    `data` and `slots` exist from the first `claim` or `assign` on. `padding` holds the padding rows in the same slots:
+    an array, ZEROS, or None if no rule gives them.
+
+    A copy that changes no value shares the array until either side is written. A store that a trace has *pinned*
+    shares with none, so that it keeps its array.
 
     Views that hide or show rows have a store each. These are *peers*: after a write to one, the others are *stale*,
     and take their values from it when they are next read.
@@ -81,76 +80,70 @@ class Store:
 
     __slots__ = (
         "__weakref__",
-        "_peers",
         "_sharers",
+        "_whole",
         "data",
         "device",
         "geometry",
         "newer",
         "owners",
         "padding",
+        "peers",
+        "pins",
         "slots",
     )
-    data: Packed
-    device: torch.device | None  # where `data` lies, unless it is stale
+
     newer: Store | None  # among peers, the one that was written last, if this one is stale
 
     def __init__(self, geometry: Geometry, owners: tuple[int, ...] | None = None) -> None:
-        self.geometry, self.owners = geometry, owners
+        self.geometry, self.owners, self.pins = geometry, owners, 0
+        self.data: Packed = None
+        self.device: torch.device | None = None  # where `data` lies, unless it is stale
         self.slots: Slots = ()
         self.padding: Packed | None = None
         self._sharers: Alive | None = None
-        self._peers: weakref.WeakKeyDictionary[Store, int] | None = None  # each with its ragged height
+        self._whole: Packed = None  # of which a shared `data` may be a view. A trace lends it again once none holds it
+        self.peers: weakref.WeakKeyDictionary[Store, int] | None = None  # each with its ragged height
 
-    def claim(self, backend: Backend, slots: Slots, size: int, operands: Sequence[Store] = ()) -> Packed:
+    def claim(self, memory: Memory, slots: Slots, size: int, operands: Sequence[Store] = ()) -> Packed:
         """The array of `size` slots into which an op writes its result, for the devices that `slots` names.
 
-        Only `edit` also writes a store. It is the store's own array wherever that is safe. Take the `data` and
-        `slots` of the `operands` first: if this store is one of them, it may be given a new array.
+        It is the store's own array wherever that is safe. Take the `data` and `slots` of the `operands` first: if this
+        store is one of them, it may be given a new array.
         """
-        if self._peers is not None:
-            self._outdate_peers(slots)
-        before = self.slots
-        if before:
-            self.padding = None
-            if before != slots and self._holds_others(slots):
-                return self._claim_part(backend, slots, size)
-            if self._is_private(backend) and self.data.shape[0] == size and (before == slots or self not in operands):
-                self.slots = slots
-                return self.data
+        if self.data is None and self.peers is None:
+            self.data = data = memory.empty(size, self.geometry)
+            self.slots, self.device = slots, memory.device
+            return data
+        if self._holds_others(slots):
+            return self._claim_part(memory, slots, size)
+        stays = self._is_private(memory) and len(self.data) == size and (self.slots == slots or self not in operands)
+        return self.take(self.data if stays else memory.empty(size, self.geometry), slots)
+
+    def edit(self, memory: Memory, slots: Slots, picks: Indices) -> Packed:
+        """The array, with its values, for an op that writes a part of them. Slot i is to hold what `picks[i]` did.
+
+        It is copied only if another store shares it, or if the slots change.
+        """
+        stays = slots == self.slots and self._is_private(memory)
+        return self.take(self.data if stays else copy_of(memory, self.data, picks, self.geometry), slots)
+
+    def take(self, data: Packed, slots: Slots, padding: Packed | None = None) -> Packed:
+        """Hold this array from now on, as the newest among the peers."""
+        if data is not self.data:
             self._leave_sharers()
-        self.data = data = backend.empty(size, self.geometry)
-        self.slots, self.device = slots, backend.device
+        self.data, self.slots, self.padding = data, slots, padding
+        self.device = HOST if type(data) is np.ndarray or not data.is_cuda else data.device
+        if self.peers is not None:
+            for each in self.peers:
+                if each is not self:
+                    each.newer, each.device = self, None
+            self.newer = None
         return data
 
-    def edit(self, backend: Backend, slots: Slots) -> tuple[Packed, Slots]:
-        """The contiguous array, with its values, for an op that writes a part of them; and the slot of each job.
-
-        `slots` gives each device's job, from `jobs` with this store among the operands. The array is copied only if
-        another store shares it, or if devices that shared a slot have different jobs.
-        """
-        self.bring(backend)
-        if self._peers is not None:
-            self._outdate_peers(slots)
-        self.padding = None
-        parts, in_place, in_copy = _parted(self.slots, slots)
-        if in_place is not None and self._is_private(backend):
-            return self.data, in_place
-        before, self.data = as_torch(self.data), backend.empty(parts.size, self.geometry)
-        for place, slot in zip(as_torch(self.data), parts.table[:, 0].tolist(), strict=True):
-            perform(backend, partial(place.copy_, before[slot]))
-        self._leave_sharers()
-        self.slots = parts.slots
-        return self.data, in_copy
-
-    def places(self, slots: Slots) -> Slots:
-        """The slot that `edit` would give each job."""
-        _, in_place, in_copy = _parted(self.slots, slots)
-        return in_copy if in_place is None else in_place
-
-    def clear(self, backend: Backend, slots: Slots) -> None:
+    def clear(self, memory: Memory, slots: Slots) -> None:
         """Zeros, in one slot for the devices that `slots` names."""
-        self.claim(backend, slots, int(max(slots) != NONE))[...] = 0
+        self.claim(memory, slots, int(max(slots) != NONE))[...] = 0
         self.pad(ZEROS, slots)
 
     def pad(self, padding: Packed | None, slots: Slots) -> None:
@@ -158,128 +151,86 @@ class Store:
         if slots == self.slots:
             self.padding = padding
 
-    def share(self, source: Store, slots: Slots, data: Packed | None = None) -> None:
-        """Take the array of `source`, or the view of it in `data`, until either store is written."""
-        if self._peers is not None:
-            self._outdate_peers(slots)
-        self.data, self.padding = (source.data, source.padding) if data is None else (data, ZEROS)
-        self.slots = slots
-        self.device = self.data.device if isinstance(self.data, torch.Tensor) and self.data.is_cuda else HOST
-        if source is self:
-            return
-        self._leave_sharers()
-        self._sharers = source._sharers = joined(source._sharers, source, self)
+    def assign(self, memory: Memory, source: Store, slots: Slots, view: Packed | None = None) -> None:
+        """Give each device that `slots` names the values in that slot of `source`, or of this `view` of its array."""
+        if source.device is not memory.device:
+            source.bring(memory)
+        padding = source.padding if view is None or source.padding is ZEROS else None
+        if self.pins or source.pins or self._holds_others(slots):
+            data, (slots, picks) = source.data if view is None else view, _distinct(slots)
+            if padding is not None and padding is not ZEROS:
+                padding = copy_of(memory, source.padding, picks, self.geometry)
+            memory.copy(self.claim(memory, slots, len(picks), [source]), data, picks)
+            self.pad(padding, slots)
+        elif source is not self:
+            whole = source.data if source._whole is None else source._whole
+            self._leave_sharers()
+            self.take(source.data if view is None else view, slots, padding)
+            self._sharers = source._sharers = joined(source._sharers, source, self)
+            self._whole = whole
 
-    def assign(self, backend: Backend, source: Store, slots: Slots) -> None:
-        """Give each device that `slots` names the values in that slot of `source`, by sharing if it can."""
-        if self.slots and self._holds_others(slots):
-            data, work = as_torch(source.data), jobs(tuple(range(len(slots))), slots)
-            self.claim(backend, work.slots, work.size).copy_(data[work.table[:, 0].tolist()])
-        else:
-            self.share(source, slots)
-
-    def bring(self, backend: Backend) -> None:
-        """Move the arrays to where this back end computes."""
-        self.refresh()
-        if self.device != backend.device:
-            self.data = as_torch(self.data).to(backend.device)
+    def bring(self, memory: Memory) -> None:
+        """Make the arrays current, and move them to where a back end computes."""
+        if self.peers is not None and self.newer is not None:
+            self._refresh(memory, self.peers, self.newer)
+        elif self.device != memory.device:
+            self._leave_sharers()
+            self.data = as_torch(self.data).to(memory.device)
             if self.padding is not None and self.padding is not ZEROS:
-                self.padding = as_torch(self.padding).to(backend.device)
-        self.device = backend.device
+                self.padding = as_torch(self.padding).to(memory.device)
+        self.device = memory.device
 
     def peer(self, height: int, geometry: Geometry, peer_height: int) -> Store:
         """A new store for the same tiles. The heights are ragged heights: this store's, and the new one's."""
-        if self._peers is None:
-            self._peers, self.newer = weakref.WeakKeyDictionary({self: height}), None
+        if self.peers is None:
+            self.peers, self.newer = weakref.WeakKeyDictionary({self: height}), None
         peer = Store(geometry, self.owners)
-        peer._peers, self._peers[peer] = self._peers, peer_height
-        peer.slots, peer.newer, peer.device = self.slots, self.newer or self, None
+        peer.peers, self.peers[peer] = self.peers, peer_height
+        peer.slots, peer.newer = self.slots, self.newer or self
         return peer
 
-    def refresh(self) -> None:
-        """Take over the values of a newer peer."""
-        if self._peers is None or (newer := self.newer) is None:
-            return
-        height, own_height = self._peers[newer], self._peers[self]
-        unknown = height and newer.padding is None
+    def drop(self) -> None:
+        """Give up the values, with those of the peers."""
+        for each in list(self.peers or (self,)):
+            each._leave_sharers()
+            each.data = each.padding = each.newer = None
+            each.slots = ()
+
+    def _refresh(self, memory: Memory, heights: weakref.WeakKeyDictionary[Store, int], newer: Store) -> None:
+        newer.bring(memory)
+        unknown, size = heights[newer] and newer.padding is None, len(newer.data)
         if unknown and self.geometry.rows > newer.geometry.rows:
             warn(UNKNOWN, UnverifiedWarning)
-        self._leave_sharers()
-        self.data, padding = recut(newer.data, newer.padding, height, own_height)
-        self.padding, self.slots, self.device = None if unknown else padding, newer.slots, newer.device
-        self.newer = None
-
-    @property
-    def has_peers(self) -> bool:
-        return self._peers is not None
-
-    @contextmanager
-    def on_copies(self) -> Iterator[tuple[Packed, Packed | None, Slots]]:
-        """Meanwhile it is read from copies of its arrays, which `copy_into` can bring up to date."""
-        self.refresh()
-        own = self.data, self.padding, self._sharers, self.device
-        self.data, self._sharers, self.device = as_torch(self.data).cpu().numpy().copy(), None, HOST
-        if self.padding is not None and self.padding is not ZEROS:
-            self.padding = as_torch(self.padding).cpu().numpy().copy()
-        try:
-            yield self.data, self.padding, self.slots
-        finally:
+        data = self.data if self._is_private(memory) and len(self.data) == size else memory.empty(size, self.geometry)
+        padding = recut(memory, self.geometry.format, newer.data, newer.padding, heights[newer], data, heights[self])
+        if data is not self.data:
             self._leave_sharers()
-            self.data, self.padding, self._sharers, self.device = own
-
-    def fits(self, data: Packed, padding: Packed | None, slots: Slots) -> bool:
-        """Whether the store still has the form of these copies."""
-        if self.has_peers or self.device != HOST or self.slots != slots or self.data.shape != data.shape:
-            return False
-        return padding is self.padding or not any(each is None or each is ZEROS for each in (padding, self.padding))
-
-    def copy_into(self, data: Packed, padding: Packed | None) -> None:
-        data[...] = as_numpy(self.data)
-        if padding is not self.padding:
-            as_numpy(padding)[...] = as_numpy(self.padding)
-
-    @staticmethod
-    def shared_only(stores: Sequence[Store], among: Alive) -> bool:
-        """Whether all that share an array with one of `stores` are `among` these."""
-        return not [x for x in stores if x._sharers and len(x._sharers) > 1 and not x._sharers <= among]
-
-    def drop(self) -> None:
-        """Give up the values for good, with those of the peers."""
-        for each in list(self._peers or (self,)):
-            each._leave_sharers()
-            each.data = each.padding = None
-
-    def _outdate_peers(self, slots: Slots) -> None:
-        if self._holds_others(slots):
-            self.refresh()
-        for each in self._peers or ():
-            if each is not self:
-                each.newer, each.device = self, None
-        self.newer = None
+        self.data, self.padding, self.slots, self.newer = data, None if unknown else padding, newer.slots, None
 
     def _holds_others(self, slots: Slots) -> bool:
-        return NONE in slots and any(new == NONE != old for new, old in zip(slots, self.slots, strict=True))
+        own = ((self.peers is not None and self.newer) or self).slots
+        return NONE in slots and any(new == NONE != old for new, old in zip(slots, own, strict=False))
 
-    def _is_private(self, backend: Backend) -> bool:
-        if self._sharers is not None and len(self._sharers) > 1:
+    def _is_private(self, memory: Memory) -> bool:
+        if (data := self.data) is None or (self._sharers is not None and len(self._sharers) > 1):
             return False
-        if type(data := self.data) is np.ndarray:
-            return self.device == backend.device and data.flags.c_contiguous
+        if type(data) is np.ndarray:
+            return memory.device == HOST
         if data.is_inference() and not torch.is_inference_mode_enabled():
             return False  # PyTorch would refuse the write
-        return self.device == backend.device and data.is_contiguous()
+        return data.device == memory.device
 
     def _leave_sharers(self) -> None:
         if self._sharers is not None:
             self._sharers.discard(weakref.ref(self))
-            self._sharers = None
+            self._sharers = self._whole = None
 
-    def _claim_part(self, backend: Backend, slots: Slots, size: int) -> torch.Tensor:
+    def _claim_part(self, memory: Memory, slots: Slots, size: int) -> Packed:
         """Devices that the op leaves out keep their values, in slots after the op's own."""
-        kept = jobs(tuple(device for device, slot in enumerate(slots) if slot == NONE), self.slots)
-        data = as_torch(backend.empty(size + kept.size, self.geometry))
-        data[size:] = as_torch(self.data)[kept.table[:, 0].tolist()]
-        self._leave_sharers()
-        self.data, self.device = data, backend.device
-        self.slots = tuple(new if old == NONE else size + old for new, old in zip(slots, kept.slots, strict=True))
-        return data[:size]
+        self.bring(memory)
+        kept, picks = _distinct(tuple(old if new == NONE else NONE for new, old in zip(slots, self.slots, strict=True)))
+        data = memory.empty(size + len(picks), self.geometry)
+        memory.copy(data[size:], self.data, picks)
+        return self.take(data, tuple(new if old == NONE else size + old for new, old in zip(slots, kept, strict=True)))[
+            :size
+        ]

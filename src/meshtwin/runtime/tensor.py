@@ -11,6 +11,7 @@ from meshtwin.runtime.alive import joined
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.padding import ragged_height
+from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.source import user_line, warn
 from meshtwin.runtime.store import Devices, Store
 from meshtwin.spec import (
@@ -183,7 +184,7 @@ def view(of: Tensor, spec: TensorSpec, devices: Devices) -> Tensor:
         if height not in cuts:
             cuts[height] = store.peer(old_height, Geometry.of(spec.shape, store.geometry.format), height)
         if of.mesh is None or of.mesh.capture is None:
-            cuts[height].refresh()  # so that a warning names this line
+            cuts[height].bring(current_backend())  # so that a warning names this line
     tensor = new_tensor(spec, of.mesh, buffer, of.topology, devices)
     buffer.views = joined(buffer.views, of, tensor)
     return tensor

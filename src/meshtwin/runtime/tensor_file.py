@@ -1,6 +1,6 @@
 """The file that holds one tensor: safetensors, with the packed array and a description in JSON.
 
-The format is versioned. docs/memory.md specifies it.
+The format is versioned. docs/reference/file-formats.md specifies it.
 """
 
 from __future__ import annotations

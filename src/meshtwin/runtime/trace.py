@@ -1,132 +1,184 @@
-"""A trace: ops that were recorded instead of run, with the addresses that they use."""
+"""A trace: calls that were captured instead of run, and their replay."""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from meshtwin.backends.protocol import Backend
-from meshtwin.runtime import following
-from meshtwin.runtime.allocator import Allocator
-from meshtwin.runtime.buffer import Buffer
-from meshtwin.runtime.hazards import Tracker
-from meshtwin.runtime.replay import Aside, Player, Step
-from meshtwin.runtime.settings import current_backend
-from meshtwin.runtime.source import Line, user_line, warn
-from meshtwin.runtime.store import Slots, Store
-from meshtwin.runtime.tape import Move
+from meshtwin.runtime import observers
+from meshtwin.runtime.addresses import Addresses, Region
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.executor import execute
+from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.observers import OpRun
+from meshtwin.runtime.recording import Recording
+from meshtwin.runtime.settings import current_backend, get_numerics
+from meshtwin.runtime.source import user_line, warn
+from meshtwin.runtime.store import Store, replicas
+from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import HazardWarning
+from meshtwin.spec.dtypes import ceil_div
+
+# The least that TTNN writes into a trace for each program, and the least page that holds it.
+_PROGRAM_BYTES, _PAGE_BYTES = 192, 1024
 
 
-class _Use(NamedTuple):
-    """A trace remembers an address, as on hardware, and does not keep it allocated."""
-
-    buffer: weakref.ref[Buffer]
-    memory: Allocator | None
-    address: int
-    size: int
-    line: Line | None
-
-    def live(self) -> Buffer | None:
-        buffer = self.buffer()
-        return buffer if buffer is not None and buffer.freed_at is None else None
+class _Captured(NamedTuple):
+    call: Call
+    run: OpRun
+    sources: Sequence[Store]
+    targets: Sequence[Store]
+    asides: Sequence[Callable[[], None]]  # what observers do before it
 
 
 class Trace:
-    """`later` are the mesh's buffers that were allocated while a trace existed, and so may lie where it writes."""
+    """On one rank and unobserved, a replay is recorded, and later ones play the recording for as long as it holds."""
 
-    def __init__(self, hazards: Tracker, later: weakref.WeakSet[Buffer]) -> None:
-        self._hazards, self._later, self._line = hazards, later, user_line()
-        self._steps: list[Step] = []
-        self._inputs: dict[Store, _Use] = {}  # read before the trace writes them
-        self._outputs: dict[Store, _Use] = {}
-        self._kept: list[tuple[Store, _Use]] = []  # the outputs that were allocated at the last replay
-        self._freed: dict[tuple[Allocator | None, int, int], Line | None] = {}  # where the others lay
-        self._unwritten: list[weakref.ref[Buffer]] = []
+    def __init__(self, mesh: MeshDevice) -> None:
+        self.addresses, self._mesh, self._line = Addresses(), mesh, user_line()
+        self._built = set((mesh.programs or {}).values())
+        self._calls: list[_Captured] = []
+        self._asides: list[Callable[[], None]] = []  # after the last call
+        self._last_uses: dict[Region, int] = {}
+        self._new: list[Region] = []  # the results that the capture allocated
+        self._pinned: list[Store] = []
+        self._recording: Recording | None = None
+        self._settings: object = None
 
-    def record(
-        self,
-        run: Callable[[Backend], None],
-        line: Line,
-        reads: Sequence[tuple[Store, Buffer]],
-        writes: Sequence[Buffer],
-        slots: Slots,
-        watch: Callable[[], None] | None,
-        move: Move | None,
-    ) -> None:
-        """`run` holds stores, never buffers. Until it has run, a new result holds zeros, in `slots`."""
+    def admit(self, call: Call) -> None:
+        if call.family is not None and (self._mesh.programs is None or call.family not in self._built):
+            cause = "the program cache is off" if self._mesh.programs is None else "it has not run with such tensors"
+            warn(
+                f"{call.op} is being captured, but {cause}. TTNN then refuses: it cannot load new binaries during "
+                "trace capture. Run the same ops once before begin_trace_capture, with the program cache on",
+                HazardWarning,
+            )
+            self._built.add(call.family)
 
-        def use(buffer: Buffer) -> _Use:
-            return _Use(weakref.ref(buffer), buffer.memory, buffer.address, buffer.size, line)
-
-        for _, each in reads:
-            if each.store not in self._outputs:
-                self._inputs.setdefault(each.store, use(each))
-        for each in writes:
-            self._outputs[each.store] = use(each)
-            if not each.store.slots:
-                each.store.clear(current_backend(), slots)
-                self._unwritten.append(weakref.ref(each))
-        sources = [(store, weakref.ref(each)) for store, each in reads]
-        self._steps.append(Step(run, line, sources, [each.store for each in writes], watch, move))
+    def add(self, call: Call, run: OpRun, reads: Sequence[Tensor], writes: Sequence[Tensor], staged_at: int) -> None:
+        mesh, addresses, line = self._mesh, self.addresses, run.line
+        if call.buffers is not None:
+            addresses.overwrite(mesh.l1, mesh.l1.base, call.buffers.size, line, "its circular buffers")
+        if call.staging is not None:
+            addresses.overwrite(
+                mesh.memories[call.staging.buffer_type], staged_at, call.staging.size, line, call.staging.purpose
+            )
+        for number, each in enumerate((*reads, *writes)):
+            is_first_use = each.buffer.store not in addresses.regions
+            region = addresses.use(each.buffer, each.store, line, writes=number >= len(reads))
+            self._last_uses[region] = len(self._calls)
+            if is_first_use and not region.store.slots:
+                self._new.append(region)
+            elif is_first_use and call.devices != mesh.devices:  # the other devices keep their values
+                addresses.kept[region] = None
+        self._calls.append(_Captured(call, run, [x.store for x in reads], [x.store for x in writes], self._asides))
+        self._asides = []
 
     def aside(self, action: Callable[[], None]) -> None:
-        """Have each replay do this between the ops before and after."""
-        self._steps.append(Aside(lambda _: action(), self._line, [], [], None, None))
+        """Have each observed replay do this between the calls before and after."""
+        self._asides.append(action)
+
+    def least_bytes(self) -> int:
+        programs = sum(each.call.family is not None for each in self._calls)
+        return ceil_div(max(programs * _PROGRAM_BYTES, 1), _PAGE_BYTES) * _PAGE_BYTES
 
     def end(self) -> None:
-        self._player = Player(self._steps, self._hazards, self._outputs.keys() - self._inputs.keys())
-        self._kept = list(self._outputs.items())
-        for each in self._unwritten:
-            if (buffer := each()) is not None:
+        mesh, self._runs = self._mesh, [each.run for each in self._calls]
+        for region in self._new:
+            region.is_temporary = (buffer := region.live_holder()) is None
+            if buffer is not None:
+                region.store.clear(current_backend(), replicas(mesh.devices, mesh.owners, mesh.fabric.rank))
                 buffer.spoiled = f"has no values yet: capture runs nothing. Execute the trace of {self._line} first"
 
+    def release(self) -> None:
+        for each in self._pinned:
+            each.pins -= 1
+        self._pinned, self._recording = [], None
+
     def replay(self) -> None:
-        replacements = self._find_inputs()
-        if following.follower is not None:
-            following.follower.replaying(self, self._outputs, replacements)
-        self._player.replay()
-        self._mark_outputs(replacements)
+        mesh, addresses, backend = self._mesh, self.addresses, current_backend()
+        if self._settings is None:
+            addresses.kept |= {each: None for each in addresses.regions.values() if each.live_holder() is not None}
+        stand_ins = addresses.settle()
+        if (settings := (backend, get_numerics(), torch.get_num_threads(), len(addresses.kept))) != self._settings:
+            self._settings = settings
+            self._pin()
+        for region, buffer in stand_ins.items():
+            if region.is_input:
+                _copy(backend, buffer.store, region.store)
+        for each in self._inputs:
+            if each.device is not backend.device:
+                each.bring(backend)
+        if observers.active or mesh.fabric.size > 1:
+            outputs = [region.store for region in addresses.regions.values() if region.last_written is not None]
+            for observer in observers.active:
+                observer._replaying(self, outputs, {region.store: each for region, each in stand_ins.items()})
+            self._call_by_call(backend, None)
+        else:
+            mesh.hazards.replay(self._runs)
+            self._play(backend)
+        for region in self._outputs:
+            if (holder := region.holder()) is not None and holder.freed_at is None:
+                if region in stand_ins:
+                    _copy(backend, region.store, holder.store)
+                if holder.spoiled is not None and not region.is_temporary:
+                    mesh._tell_traces(holder)
+        while addresses.spoils:
+            buffer, buffer.spoiled = addresses.spoils.popitem()
 
-    def _find_inputs(self) -> dict[Store, Buffer]:
-        """An input that was freed is whatever tensor of the same size now lies at its address. Returns those."""
-        replacements = {}
-        for store, use in self._inputs.items():
-            buffer = use.live()
-            if buffer is None:
-                buffer = next((each for each in self._later if _replaces(each, store, use)), None)
-                if buffer is not None:
-                    buffer.store.refresh()
-                    store.share(buffer.store, buffer.store.slots)
-                    replacements[store] = buffer
-            if buffer is None or buffer.spoiled is not None:
-                problem = (
-                    "has been freed since; keep it while the trace is in use" if buffer is None else buffer.spoiled
-                )
-                warn(f"the op traced at {use.line} reads a tensor that {problem}", HazardWarning)
-        return replacements
+    def _pin(self) -> None:
+        self.release()
+        kept = self.addresses.kept
+        self._pinned = [store for region in kept for store in region.stores]
+        self._inputs = [store for region in kept if region.is_input for store in region.stores]
+        self._outputs = [region for region in kept if region.last_written is not None]
+        for each in self._pinned:
+            each.pins += 1
+        self._dropped: list[list[Store]] = [[] for _ in self._calls]  # the temporaries that each call uses last
+        for region, number in self._last_uses.items():
+            self._dropped[number] += [] if region in kept else [region.store]
 
-    def _mark_outputs(self, replacements: dict[Store, Buffer]) -> None:
-        for store, replacement in replacements.items():
-            if store in self._outputs:
-                store.refresh()
-                replacement.store.share(store, store.slots)
-        self._freed |= {use[1:4]: use.line for _, use in self._kept if use.live() is None}
-        self._kept = [each for each in self._kept if each[1].live() is not None]
-        own = {use.live() for _, use in self._kept} | {x for store, x in replacements.items() if store in self._outputs}
-        for buffer in own:
-            if buffer is not None:
-                buffer.spoiled = None
-        for buffer in set(self._later) - own:
-            for (memory, address, size), line in self._freed.items():
-                if buffer.memory is memory and address - buffer.size < buffer.address < address + size:
-                    buffer.spoiled = (
-                        f"lies where the op traced at {line} puts a temporary, so executing that trace overwrites it "
-                        "on hardware. Allocate it before the capture, or write it again after the trace"
-                    )
-                    break
+    def _play(self, backend: Backend) -> None:
+        if self._recording is not None and self._recording.holds():
+            self._recording.play()
+            return
+        self._recording = None
+        recording = Recording(backend, self._mesh.fabric, self._pinned, self._inputs)
+        self._call_by_call(backend, recording)
+        recording.end([region.last_written for region in self._outputs if region.last_written is not None])
+        self._recording = recording
+
+    def _call_by_call(self, backend: Backend, recording: Recording | None) -> None:
+        """An observer may look at a public call's tensors until the last of its ops has run."""
+        fabric, is_observed = self._mesh.fabric, recording is None
+        dead: list[Store] = []
+        try:
+            for (call, run, sources, targets, asides), dropped in zip(self._calls, self._dropped, strict=True):
+                for action in asides if is_observed else ():
+                    action()
+                while dead and (asides or not (is_observed and self._asides)):
+                    dead.pop().drop()
+                for each in sources:
+                    if each.device is not backend.device:
+                        each.bring(recording or backend)
+                dead += dropped
+                if is_observed:
+                    run.renew()
+                    run.start()
+                execute(call, backend, fabric, sources, targets, recording)
+                if is_observed:
+                    run.finish()
+            for action in self._asides if is_observed else ():
+                action()
+        finally:
+            for dropped in self._dropped:
+                for each in dropped:
+                    each.drop()
 
 
-def _replaces(buffer: Buffer, store: Store, use: _Use) -> bool:
-    return buffer.memory is use.memory and buffer.address == use.address and buffer.store.geometry == store.geometry
+def _copy(backend: Backend, source: Store, target: Store) -> None:
+    source.bring(backend)
+    target.assign(backend, source, source.slots)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any, TypeVar
 
 from meshtwin.spec.limits import MAX_SIZE
@@ -31,6 +32,15 @@ def integer(name: str, value: Any, low: int = 0, high: int = MAX_SIZE) -> int:
     if not low <= number <= high:
         raise ValueError(f"{name} must be from {low} to {high}, not {number}")
     return int(number)
+
+
+def number(name: str, value: Any) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {shown(value)}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for any dtype; use a number that a float holds") from None
 
 
 def items(name: str, values: Any) -> tuple[Any, ...]:

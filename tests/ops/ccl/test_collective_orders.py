@@ -295,6 +295,7 @@ def test_traces_and_destinations(torus):
     mesh = torus(4)
     (x, _), (other, copies) = (on_each(mesh, 4, 1, 33, 64) for _ in range(2))
     into = put(mesh, torch.ones(1, 1, 33, 64))
+    ttnn.all_reduce(ttnn.reduce_scatter(x, 0))
     trace = ttnn.begin_trace_capture(mesh)
     ttnn.reduce_scatter(x, 0, output_tensor=into)
     total = ttnn.all_reduce(into)

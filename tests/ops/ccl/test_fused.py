@@ -77,6 +77,8 @@ def test_a_line_that_does_not_wrap_is_refused(open_mesh):
 class Unreliable(LocalFabric):
     """Lands nothing until a first multiply has begun, and then lands signals from another thread, in any order."""
 
+    is_instant = False
+
     def __init__(self, seed, withheld=None, timeout=60):
         super().__init__(timeout)
         self.random, self.withheld, self.landed = random.Random(seed), withheld, set()

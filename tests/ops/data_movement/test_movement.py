@@ -185,6 +185,7 @@ def test_a_view_that_hides_rows_shares_its_buffer(open_mesh):
 def test_a_trace_reads_a_view_that_hides_rows_afresh(open_mesh):
     chip = open_mesh(1, 1, trace_region_size=1 << 20)
     x = put(chip, torch.zeros(32, 64))
+    ttnn.neg(x + 1)
     trace = ttnn.begin_trace_capture(chip)
     y = -ttnn.reshape(x + 1, ttnn.Shape([3, 64]))
     ttnn.end_trace_capture(chip, trace)
@@ -225,7 +226,7 @@ def test_refusals_name_the_remedy(chip, call, message):
 )
 def test_a_part_of_a_large_tensor_costs_its_own_memory(chip, move):
     """The host's arrays are NumPy's, which reports them to tracemalloc."""
-    x = ttnn.empty([4096, 2048], ttnn.bfloat16, TILE, chip)
+    x = ttnn.zeros([4096, 2048], ttnn.bfloat16, TILE, chip)
     tracemalloc.start()
     try:
         result = move(x)

@@ -96,7 +96,9 @@ def test_a_trace_reads_positions_and_pages_at_each_replay(open_mesh):
     mesh, expected = open_mesh(1, 2), torch.zeros(2, 6, 2, 32, 32)
     caches = [put(mesh, each, ttnn.bfloat8_b) for each in expected]
     k, v = (per_user(mesh, torch.zeros(1, 2, 2, 32), row=row) for row in range(2))
-    positions, pages = indices(mesh, [999, 999]), indices(mesh, [[0, 0], [0, 0]])
+    positions, pages = indices(mesh, [-1, -1]), indices(mesh, [[0, 0], [0, 0]])
+    ops.paged_fused_update_cache(caches[0], k, caches[1], v, update_idxs_tensor=positions, page_table=pages)
+    refill(positions, [999, 999])
     trace = ttnn.begin_trace_capture(mesh)
     ops.paged_fused_update_cache(caches[0], k, caches[1], v, update_idxs_tensor=positions, page_table=pages)
     ttnn.end_trace_capture(mesh, trace)

@@ -159,6 +159,7 @@ def test_the_sharded_first_half_adds_into_replicas_at_each_replay(open_mesh):
     mesh, memory = open_mesh(1, 2, trace_region_size=1 << 20), sharded([32, 64], ((2, 3), (5, 3)))
     x = put(mesh, torch.ones(1, 1, 32, 256), memory=memory)
     residual = put(mesh, torch.tensor([1.0, 2.0]).reshape(2, 1, 1, 1).expand(2, 1, 32, 256), memory=memory, dim=0)
+    pre(ttnn.clone(x), residual_input_tensor=residual, program_config=blocks(), compute_kernel_config=WIDE)
     trace = ttnn.begin_trace_capture(mesh)
     stats = pre(x, residual_input_tensor=residual, program_config=blocks(), compute_kernel_config=WIDE)
     ttnn.end_trace_capture(mesh, trace)

@@ -116,6 +116,7 @@ def test_a_trace_reads_each_devices_positions_and_pages_at_each_replay(open_mesh
     q, (k, v) = torch.randn(1, 1, 4, 32), torch.randn(2, 6, 1, 32, 32)
     table, positions = indices(mesh, [[0, 0, 0]] * 2, dim=0), indices(mesh, [0, 0], dim=0)
     tensors = put(mesh, q), put(mesh, k), put(mesh, v), table
+    paged_decode(*tensors, cur_pos_tensor=positions)
     trace = ttnn.begin_trace_capture(mesh)
     out = paged_decode(*tensors, cur_pos_tensor=positions)
     ttnn.end_trace_capture(mesh, trace)

@@ -165,6 +165,7 @@ def test_each_token_index_takes_its_row(chip):
 def test_a_trace_looks_up_the_tokens_of_the_day(open_mesh):
     mesh, values = open_mesh(1, 2), small_integers(50, 128, largest=99)
     tokens, weight = indices(mesh, [[0, 0, 0]], ttnn.uint32), put(mesh, values, dim=1, layout=ROW_MAJOR)
+    ttnn.embedding(tokens, weight, layout=TILE)
     trace = ttnn.begin_trace_capture(mesh)
     rows = ttnn.embedding(tokens, weight, layout=TILE)
     ttnn.end_trace_capture(mesh, trace)

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 
-from meshtwin.backends.attention import TASK, AttentionOperands, AttentionPlan, Tasks
+from meshtwin.backends.attention import TASK, AttentionOperands, AttentionPlan
 from meshtwin.backends.cpu.assembly import assemble
 from meshtwin.backends.cpu.forks import prepare_for_forks
 from meshtwin.backends.formats import Format, Geometry, Packed, as_numpy
 from meshtwin.backends.program import Program
-from meshtwin.backends.protocol import HOST, Backend, Indices, MatmulPlan, Rounding, Slices, pad_bits
-from meshtwin.backends.recorder import Recorder
+from meshtwin.backends.protocol import HOST, Backend, Indices, KernelSequence, MatmulPlan, Rounding, Slices, pad_bits
 
 _native = import_module("meshtwin._native")
 prepare_for_forks(str(_native.__file__))
 _BITS = {torch.float32: torch.int32, torch.int32: torch.int32, torch.bfloat16: torch.int16}
+_ONLY_NUMPY, _BYTE = frozenset([np.ndarray]), np.dtype(np.uint8)
 
 
 class Cpu:
@@ -32,12 +33,13 @@ class Cpu:
         self.instruction_set = instruction_set
         self.core = _native.Core(instruction_set)
 
-    def recorder(self) -> Recorder:
-        return _Recording(self)
+    def sequence(self) -> KernelSequence:
+        return _Sequence(self.instruction_set)
 
     def empty(self, slots: int, geometry: Geometry) -> Packed:
         # NumPy asks for huge pages, which makes the first touch of a large array several times cheaper.
-        return np.empty(geometry.shape(slots), np.uint8)
+        panels, rows, format = geometry
+        return np.empty((slots, panels, rows, format.segment_bytes), _BYTE)
 
     def encode(
         self, out: Packed, format: Format, source: torch.Tensor, picks: Indices, rounding: Rounding, pad_value: float
@@ -50,9 +52,9 @@ class Cpu:
         self.core.decode(bits, as_numpy(packed), format.code, picks, torch.get_num_threads())
 
     def run(self, program: Program, arrays: Sequence[Packed], jobs: Indices) -> None:
-        everything = list(map(as_numpy, arrays))
-        for geometry in program.scratch:
-            everything.append(self.empty(len(jobs), geometry))
+        everything = [*arrays] if _ONLY_NUMPY.issuperset(map(type, arrays)) else [*map(as_numpy, arrays)]
+        if program.scratch:
+            everything += self._scratch(program, len(jobs))
         self.core.run(program.compiled.get(Cpu) or _compiled(program), everything, jobs, torch.get_num_threads())
 
     def matmul(
@@ -77,50 +79,35 @@ class Cpu:
             plan.w_transposed,
         )
 
-    def attend(self, states: Packed, operands: AttentionOperands, work: Tasks, plan: AttentionPlan) -> None:
-        tasks, formats = work.tasks.view(np.int32).reshape(-1, TASK.itemsize // 4), [each.code for each in plan.formats]
-        arrays = [as_numpy(states), *map(_optional, operands)]
-        self.core.attend(*arrays, formats, tasks, work.pages, work.page_tiles, *plan[1:], torch.get_num_threads())
+    def attend(self, states: Packed, operands: AttentionOperands, plan: AttentionPlan) -> None:
+        tasks, formats = plan.tasks.view(np.int32).reshape(-1, TASK.itemsize // 4), [each.code for each in plan.formats]
+        arrays, tables = map(_optional, (states, *operands)), (each.view(np.int32) for each in plan[-2:])
+        self.core.attend(*arrays, formats, tasks, *plan[2:-2], *tables, torch.get_num_threads())
+
+    def copy(self, out: Packed, source: Packed, picks: Indices) -> None:
+        self.core.copy(as_numpy(out), as_numpy(source), picks, torch.get_num_threads())
+
+    def select(self, out: Packed, keys: Packed, width: int, count: int) -> None:
+        self.core.select(as_numpy(out), as_numpy(keys), width, count, torch.get_num_threads())
+
+    def _scratch(self, program: Program, jobs: int) -> list[Packed]:
+        return [self.empty(jobs, each) for each in program.scratch]
 
 
-class _Recording(Cpu, Recorder):
-    def __init__(self, original: Cpu) -> None:
-        super().__init__(original.instruction_set)
-        self.core.record()
-        self._original, self.used, self.made, self.in_place_of, self.replaced = original, [], [], {}, set()
+class _Sequence(Cpu):
+    def __init__(self, instruction_set: str) -> None:
+        super().__init__(instruction_set)
+        self.core.keep_calls()
+        self.add_stop, self.play = self.core.add_stop, self.core.play
+        self._block = np.empty(0, np.uint8)
 
-    # What ops have cached for the original serves this one too.
-    def __hash__(self) -> int:
-        return hash(self._original)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self._original
-
-    def keep(self, action: Callable[[], object]) -> None:
-        self.core.record_action(action)
-
-    def play(self) -> None:
-        self.core.play()
-
-    def empty(self, slots: int, geometry: Geometry) -> Packed:
-        self.made.append(super().empty(slots, geometry))
-        return self.made[-1]
-
-    def run(self, program: Program, arrays: Sequence[Packed], jobs: Indices) -> None:
-        self.used += arrays
-        super().run(program, arrays, self._table(jobs))
-
-    def matmul(self, out: Packed, a: Packed, w: Packed, bias: Packed | None, *args: Any, **kwargs: Any) -> None:
-        self.used += out, a, w, bias
-        super().matmul(out, a, w, bias, *args, **kwargs)
-
-    def attend(self, states: Packed, operands: AttentionOperands, work: Tasks, plan: AttentionPlan) -> None:
-        self.used += states, *operands
-        super().attend(states, operands, Tasks(self._table(work.tasks), self._table(work.pages), work.page_tiles), plan)
-
-    def _table(self, table: np.ndarray) -> np.ndarray:
-        self.replaced.add(id(table))
-        return self.in_place_of.get(id(table), table)
+    def _scratch(self, program: Program, jobs: int) -> list[Packed]:
+        """Programs run one after another, so they can all use the same memory."""
+        shapes = [each.shape(jobs) for each in program.scratch]
+        ends = np.cumsum([math.prod(each) for each in shapes])
+        if ends[-1] > len(self._block):
+            self._block = np.empty(max(ends[-1], 2 * len(self._block)), np.uint8)
+        return list(map(np.reshape, np.split(self._block, ends), shapes))
 
 
 def _optional(packed: Packed | None) -> Any:
@@ -128,7 +115,7 @@ def _optional(packed: Packed | None) -> Any:
 
 
 def _compiled(program: Program) -> Any:
-    program.compiled[Cpu] = _native.Program([assemble(each) for each in program.passes], program.tables)
+    program.compiled[Cpu] = _native.Program([assemble(each) for each in program.passes], program.tables, program.when)
     return program.compiled[Cpu]
 
 

@@ -33,7 +33,7 @@ def assemble(work: Pass) -> ListedPass:
             detail = Access(0, Format.INTEGER, None, Affine(), detail)
         if isinstance(detail, Access):
             accesses.append(_listed(detail, variables))
-            detail = len(accesses) - 1
+            detail = len(accesses) - 1, len(operands) > (primitive is Primitive.STORE)
         if isinstance(detail, Accumulation):
             detail = detail.fidelity_phases, detail.fp32_dest | detail.accumulator_bug << 1
         details = (

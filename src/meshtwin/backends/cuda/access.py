@@ -54,6 +54,11 @@ def store_row(columns: Columns, row: Block, x: Block, real: Block, FORMAT: tl.co
 
 
 @triton.jit
+def first_lane(x: Block) -> Block:
+    return tl.sum(tl.where(tl.arange(0, 32)[None, :] == 0, x, 0), 1, keep_dims=True)
+
+
+@triton.jit
 def look_up(index: Block, address: Block, size: Block) -> Block:
     return tl.load(address.to(tl.pointer_type(tl.int32)) + (index & (size - 1).to(tl.int32)))
 

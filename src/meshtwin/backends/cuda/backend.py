@@ -6,13 +6,14 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from triton import cdiv, next_power_of_2
 
+from meshtwin.backends import moves
 from meshtwin.backends.cuda import passes, transfers
 from meshtwin.backends.cuda.formats import Traits, buffer_of, traits_of
 from meshtwin.backends.cuda.heuristics import INTERPRETED_BLOCK
@@ -38,7 +39,8 @@ class _Prepared(NamedTuple):
 
 class Cuda:
     name = "cuda"
-    attend = recorder = None
+    attend = sequence = None
+    select = staticmethod(moves.select)
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.interpreted = device, device.type == "cpu"
@@ -57,6 +59,9 @@ class Cuda:
 
     def empty(self, slots: int, geometry: Geometry) -> Packed:
         return self._allocate(geometry.shape(slots), torch.uint8)
+
+    def copy(self, out: Packed, source: Packed, picks: Indices) -> None:
+        moves.copy(out, source, self._indices(picks))
 
     def encode(
         self, out: Packed, format: Format, source: torch.Tensor, picks: Indices, rounding: Rounding, pad_value: float
@@ -92,7 +97,7 @@ class Cuda:
     def run(self, program: Program, arrays: Sequence[Packed], jobs: Indices) -> None:
         tensors = [*map(as_torch, arrays), *(self.empty(len(jobs), each) for each in program.scratch)]
         table = {"jobs": self._indices(jobs), "job_count": len(jobs), "entries": jobs.shape[1]}
-        for work in self._prepared(program, passes.kernel_for):
+        for work in self._prepared(program, partial(passes.kernel_for, when=program.when)):
             if count := work.segments * len(jobs):
                 fields = [each for number, traits in work.arrays for each in (*self._fields(tensors[number]), traits)]
                 run = self._run(count, _PASS_RUN)

@@ -15,11 +15,21 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from meshtwin.backends.cuda.access import ARRAY_FIELDS, columns_at, load_row, look_up, store_row, swap, wrapped
+from meshtwin.backends.cuda.access import (
+    ARRAY_FIELDS,
+    columns_at,
+    first_lane,
+    load_row,
+    look_up,
+    store_row,
+    swap,
+    wrapped,
+)
 from meshtwin.backends.cuda.accumulation import accumulate, column_sum, multiply, row_sum
 from meshtwin.backends.cuda.arithmetic import add
 from meshtwin.backends.cuda.formats import Traits, packer_round, share, traits_of
 from meshtwin.backends.cuda.vector_unit import mad, to_float, to_integer
+from meshtwin.backends.formats import Format
 from meshtwin.backends.program import LANE, PANEL_NUMBER, ROWS_PER_STEP, Access, Affine, Pass, Primitive, Step
 
 _ROWS = ", ".join(f"{{{2 + row}}}" for row in range(ROWS_PER_STEP))
@@ -54,7 +64,7 @@ _EXPRESSIONS = {
     + "), {detail.fidelity_phases}, {detail.fp32_dest}, {detail.accumulator_bug})",
 }
 _CALLED = (
-    *(columns_at, load_row, look_up, store_row, swap, wrapped),
+    *(columns_at, first_lane, load_row, look_up, store_row, swap, wrapped),
     *(accumulate, add, column_sum, multiply, row_sum),
     *(mad, packer_round, share, to_float, to_integer),
 )
@@ -73,10 +83,12 @@ class Generated(NamedTuple):
     arrays: list[tuple[int, Traits]]  # those of the program that it takes, in order
 
 
-def kernel_for(work: Pass, tables: Sequence[Table]) -> Generated:
+def kernel_for(work: Pass, tables: Sequence[Table], when: tuple[int, int] | None = None) -> Generated:
     """It takes the ARRAY_FIELDS and the traits of each array; then `numbers`, `jobs`, their shape, and RUN segments."""
     writer = _Writer(tables)
     writer.place(work.grid)
+    if when is not None:
+        writer.require(Access(when[0], Format.INTEGER, Affine(when[1]), Affine(), Affine()))
     writer.write(work.steps)
     parameters = [
         parameter
@@ -125,6 +137,10 @@ class _Writer:
             self.line(f"v{variable}, unit = unit % {size}, unit // {size}")
         self.line("job, real = tl.minimum(unit, job_count - 1), unit < job_count")
 
+    def require(self, word: Access) -> None:
+        """Store nothing for the jobs whose word is 0."""
+        self.line(f"real = real & ({self._expression(Primitive.LOAD, [], word)} != 0)")
+
     def write(self, steps: Sequence[Step]) -> None:
         for number, (primitive, operands, detail) in enumerate(steps):
             names = [f"s{each}" for each in operands]
@@ -138,7 +154,10 @@ class _Writer:
                     self.line(f"    {text}")
                 self.line(f"s{number} = {names[0]}")
             elif primitive is Primitive.STORE:
-                self.line(f"store_row({self._address(detail)}, {names[0]}, real, {self._array(detail).upper()})")
+                rows = [x if detail.format.is_32_bit else f"first_lane({x})" for x in names[1:]]
+                self.line(f"store_row({self._address(detail, *rows)}, {names[0]}, real, {self._array(detail).upper()})")
+                if len(self._scopes) > 1:
+                    self.line("tl.debug_barrier()")  # the next turn may load it
             elif primitive is Primitive.RESULT:
                 self.line(f"return tl.reshape({names[0]}, argument.shape)")
             else:
@@ -153,7 +172,7 @@ class _Writer:
         if primitive is Primitive.POSITION:
             return f"zero | {self._index(detail, object())}.to(tl.int32)"
         if primitive is Primitive.LOAD:
-            return f"load_row({self._address(detail)}, {self._array(detail).upper()})"
+            return f"load_row({self._address(detail, *operands)}, {self._array(detail).upper()})"
         if primitive is Primitive.LOOK_UP:
             return f"look_up({operands[0]}, {', '.join(map(self._number, self._tables[detail]))})"
         return _EXPRESSIONS[primitive].format(*operands, detail=detail)
@@ -161,7 +180,7 @@ class _Writer:
     def _array(self, access: Access) -> str:
         return self.arrays.setdefault((access.array, traits_of(access.format)), f"a{len(self.arrays)}")
 
-    def _address(self, access: Access) -> str:
+    def _address(self, access: Access, more_rows: str = "", more_columns: str = "") -> str:
         """The columns and the row."""
         array, slot = self._array(access), "job"
         if access.entry is not None:
@@ -170,6 +189,7 @@ class _Writer:
         if access.pitch:
             both = self._named(f"wrapped({row}, {column}, {self._number(access.pitch)})")
             row, column = f"{both}[0]", f"{both}[1]"
+        row, column = (f"{x} + {more}" if more else x for x, more in ((row, more_rows), (column, more_columns)))
         fields = ", ".join(f"{array}_{field}" for field in ARRAY_FIELDS)
         return f"{self._named(f'columns_at(({fields}), {slot}, {column})')}, {row}"
 

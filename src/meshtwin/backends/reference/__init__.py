@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from meshtwin.backends import moves
 from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, as_numpy
 from meshtwin.backends.program import Program
 from meshtwin.backends.protocol import HOST, Backend, Indices, Rounding, pad_bits
@@ -17,11 +18,15 @@ class Reference:
     name = "reference"
     device = HOST
     reads_transposed = False
-    attend = recorder = None
+    attend = sequence = None
+    select = staticmethod(moves.select)
     matmul = staticmethod(matmul.matmul)
 
     def empty(self, slots: int, geometry: Geometry) -> Packed:
         return np.empty(geometry.shape(slots), np.uint8)
+
+    def copy(self, out: Packed, source: Packed, picks: Indices) -> None:
+        moves.copy(out, source, torch.tensor(picks))
 
     def encode(
         self, out: Packed, format: Format, source: torch.Tensor, picks: Indices, rounding: Rounding, pad_value: float
@@ -43,8 +48,12 @@ class Reference:
 
     def run(self, program: Program, arrays: Sequence[Packed], jobs: Indices) -> None:
         everything = [*map(as_numpy, arrays), *(self.empty(len(jobs), each) for each in program.scratch)]
+        chosen = list(enumerate(jobs))
+        if program.when is not None:
+            words, entry = everything[program.when[0]][:, 0, 0, :4], program.when[1]
+            chosen = [(job, row) for job, row in chosen if 0 <= row[entry] < len(words) and words[row[entry]].any()]
         for each in program.passes:
-            for job, entries in enumerate(jobs):
+            for job, entries in chosen:
                 passes.run(each, program.tables, everything, job, entries)
 
 

@@ -11,6 +11,8 @@ from meshtwin.backends.reference.primitives import ARITHMETIC
 from meshtwin.backends.reference.rounding import Bits
 from meshtwin.backends.reference.storage import read_bits, to_segments
 
+_NO_OFFSET = np.zeros(1, np.uint32)
+
 
 class _Evaluation:
     """Arrays have a dim for each variable, in reverse, so that the lane is the last."""
@@ -61,9 +63,9 @@ class _OverGrid(_Evaluation):
         if step.primitive is Primitive.POSITION:
             return self._at(step.detail).astype(np.uint32)
         if step.primitive is Primitive.LOAD:
-            return self._load(step.detail)
+            return self._load(step.detail, *operands)
         if step.primitive is Primitive.STORE:
-            return self._store(step.detail, operands[0])
+            return self._store(step.detail, *operands)
         return super().evaluate(step, operands)
 
     def _at(self, index: Affine) -> np.ndarray:
@@ -72,28 +74,38 @@ class _OverGrid(_Evaluation):
     def _slots(self, access: Access) -> np.ndarray:
         return np.full(self.ones, self.job) if access.entry is None else self.entries[self._at(access.entry)]
 
-    def _load(self, access: Access) -> Bits:
+    def _load(self, access: Access, rows: Bits = _NO_OFFSET, columns: Bits = _NO_OFFSET) -> Bits:
         slots, row, column = self._slots(access), self._at(access.row), self._at(access.column)
-        if not self.arrays[access.array].size:
+        if not (array := self.arrays[access.array]).size:
             return np.zeros(self.ones, np.uint32)
-        used, number = np.unique(slots.clip(0), return_inverse=True)
-        if (bits := self.decoded.get(key := (access.array, *used.tolist()))) is None:
-            bits = self.decoded[key] = np.stack([read_bits(self.arrays[access.array][i], access.format) for i in used])
         if access.pitch:
             row, column = row + column // access.pitch, column % access.pitch
-        inside_row, inside_column = row.clip(0, bits.shape[1] - 1), column.clip(0, bits.shape[2] - 1)
+        row, column = row + rows.view(np.int32), column + columns.view(np.int32)
+        inside_row, inside_column = row.clip(0, array.shape[2] - 1), column.clip(0, array.shape[1] * PANEL - 1)
         inside = (inside_row == row) & (inside_column == column) & (slots != NONE)
+        if access.format.is_32_bit:
+            return array.view(np.uint32)[slots, inside_column // PANEL, inside_row, inside_column % PANEL] * inside
+        if rows is not _NO_OFFSET:  # a few rows of a table or a cache, which is too large to decode
+            taken, inside_row = np.unique(inside_row, return_inverse=True)
+            decoded = read_bits(array[slots.item()][:, taken], access.format)
+            return decoded[inside_row.reshape(row.shape), inside_column] * inside
+        used, number = np.unique(slots.clip(0), return_inverse=True)
+        if (bits := self.decoded.get(key := (access.array, *used.tolist()))) is None:
+            bits = self.decoded[key] = np.stack([read_bits(array[i], access.format) for i in used])
         return bits[number.reshape(slots.shape), inside_row, inside_column] * inside
 
-    def _store(self, access: Access, x: Bits) -> Bits:
+    def _store(self, access: Access, x: Bits, rows: Bits = _NO_OFFSET) -> Bits:
         if (slot := self._slots(access).item()) == NONE:
             return x
-        array = self.arrays[access.array][slot]
-        row, panel = (np.broadcast_to(self._at(each), self.shape)[..., 0] for each in (access.row, access.column))
-        panel = panel // PANEL
+        array, x = self.arrays[access.array][slot], np.broadcast_to(x, self.shape)
+        row = np.broadcast_to(self._at(access.row) + rows.view(np.int32), self.shape)
+        panel = np.broadcast_to(self._at(access.column)[..., :1] // PANEL, self.shape)
         inside = (row >= 0) & (row < array.shape[1]) & (panel >= 0) & (panel < array.shape[0])
-        x = ARITHMETIC[Primitive.SHARE](access.format, x) if access.format.block_bits else x
-        array[panel[inside], row[inside]] = to_segments(np.broadcast_to(x, self.shape)[inside], access.format)
+        if access.format.is_32_bit:
+            array.view(np.uint32)[panel[inside], row[inside], inside.nonzero()[-1]] = x[inside]
+            return x
+        x, inside = ARITHMETIC[Primitive.SHARE](access.format, x) if access.format.block_bits else x, inside[..., 0]
+        array[panel[..., 0][inside], row[..., 0][inside]] = to_segments(x[inside], access.format)
         return x
 
 

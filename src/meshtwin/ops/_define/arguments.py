@@ -1,47 +1,30 @@
-"""Checks of arguments that several ops share."""
+"""Checks that annotations cannot make, and those of the host's functions, which are not declared."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from numbers import Real
 from typing import Any, TypeVar
 
 import torch
 
 from meshtwin.runtime.mesh import MeshDevice
-from meshtwin.spec import CoreRangeSet, DataType, MemoryConfig, QueueId, Refusal
+from meshtwin.runtime.parameters import check_queue
+from meshtwin.spec import DataType, MemoryConfig
 from meshtwin.spec.tensor import storable
-from meshtwin.spec.value import instance, integer, shown
+from meshtwin.spec.value import optional
 
 Result = TypeVar("Result")
 
 
-def output_options(dtype: Any, memory_config: Any, sub_core_grids: Any = None) -> None:
+def output_options(dtype: Any, memory_config: Any) -> None:
     if dtype is not None:
         storable("dtype", dtype)
-    if memory_config is not None and type(memory_config) is not MemoryConfig:
-        instance("memory_config", memory_config, MemoryConfig)
-    if sub_core_grids is not None:
-        instance("sub_core_grids", sub_core_grids, CoreRangeSet)
-
-
-def number(name: str, value: Any) -> float:
-    if not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {shown(value)}")
-    try:
-        return float(value)
-    except OverflowError:
-        raise ValueError(f"{name} is too large for any dtype; use a number that a float holds") from None
+    optional("memory_config", memory_config, MemoryConfig)
 
 
 def queue(name: str, value: Any, mesh: MeshDevice | None) -> None:
-    """Ops finish before they return here, so a queue is only checked."""
-    if value is None:
-        return
-    index = value.id if isinstance(value, QueueId) else integer(name, value)
-    if mesh is not None and index >= mesh.queues:
-        raise Refusal(f"{name} is {index}, but the mesh has {mesh.queues}; open it with more num_command_queues")
+    check_queue(name, value, None if mesh is None else mesh.queues)
 
 
 def overloaded(op: str, forms: Sequence[Callable[..., Result]], args: Any, kwargs: Any) -> Result:

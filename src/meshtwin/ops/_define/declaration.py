@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from inspect import Parameter
+from typing import Any, NamedTuple
 
 import torch
 
-from meshtwin.runtime import following
+from meshtwin.runtime import observers
 from meshtwin.runtime.apply import apply
-from meshtwin.runtime.prepared import Rule
-from meshtwin.spec import DataType, Layout, MemoryConfig
+from meshtwin.runtime.operands import Operand
+from meshtwin.runtime.parameters import Form, Rule
+from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Keywords that many ops end with, and their defaults.
-OUTPUT: Mapping[str, Any] = {"memory_config": None, "output_tensor": None}
+def keyword(name: str, kind: Any, default: Any = None) -> Parameter:
+    """A parameter that several ops share."""
+    return Parameter(
+        name, Parameter.KEYWORD_ONLY, default=default, annotation=kind if default is not None else kind | None
+    )
+
+
+OUTPUT = keyword("memory_config", MemoryConfig), keyword("output_tensor", Operand)
+SUB_CORE_GRIDS = keyword("sub_core_grids", CoreRangeSet)
 
 
 class Like(NamedTuple):
@@ -69,7 +78,7 @@ class Rows:
 @dataclass(frozen=True)
 class Declaration:
     function: Callable[..., Any]
-    # The plain meaning, in PyTorch. It takes the arguments that `meaning.py` leaves, with a torch tensor for each
+    # The plain meaning, in PyTorch. It takes the arguments that `ideals.py` leaves, with a torch tensor for each
     # tensor: one device's part, or for an op that works `across_devices`, those of one line, stacked.
     ideal: Callable[..., Any]
     examples: Sequence[Example]  # calls that TTNN accepts
@@ -77,19 +86,13 @@ class Declaration:
     across_devices: bool
     error: float  # how far from the ideal the chip's arithmetic may be, relatively, beyond the rounding of the result
     module: str  # that declared it
-    # For an op of several forms: from the arguments after the first, to all of those by name.
-    by_name: Callable[..., dict[str, Any]] | None = None
+    rule: Rule | None = None
 
 
 DECLARED: dict[str, Declaration] = {}  # by public name, such as "exp" or "experimental.all_gather_async"
 
 
-def declare(*examples: Example, **facts: Any) -> Callable[[Function], Function]:
-    """Publish a function of tensors under its own name. Its docstring's first paragraph is its row of the API page."""
-    return lambda function: _publisher(*examples, **facts)(following.followed(function))
-
-
-def _publisher(
+def op(
     *examples: Example,
     ideal: Callable[..., Any],
     verified: str | None,
@@ -97,11 +100,18 @@ def _publisher(
     within: str = "",
     across_devices: bool = False,
     error: float = 0.0,
-    by_name: Callable[..., dict[str, Any]] | None = None,
-) -> Callable[[Function], Function]:
-    def publish(function: Function) -> Function:
+    **how: Any,
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Declare an op by its rule, and publish it under that name. `how` is for `applied`.
+
+    A rule has TTNN's signature, and its arguments are checked against its annotations. It answers with a Call or an
+    Alias, or calls other ops with its operands and returns what they give.
+    """
+
+    def publish(rule: Callable[..., Any]) -> Callable[..., Any]:
+        function = applied(rule, **how)
         declaration = Declaration(
-            function, ideal, examples, verified, across_devices, error, _running_module(), by_name
+            function, ideal, examples, verified, across_devices, error, _running_module(), vars(function)["rule"]
         )
         for name in (function.__name__, *aliases):
             DECLARED[f"{within}.{name}" if within else name] = declaration
@@ -110,50 +120,47 @@ def _publisher(
     return publish
 
 
-def op(*examples: Example, sees_l1: bool = False, **facts: Any) -> Callable[[Rule], Callable[..., Any]]:
-    """Declare an op by its rule: a function with TTNN's signature, from operands to a Call. `facts` are `declare`'s."""
-    return lambda rule: _publisher(*examples, **facts)(applied(rule, sees_l1))
+def applied(
+    first: Callable[..., Any],
+    name: str = "",
+    doc: str | None = None,
+    options: Sequence[Parameter] = (),
+    overloads: Sequence[Callable[..., Any]] = (),
+    positional: Sequence[Sequence[str]] = ((),),
+    any_tile: bool = False,
+) -> Callable[..., Any]:
+    """The function of tensors that a rule stands for.
 
+    `options` are the parameters that its `**options` stand for. An op of several forms has further rules in
+    `overloads`, or in `positional`, the ways in which one rule's keywords may be given by position.
+    """
+    forms = [Form(each, options, names) for each in (first, *overloads) for names in positional]
+    rule = Rule(name or first.__name__, forms, any_tile)
 
-def applied(rule: Rule, sees_l1: bool = False) -> Callable[..., Any]:
-    """The function of tensors that a rule stands for."""
-
-    def unseen(*args: Any, **kwargs: Any) -> Any:
-        return apply(rule, args, kwargs, sees_l1)
-
-    @functools.wraps(rule)
     def function(*args: Any, **kwargs: Any) -> Any:
-        if following.follower is not None:  # as `followed` does, without a second call on every op's path
-            return following.follower.call(function, unseen, args, kwargs)
-        return apply(rule, args, kwargs, sees_l1)
+        if observers.active:
+            return observers.around(function, functools.partial(apply, rule, args, kwargs), args, kwargs)
+        return apply(rule, args, kwargs)
 
-    parameters = [each for each in inspect.signature(rule).parameters.values() if each.name != "free_l1"]
-    public = [each.replace(annotation=_for_callers(each.annotation)) for each in parameters]
-    function.__signature__ = inspect.Signature(public)  # type: ignore[attr-defined]
+    public = [x.replace(annotation=_for_callers(x.annotation)) for x in forms[0].signature.parameters.values()]
+    if len(forms) > 1:
+        public[1:] = Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)
+    function.__name__ = function.__qualname__ = rule.name
+    function.__doc__, function.__module__ = doc or first.__doc__, first.__module__
+    vars(function).update(rule=rule, __signature__=inspect.Signature(public))
     return function
 
 
-def with_keywords(name: str, doc: str | None, rule: Rule, keywords: Mapping[str, Any], own: Sequence[Any] = ()) -> Rule:
-    """A rule that takes `**options`, as one of its own name that takes just its `own` parameters and `keywords`."""
-    first = [each for each in inspect.signature(rule).parameters.values() if each.kind is not each.VAR_KEYWORD]
-    last = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=value) for key, value in keywords.items()]
-    signature = inspect.Signature([*first, *own, *last])
-
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        try:
-            bound = signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{name}() {error}") from None
-        bound.apply_defaults()
-        return rule(**bound.arguments)
-
-    checked.__name__ = checked.__qualname__ = name
-    checked.__doc__, checked.__signature__ = doc, signature  # type: ignore[attr-defined]
-    return checked
-
-
 def _for_callers(annotation: Any) -> Any:
-    return annotation.replace("Operand", "Tensor") if isinstance(annotation, str) else annotation
+    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    for ours, theirs in {
+        r"(\w+\.)+(?=[A-Z])": "",
+        r"\b(Any)?Operand": "Tensor",
+        r"\bSemaphore": "global_semaphore",
+        r"\bMesh\b": "MeshDevice",
+    }.items():
+        text = re.sub(ours, theirs, text)
+    return text
 
 
 def _running_module() -> str:

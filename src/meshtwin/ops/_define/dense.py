@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 import torch
 
 from meshtwin.backends.formats import Format, Geometry, Packed, format_of
-from meshtwin.backends.protocol import Backend, Indices, Rounding
+from meshtwin.backends.protocol import Backend, Indices, Rounding, every
 from meshtwin.ops._define.arguments import TORCH_INTEGERS
 from meshtwin.programs.values import bits_of
 from meshtwin.programs.words import bfloat16_bits
 from meshtwin.runtime.padding import ZEROS, padding_shape, ragged_height
 from meshtwin.spec import DataType, TensorSpec
-
-
-@lru_cache(maxsize=256)
-def every(slots: int) -> Indices:
-    return np.arange(slots, dtype=np.int32)
 
 
 def values(backend: Backend, data: Packed, format: Format, shape: Sequence[int], picks: Indices) -> torch.Tensor:

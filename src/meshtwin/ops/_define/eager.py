@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import torch
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep  # a decorator's code may also serve other packages
+_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"  # a decorator's code may also serve other packages
 
 
 def keep_eager(members: Iterable[object]) -> None:

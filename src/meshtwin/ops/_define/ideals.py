@@ -43,8 +43,8 @@ class Meaning:
 
     def __init__(self, declaration: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._declaration = declaration
-        if declaration.by_name is not None and args:
-            args, kwargs = args[:1], declaration.by_name(*args[1:], **kwargs)
+        if declaration.rule is not None and len(declaration.rule.forms) > 1 and args:
+            args, kwargs = args[:1], dict(list(declaration.rule.by_name(args, kwargs).items())[1:])
         positional, defaults = _parameters(declaration.function)
         taken = _parameters(declaration.ideal)[1]
         everything = dict(zip(positional, args, strict=False), **kwargs)

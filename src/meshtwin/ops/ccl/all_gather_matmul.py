@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from meshtwin.ops._define import arguments
-from meshtwin.ops._define.declaration import Like, Semaphores, declare, example
-from meshtwin.ops.ccl import call
+from meshtwin.ops._define.builder import Builder, ref
+from meshtwin.ops._define.declaration import Like, Semaphores, example, op
 from meshtwin.ops.ccl.all_gather import ideal_gather
-from meshtwin.ops.ccl.pipeline import pipeline_work
+from meshtwin.ops.ccl.call import COUNTERS, Counters, check_tuning, collective, counted, route_of, signals_of
+from meshtwin.ops.ccl.pipeline import GatherMatmul
 from meshtwin.ops.ccl.rules import fused as rules
 from meshtwin.ops.ccl.rules.algorithms import gather_link_bytes
-from meshtwin.ops.ccl.rules.ccl_args import CclArgs, ccl_args_of
+from meshtwin.ops.ccl.rules.ccl_args import CclArgs
 from meshtwin.ops.ccl.rules.verdicts import plan_gather, topology_after
-from meshtwin.ops.ccl.signals import COUNTERS, races, semaphores
 from meshtwin.ops.eltwise.activations import ideal_activated
 from meshtwin.ops.matmul import products
 from meshtwin.ops.matmul.rules.plan import plan_matmul
-from meshtwin.rules.activations import activation_of
+from meshtwin.rules.activations import Activation, activation_of
 from meshtwin.rules.placement import propagate
-from meshtwin.runtime.apply import apply
-from meshtwin.runtime.calls import Call, Operand, Output, common_devices, destination, on_mesh, spec_of, tensor_of
-from meshtwin.runtime.semaphore import GlobalSemaphore
-from meshtwin.runtime.tensor import Tensor, on_device
+from meshtwin.runtime.calls import result_of
+from meshtwin.runtime.operands import Operand, Semaphore, common_devices, destination, present, spec_of
 from meshtwin.spec import (
     CoreCoord,
     CoreGrid,
@@ -39,7 +36,6 @@ from meshtwin.spec import (
     WormholeComputeKernelConfig,
 )
 from meshtwin.spec.cores import core_coord
-from meshtwin.spec.value import instance, optional
 
 _OP, _BUFFER = "all_gather_matmul_async", "persistent_output_buffer"
 
@@ -60,7 +56,7 @@ def _ideal(
     return [gathered, ideal_activated([fused] if fused else [], product)]
 
 
-@declare(
+@op(
     example(
         Like((1, 1, 33, 32)),
         Like((1, 1, 128, 40)),
@@ -81,106 +77,88 @@ def _ideal(
     across_devices=True,
 )
 def all_gather_matmul_async(
-    input_tensor: Tensor,
-    weight_tensor: Tensor,
-    persistent_output_buffer: Tensor | None = None,
+    input_tensor: Operand,
+    weight_tensor: Operand,
+    persistent_output_buffer: Operand | None = None,
     dim: int | None = None,
-    multi_device_global_semaphore: Sequence[GlobalSemaphore] | None = None,
+    multi_device_global_semaphore: Counters | None = None,
     all_gather_core_grid_offset: CoreCoord | tuple[int, int] | None = None,
     *,
-    bias: Tensor | None = None,
-    num_links: int = 1,
+    bias: Operand | None = None,
+    num_links: int | None = 1,
     memory_config_ag: MemoryConfig | None = None,
     topology: Topology = Topology.Ring,
-    barrier_semaphore: GlobalSemaphore | None = None,
+    barrier_semaphore: Semaphore | None = None,
     subdevice_id: SubDeviceId | None = None,
     memory_config_mm: MemoryConfig | None = None,
     transpose_a: bool = False,
     transpose_b: bool = False,
     dtype: DataType | None = None,
     program_config: ProgramConfig | None = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     core_grid: CoreGrid | None = None,
     chunks_per_sync: int | None = None,
     num_workers_per_link: int | None = None,
     num_buffers_per_channel: int | None = None,
-) -> list[Tensor]:
+) -> list[Operand]:
     """[gathered, product]. Device r sums K's slices in the order r, r-1, r+1, r-2, ..., whenever they arrive.
     As on hardware, `activation` is ignored, and only the program config's `fused_activation` counts."""
-    mesh = on_device("input_tensor", input_tensor)
-    ccl_args = ccl_args_of(None, instance("topology", topology, Topology), num_links, subdevice_id)
-    if instance("dim", dim, int) < 0:
+    x, weight, into, offset = input_tensor, weight_tensor, persistent_output_buffer, all_gather_core_grid_offset
+    if dim is None or multi_device_global_semaphore is None:
+        raise TypeError(f"{_OP} needs dim and {COUNTERS}")
+    if dim < 0:
         raise TypeError(f"dim is {dim}, but this op takes no negative dim; use dim=3")
-    call.check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
-    signals = semaphores(mesh, multi_device_global_semaphore, barrier_semaphore)
-    if len(signals.counters) < 2:
-        raise IndexError(f"{COUNTERS} has {len(signals.counters)} semaphores; give 2, one for each direction")
+    check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
+    if len(counters := counted(COUNTERS, multi_device_global_semaphore)) < 2:
+        raise IndexError(f"{COUNTERS} has {len(counters)} semaphores; give 2, one for each direction")
     arguments.not_implemented(transpose_a=transpose_a)
-    options = {
-        "dim": dim,
-        "workers": num_workers_per_link,
-        "offset": core_coord("all_gather_core_grid_offset", all_gather_core_grid_offset),
-        "memory_config_ag": memory_config_ag,
-        "memory_config_mm": memory_config_mm,
-        "activation": activation,
-        "transpose_b": transpose_b,
-        "dtype": dtype,
-        "program_config": program_config,
-        "compute_kernel_config": compute_kernel_config,
-        "core_grid": core_grid,
-    }
-    signals = signals._replace(counters=signals.counters[:2])
-    watch = races(mesh, signals, 2, [persistent_output_buffer], lambda results: results[:1])
-    return apply(_fused, (input_tensor, weight_tensor, bias, persistent_output_buffer, ccl_args), options, watch=watch)
-
-
-def _fused(
-    input_tensor: Operand,
-    weight_tensor: Operand,
-    bias: Operand | None,
-    persistent_output_buffer: Operand | None,
-    ccl_args: CclArgs,
-    *,
-    dim: int,
-    workers: int | None,
-    offset: CoreCoord,
-    memory_config_ag: MemoryConfig | None,
-    memory_config_mm: MemoryConfig | None,
-    activation: str | None,
-    **product: Any,
-) -> Call:
-    x, into, route = input_tensor, persistent_output_buffer, call.route_of(input_tensor, ccl_args)
-    operands = [on_mesh("weight_tensor", weight_tensor), *([] if bias is None else [on_mesh("bias", bias)])]
+    corner, operands = core_coord("all_gather_core_grid_offset", offset), present(weight, bias)
+    route = route_of(x, CclArgs(None, topology, num_links))
     for each in operands:
         if common_devices(x, each) != x.devices:
             raise Refusal(f"{each.name} is on {len(each.devices)} devices; put it on all of {x.place}")
-    gather_memory = optional("memory_config_ag", memory_config_ag, MemoryConfig) or x.memory_config
-    product_memory = optional("memory_config_mm", memory_config_mm, MemoryConfig) or x.memory_config
-    if into is None:
-        product_memory = rules.unchecked_shards(product_memory, product.get("program_config"))
-    asked = products.request(x.spec, weight_tensor.spec, spec_of(bias), None, memory_config=product_memory, **product)
-    rules.check_call(x.spec, weight_tensor.spec, dim, asked.blocking, ccl_args.topology, route)
-    gather = plan_gather(x.spec, 3, route, gather_memory, _BUFFER, destination(_BUFFER, into, x, x.devices))
+    memory = memory_config_mm or x.memory_config
+    asked = products.request(
+        *(x.spec, weight.spec, spec_of(bias), None),
+        transpose_b=transpose_b,
+        memory_config=rules.unchecked_shards(memory, program_config) if into is None else memory,
+        dtype=dtype,
+        program_config=program_config,
+        compute_kernel_config=compute_kernel_config,
+        core_grid=core_grid,
+    )
+    rules.check_call(x.spec, weight.spec, dim, asked.blocking, topology, route)
+    gather = plan_gather(
+        x.spec, 3, route, memory_config_ag or x.memory_config, _BUFFER, destination(_BUFFER, into, x, x.devices)
+    )
     if into is not None:
         rules.check_buffer(into.spec, route)
     plan = plan_matmul(asked := asked._replace(a=gather.output), route.machine, 0)
-    rules.check_pipeline(plan, route, offset, workers or 1)
-    multiplier, topology = products.Multiplier(asked, plan), topology_after(x.topology, route, 4, None)
-    return Call(
+    rules.check_pipeline(plan, route, corner, num_workers_per_link or 1)
+    multiplier, joined = products.Multiplier(asked, plan), topology_after(x.topology, route, 4, None)
+    builder = Builder.of(reads := [x, *operands[: 1 + plan.fused_bias]], gather.output, plan.product)
+    arrays = *builder.results, builder.inputs[0], multiplier.weights(builder, builder.inputs[1]), *builder.inputs[2:]
+    call = collective(
         _OP,
-        [x, *operands[: 1 + plan.fused_bias]],
-        [Output(gather.output, topology, into), Output(plan.product, propagate(topology, weight_tensor.topology))],
-        x.devices,
-        pipeline_work(multiplier, x.mesh_spec.owners),
-        [*multiplier.guesses, *rules.unrecorded_order(route)],
+        reads,
+        [gather.output, plan.product],
+        [*builder.launches, GatherMatmul(multiplier.plan, x.mesh_spec.owners, [*map(ref, arrays)])],
+        [into, None],
+        plan=gather._replace(label=str(plan.blocking)),
+        link_bytes=gather_link_bytes(x.spec, route),
+        topologies=[joined, propagate(joined, weight.topology)],
+        guesses=[*multiplier.guesses, *rules.unrecorded_order(route)],
+        facts=multiplier.facts,
         hazards=() if activation is None else [_ignored(activation)],
         apart=[(into, each) for each in operands] if into else (),
         buffers=products.buffers_of(plan),
-        then=lambda tensors, made: [made[0], products.finish(plan, made[1], tensor_of(bias, tensors), None)],
-        config=gather._replace(label=str(plan.blocking)),
-        link_bytes=gather_link_bytes(x.spec, route),
+        signals=signals_of(
+            _OP, gather, counters[:2], barrier_semaphore, 2, persistent=present(into), rereads_result=True
+        ),
     )
+    gathered, product = result_of(call)
+    return [gathered, products.finish(plan, product, bias, None)]
 
 
 def _ignored(activation: Any) -> str:

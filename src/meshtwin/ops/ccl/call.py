@@ -1,39 +1,68 @@
-"""The checks of arguments that the collectives share."""
+"""What the collectives' rules share: their route, their semaphores and their call."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
+from meshtwin.ops._define.builder import call_of
 from meshtwin.ops.ccl.rules.ccl_args import CclArgs, Route, route_on
-from meshtwin.runtime.calls import Operand
-from meshtwin.runtime.mesh import MeshDevice
-from meshtwin.runtime.subdevices import check_id
-from meshtwin.runtime.tensor import Tensor, on_device
-from meshtwin.spec import Refusal
+from meshtwin.ops.ccl.rules.verdicts import Transfer
+from meshtwin.runtime.calls import Call, Signals
+from meshtwin.runtime.facts import NO_FACTS, Facts
+from meshtwin.runtime.operands import Mesh, Operand, Semaphore
+from meshtwin.spec import Refusal, Topic
 from meshtwin.spec.value import integer
 
-
-def mesh_of(x: Tensor, mesh_device: MeshDevice | None) -> MeshDevice:
-    mesh = on_device("input_tensor", x)
-    if mesh_device is not None and mesh_device is not mesh:
-        raise Refusal(f"mesh_device is not the mesh of input_tensor, {mesh} with id {mesh.id()}; pass that one")
-    return mesh
+COUNTERS = "multi_device_global_semaphore"
+Counters: TypeAlias = Semaphore | Sequence[Semaphore]
 
 
-def route_of(x: Operand, ccl_args: CclArgs) -> Route:
-    mesh_spec = x.mesh_spec
-    if len(x.devices) != len(mesh_spec.owners):
+def route_of(x: Operand, ccl_args: CclArgs, mesh_device: Mesh | None = None) -> Route:
+    if mesh_device is not None and mesh_device.place != x.place:
+        raise Refusal(f"mesh_device is not the mesh of input_tensor, {x.place}; pass that one")
+    if len(x.devices) != len((mesh := x.mesh_spec).owners):
         raise Refusal(
             f"input_tensor is on {len(x.devices)} devices, but a collective needs all of {x.place}; use a submesh"
         )
-    check_id("subdevice_id", ccl_args.subdevice_id, mesh_spec.sub_devices)
-    return route_on(mesh_spec.machine, mesh_spec.shape, mesh_spec.fabric_config, ccl_args)
+    return route_on(mesh.machine, mesh.shape, mesh.fabric_config, ccl_args)
 
 
-def check_tuning(chunks_per_sync: Any, num_workers_per_link: Any, num_buffers_per_channel: Any) -> None:
-    if chunks_per_sync is not None:
-        integer("chunks_per_sync", chunks_per_sync, low=1)
-    if num_workers_per_link is not None:
-        integer("num_workers_per_link", num_workers_per_link, low=1)
-    if num_buffers_per_channel is not None:
-        integer("num_buffers_per_channel", num_buffers_per_channel, low=1)
+def check_tuning(*tuning: int | None) -> None:
+    for name, value in zip(("chunks_per_sync", "num_workers_per_link", "num_buffers_per_channel"), tuning, strict=True):
+        if value is not None:
+            integer(name, value, low=1)
+
+
+def counted(name: str, given: Counters, count: int | None = None) -> Sequence[Semaphore]:
+    semaphores = [given] if isinstance(given, Semaphore) else given
+    if count not in (None, len(semaphores)):
+        raise Refusal(f"{name} has {len(semaphores)} semaphores; give exactly {count}")
+    return semaphores
+
+
+def signals_of(
+    op: str, plan: Transfer, counters: Counters | None, barrier: Semaphore | None, count: int, **buffers: Any
+) -> Signals:
+    """Of a call that takes so many counters. Where TTNN takes a fallback, it uses none of the caller's."""
+    if counters is None or not plan.whole_tiles:
+        return Signals(plan.route.axis, **buffers)
+    if len(counters := counted(COUNTERS, counters)) != count:
+        raise Refusal(f"{COUNTERS} has {len(counters)} semaphores; {op} takes exactly {count}")
+    return Signals(plan.route.axis, counters, barrier, **buffers)
+
+
+def collective(
+    op: str,
+    reads: Sequence[Operand],
+    *args: Any,
+    plan: Transfer,
+    link_bytes: int,
+    guesses: Sequence[str] = (),
+    facts: Facts = NO_FACTS,
+    **more: Any,
+) -> Call:
+    """`call_of`, for an op that takes the links."""
+    facts = facts._replace(config=plan, route=plan.route, link_bytes=link_bytes)
+    guesses = [*guesses, *(plan.route.machine.chip.guesses(Topic.MESHES) if link_bytes else ())]
+    return call_of(op, reads, *args, guesses=guesses, facts=facts, **more)

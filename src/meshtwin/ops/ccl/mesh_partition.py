@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 
-import numpy as np
 import torch
 
-from meshtwin.backends.program import Affine
-from meshtwin.backends.protocol import Backend
-from meshtwin.fabric import Fabric
-from meshtwin.ops._define import arguments
+from meshtwin.ops._define.builder import Builder, call_of, ref
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.programs.lowering import Write, lower
-from meshtwin.programs.values import Array, Stored
+from meshtwin.programs.lowering import Write
+from meshtwin.programs.values import ZERO, indexed
 from meshtwin.rules.dims import dim_of
-from meshtwin.runtime.calls import Alias, Call, Operand, Output, on_mesh
-from meshtwin.runtime.repeatable import repeatable
-from meshtwin.runtime.store import Store, jobs
+from meshtwin.runtime.calls import Alias, Call
+from meshtwin.runtime.launches import Listed
+from meshtwin.runtime.operands import Operand
 from meshtwin.spec import TILE_SIZE, Layout, MemoryConfig, Refusal
 from meshtwin.spec.value import integer
 
@@ -38,8 +34,7 @@ def mesh_partition(
     input_tensor: Operand, dim: int, cluster_axis: int | None = None, *, memory_config: MemoryConfig | None = None
 ) -> Call | Alias:
     """The n-th device along the axis, or of the mesh, keeps the n-th equal slice of its own part."""
-    x = on_mesh("input_tensor", input_tensor)
-    arguments.output_options(None, memory_config)
+    x = input_tensor
     dim, (rows, columns) = dim_of("dim", dim, x.shape), x.mesh_spec.shape
     axis = None if cluster_axis is None else integer("cluster_axis", cluster_axis, high=1)
     places = tuple(each if axis is None else divmod(each, columns)[axis] for each in range(rows * columns))
@@ -55,15 +50,9 @@ def mesh_partition(
     spec = x.spec.replace(
         shape=[*x.shape[:dim], size, *x.shape[dim + 1 :]], memory_config=memory_config or x.memory_config
     )
-    source, target = Stored(Array(x.shape, x.format, 0, Affine(0))), Stored(Array(spec.shape, x.format, 1, Affine(1)))
-    programs = [lower([Write(target, source.window(dim, place * size, size))], 2) for place in range(count)]
-
-    @repeatable
-    def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
-        slots, size, table = jobs(x.devices, sources[0].slots, places)
-        arrays = sources[0].data, targets[0].claim(backend, slots, size)
-        for place in np.unique(table[:, 1]):
-            (own,) = np.nonzero(table[:, 1] == place)
-            backend.run(programs[place], arrays, np.stack([table[own, 0], own], 1, dtype=np.int32))
-
-    return Call("mesh_partition", [x], [Output(spec, x.topology)], x.devices, work)
+    builder = Builder.of([x], spec)
+    place, step = builder.scratch([1]), size * math.prod(x.shape[dim + 1 : -1])
+    builder.launches.append(Listed(ref(place), [[each * step] for each in range(count)], places))
+    first, offset = builder.inputs[0].window(dim, 0, size), place.view((1,), lambda _: (ZERO,))
+    builder.run(Write(builder.results[0], indexed(first, *((0, offset) if dim == len(x.shape) - 1 else (offset,)))))
+    return call_of("mesh_partition", [x], [spec], builder.launches, topologies=[x.topology])

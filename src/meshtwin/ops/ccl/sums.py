@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from meshtwin.backends.formats import Geometry, Packed, as_torch, format_of
+from meshtwin.backends.formats import Geometry, format_of
 from meshtwin.backends.program import Affine, Program
-from meshtwin.backends.protocol import NONE, Backend, Indices
-from meshtwin.fabric import Fabric
-from meshtwin.ops._define.dense import every
+from meshtwin.backends.protocol import NONE, Indices, every
 from meshtwin.ops.ccl.programs.chains import Form, Terms, chain_sum
 from meshtwin.ops.ccl.rules.algorithms import Algorithm
 from meshtwin.ops.ccl.rules.orders import Chain, Order
@@ -21,10 +20,11 @@ from meshtwin.ops.ccl.rules.routes import Job, Relay, crosses, sum_route
 from meshtwin.ops.ccl.rules.verdicts import Transfer
 from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.values import Array, Stored
-from meshtwin.runtime import exchange
-from meshtwin.runtime.calls import Operand, Work
-from meshtwin.runtime.repeatable import repeatable
-from meshtwin.runtime.store import Slots, Store
+from meshtwin.runtime.commands import Exchange, RunCopy, RunProgram
+from meshtwin.runtime.operands import Operand
+from meshtwin.runtime.resolver import Ref, Resolver
+from meshtwin.runtime.results import geometry
+from meshtwin.runtime.store import Slots
 from meshtwin.spec import DataType
 
 _Batch = list[tuple[Program, Indices]]  # sums, grouped by their form
@@ -40,68 +40,64 @@ class _Summing(NamedTuple):
     result: DataType
 
 
-def scatter_work(op: str, x: Operand, plan: Transfer, algorithm: Algorithm) -> Work:
-    first, *batch, rows, columns = (1, 1, *plan.output.shape)[-max(len(x.shape), 3) :]
+@dataclass(frozen=True)
+class Sum:
+    """The slices of all parts are summed from one pool, in which slot s · count + j is slice j of slot s."""
+
+    op: str
+    summing: _Summing
+    x: Ref
+    out: Ref
+    slicer: Program | None  # for slices that are not whole tiles, which get tiles of their own
+    matrices: int | None  # how many runs of rows a part has, or None if slices are whole panels
+
+    def resolve(self, resolver: Resolver) -> None:
+        summing, count, x = self.summing, len(self.summing.lines[0]), self.x
+        shape, held = Geometry.of(summing.terms.shape, format_of(summing.terms.dtype)), resolver.size(x)
+        sums = _sums(summing, resolver.fabric.rank, resolver.slots(0), filled := held * count)
+        pool = panels = resolver.reshaped(x, (filled, *shape[:2]))
+        if self.slicer is not None or self.matrices is not None or sums.arrivals:
+            pool = resolver.scratch(filled + sums.arrivals, shape)
+            self._slice(resolver, resolver.part(pool, 0, filled), panels, held, count)
+        if crosses(summing.lines, summing.owners):
+            resolver.issue(Exchange(self.op, (), (), is_first=True), pool, pool)
+        for relay, leaving in sums.relays:
+            partial = resolver.scratch(len(relay.jobs), shape)
+            for program, table in leaving:
+                resolver.issue(RunProgram(program, table), pool, partial)
+            arrivals = resolver.part(pool, filled) if sums.arrivals else partial
+            resolver.issue(Exchange(self.op, relay.sends, relay.receives, is_first=False), partial, arrivals)
+            filled += sum(count for _, count in relay.receives)
+        out = resolver.write(self.out, sums.slots)
+        for program, table in sums.last:
+            resolver.issue(RunProgram(program, table), pool, out)
+
+    def _slice(self, resolver: Resolver, pool: Ref, panels: Ref, held: int, count: int) -> None:
+        if self.slicer is not None:
+            resolver.issue(RunProgram(self.slicer, every(held * count).reshape(-1, count)), self.x, pool)
+        elif self.matrices is None:
+            resolver.issue(RunCopy(every(held * count)), pool, panels)
+        elif self.matrices:
+            runs, height = pool.geometry.panels * self.matrices, pool.geometry.rows // self.matrices
+            for place in range(count):
+                part = resolver.reshaped(self.x, (held, runs, count, height), np.s_[:, :, place])
+                resolver.issue(
+                    RunCopy(every(held)), resolver.reshaped(pool, (held, count, runs, height), np.s_[:, place]), part
+                )
+
+
+def scattered_sum(op: str, x: Operand, plan: Transfer, algorithm: Algorithm) -> Sum:
+    count, dim, part, slicer = plan.route.size, plan.dim, plan.output.shape, None
+    first, *batch, rows, columns = (1, 1, *part)[-max(len(x.shape), 3) :]
     shape = first, math.prod(batch), rows, columns
     terms = Terms(plan.route.machine.chip, shape, algorithm.dtype, algorithm.fp32_dest, algorithm.workers)
+    if not plan.whole_tiles:  # their format has no blocks
+        whole, format = Stored(Array(x.shape, x.format, 0)), format_of(terms.dtype)
+        values = (whole.window(dim, j * part[dim], part[dim]).padded(-1, 0) for j in range(count))
+        slicer = lower((Write(Stored(Array(part, format, 1, Affine(j))), value) for j, value in enumerate(values)), 2)
     summing = _Summing(plan.route.lines, x.mesh_spec.owners, algorithm.order, terms, x.dtype)
-    geometry = Geometry.of(shape, format_of(terms.dtype))
-    sliced = _tile_slicer(plan, geometry) if plan.whole_tiles else _padding_slicer(x, plan, geometry)
-
-    @repeatable
-    def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
-        pool = sliced(backend, sources[0].data)
-        filled = len(pool)
-        sums = _sums(summing, fabric.rank, sources[0].slots, filled)
-        if fabric.size > 1 and crosses(summing.lines, summing.owners):
-            fabric.agree()
-            own, pool = as_torch(pool), as_torch(backend.empty(filled + sums.arrivals, geometry))
-            pool[:filled] = own
-        for relay, leaving in sums.relays:
-            partial = as_torch(backend.empty(len(relay.jobs), geometry))
-            _run(backend, leaving, pool, partial)
-            exchange.swap(fabric, op, exchange.runs(partial, relay.sends), exchange.runs(pool[filled:], relay.receives))
-            filled += sum(count for _, count in relay.receives)
-        _run(backend, sums.last, pool, targets[0].claim(backend, sums.slots, max(sums.slots) + 1))
-
-    return work
-
-
-_Slicer = Callable[[Backend, Packed], Packed]  # makes an array in which slot s · count + j is slice j of slot s
-
-
-def _tile_slicer(plan: Transfer, geometry: Geometry) -> _Slicer:
-    count, dim, part = plan.route.size, plan.dim, plan.output.shape
-    if dim == len(part) - 1:
-        return lambda _, data: data.reshape(geometry.shape(len(data) * count))
-    sizes = math.prod(part[:dim]), count, math.prod(part[dim:-1]), geometry.format.segment_bytes
-
-    def of_rows(_: Backend, data: Packed) -> Packed:
-        parts = as_torch(data).reshape(*data.shape[:2], *sizes).permute(0, 3, 1, 2, 4, 5)
-        return parts.reshape(geometry.shape(len(data) * count))
-
-    return of_rows
-
-
-def _padding_slicer(x: Operand, plan: Transfer, geometry: Geometry) -> _Slicer:
-    """Each slice gets tiles of its own, in a format that has no blocks."""
-    count, dim, part = plan.route.size, plan.dim, plan.output.shape
-    whole = Stored(Array(x.shape, x.format, 0))
-    values = (whole.window(dim, j * part[dim], part[dim]).padded(-1, 0) for j in range(count))
-    writes = (Write(Stored(Array(part, geometry.format, 1, Affine(j))), value) for j, value in enumerate(values))
-    program = lower(writes, arrays=2)
-
-    def padded(backend: Backend, data: Packed) -> Packed:
-        pool = backend.empty(len(data) * count, geometry)
-        backend.run(program, (data, pool), every(len(pool)).reshape(-1, count))
-        return pool
-
-    return padded
-
-
-def _run(backend: Backend, batch: _Batch, pool: Packed, out: Packed) -> None:
-    for program, table in batch:
-        backend.run(program, (pool, out), table)
+    arrays = Ref(0, geometry(x.spec)), Ref(1, geometry(plan.output))
+    return Sum(op, summing, *arrays, slicer, None if dim == len(part) - 1 else math.prod(part[:dim]))
 
 
 class _Sums(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from inspect import Parameter
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ import torch
 from meshtwin.host.placement import create_mesh_mapper
 from meshtwin.host.upload import check_mesh, conversion, convert, copy_host_to_device_tensor, from_torch
 from meshtwin.ops._define import arguments, dense
-from meshtwin.ops._define.declaration import Like, applied, declare, example
-from meshtwin.ops._define.padded import tile_by_tile
+from meshtwin.ops._define.declaration import Like, example, keyword, op
+from meshtwin.ops.data_movement.calls import tile_by_tile
 from meshtwin.ops.data_movement.rules.movement import unsure_filler
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.values import constant
@@ -22,11 +23,14 @@ from meshtwin.programs.words import chop8
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.eltwise import elementwise_spec
 from meshtwin.rules.placement import replicated
-from meshtwin.runtime import profile, results
-from meshtwin.runtime.calls import Call, Operand, destination
+from meshtwin.runtime import observers, results
+from meshtwin.runtime.buffer import UNWRITTEN
+from meshtwin.runtime.calls import Call, OnHost
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
+from meshtwin.runtime.operands import AnyOperand, Mesh, Operand, check_full_tile, destination
 from meshtwin.runtime.settings import current_backend
+from meshtwin.runtime.source import user_line
 from meshtwin.runtime.store import replicas
 from meshtwin.runtime.tensor import Tensor, allocated
 from meshtwin.spec import (
@@ -40,7 +44,7 @@ from meshtwin.spec import (
     TensorSpec,
 )
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
-from meshtwin.spec.value import instance, integer, optional
+from meshtwin.spec.value import instance, integer, number, optional
 
 _FARTHEST = 2**61  # of arange's bounds, so that their difference is an int64
 _unseeded = itertools.count(1)  # every rank counts alike, and so draws alike
@@ -56,7 +60,7 @@ def full(
     optional_tensor: Tensor | None = None,
 ) -> Tensor:
     """`fill_value` everywhere, in bfloat16 unless told otherwise. It is rounded as `from_torch` rounds."""
-    value = torch.tensor(arguments.number("fill_value", fill_value), dtype=torch.float64)
+    value = torch.tensor(number("fill_value", fill_value), dtype=torch.float64)
     arguments.output_options(dtype, memory_config)
     optional("layout", layout, Layout)
     into = optional_tensor
@@ -100,7 +104,6 @@ def ones(
     return full(shape, 1, dtype, layout, device, memory_config)
 
 
-@applied
 def _filled_like(tensor: Operand, number: float, memory_config: MemoryConfig | None, into: Operand | None) -> Call:
     """On the device, the value is chopped, and reaches the padding too."""
     wanted = destination("optional_tensor", into, tensor, tensor.devices)
@@ -114,51 +117,47 @@ def _filled_like(tensor: Operand, number: float, memory_config: MemoryConfig | N
     return tile_by_tile("full_like", tensor, spec, lambda own, _: word.expand(own.shape), into, guesses=guesses)
 
 
-@declare(example(Like(), 1.5), ideal=torch.full_like, verified="movement")
-def full_like(
-    tensor: Tensor,
-    fill_value: float,
-    dtype: DataType | None = None,
-    layout: Layout | None = None,
-    device: MeshDevice | None = None,
-    memory_config: MemoryConfig | None = None,
-    optional_tensor: Tensor | None = None,
-) -> Tensor:
+_LIKE = [
+    keyword(*each).replace(kind=Parameter.POSITIONAL_OR_KEYWORD)
+    for each in (
+        ("dtype", DataType),
+        ("layout", Layout),
+        ("device", Mesh),
+        ("memory_config", MemoryConfig),
+        ("optional_tensor", Operand),
+    )
+]
+
+
+@op(example(Like(), 1.5), ideal=torch.full_like, verified="movement", options=_LIKE, any_tile=True)
+def full_like(tensor: AnyOperand, fill_value: float, **options: Any) -> Call | OnHost:
     """What is not given is the tensor's. Tiles in their own dtype are filled on the device, which chops the value."""
-    mesh, number = allocated("tensor", tensor).mesh, arguments.number("fill_value", fill_value)
-    arguments.output_options(dtype, memory_config)
-    model = tensor if optional_tensor is None else allocated("optional_tensor", optional_tensor)
-    dtype, layout = dtype or model.dtype, optional("layout", layout, Layout) or model.layout
-    device = optional("device", device, MeshDevice) or mesh
-    if mesh is not None and device is mesh and dtype is tensor.dtype and layout is tensor.layout is Layout.TILE:
-        return _filled_like(tensor, number, memory_config, optional_tensor)
-    return full(tensor.shape, number, dtype, layout, device, memory_config or model.memory_config(), optional_tensor)
+    dtype, layout, device, memory, into = (options[each.name] for each in _LIKE)
+    model = into or tensor
+    dtype, layout, stays = dtype or model.dtype, layout or model.layout, device is None or device.place == tensor.place
+    if stays and not tensor.on_host and dtype is tensor.dtype and layout is tensor.layout is Layout.TILE:
+        check_full_tile("full_like", tensor)
+        return _filled_like(tensor, fill_value, memory, into)
+    given = tensor, fill_value, dtype, layout, device, memory or model.memory_config, into
+    return OnHost(_full_beside, given, tensor, tensor.spec)
 
 
-@declare(example(Like()), ideal=torch.zeros_like, verified="movement")
-def zeros_like(
-    tensor: Tensor,
-    dtype: DataType | None = None,
-    layout: Layout | None = None,
-    device: MeshDevice | None = None,
-    memory_config: MemoryConfig | None = None,
-    optional_tensor: Tensor | None = None,
+def _full_beside(
+    x: Tensor, value: float, dtype: DataType, layout: Layout, device: MeshDevice | None, *where: Any
 ) -> Tensor:
-    """`full_like`."""
-    return full_like(tensor, 0, dtype, layout, device, memory_config, optional_tensor)
+    return full(x.shape, value, dtype, layout, device or x.mesh, *where)
 
 
-@declare(example(Like()), ideal=torch.ones_like, verified="movement")
-def ones_like(
-    tensor: Tensor,
-    dtype: DataType | None = None,
-    layout: Layout | None = None,
-    device: MeshDevice | None = None,
-    memory_config: MemoryConfig | None = None,
-    optional_tensor: Tensor | None = None,
-) -> Tensor:
+@op(example(Like()), ideal=torch.zeros_like, verified="movement", options=_LIKE, any_tile=True)
+def zeros_like(tensor: AnyOperand, **options: Any) -> Operand:
     """`full_like`."""
-    return full_like(tensor, 1, dtype, layout, device, memory_config, optional_tensor)
+    return full_like(tensor, 0, **options)
+
+
+@op(example(Like()), ideal=torch.ones_like, verified="movement", options=_LIKE, any_tile=True)
+def ones_like(tensor: AnyOperand, **options: Any) -> Operand:
+    """`full_like`."""
+    return full_like(tensor, 1, **options)
 
 
 def arange(
@@ -205,7 +204,7 @@ def rand(
     mesh_mapper: MeshMapperConfig | None = None,
 ) -> Tensor:
     """Uniform from `low` to below `high`, but not the chip's numbers. With seed 0, each call gives new ones."""
-    mesh, low, high = open_mesh("device", device), arguments.number("low", low), arguments.number("high", high)
+    mesh, low, high = open_mesh("device", device), number("low", low), number("high", high)
     kind = torch.bfloat16 if dtype is DataType.BFLOAT16 else torch.float32
     shape, (least, most) = TensorSpec(shape, dtype, layout).shape, _held_range(low, high, kind)
     if dtype is DataType.UINT8:
@@ -261,7 +260,9 @@ def allocate_tensor_on_device(*args: Any, **kwargs: Any) -> Tensor:
 def _allocate(spec: TensorSpec, mesh: MeshDevice) -> Tensor:
     result = results.on_mesh(spec, replicated(len(mesh.devices)), mesh.devices, mesh)
     result.store.clear(current_backend(), replicas(mesh.devices, mesh.owners, mesh.fabric.rank))
-    profile.announce("empty", mesh, (), (result,))
+    result.buffer.spoiled = UNWRITTEN
+    if observers.active:
+        observers.OpRun("empty", mesh, user_line(), (), (result,)).announce((result,))
     return result
 
 

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from meshtwin.backends.formats import format_of
-from meshtwin.backends.protocol import Backend
+from meshtwin.backends.formats import Packed, format_of, stored_format
+from meshtwin.backends.protocol import Backend, every
 from meshtwin.fabric import Fabric
 from meshtwin.ops._define import arguments, dense
+from meshtwin.ops._define.builder import Builder, call_of, ref
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops._define.padded import row_by_row, whole
+from meshtwin.ops.data_movement.calls import Padding, rearranged, whole
 from meshtwin.ops.eltwise.operands import NARROW_INTEGERS
 from meshtwin.programs import conversions
 from meshtwin.rules.destination import check_destination, requested, side_by_side
 from meshtwin.rules.eltwise import elementwise_spec
-from meshtwin.runtime.calls import Alias, Call, Operand, Output, destination, on_mesh, operand
-from meshtwin.runtime.repeatable import repeatable
-from meshtwin.runtime.store import Store, jobs
+from meshtwin.runtime.calls import Alias, Call
+from meshtwin.runtime.launches import Copy
+from meshtwin.runtime.operands import AnyOperand, Operand, destination, on_mesh
+from meshtwin.runtime.padding import ragged_height
+from meshtwin.runtime.resolver import Ref, Resolver
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     L1_MEMORY_CONFIG,
@@ -38,7 +42,6 @@ from meshtwin.spec import (
 )
 from meshtwin.spec.cores import core_coord, rectangle
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
-from meshtwin.spec.value import instance, optional
 
 _X = Like()
 _CONVERT_ROWS = ("interleaved_to_sharded", "sharded_to_interleaved")
@@ -54,25 +57,41 @@ def _ideal_cast(x: torch.Tensor, *dtypes: DataType, dtype: Any = None, output_dt
 
 def copied(op: str, x: Operand, spec: TensorSpec, into: Operand | None = None) -> Call:
     """`x`'s bytes under another spec. They are shared until either side is written."""
+    return call_of(op, [x], [spec], [Copy()], [into], topologies=[x.topology])
 
-    @repeatable
-    def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
-        targets[0].assign(backend, sources[0], jobs(x.devices, sources[0].slots).of(0))
 
-    return Call(op, [x], [Output(spec, x.topology, into)], x.devices, work)
+@dataclass(frozen=True)
+class _ConvertOnHost:
+    """A launch, and its command."""
+
+    source: TensorSpec
+    target: TensorSpec
+    pad_value: float
+    arrays: Sequence[Ref]  # the operand, the result, and any padding rows that are not zeros
+
+    def resolve(self, resolver: Resolver) -> None:
+        slots = resolver.slots(0)
+        x = resolver.reshaped(self.arrays[0], (resolver.size(self.arrays[0]), *self.arrays[0].geometry[:2]))
+        resolver.issue(self, x, *(resolver.write(each, slots) for each in self.arrays[1:]))
+        resolver.padded.add(1)
+
+    def run(self, backend: Backend, fabric: Fabric, arrays: Sequence[Packed]) -> None:
+        (x, out, *padding), source, target = arrays, self.source, self.target
+        values = dense.values(backend, x, stored_format(source), source.shape, every(len(x)))
+        values = dense.storable_values(
+            values.to(arguments.TORCH_INTEGERS.get(source.dtype, values.dtype)), target.dtype
+        )
+        dense.fill(backend, out, format_of(target.dtype), values, self.pad_value)
+        for each in padding:
+            each[...] = dense.padding_rows(backend, target, len(x), self.pad_value)
 
 
 def converted_on_host(op: str, x: Operand, spec: TensorSpec, pad_value: float = 0.0) -> Call:
     """`x` converted again, as `from_torch` would convert it."""
-
-    def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
-        slots, size, table = jobs(x.devices, sources[0].slots)
-        values = dense.values(backend, sources[0].data, x.format, x.shape, table[:, 0])
-        values = dense.storable_values(values.to(arguments.TORCH_INTEGERS.get(x.dtype, values.dtype)), spec.dtype)
-        dense.fill(backend, targets[0].claim(backend, slots, size), format_of(spec.dtype), values, pad_value)
-        targets[0].pad(dense.padding_rows(backend, spec, size, pad_value), slots)
-
-    return Call(op, [x], [Output(spec, x.topology)], x.devices, work)
+    builder = Builder.of([x], spec)
+    padding = [builder.padding(builder.results[0])] if pad_value and ragged_height(spec) else []
+    launch = _ConvertOnHost(x.spec, spec, pad_value, [*map(ref, (*builder.inputs, *builder.results, *padding))])
+    return call_of(op, [x], [spec], [launch], topologies=[x.topology])
 
 
 @op(
@@ -83,8 +102,8 @@ def converted_on_host(op: str, x: Operand, spec: TensorSpec, pad_value: float = 
     verified="formats, vector",
 )
 def typecast(
-    input_tensor: Operand,
-    *dtypes: DataType,
+    input_tensor: AnyOperand,
+    *dtypes: DataType | None,
     dtype: DataType | None = None,
     input_dtype: DataType | None = None,
     output_dtype: DataType | None = None,
@@ -93,18 +112,18 @@ def typecast(
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
     """`(input_tensor, dtype)` or `(input_tensor, input_dtype, output_dtype)`. On the host it rounds as `from_torch`."""
-    x = operand("input_tensor", input_tensor)
+    x = input_tensor
     named = [each for each in (*dtypes, input_dtype, dtype, output_dtype) if each is not None]
     if not 1 <= len(named) <= 2:
         raise TypeError(f"typecast takes dtype, or input_dtype and output_dtype, but got {len(named)} dtypes")
     if len(named) == 2 and named[0] is not x.dtype:
         raise Refusal(f"input_dtype is {named[0]}, but input_tensor is {x.dtype}; give only the dtype to convert to")
-    arguments.output_options(wanted := named[-1], memory_config, sub_core_grids)
+    wanted = named[-1]
     if x.on_host and output_tensor is None:
         return converted_on_host(
             "typecast", x, x.spec.replace(dtype=wanted, memory_config=memory_config or x.memory_config)
         )
-    into = destination("output_tensor", output_tensor, on_mesh("input_tensor", x), x.devices)
+    into = destination("output_tensor", output_tensor, on_mesh(x), x.devices)
     if x.layout is not Layout.TILE and wanted in BLOCK_FLOATS:
         raise Refusal(f"input_tensor is {x.layout}, and {wanted} exists only in tiles; use to_layout with this dtype")
     spec = elementwise_spec((x.spec,), wanted, memory_config, into)
@@ -116,7 +135,7 @@ def typecast(
     is_guess = not NARROW_INTEGERS.isdisjoint((x.dtype, wanted)) or (x.dtype in INTEGERS and wanted in BLOCK_FLOATS)
     guesses = [f"from {x.dtype} to {wanted}"] if is_guess and wanted is not x.dtype else []
     writes = whole(lambda value: conversions.typecast(value, x.dtype, wanted))
-    return row_by_row("typecast", [x], spec, writes, output_tensor, guesses=guesses)
+    return rearranged("typecast", [x], spec, writes, output_tensor, padding=Padding.CARRIED, guesses=guesses)
 
 
 @op(example(_X, L1_MEMORY_CONFIG, DataType.BFLOAT8_B), ideal=unchanged, verified="formats")
@@ -124,8 +143,7 @@ def to_memory_config(
     tensor: Operand, memory_config: MemoryConfig, dtype: DataType | None = None, output_tensor: Operand | None = None
 ) -> Call | Alias:
     """As in TTNN, a tensor that is there already is returned as it is, whatever `dtype` says."""
-    x = on_mesh("tensor", tensor)
-    arguments.output_options(dtype, instance("memory_config", memory_config, MemoryConfig))
+    x = tensor
     if output_tensor is None and memory_config == x.memory_config:
         return ignoring_dtype("to_memory_config", "memory config", x, dtype)
     return moved("to_memory_config", x, memory_config, dtype, "output_tensor", output_tensor)
@@ -157,7 +175,14 @@ def moved(
     if dtype is x.dtype:
         return copied(op, x, spec, into)
     check_floats(op, x.dtype, dtype)
-    return row_by_row(op, [x], spec, whole(lambda value: conversions.moved(value, x.format, format_of(dtype))), into)
+    return rearranged(
+        op,
+        [x],
+        spec,
+        whole(lambda value: conversions.moved(value, x.format, format_of(dtype))),
+        into,
+        padding=Padding.CARRIED,
+    )
 
 
 def check_floats(op: str, source: DataType, target: DataType) -> None:
@@ -181,9 +206,7 @@ def clone(
     memory_config: MemoryConfig | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
 ) -> Call:
-    x = on_mesh("input", input)
-    arguments.output_options(dtype, memory_config)
-    optional("compute_kernel_config", compute_kernel_config, WormholeComputeKernelConfig)
+    x = input
     return cloned("clone", x, memory_config, dtype)
 
 
@@ -197,7 +220,7 @@ def cloned(op: str, x: Operand, memory_config: MemoryConfig | None, dtype: DataT
 @op(example(_X, _X), ideal=unchanged, verified="movement")
 def copy(input_a: Operand, input_b: Operand) -> Call:
     """Overwrites `input_b` with `input_a`, converted as `to_memory_config` converts, and returns it."""
-    x, into = on_mesh("input_a", input_a), on_mesh("input_b", input_b)
+    x, into = input_a, input_b
     if x.shape != into.shape:
         raise Refusal(f"input_b is {list(into.shape)} and input_a is {list(x.shape)}; give them one shape")
     return moved("copy", x, into.memory_config, None, "input_b", into)
@@ -207,8 +230,7 @@ def copy(input_a: Operand, input_b: Operand) -> Call:
 def sharded_to_interleaved(
     input_tensor: Operand, memory_config: MemoryConfig | None = None, output_dtype: DataType | None = None
 ) -> Call | Alias:
-    x = on_mesh("input_tensor", input_tensor)
-    arguments.output_options(output_dtype, memory_config)
+    x = input_tensor
     if memory_config is not None and memory_config.is_sharded():
         raise Refusal(f"memory_config is {memory_config}; pass an interleaved one, or use to_memory_config")
     if not x.memory_config.is_sharded():
@@ -216,42 +238,39 @@ def sharded_to_interleaved(
     return moved("sharded_to_interleaved", x, memory_config or DRAM_MEMORY_CONFIG, output_dtype)
 
 
+def _on_grid(
+    input_tensor: Operand,
+    grid: CoreRangeSet | CoreCoord | tuple[int, int],
+    shard_shape: Sequence[int],
+    shard_scheme: TensorMemoryLayout,
+    shard_orientation: ShardOrientation,
+    output_dtype: DataType | None = None,
+    *,
+    keep_l1_aligned: bool | None = False,
+) -> Operand:
+    cores = grid if isinstance(grid, CoreRangeSet) else rectangle(*core_coord("grid", grid))
+    memory = MemoryConfig(shard_scheme, BufferType.L1, ShardSpec(cores, shard_shape, shard_orientation))
+    return interleaved_to_sharded(input_tensor, memory, output_dtype)
+
+
 @op(
     example(_X, (4, 1), [32, 96], TensorMemoryLayout.HEIGHT_SHARDED, ShardOrientation.ROW_MAJOR),
     ideal=unchanged,
     verified="movement",
+    overloads=[_on_grid],
 )
 def interleaved_to_sharded(
-    input_tensor: Operand, *args: Any, keep_l1_aligned: bool | None = False, **kwargs: Any
+    input_tensor: Operand,
+    sharded_memory_config: MemoryConfig,
+    output_dtype: DataType | None = None,
+    *,
+    keep_l1_aligned: bool | None = False,
+    preallocated_output: Operand | None = None,
 ) -> Call:
     """Takes `(sharded_memory_config, output_dtype=None, *, preallocated_output=None)`, or
     `(grid, shard_shape, shard_scheme, shard_orientation, output_dtype=None)`.
     """
-
-    def from_config(
-        sharded_memory_config: MemoryConfig,
-        output_dtype: DataType | None = None,
-        *,
-        preallocated_output: Operand | None = None,
-    ) -> Call:
-        memory = instance("sharded_memory_config", sharded_memory_config, MemoryConfig)
-        arguments.output_options(output_dtype, None)
-        on_mesh("input_tensor", input_tensor)
-        if input_tensor.memory_config.is_sharded() or memory.interleaved:
-            raise Refusal(f"this op cannot go from {input_tensor.memory_config} to {memory}; use to_memory_config")
-        op = "interleaved_to_sharded"
-        return moved(op, input_tensor, memory, output_dtype, "preallocated_output", preallocated_output)
-
-    def from_grid(
-        grid: CoreCoord | CoreRangeSet,
-        shard_shape: Sequence[int],
-        shard_scheme: TensorMemoryLayout,
-        shard_orientation: ShardOrientation,
-        output_dtype: DataType | None = None,
-    ) -> Call:
-        cores = grid if isinstance(grid, CoreRangeSet) else rectangle(*core_coord("grid", grid))
-        shards = ShardSpec(cores, shard_shape, shard_orientation)
-        return from_config(MemoryConfig(shard_scheme, BufferType.L1, shards), output_dtype)
-
-    optional("keep_l1_aligned", keep_l1_aligned, bool)
-    return arguments.overloaded("interleaved_to_sharded, after the tensor,", (from_config, from_grid), args, kwargs)
+    x, memory = input_tensor, sharded_memory_config
+    if x.memory_config.is_sharded() or memory.interleaved:
+        raise Refusal(f"this op cannot go from {x.memory_config} to {memory}; use to_memory_config")
+    return moved("interleaved_to_sharded", x, memory, output_dtype, "preallocated_output", preallocated_output)

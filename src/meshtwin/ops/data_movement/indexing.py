@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-import inspect
+import math
 from collections.abc import Sequence
 
 import torch
 
-from meshtwin.backends.protocol import Backend
-from meshtwin.ops._define import arguments
-from meshtwin.ops._define.computed import computed
+from meshtwin.backends.formats import Format
+from meshtwin.backends.program import Affine
+from meshtwin.ops._define.builder import Builder, Finding, call_of
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.eltwise.operands import check_same_dtype
+from meshtwin.programs.conversions import wrapped
+from meshtwin.programs.kernel import pack
+from meshtwin.programs.lowering import InTurn, Write
+from meshtwin.programs.moves import along, with_dim_at
+from meshtwin.programs.values import Value, within
+from meshtwin.programs.words import even8, plus, times
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
-from meshtwin.runtime.calls import Call, Operand, common_devices, destination, on_mesh
-from meshtwin.runtime.source import warn
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand, common_devices, destination
 from meshtwin.spec import CoreRangeSet, DataType, HazardWarning, Layout, MemoryConfig, Refusal
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
-from meshtwin.spec.value import flag
 
 _LONGEST_TILED = 256  # along the dim, of a scatter's tiled 32-bit integers
 _REDUCTIONS = {"add": "sum", "multiply": "prod"}
+_COMBINATIONS = {"add": (plus, Value.__add__), "multiply": (times, Value.__mul__)}  # of floats, and of integers
 _X, _ROWS = Like(dtype=DataType.BFLOAT16), Like((2, 33, 70), -9, 9, DataType.INT32, Layout.ROW_MAJOR)
 _INDEX = Like((2, 5, 6), 0, 6, DataType.UINT32)
 
@@ -57,9 +63,8 @@ def gather(
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
     """As PyTorch's. An index outside the dim is a hazard, and gives 0 here."""
-    x, index = reads = on_mesh("input", input), on_mesh("index", index)
-    arguments.output_options(None, memory_config, sub_core_grids)
-    if flag("sparse_grad", sparse_grad):
+    x, index = reads = input, index
+    if sparse_grad:
         raise Refusal("TTNN's gather takes no sparse_grad; leave it out")
     dim, given = _check_index(x, index, dim), destination("out", out, x, common_devices(*reads))
     memory = requested("out", given, None, memory_config)[1] or x.memory_config
@@ -67,15 +72,16 @@ def gather(
     if given is not None:
         check_destination("out", given, spec)
 
-    def pick(_: Backend, values: torch.Tensor, places: torch.Tensor) -> list[torch.Tensor]:
-        if (outside := (places < 0) | (places >= size)).any():
-            warn(f"index holds {places[outside][0]}, but dim {dim} has {size}; the chip gives anything", HazardWarning)
-            values = torch.cat(
-                [values, values.new_zeros(*values.shape[: dim + 1], 1, *values.shape[dim + 2 :])], dim + 1
-            )
-        return [values.gather(dim + 1, places.long().masked_fill(outside, size))]
-
-    return computed("gather", reads, [(spec, out)], pick, guesses=["block floats"] * (x.dtype in BLOCK_FLOATS))
+    builder = Builder.of(reads, spec)
+    values, places = builder.inputs
+    listed = places.reshape((math.prod(places.shape[:-1]), places.shape[-1]))
+    message = f"index holds {{value}}, but dim {dim} has {size}; the chip gives anything"
+    builder.run(findings=[Finding(~within(listed, size), listed, message, HazardWarning)])
+    picked = along(values, dim, places)
+    builder.run(Write(builder.results[0], pack(picked, x.format) if x.format.block_bits else picked))
+    return call_of(
+        "gather", reads, [spec], builder.launches, [out], guesses=["block floats"] * (x.dtype in BLOCK_FLOATS)
+    )
 
 
 def _ideal(x: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor, reduce: str = "") -> torch.Tensor:
@@ -94,26 +100,32 @@ def scatter(
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
     """As PyTorch's, in the order of `index`, and in float32. An index outside the dim is skipped."""
-    x, index, src = reads = on_mesh("input", input), on_mesh("index", index), on_mesh("src", src)
-    arguments.output_options(None, memory_config, sub_core_grids)
-    if reduce is not None and not (isinstance(reduce, str) and reduce in _REDUCTIONS):
+    x, index, src = reads = input, index, src
+    if reduce is not None and reduce not in _REDUCTIONS:
         raise Refusal(f"reduce is {reduce!r}; use None, 'add' or 'multiply'")
     dim = _check_index(x, index, dim, src)
     check_same_dtype("scatter", (x, src))
     _check_storage(reads, dim)
     dtype = DataType.BFLOAT16 if x.dtype in BLOCK_FLOATS else x.dtype  # TTNN goes by way of rows
-    spec, size = x.spec.replace(dtype=dtype, memory_config=memory_config or x.memory_config), x.shape[dim]
+    spec = x.spec.replace(dtype=dtype, memory_config=memory_config or x.memory_config)
 
-    def put(_: Backend, values: torch.Tensor, places: torch.Tensor, new: torch.Tensor) -> list[torch.Tensor]:
-        kind = torch.int64 if x.dtype in INTEGERS else torch.float32
-        spare = values.new_zeros(*values.shape[: dim + 1], 1, *values.shape[dim + 2 :])  # takes what is skipped
-        places = places.long().masked_fill((places < 0) | (places >= size), size)
-        result = _ideal(torch.cat([values, spare], dim + 1).to(kind), dim + 1, places, new.to(kind), reduce or "")
-        return [result.narrow(dim + 1, 0, size)]
+    builder, is_whole = Builder.of(reads, spec), x.dtype in INTEGERS
+    # With `dim` first, each lane has a line of its own, whose turns cannot meet another's.
+    values, places, new = (with_dim_at(each.reshape((1, *each.shape)), dim + 1, 0) for each in builder.inputs)
+    lines = builder.scratch(values.shape, Format.F32)
 
+    def put(turn: Affine) -> list[Write]:
+        place = along(lines, 0, places.window(0, turn))
+        value = new.window(0, turn).view(place.shape, tuple)
+        return [Write(place, value if reduce is None else _COMBINATIONS[reduce][is_whole](place, value))]
+
+    result = with_dim_at(lines, 0, dim + 1).padded(-1, 0)
+    if reduce is not None:
+        result = wrapped(result, dtype) if is_whole else result if dtype is DataType.FLOAT32 else even8(result)
+    builder.run(Write(lines, values), InTurn(places.shape[0], put), Write(builder.results[0], result))
     guesses = ["floats that are reduced, or that have blocks"]
     is_guess = x.dtype in BLOCK_FLOATS or (reduce is not None and x.dtype not in INTEGERS)
-    return computed("scatter", reads, [(spec, None)], put, guesses=guesses * is_guess)
+    return call_of("scatter", reads, [spec], builder.launches, guesses=guesses * is_guess)
 
 
 def _check_storage(reads: Sequence[Operand], dim: int) -> None:
@@ -137,7 +149,6 @@ def scatter_add(
     *,
     memory_config: MemoryConfig | None = None,
     sub_core_grids: CoreRangeSet | None = None,
-) -> Call:
+) -> Operand:
     """`scatter` with `reduce="add"`."""
-    rule = inspect.unwrap(scatter)
-    return rule(input, dim, index, src, memory_config=memory_config, reduce="add", sub_core_grids=sub_core_grids)
+    return scatter(input, dim, index, src, memory_config=memory_config, reduce="add", sub_core_grids=sub_core_grids)

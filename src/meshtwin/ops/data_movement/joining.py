@@ -8,8 +8,8 @@ import torch
 
 from meshtwin.backends.formats import BLOCK, Format
 from meshtwin.ops._define import arguments
-from meshtwin.ops._define.declaration import Like, declare, example, op
-from meshtwin.ops._define.padded import Writes, is_unaligned, rearranged, row_by_row, tile_by_tile, zero_padded
+from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops.data_movement.calls import Padding, Writes, is_unaligned, rearranged, tile_by_tile
 from meshtwin.ops.data_movement.conversion import itself_or_moved
 from meshtwin.ops.data_movement.permuting import repacked
 from meshtwin.ops.data_movement.reshaping import unsqueeze
@@ -19,8 +19,8 @@ from meshtwin.programs.lowering import Write
 from meshtwin.programs.values import Stored, Value, keep
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
-from meshtwin.runtime.calls import Alias, Call, Operand, destination, on_mesh
-from meshtwin.runtime.tensor import Tensor
+from meshtwin.runtime.calls import Alias, Call
+from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     TILE_SIZE,
@@ -31,7 +31,7 @@ from meshtwin.spec import (
     Refusal,
     TensorSpec,
 )
-from meshtwin.spec.value import integer, integers, items
+from meshtwin.spec.value import integer, integers
 
 _X = Like()
 
@@ -47,10 +47,9 @@ def concat(
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call | Alias:
     """The result is in DRAM unless told otherwise. bfloat8_b with tile padding along `dim` comes as bfloat16."""
-    parts = [on_mesh(f"tensors[{index}]", each) for index, each in enumerate(items("tensors", tensors))]
+    parts = tensors
     if not parts:
         raise Refusal("tensors is empty; give at least one")
-    arguments.output_options(None, memory_config, sub_core_grids)
     arguments.not_implemented(groups=integer("groups", groups, low=1) > 1)
     if output_tensor is not None:
         raise Refusal("TTNN's concat takes no output_tensor; leave it out, and use copy to fill a destination")
@@ -76,9 +75,9 @@ def concat(
         )  # joined by way of a transpose
         return rearranged("concat", parts, spec, by_register if dim == -1 and unaligned else joined)
     if len(first.shape) > 1 and not (dim >= -2 and any(each.shape[dim] % TILE_SIZE for each in parts)):
-        return row_by_row("concat", parts, spec, joined)
+        return rearranged("concat", parts, spec, joined, padding=Padding.CARRIED)
     dtype = movement.in_rows(first.dtype, f"tensors of {[list(each.shape) for each in parts]} are not joined as tiles")
-    return zero_padded("concat", parts, spec.replace(dtype=dtype), by_register)
+    return rearranged("concat", parts, spec.replace(dtype=dtype), by_register, padding=Padding.ZEROS)
 
 
 @op(
@@ -95,8 +94,7 @@ def repeat(
     optional_output_tensor: Operand | None = None,
 ) -> Call | Alias:
     """As PyTorch's. A list that is too short gets ones in front."""
-    x, name, into = on_mesh("input_tensor", input_tensor), "optional_output_tensor", optional_output_tensor
-    arguments.output_options(None, memory_config)
+    x, name, into = input_tensor, "optional_output_tensor", optional_output_tensor
     given = integers("repeat_dims", repeat_dims)
     rank = max(len(given), len(x.shape))
     counts, sizes = ((1,) * (rank - len(each)) + tuple(each) for each in (given, x.shape))
@@ -118,7 +116,7 @@ def repeat(
     if not movement.is_ragged(x.spec):
         return rearranged("repeat", [x], spec, copies, into)
     movement.in_rows(x.dtype, f"input_tensor is {list(x.shape)}, which has tile padding")
-    return zero_padded("repeat", [x], spec, _by_rows(x, copies), into)
+    return rearranged("repeat", [x], spec, _by_rows(x, copies), into, padding=Padding.ZEROS)
 
 
 @op(
@@ -128,8 +126,7 @@ def repeat_interleave(
     input_tensor: Operand, repeats: int, dim: int, *, memory_config: MemoryConfig | None = None
 ) -> Call | Alias:
     """Along the last dim, block floats are packed twice. Tiles go by rows along the one before, and above rank 4."""
-    x, count = on_mesh("input_tensor", input_tensor), integer("repeats", repeats, low=1)
-    arguments.output_options(None, memory_config)
+    x, count = input_tensor, integer("repeats", repeats, low=1)
     dim = dim_of("dim", dim, x.shape) - len(x.shape)
     if count == 1:
         return itself_or_moved("repeat_interleave", x, memory_config)
@@ -144,9 +141,9 @@ def repeat_interleave(
         return [Write(place.reshape(each.shape), each)]
 
     if x.layout is not Layout.TILE or (dim < -2 and len(shape) <= movement.KERNEL_RANK):
-        return row_by_row("repeat_interleave", [x], spec, copies)
+        return rearranged("repeat_interleave", [x], spec, copies, padding=Padding.CARRIED)
     guesses = ["bfloat16 tiles by way of rows, which changes denormals and NaN"] * (x.format is Format.BF16)
-    return zero_padded("repeat_interleave", [x], spec, _by_rows(x, copies), guesses=guesses)
+    return rearranged("repeat_interleave", [x], spec, _by_rows(x, copies), padding=Padding.ZEROS, guesses=guesses)
 
 
 def _by_rows(x: Operand, writes: Writes) -> Writes:
@@ -168,7 +165,7 @@ def _interleaved_columns(x: Operand, spec: TensorSpec, count: int) -> Call:
     return tile_by_tile("repeat_interleave", x, spec, result, shows_padding=shows)
 
 
-@declare(example([_X, _X, _X], 0), example([_X, _X], -2), ideal=torch.stack, verified=None)
-def stack(input_tensors: Sequence[Tensor], dim: int) -> Tensor:
+@op(example([_X, _X, _X], 0), example([_X, _X], -2), ideal=torch.stack, verified=None)
+def stack(input_tensors: Sequence[Operand], dim: int) -> Operand:
     """An `unsqueeze` of each, and a `concat`."""
-    return concat([unsqueeze(each, dim) for each in items("input_tensors", input_tensors)], dim)
+    return concat([unsqueeze(each, dim) for each in input_tensors], dim)

@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 from meshtwin.backends.formats import format_of
-from meshtwin.ops._define import arguments, dense
+from meshtwin.ops._define import dense
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops._define.padded import rearranged, tile_by_tile, whole, zero_padded
+from meshtwin.ops.data_movement.calls import Padding, rearranged, tile_by_tile, whole
 from meshtwin.ops.data_movement.conversion import check_floats, converted_on_host, ignoring_dtype, unchanged
 from meshtwin.ops.data_movement.rules import shards
 from meshtwin.ops.data_movement.rules.movement import in_rows, is_ragged
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.moves import through_register
 from meshtwin.programs.values import Stored, Value
-from meshtwin.runtime.calls import Alias, Call, Operand, check_full_tile, on_mesh, operand
-from meshtwin.runtime.prepared import any_tile
+from meshtwin.runtime.calls import Alias, Call
+from meshtwin.runtime.operands import AnyOperand, Operand, check_full_tile
 from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, Tile
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
 from meshtwin.spec.tensor import FULL_TILE
-from meshtwin.spec.value import flag, instance, optional
 
 _TILES, _ROWS = Like(), Like(layout=Layout.ROW_MAJOR)
 
 
-@op(example(_TILES, Layout.ROW_MAJOR), example(_ROWS, Layout.TILE), ideal=unchanged, verified="movement")
-@any_tile
+@op(example(_TILES, Layout.ROW_MAJOR), example(_ROWS, Layout.TILE), ideal=unchanged, verified="movement", any_tile=True)
 def to_layout(
-    tensor: Operand,
+    tensor: AnyOperand,
     layout: Layout,
     dtype: DataType | None = None,
     memory_config: MemoryConfig | None = None,
@@ -33,9 +31,8 @@ def to_layout(
     pad_value: float = 0.0,
 ) -> Call | Alias:
     """bfloat8_b becomes bfloat16 in rows. A tensor that has the layout is returned, whatever else is asked."""
-    x, fill = operand("tensor", tensor), arguments.number("pad_value", pad_value)
-    arguments.output_options(dtype, memory_config, sub_core_grids)
-    if instance("layout", layout, Layout) is x.layout:
+    x, fill = tensor, pad_value
+    if layout is x.layout:
         return ignoring_dtype("to_layout", "layout", x, dtype)
     x.spec.replace(dtype=DataType.FLOAT32, layout=layout)  # which refuses Layout.INVALID
     if x.on_host:
@@ -76,11 +73,13 @@ def _to_tiles(op: str, x: Operand, dtype: DataType | None, memory: MemoryConfig 
         padded = value.padded(-1, word).padded(-2, word) if word else value.padded(-1, 0)
         return pack(through_register(padded, x.format), format_of(spec.dtype))
 
-    return tile_by_tile(op, x, spec, result) if word else zero_padded(op, [x], spec, whole(result))
+    return (
+        tile_by_tile(op, x, spec, result) if word else rearranged(op, [x], spec, whole(result), padding=Padding.ZEROS)
+    )
 
 
-def _in_layout(layout: Layout, x: object) -> Operand:
-    if (x := on_mesh("input_tensor", x)).layout is not layout:
+def _in_layout(layout: Layout, x: Operand) -> Operand:
+    if x.layout is not layout:
         raise Refusal(f"input_tensor is {x.layout}, but this op takes only {layout}; to_layout takes either")
     return x
 
@@ -93,14 +92,12 @@ def tilize(
     dtype: DataType | None = None,
     use_multicore: bool = True,
     use_low_perf: bool = False,
-    tile: Tile = FULL_TILE,
+    tile: Tile | None = FULL_TILE,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
     """`to_layout`, for rows that fill whole tiles."""
     x = _in_layout(Layout.ROW_MAJOR, input_tensor)
-    arguments.output_options(dtype, memory_config, sub_core_grids)
-    flag("use_multicore", use_multicore), flag("use_low_perf", use_low_perf)
-    if optional("tile", tile, Tile) not in (None, FULL_TILE):
+    if tile not in (None, FULL_TILE):
         raise NotImplementedError(f"tilize is not implemented for {tile}; pass the tile to from_torch")
     if is_ragged(x.spec.replace(layout=Layout.TILE)):
         raise Refusal(f"input_tensor is {list(x.shape)}, which fills no whole tiles; use tilize_with_zero_padding")
@@ -117,8 +114,6 @@ def tilize_with_zero_padding(
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
     """`to_layout`, for rows of any shape."""
-    arguments.output_options(output_dtype, memory_config, sub_core_grids)
-    flag("use_multicore", use_multicore)
     return _to_tiles(
         "tilize_with_zero_padding", _in_layout(Layout.ROW_MAJOR, input_tensor), output_dtype, memory_config
     )
@@ -133,6 +128,4 @@ def untilize(
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
     """`to_layout`, for tiles."""
-    arguments.output_options(None, memory_config, sub_core_grids)
-    flag("use_multicore", use_multicore)
     return _to_rows("untilize", _in_layout(Layout.TILE, input_tensor), None, memory_config)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from meshtwin.backends.protocol import Backend
-from meshtwin.ops._define.computed import computed
+from meshtwin.ops._define.builder import Builder, Finding, call_of
+from meshtwin.programs.lowering import Write
+from meshtwin.programs.values import ZERO, constant, equal, indexed, larger, smaller
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
-from meshtwin.runtime.calls import Call, Operand, common_devices, destination, on_mesh
-from meshtwin.runtime.source import warn
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand, common_devices, destination
 from meshtwin.spec import TILE_SIZE, DataType, HazardWarning, Layout, MemoryConfig, Refusal
 from meshtwin.spec.value import integer, integers
 
@@ -21,7 +21,9 @@ def located_slice(
     x: Operand, bounds: Sequence[Any], dim: Any, parts: Any, memory: MemoryConfig | None, into: Operand | None
 ) -> Call:
     """One of `parts` equal parts of `dim`. As on the chip, the ends are never read."""
-    start, end, steps = on_mesh("starts", bounds[0]), on_mesh("ends", bounds[1]), bounds[2]
+    start, end, steps = bounds
+    if not (isinstance(start, Operand) and isinstance(end, Operand)):
+        raise TypeError("slice takes its start and its end both as lists, or both as tensors")
     if x.layout is not Layout.TILE or len(x.shape) < 2 or (steps is not None and {*integers("steps", steps)} - {1}):
         raise NotImplementedError("tensors as bounds are implemented only for tiled matrices and steps of 1; use lists")
     if dim is None or parts is None:
@@ -39,20 +41,17 @@ def located_slice(
     )
     if given is not None:
         check_destination("output_tensor", given, spec)
-    units = [1] * (len(shape) - 2) + [TILE_SIZE] * 2
-
-    def cut(_: Backend, values: torch.Tensor, starts: torch.Tensor, __: torch.Tensor) -> list[torch.Tensor]:
-        result = values.new_empty(len(values), *shape)
-        for part, own, asked in zip(result, values, starts.tolist(), strict=True):
-            limits = zip(asked, x.shape, shape, units, strict=True)
-            first = [min(max(at, 0), whole - size) // unit * unit for at, whole, size, unit in limits]
-            if first != asked:
-                warn(
-                    f"{start.name} holds {asked}, where no {shape} of whole tiles starts within {list(x.shape)}, so "
-                    f"the chip reads other values. Here it starts at {first}",
-                    HazardWarning,
-                )
-            part.copy_(own[tuple(slice(at, at + size) for at, size in zip(first, shape, strict=True))])
-        return [result]
-
-    return computed("slice", [x, start, end], [(spec, into)], cut)
+    builder = Builder.of([x, start, end], spec)
+    (values, starts, _), rows, is_off = builder.inputs, constant(0), constant(0)
+    for at, (whole, size) in enumerate(zip(x.shape, shape, strict=True)):
+        asked, unit = starts.window(0, at).view((1,), lambda _: (ZERO,)), TILE_SIZE if at >= len(shape) - 2 else 1
+        first = smaller(larger(asked, 0), whole - size) & -unit
+        is_off |= equal(starts.position(0), at) & ~equal(first, asked)
+        rows += first * math.prod(x.shape[at + 1 : -1]) if at < len(shape) - 1 else 0
+    message = (
+        f"{start.name} holds {{value}} for dim {{column}}, where no {shape} of whole tiles starts within "
+        f"{list(x.shape)}, so the chip reads other values. Here it starts at the nearest tile before that fits"
+    )
+    builder.run(findings=[Finding(is_off.expand((1, len(shape))), starts, message, HazardWarning)])
+    builder.run(Write(builder.results[0], indexed(values.view(shape, tuple), rows, first).padded(-1, 0)))
+    return call_of("slice", [x, start, end], [spec], builder.launches, [into])

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 
 from meshtwin.backends.formats import Format, format_of
-from meshtwin.ops._define import arguments, dense
-from meshtwin.ops._define.declaration import Like, applied, example, op
-from meshtwin.ops._define.padded import rearranged, tile_by_tile, whole
+from meshtwin.ops._define import dense
+from meshtwin.ops._define.declaration import SUB_CORE_GRIDS, Like, example, keyword, op
+from meshtwin.ops.data_movement.calls import rearranged, tile_by_tile, whole
 from meshtwin.ops.data_movement.conversion import to_memory_config
 from meshtwin.ops.data_movement.rules import movement
 from meshtwin.programs import conversions, moves
 from meshtwin.programs.values import Stored, Value, constant
 from meshtwin.programs.words import bfloat16_bits, chop8, fit
-from meshtwin.runtime.calls import Alias, Call, Operand, on_mesh, operand
-from meshtwin.runtime.tensor import Tensor, view
-from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, Shape, TensorSpec
+from meshtwin.runtime.calls import Alias, Call, result_of
+from meshtwin.runtime.operands import AnyOperand, Operand
+from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal, Shape, TensorSpec
 from meshtwin.spec.dtypes import whole_tiles
-from meshtwin.spec.value import flag, integers
+from meshtwin.spec.value import integers
 
 _X = Like()
 Margins = Sequence[Sequence[int]]
@@ -43,12 +43,10 @@ def _narrowed(x: Value, dtype: DataType) -> Value:
     return conversions.typecast(x, DataType.BFLOAT16, dtype) if format_of(dtype).block_bits else x
 
 
-def _fill(op: str, x: Operand, number: float, spec: TensorSpec, doubts: Sequence[str] = (), **facts: Any) -> Call:
+def _fill(op: str, x: Operand, number: float, spec: TensorSpec, doubts: Sequence[str] = ()) -> Call:
     """In place, unless `x` is a block float. Only then may `spec` be another than its own."""
     into, guesses = None if x.format.block_bits else x, movement.unsure_filler(number, x.dtype)
-    return tile_by_tile(
-        op, x, spec, lambda own, _: filled(own, x.spec, number), into, guesses=[*guesses, *doubts], **facts
-    )
+    return tile_by_tile(op, x, spec, lambda own, _: filled(own, x.spec, number), into, guesses=[*guesses, *doubts])
 
 
 @op(example(_X, 0.0), example(Like(dtype=DataType.BFLOAT16), 1.5), ideal=lambda x, _: x, verified="movement")
@@ -56,8 +54,7 @@ def fill_implicit_tile_padding(
     input_tensor: Operand, fill_value: float, *, memory_config: MemoryConfig | None = None
 ) -> Call | Alias:
     """It works in place, but for block floats, and ignores `memory_config`."""
-    x, number = on_mesh("input_tensor", input_tensor), arguments.number("fill_value", fill_value)
-    arguments.output_options(None, memory_config)
+    x, number = input_tensor, fill_value
     if x.layout is not Layout.TILE:
         raise Refusal(f"input_tensor is {x.layout}, which has no tile padding; use to_layout with a pad_value")
     if not movement.is_ragged(x.spec):
@@ -76,45 +73,40 @@ def _ideal_pad(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return (by_margins if len(args) + len(kwargs) == 2 else by_shape)(*args, **kwargs)
 
 
+def _to_shape(
+    input_tensor: AnyOperand,
+    output_padded_shape: Sequence[int],
+    input_tensor_start: Sequence[int],
+    value: float,
+    **options: Any,
+) -> Operand:
+    x, shape, start = input_tensor, Shape(output_padded_shape), integers("input_tensor_start", input_tensor_start)
+    margins = [(before, whole - before - size) for whole, before, size in zip(shape, start, x.shape, strict=False)]
+    if not len(shape) == len(start) == len(x.shape) or any(after < 0 for _, after in margins):
+        raise Refusal(f"{list(x.shape)} at {list(start)} does not fit in output_padded_shape {list(shape)}")
+    return pad(x, margins, value, **options)
+
+
 @op(
     example(_X, [(0, 3), (0, 40)], 1.5),
     example(_X, [(0, 3), (0, 4)], -2.0),
     example(Like(layout=Layout.ROW_MAJOR), [(1, 0), (2, 3), (5, 40)], 0.0),
     ideal=_ideal_pad,
     verified="movement",
+    options=[keyword("use_multicore", bool, True), keyword("memory_config", MemoryConfig), SUB_CORE_GRIDS],
+    overloads=[_to_shape],
 )
-def pad(
-    input_tensor: Operand,
-    *args: Any,
-    use_multicore: bool = True,
-    memory_config: MemoryConfig | None = None,
-    sub_core_grids: CoreRangeSet | None = None,
-    **kwargs: Any,
-) -> Call | Alias:
+def pad(input_tensor: AnyOperand, padding: Margins, value: float, **options: Any) -> Call | Alias | Operand:
     """Takes `(padding, value)`, with a pair for each dim, or `(output_padded_shape, input_tensor_start, value)`.
     Tiles take no padding in front, and the value also lands in the input's own tile padding."""
-    x = operand("input_tensor", input_tensor)
-    flag("use_multicore", use_multicore)
-    arguments.output_options(None, memory_config, sub_core_grids)
-
-    def by_margins(padding: Margins, value: float) -> Call | Alias:
-        margins, number = movement.margins(x.shape, padding), arguments.number("value", value)
-        shape = [size + sum(margin) for size, margin in zip(x.shape, margins, strict=True)]
-        if x.shape == shape:
-            return Alias(x, x.spec)
-        spec = x.spec.replace(shape=shape, memory_config=memory_config or x.memory_config)
-        if x.on_host or x.layout is not Layout.TILE:
-            return _pad_rows(x, spec, margins, number)
-        return _pad_tiles(x, spec, margins, number, use_multicore)
-
-    def by_shape(output_padded_shape: Sequence[int], input_tensor_start: Sequence[int], value: float) -> Call | Alias:
-        shape, start = Shape(output_padded_shape), integers("input_tensor_start", input_tensor_start)
-        margins = [(before, whole - before - size) for whole, before, size in zip(shape, start, x.shape, strict=False)]
-        if not len(shape) == len(start) == len(x.shape) or any(after < 0 for _, after in margins):
-            raise Refusal(f"{list(x.shape)} at {list(start)} does not fit in output_padded_shape {list(shape)}")
-        return by_margins(margins, value)
-
-    return arguments.overloaded("pad, after the tensor,", (by_margins, by_shape), args, kwargs)
+    x, margins = input_tensor, movement.margins(input_tensor.shape, padding)
+    shape = [size + sum(margin) for size, margin in zip(x.shape, margins, strict=True)]
+    if x.shape == shape:
+        return Alias(x, x.spec)
+    spec = x.spec.replace(shape=shape, memory_config=options["memory_config"] or x.memory_config)
+    if x.on_host or x.layout is not Layout.TILE:
+        return _pad_rows(x, spec, margins, value)
+    return _pad_tiles(x, spec, margins, value, options["use_multicore"])
 
 
 def _filler(x: Operand, number: float, doubled: bool, remedy: str) -> tuple[int, list[str]]:
@@ -134,7 +126,7 @@ def _pad_rows(x: Operand, spec: TensorSpec, margins: Margins, number: float) -> 
     return rearranged("pad", [x], spec, writes, hazards=hazards, guesses=guesses)
 
 
-def _pad_tiles(x: Operand, spec: TensorSpec, margins: Margins, number: float, use_multicore: bool) -> Call:
+def _pad_tiles(x: Operand, spec: TensorSpec, margins: Margins, number: float, use_multicore: bool) -> Call | Operand:
     if any(before for before, _ in margins):
         raise Refusal(f"padding is {margins}, but tiles take none in front; pad in ROW_MAJOR_LAYOUT, or use concat")
     if spec.padded_shape == x.spec.padded_shape:
@@ -144,28 +136,22 @@ def _pad_tiles(x: Operand, spec: TensorSpec, margins: Margins, number: float, us
     if x.format.block_bits or not movement.is_ragged(x.spec):
         return _new_tiles(x, spec, number, use_multicore)
 
-    def then(tensors: Sequence[Tensor], _: Sequence[Tensor]) -> Any:
-        return _add_tiles(tensors[0], spec, number, use_multicore)
-
-    return _fill("pad", x, number, x.spec, _unsure_vector(x), then=then)
+    return _new_tiles(result_of(_fill("pad", x, number, x.spec, _unsure_vector(x))), spec, number, use_multicore)
 
 
 def _unsure_vector(x: Operand) -> list[str]:
     return ["a tiled vector that needs new tiles, which TTNN does not add"] * (len(x.shape) == 1)
 
 
-def _within_tiles(x: Operand, spec: TensorSpec, number: float) -> Call:
+def _within_tiles(x: Operand, spec: TensorSpec, number: float) -> Call | Operand:
     """The memory config counts only if it takes the result into shards, or out of them."""
     in_place = spec.replace(memory_config=x.memory_config)
     is_moved = spec.memory_config.is_sharded() != x.memory_config.is_sharded()
     if x.format.block_bits:
         return _fill("pad", x, number, spec if is_moved else in_place)
 
-    def then(tensors: Sequence[Tensor], _: Sequence[Tensor]) -> Any:
-        result = view(tensors[0], in_place, x.devices)
-        return to_memory_config(result, spec.memory_config) if is_moved else result
-
-    return _fill("pad", x, number, x.spec, then=then)
+    result = result_of(Alias(result_of(_fill("pad", x, number, x.spec)), in_place))
+    return to_memory_config(result, spec.memory_config) if is_moved else result
 
 
 def _new_tiles(x: Operand, spec: TensorSpec, number: float, use_multicore: bool) -> Call:
@@ -178,6 +164,3 @@ def _new_tiles(x: Operand, spec: TensorSpec, number: float, use_multicore: bool)
 
     guesses = _unsure_vector(x) + movement.unsure_filler(number, x.dtype)
     return tile_by_tile("pad", x, spec, result, hazards=hazards, guesses=guesses)
-
-
-_add_tiles = applied(_new_tiles)

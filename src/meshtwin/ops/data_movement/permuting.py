@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 
 from meshtwin.backends.formats import BLOCK
-from meshtwin.ops._define import arguments, dense
+from meshtwin.ops._define import dense
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops._define.padded import rearranged, row_by_row, tile_by_tile, whole, zero_padded
+from meshtwin.ops.data_movement.calls import Padding, rearranged, tile_by_tile, whole
 from meshtwin.ops.data_movement.conversion import cloned, itself_or_moved
 from meshtwin.ops.data_movement.rules import shards
 from meshtwin.ops.data_movement.rules.movement import KERNEL_RANK
@@ -17,9 +17,9 @@ from meshtwin.programs.kernel import pack, share
 from meshtwin.programs.moves import through_register
 from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.dims import dim_of
-from meshtwin.runtime.calls import Alias, Call, Operand, on_mesh
+from meshtwin.runtime.calls import Alias, Call
+from meshtwin.runtime.operands import Operand
 from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal, TensorSpec
-from meshtwin.spec.value import items
 
 _X = Like()
 
@@ -29,9 +29,8 @@ def permute(
     input_tensor: Operand, dims: Sequence[int], pad_value: float = 0.0, *, memory_config: MemoryConfig | None = None
 ) -> Call | Alias:
     """One that moves only batch dims of size 1 shares the input's buffer."""
-    x, fill = on_mesh("input_tensor", input_tensor), arguments.number("pad_value", pad_value)
-    arguments.output_options(None, memory_config)
-    order = [dim_of("an entry of dims", dim, x.shape) for dim in items("dims", dims)]
+    x, fill = input_tensor, pad_value
+    order = [dim_of("an entry of dims", dim, x.shape) for dim in dims]
     if sorted(order) != list(range(len(x.shape))):
         raise Refusal(f"dims is {order}; name each of the {len(x.shape)} dims of {list(x.shape)} once")
     return _permute("permute", x, order, fill, memory_config)
@@ -51,8 +50,7 @@ def transpose(
     input_tensor: Operand, dim1: int, dim2: int, pad_value: float = 0.0, *, memory_config: MemoryConfig | None = None
 ) -> Call | Alias:
     """Block floats are packed again when the last dim moves."""
-    x, fill = on_mesh("input_tensor", input_tensor), arguments.number("pad_value", pad_value)
-    arguments.output_options(None, memory_config)
+    x, fill = input_tensor, pad_value
     rank, grid = len(x.shape), x.mesh_spec.machine.grid
     one, other = sorted([dim_of("dim1", dim1, x.shape) - rank, dim_of("dim2", dim2, x.shape) - rank])
     if rank == 1 and x.layout is Layout.TILE:
@@ -86,11 +84,11 @@ def _permuted(op: str, x: Operand, spec: TensorSpec, order: list[int], fill: flo
     if x.layout is not Layout.TILE:
         return rearranged(op, [x], spec, whole(moved))
     if order[-2:] == [last - 1, last]:
-        return row_by_row(op, [x], spec, whole(moved))
+        return rearranged(op, [x], spec, whole(moved), padding=Padding.CARRIED)
     if order[-2:] == [last, last - 1]:
         return _transposed(op, x, spec, order)
     if not word:
-        return zero_padded(op, [x], spec, whole(moved))
+        return rearranged(op, [x], spec, whole(moved), padding=Padding.ZEROS)
     return tile_by_tile(op, x, spec, lambda own, _: share(moved(own).padded(-2, word), x.format))
 
 

@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops._define.padded import rearranged, tile_by_tile, whole, zero_padded
+from meshtwin.ops.data_movement.calls import Padding, rearranged, tile_by_tile, whole
 from meshtwin.ops.data_movement.padding import filled
 from meshtwin.ops.data_movement.rules.movement import is_ragged
 from meshtwin.ops.data_movement.rules.reshape import plan_reshape, same_tiles
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.dims import dim_of, distinct_dims
-from meshtwin.runtime.calls import Alias, Call, Operand, on_mesh, operand
+from meshtwin.runtime.calls import Alias, Call
+from meshtwin.runtime.operands import AnyOperand, Operand
 from meshtwin.spec import TILE_SIZE, CoreRangeSet, Layout, MemoryConfig, Refusal, Shape, TileReshapeMapMode
 from meshtwin.spec.limits import MAX_SIZE
-from meshtwin.spec.value import flag, instance, integer, integers
+from meshtwin.spec.value import integer, integers
 
 _X, _WITH_ONES = Like(), Like((2, 1, 33, 1))
 _VERIFIED = "movement"
@@ -37,7 +37,7 @@ def _ideal(x: torch.Tensor, shape: Any = None, padded_shape: Any = None, logical
 
 @op(example(_X, [66, 70]), example(_X, [7, -1, 20]), ideal=_ideal, verified=_VERIFIED)
 def reshape(
-    input_tensor: Operand,
+    input_tensor: AnyOperand,
     shape: Sequence[int] | None = None,
     padded_shape: Sequence[int] | None = None,
     *,
@@ -50,15 +50,12 @@ def reshape(
 ) -> Call | Alias:
     """It shares the input's buffer when the last dim and whole rows of tiles survive. A `Shape`, or a second shape,
     can also hide rows of tiles as padding, and show padding. A view keeps its shards, even if others are asked for."""
-    x, given = operand("input_tensor", input_tensor), logical_shape if shape is None else shape
-    arguments.output_options(None, memory_config, sub_core_grids)
-    instance("reshape_tile_mode", reshape_tile_mode, TileReshapeMapMode)
-    fill = None if pad_value is None else arguments.number("pad_value", pad_value)
+    x, given = input_tensor, logical_shape if shape is None else shape
     sizes = integers("shape", given, low=-MAX_SIZE)
     padded = None if padded_shape is None else integers("padded_shape", padded_shape)
     if (padded is not None or type(given) is Shape) and (view := same_tiles(x.spec, sizes, padded, memory_config)):
         return Alias(x, view)
-    return _reshaped("reshape", x, sizes, memory_config, None if flag("skip_padding_fill", skip_padding_fill) else fill)
+    return _reshaped("reshape", x, sizes, memory_config, None if skip_padding_fill else pad_value)
 
 
 def _reshaped(
@@ -75,13 +72,14 @@ def _reshaped(
     guesses = ["tiles on the host, which TTNN does not rearrange"] * (x.on_host and x.layout is Layout.TILE)
     if fill is not None and is_ragged(spec):
         return tile_by_tile(op, x, spec, lambda *values: filled(result(*values), spec, fill), guesses=guesses)
-    return (zero_padded if x.format.block_bits else rearranged)(op, [x], spec, whole(result), guesses=guesses)
+    padding = Padding.ZEROS if x.format.block_bits else Padding.UNKNOWN
+    return rearranged(op, [x], spec, whole(result), padding=padding, guesses=guesses)
 
 
 @op(example(_X, 1), example(_X, -1), ideal=torch.unsqueeze, verified=_VERIFIED)
-def unsqueeze(input_tensor: Operand, dim: int) -> Call | Alias:
+def unsqueeze(input_tensor: AnyOperand, dim: int) -> Call | Alias:
     """A `reshape`."""
-    shape = operand("input_tensor", input_tensor).shape
+    shape = input_tensor.shape
     if not -len(shape) - 1 <= integer("dim", dim, low=-MAX_SIZE) <= len(shape):
         raise Refusal(
             f"dim is {dim}, which is no place for a new dim of {list(shape)}; use {-len(shape) - 1} to {len(shape)}"
@@ -91,18 +89,18 @@ def unsqueeze(input_tensor: Operand, dim: int) -> Call | Alias:
 
 
 @op(example(_X), ideal=lambda x: x[(None,) * (4 - x.ndim)], verified=_VERIFIED)
-def unsqueeze_to_4D(tensor: Operand) -> Call | Alias:
+def unsqueeze_to_4D(tensor: AnyOperand) -> Call | Alias:
     """A `reshape`, with dims of size 1 in front."""
-    shape = operand("tensor", tensor).shape
+    shape = tensor.shape
     if len(shape) > 4:
         raise Refusal(f"tensor is {list(shape)}, which has more than 4 dims; use reshape or squeeze")
     return _reshaped("unsqueeze_to_4D", tensor, (1, 1, 1, 1, *shape)[-4:])
 
 
 @op(example(_WITH_ONES), example(_WITH_ONES, [0, 1]), ideal=torch.squeeze, verified=_VERIFIED)
-def squeeze(input_tensor: Operand, dim: Any = None) -> Call | Alias:
+def squeeze(input_tensor: AnyOperand, dim: Any = None) -> Call | Alias:
     """A `reshape`, without those of one, several or all dims whose size is 1."""
-    shape = operand("input_tensor", input_tensor).shape
+    shape = input_tensor.shape
     dims: Sequence[int] = range(len(shape))
     if dim is not None:
         dims = distinct_dims("dim", dim, shape) if isinstance(dim, Sequence) else [dim_of("dim", dim, shape or (1,))]
@@ -112,7 +110,7 @@ def squeeze(input_tensor: Operand, dim: Any = None) -> Call | Alias:
 @op(example(Like((2, 3, 33, 70)), [6, 33, -1]), ideal=torch.reshape, verified=None)
 def view(input_tensor: Operand, shape: Sequence[int]) -> Alias:
     """A `reshape` that is refused unless it shares the input's buffer."""
-    x = on_mesh("input_tensor", input_tensor)
+    x = input_tensor
     spec, is_view = plan_reshape(x.spec, integers("shape", shape, low=-MAX_SIZE), None)
     if not is_view:
         raise Refusal(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.conversion import copied, unchanged
 from meshtwin.rules.destination import check_destination
-from meshtwin.runtime.calls import Call, Operand, destination, on_mesh
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import CoreGrid, MemoryConfig, Refusal, ShardStrategy, create_sharded_memory_config
-from meshtwin.spec.value import instance
 
 _BY_HEIGHT, _BY_WIDTH = (
     create_sharded_memory_config((64, 64), CoreGrid(x=2, y=1), each)
@@ -18,8 +18,8 @@ _BY_HEIGHT, _BY_WIDTH = (
 @op(example(Like((64, 64), memory_config=_BY_HEIGHT), _BY_WIDTH), ideal=unchanged, verified=None)
 def reshard(input_tensor: Operand, output_memory_config: MemoryConfig, output_tensor: Operand | None = None) -> Call:
     """From shards to shards, always into another buffer."""
-    x, memory = on_mesh("input_tensor", input_tensor), output_memory_config
-    if instance("output_memory_config", memory, MemoryConfig).interleaved or x.memory_config.interleaved:
+    x, memory = input_tensor, output_memory_config
+    if memory.interleaved or x.memory_config.interleaved:
         raise Refusal(f"reshard cannot go from {x.memory_config} to {memory}; use to_memory_config")
     spec = x.spec.replace(memory_config=memory)
     if (given := destination("output_tensor", output_tensor, x, x.devices)) is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import inspect
 import itertools
 from collections.abc import Sequence
 from numbers import Integral
@@ -12,8 +11,8 @@ from typing import Any
 import torch
 
 from meshtwin.ops._define import arguments
-from meshtwin.ops._define.declaration import Like, applied, declare, example, op
-from meshtwin.ops._define.padded import rearranged, row_by_row, tile_by_tile, whole, zero_padded
+from meshtwin.ops._define.declaration import Like, applied, example, op
+from meshtwin.ops.data_movement.calls import Padding, rearranged, tile_by_tile, whole
 from meshtwin.ops.data_movement.conversion import itself_or_moved
 from meshtwin.ops.data_movement.located import located_slice
 from meshtwin.ops.data_movement.padding import filled
@@ -24,9 +23,10 @@ from meshtwin.programs.kernel import pack
 from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
-from meshtwin.runtime.calls import Alias, Call, Operand, destination, on_mesh, operand
-from meshtwin.runtime.following import followed
-from meshtwin.runtime.tensor import Tensor, on_device
+from meshtwin.runtime.calls import Alias, Call
+from meshtwin.runtime.observers import as_one_call
+from meshtwin.runtime.operands import AnyOperand, Operand, destination
+from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import TILE_SIZE, CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.dtypes import ceil_div, whole_tiles
 from meshtwin.spec.value import integer, shown
@@ -49,12 +49,12 @@ def _ideal_slice(x: torch.Tensor, *bounds: Sequence[int], **kwargs: Sequence[int
 )
 def slice(
     input_tensor: Operand,
-    slice_start: Sequence[int] | None = None,
-    slice_end: Sequence[int] | None = None,
+    slice_start: Sequence[int] | Operand | None = None,
+    slice_end: Sequence[int] | Operand | None = None,
     slice_step: Sequence[int] | None = None,
     *,
-    starts: Sequence[int] | None = None,
-    ends: Sequence[int] | None = None,
+    starts: Sequence[int] | Operand | None = None,
+    ends: Sequence[int] | Operand | None = None,
     steps: Sequence[int] | None = None,
     memory_config: MemoryConfig | None = None,
     output_tensor: Operand | None = None,
@@ -66,26 +66,24 @@ def slice(
     """From each dim, start to end in steps; TTNN has two sets of names for the three. No bound is clamped. A part of
     bfloat8_b that starts inside a tile comes as bfloat16. With tensors as bounds, which no recording covers, it is
     one of `num_devices` parts of `slice_dim`."""
-    x = on_mesh("input_tensor", input_tensor)
-    arguments.output_options(None, memory_config, sub_core_grids)
+    x = input_tensor
     pairs = (slice_start, starts), (slice_end, ends), (slice_step, steps)
-    bounds = [other if one is None else one for one, other in pairs]
+    bounds: list[Any] = [other if one is None else one for one, other in pairs]
     if any(isinstance(each, Operand) for each in bounds):
         arguments.not_implemented(**{"a pad_value with tensors as bounds": pad_value})
         return located_slice(x, bounds, slice_dim, num_devices, memory_config, output_tensor)
     if slice_dim is not None or num_devices is not None:
         raise TypeError("slice_dim and num_devices go with tensors as bounds; with lists, leave them out")
-    fill = None if pad_value is None else arguments.number("pad_value", pad_value)
     kept = movement.ranges(x.spec, *bounds)
     if kept == [*map(range, x.shape)] and _has_unit_steps(kept) and output_tensor is None:
         return itself_or_moved("slice", x, shards.settled(x.spec, x.spec, memory_config, x.mesh_spec.machine.grid))
     spec = _result(x, kept, memory_config, destination("output_tensor", output_tensor, x, x.devices))
     if movement.is_whole_tiles(x.spec, kept):
-        return _whole_tiles(x, spec, kept, fill, output_tensor)
+        return _whole_tiles(x, spec, kept, pad_value, output_tensor)
     if x.layout is not Layout.TILE:
         return rearranged("slice", [x], spec, whole(lambda value: moves.sliced(value, kept)), output_tensor)
     writes = whole(lambda value: moves.through_register(moves.sliced(value, kept), x.format).padded(-1, 0))
-    return zero_padded("slice", [x], spec, writes, output_tensor)
+    return rearranged("slice", [x], spec, writes, output_tensor, padding=Padding.ZEROS)
 
 
 def _has_unit_steps(kept: Sequence[range]) -> bool:
@@ -121,7 +119,7 @@ def _whole_tiles(x: Operand, spec: TensorSpec, kept: list[range], fill: float | 
     hazards = [hazard] * (overhangs and 0 not in spec.shape)
     if fill is None and rows == range(height):
         writes = whole(lambda value: moves.sliced(value, [*batch, range(value.shape[-2]), columns]))
-        return row_by_row("slice", [x], spec, writes, into, hazards=hazards)
+        return rearranged("slice", [x], spec, writes, into, padding=Padding.CARRIED, hazards=hazards)
     rows_of_tiles = range(rows.start, whole_tiles(rows.stop))
     last_needed = rows_of_tiles.stop if fill is None else rows.stop
 
@@ -142,12 +140,17 @@ def _slice_on_host(x: Operand, *bounds: Sequence[int]) -> Call:
         return pack(part, x.format) if x.format.block_bits else part
 
     spec = x.spec.replace(shape=[*map(len, kept)])
-    return zero_padded(
-        "slice", [x], spec, whole(result), guesses=["block floats on the host"] * bool(x.format.block_bits)
+    return rearranged(
+        "slice",
+        [x],
+        spec,
+        whole(result),
+        padding=Padding.ZEROS,
+        guesses=["block floats on the host"] * bool(x.format.block_bits),
     )
 
 
-@followed
+@as_one_call
 def getitem(x: Tensor, index: Any) -> Tensor:
     """`x[index]`, with integers, slices and one ellipsis. An integer removes its dim."""
     entries = index if isinstance(index, tuple) else (index,)
@@ -159,10 +162,10 @@ def getitem(x: Tensor, index: Any) -> Tensor:
 
 
 @applied
-def _indexed(tensor: Operand, *entries: Any) -> Call | Alias:
-    shape = operand("the tensor", tensor).shape
+def _indexed(tensor: AnyOperand, *entries: Any) -> Call | Operand:
+    shape = tensor.shape
     bounds = [_bounds(entry, dim, shape) for dim, entry in enumerate(_for_each_dim(entries, shape))]
-    rule = _slice_on_host if tensor.on_host else inspect.unwrap(slice)
+    rule = _slice_on_host if tensor.on_host else slice
     return rule(tensor, *([each[i] for each in bounds] for i in range(3)))
 
 
@@ -186,27 +189,25 @@ def _bounds(entry: Any, dim: int, shape: Sequence[int]) -> tuple[int, int, int]:
     return position % size, position % size + 1, 1
 
 
-@declare(example(_X, 32, -1), example(_X, [3, 30], 1), ideal=torch.split, verified="movement")
+@op(example(_X, 32, -1), example(_X, [3, 30], 1), ideal=torch.split, verified="movement")
 def split(
-    input_tensor: Tensor, split_size: int | Sequence[int], dim: int = 0, *, memory_config: MemoryConfig | None = None
-) -> list[Tensor]:
+    input_tensor: Operand, split_size: int | Sequence[int], dim: int = 0, *, memory_config: MemoryConfig | None = None
+) -> list[Operand]:
     """Each part is a `slice`."""
-    on_device("input_tensor", input_tensor)
     spec, dim = input_tensor.spec, dim_of("dim", dim, input_tensor.shape)
     sizes = movement.parts(spec.shape[dim], split_size)
     parts, starts, ends = [], [0] * len(spec.shape), list(spec.shape)
     for size, end in zip(sizes, itertools.accumulate(sizes), strict=True):
         starts[dim], ends[dim], memory = end - size, end, memory_config
-        if memory is None and input_tensor.is_sharded():
+        if memory is None and input_tensor.memory_config.is_sharded():
             part = spec.replace(shape=[*spec.shape[:dim], size, *spec.shape[dim + 1 :]])
             memory = shards.of_split(spec, part, equal=len(set(sizes)) == 1)
         parts.append(slice(input_tensor, starts, ends, memory_config=memory))
     return parts
 
 
-@declare(example(_X, 3, -1), ideal=torch.chunk, verified="movement")
-def chunk(input_tensor: Tensor, chunks: int, dim: int) -> list[Tensor]:
+@op(example(_X, 3, -1), ideal=torch.chunk, verified="movement")
+def chunk(input_tensor: Operand, chunks: int, dim: int) -> list[Operand]:
     """A `split` into at most so many parts."""
-    on_device("input_tensor", input_tensor)
     size = input_tensor.shape[dim_of("dim", dim, input_tensor.shape)]
     return split(input_tensor, max(ceil_div(size, integer("chunks", chunks, low=1)), 1), dim)

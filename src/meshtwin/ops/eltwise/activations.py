@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 import torch
 
 from meshtwin.backends.formats import format_of
-from meshtwin.ops._define import arguments
-from meshtwin.ops._define.declaration import OUTPUT, WHOLE_BLOCKS, Like, example, op, with_keywords
-from meshtwin.ops._define.programmed import programmed
+from meshtwin.ops._define.builder import programmed
+from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, WHOLE_BLOCKS, Like, example, op
 from meshtwin.programs.approximation import approximate
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value
 from meshtwin.programs.words import flush, near
 from meshtwin.rules.eltwise import elementwise_spec
-from meshtwin.runtime.calls import Call, Operand, destination, on_mesh
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import DataType, Refusal, UnaryOpType, UnaryWithParam
 from meshtwin.spec.dtypes import INTEGERS
-from meshtwin.spec.value import flag, instance, integer
 
 Formula = Callable[..., Value]  # (kernel, register, its own parameters) to the register
 _PRECISION = "fast_and_approximate_mode", "mode", "vector_mode"  # parameters that an ideal does not take
@@ -73,10 +72,13 @@ def unary(
             _IDEALS[activation] = lambda x, *args: meaning(x, **_by_position(function, args))
 
         def rule(input_tensor: Operand, **options: Any) -> Call:
-            return _unary_call(function, on_mesh("input_tensor", input_tensor), **options)
+            return _unary_call(function, input_tensor, **options)
 
-        public = with_keywords(function.name, formula.__doc__, rule, {**OUTPUT, "sub_core_grids": None}, own)
-        return op(example(Like(WHOLE_BLOCKS, *domain), **needed), ideal=meaning, verified=verified)(public)
+        options = *(each.replace(annotation=_kind(each)) for each in own), *OUTPUT, SUB_CORE_GRIDS
+        first = example(Like(WHOLE_BLOCKS, *domain), **needed)
+        return op(first, ideal=meaning, verified=verified, name=function.name, doc=formula.__doc__, options=options)(
+            rule
+        )
 
     return declare
 
@@ -131,9 +133,9 @@ def activation_call(x: Operand, activation: UnaryWithParam, into: Operand | None
 def _unary_call(
     function: Function, x: Operand, memory_config: Any, output_tensor: Any, sub_core_grids: Any, **parameters: Any
 ) -> Call:
-    arguments.output_options(None, memory_config, sub_core_grids)
-    checked = {each.name: _checked(each, parameters[each.name]) for each in function.parameters}
-    return _elementwise(function.name, x, lambda t, v: function(t, v, x.dtype, **checked), memory_config, output_tensor)
+    return _elementwise(
+        function.name, x, lambda t, v: function(t, v, x.dtype, **parameters), memory_config, output_tensor
+    )
 
 
 def _elementwise(name: str, x: Operand, formula: Formula, memory_config: Any, into: Operand | None) -> Call:
@@ -149,15 +151,6 @@ def _elementwise(name: str, x: Operand, formula: Formula, memory_config: Any, in
 def _kind(parameter: inspect.Parameter) -> Any:
     """A parameter's default tells its type. One without a default is a number."""
     return float if parameter.default is parameter.empty else type(parameter.default)
-
-
-def _checked(parameter: inspect.Parameter, value: Any) -> Any:
-    name, kind = parameter.name, _kind(parameter)
-    if kind is bool:
-        return flag(name, value)
-    if kind is int:
-        return integer(name, value, low=-(2**31))
-    return arguments.number(name, value) if kind is float else instance(name, value, kind)
 
 
 def _by_position(function: Function, given: Sequence[float]) -> dict[str, Any]:

@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from meshtwin.ops._define.declaration import OUTPUT, WHOLE_BLOCKS, Like, example, op, with_keywords
+from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, WHOLE_BLOCKS, Like, example, keyword, op
 from meshtwin.ops.eltwise import programs as binary
-from meshtwin.ops.eltwise.operands import ACTIVATIONS, Arithmetic, Side, binary_call, is_fraction, side, tensors_of
+from meshtwin.ops.eltwise.operands import ACTIVATIONS, Arithmetic, Side, binary_call, is_fraction, tensors_of
 from meshtwin.ops.eltwise.programs import Pair, Relation
 from meshtwin.programs import functions, words
 from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.values import Value, equal, select
-from meshtwin.runtime.calls import Call, Operand, on_mesh
-from meshtwin.spec import DataType, Refusal
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand
+from meshtwin.spec import DataType, Refusal, SubDeviceId
 from meshtwin.spec.dtypes import INTEGERS
-from meshtwin.spec.value import shown
 
 _HUGE_EXPONENT = 2.0**98  # from here, its product with a logarithm may overflow the kernel's fixed point
-_BASIC = {"dtype": None, **OUTPUT, **ACTIVATIONS}
-_FULL = {**_BASIC, "sub_core_grids": None, "sub_device_id": None}
+_BASIC = keyword("dtype", DataType), *OUTPUT, *ACTIVATIONS
+_FULL = *_BASIC, SUB_CORE_GRIDS, keyword("sub_device_id", SubDeviceId)
 _X, _INTEGERS = Like(), Like(low=-99, high=99, dtype=DataType.INT32)
 _SIGNED, _POSITIVE = Like(WHOLE_BLOCKS), Like(WHOLE_BLOCKS, low=0.5)
 _EXAMPLES = example(_X, _X), example(Like((33, 1)), Like((2, 1, 70))), example(_X, 0.5), example(_INTEGERS, _INTEGERS)
@@ -37,7 +37,7 @@ def _arithmetic(
         fast_and_approximate_mode: bool = fast,
         **options: Any,
     ) -> Call:
-        a, b = side("input_tensor_a", input_tensor_a), side("input_tensor_b", input_tensor_b)
+        a, b = input_tensor_a, input_tensor_b
         call = binary_call(how, a, b, fast_and_approximate_mode, **options)
         if fast and not fast_and_approximate_mode and (dtype := call.outputs[0].spec.dtype) is not DataType.BFLOAT16:
             raise Refusal(
@@ -46,8 +46,16 @@ def _arithmetic(
             )
         return call
 
-    declare = op(*_EXAMPLES, example(2, _X), ideal=ideal, verified="eltwise, vector", aliases=[alias] if alias else [])
-    return declare(with_keywords(name, doc, rule, _FULL))
+    return op(
+        *_EXAMPLES,
+        example(2, _X),
+        ideal=ideal,
+        verified="eltwise, vector",
+        aliases=[alias] if alias else [],
+        name=name,
+        doc=doc,
+        options=_FULL,
+    )(rule)
 
 
 _SUM = "The matrix unit's, which rounds twice; without `fast_and_approximate_mode`, the vector unit's."
@@ -64,21 +72,19 @@ def _second(op: str, tensor: Any, scalar: Any, scalar_name: str) -> Side:
     """TTNN gives the second operand another name when it is a number."""
     if (tensor is None) == (scalar is None):
         raise TypeError(f"{op} takes one second operand, as input_tensor_b or as {scalar_name}")
-    return side("input_tensor_b", tensor) if scalar is None else side(scalar_name, scalar)
+    return tensor if scalar is None else scalar
 
 
 def _divide(
     input_tensor_a: Operand | float,
     input_tensor_b: Operand | float | None = None,
     *,
-    value: float | None = None,
+    value: Operand | float | None = None,
     fast_and_approximate_mode: bool = False,
     rounding_mode: str | None = None,
     **options: Any,
 ) -> Call:
-    a, b = side("input_tensor_a", input_tensor_a), _second("divide", input_tensor_b, value, "value")
-    if rounding_mode is not None and not isinstance(rounding_mode, str):
-        raise TypeError(f"rounding_mode must be a string or None, not {shown(rounding_mode)}")
+    a, b = input_tensor_a, _second("divide", input_tensor_b, value, "value")
     if rounding_mode not in (None, "trunc", "floor"):
         raise Refusal(f"rounding_mode is {rounding_mode!r}; use None, 'trunc' or 'floor'")
     if rounding_mode is None:
@@ -111,11 +117,14 @@ divide = op(
     ),
     verified="vector",
     aliases=["div"],
-)(with_keywords("divide", "Integers give float32, unless there is a `rounding_mode`.", _divide, _FULL))
+    name="divide",
+    doc="Integers give float32, unless there is a `rounding_mode`.",
+    options=_FULL,
+)(_divide)
 
 
 def _remainder(input_tensor_a: Operand, input_tensor_b: Operand | float, **options: Any) -> Call:
-    a, b = on_mesh("input_tensor_a", input_tensor_a), side("input_tensor_b", input_tensor_b)
+    a, b = input_tensor_a, input_tensor_b
     how = Arithmetic("remainder", binary.remainder, binary.integer_remainder, scalars_whole=True, takes_fractions=True)
     return binary_call(how, a, b, guess="" if a.dtype in INTEGERS else "floats", **options)
 
@@ -127,7 +136,10 @@ remainder = op(
     example(_INTEGERS._replace(low=0, dtype=DataType.UINT32), 7),
     ideal=torch.remainder,
     verified=None,
-)(with_keywords("remainder", "It has the divisor's sign.", _remainder, _FULL))
+    name="remainder",
+    doc="It has the divisor's sign.",
+    options=_FULL,
+)(_remainder)
 
 
 def _logical(name: str, join: Callable[[Value, Value], Value]) -> Callable[..., Any]:
@@ -138,13 +150,20 @@ def _logical(name: str, join: Callable[[Value, Value], Value]) -> Callable[..., 
     )
 
     def rule(input_tensor_a: Operand, input_tensor_b: Operand | float, **options: Any) -> Call:
-        a, b = on_mesh("input_tensor_a", input_tensor_a), side("input_tensor_b", input_tensor_b)
+        a, b = input_tensor_a, input_tensor_b
         return binary_call(how, a, b, **options)
 
     few = Like(low=-1, high=2, dtype=DataType.INT32)
     ideal = getattr(torch, name)
-    declare = op(example(_X, _X), example(few, few), ideal=lambda a, b: ideal(a, torch.as_tensor(b)), verified=None)
-    return declare(with_keywords(name, "1 or 0, in the first operand's dtype.", rule, _FULL))
+    return op(
+        example(_X, _X),
+        example(few, few),
+        ideal=lambda a, b: ideal(a, torch.as_tensor(b)),
+        verified=None,
+        name=name,
+        doc="1 or 0, in the first operand's dtype.",
+        options=_FULL,
+    )(rule)
 
 
 logical_and = _logical("logical_and", Value.__and__)
@@ -160,12 +179,19 @@ def _comparison(name: str, holds: Callable[[Relation], Value]) -> Callable[..., 
     )
 
     def rule(input_tensor_a: Operand, input_tensor_b: Operand | float, **options: Any) -> Call:
-        a, b = on_mesh("input_tensor_a", input_tensor_a), side("input_tensor_b", input_tensor_b)
+        a, b = input_tensor_a, input_tensor_b
         return binary_call(how, a, b, **options)
 
     few = Like(low=0, high=3, dtype=DataType.UINT32)
-    declare = op(*_EXAMPLES[:3], example(few, few), ideal=getattr(torch, name), verified="vector")
-    return declare(with_keywords(name, "1 or 0, in the first operand's dtype.", rule, _FULL))
+    return op(
+        *_EXAMPLES[:3],
+        example(few, few),
+        ideal=getattr(torch, name),
+        verified="vector",
+        name=name,
+        doc="1 or 0, in the first operand's dtype.",
+        options=_FULL,
+    )(rule)
 
 
 eq = _comparison("eq", lambda r: r.same)
@@ -186,17 +212,23 @@ def _extreme(name: str, floats: Callable[[Value, Value], Value], takes_lower: bo
         input_tensor_a: Operand,
         input_tensor_b: Operand | float | None = None,
         *,
-        input_b: float | None = None,
+        input_b: Operand | float | None = None,
         **options: Any,
     ) -> Call:
-        a, b = on_mesh("input_tensor_a", input_tensor_a), _second(name, input_tensor_b, input_b, "input_b")
+        a, b = input_tensor_a, _second(name, input_tensor_b, input_b, "input_b")
         return binary_call(how, a, b, **options)
 
     def ideal(a: torch.Tensor, input_b: Any) -> torch.Tensor:
         return getattr(torch, name)(a, torch.as_tensor(input_b))
 
-    declare = op(*_EXAMPLES, ideal=ideal, verified="vector")
-    return declare(with_keywords(name, "A scalar is chopped to the tensor's precision.", rule, _BASIC))
+    return op(
+        *_EXAMPLES,
+        ideal=ideal,
+        verified="vector",
+        name=name,
+        doc="A scalar is chopped to the tensor's precision.",
+        options=_BASIC,
+    )(rule)
 
 
 maximum = _extreme("maximum", words.maximum, takes_lower=False)
@@ -204,7 +236,7 @@ minimum = _extreme("minimum", words.minimum, takes_lower=True)
 
 
 def _pow(input_tensor: Operand | float, exponent: Operand | float, **options: Any) -> Call:
-    base, power = side("input_tensor", input_tensor), side("exponent", exponent)
+    base, power = input_tensor, exponent
     first = tensors_of("pow", (base, power))[0]
     whole = None if isinstance(power, Operand) or is_fraction(power) else int(power)
 
@@ -238,4 +270,7 @@ pow = op(
     example(_INTEGERS, 3),
     ideal=torch.pow,
     verified="vector",
-)(with_keywords("pow", "Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm.", _pow, _BASIC))
+    name="pow",
+    doc="Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm.",
+    options=_BASIC,
+)(_pow)

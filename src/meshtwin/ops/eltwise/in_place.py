@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
-import inspect
+from inspect import Parameter
 from typing import Any
 
-from meshtwin.ops._define.declaration import DECLARED, Like, example, op, with_keywords
+from meshtwin.ops._define.declaration import DECLARED, SUB_CORE_GRIDS, Like, example, keyword, op
 from meshtwin.ops.eltwise import binary
 from meshtwin.ops.eltwise.operands import ACTIVATIONS
-from meshtwin.runtime.calls import Call, on_mesh
+from meshtwin.runtime.operands import Operand
+from meshtwin.spec import SubDeviceId
 
-_KEYWORDS = {**ACTIVATIONS, "sub_core_grids": None, "sub_device_id": None}
+_KEYWORDS = *ACTIVATIONS, SUB_CORE_GRIDS, keyword("sub_device_id", SubDeviceId)
+_FAST = keyword("fast_and_approximate_mode", bool)
 _X, _POSITIVE = Like((2, 33, 80)), Like((80,), low=0.5)
 
 
 def _in_place(function: Any, alias: str = "", names: tuple[str, str] = ("input_a", "input_b")) -> None:
-    own, name = inspect.unwrap(function), function.__name__
+    def rule(**options: Any) -> Operand:
+        a, b = map(options.pop, names)
+        return function(a, b, output_tensor=a, **{key: value for key, value in options.items() if value is not None})
 
-    def rule(**options: Any) -> Call:
-        a, b = on_mesh(names[0], options.pop(names[0])), options.pop(names[1])
-        return own(a, b, output_tensor=a, **{key: value for key, value in options.items() if value is not None})
-
-    operands = [inspect.Parameter(each, inspect.Parameter.POSITIONAL_OR_KEYWORD) for each in names]
-    mode = {key: None for key in ["fast_and_approximate_mode"] if key in inspect.signature(own).parameters}
-    doc = "The op without the underscore, written into the first operand, whose shape and dtype stay."
-    facts: Any = {"ideal": DECLARED[name].ideal, "verified": None, "aliases": [alias] if alias else []}
-    declare = op(example(_X, _POSITIVE), example(_X, 0.5), **facts)
-    declare(with_keywords(f"{name}_", doc, rule, _KEYWORDS | mode, operands))
+    kinds = zip(names, (Operand, Operand | float), strict=True)
+    operands = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, annotation=kind) for name, kind in kinds]
+    op(
+        example(_X, _POSITIVE),
+        example(_X, 0.5),
+        ideal=DECLARED[function.__name__].ideal,
+        verified=None,
+        aliases=[alias] if alias else [],
+        name=f"{function.__name__}_",
+        doc="The op without the underscore, written into the first operand, whose shape and dtype stay.",
+        options=[*operands, *_KEYWORDS, *[_FAST] * (_FAST.name in function.__signature__.parameters)],
+    )(rule)
 
 
 _in_place(binary.add, names=("input_tensor_a", "input_tensor_b"))

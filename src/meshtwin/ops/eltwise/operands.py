@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias
 
 from meshtwin.backends.formats import Format, format_of
-from meshtwin.ops._define import arguments
-from meshtwin.ops._define.programmed import programmed
+from meshtwin.ops._define.builder import programmed
+from meshtwin.ops._define.declaration import keyword
 from meshtwin.ops.eltwise.activations import activated
 from meshtwin.ops.eltwise.programs import Pair
 from meshtwin.programs import conversions
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value, constant
 from meshtwin.programs.words import bfloat16_bits, flush
-from meshtwin.rules.activations import binary_activation_of
+from meshtwin.rules.activations import Activation, binary_activation_of
 from meshtwin.rules.eltwise import elementwise_spec
-from meshtwin.runtime.calls import Call, Operand, common_devices, destination, on_mesh
-from meshtwin.runtime.subdevices import check_id
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand, common_devices, destination
 from meshtwin.spec import DataType, Layout, Refusal, TensorSpec, UnaryWithParam
 from meshtwin.spec.dtypes import INTEGERS, integer_range
-from meshtwin.spec.value import flag, items
 
 Side: TypeAlias = Operand | int | float
 NARROW_INTEGERS = frozenset([DataType.UINT16, DataType.UINT8])  # no rule covers their arithmetic
-ACTIVATIONS = dict.fromkeys(("activations", "input_tensor_a_activations", "input_tensor_b_activations"), ())
+ACTIVATIONS = [
+    keyword(name, Sequence[Activation] | None, ())
+    for name in ("activations", "input_tensor_a_activations", "input_tensor_b_activations")
+]
 
 
 class Arithmetic(NamedTuple):
@@ -37,14 +38,6 @@ class Arithmetic(NamedTuple):
     mixes: bool = True  # whether it takes two float dtypes
     scalars_whole: bool = False  # whether a scalar keeps its float32 bits, where others round it to bfloat16
     takes_fractions: bool = False  # whether integers and a fraction give float32, where others refuse them
-
-
-def side(name: str, value: Any) -> Side:
-    """An argument that may be a tensor or a number."""
-    if type(value) is Operand or not isinstance(value, Real):
-        return on_mesh(name, value)
-    number = arguments.number(name, value)
-    return int(value) if isinstance(value, Integral) else number
 
 
 def tensors_of(op: str, sides: Sequence[Side]) -> list[Operand]:
@@ -77,7 +70,6 @@ def check_same_dtype(op: str, tensors: Sequence[Operand]) -> None:
 
 
 def result_spec(tensors: Sequence[Operand], dtype: DataType | None, options: dict[str, Any]) -> TensorSpec:
-    arguments.output_options(dtype, options["memory_config"], options.get("sub_core_grids"))
     into = destination("output_tensor", options["output_tensor"], tensors[0], common_devices(*tensors))
     return elementwise_spec(tuple(each.spec for each in tensors), dtype, options["memory_config"], into)
 
@@ -92,8 +84,7 @@ def in_register(t: Kernel, x: Operand, value: Value, result: TensorSpec) -> Valu
 
 def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: str = "", **options: Any) -> Call:
     tensors = tensors_of(how.name, (a, b))
-    first, fast, asked = tensors[0], flag("fast_and_approximate_mode", fast), options.get("dtype")
-    check_id("sub_device_id", options.get("sub_device_id"), first.mesh_spec.sub_devices)
+    first, asked = tensors[0], options.get("dtype")
     if not how.mixes or any(each.dtype in INTEGERS for each in tensors):
         check_same_dtype(how.name, tensors)
     if options["output_tensor"] is not None and all(each.layout is Layout.ROW_MAJOR for each in tensors):
@@ -106,7 +97,9 @@ def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: st
     dtype = DataType.FLOAT32 if promoted else first.dtype  # of the arithmetic, if that is on integers
     spec = result_spec(tensors, dtype if asked is None and options["output_tensor"] is None else asked, options)
     t = Kernel(first.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in (dtype, tensors[-1].dtype, spec.dtype))
-    after, *before = (_activations(name, options.get(name)) for name in ACTIVATIONS)
+    after, *before = (
+        [binary_activation_of(each.name, x) for x in options.get(each.name) or ()] for each in ACTIVATIONS
+    )
     if t.fp32_dest and any(each.op_type.name != "RELU" for listed in (after, *before) for each in listed):
         t.guess("activations on the 32-bit register")
     if dtype in NARROW_INTEGERS:
@@ -154,7 +147,3 @@ def _scalar(value: Any, dtype: DataType, whole: bool) -> Value:
     if dtype in INTEGERS:
         return whole_number(value, dtype)
     return constant(float(value) if whole or dtype is DataType.FLOAT32 else bfloat16_bits(float(value)))
-
-
-def _activations(name: str, given: Any) -> list[UnaryWithParam]:
-    return [binary_activation_of(name, each) for each in items(name, () if given is None else given)]

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from meshtwin.backends.formats import Format
-from meshtwin.ops._define import arguments
-from meshtwin.ops._define.declaration import OUTPUT, Like, example, op, with_keywords
-from meshtwin.ops._define.programmed import programmed
+from meshtwin.ops._define.builder import programmed
+from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, Like, example, op
 from meshtwin.ops.eltwise import binary
 from meshtwin.ops.eltwise.activations import unary
 from meshtwin.ops.eltwise.programs import Pair, multiply
@@ -19,7 +17,8 @@ from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value, equal, less, select
 from meshtwin.programs.words import INFINITY, MAGNITUDE, ONE, is_nan
 from meshtwin.rules.eltwise import elementwise_spec
-from meshtwin.runtime.calls import Call, Operand, on_mesh
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand
 from meshtwin.spec import DataType, MemoryConfig, Refusal
 from meshtwin.spec.dtypes import INTEGERS
 from meshtwin.spec.limits import MAX_SIZE
@@ -29,15 +28,15 @@ _FEW = Like(low=-1, high=2, dtype=DataType.INT32)
 
 
 def _against_zero(name: str, comparison: Callable[..., Any]) -> None:
-    def rule(input_tensor: Operand, **options: Any) -> Call:
-        x = on_mesh("input_tensor", input_tensor)
+    def rule(input_tensor: Operand, **options: Any) -> Operand:
+        x = input_tensor
         if comparison not in (binary.eq, binary.ne) and x.dtype in INTEGERS - {DataType.INT32}:
             raise Refusal(f"input_tensor is {x.dtype}, but {name} takes floats or int32; use eqz or nez")
-        return inspect.unwrap(comparison)(x, 0, **options)
+        return comparison(x, 0, **options)
 
     ideal = getattr(torch, comparison.__name__)
-    declare = op(example(Like()), example(_FEW), ideal=lambda x: ideal(x, 0), verified=None)
-    declare(with_keywords(name, "The comparison with 0.", rule, {**OUTPUT, "sub_core_grids": None}))
+    how: dict[str, Any] = {"name": name, "doc": "The comparison with 0.", "options": [*OUTPUT, SUB_CORE_GRIDS]}
+    op(example(Like()), example(_FEW), ideal=lambda x: ideal(x, 0), verified=None, **how)(rule)
 
 
 for _each in (binary.eq, binary.ne, binary.lt, binary.le, binary.gt, binary.ge):
@@ -65,8 +64,7 @@ def isfinite(t: Kernel, x: Value) -> Value:
 
 def _triangle(name: str, inside: Callable[[Value, int], Value]) -> None:
     def rule(input_tensor: Operand, *, diagonal: int = 0, memory_config: MemoryConfig | None = None) -> Call:
-        x, offset = on_mesh("input_tensor", input_tensor), integer("diagonal", diagonal, -MAX_SIZE + 1, MAX_SIZE - 1)
-        arguments.output_options(None, memory_config)
+        x, offset = input_tensor, integer("diagonal", diagonal, -MAX_SIZE + 1, MAX_SIZE - 1)
         t = Kernel(x.mesh_spec.machine.chip, fp32_dest=x.dtype is DataType.FLOAT32)
         if x.format not in (Format.BF16, Format.INTEGER):
             t.guess(f"{x.dtype}")
@@ -79,8 +77,8 @@ def _triangle(name: str, inside: Callable[[Value, int], Value]) -> None:
 
         return programmed(name, [x], elementwise_spec((x.spec,), None, memory_config), result, None, t)
 
-    declare = op(example(Like()), example(Like(), diagonal=-2), ideal=getattr(torch, name), verified=None)
-    declare(with_keywords(name, "A `mul` by ones and zeros.", rule, {}))
+    examples = example(Like()), example(Like(), diagonal=-2)
+    op(*examples, ideal=getattr(torch, name), verified=None, name=name, doc="A `mul` by ones and zeros.")(rule)
 
 
 _triangle("tril", lambda above, diagonal: ~less(diagonal, above))

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from meshtwin.ops._define import arguments
+from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops._define.programmed import programmed
 from meshtwin.ops.eltwise.operands import (
     NARROW_INTEGERS,
     Side,
@@ -17,7 +16,6 @@ from meshtwin.ops.eltwise.operands import (
     in_register,
     is_fraction,
     result_spec,
-    side,
     whole_number,
 )
 from meshtwin.ops.eltwise.programs import compare_integers
@@ -25,10 +23,10 @@ from meshtwin.programs import conversions, words
 from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.values import Value, constant, less, select
 from meshtwin.rules.reductions import check_dtype
-from meshtwin.runtime.calls import Call, Operand, on_mesh
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand
 from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.dtypes import INTEGERS, integer_range
-from meshtwin.spec.value import flag
 
 _X, _BITS = Like(), Like(low=0, high=2, dtype=DataType.INT32)
 
@@ -62,8 +60,8 @@ def where(
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
     """Only +0 is false: -0, denormals and NaN are true."""
-    condition = on_mesh("predicate", predicate)
-    sides = [condition, side("true_value", true_value), side("false_value", false_value)]
+    condition = predicate
+    sides = [condition, true_value, false_value]
     tensors = [each for each in sides if isinstance(each, Operand)]
     for each in tensors:
         if each.layout is not Layout.TILE:
@@ -111,8 +109,8 @@ def clamp(
     output_tensor: Operand | None = None,
 ) -> Call:
     """Scalar bounds are chopped to the tensor's precision."""
-    x = on_mesh("input_tensor", input_tensor)
-    bounds = [side(name, each) for name, each in (("min", min), ("max", max)) if each is not None]
+    x = input_tensor
+    bounds = [each for each in (min, max) if each is not None]
     tensors = [x, *(each for each in bounds if isinstance(each, Operand))]
     if not bounds:
         raise Refusal("clamp has neither min nor max; give at least one")
@@ -151,8 +149,7 @@ def plus_one(
     input_tensor: Operand, sub_core_grids: CoreRangeSet | None = None, skip_negative_entries: bool = False
 ) -> Call:
     """In place."""
-    x, skip = on_mesh("input_tensor", input_tensor), flag("skip_negative_entries", skip_negative_entries)
-    arguments.output_options(None, None, sub_core_grids)
+    x, skip = input_tensor, skip_negative_entries
     check_dtype("plus_one", x.spec, (DataType.INT32, DataType.UINT32))
     if x.layout is not Layout.ROW_MAJOR or not 1 <= len(x.shape) <= 4:
         raise Refusal(f"input_tensor is {x.spec}, but plus_one takes ROW_MAJOR_LAYOUT and 1 to 4 dims")

@@ -3,31 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
-import numpy as np
-
-from meshtwin.backends.formats import format_of
-from meshtwin.backends.program import Affine
-from meshtwin.backends.protocol import Backend
-from meshtwin.fabric import Fabric
-from meshtwin.ops._define import arguments
+from meshtwin.ops._define.builder import Builder, Finding, call_of
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops._define.examples import indices
-from meshtwin.ops._define.indices import integers, refuse_together
-from meshtwin.ops._define.windows import slot_step, windows
 from meshtwin.ops.embedding.rules import looked_up
 from meshtwin.programs.conversions import typecast
-from meshtwin.programs.lowering import Write, lower
-from meshtwin.programs.values import Array, Stored
+from meshtwin.programs.lowering import Write
+from meshtwin.programs.values import indexed, within
 from meshtwin.programs.words import fit
 from meshtwin.rules.destination import check_destination, requested
-from meshtwin.rules.placement import propagate
-from meshtwin.runtime.calls import Call, Operand, Output, common_devices, destination, on_mesh
-from meshtwin.runtime.padding import ZEROS
-from meshtwin.runtime.store import Store, jobs
-from meshtwin.spec import DataType, EmbeddingsType, Layout, MemoryConfig
-from meshtwin.spec.value import instance, integer, optional
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand, common_devices, destination
+from meshtwin.spec import DataType, EmbeddingsType, Layout, MemoryConfig, Refusal
+from meshtwin.spec.value import integer
 
 
 @op(
@@ -49,52 +38,46 @@ def embedding(
 ) -> Call:
     """[B, S, D], in the weight's layout by default. An index that the weight has no row for is refused.
     `padding_idx` changes no value."""
-    tokens, weight = reads = on_mesh("input_tensor", input_tensor), on_mesh("weight", weight)
-    arguments.output_options(dtype, memory_config)
+    tokens, weight = reads = input_tensor, weight
     if padding_idx is not None:
         integer("padding_idx", padding_idx)
-    if instance("embeddings_type", embeddings_type, EmbeddingsType) is not EmbeddingsType.GENERIC and (
+    if embeddings_type is not EmbeddingsType.GENERIC and (
         padding_idx is None or embeddings_type is EmbeddingsType.BINARY
     ):
         raise NotImplementedError(f"embeddings_type {embeddings_type} is not implemented; leave it out")
     devices = common_devices(*reads)
     into = destination("output_tensor", output_tensor, tokens, devices)
     asked = requested("output_tensor", into, dtype, memory_config)
-    spec, hazards = looked_up(tokens, weight, optional("layout", layout, Layout), *asked)
+    spec, hazards = looked_up(tokens, weight, layout, *asked)
     if into is not None:
         check_destination("output_tensor", into, spec)
 
-    (vocabulary, width), count = weight.shape[-2:], math.prod(spec.shape[:-1])
-    row = Stored(Array([1, width], weight.format, 0, Affine(0))).padded(-1, 0)
-    row = fit(row) if Layout.TILE in (weight.layout, spec.layout) else row
-    row = row if spec.dtype is DataType.BFLOAT16 else typecast(row, DataType.BFLOAT16, spec.dtype)
-    program = lower([Write(Stored(Array([1, width], format_of(spec.dtype), 1, Affine(1))), row)], arrays=2)
-    shape, rows = (math.prod(tokens.shape[:-1]), tokens.shape[-1]), np.arange(count)
-
-    def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
-        slots, size, table = jobs(devices, sources[0].slots, sources[1].slots)
-        given = integers(sources[0], shape)[table[:, 0], : count // shape[1]].reshape(size, count).view(np.uint32)
-        problem = None
-        if (largest := given.max(initial=0)) >= vocabulary:
-            problem = (
-                f"input_tensor holds the index {largest}, and weight has {vocabulary} rows, so the chip would read "
-                f"other memory; use indices below {vocabulary}"
-            )
-        refuse_together(fabric, problem)
-        source, moves = windows(sources[1].data, 1), np.empty((size, count, 2), np.int32)
-        moves[..., 0] = given + table[:, 1:] * slot_step(sources[1].geometry)
-        moves[..., 1] = rows + np.arange(size)[:, None] * slot_step(targets[0].geometry)
-        out = windows(targets[0].claim(backend, slots, size, sources), 1)
-        backend.run(program, (source, out), moves.reshape(-1, 2))
-        targets[0].pad(ZEROS, slots)
-
-    return Call(
+    builder, (vocabulary, width), length = Builder.of(reads, spec), weight.shape[-2:], tokens.shape[-1]
+    (stored, table), count = builder.inputs, math.prod(spec.shape[:-2])
+    ids = stored.reshape((count, length))
+    message = (
+        f"input_tensor holds the index {{unsigned}}, and weight has {vocabulary} rows, so the chip would read other "
+        f"memory; use indices below {vocabulary}"
+    )
+    builder.run(findings=[Finding(~within(ids, vocabulary), ids, message, Refusal)])
+    rows = indexed(
+        table.reshape((vocabulary, width)).window(0, 0), ids.view((count, length, 1), lambda i: i[:2])
+    ).padded(-1, 0)
+    rows = fit(rows) if Layout.TILE in (weight.layout, spec.layout) else rows
+    builder.run(
+        Write(
+            builder.results[0],
+            rows if spec.dtype is DataType.BFLOAT16 else typecast(rows, DataType.BFLOAT16, spec.dtype),
+        )
+    )
+    builder.pad(builder.results)
+    return call_of(
         "embedding",
         reads,
-        [Output(spec, propagate(tokens.topology, weight.topology), output_tensor)],
-        devices,
-        work,
-        ["indices in tile layout"] if tokens.layout is Layout.TILE else [],
-        hazards,
+        [spec],
+        builder.launches,
+        [output_tensor],
+        guesses=["indices in tile layout"] if tokens.layout is Layout.TILE else [],
+        hazards=hazards,
         apart=[] if output_tensor is None else [(output_tensor, each) for each in reads],
     )

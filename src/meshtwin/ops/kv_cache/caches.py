@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 
-from meshtwin.backends.protocol import Indices
 from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, Rows, example, op
 from meshtwin.ops._define.examples import indices, per_user
 from meshtwin.ops.kv_cache import rules
-from meshtwin.ops.kv_cache.cache_writes import Move, RowWriter, Writer, cache_call
+from meshtwin.ops.kv_cache.cache_writes import SKIP, Update, cache_call
 from meshtwin.rules.operands import check_disjoint
-from meshtwin.runtime.calls import Call, Operand, on_mesh
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand
 from meshtwin.spec import TILE_SIZE, DataType, MeshCoordinate, Refusal, WormholeComputeKernelConfig
 from meshtwin.spec.dtypes import tiles
-from meshtwin.spec.value import integer, integers, optional
+from meshtwin.spec.value import integer, integers
 
-_SKIP = -1  # as a position in a tensor, or as a page of a fill
 _CACHE, _PAGES = Like((3, 2, 64, 64), dtype=DataType.BFLOAT16), Like((5, 2, 64, 64), dtype=DataType.BFLOAT8_B)
 _EXPERIMENTAL: dict[str, Any] = {"verified": "heads", "within": "experimental"}
 
@@ -33,7 +32,7 @@ def _filled(cache: torch.Tensor, x: torch.Tensor, pages: torch.Tensor, start: in
     count, height = x.shape[2], cache.shape[2]
     positions = start + torch.arange(tiles(count) * TILE_SIZE)
     blocks, rows = pages[positions // height], positions % height
-    own, padding = ((blocks != _SKIP) & each for each in (positions < start + count, positions >= start + count))
+    own, padding = ((blocks != SKIP) & each for each in (positions < start + count, positions >= start + count))
     values = x[0][:, own[:count]].flatten(0, 1)
     return Rows(cache, _rows(cache, blocks[own], rows[own]), values, _rows(cache, blocks[padding], rows[padding]))
 
@@ -51,11 +50,10 @@ def _ideal_paged_fill(
 )
 def fill_cache(cache_tensor: Operand, input_tensor: Operand, batch_idx: int, *, update_idx: int = 0) -> Call:
     """Writes whole tiles of one user in place, so the input's padding rows overwrite the cache too."""
-    cache, x = on_mesh("cache_tensor", cache_tensor), on_mesh("input_tensor", input_tensor)
+    cache, x = cache_tensor, input_tensor
     user, start = integer("batch_idx", batch_idx), integer("update_idx", update_idx)
     rules.check_fill(cache, x, user, start)
-    moves = [(user, start + tile * TILE_SIZE, tile) for tile in range(tiles(x.shape[2]))]
-    return cache_call("fill_cache", [Writer(cache, x)], [], lambda _: moves)
+    return cache_call("fill_cache", [(cache, x)], None, [user, start])
 
 
 @op(
@@ -77,9 +75,8 @@ def paged_fill_cache(
     valid_seq_len_tensor: Operand | None = None,
 ) -> Call:
     """`fill_cache` from position 0, through the user's pages. A page numbered -1 is skipped."""
-    cache, x = on_mesh("cache_tensor", cache_tensor), on_mesh("input_tensor", input_tensor)
-    lookups, user = [on_mesh("page_table", page_table)], integer("batch_idx", batch_idx)
-    _has_fp32_dest(compute_kernel_config)
+    cache, x = cache_tensor, input_tensor
+    user = integer("batch_idx", batch_idx)
     arguments.not_implemented(
         mesh_coords=mesh_coords,
         block_size=block_size,
@@ -90,24 +87,16 @@ def paged_fill_cache(
     if batch_idx_tensor is None:
         rules.check_user("batch_idx", user, page_table)
     else:
-        lookups.append(on_mesh("batch_idx_tensor", batch_idx_tensor))
         rules.check_user_tensor(batch_idx_tensor)
-    places = [divmod(tile * TILE_SIZE, cache.shape[2]) for tile in range(tiles(x.shape[2]))]
-
-    def locate(_: Operand, pages: Indices, users: Indices | None = None) -> list[Move]:
-        own = user if users is None else rules.check_user("batch_idx_tensor", users.item(0), page_table)
-        found = ((pages.item(own, entry), row, tile) for tile, (entry, row) in enumerate(places))
-        return [(rules.check_page(page, own, cache), row, tile) for page, row, tile in found if page != _SKIP]
-
     guesses = [] if batch_idx_tensor is None else ["a batch_idx_tensor"]
-    return cache_call("paged_fill_cache", [Writer(cache, x)], lookups, locate, guesses)
+    return cache_call("paged_fill_cache", [(cache, x)], None, batch_idx_tensor or [user, 0], page_table, guesses)
 
 
 def _updated(
     cache: torch.Tensor, x: torch.Tensor, update_idxs: Any = (), update_idxs_tensor: Any = None, page_table: Any = None
 ) -> Rows:
     positions = update_idxs if update_idxs_tensor is None else update_idxs_tensor.flatten().tolist()
-    (_, heads, height, width), users = cache.shape, [n for n, at in enumerate(positions[: x.shape[1]]) if at != _SKIP]
+    (_, heads, height, width), users = cache.shape, [n for n, at in enumerate(positions[: x.shape[1]]) if at != SKIP]
     blocks = [(n if page_table is None else int(page_table[n, positions[n] // height]), positions[n]) for n in users]
     rows = [(block * heads + head) * height + at % height for block, at in blocks for head in range(heads)]
     values = x[0, :, :heads] if len(users) == x.shape[1] else x[0, users, :heads]
@@ -131,13 +120,12 @@ def update_cache(
 ) -> Call:
     """Writes one position of every user in place, from a [1, H, B, D]. It rounds as the packer does, not as
     `typecast`."""
-    cache, x = on_mesh("cache", cache), on_mesh("input", input)
+    cache, x = cache, input
     position, offset = integer("update_idx", update_idx), integer("batch_offset", batch_offset)
     rules.check_update(cache, x, offset)
     rules.check_position("update_idx", position, cache.shape[2])
-    moves = [(user, position, offset + user) for user in range(cache.shape[0])]
-    writer = RowWriter(cache, x, 1, offset + len(moves), _has_fp32_dest(compute_kernel_config))
-    return cache_call("update_cache", [writer], [], lambda _: moves)
+    update = Update(2, cache.shape[0], offset, _has_fp32_dest(compute_kernel_config))
+    return cache_call("update_cache", [(cache, x)], update, [position] * update.users)
 
 
 @op(
@@ -163,7 +151,7 @@ def paged_update_cache(
 ) -> Call:
     """`update_cache` from a [1, B, H, D] with one user on each core, and a position for each; -1 in the tensor skips
     the user. Without a `page_table`, the cache is plain."""
-    pair = on_mesh("cache_tensor", cache_tensor), on_mesh("input_tensor", input_tensor)
+    pair = cache_tensor, input_tensor
     arguments.not_implemented(share_cache=share_cache, mesh_coords=mesh_coords, block_size=block_size)
     arguments.not_implemented(num_kv_heads=num_kv_heads, cache_position_modulo=cache_position_modulo)
     where = update_idxs, update_idxs_tensor, page_table, batch_offset
@@ -193,8 +181,8 @@ def paged_fused_update_cache(
 ) -> Call:
     """`paged_update_cache` of two caches, from inputs on disjoint cores."""
     pairs = [
-        (on_mesh("cache_tensor1", cache_tensor1), on_mesh("input_tensor1", input_tensor1)),
-        (on_mesh("cache_tensor2", cache_tensor2), on_mesh("input_tensor2", input_tensor2)),
+        (cache_tensor1, input_tensor1),
+        (cache_tensor2, input_tensor2),
     ]
     arguments.not_implemented(share_cache=share_cache, mesh_coords=mesh_coords)
     check_disjoint(input_tensor1, input_tensor2)
@@ -211,32 +199,18 @@ def _per_user(
     batch_offset: int,
     config: WormholeComputeKernelConfig | None,
 ) -> Call:
-    named = {"update_idxs_tensor": tensor, "page_table": page_table}
-    lookups = [on_mesh(name, each) for name, each in named.items() if each is not None]
-    listed, name = integers("update_idxs", update_idxs), "update_idxs" if tensor is None else tensor.name
+    listed = integers("update_idxs", update_idxs)
     if integer("batch_offset", batch_offset):
         raise Refusal(f"batch_offset is {batch_offset}, which {op} does not take; leave it out")
     for cache, x in pairs:
         rules.check_paged_update(cache, x, page_table)
         rules.check_positions(listed, tensor, page_table, x.shape[1])
-
-    def locate(cache: Operand, positions: Indices | None = None, pages: Indices | None = None) -> list[Move]:
-        rows, moves = cache.shape[2], []
-        length = rows if pages is None else rows * pages.shape[1]
-        for user, position in enumerate(listed if positions is None else positions.tolist()):
-            if position != _SKIP:
-                entry, row = divmod(rules.check_position(name, position, length), rows)
-                block = user if pages is None else rules.check_page(pages.item(user, entry), user, cache)
-                moves.append((block, row, user))
-        return moves
-
-    writers = [
-        RowWriter(cache, x, 2, cache.shape[1], _has_fp32_dest(config), is_recorded=len(pairs) == 1)
-        for cache, x in pairs
-    ]
-    return cache_call(op, writers, lookups, locate)
+        for position in listed:
+            rules.check_position("update_idxs", position, cache.shape[2])
+    return cache_call(
+        op, pairs, Update(1, pairs[0][1].shape[1], 0, _has_fp32_dest(config)), tensor or listed, page_table
+    )
 
 
 def _has_fp32_dest(config: WormholeComputeKernelConfig | None) -> bool:
-    checked = optional("compute_kernel_config", config, WormholeComputeKernelConfig)
-    return checked is not None and checked.fp32_dest_acc_en
+    return config is not None and config.fp32_dest_acc_en

@@ -89,28 +89,32 @@ def check_user_tensor(x: Named) -> None:
         raise Refusal(f"{x.name} is {list(x.shape)}; give it one user")
 
 
-def check_user(name: str, user: int, of: Named) -> int:
+def check_user(name: str, user: int, of: Named) -> None:
     if not 0 <= user < of.shape[0]:
-        raise Refusal(f"{name} names user {user}, but {of.name} has {of.shape[0]}; use 0 to {of.shape[0] - 1}")
-    return user
+        raise Refusal(no_user(name, user, of.name, of.shape[0]))
 
 
-def check_position(name: str, position: int, length: int) -> int:
+def check_position(name: str, position: int, length: int) -> None:
     if not 0 <= position < length:
-        raise Refusal(
-            f"{name} names position {position}, but a user has room for {length}, so the chip would overwrite other "
-            f"memory; use 0 to {length - 1}, or give each user more room"
-        )
-    return position
+        raise Refusal(no_position(name, position, length))
 
 
-def check_page(page: int, user: int, cache: Named) -> int:
-    if not 0 <= page < cache.shape[0]:
-        raise Refusal(
-            f"page_table sends user {user} to page {page}, but {cache.name} has {cache.shape[0]}, so the chip would "
-            f"overwrite other memory; use 0 to {cache.shape[0] - 1}"
-        )
-    return page
+def no_user(name: str, user: object, of: str, users: int) -> str:
+    return f"{name} names user {user}, but {of} has {users}; use 0 to {users - 1}"
+
+
+def no_position(name: str, position: object, length: int) -> str:
+    return (
+        f"{name} names position {position}, but a user has room for {length}, so the chip would overwrite other "
+        f"memory; use 0 to {length - 1}, or give each user more room"
+    )
+
+
+def no_page(user: str, cache: str, pages: int) -> str:
+    return (
+        f"page_table sends {user} to page {{value}}, but {cache} has {pages}, so the chip would overwrite other "
+        f"memory; use 0 to {pages - 1}"
+    )
 
 
 def check_integers(x: Named, *dtypes: DataType) -> None:

@@ -7,17 +7,14 @@ from typing import Any
 
 import torch
 
-from meshtwin.backends.protocol import Backend
-from meshtwin.fabric import Fabric
+from meshtwin.ops._define.builder import Builder, call_of
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops.matmul.products import Multiplier, buffers_of, finish, product_jobs, request
+from meshtwin.ops.matmul.products import Multiplier, buffers_of, finish, request
 from meshtwin.ops.matmul.rules.plan import DESTINATION, plan_matmul
+from meshtwin.rules.activations import Activation
 from meshtwin.rules.placement import propagate
-from meshtwin.runtime.calls import Call, Operand, Output, common_devices, destination, on_mesh, spec_of, tensor_of
-from meshtwin.runtime.prepared import any_tile
-from meshtwin.runtime.repeatable import repeatable
-from meshtwin.runtime.store import Store
-from meshtwin.runtime.subdevices import check_id
+from meshtwin.runtime.calls import result_of
+from meshtwin.runtime.operands import Operand, common_devices, destination, present, spec_of
 from meshtwin.spec import (
     CoreGrid,
     DataType,
@@ -25,7 +22,6 @@ from meshtwin.spec import (
     ProgramConfig,
     SubDeviceId,
     Tile,
-    UnaryWithParam,
     WormholeComputeKernelConfig,
 )
 
@@ -46,9 +42,8 @@ def _ideal(
     ideal=_ideal,
     verified="matmul, matmul_variants",
     error=0.005,
-    sees_l1=True,
+    any_tile=True,
 )
-@any_tile
 def matmul(
     input_tensor_a: Operand,
     input_tensor_b: Operand,
@@ -58,7 +53,7 @@ def matmul(
     memory_config: MemoryConfig | None = None,
     dtype: DataType | None = None,
     program_config: ProgramConfig | None = None,
-    activation: str | UnaryWithParam | None = None,
+    activation: Activation | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     core_grid: CoreGrid | None = None,
     output_tile: Tile | None = None,
@@ -67,7 +62,7 @@ def matmul(
     sub_device_id: SubDeviceId | None = None,
     prefetcher_pipes: Sequence[Any] = (),
     free_l1: int,
-) -> Call:
+) -> Operand:
     """a @ b on each device, written into `optional_output_tensor` if there is one."""
     return _multiply("matmul", **locals())
 
@@ -78,9 +73,8 @@ def matmul(
     ideal=_ideal,
     verified="matmul, matmul_variants",
     error=0.005,
-    sees_l1=True,
+    any_tile=True,
 )
-@any_tile
 def linear(
     input_tensor_a: Operand,
     input_tensor_b: Operand,
@@ -91,7 +85,7 @@ def linear(
     memory_config: MemoryConfig | None = None,
     dtype: DataType | None = None,
     program_config: ProgramConfig | None = None,
-    activation: str | UnaryWithParam | None = None,
+    activation: Activation | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     core_grid: CoreGrid | None = None,
     output_tile: Tile | None = None,
@@ -101,7 +95,7 @@ def linear(
     prefetcher_pipes: Sequence[Any] = (),
     in0_column_offset: None = None,
     free_l1: int,
-) -> Call:
+) -> Operand:
     """activation(a @ b + bias) on each device, written into `optional_output_tensor` if there is one."""
     return _multiply("linear", **locals())
 
@@ -115,29 +109,25 @@ def _multiply(
     free_l1: int,
     bias: Operand | None = None,
     **options: Any,
-) -> Call:
-    a, b = on_mesh("input_tensor_a", input_tensor_a), on_mesh("input_tensor_b", input_tensor_b)
-    operands, into = [a, b, *([] if bias is None else [on_mesh("bias", bias)])], optional_output_tensor
-    devices = common_devices(*operands)
-    check_id("sub_device_id", sub_device_id, a.mesh_spec.sub_devices)
-    asked = request(a.spec, b.spec, spec_of(bias), destination(DESTINATION, into, a, devices), **options)
+) -> Operand:
+    a, b, into = input_tensor_a, input_tensor_b, optional_output_tensor
+    operands = present(a, b, bias)
+    asked = request(
+        a.spec, b.spec, spec_of(bias), destination(DESTINATION, into, a, common_devices(*operands)), **options
+    )
     plan = plan_matmul(asked, a.mesh_spec.machine, free_l1)
-    multiplier = Multiplier(asked, plan)
-
-    @repeatable
-    def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
-        slots, table = product_jobs(devices, *[each.slots for each in sources])
-        multiplier.run(backend, targets[0].claim(backend, slots, len(table)), table, *[each.data for each in sources])
-
-    return Call(
+    multiplier, reads = Multiplier(asked, plan), operands if plan.fused_bias else operands[:2]
+    multiplier.launch(builder := Builder.of(reads, plan.product))
+    call = call_of(
         op,
-        operands if plan.fused_bias else operands[:2],
-        [Output(plan.product, propagate(a.topology, b.topology), into if plan.product is plan.output else None)],
-        devices,
-        work,
-        multiplier.guesses,
+        reads,
+        [plan.product],
+        builder.launches,
+        [into if plan.product is plan.output else None],
+        topologies=[propagate(a.topology, b.topology)],
+        guesses=multiplier.guesses,
+        facts=multiplier.facts,
         apart=[(into, each) for each in operands] if into else (),
         buffers=buffers_of(plan),
-        then=lambda tensors, results: finish(plan, results[0], tensor_of(bias, tensors), tensor_of(into, tensors)),
-        config=plan.blocking,
     )
+    return finish(plan, result_of(call), bias, into)

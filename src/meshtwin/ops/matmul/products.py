@@ -5,17 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from meshtwin.backends.formats import Format, Geometry, Packed, as_torch, format_of, stored_format
+from meshtwin.backends.formats import Format, format_of, stored_format
 from meshtwin.backends.program import Program
-from meshtwin.backends.protocol import NONE, Backend, Indices, MatmulFormats, MatmulPlan
-from meshtwin.backends.recorder import perform
+from meshtwin.backends.protocol import MatmulFormats, MatmulPlan
 from meshtwin.ops._define import arguments
-from meshtwin.ops._define.programmed import converter
+from meshtwin.ops._define.builder import Builder, ref
 from meshtwin.ops.eltwise.activations import activated, activation_call
 from meshtwin.ops.eltwise.binary import add
 from meshtwin.ops.matmul.rules.buffers import overflow
@@ -23,15 +20,15 @@ from meshtwin.ops.matmul.rules.kinds import blocking_of
 from meshtwin.ops.matmul.rules.plan import DESTINATION, Product
 from meshtwin.ops.matmul.rules.request import Compute, Request
 from meshtwin.programs.kernel import FIDELITY_PHASES, Kernel, pack
-from meshtwin.programs.lowering import lower_activation
-from meshtwin.programs.values import Value
+from meshtwin.programs.lowering import Write, lower_activation
+from meshtwin.programs.moves import with_dim_at
+from meshtwin.programs.values import Stored, Value, constant
 from meshtwin.programs.words import chop, fit
-from meshtwin.rules.activations import activation_of
-from meshtwin.runtime.apply import apply
-from meshtwin.runtime.calls import Buffers
-from meshtwin.runtime.settings import get_numerics
-from meshtwin.runtime.store import Devices, Slots, jobs
-from meshtwin.runtime.tensor import Tensor
+from meshtwin.rules.activations import Activation, activation_of
+from meshtwin.runtime.calls import Buffers, result_of
+from meshtwin.runtime.facts import Facts
+from meshtwin.runtime.launches import Multiply
+from meshtwin.runtime.operands import Operand
 from meshtwin.spec import (
     Chip,
     CoreGrid,
@@ -64,7 +61,7 @@ def request(
     memory_config: MemoryConfig | None = None,
     dtype: DataType | None = None,
     program_config: ProgramConfig | None = None,
-    activation: str | UnaryWithParam | None = None,
+    activation: Activation | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     core_grid: CoreGrid | None = None,
     output_tile: Tile | None = None,
@@ -97,27 +94,16 @@ def request(
 
 
 class Multiplier:
-    """The tuned kernel's plan for a product, and the programs that bring operands into the form that it reads."""
+    """The tuned kernel's plan for a product, and the launches that bring operands into the form that it reads."""
 
     def __init__(self, asked: Request, product: Product) -> None:
-        problem, blocking, shape, dtype = (
-            product.problem,
-            product.blocking,
-            product.product.shape,
-            product.product.dtype,
-        )
-        out, is_vector, fp32_dest = format_of(dtype), len(asked.b.shape) == 1, problem.fp32_dest
-        self.guesses = list(product.guesses)
-        a, self._read_a = format_of(asked.a.dtype), _as_stored
-        w, self._read_w = stored_format(asked.b), _as_stored
-        if asked.transpose_a:
-            self._read_a = _repacked(asked.a, fp32_dest or blocking.transposes_first)
-        if asked.transpose_b and blocking.transposes_first:
-            self._read_w = _repacked(asked.b, fp32_dest=True)
-        elif asked.transpose_b or is_vector:
-            w = Format.BF16 if w.block_bits else w  # which holds the stored values exactly
-            self._read_w = _transposed(asked.b, w, lambda x: x)
-        self._exact = MatmulPlan(
+        problem, blocking, dtype = product.problem, product.blocking, product.product.dtype
+        self._asked, self._product, self.guesses = asked, product, list(product.guesses)
+        out, a, w, fp32_dest = format_of(dtype), format_of(asked.a.dtype), stored_format(asked.b), problem.fp32_dest
+        self._turns_exactly = len(asked.b.shape) == 1 or (asked.transpose_b and not blocking.transposes_first)
+        w = Format.BF16 if w.block_bits and self._turns_exactly else w  # which holds the stored values exactly
+        self.facts = Facts(product.cores, product.fidelity, fp32_dest, config=blocking)
+        self.plan = MatmulPlan(
             MatmulFormats(out, a, w, format_of(asked.bias.dtype) if asked.bias and product.fused_bias else None),
             k=product.k,
             block_tiles=blocking.in0_block_w,
@@ -131,55 +117,42 @@ class Multiplier:
                 blocking.activation, problem.machine.chip, fp32_dest, dtype, self.guesses
             ),
         )
-        self._fast = replace(self._exact, fast=True)
-        self._in_place: dict[str, MatmulPlan] = {}  # by numerics, for a kernel that reads `b` as it is stored
-        if asked.transpose_b and not (blocking.transposes_first or is_vector):
-            stored = replace(
-                self._exact, formats=self._exact.formats._replace(w=stored_format(asked.b)), w_transposed=True
-            )
-            self._in_place = {"exact": stored, "fast": replace(stored, fast=True)}
-        self._is_empty = not product.k or 0 in shape
-        self._column = Geometry(1, math.prod(shape), out) if is_vector else None
-        if is_vector:
-            self._as_result = converter((*shape, 1), out, out, lambda x: pack(x.reshape(shape).padded(-1, 0), out))
 
-    @property
-    def plan(self) -> MatmulPlan:
-        return self._fast if get_numerics() == "fast" else self._exact
+    def weights(self, builder: Builder, b: Stored) -> Stored:
+        """With K down their rows."""
+        if self._turns_exactly:
+            return _transposed(builder, b, self.plan.formats.w, lambda x: x)
+        return _repacked(builder, b, format_of(self._asked.b.dtype), fp32_dest=True) if self._asked.transpose_b else b
 
-    def weights(self, backend: Backend, b: Packed) -> Packed:
-        return self._read_w(backend, b)
-
-    def run(self, backend: Backend, out: Packed, table: Indices, a: Packed, b: Packed, bias: Packed = None) -> None:
-        if self._is_empty:
-            perform(backend, as_torch(out).zero_)
+    def launch(self, builder: Builder) -> None:
+        """The product of the builder's inputs."""
+        asked, plan, (a, b, *bias), (result,) = self._asked, self.plan, builder.inputs, builder.results
+        if not self._product.k or 0 in result.shape:
+            builder.run(Write(result, constant(0)))
             return
-        product = out if self._column is None else backend.empty(len(out), self._column)
-        if self._in_place and backend.reads_transposed:
-            w, plan = b, self._in_place[get_numerics()]
-        else:
-            w, plan = self._read_w(backend, b), self.plan
-        backend.matmul(product, self._read_a(backend, a), w, bias, table, plan)
-        if product is not out:
-            self._as_result(backend, product, out)
+        if asked.transpose_a:
+            a = _repacked(builder, a, plan.formats.a, plan.fp32_dest or self._product.blocking.transposes_first)
+        is_vector, first = len(asked.b.shape) == 1, len(builder.launches)
+        out = builder.scratch((math.prod(result.shape), 1), plan.formats.out) if is_vector else result
+        product = Multiply(plan, ref(out), ref(a), ref(self.weights(builder, b)), ref(bias[0]) if bias else None)
+        builder.launches.append(product)
+        if is_vector:
+            builder.run(Write(result, pack(out.reshape(result.shape).padded(-1, 0), plan.formats.out)))
+        elif self._turns_exactly:
+            in_place = replace(plan, formats=plan.formats._replace(w=b.array.format), w_transposed=True)
+            builder.launches[first:] = [replace(product, plan=in_place, w=ref(b), otherwise=builder.launches[first:])]
 
 
-def _as_stored(_: Backend, data: Packed, /) -> Packed:
-    return data
+def _transposed(builder: Builder, x: Stored, format: Format, finish: Callable[[Value], Value]) -> Stored:
+    value = finish(with_dim_at(x.reshape((1, *x.shape)), -1, -2).padded(-1, 0))
+    builder.run(Write(turned := builder.scratch(value.shape, format), value))
+    return turned
 
 
-def _transposed(spec: TensorSpec, target: Format, finish: Callable[[Value], Value]) -> Callable[..., Packed]:
-    shape = (1, *spec.shape)
-    order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
-    return converter(shape, stored_format(spec), target, lambda x: finish(x.permute(order).padded(-1, 0)))
-
-
-def _repacked(spec: TensorSpec, fp32_dest: bool) -> Callable[..., Packed]:
+def _repacked(builder: Builder, x: Stored, format: Format, fp32_dest: bool) -> Stored:
     """Transposed through the register, and stored again in its own format."""
-    format = format_of(spec.dtype)
-    return _transposed(
-        spec, format, lambda x: pack(fit(chop(x, 8)) if format is Format.F32 and not fp32_dest else x, format)
-    )
+    is_chopped = format is Format.F32 and not fp32_dest
+    return _transposed(builder, x, format, lambda value: pack(fit(chop(value, 8)) if is_chopped else value, format))
 
 
 def fused_activation_program(
@@ -198,19 +171,10 @@ def buffers_of(product: Product) -> Buffers:
     return Buffers(product.circular_bytes, partial(overflow, product.problem, product.blocking))
 
 
-def finish(plan: Product, product: Tensor, bias: Tensor | None, into: Tensor | None) -> Tensor:
+def finish(plan: Product, product: Operand, bias: Operand | None, into: Operand | None) -> Operand:
     """The ops that TTNN runs after the kernel. With a destination they work in place."""
     if bias is not None and not plan.fused_bias:
         product = add(product, bias, output_tensor=into)
     return (
-        product if plan.later_activation is None else apply(activation_call, (product, plan.later_activation, into), {})
+        product if plan.later_activation is None else result_of(activation_call(product, plan.later_activation, into))
     )
-
-
-@lru_cache(maxsize=4096)
-def product_jobs(devices: Devices, *operands: Slots) -> tuple[Slots, Indices]:
-    """The result's slots, and the slots of out, a, w and bias for each distinct product."""
-    work = jobs(devices, *operands)
-    table = np.full((work.size, 4), NONE, dtype=np.int32)
-    table[:, 0], table[:, 1 : 1 + len(operands)] = range(work.size), work.table
-    return work.slots, table

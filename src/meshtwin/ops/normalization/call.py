@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -9,8 +10,7 @@ from typing import Any
 import torch
 
 from meshtwin.backends.formats import format_of
-from meshtwin.ops._define import arguments
-from meshtwin.ops._define.programmed import configured
+from meshtwin.ops._define.builder import configured, cores_for
 from meshtwin.ops.normalization.programs import norms as program
 from meshtwin.ops.normalization.rules.buffers import overflow
 from meshtwin.ops.normalization.rules.checks import Norm, check_config, check_operands, result_memory
@@ -18,7 +18,9 @@ from meshtwin.ops.normalization.rules.shards import check_blocks, sharing
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.memory import check_placeable
-from meshtwin.runtime.calls import Buffers, Operand, on_mesh, spec_of
+from meshtwin.runtime.calls import Buffers
+from meshtwin.runtime.facts import Facts
+from meshtwin.runtime.operands import Operand, spec_of
 from meshtwin.spec import (
     DataType,
     LayerNormShardedMultiCoreProgramConfig,
@@ -28,8 +30,8 @@ from meshtwin.spec import (
     TensorSpec,
     WormholeComputeKernelConfig,
 )
+from meshtwin.spec.dtypes import tiles
 from meshtwin.spec.norm_configs import NormConfig
-from meshtwin.spec.value import shown
 
 _OPTIONAL = "residual_input_tensor", "weight", "bias", "stats"  # in the order of Norm's fields
 
@@ -45,25 +47,23 @@ class NormCall:
         compute: WormholeComputeKernelConfig | None,
         **optional: Operand | None,
     ) -> None:
-        self.x = x = on_mesh("input_tensor", input_tensor)
-        self._given = {name: on_mesh(name, each) for name, each in optional.items() if each is not None}
+        self.x = x = input_tensor
+        self._given = {name: each for name, each in optional.items() if each is not None}
         self.reads = [x, *self._given.values()]
         self.norm = norm = Norm(op, x.spec, *(spec_of(self._given.get(name)) for name in _OPTIONAL))
-        if not isinstance(config, NormConfig | None):
-            raise TypeError(f"program_config must be one of the LayerNorm...ProgramConfig classes, not {shown(config)}")
         self.machine = machine = x.mesh_spec.machine
         self.t = t = configured(Kernel(machine.chip, norm.is_centred, MathFidelity.HiFi4, not norm.is_centred), compute)
         check_operands(norm)
         check_config(norm, config)
         self.shared, self.into = sharing(norm, machine), None
         self.hazards: list[str] = []
+        self.facts = Facts(cores_for(x, x.spec, tiles(math.prod(x.spec.padded_shape[:-1]))))  # a core takes whole rows
         if isinstance(config, LayerNormShardedMultiCoreProgramConfig) and (shards := x.memory_config.shard_spec):
             full_sync = compute is not None and compute.dst_full_sync_en
             check_blocks(config, shards, machine, machine.chip.register_tiles(t.fp32_dest, full_sync))
             self.into = x if config.inplace else None
 
     def result_spec(self, dtype: DataType | None, memory: MemoryConfig | None) -> TensorSpec:
-        arguments.output_options(dtype, memory)
         own = self.x.spec
         spec = own.replace(dtype=dtype or own.dtype, memory_config=result_memory(own, memory))
         if self.into is None:
@@ -76,8 +76,8 @@ class NormCall:
             )
         return own
 
-    def epsilon(self, given: Any) -> float:
-        if not (epsilon := arguments.number("epsilon", given)) >= 0:
+    def epsilon(self, epsilon: float) -> float:
+        if not epsilon >= 0:
             self.t.guess("an epsilon that is negative or NaN")
         return epsilon
 

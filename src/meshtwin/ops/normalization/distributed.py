@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from meshtwin.backends.formats import format_of
-from meshtwin.backends.program import Affine
-from meshtwin.backends.protocol import Backend
-from meshtwin.fabric import Fabric
-from meshtwin.ops._define import arguments
+from meshtwin.ops._define.builder import Builder, call_of, programmed
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops._define.programmed import programmed
 from meshtwin.ops.normalization.call import NormCall, ideal_finish
 from meshtwin.ops.normalization.programs import norms as program
 from meshtwin.ops.normalization.programs.sharded_mean import sharded_mean
@@ -21,20 +18,16 @@ from meshtwin.ops.normalization.rules import buffers
 from meshtwin.ops.normalization.rules.checks import ACTIVATIONS, check_interleaved_half, check_sharded_stats, stats_spec
 from meshtwin.ops.normalization.rules.shards import check_sharded_half
 from meshtwin.programs.kernel import pack
-from meshtwin.programs.lowering import Write, lower
+from meshtwin.programs.lowering import Write
 from meshtwin.programs.reductions import packed, row_sum
-from meshtwin.programs.values import Array, Stored, Value, bits_of
+from meshtwin.programs.values import Stored, Value, bits_of
 from meshtwin.programs.words import bfloat16_bits
-from meshtwin.rules.placement import propagate
 from meshtwin.rules.reductions import check_dtype
-from meshtwin.runtime.calls import Call, Operand, Output, common_devices, on_mesh
-from meshtwin.runtime.repeatable import repeatable
-from meshtwin.runtime.store import Store, jobs
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand
 from meshtwin.spec import TILE_SIZE, DataType, MemoryConfig, TensorSpec, WormholeComputeKernelConfig
 from meshtwin.spec.dtypes import tiles
 from meshtwin.spec.norm_configs import LayerNormShardedMultiCoreProgramConfig, NormConfig
-from meshtwin.spec.tensor import storable
-from meshtwin.spec.value import flag
 
 _X, _ROW, _STATS = Like((1, 2, 33, 96)), Like((1, 96), dtype=DataType.BFLOAT16), Like((1, 2, 33, 64), 0.0, 6.0)
 _ERROR = 0.01
@@ -79,12 +72,11 @@ def rms_norm_pre_all_gather(
 ) -> Call:
     """Column 0 has the sum of each row's squares. For a sharded input it has their mean, and a residual is added to
     the input in place."""
-    name, fast = "rms_norm_pre_all_gather", flag("fast_and_approximate_mode", fast_and_approximate_mode)
+    name, fast = "rms_norm_pre_all_gather", fast_and_approximate_mode
     call = NormCall(
         name, input_tensor, program_config, compute_kernel_config, residual_input_tensor=residual_input_tensor
     )
     t, x, shared = call.t, call.x, call.shared
-    arguments.output_options(storable("dtype", dtype), memory_config)
     _check(call, program_config, use_2d_core_grid)
     spec = stats_spec(x.spec, dtype, memory_config)
     check_dtype(name, spec, (*ACTIVATIONS, DataType.BFLOAT4_B), "dtype")
@@ -103,7 +95,7 @@ def rms_norm_pre_all_gather(
             return stored(program.sum_of_squares(t, program.read(t, tensors[0]), residual, on_vector_unit=exact))
 
         needs = call.buffers(buffers.first_half(call.norm, spec, t.chip, t.fp32_dest), _NARROWER)
-        return programmed(name, call.reads, spec, total, t=t, buffers=needs)
+        return programmed(name, call.reads, spec, total, t=t, buffers=needs, facts=call.facts)
 
     def mean(rows: Stored) -> Value:
         values = program.read(t, rows)
@@ -116,21 +108,11 @@ def rms_norm_pre_all_gather(
 
 def _adding_in_place(call: NormCall, spec: TensorSpec, statistic: Callable[[Stored], Value]) -> Call:
     """The input becomes its sum with the residual, and the result is the statistic of that."""
-    t, x, devices = call.t, call.x, common_devices(*call.reads)
-    terms = [Stored(Array(x.shape, each.format, number, Affine(number))) for number, each in enumerate(call.reads)]
-    result, total = Stored(Array(spec.shape, format_of(spec.dtype), 2)), Stored(Array(x.shape, x.format, 3))
-    added = pack(t.fadd(*(program.read(t, each) for each in terms)), x.format)
-    passes = lower([Write(total, added), Write(result, statistic(total))], 4, t.chip)
-
-    @repeatable
-    def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
-        arrays = [each.data for each in sources]
-        slots, size, table = jobs(devices, *(each.slots for each in sources))
-        backend.run(passes, arrays + [each.claim(backend, slots, size, sources) for each in targets], table)
-
-    topology = propagate(*(each.topology for each in call.reads))
-    outputs = Output(spec, topology), Output(x.spec, topology, x)
-    return Call(call.norm.op, call.reads, outputs, devices, work, t.guesses, then=lambda _, results: results[0])
+    t, x, builder = call.t, call.x, Builder.of(call.reads, spec, call.x.spec)
+    result, total = builder.results
+    added = pack(t.fadd(*(program.read(t, each) for each in builder.inputs)), x.format)
+    builder.run(Write(total, added), Write(result, statistic(total)))
+    return call_of(call.norm.op, call.reads, [spec, x.spec], builder.launches, [None, x], t, returned=itemgetter(0))
 
 
 @op(
@@ -154,7 +136,7 @@ def rms_norm_post_all_gather(
     use_2d_core_grid: bool | None = None,
 ) -> Call:
     """`stats` is the first half's result, gathered along the last dim."""
-    name, stats = "rms_norm_post_all_gather", on_mesh("stats", stats)
+    name = "rms_norm_post_all_gather"
     call = NormCall(name, input_tensor, program_config, compute_kernel_config, stats=stats, weight=weight, bias=bias)
     t, chips = call.t, max(tiles((1, *stats.shape)[-1]), 1)
     _check(call, program_config, use_2d_core_grid)
@@ -176,7 +158,9 @@ def rms_norm_post_all_gather(
         rows = program.Normalised(program.read(t, x), mean_square)
         return call.finished(rows, epsilon, (x, gathered, *vectors), spec, biased)
 
-    return programmed(name, call.reads, spec, result, call.into, t, hazards=call.hazards, buffers=needs)
+    return programmed(
+        name, call.reads, spec, result, call.into, t, hazards=call.hazards, buffers=needs, facts=call.facts
+    )
 
 
 def _check(call: NormCall, config: NormConfig | None, use_2d_core_grid: bool | None) -> None:
@@ -184,7 +168,7 @@ def _check(call: NormCall, config: NormConfig | None, use_2d_core_grid: bool | N
         check_interleaved_half(call.norm, call.t.fp32_dest)
     else:
         check_sharded_half(call.norm, call.shared, config is not None)
-    if use_2d_core_grid is not None and flag("use_2d_core_grid", use_2d_core_grid):
+    if use_2d_core_grid:
         call.t.guess("use_2d_core_grid")
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops._define.programmed import programmed
 from meshtwin.ops.normalization.call import NormCall, ideal_finish
 from meshtwin.ops.normalization.programs import norms as program
 from meshtwin.ops.normalization.programs.sharded_mean import sharded_mean
@@ -16,7 +16,8 @@ from meshtwin.ops.normalization.rules import buffers
 from meshtwin.ops.normalization.rules.shards import Sharing
 from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.memory import bank_bytes
-from meshtwin.runtime.calls import Buffers, Call, Operand, on_mesh
+from meshtwin.runtime.calls import Buffers, Call
+from meshtwin.runtime.operands import Operand
 from meshtwin.spec import (
     TILE_SIZE,
     BufferType,
@@ -49,7 +50,7 @@ def _ideal(
     return ideal_finish(x, x.square().mean(-1, keepdim=True), epsilon, weight, bias)
 
 
-@op(*_EXAMPLES, ideal=partial(_ideal, centred=False), verified="norms", error=_ERROR, sees_l1=True)
+@op(*_EXAMPLES, ideal=partial(_ideal, centred=False), verified="norms", error=_ERROR)
 def rms_norm(
     input_tensor: Operand,
     *,
@@ -62,13 +63,13 @@ def rms_norm(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     free_l1: int = 0,
 ) -> Call:
-    """By default it sums in 8 bits, which is [off by several percent](numerics.md#norms) on wide rows."""
+    """Its default 8-bit sum is [off by several percent](../explanation/arithmetic.md#norms) on wide rows."""
     tensors = {"residual_input_tensor": residual_input_tensor, "weight": weight, "bias": bias}
     call = NormCall("rms_norm", input_tensor, program_config, compute_kernel_config, **tensors)
     return _normalised(call, epsilon, memory_config, free_l1)
 
 
-@op(*_EXAMPLES, ideal=partial(_ideal, centred=True), verified="norms", error=_ERROR, sees_l1=True)
+@op(*_EXAMPLES, ideal=partial(_ideal, centred=True), verified="norms", error=_ERROR)
 def layer_norm(
     input_tensor: Operand,
     *,
@@ -85,8 +86,6 @@ def layer_norm(
     """`use_welford` needs a `recip_tensor`, but runs the usual kernel here."""
     tensors = {"residual_input_tensor": residual_input_tensor, "weight": weight, "bias": bias}
     call = NormCall("layer_norm", input_tensor, program_config, compute_kernel_config, **tensors)
-    if recip_tensor is not None:
-        on_mesh("recip_tensor", recip_tensor)
     if program_config is not None and program_config.use_welford:
         if recip_tensor is None:
             raise Refusal("program_config has use_welford=True, but recip_tensor is None; pass one, or turn that off")
@@ -110,7 +109,9 @@ def _normalised(call: NormCall, epsilon: float, memory: MemoryConfig | None, fre
             return call.finished(program.streamed(t, x, residual, norm.is_centred), epsilon, tensors, spec)
         return call.finished(program.resident(t, x, residual, norm.is_centred, mean), epsilon, tensors, spec)
 
-    return programmed(norm.op, call.reads, spec, result, call.into, t, hazards=call.hazards, buffers=needs)
+    return programmed(
+        norm.op, call.reads, spec, result, call.into, t, hazards=call.hazards, buffers=needs, facts=call.facts
+    )
 
 
 def _resident_buffers(call: NormCall, spec: TensorSpec, free_l1: int) -> Buffers | None:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
 from meshtwin.backends.formats import format_of
-from meshtwin.ops._define import arguments
+from meshtwin.ops._define.builder import configured, cores_for, programmed
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops._define.programmed import configured, programmed
 from meshtwin.ops.normalization.programs import softmax as program
 from meshtwin.ops.normalization.rules.softmax import check_mask, check_softmax, is_long
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value, keep
 from meshtwin.rules.dims import dim_of
 from meshtwin.rules.eltwise import elementwise_spec
-from meshtwin.runtime.calls import Call, Operand, on_mesh, spec_of
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.facts import Facts
+from meshtwin.runtime.operands import Operand, spec_of
 from meshtwin.spec import (
     DataType,
     Layout,
@@ -26,7 +28,7 @@ from meshtwin.spec import (
     SoftmaxShardedMultiCoreProgramConfig,
     WormholeComputeKernelConfig,
 )
-from meshtwin.spec.value import flag, shown
+from meshtwin.spec.dtypes import tiles
 
 ProgramConfig = SoftmaxDefaultProgramConfig | SoftmaxShardedMultiCoreProgramConfig
 FAST_EXP = 0.025
@@ -65,7 +67,7 @@ def softmax_in_place(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     numeric_stable: bool = True,
 ) -> Call:
-    options: dict[str, Any] = {"dim": dim, "in_place": checked_config(program_config)}
+    options: dict[str, Any] = {"dim": dim, "in_place": program_config}
     return _softmax("softmax_in_place", input_tensor, compute_kernel_config, numeric_stable, **options)
 
 
@@ -82,7 +84,7 @@ def scale_mask_softmax(
 ) -> Call:
     """As in TTNN, `scale` must be exactly a float32. The mask's first row serves all, unless `is_causal_mask`."""
     with np.errstate(over="ignore"):
-        if scale is not None and abs((nearest := float(np.float32(arguments.number("scale", scale)))) - scale) > 0:
+        if scale is not None and abs((nearest := float(np.float32(scale))) - scale) > 0:
             raise TypeError(f"scale is {scale}, but TTNN takes only what is exactly a float32; use {nearest}")
     options = {"scale": scale, "mask": mask, "causal": is_causal_mask, "memory": memory_config}
     return _softmax("scale_mask_softmax", input_tensor, compute_kernel_config, numeric_stable, **options)  # type: ignore[arg-type]
@@ -110,15 +112,9 @@ def scale_mask_softmax_in_place(
         "scale": scale,
         "mask": mask,
         "causal": is_causal_mask,
-        "in_place": checked_config(program_config),
+        "in_place": program_config,
     }
     return _softmax("scale_mask_softmax_in_place", input_tensor, compute_kernel_config, numeric_stable, **options)
-
-
-def checked_config(config: Any) -> ProgramConfig:
-    if not isinstance(config, ProgramConfig):
-        raise TypeError(f"program_config must be one of the Softmax...ProgramConfig classes, not {shown(config)}")
-    return config
 
 
 def _softmax(
@@ -134,14 +130,9 @@ def _softmax(
     mask: Operand | None = None,
     causal: bool = False,
 ) -> Call:
-    x, stable, causal = (
-        on_mesh("input_tensor", input_tensor),
-        flag("numeric_stable", stable),
-        flag("is_causal_mask", causal),
-    )
-    shape, chip, reads = x.shape or (1,), x.mesh_spec.machine.chip, [x] if mask is None else [x, on_mesh("mask", mask)]
-    dim, factor = dim_of("dim", dim, shape), 1.0 if scale is None else arguments.number("scale", scale)
-    arguments.output_options(None, memory)
+    x = input_tensor
+    shape, chip, reads = x.shape or (1,), x.mesh_spec.machine.chip, [x] if mask is None else [x, mask]
+    dim, factor = dim_of("dim", dim, shape), 1.0 if scale is None else scale
     check_softmax(name, x.spec, dim, in_place is not None, masked=name.startswith("scale"))
     check_mask(x.spec, spec_of(mask), scale, takes_full=in_place is not None)
     spec = elementwise_spec((x.spec.replace(layout=Layout.TILE),), None, memory)
@@ -170,4 +161,12 @@ def _softmax(
             y = keep(y).permute([order.index(each) for each in range(len(shape))]).padded(-1, 0)
         return pack(y, x.format)
 
-    return programmed(name, reads, spec, result, None if in_place is None else x, t)
+    return programmed(
+        name,
+        reads,
+        spec,
+        result,
+        None if in_place is None else x,
+        t,
+        facts=Facts(cores_for(x, spec, tiles(math.prod(x.spec.padded_shape[:-1])))),
+    )

@@ -1,27 +1,30 @@
-"""argmax, topk and sort. They only compare, so PyTorch does that, on whichever device the back end has."""
+"""argmax, topk and sort. They only compare, so a program makes keys, and the back end selects among those."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from meshtwin.backends.formats import Format, Geometry
-from meshtwin.backends.protocol import Backend
-from meshtwin.fabric import Fabric
-from meshtwin.ops._define import arguments, dense
-from meshtwin.ops._define.computed import computed
+from meshtwin.backends.formats import Format
+from meshtwin.ops._define.builder import Builder, Finding, call_of, ref
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops._define.programmed import converter
 from meshtwin.programs.kernel import pack
+from meshtwin.programs.lowering import Write
+from meshtwin.programs.moves import along, with_dim_at
+from meshtwin.programs.values import Stored, Value, equal, select
+from meshtwin.programs.words import NAN, SIGN, is_nan, is_zero, order
 from meshtwin.rules.destination import check_destination
 from meshtwin.rules.dims import dim_of
 from meshtwin.rules.reductions import argmax_spec, check_dtype, topk_specs
-from meshtwin.runtime.calls import Call, Operand, Output, common_devices, destination, on_mesh, spec_of
-from meshtwin.runtime.guesses import admit
-from meshtwin.runtime.store import Store, jobs
-from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig, Refusal
-from meshtwin.spec.value import flag, integer, items, optional
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.launches import Select
+from meshtwin.runtime.operands import Operand, common_devices, destination, spec_of
+from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, TensorSpec, UnverifiedWarning
+from meshtwin.spec.dtypes import INTEGERS
+from meshtwin.spec.value import integer
 
 _DISTINCT = Like(dtype=DataType.FLOAT32)
 
@@ -44,20 +47,18 @@ def argmax(
     enable_secondary_dm: bool | None = None,
 ) -> Call:
     """The first index of the largest value, as row-major uint32. NaN is largest."""
-    x = on_mesh("input_tensor", input_tensor)
-    arguments.output_options(None, memory_config, sub_core_grids)
-    optional("enable_secondary_dm", enable_secondary_dm, bool)
+    x = input_tensor
     into = destination("output_tensor", output_tensor, x, x.devices)
-    spec, dims = argmax_spec(x.spec, dim, flag("keepdim", keepdim), memory_config, into)
+    spec, dims = argmax_spec(x.spec, dim, keepdim, memory_config, into)
 
-    def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
-        slots, size, table = jobs(x.devices, sources[0].slots)
-        values = dense.values(backend, sources[0].data, x.format, x.shape or (1,), table[:, 0])
-        values = values ^ -(2**31) if x.dtype is DataType.UINT32 else values
-        indices = values.flatten(dims[0] + 1, dims[-1] + 1).argmax(dims[0] + 1)
-        dense.fill(backend, targets[0].claim(backend, slots, size), Format.INTEGER, indices.int())
-
-    return Call("argmax", [x], [Output(spec, x.topology, output_tensor)], x.devices, work)
+    builder = Builder.of([x], spec)
+    values: Value = builder.inputs[0] if len(dims) == 1 else builder.inputs[0].reshape([math.prod(x.shape)])
+    if x.format is not Format.INTEGER:
+        values = select(is_nan(values), NAN, select(is_zero(values), 0, values))
+    if 0 not in spec.shape:
+        places = ranked(builder, with_dim_at(values, dims[0], -1), x.dtype, 1, largest=True)
+        builder.run(Write(builder.results[0], places.reshape(spec.shape).padded(-1, 0)))
+    return call_of("argmax", [x], [spec], builder.launches, [output_tensor], topologies=[x.topology])
 
 
 @op(
@@ -80,41 +81,20 @@ def topk(
     stable: bool = False,
 ) -> Call:
     """[values, indices]. Equal values come in the order of their indices; on the chip, only if `stable`."""
-    x = on_mesh("input_tensor", input_tensor)
-    arguments.output_options(None, memory_config, sub_core_grids)
-    largest, stable = flag("largest", largest), flag("stable", stable)
-    flag("sorted", sorted)
-    k, dim, shape = integer("k", k), dim_of("dim", dim, x.shape or (1,)), x.shape or (1,)
-    reads = [x] if indices_tensor is None else [x, on_mesh("indices_tensor", indices_tensor)]
+    x = input_tensor
+    k, dim = integer("k", k), dim_of("dim", dim, x.shape or (1,))
+    reads = [x] if indices_tensor is None else [x, indices_tensor]
     if stable and indices_tensor is not None:
         raise Refusal("stable is True, but equal values have no order by an indices_tensor; leave one of the two out")
     devices, into = (
         common_devices(*reads),
-        (None, None) if output_tensor is None else items("output_tensor", output_tensor),
+        (None, None) if output_tensor is None else output_tensor,
     )
     if len(into) != 2:
         raise TypeError(f"output_tensor has {len(into)} tensors; give (values, indices)")
     given = [destination("output_tensor", each, x, devices) for each in into]
     specs = topk_specs(x.spec, k, dim, memory_config, spec_of(indices_tensor), given)
-    exact = Format.BF16 if x.format.block_bits else x.format
-    repack = converter(specs[0].shape, exact, x.format, lambda values: pack(values, x.format))
-
-    def work(backend: Backend, _: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
-        slots, size, table = jobs(devices, *(each.slots for each in sources))
-        values = dense.values(backend, sources[0].data, x.format, shape, table[:, 0]).movedim(dim + 1, -1)
-        indices, tied = ranked(values, k, largest)
-        if not stable and tied:
-            admit("topk", ["the order of equal values, without stable=True"])
-        chosen = values.gather(-1, indices).movedim(-1, dim + 1)
-        if len(sources) > 1:
-            names = dense.values(backend, sources[1].data, Format.INTEGER, shape, table[:, 1])
-            indices = names.movedim(dim + 1, -1).gather(-1, indices)
-        unpacked = dense.fill(backend, backend.empty(size, Geometry.of(specs[0].shape, exact)), exact, chosen)
-        repack(backend, unpacked, targets[0].claim(backend, slots, size))
-        dense.fill(backend, targets[1].claim(backend, slots, size), Format.INTEGER, indices.movedim(-1, dim + 1).int())
-
-    outputs = [Output(spec, x.topology, each) for spec, each in zip(specs, into, strict=True)]
-    return Call("topk", reads, outputs, devices, work, apart=[(into[0], into[1])] if None not in into else ())
+    return _in_order("topk", reads, specs, into, dim, largest, stable)
 
 
 @op(
@@ -133,18 +113,13 @@ def sort(
     out: Sequence[Operand] | None = None,
 ) -> Call:
     """[values, indices], in `topk`'s order."""
-    x, descending, stable = (
-        on_mesh("input_tensor", input_tensor),
-        flag("descending", descending),
-        flag("stable", stable),
-    )
-    arguments.output_options(None, memory_config)
+    x = input_tensor
     check_dtype("sort", x.spec, (DataType.BFLOAT16, DataType.FLOAT32, DataType.UINT16))
     dim = dim_of("dim", dim, x.shape or (1,))
     size, spec = (x.shape or (1,))[dim], x.spec.replace(memory_config=memory_config or x.memory_config)
     narrow = size < 2**16 - 1 and x.dtype is DataType.BFLOAT16
     specs = [spec, spec.replace(dtype=DataType.UINT16 if narrow else DataType.UINT32)]
-    into = (None, None) if out is None else items("out", out)
+    into = (None, None) if out is None else out
     if len(into) != 2:
         raise TypeError(f"out has {len(into)} tensors; give (values, indices)")
     for number, each in enumerate(into):
@@ -153,22 +128,49 @@ def sort(
             specs[number] = spec.replace(dtype=dtype, memory_config=given.memory_config)
             check_destination("out", given, specs[number])
 
-    def order(_: Backend, values: torch.Tensor) -> list[torch.Tensor]:
-        indices, tied = ranked(values.movedim(dim + 1, -1), size, descending)
-        if tied and not stable:
-            admit("sort", ["the order of equal values, without stable=True"])
-        indices = indices.movedim(-1, dim + 1)
-        return [values.gather(dim + 1, indices), indices]
+    return _in_order("sort", [x], specs, into, dim, descending, stable)
 
+
+def _in_order(
+    op: str,
+    reads: Sequence[Operand],
+    specs: Sequence[TensorSpec],
+    into: Sequence[Any],
+    dim: int,
+    largest: bool,
+    stable: bool,
+) -> Call:
+    """The first values along `dim`, and their indices, or what a second operand has at those."""
+    x, builder = reads[0], Builder.of(reads, *specs)
+    (values, *names), (chosen, indices) = builder.inputs, builder.results
+    if 0 not in chosen.shape:
+        found = ranked(builder, with_dim_at(values, dim, -1), x.dtype, chosen.shape[dim], largest, "" if stable else op)
+        places = with_dim_at(found.resized(chosen.shape[dim]), -1, dim)
+        best = along(values, dim, places)
+        builder.run(
+            Write(chosen, pack(best, x.format) if op == "topk" else best),
+            Write(indices, along(names[0], dim, places) if names else places.padded(-1, 0)),
+        )
     apart = [(into[0], into[1])] if None not in into else ()
-    return computed("sort", [x], list(zip(specs, into, strict=True)), order, apart=apart)
+    return call_of(op, reads, specs, builder.launches, into, topologies=[x.topology] * 2, apart=apart)
 
 
-def ranked(values: torch.Tensor, k: int, largest: bool) -> tuple[torch.Tensor, bool]:
-    """The indices of the first k along the last dim, by the vector unit's order, and whether a tie decided any."""
-    bits, size = values.float().view(torch.int32), values.shape[-1]
-    order = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long()
-    keys = (-order if largest else order) * 2**31 + torch.arange(size, device=values.device)
-    first = keys.topk(min(k + 1, size), largest=False)
-    ranks = first.values >> 31
-    return first.indices[..., :k], bool((ranks[..., 1:] == ranks[..., :-1]).any())
+def ranked(builder: Builder, values: Value, dtype: DataType, count: int, largest: bool, guessed_by: str = "") -> Stored:
+    """The indices of at least the first `count` along the last dim, by the vector unit's order.
+
+    If an op is named, it admits a guess where a tie decided any.
+    """
+    *batch, width = values.shape
+    count, key = (
+        min(count + bool(guessed_by), width),
+        values ^ SIGN if dtype is DataType.UINT32 else values if dtype in INTEGERS else order(values),
+    )
+    keys, places = builder.scratch(values.shape), builder.scratch([*batch, count])
+    builder.run(Write(keys, ~key if largest else key))
+    builder.launches.append(Select(ref(places), ref(keys), width, count))
+    if guessed_by and count > 1:
+        rows, listed = keys.reshape([math.prod(batch), width]), places.reshape([math.prod(batch), count])
+        tied = equal(*(along(rows, -1, listed.window(-1, first, count - 1)) for first in (0, 1)))
+        message = "the order of equal values, without stable=True"
+        builder.run(findings=[Finding(tied, tied, message, UnverifiedWarning, guessed_by)])
+    return places

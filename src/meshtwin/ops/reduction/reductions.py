@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from meshtwin.backends.formats import Format
-from meshtwin.ops._define import arguments
-from meshtwin.ops._define.declaration import Like, example, op, with_keywords
-from meshtwin.ops._define.programmed import configured, programmed
+from meshtwin.ops._define.builder import configured, programmed
+from meshtwin.ops._define.declaration import SUB_CORE_GRIDS, Like, example, keyword, op
 from meshtwin.ops.reduction import programs as totals
 from meshtwin.programs.conversions import integer_to_float, typecast
 from meshtwin.programs.kernel import Kernel
@@ -21,7 +20,8 @@ from meshtwin.programs.values import Value, keep
 from meshtwin.programs.words import times
 from meshtwin.rules.destination import check_destination
 from meshtwin.rules.reductions import check_dtype, reduced_dims, reduction_spec
-from meshtwin.runtime.calls import Call, Operand, destination, on_mesh
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     CoreRangeSet,
@@ -31,16 +31,16 @@ from meshtwin.spec import (
     Refusal,
     WormholeComputeKernelConfig,
 )
-from meshtwin.spec.value import flag, integers, optional
+from meshtwin.spec.value import integers
 
-_OPTIONS = {
-    "memory_config": None,
-    "compute_kernel_config": None,
-    "scalar": 1.0,
-    "correction": None,
-    "sub_core_grids": None,
-    "fast_and_approximate_mode": False,
-}
+_OPTIONS = (
+    keyword("memory_config", MemoryConfig),
+    keyword("compute_kernel_config", WormholeComputeKernelConfig),
+    keyword("scalar", float, 1.0),
+    keyword("correction", bool),
+    SUB_CORE_GRIDS,
+    keyword("fast_and_approximate_mode", bool, False),
+)
 _X = Like((2, 3, 33, 70), low=-1)
 _EXAMPLES = example(_X, -1), example(_X, 2, True), example(_X, [0, 1]), example(_X), example(Like((700, 40), low=-1), 0)
 
@@ -49,7 +49,7 @@ def _reduction(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Calla
     def rule(
         input_tensor: Operand, dim: int | Sequence[int] | None = None, keepdim: bool = False, **options: Any
     ) -> Call:
-        return _reduce(name, on_mesh("input_tensor", input_tensor), dim, flag("keepdim", keepdim), **options)
+        return _reduce(name, input_tensor, dim, keepdim, **options)
 
     def meaning(
         x: torch.Tensor, dim: Any = None, keepdim: bool = False, scalar: float = 1.0, correction: Any = None
@@ -57,8 +57,8 @@ def _reduction(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Calla
         return ideal(x * scalar, tuple(range(x.ndim)) if dim is None or dim == [] else dim, keepdim)
 
     whole = [] if name == "mean" else [example(Like(low=-99, high=99, dtype=DataType.INT32), [1, 2])]
-    keywords = _OPTIONS | ({"output_layout": None} if name in ("sum", "mean") else {})
-    return op(*_EXAMPLES, *whole, ideal=meaning, verified="reductions")(with_keywords(name, doc, rule, keywords))
+    options = *_OPTIONS, *[keyword("output_layout", Layout)] * (name in ("sum", "mean"))
+    return op(*_EXAMPLES, *whole, ideal=meaning, verified="reductions", name=name, doc=doc, options=options)(rule)
 
 
 def _reduce(
@@ -74,13 +74,9 @@ def _reduce(
     fast_and_approximate_mode: Any,
     output_layout: Any = None,
 ) -> Call:
-    arguments.output_options(None, memory_config, sub_core_grids)
-    optional("correction", correction, bool)
-    fast, scalar = flag("fast_and_approximate_mode", fast_and_approximate_mode), arguments.number("scalar", scalar)
+    fast = fast_and_approximate_mode
     dims, machine, format = reduced_dims(dim, x.shape), x.mesh_spec.machine, x.format
-    spec = reduction_spec(
-        name, x.spec, dims, keepdim, fast, memory_config, optional("output_layout", output_layout, Layout)
-    )
+    spec = reduction_spec(name, x.spec, dims, keepdim, fast, memory_config, output_layout)
     t = configured(Kernel(machine.chip, True, machine.chip.accurate_fidelity), compute_kernel_config)
 
     smallest = (name == "min") != (scalar < 0)
@@ -145,13 +141,12 @@ def fast_reduce_nc(
     *,
     dims: Sequence[int] = (),
     output: Operand | None = None,
-    memory_config: MemoryConfig = DRAM_MEMORY_CONFIG,
+    memory_config: MemoryConfig | None = DRAM_MEMORY_CONFIG,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
     """Sums tiles along batch dims, which stay with size 1. By default it adds in the 16-bit register."""
-    x = on_mesh("input", input)
-    arguments.output_options(None, memory_config, sub_core_grids)
+    x = input
     check_dtype("fast_reduce_nc", x.spec, (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32))
     order = sorted(set(integers("dims", dims)), reverse=True)
     if x.layout is not Layout.TILE or not order or order[0] >= len(x.shape) - 2:

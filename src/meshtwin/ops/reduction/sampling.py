@@ -3,40 +3,58 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from operator import itemgetter
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from meshtwin.backends.formats import Format
-from meshtwin.backends.protocol import Backend
-from meshtwin.ops._define.computed import computed
+from meshtwin.backends.program import Affine
+from meshtwin.ops._define.builder import Builder, Finding, call_of
 from meshtwin.ops._define.core_lists import corerange_to_cores
-from meshtwin.ops._define.declaration import Like, applied, declare, example
-from meshtwin.ops._define.programmed import on_dense
+from meshtwin.ops._define.declaration import Like, applied, example, op
 from meshtwin.ops.normalization.programs.softmax import softmax
 from meshtwin.ops.reduction.ranking import ranked
 from meshtwin.ops.reduction.rules import CANDIDATES, check_seeds, sampled_spec
 from meshtwin.programs.kernel import Kernel, pack
-from meshtwin.programs.values import Stored, Value, select
-from meshtwin.programs.words import INFINITY, SIGN
-from meshtwin.runtime.calls import Call, Operand, common_devices, destination, on_mesh
-from meshtwin.runtime.generators import generators
+from meshtwin.programs.lowering import Write
+from meshtwin.programs.moves import along, upright
+from meshtwin.programs.reductions import combined
+from meshtwin.programs.values import (
+    ZERO,
+    Stored,
+    Value,
+    constant,
+    equal,
+    fold,
+    keep,
+    larger,
+    less,
+    look_up,
+    select,
+    smaller,
+    within,
+)
+from meshtwin.programs.words import INFINITY, SIGN, order, plus, times, to_float
+from meshtwin.runtime.calls import Call, OnHost, result_of
+from meshtwin.runtime.facts import Facts
+from meshtwin.runtime.generators import generators, state_spec
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
-from meshtwin.runtime.source import warn
+from meshtwin.runtime.operands import Operand, common_devices, destination
 from meshtwin.runtime.tensor import Tensor, on_device
 from meshtwin.spec import CoreRangeSet, DataType, HazardWarning, Layout, Refusal
 from meshtwin.spec.cores import rectangle
-from meshtwin.spec.value import integer, optional
+from meshtwin.spec.value import integer
 
 _WORD = 2**32 - 1  # as a seed, it leaves the generator as it is
 _STRIDE = 0x9E3779B9  # of a generator's counter
 
 
-def _cores(state: Operand, sub_core_grids: CoreRangeSet | None) -> list[int]:
+def _cores(x: Operand, sub_core_grids: CoreRangeSet | None) -> list[int]:
     """Each user's place in the generators' state."""
-    columns, rows = state.mesh_spec.machine.grid
-    grid = optional("sub_core_grids", sub_core_grids, CoreRangeSet) or rectangle(columns, rows)
+    columns, rows = x.mesh_spec.machine.grid
+    grid = sub_core_grids or rectangle(columns, rows)
     cores = corerange_to_cores(grid, row_wise=True)
     if any(each.x >= columns or each.y >= rows for each in cores):
         raise Refusal(f"sub_core_grids is {grid}, but the chip has {columns}x{rows} cores; choose among those")
@@ -58,24 +76,36 @@ def manual_seed(
 
 
 @applied
-def _seed(state: Operand, seeds: Any, user_ids: Any, sub_core_grids: CoreRangeSet | None) -> Call:
-    tensors = [on_mesh(each.name, each) for each in (seeds, user_ids) if isinstance(each, Operand)]
+def _seed(
+    state: Operand, seeds: Operand | int, user_ids: Operand | int | None, sub_core_grids: CoreRangeSet | None
+) -> Call:
+    tensors = [each for each in (seeds, user_ids) if isinstance(each, Operand)]
     check_seeds(*(each.spec if isinstance(each, Operand) else each for each in (seeds, user_ids)))
-    cores = _cores(state, sub_core_grids)
-    everyone = list(range(len(cores))) if user_ids is None else [user_ids]
+    specs = state.spec.replace(shape=[0]), state.spec
+    builder = Builder.of([state, *tensors], *specs)
+    words, *given = builder.inputs
+    user = _user_of(words, _cores(state, sub_core_grids))
 
-    def set_words(_: Backend, words: torch.Tensor, *args: torch.Tensor) -> list[torch.Tensor]:
-        words = words.long()
-        for job, own in enumerate(words):
-            users = args[-1][job].flatten().tolist() if args else everyone
-            values = args[0][job].flatten().tolist() if len(args) == 2 else [seeds] * len(users)
-            for user, value in dict(zip(users[::-1], values[::-1], strict=True)).items():  # a user's first entry counts
-                if 0 <= user < len(cores) and value & _WORD != _WORD:
-                    own[cores[user]] = _mixed(value & _WORD)
-        return [words[:, :0], words]
+    def entry(seed: Value, turn: Affine) -> Value:
+        """From the last to the first, since a user's first entry counts."""
+        *own, users = (
+            each.window(0, turn.times(-1).plus(given[-1].shape[0] - 1)).view((1,), lambda _: (ZERO,)) for each in given
+        )
+        return select(equal(user, users), own[0] if own else cast(int, seeds), seed)
 
-    results = [(state.spec.replace(shape=[0]), None), (state.spec, state)]
-    return computed("manual_seed", [state, *tensors], results, set_words)
+    if given:
+        seed = fold(given[-1].shape[0], _WORD, words.shape, entry)
+    else:
+        seed = select(-1 if user_ids is None else equal(user, cast(int, user_ids)), cast(int, seeds), _WORD)
+    builder.run(Write(builder.results[1], select(equal(seed, _WORD) | less(user, 0), words, _mixed(seed))))
+    return call_of("manual_seed", [state, *tensors], specs, builder.launches, [None, state])
+
+
+def _user_of(words: Value, cores: Sequence[int]) -> Value:
+    """For each generator, its user, or -1."""
+    users = np.full(1 << words.shape[0].bit_length(), _WORD, np.uint32)
+    users[cores] = range(len(cores))
+    return look_up(users, words.position(0)).padded(0, -1)
 
 
 def _mixed(word: Any) -> Any:
@@ -93,79 +123,79 @@ _SCORES, _SETTING = Like((1, 1, 5, 256), dtype=DataType.BFLOAT16), Like((5,), 1,
 _TOKENS = Like(_SCORES.shape, 0, 999, DataType.INT32, Layout.ROW_MAJOR)
 
 
-@declare(
+@op(
     example(_SCORES, _TOKENS, _SETTING._replace(high=2, dtype=DataType.UINT32), _SETTING, _SETTING),
     ideal=_greedy,
     verified=None,
 )
 def sampling(
-    input_values_tensor: Tensor,
-    input_indices_tensor: Tensor,
-    k: Tensor,
-    p: Tensor,
-    temp: Tensor,
-    *,
-    seed: int | None = None,
-    sub_core_grids: CoreRangeSet | None = None,
-    output_tensor: Tensor | None = None,
-) -> Tensor:
-    """For each user, one of the `k` best indices, by the softmax of values * `temp`, cut where its sum passes `p`.
-    The draws repeat with the seed, but are not the chip's."""
-    state = generators(on_device("input_values_tensor", input_values_tensor))
-    return _sample(input_values_tensor, input_indices_tensor, k, p, temp, state, seed, sub_core_grids, output_tensor)[0]
-
-
-@applied
-def _sample(
     input_values_tensor: Operand,
     input_indices_tensor: Operand,
     k: Operand,
     p: Operand,
     temp: Operand,
-    state: Operand,
-    seed: int | None,
-    sub_core_grids: CoreRangeSet | None,
-    output_tensor: Operand | None,
+    *,
+    seed: int | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    output_tensor: Operand | None = None,
 ) -> Call:
-    given = {"input_indices_tensor": input_indices_tensor, "k": k, "p": p, "temp": temp}
-    reads = [input_values_tensor, *(on_mesh(name, each) for name, each in given.items())]
-    into = destination("output_tensor", output_tensor, state, common_devices(*reads))
-    cores, seed = _cores(state, sub_core_grids), 0 if seed is None else integer("seed", seed, high=_WORD)
-    spec = sampled_spec({each.name: each.spec for each in reads}, len(cores), into)
-    users, t = k.shape[0], Kernel(state.mesh_spec.machine.chip, approximate=True)
-    cores, ranks = cores[:users], torch.arange(CANDIDATES)
-
-    def weigh(stack: Stored) -> Value:
-        best, scale, counts = (stack.window(0, each).squeeze(0) for each in range(3))
-        scores = select(counts, t.fmul(best, scale), SIGN | INFINITY)
-        return pack(softmax(t, scores, None, 1.0, Format.BF16, stable=True, long=False), Format.BF16)
-
-    weights = on_dense((3, users, CANDIDATES), (users, CANDIDATES), Format.BF16, weigh, t.chip)
-
-    def choose(backend: Backend, *operands: torch.Tensor) -> Sequence[torch.Tensor]:
-        values, tokens, most, mass, scale, words = (each.flatten(1, -2) if each.ndim > 2 else each for each in operands)
-        if ((most < 0) | (most > CANDIDATES)).any():
-            warn(f"k holds more than {CANDIDATES}, so the chip reads other users' values; lower it", HazardWarning)
-        places, words = ranked(values, CANDIDATES, largest=True)[0], words.long() & _WORD
-        counted = ranks < most.clamp(min=1)[..., None]
-        stack = torch.broadcast_tensors(values.gather(-1, places).float(), scale[..., None].float(), counted.float())
-        words[:, cores] = (_mixed(seed) if seed else words[:, cores]) + _STRIDE & _WORD
-        draws = (_mixed(words[:, cores]) >> 16) / 2**16
-        picks = _picked(weights(backend, torch.stack(stack, 1)).float() * counted, mass.float(), draws)
-        chosen = tokens.gather(-1, places.gather(-1, picks[..., None]))[..., 0]
-        return [chosen, words]
-
+    """For each user, one of the `k` best indices, by the softmax of values * `temp`, cut where its sum passes `p`.
+    The draws repeat with the seed, but are not the chip's."""
+    x, machine = input_values_tensor, input_values_tensor.mesh_spec.machine
+    reads, state = (
+        [x, input_indices_tensor, k, p, temp],
+        result_of(OnHost(_generators_beside, [x], x, state_spec(machine))),
+    )
+    into = destination("output_tensor", output_tensor, x, common_devices(*reads))
+    cores, seed = _cores(x, sub_core_grids), 0 if seed is None else integer("seed", seed, high=_WORD)
+    specs = sampled_spec({each.name: each.spec for each in reads}, len(cores), into), state.spec
+    builder, t, users = Builder.of([*reads, state], *specs), Kernel(machine.chip, approximate=True), k.shape[0]
+    (values, tokens, counts, masses, scales, words), (chosen, advanced) = builder.inputs, builder.results
+    values, tokens = values.reshape(x.shape[-2:]), tokens.reshape(x.shape[-2:])
+    message = f"k holds more than {CANDIDATES}, so the chip reads other users' values; lower it"
+    builder.run(findings=[Finding(~within(counts.reshape((1, users)), CANDIDATES + 1), counts, message, HazardWarning)])
+    places = ranked(builder, values, x.dtype, CANDIDATES, largest=True)
+    counted = less(places.position(-1), larger(upright(counts), 1).resized(1))
+    scores = keep(select(counted, t.fmul(along(values, -1, places), upright(scales)), SIGN | INFINITY))
+    weights = pack(softmax(t, scores, None, 1.0, Format.BF16, stable=True, long=False), Format.BF16) & counted
+    following = keep(
+        select(less(_user_of(words, cores[:users]), 0), words, (constant(_mixed(seed)) if seed else words) + _STRIDE)
+    )
+    own = along(following, 0, look_up(np.resize(np.array(cores[:users], np.uint32), CANDIDATES), counts.position(0)))
+    picks = _picked(keep(weights), upright(masses), upright(keep(times(to_float(_mixed(own) >> 16), 2.0**-16))))
+    winners = keep(along(tokens, -1, along(places, -1, picks)))
+    builder.run(Write(chosen, winners.reshape(chosen.shape).padded(-1, 0)), Write(advanced, following))
     guesses = ["the random numbers, and so every choice among several tokens"]
-    return computed("sampling", [*reads, state], [(spec, output_tensor), (state.spec, state)], choose, guesses=guesses)
+    return call_of(
+        "sampling",
+        [*reads, state],
+        specs,
+        builder.launches,
+        [output_tensor, state],
+        t,
+        guesses=guesses,
+        facts=Facts(users),
+        returned=itemgetter(0),
+    )
 
 
-def _picked(weights: torch.Tensor, mass: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+def _generators_beside(x: Tensor) -> Tensor:
+    return generators(on_device("input_values_tensor", x))
+
+
+def _picked(weights: Stored, mass: Value, draws: Value) -> Value:
     """Of the candidates up to the one that passes `mass`, the first whose share passes the draw; else the best."""
+    lane = weights.position(-1)
 
-    def running(terms: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(np.add.accumulate(terms.numpy(), -1))  # PyTorch would add in float64
+    def running(terms: Stored, ahead: int) -> Stored:
+        """Each lane's sum of the terms before it, and of so many more."""
 
-    kept = torch.ones_like(weights, dtype=torch.bool)
-    kept[..., 1:] = running(weights)[..., :-1] <= mass[..., None]
-    weights = weights * kept
-    return (running(weights / running(weights)[..., -1:]) > draws[..., None]).byte().argmax(-1)
+        def add(total: Value, turn: Affine) -> Value:
+            return select(less(lane.window(-1, turn), lane + ahead), plus(total, terms.window(-1, turn)), total)
+
+        return keep(fold(CANDIDATES, 0, terms.shape, add))
+
+    is_cut = less(order(mass.expand(weights.shape)), order(running(weights, 0))) & less(0, lane)
+    sums = running(keep(weights & ~is_cut), 1)
+    passes = less(order(times(sums.window(-1, CANDIDATES - 1).expand(sums.shape), draws)), order(sums))
+    return combined(select(passes, lane, CANDIDATES), -1, CANDIDATES, smaller) & CANDIDATES - 1

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 
-from meshtwin.backends.formats import format_of
-from meshtwin.backends.protocol import Backend
-from meshtwin.ops._define import arguments
-from meshtwin.ops._define.computed import computed
+from meshtwin.backends.formats import Format, format_of
+from meshtwin.backends.program import Affine
+from meshtwin.ops._define.builder import Builder, call_of
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops._define.programmed import on_dense
+from meshtwin.programs.conversions import integer_to_float, wrapped
 from meshtwin.programs.kernel import pack
+from meshtwin.programs.lowering import InTurn, Write
+from meshtwin.programs.moves import with_dim_at
+from meshtwin.programs.values import Value, less, select
+from meshtwin.programs.words import INFINITY, MAGNITUDE, negated, plus, to_integer
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
-from meshtwin.runtime.calls import Call, Operand, destination, on_mesh
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal
 from meshtwin.spec.dtypes import INTEGERS
-from meshtwin.spec.value import flag
 
 
 def _ideal(x: torch.Tensor, dim: int, reverse_order: bool = False) -> torch.Tensor:
@@ -42,39 +44,37 @@ def cumsum(
     disable_compensated_sum: bool = False,
 ) -> Call:
     """The total is kept in float32; for a float32 result, with Kahan's compensation."""
-    x, backwards = on_mesh("input", input), flag("reverse_order", reverse_order)
-    arguments.output_options(dtype, memory_config)
+    x, backwards = input, reverse_order
     if x.memory_config.is_sharded():
         raise Refusal(f"input is {x.spec}, but cumsum takes interleaved memory; use sharded_to_interleaved")
     if x.layout is not Layout.TILE:
         raise Refusal(f"input is {x.layout}, but cumsum takes tiles; use to_layout(input, TILE_LAYOUT)")
-    dim, given = dim_of("dim", dim, x.shape or (1,)) + 1, destination("out", out, x, x.devices)
+    dim, given = dim_of("dim", dim, x.shape or (1,)), destination("out", out, x, x.devices)
     dtype, memory = requested("out", given, dtype, memory_config)
     spec = x.spec.replace(dtype=dtype or x.dtype, memory_config=memory or x.memory_config)
     if given is not None:
         check_destination("out", given, spec)
-    compensated = not flag("disable_compensated_sum", disable_compensated_sum) and spec.dtype is DataType.FLOAT32
-    shape, format = x.shape or (1,), format_of(spec.dtype)
-    packer = on_dense(shape, shape, format, lambda totals: pack(totals, format), x.mesh_spec.machine.chip)
+    compensated = not disable_compensated_sum and spec.dtype is DataType.FLOAT32
+    builder, is_whole = Builder.of([x], spec), spec.dtype in INTEGERS
+    values: Value = builder.inputs[0].reshape((1, *builder.inputs[0].shape))
+    if is_whole != (x.dtype in INTEGERS):
+        values = to_integer(values) if is_whole else integer_to_float(values, x.dtype)
+    # With `dim` first, what lies before the first turn or after the last is outside the arrays, and reads as zeros.
+    terms = with_dim_at(values, dim + 1, 0)
+    totals, lost = (builder.scratch(terms.shape, Format.F32) for _ in range(2))
 
-    def scan(backend: Backend, values: torch.Tensor) -> list[torch.Tensor]:
-        values = values.to(arguments.TORCH_INTEGERS.get(x.dtype, values.dtype))
-        if spec.dtype in INTEGERS:
-            return [_ideal(values.long(), dim, backwards)]
-        terms = values.float().movedim(dim, 0).numpy()[:: -1 if backwards else 1]
-        with np.errstate(all="ignore"):
-            totals = _compensated(terms) if compensated else np.add.accumulate(terms)
-        return [packer(backend, torch.from_numpy(totals[:: -1 if backwards else 1].copy()).movedim(0, dim))]
+    def add(turn: Affine) -> list[Write]:
+        now = turn.times(-1).plus(terms.shape[0] - 1) if backwards else turn
+        before = now.plus(1 if backwards else -1)
+        term, total = terms.window(0, now), totals.window(0, before)
+        if not compensated:
+            return [Write(totals.window(0, now), total + term if is_whole else plus(total, term))]
+        wanted = plus(term, negated(lost.window(0, before)))
+        added = plus(new := plus(total, wanted), negated(total))
+        error = select(less(added & MAGNITUDE, INFINITY), plus(added, negated(wanted)), 0)
+        return [Write(totals.window(0, now), new), Write(lost.window(0, now), error)]
 
-    return computed("cumsum", [x], [(spec, out)], scan, guesses=["floats"] * (spec.dtype not in INTEGERS))
-
-
-def _compensated(terms: np.ndarray) -> np.ndarray:
-    totals = np.empty_like(terms)
-    total = lost = np.zeros(terms.shape[1:], np.float32)
-    for index, term in enumerate(terms):
-        wanted = term - lost
-        totals[index] = total + wanted
-        added, total = totals[index] - total, totals[index]
-        lost = np.where(np.isfinite(added), added - wanted, np.float32(0))
-    return totals
+    result = with_dim_at(totals, 0, dim + 1).padded(-1, 0)
+    result = wrapped(result, spec.dtype) if is_whole else pack(result, format_of(spec.dtype))
+    builder.run(InTurn(terms.shape[0], add), Write(builder.results[0], result))
+    return call_of("cumsum", [x], [spec], builder.launches, [out], guesses=["floats"] * (not is_whole))

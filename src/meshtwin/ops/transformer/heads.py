@@ -12,12 +12,13 @@ from meshtwin.backends.formats import BLOCK
 from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops._define.examples import per_user
-from meshtwin.ops._define.tiled import tiled
 from meshtwin.ops.transformer.programs import heads as programs
 from meshtwin.ops.transformer.rules import heads as rules
-from meshtwin.runtime.calls import Call, Operand, on_mesh
+from meshtwin.ops.transformer.tiled import Recipe, tiled
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand
 from meshtwin.spec import TILE_SIZE, CoreRangeSet, MemoryConfig, Refusal
-from meshtwin.spec.value import flag, integer, items
+from meshtwin.spec.value import integer
 
 _FACTS: dict[str, Any] = {"verified": "heads", "within": "experimental"}
 
@@ -50,21 +51,13 @@ def nlp_create_qkv_heads(
 ) -> Call:
     """(q, k, v), each [B, heads, S, D], from an interleaved [B, 1, S, W]. By default k is transposed, and so packed
     again."""
-    x, kv = on_mesh("input", input), None if input_kv is None else on_mesh("input_kv", input_kv)
-    arguments.output_options(None, memory_config)
+    x, kv = input, input_kv
     arguments.not_implemented(kv_tied=kv_tied)
-    transposed, reads = flag("transpose_k_heads", transpose_k_heads), [x] if kv is None else [x, kv]
+    transposed, reads = transpose_k_heads, [x] if kv is None else [x, kv]
     specs, width = rules.split(x, kv, *_counts(num_heads, num_kv_heads), transposed, memory_config)
-    return tiled(
-        "nlp_create_qkv_heads",
-        reads,
-        specs,
-        (programs.split, width, transposed),
-        _three(output_tensors),
-        carried=len(reads),
-        shows_padding=bool(x.format.block_bits and x.shape[2] % BLOCK),
-        **_ragged_heads(x, width),
-    )
+    shows = bool(x.format.block_bits and x.shape[2] % BLOCK)
+    recipe = Recipe((programs.split, width, transposed), carried=len(reads), shows_padding=shows)
+    return tiled("nlp_create_qkv_heads", reads, specs, recipe, into=_three(output_tensors), **_ragged_heads(x, width))
 
 
 @op(
@@ -84,24 +77,24 @@ def nlp_create_qkv_heads_decode(
     memory_config: MemoryConfig | None = None,
 ) -> Call:
     """(q, k, v), each [1, B, heads, D] with one user on each core. Only the cores of `memory_config` count."""
-    x = on_mesh("input_tensor", input_tensor)
-    arguments.output_options(None, memory_config)
+    x = input_tensor
     arguments.not_implemented(batch_offset=batch_offset, slice_size=slice_size)
-    overlap = overlap_qk_coregrid is None or flag("overlap_qk_coregrid", overlap_qk_coregrid)
+    overlap = overlap_qk_coregrid is not False
     specs, _ = rules.split_by_user(
         x, *_counts(num_heads, num_kv_heads), overlap, memory_config, x.mesh_spec.machine.grid
     )
-    return tiled("nlp_create_qkv_heads_decode", [x], specs, (programs.split_by_user,), _three(output_tensors))
+    return tiled(
+        "nlp_create_qkv_heads_decode", [x], specs, Recipe((programs.split_by_user,)), into=_three(output_tensors)
+    )
 
 
 @op(example(Like((2, 3, 40, 64))), ideal=lambda x: x.transpose(1, 2).flatten(2)[:, None], **_FACTS)
 def nlp_concat_heads(input_tensor: Operand, *, memory_config: MemoryConfig | None = None) -> Call:
     """[B, 1, S, H * D], from an interleaved [B, H, S, D]."""
-    x = on_mesh("input_tensor", input_tensor)
-    arguments.output_options(None, memory_config)
+    x = input_tensor
     spec = rules.joined(x, memory_config)
     facts = _ragged_heads(x, x.shape[-1]) if x.shape[1] > 1 else {}
-    return tiled("nlp_concat_heads", [x], [spec], (programs.joined,), carried=1, **facts)
+    return tiled("nlp_concat_heads", [x], [spec], Recipe((programs.joined,), carried=1), **facts)
 
 
 @op(
@@ -119,13 +112,12 @@ def nlp_concat_heads_decode(
 ) -> Call:
     """[1, 1, 32, num_heads * D] with one head on each core, whatever `memory_config` says. The chip never writes the
     rows from B on; they hold zeros here."""
-    x, heads = on_mesh("input_tensor", input_tensor), integer("num_heads", num_heads, low=1)
-    arguments.output_options(None, memory_config, sub_core_grids)
+    x, heads = input_tensor, integer("num_heads", num_heads, low=1)
     spec = rules.joined_by_user(x, heads, sub_core_grids, x.mesh_spec.machine.grid)
     kept = output_tensor is not None and x.shape[1] < TILE_SIZE
     guesses = ["the rows of output_tensor that belong to no user"] if kept else []
-    recipe = programs.joined_by_user, heads
-    return tiled("nlp_concat_heads_decode", [x], [spec], recipe, [output_tensor], shows_padding=True, guesses=guesses)
+    recipe = Recipe((programs.joined_by_user, heads), shows_padding=True)
+    return tiled("nlp_concat_heads_decode", [x], [spec], recipe, into=[output_tensor], guesses=guesses)
 
 
 def _counts(num_heads: int, num_kv_heads: int | None) -> tuple[int, int]:
@@ -134,7 +126,7 @@ def _counts(num_heads: int, num_kv_heads: int | None) -> tuple[int, int]:
 
 
 def _three(output_tensors: Sequence[Operand | None] | None) -> Sequence[Operand | None]:
-    given = () if output_tensors is None else items("output_tensors", output_tensors)
+    given = output_tensors or ()
     if len(given) not in (0, 3):
         raise Refusal(f"output_tensors has {len(given)} entries; give one each for q, k and v")
     return given

@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
-from meshtwin.backends.formats import PANEL, Format, Geometry, Packed
-from meshtwin.backends.program import Affine
-from meshtwin.backends.protocol import NONE, Backend, Indices, MatmulFormats, MatmulPlan
-from meshtwin.fabric import Fabric
-from meshtwin.ops._define import arguments
+from meshtwin.backends.formats import PANEL, Format
+from meshtwin.backends.protocol import MatmulFormats, MatmulPlan
+from meshtwin.ops._define.builder import Builder, configured, ref
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops._define.examples import per_user, tile_per_user
-from meshtwin.ops._define.programmed import configured
-from meshtwin.ops._define.tiled import Prelude, as_tuple, tiled
 from meshtwin.ops.transformer.programs import rotary as programs
 from meshtwin.ops.transformer.rules import rotary as rules
+from meshtwin.ops.transformer.tiled import Recipe, tiled
 from meshtwin.programs.kernel import FIDELITY_PHASES, Kernel
-from meshtwin.programs.lowering import Write, lower
-from meshtwin.programs.values import Array, Stored
-from meshtwin.runtime.calls import Call, Operand, common_devices, on_mesh
-from meshtwin.runtime.repeatable import repeatable
-from meshtwin.runtime.store import Store
-from meshtwin.spec import TILE_SIZE, DataType, MemoryConfig, WormholeComputeKernelConfig
-from meshtwin.spec.value import flag, integer
+from meshtwin.programs.lowering import Write
+from meshtwin.programs.moves import Tiles
+from meshtwin.programs.values import ZERO, indexed, keep
+from meshtwin.rules.placement import propagate
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.launches import Multiply
+from meshtwin.runtime.operands import Operand, common_devices
+from meshtwin.spec import TILE_SIZE, DataType, MemoryConfig, TensorSpec, WormholeComputeKernelConfig
+from meshtwin.spec.value import integer
 
 _FACTS: dict[str, Any] = {"verified": "heads", "within": "experimental", "error": 0.01}
 _TABLE = Like((1, 1, 64, 64), -1, 1)
@@ -60,28 +57,20 @@ def rotary_embedding_llama(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
 ) -> Call:
     """x * cos + (each 32 columns of x @ trans_mat) * sin. In decode, a user meets the tables on its own core."""
-    name, x = "rotary_embedding_llama", on_mesh("input_tensor", input_tensor)
-    cos, sin, turn = tables = _on_mesh(cos_cache=cos_cache, sin_cache=sin_cache, trans_mat=trans_mat)
-    arguments.output_options(None, memory_config)
+    name, x = "rotary_embedding_llama", input_tensor
+    cos, sin, turn = tables = cos_cache, sin_cache, trans_mat
     t = configured(Kernel(x.mesh_spec.machine.chip), compute_kernel_config)
-    if flag("is_decode_mode", is_decode_mode):
-        return _decode(name, x, tables, t, memory_config, sharers=1)
+    if is_decode_mode:
+        spec, recipe, hazards = _decode(x, tables, t, memory_config, sharers=1)
+        return tiled(name, [x, *tables], [spec], recipe, t=t, hazards=hazards)
     rules.check_prefill(x, cos, sin, turn, t.fp32_dest)
     short = (
         f"cos_cache has {cos.shape[2]} rows and input_tensor has {x.shape[2]}; the others meet padding or come out "
         "as zeros. Give the tables a row for each position"
     )
-    return tiled(
-        name,
-        [x, *tables],
-        [rules.llama_result(x, memory_config)],
-        (programs.by_position, _setting(t)),
-        carried=1,
-        shows_padding=True,
-        prelude=_turning(t, turn, [0]),
-        guesses=t.guesses,
-        hazards=[short] if cos.shape[2] < x.shape[2] else [],
-    )
+    recipe = Recipe((programs.by_position, _setting(t)), (_turned, _setting(t), (0,)), carried=1, shows_padding=True)
+    spec, hazards = rules.llama_result(x, memory_config), [short] if cos.shape[2] < x.shape[2] else []
+    return tiled(name, [x, *tables], [spec], recipe, t=t, hazards=hazards)
 
 
 def _fused_ideal(q: torch.Tensor, k: torch.Tensor, *tables: torch.Tensor) -> list[torch.Tensor]:
@@ -104,27 +93,21 @@ def rotary_embedding_llama_fused_qk(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
 ) -> Call:
     """`rotary_embedding_llama` in decode, of a q and a k on disjoint cores."""
-    name, pair = (
-        "rotary_embedding_llama_fused_qk",
-        _on_mesh(q_input_tensor=q_input_tensor, k_input_tensor=k_input_tensor),
-    )
-    tables = _on_mesh(cos_cache=cos_cache, sin_cache=sin_cache, trans_mat=trans_mat)
-    t, devices = (
-        configured(Kernel(pair[0].mesh_spec.machine.chip), compute_kernel_config),
-        common_devices(*pair, *tables),
-    )
+    pair, tables = (q_input_tensor, k_input_tensor), (cos_cache, sin_cache, trans_mat)
+    t = configured(Kernel(pair[0].mesh_spec.machine.chip), compute_kernel_config)
     rules.check_pair(*pair)
-    q, k = (_decode(name, each, tables, t, None, sharers=2) for each in pair)
-    if q.devices != k.devices:
+    specs, recipes, hazards = zip(*(_decode(each, tables, t, None, sharers=2) for each in pair), strict=True)
+    if common_devices(pair[0], *tables) != common_devices(pair[1], *tables):
         raise NotImplementedError("q and k on different devices are not implemented; use rotary_embedding_llama")
-
-    @repeatable
-    def work(backend: Backend, fabric: Fabric, sources: Sequence[Store], targets: Sequence[Store]) -> None:
-        q.work(backend, fabric, [sources[0], *sources[2:]], targets[:1])
-        k.work(backend, fabric, sources[1:], targets[1:])
-
-    outputs, hazards = [*q.outputs, *k.outputs], [*q.hazards, *k.hazards]
-    return Call(name, [*pair, *tables], outputs, devices, work, t.guesses, hazards, then=as_tuple)
+    return tiled(
+        "rotary_embedding_llama_fused_qk",
+        [*pair, *tables],
+        specs,
+        *(each._replace(operands=(number, 2, 3, 4)) for number, each in enumerate(recipes)),
+        t=t,
+        topologies=[propagate(*(each.topology for each in (x, *tables))) for x in pair],
+        hazards=[*hazards[0], *hazards[1]],
+    )
 
 
 def _halves_ideal(
@@ -152,9 +135,8 @@ def rotary_embedding(
 ) -> Call:
     """Hugging Face's form. Padding rows become rows of the result. As on the chip, the compute config is ignored,
     except for bfloat16 heads of 32 and by cores that get fewer rows than others."""
-    x, cos, sin = reads = _on_mesh(input_tensor=input_tensor, cos_cache=cos_cache, sin_cache=sin_cache)
+    x, cos, sin = reads = input_tensor, cos_cache, sin_cache
     token, machine = None if token_index is None else integer("token_index", token_index), x.mesh_spec.machine
-    arguments.output_options(None, memory_config)
     t, spec = Kernel(machine.chip), rules.halves_result(x, cos, sin, token, memory_config, machine)
     asked, obeyed_from = configured(t, compute_kernel_config), None
     if cos.memory_config.is_sharded() or sin.memory_config.is_sharded():
@@ -167,80 +149,54 @@ def rotary_embedding(
         elif obeyed_from is None and (obeyed_from := rules.first_obedient_row(x.spec, machine)):
             t.guess("a compute_kernel_config, which only the cores that get fewer rows obey")
 
-    def from_token(_: Backend, arrays: list[Packed], __: Indices) -> None:
-        arrays[1:3] = [each[:, :, token:][:, :, :1] for each in arrays[1:3]]
+    recipe = Recipe(
+        (programs.by_halves, _setting(asked), obeyed_from, token is not None), () if token is None else (_of_token,)
+    )
+    guesses, listed = () if obeyed_from is None else asked.guesses, () if token is None else [token]
+    return tiled("rotary_embedding", reads, [spec], recipe, listed=listed, t=t, guesses=guesses)
 
-    recipe = programs.by_halves, _setting(asked), obeyed_from, token is not None
-    guesses = t.guesses if obeyed_from is None else [*t.guesses, *asked.guesses]
-    return tiled("rotary_embedding", reads, [spec], recipe, prelude=from_token if token else None, guesses=guesses)
 
-
-def _on_mesh(**kwargs: Operand) -> list[Operand]:
-    return [on_mesh(name, each) for name, each in kwargs.items()]
+def _of_token(builder: Builder, inputs: Sequence[Tiles]) -> list[Tiles]:
+    """The tables' one row."""
+    token = builder.listed(1).view((1,), lambda _: (ZERO,))
+    rows = (keep(indexed(each.own.window(-2, 0), token), each.own.array.format) for each in inputs[1:])
+    return [inputs[0], *(Tiles(each, each) for each in rows)]
 
 
 def _setting(t: Kernel) -> programs.Setting:
     return t.chip, t.fp32_dest, t.fidelity
 
 
-def _decode(name: str, x: Operand, tables: list[Operand], t: Kernel, asked: MemoryConfig | None, sharers: int) -> Call:
+def _decode(
+    x: Operand, tables: Sequence[Operand], t: Kernel, asked: MemoryConfig | None, sharers: int
+) -> tuple[TensorSpec, Recipe, list[str]]:
+    """With the hazards."""
     cos, sin, turn = tables
-    held, spec = (
-        rules.held_in_decode(x, cos, sin, turn, t.fp32_dest, x.mesh_spec.machine, sharers),
-        rules.llama_result(x, asked),
-    )
-    return tiled(
-        name,
-        [x, *tables],
-        [spec],
-        (programs.by_user, _setting(t), held[:2]),
-        carried=1,
-        prelude=_turning(t, turn, held.matrix),
-        guesses=t.guesses,
-        hazards=rules.strays(x, cos, turn, held, spec),
-    )
+    held = rules.held_in_decode(x, cos, sin, turn, t.fp32_dest, x.mesh_spec.machine, sharers)
+    recipe = Recipe((programs.by_user, _setting(t), held[:2]), (_turned, _setting(t), held.matrix), carried=1)
+    return (spec := rules.llama_result(x, asked)), recipe, rules.strays(x, cos, turn, held, spec)
 
 
-def _turning(t: Kernel, turn: Operand, tiles: Sequence[int]) -> Prelude:
-    """Puts x @ trans_mat into the result. The rows of x are as many equal batches as there are `tiles` to meet."""
-    count, first = len(tiles), tiles[0] * TILE_SIZE
+def _turned(builder: Builder, inputs: Sequence[Tiles], setting: programs.Setting, tiles: Sequence[int]) -> list[Tiles]:
+    """With x @ trans_mat in the place of the last. The rows of x are equal batches, one for each of the `tiles`."""
+    (chip, fp32_dest, fidelity), count, x, matrices = setting, len(tiles), inputs[0].own, inputs[3].own
+    if [*tiles] != [*range(matrices.shape[2] // TILE_SIZE)] or matrices.shape[2] % TILE_SIZE:
+        given = matrices.reshape([matrices.shape[2] // TILE_SIZE, TILE_SIZE, TILE_SIZE])
+        matrices = builder.scratch([count, TILE_SIZE, TILE_SIZE], Format.BF16)
+        builder.run(
+            *(Write(matrices.window(0, at, n), given.window(0, tiles[at], n)) for at, n in programs.runs(tiles))
+        )
     plan = MatmulPlan(
         _ALL_BF16,
         TILE_SIZE,
         1,
-        FIDELITY_PHASES[t.fidelity],
-        t.fp32_dest,
+        FIDELITY_PHASES[fidelity],
+        fp32_dest,
         False,
         count,
         count,
-        accumulator_bug=t.chip.accumulator_bug,
+        accumulator_bug=chip.accumulator_bug,
     )
-    stretches, rows = list(programs.runs(tiles)), slice(first, first + count * TILE_SIZE)
-    picking = None
-    if len(stretches) > 1 or rows.stop > turn.shape[2]:
-        given = Stored(Array([turn.shape[2] // TILE_SIZE, TILE_SIZE, TILE_SIZE], Format.BF16, 0, Affine(3)))
-        picked = Stored(Array([count, TILE_SIZE, TILE_SIZE], Format.BF16, 1))
-        picking = lower([Write(picked.window(0, at, n), given.window(0, tiles[at], n)) for at, n in stretches], 2)
-
-    def prelude(backend: Backend, arrays: list[Packed], table: Indices) -> None:
-        x, matrices, out = arrays[0], arrays[3], arrays[4]
-        if not len(table):
-            return
-        if picking is None:
-            matrices, slots = matrices[:, :, rows], table[:, 3].tolist()
-        else:
-            matrices, slots = backend.empty(len(table), Geometry(1, count * TILE_SIZE, Format.BF16)), range(len(table))
-            backend.run(picking, (arrays[3], matrices), table)
-        panels, as_slots = x.shape[1], (-1, 1, *x.shape[2:])
-        products = _products(panels, tuple(table[:, 0].tolist()), tuple(slots))
-        backend.matmul(out.reshape(as_slots), x.reshape(as_slots), matrices, None, products, plan)
-
-    return prelude
-
-
-@lru_cache(maxsize=1024)
-def _products(panels: int, inputs: tuple[int, ...], matrices: tuple[int, ...]) -> Indices:
-    """One for each panel of each job."""
-    pairs = enumerate(zip(inputs, matrices, strict=True))
-    table = [(job * panels + at, x * panels + at, w, NONE) for job, (x, w) in pairs for at in range(panels)]
-    return np.array(table, np.int32)
+    turned = builder.scratch(x.shape, Format.BF16)
+    builder.launches.append(Multiply(plan, ref(turned), ref(x), ref(matrices), by_panel=True))
+    return [*inputs[:3], Tiles(turned, turned)]

@@ -1,4 +1,4 @@
-"""A sweep from programs and matmuls, which any back end has. Tasks whose next visits are alike make them together."""
+"""Attention from programs and matmuls, for a back end without a kernel. Tasks with like chunks go together."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.lib.recfunctions import append_fields
 
-from meshtwin.backends.attention import EXTRA_PANELS, AttentionOperands, Tasks
+from meshtwin.backends.attention import EXTRA_PANELS, SPAN, AttentionOperands, AttentionPlan
 from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, as_torch
 from meshtwin.backends.program import Program
-from meshtwin.backends.protocol import NONE, Backend, MatmulFormats, MatmulPlan
-from meshtwin.ops._define.dense import every
+from meshtwin.backends.protocol import NONE, Backend, MatmulFormats, MatmulPlan, every
+from meshtwin.ops._define import dense
 from meshtwin.ops.transformer.programs.attention import Attention, State, packer_sum
 from meshtwin.programs.kernel import FIDELITY_PHASES
 from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.values import Array, Stored
 from meshtwin.programs.words import near
+from meshtwin.spec.dtypes import whole_tiles
 
 Formats: TypeAlias = tuple[Format, Format, Format, Format]  # of q, k, v and the mask
 
@@ -37,16 +39,24 @@ class _KvChunk(NamedTuple):
     continues: bool
 
 
+class _Tasks(NamedTuple):
+    tasks: np.ndarray  # of TASK, with the fields of their spans
+    table: np.ndarray | None  # [slot, user, entry]
+    plan: AttentionPlan
+
+
+def _integers(backend: Backend, packed: Packed) -> np.ndarray:
+    shape = packed.shape[2], packed.shape[1] * PANEL
+    return np.array(dense.values(backend, packed, Format.INTEGER, shape, every(len(packed))).tolist(), np.int32)
+
+
 def chunk_by_chunk(
-    backend: Backend,
-    how: Attention,
-    formats: Formats,
-    fast: bool,
-    states: Packed,
-    operands: AttentionOperands,
-    work: Tasks,
+    backend: Backend, how: Attention, states: Packed, operands: AttentionOperands, plan: AttentionPlan
 ) -> None:
-    tasks, kept, panels = work.tasks, as_torch(states), operands.q.shape[1]
+    spans = _integers(backend, operands.spans)[plan.tasks["span"], 0, : len(SPAN)]
+    tasks = append_fields(plan.tasks, SPAN, list(spans.T), usemask=False)
+    work = _Tasks(tasks, None if operands.table is None else _integers(backend, operands.table), plan)
+    kept, panels, formats, fast = as_torch(states), operands.q.shape[1], plan.formats, plan.fast
     kept.zero_()
     kept.view(torch.int32)[:, -1] = torch.tensor(-np.inf).view(torch.int32)
     starts = tasks["first"].astype(np.int64)
@@ -74,7 +84,7 @@ def _through_chunk(
     kv_chunk: _KvChunk,
     old: torch.Tensor,
     operands: AttentionOperands,
-    work: Tasks,
+    work: _Tasks,
     starts: np.ndarray,
 ) -> torch.Tensor:
     tasks, count, width = work.tasks, len(work.tasks), kv_chunk.tiles * PANEL
@@ -127,11 +137,16 @@ def _through_chunk(
     return state
 
 
-def _rows_of_keys(work: Tasks, keys: np.ndarray) -> np.ndarray:
-    page, row = np.divmod(keys, work.page_tiles * PANEL)
-    columns = work.pages.shape[1]
-    start = work.pages[work.tasks["pages"][:, None], np.minimum(page, columns - 1)]
-    return np.where((start != NONE) & (page < columns) & (keys < work.tasks["keys"][:, None]), start + row, NONE)
+def _rows_of_keys(work: _Tasks, keys: np.ndarray) -> np.ndarray:
+    tasks, (heads, rows, entries) = work.tasks[:, None], work.plan[2:5]
+    entry, row = np.divmod(keys, whole_tiles(rows))
+    page = (
+        tasks["user"]
+        if work.table is None
+        else work.table[tasks["table"], tasks["user"], np.minimum(entry, entries - 1)]
+    )
+    is_there = (page >= 0) & (entry < entries) & (keys < tasks["keys"])
+    return np.where(is_there, (page.astype(np.int64) * heads + tasks["head"]) * rows + row, NONE)
 
 
 def _gathered(packed: Packed, slots: np.ndarray, panels: np.ndarray, rows: np.ndarray) -> torch.Tensor:
@@ -139,8 +154,8 @@ def _gathered(packed: Packed, slots: np.ndarray, panels: np.ndarray, rows: np.nd
     data = as_torch(packed)
     index = slots[:, None, None], panels[:, :, None], rows[:, None, :]
     slot, panel, row = (torch.tensor(each, dtype=torch.int64, device=data.device) for each in index)
-    inside = (panel < data.shape[1]) & (row != NONE)
-    return data[slot, panel.clamp(max=data.shape[1] - 1), row] * inside[..., None]
+    inside = (panel < data.shape[1]) & (row != NONE) & (row < data.shape[2])
+    return data[slot, panel.clamp(max=data.shape[1] - 1), row.clamp(max=data.shape[2] - 1)] * inside[..., None]
 
 
 def _bounds(tasks: np.ndarray, row: np.ndarray, first_key: np.ndarray, width: int) -> torch.Tensor:

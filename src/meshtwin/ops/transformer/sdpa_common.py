@@ -4,25 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from meshtwin.backends.attention import EXTRA_PANELS
+from meshtwin.backends.attention import EXTRA_PANELS, TASK
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.backends.program import Affine
-from meshtwin.backends.protocol import NONE, Indices
-from meshtwin.ops._define import arguments
-from meshtwin.ops._define.programmed import configured
+from meshtwin.ops._define.builder import Finding, configured
 from meshtwin.ops.transformer.programs.attention import Attention, State
 from meshtwin.ops.transformer.rules.sdpa_common import overflow
 from meshtwin.programs.kernel import Kernel
-from meshtwin.programs.values import Array, Index, Steps, Value
-from meshtwin.runtime.calls import Buffers, Operand, on_mesh
-from meshtwin.spec import Machine, MathFidelity, SDPAProgramConfig, WormholeComputeKernelConfig
+from meshtwin.programs.values import Array, Index, Steps, Stored, Value, less, within
+from meshtwin.runtime.calls import Buffers
+from meshtwin.runtime.operands import Operand
+from meshtwin.spec import (
+    HazardWarning,
+    Machine,
+    MathFidelity,
+    SDPAProgramConfig,
+    TensorSpec,
+    WormholeComputeKernelConfig,
+)
 from meshtwin.spec.configs import snapshot
 from meshtwin.spec.dtypes import whole_tiles
-from meshtwin.spec.value import instance, integer
+from meshtwin.spec.value import integer
 
 
 class Settings:
@@ -36,14 +41,14 @@ class Settings:
         config: SDPAProgramConfig | None,
         compute: WormholeComputeKernelConfig | None,
     ) -> None:
-        self.q, self.k, self.v = (on_mesh(f"input_tensor_{name}", x) for name, x in zip("qkv", tensors, strict=True))
+        self.q, self.k, self.v = tensors
         self.machine = self.q.mesh_spec.machine
         self.window = 0 if window is None else integer("sliding_window_size", window)
-        self.config = None if config is None else snapshot(instance("program_config", config, SDPAProgramConfig))
+        self.config = None if config is None else snapshot(config)
         self.t = t = configured(Kernel(self.machine.chip, False, MathFidelity.HiFi2, approximate=True), compute)
         with np.errstate(all="ignore"):
             width = np.float32(self.q.spec.padded_shape[-1])
-            self.scale = float(1 / np.sqrt(width) if scale is None else np.float32(arguments.number("scale", scale)))
+            self.scale = float(1 / np.sqrt(width) if scale is None else np.float32(scale))
         if not 0 < self.scale < np.inf:
             t.guess(f"a scale of {self.scale}")
         if compute is not None and compute.dst_full_sync_en:
@@ -58,32 +63,29 @@ class Settings:
         )
 
 
-def optional_operand(name: str, value: Any) -> Operand | None:
-    return None if value is None else on_mesh(name, value)
-
-
 def buffers(sizes: Mapping[str, int], machine: Machine, remedy: str) -> Buffers:
     return Buffers(sum(sizes.values()), partial(overflow, sizes, machine, remedy))
 
 
-def pages_of(k: Operand, table: Indices | None, users: int) -> Indices:
-    """`[users * heads, pages]`: the cache's row at which each starts. Without a table, a user has one page."""
-    count, heads, rows, _ = k.shape
-    pages = (np.arange(users)[:, None] if table is None else table.astype(np.int64))[:, None]
-    starts = (pages * heads + np.arange(heads)[:, None]) * rows
-    return np.where((pages >= 0) & (pages < count), starts, NONE).astype(np.int32).reshape(users * heads, -1)
-
-
-def missing_page(k: Operand, table: Indices, user: int, lowest: int, highest: int) -> str | None:
-    """The hazard, if a page that holds some of these keys is not in the cache."""
+def missing_pages(k: TensorSpec, table: Stored, lowest: Value, highest: Value) -> Finding:
+    """The pages that hold some of these keys of a user, and are not in the cache."""
     count, _, rows, _ = k.shape
-    for column in range(lowest // rows, min(highest // rows + 1, table.shape[1])):
-        if not 0 <= table[user, column] < count:
-            return (
-                f"page_table_tensor[{user}, {column}] is {table[user, column]}, but the cache has {count} pages. The "
-                f"chip attends to whatever lies there, which is zeros here; use pages 0 to {count - 1}"
-            )
-    return None
+    first = table.position(1) * rows
+    message = (
+        f"page_table_tensor[{{row}}, {{column}}] is {{value}}, but the cache has {count} pages. The chip attends to "
+        f"whatever lies there, which is zeros here; use pages 0 to {count - 1}"
+    )
+    return Finding(
+        ~within(table, count) & ~less(highest, first) & less(lowest, first + rows), table, message, HazardWarning
+    )
+
+
+def tasks_of(**fields: np.ndarray | int) -> np.ndarray:
+    """One job's, without their slots. The fields broadcast."""
+    tasks = np.zeros(np.broadcast_shapes(*map(np.shape, fields.values())), TASK)
+    for name, column in fields.items():
+        tasks[name] = column
+    return tasks.reshape(-1)
 
 
 def states_by_table(shape: Sequence[int], entry: Callable[[Index], Affine]) -> State:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from meshtwin.ops.ccl.rules.orders import Chain, lines
-from meshtwin.spec import FabricConfig, Machine, MeshShape, Refusal, SubDeviceId, Topology
-from meshtwin.spec.limits import MAX_SIZE
-from meshtwin.spec.value import Frozen, integer, optional
+from meshtwin.spec import FabricConfig, Machine, MeshShape, Refusal, Topology
 
 _WRAPPING = {
     FabricConfig.FABRIC_1D_RING: (0, 1),
@@ -18,36 +16,18 @@ _WRAPPING = {
 }
 
 
-class CclArgs(Frozen):
-    """The arguments that every collective takes, from `ccl_args_of`."""
+class CclArgs(NamedTuple):
+    """The arguments that every collective takes."""
 
     cluster_axis: int | None
     topology: Topology | None  # None: the fabric's
     num_links: int | None
-    subdevice_id: SubDeviceId | None
 
     def in_turn(self, mesh: MeshShape) -> list[CclArgs]:
         """Without an axis, the plain collectives take both axes of a 2D mesh."""
         if self.cluster_axis is not None or min(mesh) == 1:
             return [self]
-        return [ccl_args_of(axis, self.topology, self.num_links, self.subdevice_id) for axis in (0, 1)]
-
-
-def ccl_args_of(cluster_axis: Any, topology: Any, num_links: Any, subdevice_id: Any) -> CclArgs:
-    return _way(
-        None if cluster_axis is None else integer("cluster_axis", cluster_axis, low=-MAX_SIZE),
-        optional("topology", topology, Topology),
-        None if num_links is None else integer("num_links", num_links, low=-MAX_SIZE),
-        optional("subdevice_id", subdevice_id, SubDeviceId),
-    )
-
-
-@lru_cache(maxsize=1024)
-def _way(axis: int | None, topology: Topology | None, links: int | None, subdevice_id: SubDeviceId | None) -> CclArgs:
-    """Equal ways are one object, which the cache of calls then finds by identity."""
-    ccl_args = CclArgs()
-    ccl_args._freeze(cluster_axis=axis, topology=topology, num_links=links, subdevice_id=subdevice_id)
-    return ccl_args
+        return [self._replace(cluster_axis=axis) for axis in (0, 1)]
 
 
 class Route(NamedTuple):

@@ -1,35 +1,18 @@
 """Heads: cut from the columns of a projection, and put back side by side.
 
-Each function gives the writes of an op of `ops/tiled.py`.
+Each function gives the writes of an op of `tiled.py`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from meshtwin.backends.formats import PANEL
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.lowering import Write
-from meshtwin.programs.moves import through_register, with_padding_rows
+from meshtwin.programs.moves import Tiles, through_register
 from meshtwin.programs.values import ZERO, Stored, Value, constant, less, select
 from meshtwin.spec.dtypes import whole_tiles
-
-
-class Tiles(NamedTuple):
-    """An operand's rows, and its padding rows."""
-
-    own: Stored
-    padding: Stored
-
-    def rows(self, start: int, count: int) -> Value:
-        """Of each matrix. Past its last tile they are zeros."""
-        x: Value = self.own
-        if start + count > x.shape[-2] and self.padding.shape[-2]:
-            x = with_padding_rows(x, self.padding)
-        if start + count > x.shape[-2]:
-            x = select(less(x.position(-2), x.shape[-2]), x, 0)
-        return x.window(-2, start, count)
 
 
 def _heads(x: Value, first: int, count: int, width: int) -> Value:

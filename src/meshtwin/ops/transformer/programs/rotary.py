@@ -1,6 +1,6 @@
 """Rotary embeddings: x * cos + t * sin, where t is x turned by a quarter.
 
-The functions that take `places` give the writes of an op of `ops/tiled.py`.
+The functions that take `places` give the writes of an op of `tiled.py`.
 """
 
 from __future__ import annotations
@@ -9,9 +9,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from meshtwin.backends.formats import PANEL, Format
-from meshtwin.ops.transformer.programs.heads import Tiles
 from meshtwin.programs.kernel import FIDELITY_PHASES, Kernel, pack
 from meshtwin.programs.lowering import Write
+from meshtwin.programs.moves import Tiles
 from meshtwin.programs.values import Stored, Value, less, select, swap
 from meshtwin.programs.words import chop, exponent_field, fit, negated
 from meshtwin.spec import Chip, MathFidelity
@@ -35,21 +35,21 @@ def runs(*numbers: Sequence[int]) -> Iterator[tuple[int, int]]:
 
 
 def by_position(first: int, places: Sequence[Stored], inputs: Sequence[Tiles], setting: Setting) -> list[Write]:
-    """The place holds t already."""
+    """The last input is t."""
     place, x = places[0], inputs[0].own
     cos, sin = (each.rows(first, place.shape[-2]) for each in inputs[1:3])
-    return [Write(place, rotated(Kernel(*setting), x, place, cos, sin, Format.BF16, Format.BF16))]
+    return [Write(place, rotated(Kernel(*setting), x, inputs[3].own, cos, sin, Format.BF16, Format.BF16))]
 
 
 def by_user(
     _: int, places: Sequence[Stored], inputs: Sequence[Tiles], setting: Setting, held: Sequence[Sequence[int]]
 ) -> list[Write]:
-    """The place holds t already. `held` says which row of cos, and which of sin, each user meets."""
+    """The last input is t. `held` says which row of cos, and which of sin, each user meets."""
     writes = []
     for start, count in runs(*held):
-        place, x = (each.window(1, start, count) for each in (places[0], inputs[0].own))
+        place, x, turned = (each.window(1, start, count) for each in (places[0], inputs[0].own, inputs[3].own))
         cos, sin = (table.rows(0, 1).window(1, at[start], count) for table, at in zip(inputs[1:], held, strict=False))
-        writes.append(Write(place, rotated(Kernel(*setting), x, place, cos, sin, Format.BF16, Format.BF16)))
+        writes.append(Write(place, rotated(Kernel(*setting), x, turned, cos, sin, Format.BF16, Format.BF16)))
     return writes
 
 

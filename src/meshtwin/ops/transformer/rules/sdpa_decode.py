@@ -37,19 +37,9 @@ IDLE = -1  # the position of a user who is skipped
 _LONGEST_CHUNK, _MOST_HALF_TILE_HEADS = 512, 16
 
 
-class Share(NamedTuple):
-    """One core's keys. `backends/attention.py` explains the fields."""
-
-    first: int
-    end: int
-    chunk: int
-    lowest: int
-    highest: int
-
-
 class Merge(NamedTuple):
     round: int  # merges of one round are independent
-    parent: int  # of the shares
+    parent: int  # of the cores
     child: int
 
 
@@ -134,9 +124,9 @@ class Decode:
         if cores < self.users:
             raise Refusal(f"there are {self.users} users and {cores} cores; give compute_with_storage_grid_size more")
         most, sharers = self.machine.chip.most_decode_cores, self.q.shape[1] if self.share_cache else 1
-        if most is not None and self._cores // sharers > most:
+        if most is not None and self.cores // sharers > most:
             raise Refusal(
-                f"{self._cores} cores would share the keys of one user and head, but at most {most} can; pass a "
+                f"{self.cores} cores would share the keys of one user and head, but at most {most} can; pass a "
                 f"program_config whose max_cores_per_head_batch is {most} or less"
             )
         if grids and (
@@ -148,7 +138,7 @@ class Decode:
             )
 
     def _check_chunk(self) -> None:
-        asked, chunk = self._asked_chunk, self._chunk(self.keys - 1)
+        asked, chunk = self._asked_chunk, self.chunk_range[1]
         if asked and (asked < TILE_SIZE or asked & asked - 1):
             raise Refusal(f"k_chunk_size is {asked}; use 0, or a power of two from {TILE_SIZE}")
         if self.table is None and (chunk < TILE_SIZE or self.keys % chunk):
@@ -188,56 +178,33 @@ class Decode:
     def _asked_chunk(self) -> int:
         return self.config.k_chunk_size if self.config else TILE_SIZE * bool(self.table)
 
-    def _chunk(self, position: int) -> int:
-        if self._asked_chunk or not self.table:
-            return self._asked_chunk or min(self.keys & -self.keys, _LONGEST_CHUNK)
-        return min(max(1 << position.bit_length(), TILE_SIZE), self._longest_paged_chunk)
-
     @property
-    def _longest_paged_chunk(self) -> int:
-        return 128 if self.fp32_dest else 256
+    def chunk_range(self) -> tuple[int, int]:
+        """The keys of the shortest and the longest chunk. Between them, it is the power of two above the position."""
+        if self._asked_chunk or not self.table:
+            return (size := self._asked_chunk or min(self.keys & -self.keys, _LONGEST_CHUNK)), size
+        return TILE_SIZE, 128 if self.fp32_dest else 256
 
     @cached_property
-    def _cores(self) -> int:
+    def cores(self) -> int:
         """For each user and head of K."""
         spare = cores_of(self.config, self.machine) // (self.users * self.k.shape[1])
         return max(1, min(spare, self.config.max_cores_per_head_batch if self.config else 1 if self.table else spare))
 
-    def sees_ahead(self, position: int) -> bool:
-        """Whether the chip forgets to hide the rest of this position's chunk."""
-        lowest, chunk = position + 1 - self.window, self._chunk(position)
-        is_dynamic = bool(self.table and self.window and not self._asked_chunk)
-        return is_dynamic and lowest > 0 and lowest // chunk == position // chunk and (position + 1) % chunk != 0
-
-    def shares(self, position: int) -> list[Share]:
-        """Of the cores that have keys, which are the last ones."""
-        chunk, lowest = self._chunk(position), max(0, position + 1 - self.window) if self.window else 0
-        highest = position | chunk - 1 if self.sees_ahead(position) else position
-        first, size = lowest // chunk, chunk // TILE_SIZE
-        each, extra = divmod(position // chunk + 1 - first, self._cores)
-        shares = []
-        for core in range(self._cores if each else extra):
-            end = first + each + (core < extra)
-            shares.append(Share(first * size, min(end * size, tiles(highest + 1)), size, lowest, highest))
-            first = end
-        return shares
-
-    def merges(self, count: int) -> list[Merge]:
-        """How so many shares end up in the last one."""
-        idle, found = self._cores - count, []
+    def merges(self) -> list[Merge]:
+        """How the cores' states end up in the last one. A child that has no keys is left out when it runs."""
+        found = []
 
         def join(parent: int, rounds: int, first: int, size: int) -> int:
             """Merge the block of `size` cores from `first` into a parent. Returns the parent's rounds so far."""
             top, child_rounds, half = first + size - 1, 0, 1
-            if top < idle:
-                return rounds
             while half < size:
                 child_rounds = join(top, child_rounds, top + 1 - 2 * half, half)
                 half *= 2
-            found.append(Merge(max(rounds, child_rounds), parent - idle, top - idle))
+            found.append(Merge(max(rounds, child_rounds), parent, top))
             return found[-1].round + 1
 
-        root = rest = self._cores - 1
+        root = rest = self.cores - 1
         rounds = 0
         while rest:
             size = rest & -rest
@@ -277,7 +244,7 @@ class Decode:
 
     def circular_buffers(self) -> dict[str, int]:
         d, r, whole = tiles(self.q.shape[3]), tiles(self.q.shape[2]), TILE_BYTES[DataType.BFLOAT16]
-        c = (self._asked_chunk or (self._longest_paged_chunk if self.table else self._chunk(0))) // TILE_SIZE
+        c = self.chunk_range[1] // TILE_SIZE
         t, q_bytes = (whole // 2, whole // 2) if self.half_tiles else (whole, TILE_BYTES[self.q.dtype])
         return {
             "Q": 2 * r * d * q_bytes,
@@ -285,7 +252,7 @@ class Decode:
             "scores": r * c * t,
             "masks": r * c * ((TILE_BYTES[self.mask.dtype] if self.mask else t) + t * bool(self.window)),
             "running sums": t * (4 * r * d + 11 * r + 2) + whole,
-            "other cores' sums": t * (self._cores - 1) * r * (d + 2),
+            "other cores' sums": t * (self.cores - 1) * r * (d + 2),
             "result": r * d * TILE_BYTES[self.q.dtype] * (not self.memory.is_sharded()),
             "indices": 2 * row_bytes(self.positions, self.machine) + row_bytes(self.table, self.machine),
         }

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from meshtwin.ops.transformer.rules.sdpa_common import check_mask_alone, check_operands, cores_of, paged_keys, row_bytes
 from meshtwin.spec import TILE_SIZE, BufferType, DataType, Machine, Refusal, SDPAProgramConfig, TensorSpec, Topic
 from meshtwin.spec.dtypes import TILE_BYTES, ceil_div, tiles, whole_tiles
-from meshtwin.spec.limits import MAX_SIZE
 
 _SUBBLOCKS = (
     *((2, 4), (4, 2), (1, 8), (8, 1), (1, 7), (7, 1), (2, 3), (3, 2), (1, 6), (6, 1)),
@@ -20,20 +18,6 @@ _BF16, _F32, _BF4 = (TILE_BYTES[each] for each in (DataType.BFLOAT16, DataType.F
 
 def _subblock(height: int, width: int, tallest: int = 8) -> tuple[int, int]:
     return next((h, w) for h, w in _SUBBLOCKS if h <= tallest and height % h == width % w == 0)
-
-
-class TileRow(NamedTuple):
-    """The way of 32 rows of queries through the keys. `backends/attention.py` explains the fields."""
-
-    rows: int
-    first: int
-    end: int
-    piece: int
-    resumed: bool
-    lowest: int
-    highest: int
-    limit: int
-    keys: int
 
 
 @dataclass(frozen=True)
@@ -59,9 +43,9 @@ class Prefill:
                 raise Refusal(f"{name} is in {x.memory_config}; prefill takes interleaved tensors, so move it first")
         if q.shape[-1] % TILE_SIZE:
             raise Refusal(f"the heads are {q.shape[-1]} wide; pad them to a multiple of {TILE_SIZE}")
-        if any(size % TILE_SIZE or not size for size in self._chunk_sizes):
+        if any(size % TILE_SIZE or not size for size in self.chunk_sizes):
             raise Refusal(
-                f"q_chunk_size and k_chunk_size are {self._chunk_sizes}; use positive multiples of {TILE_SIZE}"
+                f"q_chunk_size and k_chunk_size are {self.chunk_sizes}; use positive multiples of {TILE_SIZE}"
             )
         name, users = ("input_tensor_k", k) if self.table is None else ("page_table_tensor", self.table)
         if self.table is not None:
@@ -86,34 +70,34 @@ class Prefill:
             raise Refusal(f"attn_mask is given with sliding_window_size={self.window}; put the window into the mask")
 
     @property
-    def _chunk_sizes(self) -> tuple[int, int]:
+    def chunk_sizes(self) -> tuple[int, int]:
         return (self.config.q_chunk_size, self.config.k_chunk_size) if self.config else (TILE_SIZE, TILE_SIZE)
 
     @property
     def chunk_tiles(self) -> tuple[int, int]:
         """Of Q and of K."""
-        return self._chunk_sizes[0] // TILE_SIZE, self._chunk_sizes[1] // TILE_SIZE
+        return self.chunk_sizes[0] // TILE_SIZE, self.chunk_sizes[1] // TILE_SIZE
 
     @property
-    def _leading_tiles(self) -> int:
+    def leading_tiles(self) -> int:
         """The first rows of tiles of each chunk of Q, whose product with V the narrow kernel takes in pieces."""
         q = self.chunk_tiles[0]
         h, w = _subblock(q, tiles(self.q.shape[-1]), tallest=2)
         return 2 if h == 1 and w <= 4 and q > 1 else h
 
     @property
-    def _reach(self) -> int:
+    def reach(self) -> int:
         return paged_keys(self.k, self.table) if self.table else self.k.shape[2]
 
-    def start_taken(self, start: int) -> int:
-        """The chip counts a start in whole chunks of Q. Here it also stays within the table, which bounds the work."""
-        return min(max(start, 0), self._reach) // self._chunk_sizes[0] * self._chunk_sizes[0]
+    @property
+    def piece_tiles(self) -> int:
+        return _subblock(*self.chunk_tiles)[1]
 
     def start_problem(self, name: str, start: int) -> str | None:
         """What is wrong with the position at which a chunked call's rows start."""
-        reach = self._reach
-        if start < 0 or any(start % size for size in self._chunk_sizes):
-            return f"{name} is {start}; make it a multiple of both chunk sizes, {self._chunk_sizes}"
+        reach = self.reach
+        if start < 0 or any(start % size for size in self.chunk_sizes):
+            return f"{name} is {start}; make it a multiple of both chunk sizes, {self.chunk_sizes}"
         if start + self.q.shape[2] > reach:
             return (
                 f"{name} is {start}, and {self.q.shape[2]} rows follow, but the table reaches {reach} keys; add pages"
@@ -121,39 +105,21 @@ class Prefill:
         return None
 
     def hazards(self) -> Iterator[str]:
-        keys, chunk = self.k.shape[2], self._chunk_sizes[1]
+        keys, chunk = self.k.shape[2], self.chunk_sizes[1]
         if self.mask is not None and keys % TILE_SIZE:
             yield (
                 f"with a mask, attention also sees the {-keys % TILE_SIZE} zero keys that pad K's last tile, as on the "
                 f"chip. Pad K, V and the mask to {whole_tiles(keys)} keys, and hide the new ones in the mask"
             )
-        if self._sees_padded_chunk and keys % chunk and self.q.shape[2] + self.window // 2 > keys:
+        if self.sees_padded_chunk and keys % chunk and self.q.shape[2] + self.window // 2 > keys:
             yield (
                 f"with fp32_dest_acc_en, a centred window also sees the zero keys that pad K's last chunk, as on the "
                 f"chip. Use a k_chunk_size that divides {keys}, or a mask"
             )
 
     @property
-    def _sees_padded_chunk(self) -> bool:
+    def sees_padded_chunk(self) -> bool:
         return self.fp32_dest and bool(self.window) and not self.causal
-
-    def tile_rows(self, start: int) -> Iterator[TileRow]:
-        (q, k), length = self.chunk_tiles, self.q.shape[2]
-        keys = self.k.shape[2] if self.table is None else start + length
-        behind = (self.window - 1 if self.causal else self.window // 2) if self.window else MAX_SIZE
-        ahead = 0 if self.causal else behind
-        chunked_tiles = ceil_div(tiles(keys), k) * k
-        limit = chunked_tiles * TILE_SIZE if self._sees_padded_chunk else whole_tiles(keys) if self.mask else keys
-        for number in range(tiles(length)):
-            row, top = start + number * TILE_SIZE, start // TILE_SIZE + number // q * q
-            end = min(top + q + tiles(ahead), chunked_tiles if self.causal or self.mask else tiles(keys))
-            end = chunked_tiles if self.fp32_dest and not self.causal else end
-            visited = 0 if self.fp32_dest else max(0, top - tiles(behind)) // k * k
-            # Chunks that hide every key leave nothing that the first visible one does not wipe out.
-            first = min(max(0, row - behind) // TILE_SIZE // k * k, end)
-            piece = _subblock(q, k)[1] if not self.fp32_dest and number % q < self._leading_tiles else 0
-            rows, highest = min(TILE_SIZE, length - number * TILE_SIZE), min(row + ahead, MAX_SIZE)
-            yield TileRow(rows, first, end, piece, first > visited, row - behind, highest, limit, keys)
 
     def circular_buffers(self) -> dict[str, int]:
         (users, heads, length, width), (q, k) = self.q.shape, self.chunk_tiles
@@ -164,7 +130,7 @@ class Prefill:
             "K and V": 2 * k * d * (TILE_BYTES[self.k.dtype] + TILE_BYTES[self.v.dtype]),
             "scores": _F32 * (q * k + 2 * q) if self.fp32_dest else _BF16 * (q * k + 2 * q + 1),
             "running sums": _BF16 * (2 * q * d + 3 * q + 2),
-            "result": (q if self.fp32_dest else 2 * self._leading_tiles) * d * q_bytes,
+            "result": (q if self.fp32_dest else 2 * self.leading_tiles) * d * q_bytes,
             "mask": self._mask_bytes(),
             "page table": row_bytes(self.table, self.machine),
         }
@@ -173,7 +139,7 @@ class Prefill:
         """The most that was seen beyond `circular_buffers`, by a rule that is not known."""
         if not self.causal or self.window or Topic.PREFILL_BUFFERS not in self.machine.chip.unrecorded:
             return 0
-        q, k = self._chunk_sizes
+        q, k = self.chunk_sizes
         keeps_a_third_chunk = q == 128 and k <= 256
         return 128 + self.circular_buffers()["K and V"] // 2 if keeps_a_third_chunk else 96
 
@@ -181,7 +147,7 @@ class Prefill:
         (q, k), lengths = self.chunk_tiles, (self.q.shape[2], self.k.shape[2])
         if self.mask is not None:
             return 2 * q * k * TILE_BYTES[self.mask.dtype]
-        padded = not self.causal and any(map(int.__mod__, lengths, self._chunk_sizes))
+        padded = not self.causal and any(map(int.__mod__, lengths, self.chunk_sizes))
         if self.causal and not self.window:
             return 2 * _BF16
         if self.fp32_dest:

@@ -1,0 +1,56 @@
+"""Where a tensor lies, and the moves that free it or stay on the host."""
+
+from __future__ import annotations
+
+from meshtwin.ops._define.declaration import applied
+from meshtwin.ops.data_movement import conversion, layouts
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand
+from meshtwin.runtime.tensor import Tensor, allocated, on_device
+from meshtwin.spec import DRAM_MEMORY_CONFIG, DataType, Layout, MemoryConfig, Refusal
+from meshtwin.spec.dtypes import BLOCK_FLOATS
+from meshtwin.spec.value import instance, optional
+
+
+def get_memory_config(tensor: Tensor, /) -> MemoryConfig | None:
+    """None on the host."""
+    return None if instance("tensor", tensor, Tensor).mesh is None else tensor.memory_config()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return instance("tensor", tensor, Tensor).is_sharded()
+
+
+def to_dtype(tensor: Tensor, dtype: DataType) -> Tensor:
+    """`typecast` on the host. Block floats come in tiles."""
+    if allocated("tensor", tensor).dtype is instance("dtype", dtype, DataType):
+        return tensor
+    if tensor.mesh is not None:
+        raise Refusal("tensor is on a mesh, but to_dtype works on the host; use typecast")
+    return conversion.typecast(layouts.to_layout(tensor, Layout.TILE) if dtype in BLOCK_FLOATS else tensor, dtype)
+
+
+@applied
+def _copied(tensor: Operand, memory_config: MemoryConfig) -> Call:
+    return conversion.copied("move", tensor, tensor.spec.replace(memory_config=memory_config))
+
+
+def reallocate(tensor: Tensor, memory_config: MemoryConfig | None = None) -> Tensor:
+    """Deallocate the tensor, unless it has views, and put its values in the first place that has room."""
+    on_device("tensor", tensor)
+    optional("memory_config", memory_config, MemoryConfig)
+    memory = memory_config or tensor.memory_config()
+    if memory.buffer_type is not tensor.memory_config().buffer_type:
+        result = _copied(tensor, memory)
+        tensor.deallocate()
+        return result
+    parked = _copied(tensor, DRAM_MEMORY_CONFIG)
+    if memory != tensor.memory_config():
+        _copied(parked, memory).deallocate()  # whatever refuses it must do so while the tensor is whole
+    tensor.deallocate()
+    return _copied(parked, memory)
+
+
+def move(input_tensor: Tensor, *, memory_config: MemoryConfig | None = None) -> Tensor:
+    """`reallocate`."""
+    return reallocate(allocated("input_tensor", input_tensor), memory_config)
