@@ -50,6 +50,11 @@ def explain_matmul(
 
     `mesh_shape` and `dispatch_core_config` choose the machine: by default that of a tensor among the arguments, or one
     chip. `free_l1` is the bytes per core below the lowest tensor: by default all of them.
+
+    Example:
+        >>> spec = ttnn.TensorSpec([1024, 1024], ttnn.bfloat16, ttnn.TILE_LAYOUT)
+        >>> ttnn.explain_matmul(spec, spec).math_fidelity
+        MathFidelity.HiFi2
     """
     optional("sub_device_id", sub_device_id, SubDeviceId)
     given = input_tensor_a, input_tensor_b, bias, optional_output_tensor

@@ -63,7 +63,30 @@ def matmul(
     prefetcher_pipes: Sequence[Any] = (),
     free_l1: int,
 ) -> Operand:
-    """a @ b on each device, written into `optional_output_tensor` if there is one."""
+    """The matrix product a @ b on each device, written into `optional_output_tensor` if there is one.
+
+    Args:
+        input_tensor_a: [..., M, K], in tiles.
+        input_tensor_b: [K, N], [K], or a batch [..., K, N], in tiles.
+        transpose_a: Swap a's last two dims first.
+        transpose_b: Swap b's last two dims first.
+        memory_config: Where the result lies.
+        dtype: The result's; by default a's.
+        program_config: How the work is cut into blocks, which decides the order of the sums and the L1 that is needed.
+            `explain_matmul` shows the default.
+        activation: Applied to the product, such as "silu".
+        compute_kernel_config: The fidelity of the products, and the width of the sums.
+        core_grid: The cores for which to choose a program config.
+
+    Returns:
+        [..., M, N].
+
+    Example:
+        >>> a = ttnn.from_torch(torch.ones(32, 64), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> product = ttnn.matmul(a, a, transpose_b=True)
+        >>> product.shape, ttnn.to_torch(product)[0, 0].item()
+        (Shape([32, 32]), 64.0)
+    """
     return _multiply("matmul", **locals())
 
 
@@ -96,7 +119,24 @@ def linear(
     in0_column_offset: None = None,
     free_l1: int,
 ) -> Operand:
-    """activation(a @ b + bias) on each device, written into `optional_output_tensor` if there is one."""
+    """activation(a @ b + bias) on each device, written into `optional_output_tensor` if there is one.
+
+    Args:
+        input_tensor_a: [..., M, K], in tiles.
+        input_tensor_b: The weights, [K, N], in tiles. Those of `torch.nn.Linear` are [N, K], and need `transpose_b`.
+        bias: Added to the product, usually as one row of N.
+        activation: Applied after the bias, such as "relu". The other arguments are those of `matmul`.
+
+    Returns:
+        [..., M, N].
+
+    Example:
+        >>> def ones(*shape):
+        ...     return ttnn.ones(shape, ttnn.bfloat16, ttnn.TILE_LAYOUT, device)
+        >>> result = ttnn.linear(ones(32, 64), ones(64, 96), bias=ones(1, 96))
+        >>> result.shape, ttnn.to_torch(result)[0, 0].item()
+        (Shape([32, 96]), 65.0)
+    """
     return _multiply("linear", **locals())
 
 
