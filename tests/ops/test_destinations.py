@@ -135,7 +135,7 @@ def test_the_output_spec_needs_no_data(galaxy):
     )
     memory = ttnn.L1_WIDTH_SHARDED_MEMORY_CONFIG
     spec = ttnn.matmul_output_spec(a, b, memory_config=memory, mesh_shape=(8, 4))
-    operands = [ttnn.allocate_tensor_on_device(each, galaxy) for each in (a, b)]
+    operands = [ttnn.zeros(each.shape, each.dtype, TILE, galaxy, each.memory_config) for each in (a, b)]
     assert ttnn.matmul(*operands, memory_config=memory).spec == spec
     assert ttnn.matmul(*operands, optional_output_tensor=ttnn.allocate_tensor_on_device(spec, galaxy)).spec == spec
     with pytest.raises(ttnn.Refusal, match="in0_block_w is 5"):

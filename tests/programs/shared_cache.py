@@ -26,7 +26,7 @@ for count in (2, 4):  # fewer devices than ranks, and more
     by_user = ttnn.create_sharded_memory_config([32, 32], ttnn.CoreGrid(x=1, y=1), ttnn.ShardStrategy.HEIGHT)
     cache, weight, tables = tiles(3, 1, 32, 32), tiles(9, 96), [tiles(1, 1, n, 32, memory=by_user) for n in (1, 1, 32)]
     inputs = [ttnn.to_device(each, mesh) for each in indices(1, 0, 2)]
-    ops.paged_fill_cache(cache, tiles(1, 1, 40, 32), pages)
+    ops.paged_fill_cache(cache, tiles(1, 1, 40, 32), inputs[2])
 
     def update(cache=cache, weight=weight, tables=tables, inputs=inputs):
         tokens, positions, pages = inputs
