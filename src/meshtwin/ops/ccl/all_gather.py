@@ -56,7 +56,7 @@ def all_gather_async(
     num_buffers_per_channel: int | None = None,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Operand:
-    """Join the parts along `dim`.
+    """Gives every device of a line all of the line's parts, joined along `dim`, under the caller's semaphores.
 
     After `input_tensor`, TTNN's three forms take, by position or by name:
 
@@ -92,7 +92,28 @@ def all_gather(
     num_buffers_per_channel: int | None = None,
     use_l1_small_for_semaphores: bool = False,
 ) -> Operand:
-    """`all_gather_async` with semaphores of its own. Without an axis, a 2D mesh is joined in device order."""
+    """Gives every device of a line all of the line's parts, joined along `dim`. It is `all_gather_async` with
+    semaphores of its own. Without an axis, a 2D mesh is joined in device order.
+
+    Args:
+        input_tensor: A part on each device.
+        dim: The dim that grows.
+        cluster_axis: 0 for the lines down the mesh's columns, 1 for those along its rows.
+        memory_config: Where the result lies; by default, as the input does.
+        topology: A ring or a line; by default the fabric's.
+        output_tensor: A tensor to write into.
+
+    Returns:
+        The joined tensor, on each device.
+
+    Example:
+        >>> parts = torch.arange(8.0).repeat_interleave(32)[None]  # device n gets a row of 32 times n
+        >>> columns = ttnn.ShardTensorToMesh(mesh, dim=1)
+        >>> x = ttnn.from_torch(parts, ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=mesh, mesh_mapper=columns)
+        >>> first = ttnn.get_device_tensors(ttnn.all_gather(x, dim=1))[0]
+        >>> ttnn.to_torch(first)[0, ::32].tolist()
+        [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]
+    """
     check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
     x, (last, *first) = input_tensor, CclArgs(cluster_axis, topology, num_links).in_turn(input_tensor.mesh_spec.shape)
     for each in first:

@@ -102,8 +102,9 @@ def all_gather_matmul_async(
     num_workers_per_link: int | None = None,
     num_buffers_per_channel: int | None = None,
 ) -> list[Operand]:
-    """[gathered, product]. Device r sums K's slices in the order r, r-1, r+1, r-2, ..., whenever they arrive.
-    As on hardware, `activation` is ignored, and only the program config's `fused_activation` counts."""
+    """Gathers the input's columns round a ring, multiplies them by each device's weight, and gives [gathered, product].
+    Device r sums K's slices in the order r, r-1, r+1, r-2, ..., whenever they arrive. As on hardware, `activation` is
+    ignored, and only the program config's `fused_activation` counts."""
     x, weight, into, offset = input_tensor, weight_tensor, persistent_output_buffer, all_gather_core_grid_offset
     if dim is None or multi_device_global_semaphore is None:
         raise TypeError(f"{_OP} needs dim and {COUNTERS}")

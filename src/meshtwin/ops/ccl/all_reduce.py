@@ -50,10 +50,27 @@ def all_reduce(
     num_links: int | None = None,
     topology: Topology | None = None,
 ) -> Operand:
-    """`reduce_scatter` along the last dim that splits into whole tiles, and `all_gather`. Without such a dim, every
-    device sums all the copies.
+    """Gives every device of a line the sum of the line's parts: a `reduce_scatter` along the last dim that splits into
+    whole tiles, and an `all_gather`. Without such a dim, every device sums all the copies.
 
     Unverified: the same as for `reduce_scatter`, and tile padding in the dim that would split.
+
+    Args:
+        input_tensor: A part on each device.
+        cluster_axis: 0 for the lines down the mesh's columns, 1 for those along its rows.
+        memory_config: Where the result lies; by default, as the input does.
+        topology: A ring or a line; by default the fabric's.
+
+    Returns:
+        The sum, in the input's shape, on each device.
+
+    Example:
+        >>> parts = torch.arange(8.0).repeat_interleave(256)[None]  # device n gets a row of 256 times n
+        >>> columns = ttnn.ShardTensorToMesh(mesh, dim=1)
+        >>> x = ttnn.from_torch(parts, ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=mesh, mesh_mapper=columns)
+        >>> total = ttnn.to_torch(ttnn.get_device_tensors(ttnn.all_reduce(x))[0])
+        >>> list(total.shape), total[0, 0].item()
+        ([1, 256], 28.0)
     """
     x, per_axis = input_tensor, CclArgs(cluster_axis, topology, num_links).in_turn(input_tensor.mesh_spec.shape)
     for ccl_args in per_axis:

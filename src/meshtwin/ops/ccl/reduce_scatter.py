@@ -107,11 +107,31 @@ def reduce_scatter(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     use_l1_small_for_semaphores: bool = False,
 ) -> Operand:
-    """`reduce_scatter_minimal_async` with semaphores of its own and the fabric's topology. On a ring, up to 512 KiB
-    of whole tiles go directly to their owners and are rounded once, unless an argument tunes the ring.
+    """Sums the parts of a line, and gives each device one slice of the sum. It is `reduce_scatter_minimal_async` with
+    semaphores of its own and the fabric's topology. On a ring, up to 512 KiB of whole tiles go directly to their owners
+    and are rounded once, unless an argument tunes the ring.
 
     Unverified: over 32 KiB of those, both axes of a 2D mesh, row-major inputs, ragged bfloat4_b, and the same rings as
     for the async op.
+
+    Args:
+        input_tensor: A part on each device.
+        dim: The dim that is split, whose size the number of devices must divide.
+        cluster_axis: 0 for the lines down the mesh's columns, 1 for those along its rows.
+        memory_config: Where the result lies; by default, as the input does.
+        topology: A ring or a line; by default the fabric's.
+        output_tensor: A tensor to write into.
+
+    Returns:
+        On the line's n-th device, the n-th slice of the sum.
+
+    Example:
+        >>> parts = torch.arange(8.0).repeat_interleave(256)[None]  # device n gets a row of 256 times n
+        >>> columns = ttnn.ShardTensorToMesh(mesh, dim=1)
+        >>> x = ttnn.from_torch(parts, ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=mesh, mesh_mapper=columns)
+        >>> piece = ttnn.to_torch(ttnn.get_device_tensors(ttnn.reduce_scatter(x, dim=1))[0])
+        >>> list(piece.shape), piece[0, 0].item()
+        ([1, 32], 28.0)
     """
     check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
     x, (*first, last) = input_tensor, CclArgs(cluster_axis, topology, num_links).in_turn(input_tensor.mesh_spec.shape)

@@ -59,7 +59,8 @@ def full(
     memory_config: MemoryConfig | None = None,
     optional_tensor: Tensor | None = None,
 ) -> Tensor:
-    """`fill_value` everywhere, in bfloat16 unless told otherwise. It is rounded as `from_torch` rounds."""
+    """A new tensor with `fill_value` everywhere, in bfloat16 unless told otherwise. It is rounded as `from_torch`
+    rounds."""
     value = torch.tensor(number("fill_value", fill_value), dtype=torch.float64)
     arguments.output_options(dtype, memory_config)
     optional("layout", layout, Layout)
@@ -91,6 +92,22 @@ def zeros(
     device: MeshDevice | None = None,
     memory_config: MemoryConfig | None = None,
 ) -> Tensor:
+    """A new tensor of zeros.
+
+    Args:
+        shape: The sizes on each device.
+        dtype: By default bfloat16.
+        layout: By default rows.
+        device: The mesh whose devices each get a copy. Without one, the tensor is on the host.
+        memory_config: Where it lies; by default interleaved in DRAM.
+
+    Returns:
+        The tensor.
+
+    Example:
+        >>> ttnn.to_torch(ttnn.zeros([2, 2], device=device)).tolist()
+        [[0.0, 0.0], [0.0, 0.0]]
+    """
     return full(shape, 0, dtype, layout, device, memory_config)
 
 
@@ -101,6 +118,7 @@ def ones(
     device: MeshDevice | None = None,
     memory_config: MemoryConfig | None = None,
 ) -> Tensor:
+    """A new tensor of ones, with the defaults of `zeros`."""
     return full(shape, 1, dtype, layout, device, memory_config)
 
 
@@ -131,7 +149,8 @@ _LIKE = [
 
 @op(example(Like(), 1.5), ideal=torch.full_like, verified="movement", options=_LIKE, any_tile=True)
 def full_like(tensor: AnyOperand, fill_value: float, **options: Any) -> Call | OnHost:
-    """What is not given is the tensor's. Tiles in their own dtype are filled on the device, which chops the value."""
+    """A tensor like this one, with `fill_value` everywhere. What is not given is the tensor's. Tiles in their own dtype
+    are filled on the device, which chops the value."""
     dtype, layout, device, memory, into = (options[each.name] for each in _LIKE)
     model = into or tensor
     dtype, layout, stays = dtype or model.dtype, layout or model.layout, device is None or device.place == tensor.place
@@ -150,13 +169,13 @@ def _full_beside(
 
 @op(example(Like()), ideal=torch.zeros_like, verified="movement", options=_LIKE, any_tile=True)
 def zeros_like(tensor: AnyOperand, **options: Any) -> Operand:
-    """`full_like`."""
+    """Zeros in the tensor's shape. What is not given is the tensor's, as for `full_like`."""
     return full_like(tensor, 0, **options)
 
 
 @op(example(Like()), ideal=torch.ones_like, verified="movement", options=_LIKE, any_tile=True)
 def ones_like(tensor: AnyOperand, **options: Any) -> Operand:
-    """`full_like`."""
+    """Ones in the tensor's shape. What is not given is the tensor's, as for `full_like`."""
     return full_like(tensor, 1, **options)
 
 

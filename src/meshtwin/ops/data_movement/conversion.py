@@ -111,7 +111,23 @@ def typecast(
     output_tensor: Operand | None = None,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
-    """`(input_tensor, dtype)` or `(input_tensor, input_dtype, output_dtype)`. On the host it rounds as `from_torch`."""
+    """The values in another dtype, from `(input_tensor, dtype)` or `(input_tensor, input_dtype, output_dtype)`. On the
+    host it rounds as `from_torch`.
+
+    Args:
+        input_tensor: On a mesh or on the host.
+        dtype: The result's. Block floats need tiles, and floats become integers by losing their fraction.
+        memory_config: Where the result lies. It must be sharded in the input's way.
+        output_tensor: A tensor to write into.
+
+    Returns:
+        A tensor of the input's shape and layout.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[1.75, -2.5]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.typecast(x, ttnn.int32)).tolist()
+        [[1, -2]]
+    """
     x = input_tensor
     named = [each for each in (*dtypes, input_dtype, dtype, output_dtype) if each is not None]
     if not 1 <= len(named) <= 2:
@@ -142,7 +158,23 @@ def typecast(
 def to_memory_config(
     tensor: Operand, memory_config: MemoryConfig, dtype: DataType | None = None, output_tensor: Operand | None = None
 ) -> Call | Alias:
-    """As in TTNN, a tensor that is there already is returned as it is, whatever `dtype` says."""
+    """Moves a tensor between DRAM and L1, and into or out of shards. As in TTNN, one that is there already is returned
+    as it is, whatever `dtype` says.
+
+    Args:
+        tensor: On a mesh.
+        memory_config: Where the result lies.
+        dtype: A float type to convert tiles to on the way.
+        output_tensor: A tensor to write into.
+
+    Returns:
+        The same values, in that memory.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.arange(6.0).reshape(2, 3), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_memory_config(x, ttnn.L1_MEMORY_CONFIG).memory_config() == ttnn.L1_MEMORY_CONFIG
+        True
+    """
     x = tensor
     if output_tensor is None and memory_config == x.memory_config:
         return ignoring_dtype("to_memory_config", "memory config", x, dtype)
@@ -206,6 +238,7 @@ def clone(
     memory_config: MemoryConfig | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
 ) -> Call:
+    """A copy in a buffer of its own, which may have another float type. It is sharded as the input is."""
     x = input
     return cloned("clone", x, memory_config, dtype)
 
@@ -230,6 +263,7 @@ def copy(input_a: Operand, input_b: Operand) -> Call:
 def sharded_to_interleaved(
     input_tensor: Operand, memory_config: MemoryConfig | None = None, output_dtype: DataType | None = None
 ) -> Call | Alias:
+    """Spreads a sharded tensor over all banks, of DRAM by default. An interleaved one is returned as it is."""
     x = input_tensor
     if memory_config is not None and memory_config.is_sharded():
         raise Refusal(f"memory_config is {memory_config}; pass an interleaved one, or use to_memory_config")
@@ -267,9 +301,8 @@ def interleaved_to_sharded(
     keep_l1_aligned: bool | None = False,
     preallocated_output: Operand | None = None,
 ) -> Call:
-    """Takes `(sharded_memory_config, output_dtype=None, *, preallocated_output=None)`, or
-    `(grid, shard_shape, shard_scheme, shard_orientation, output_dtype=None)`.
-    """
+    """Cuts an interleaved tensor into shards. Takes `(sharded_memory_config, output_dtype=None, *,
+    preallocated_output=None)`, or `(grid, shard_shape, shard_scheme, shard_orientation, output_dtype=None)`."""
     x, memory = input_tensor, sharded_memory_config
     if x.memory_config.is_sharded() or memory.interleaved:
         raise Refusal(f"this op cannot go from {x.memory_config} to {memory}; use to_memory_config")

@@ -62,7 +62,8 @@ def gather(
     out: Operand | None = None,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
-    """As PyTorch's. An index outside the dim is a hazard, and gives 0 here."""
+    """Picks along `dim` the elements that `index` names, as `torch.gather` does. An index outside the dim is a hazard,
+    and gives 0 here."""
     x, index = reads = input, index
     if sparse_grad:
         raise Refusal("TTNN's gather takes no sparse_grad; leave it out")
@@ -99,7 +100,8 @@ def scatter(
     reduce: str | None = None,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
-    """As PyTorch's, in the order of `index`, and in float32. An index outside the dim is skipped."""
+    """A copy of `input` with `src` written along `dim` where `index` says, as by `torch.scatter`: in the order of
+    `index`, and in float32. An index outside the dim is skipped."""
     x, index, src = reads = input, index, src
     if reduce is not None and reduce not in _REDUCTIONS:
         raise Refusal(f"reduce is {reduce!r}; use None, 'add' or 'multiply'")
@@ -150,5 +152,5 @@ def scatter_add(
     memory_config: MemoryConfig | None = None,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Operand:
-    """`scatter` with `reduce="add"`."""
+    """A copy of `input` with `src` added along `dim` where `index` says: `scatter` with `reduce="add"`."""
     return scatter(input, dim, index, src, memory_config=memory_config, reduce="add", sub_core_grids=sub_core_grids)

@@ -46,7 +46,23 @@ def concat(
     groups: int = 1,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call | Alias:
-    """The result is in DRAM unless told otherwise. bfloat8_b with tile padding along `dim` comes as bfloat16."""
+    """Joins tensors along `dim`, into DRAM unless told otherwise. bfloat8_b with tile padding along `dim` comes as
+    bfloat16.
+
+    Args:
+        tensors: Of one dtype, and of the same sizes outside `dim`. All are interleaved, or all sharded on the same
+            cores.
+        dim: The dim that grows.
+        memory_config: Where the result lies.
+
+    Returns:
+        One tensor, in the first one's layout unless some rows fill no whole tiles.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.arange(6.0).reshape(2, 3), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.concat([x, x], dim=-1))[0].tolist()
+        [0.0, 1.0, 2.0, 0.0, 1.0, 2.0]
+    """
     parts = tensors
     if not parts:
         raise Refusal("tensors is empty; give at least one")
@@ -93,7 +109,8 @@ def repeat(
     memory_config: MemoryConfig | None = None,
     optional_output_tensor: Operand | None = None,
 ) -> Call | Alias:
-    """As PyTorch's. A list that is too short gets ones in front."""
+    """Copies of the whole tensor, so many along each dim, as from `torch.Tensor.repeat`. A list that is too short gets
+    ones in front."""
     x, name, into = input_tensor, "optional_output_tensor", optional_output_tensor
     given = integers("repeat_dims", repeat_dims)
     rank = max(len(given), len(x.shape))
@@ -125,7 +142,8 @@ def repeat(
 def repeat_interleave(
     input_tensor: Operand, repeats: int, dim: int, *, memory_config: MemoryConfig | None = None
 ) -> Call | Alias:
-    """Along the last dim, block floats are packed twice. Tiles go by rows along the one before, and above rank 4."""
+    """Each element `repeats` times in a row, along `dim`. Along the last dim, block floats are packed twice. Tiles go
+    by rows along the one before, and above rank 4."""
     x, count = input_tensor, integer("repeats", repeats, low=1)
     dim = dim_of("dim", dim, x.shape) - len(x.shape)
     if count == 1:
@@ -167,5 +185,5 @@ def _interleaved_columns(x: Operand, spec: TensorSpec, count: int) -> Call:
 
 @op(example([_X, _X, _X], 0), example([_X, _X], -2), ideal=torch.stack, verified=None)
 def stack(input_tensors: Sequence[Operand], dim: int) -> Operand:
-    """An `unsqueeze` of each, and a `concat`."""
+    """Joins tensors of one shape along a new dim: an `unsqueeze` of each, and a `concat`."""
     return concat([unsqueeze(each, dim) for each in input_tensors], dim)

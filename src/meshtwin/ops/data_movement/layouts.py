@@ -30,7 +30,25 @@ def to_layout(
     sub_core_grids: CoreRangeSet | None = None,
     pad_value: float = 0.0,
 ) -> Call | Alias:
-    """bfloat8_b becomes bfloat16 in rows. A tensor that has the layout is returned, whatever else is asked."""
+    """Changes rows to tiles of 32x32, or tiles to rows. bfloat8_b becomes bfloat16 in rows. A tensor that has the
+    layout is returned, whatever else is asked.
+
+    Args:
+        tensor: On a mesh or on the host.
+        layout: `TILE_LAYOUT` or `ROW_MAJOR_LAYOUT`.
+        dtype: A float type for the new tiles.
+        memory_config: Where the result lies; by default, as the input does.
+        pad_value: What fills the new tiles beyond the shape.
+
+    Returns:
+        The same values and shape, in that layout.
+
+    Example:
+        >>> rows = ttnn.from_torch(torch.ones(2, 3), ttnn.bfloat16, device=device)
+        >>> tiles = ttnn.to_layout(rows, ttnn.TILE_LAYOUT)
+        >>> list(tiles.shape), list(tiles.padded_shape)
+        ([2, 3], [32, 32])
+    """
     x, fill = tensor, pad_value
     if layout is x.layout:
         return ignoring_dtype("to_layout", "layout", x, dtype)
@@ -95,7 +113,7 @@ def tilize(
     tile: Tile | None = FULL_TILE,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
-    """`to_layout`, for rows that fill whole tiles."""
+    """Changes rows to tiles, which they must fill. `to_layout` takes any shape."""
     x = _in_layout(Layout.ROW_MAJOR, input_tensor)
     if tile not in (None, FULL_TILE):
         raise NotImplementedError(f"tilize is not implemented for {tile}; pass the tile to from_torch")
@@ -113,7 +131,7 @@ def tilize_with_zero_padding(
     use_multicore: bool = True,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
-    """`to_layout`, for rows of any shape."""
+    """Changes rows of any shape to tiles, and fills the rest of those with zeros."""
     return _to_tiles(
         "tilize_with_zero_padding", _in_layout(Layout.ROW_MAJOR, input_tensor), output_dtype, memory_config
     )
@@ -127,5 +145,5 @@ def untilize(
     use_multicore: bool = True,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
-    """`to_layout`, for tiles."""
+    """Changes tiles to rows, without their padding. bfloat8_b becomes bfloat16."""
     return _to_rows("untilize", _in_layout(Layout.TILE, input_tensor), None, memory_config)

@@ -53,7 +53,8 @@ def _fill(op: str, x: Operand, number: float, spec: TensorSpec, doubts: Sequence
 def fill_implicit_tile_padding(
     input_tensor: Operand, fill_value: float, *, memory_config: MemoryConfig | None = None
 ) -> Call | Alias:
-    """It works in place, but for block floats, and ignores `memory_config`."""
+    """Puts `fill_value` into the part of the tiles that lies beyond the shape. It works in place, but for block floats,
+    and ignores `memory_config`."""
     x, number = input_tensor, fill_value
     if x.layout is not Layout.TILE:
         raise Refusal(f"input_tensor is {x.layout}, which has no tile padding; use to_layout with a pad_value")
@@ -97,8 +98,23 @@ def _to_shape(
     overloads=[_to_shape],
 )
 def pad(input_tensor: AnyOperand, padding: Margins, value: float, **options: Any) -> Call | Alias | Operand:
-    """Takes `(padding, value)`, with a pair for each dim, or `(output_padded_shape, input_tensor_start, value)`.
-    Tiles take no padding in front, and the value also lands in the input's own tile padding."""
+    """Surrounds a tensor with a value. Takes `(padding, value)`, or `(output_padded_shape, input_tensor_start, value)`.
+    Tiles take no padding in front, and the value also lands in the input's own tile padding.
+
+    Args:
+        input_tensor: On a mesh or on the host.
+        padding: A pair (before, after) for each of the last dims, in the shape's order.
+        value: What the new elements hold.
+        memory_config: Where the result lies; by default, as the input does.
+
+    Returns:
+        The larger tensor. If its tiles are the input's, it shares their buffer.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.arange(6.0).reshape(2, 3), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.pad(x, [(0, 0), (0, 1)], 9.0)).tolist()
+        [[0.0, 1.0, 2.0, 9.0], [3.0, 4.0, 5.0, 9.0]]
+    """
     x, margins = input_tensor, movement.margins(input_tensor.shape, padding)
     shape = [size + sum(margin) for size, margin in zip(x.shape, margins, strict=True)]
     if x.shape == shape:

@@ -28,7 +28,22 @@ _X = Like()
 def permute(
     input_tensor: Operand, dims: Sequence[int], pad_value: float = 0.0, *, memory_config: MemoryConfig | None = None
 ) -> Call | Alias:
-    """One that moves only batch dims of size 1 shares the input's buffer."""
+    """Puts the dims in another order. One that moves only batch dims of size 1 shares the input's buffer.
+
+    Args:
+        input_tensor: On a mesh.
+        dims: For each dim of the result, the input's dim that it is.
+        pad_value: What fills new tile padding.
+        memory_config: Where the result lies; by default, as the input does.
+
+    Returns:
+        A tensor of the input's dtype and layout.
+
+    Example:
+        >>> x = ttnn.zeros([2, 3, 4], layout=ttnn.TILE_LAYOUT, device=device)
+        >>> list(ttnn.permute(x, (2, 0, 1)).shape)
+        [4, 2, 3]
+    """
     x, fill = input_tensor, pad_value
     order = [dim_of("an entry of dims", dim, x.shape) for dim in dims]
     if sorted(order) != list(range(len(x.shape))):
@@ -49,7 +64,23 @@ def _permute(op: str, x: Operand, order: list[int], fill: float, asked: MemoryCo
 def transpose(
     input_tensor: Operand, dim1: int, dim2: int, pad_value: float = 0.0, *, memory_config: MemoryConfig | None = None
 ) -> Call | Alias:
-    """Block floats are packed again when the last dim moves."""
+    """Swaps two dims. Block floats are packed again when the last dim moves.
+
+    Args:
+        input_tensor: On a mesh.
+        dim1: One of the dims.
+        dim2: The other.
+        pad_value: What fills new tile padding.
+        memory_config: Where the result lies; by default, as the input does.
+
+    Returns:
+        A tensor of the input's dtype and layout.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.arange(6.0).reshape(2, 3), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.transpose(x, -2, -1)).tolist()
+        [[0.0, 3.0], [1.0, 4.0], [2.0, 5.0]]
+    """
     x, fill = input_tensor, pad_value
     rank, grid = len(x.shape), x.mesh_spec.machine.grid
     one, other = sorted([dim_of("dim1", dim1, x.shape) - rank, dim_of("dim2", dim2, x.shape) - rank])

@@ -48,8 +48,25 @@ def reshape(
     sub_core_grids: CoreRangeSet | None = None,
     skip_padding_fill: bool = False,
 ) -> Call | Alias:
-    """It shares the input's buffer when the last dim and whole rows of tiles survive. A `Shape`, or a second shape,
-    can also hide rows of tiles as padding, and show padding. A view keeps its shards, even if others are asked for."""
+    """The same elements in another shape. It shares the input's buffer when the last dim and whole rows of tiles
+    survive. A `Shape`, or a second shape, can also hide rows of tiles as padding, and show padding. A view keeps its
+    shards, even if others are asked for.
+
+    Args:
+        input_tensor: On a mesh or on the host.
+        shape: The new sizes, of which one may be -1.
+        padded_shape: The tiles that a view is to have.
+        memory_config: Where the result lies; by default, as the input does.
+        pad_value: What fills the tile padding of a copy.
+
+    Returns:
+        A view of the input, or a copy.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.arange(6.0).reshape(2, 3), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.reshape(x, (3, -1))).tolist()
+        [[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]]
+    """
     x, given = input_tensor, logical_shape if shape is None else shape
     sizes = integers("shape", given, low=-MAX_SIZE)
     padded = None if padded_shape is None else integers("padded_shape", padded_shape)
@@ -78,7 +95,7 @@ def _reshaped(
 
 @op(example(_X, 1), example(_X, -1), ideal=torch.unsqueeze, verified=_VERIFIED)
 def unsqueeze(input_tensor: AnyOperand, dim: int) -> Call | Alias:
-    """A `reshape`."""
+    """Inserts a dim of size 1 at `dim`, by a `reshape`."""
     shape = input_tensor.shape
     if not -len(shape) - 1 <= integer("dim", dim, low=-MAX_SIZE) <= len(shape):
         raise Refusal(
@@ -90,7 +107,7 @@ def unsqueeze(input_tensor: AnyOperand, dim: int) -> Call | Alias:
 
 @op(example(_X), ideal=lambda x: x[(None,) * (4 - x.ndim)], verified=_VERIFIED)
 def unsqueeze_to_4D(tensor: AnyOperand) -> Call | Alias:
-    """A `reshape`, with dims of size 1 in front."""
+    """Puts dims of size 1 in front until there are four, by a `reshape`."""
     shape = tensor.shape
     if len(shape) > 4:
         raise Refusal(f"tensor is {list(shape)}, which has more than 4 dims; use reshape or squeeze")
@@ -99,7 +116,7 @@ def unsqueeze_to_4D(tensor: AnyOperand) -> Call | Alias:
 
 @op(example(_WITH_ONES), example(_WITH_ONES, [0, 1]), ideal=torch.squeeze, verified=_VERIFIED)
 def squeeze(input_tensor: AnyOperand, dim: Any = None) -> Call | Alias:
-    """A `reshape`, without those of one, several or all dims whose size is 1."""
+    """Removes those of one, several or all dims whose size is 1, by a `reshape`."""
     shape = input_tensor.shape
     dims: Sequence[int] = range(len(shape))
     if dim is not None:
@@ -109,7 +126,7 @@ def squeeze(input_tensor: AnyOperand, dim: Any = None) -> Call | Alias:
 
 @op(example(Like((2, 3, 33, 70)), [6, 33, -1]), ideal=torch.reshape, verified=None)
 def view(input_tensor: Operand, shape: Sequence[int]) -> Alias:
-    """A `reshape` that is refused unless it shares the input's buffer."""
+    """The same buffer in another shape: a `reshape` that is refused if it would copy."""
     x = input_tensor
     spec, is_view = plan_reshape(x.spec, integers("shape", shape, low=-MAX_SIZE), None)
     if not is_view:

@@ -17,7 +17,7 @@ _BY_HEIGHT, _BY_WIDTH = (
 
 @op(example(Like((64, 64), memory_config=_BY_HEIGHT), _BY_WIDTH), ideal=unchanged, verified=None)
 def reshard(input_tensor: Operand, output_memory_config: MemoryConfig, output_tensor: Operand | None = None) -> Call:
-    """From shards to shards, always into another buffer."""
+    """Moves a sharded tensor into other shards, always in another buffer."""
     x, memory = input_tensor, output_memory_config
     if memory.interleaved or x.memory_config.interleaved:
         raise Refusal(f"reshard cannot go from {x.memory_config} to {memory}; use to_memory_config")

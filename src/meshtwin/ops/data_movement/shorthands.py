@@ -23,7 +23,7 @@ def typecast(
     memory_config: MemoryConfig | None = None,
     optional_output_tensor: Operand | None = None,
 ) -> Call | Operand:
-    """Converts as `copy` does, and integers as `typecast` does."""
+    """The values in another dtype. Floats are converted as `copy` does, and integers as `ttnn.typecast` does."""
     x, into = input_tensor, optional_output_tensor
     if dtype in arguments.TORCH_INTEGERS or x.dtype in arguments.TORCH_INTEGERS:
         return ops.typecast(x, dtype, memory_config=memory_config, output_tensor=into)
@@ -32,7 +32,8 @@ def typecast(
 
 @op(example(Like((2, 1, 64)), [-1, 5, 64]), ideal=lambda x, shape: x.expand(shape), verified=None)
 def expand(input_tensor: Operand, output_shape: Sequence[int], *, memory_config: MemoryConfig | None = None) -> Operand:
-    """A `repeat` of dims of size 1. With -1, a size stays."""
+    """Repeats dims of size 1 until the tensor has `output_shape`, in which -1 keeps a size. Unlike PyTorch's, it
+    copies."""
     wanted = integers("output_shape", output_shape, low=-1)
     shape = input_tensor.shape
     pairs = list(zip((1,) * (len(wanted) - len(shape)) + shape, wanted, strict=False))
@@ -50,7 +51,7 @@ def untilize_with_unpadding(
     use_multicore: bool = True,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Operand:
-    """`untilize`, up to and including these indices."""
+    """Changes tiles to rows, and keeps each dim up to and including its index in `output_tensor_end`."""
     ends = [each + 1 for each in integers("output_tensor_end", output_tensor_end, high=MAX_SIZE - 1)]
     shape, options = input_tensor.shape, {"sub_core_grids": sub_core_grids}
     if len(ends) == len(shape) and any(map(int.__gt__, ends, shape)):  # it reaches into the padding

@@ -63,9 +63,26 @@ def slice(
     num_devices: int | None = None,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call | Alias:
-    """From each dim, start to end in steps; TTNN has two sets of names for the three. No bound is clamped. A part of
-    bfloat8_b that starts inside a tile comes as bfloat16. With tensors as bounds, which no recording covers, it is
-    one of `num_devices` parts of `slice_dim`."""
+    """The part of each dim from a start to before an end, in steps; TTNN has two sets of names for the three. No bound
+    is clamped. A part of bfloat8_b that starts inside a tile comes as bfloat16. With tensors as bounds, which no
+    recording covers, it is one of `num_devices` parts of `slice_dim`.
+
+    Args:
+        input_tensor: On a mesh.
+        slice_start: The first index of each dim. A negative one counts from the end.
+        slice_end: The index after the last, of each dim.
+        slice_step: The step of each dim; by default 1.
+        memory_config: Where the result lies; by default, as the input does.
+        output_tensor: A tensor to write into.
+
+    Returns:
+        A tensor of the input's rank and layout. `x[...]` gives the same.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.arange(6.0).reshape(2, 3), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.slice(x, [0, 1], [2, 3])).tolist()
+        [[1.0, 2.0], [4.0, 5.0]]
+    """
     x = input_tensor
     pairs = (slice_start, starts), (slice_end, ends), (slice_step, steps)
     bounds: list[Any] = [other if one is None else one for one, other in pairs]
@@ -193,7 +210,8 @@ def _bounds(entry: Any, dim: int, shape: Sequence[int]) -> tuple[int, int, int]:
 def split(
     input_tensor: Operand, split_size: int | Sequence[int], dim: int = 0, *, memory_config: MemoryConfig | None = None
 ) -> list[Operand]:
-    """Each part is a `slice`."""
+    """Cuts `dim` into parts of one size, of which the last may be smaller, or of the listed sizes. Each is a
+    `slice`."""
     spec, dim = input_tensor.spec, dim_of("dim", dim, input_tensor.shape)
     sizes = movement.parts(spec.shape[dim], split_size)
     parts, starts, ends = [], [0] * len(spec.shape), list(spec.shape)
@@ -208,6 +226,6 @@ def split(
 
 @op(example(_X, 3, -1), ideal=torch.chunk, verified="movement")
 def chunk(input_tensor: Operand, chunks: int, dim: int) -> list[Operand]:
-    """A `split` into at most so many parts."""
+    """Cuts `dim` into at most `chunks` equal parts, of which the last may be smaller. Each is a `slice`."""
     size = input_tensor.shape[dim_of("dim", dim, input_tensor.shape)]
     return split(input_tensor, max(ceil_div(size, integer("chunks", chunks, low=1)), 1), dim)

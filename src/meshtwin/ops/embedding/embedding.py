@@ -36,8 +36,26 @@ def embedding(
     memory_config: MemoryConfig | None = None,
     output_tensor: Operand | None = None,
 ) -> Call:
-    """[B, S, D], in the weight's layout by default. An index that the weight has no row for is refused.
-    `padding_idx` changes no value."""
+    """Looks up a row of `weight` for each index. An index that the weight has no row for is refused. `padding_idx`
+    changes no value.
+
+    Args:
+        input_tensor: The indices, as [B, S] or [S], in uint32 or bfloat16.
+        weight: The table, as [V, D] or [1, 1, V, D], in bfloat16 or bfloat8_b.
+        layout: The result's; by default the weight's.
+        dtype: That of a tiled result; by default bfloat16.
+        memory_config: Where the result lies; by default, as the indices do.
+        output_tensor: A tensor to write into.
+
+    Returns:
+        [B, S, D], or [S, D].
+
+    Example:
+        >>> table = ttnn.from_torch(torch.arange(6.0).reshape(3, 2), ttnn.bfloat16, device=device)
+        >>> tokens = ttnn.from_torch(torch.tensor([[2, 0]]), ttnn.uint32, device=device)
+        >>> ttnn.to_torch(ttnn.embedding(tokens, table)).tolist()
+        [[[4.0, 5.0], [0.0, 1.0]]]
+    """
     tokens, weight = reads = input_tensor, weight
     if padding_idx is not None:
         integer("padding_idx", padding_idx)

@@ -74,7 +74,8 @@ def paged_fill_cache(
     cache_position_modulo: int | None = None,
     valid_seq_len_tensor: Operand | None = None,
 ) -> Call:
-    """`fill_cache` from position 0, through the user's pages. A page numbered -1 is skipped."""
+    """Writes one user's prompt into a paged cache, in place: `fill_cache` from position 0, through the user's pages. A
+    page numbered -1 is skipped."""
     cache, x = cache_tensor, input_tensor
     user = integer("batch_idx", batch_idx)
     arguments.not_implemented(
@@ -149,8 +150,27 @@ def paged_update_cache(
     num_kv_heads: int | None = None,
     cache_position_modulo: int | None = None,
 ) -> Call:
-    """`update_cache` from a [1, B, H, D] with one user on each core, and a position for each; -1 in the tensor skips
-    the user. Without a `page_table`, the cache is plain."""
+    """Writes one row for each user and head into a cache, in place, each user at its own position. Without a
+    `page_table`, the cache is plain. It rounds as `update_cache` does.
+
+    Args:
+        cache_tensor: [pages, H, rows of a page, D], or if plain, [B, H, positions, D].
+        input_tensor: [1, B, H, D], in HEIGHT shards with one user on each core.
+        update_idxs: Each user's position, for a plain cache.
+        update_idxs_tensor: The same as int32 rows in DRAM, where -1 skips the user.
+        page_table: Int32 rows of [B, pages of each].
+
+    Returns:
+        The cache.
+
+    Example:
+        >>> cache = ttnn.zeros([1, 1, 64, 32], layout=ttnn.TILE_LAYOUT, device=device)
+        >>> one_core = ttnn.create_sharded_memory_config((32, 32), ttnn.CoreGrid(y=1, x=1), ttnn.ShardStrategy.HEIGHT)
+        >>> row = ttnn.ones([1, 1, 1, 32], layout=ttnn.TILE_LAYOUT, device=device, memory_config=one_core)
+        >>> cache = ttnn.experimental.paged_update_cache(cache, row, update_idxs=[2])
+        >>> ttnn.to_torch(cache)[0, 0, :4, 0].tolist()
+        [0.0, 0.0, 1.0, 0.0]
+    """
     pair = cache_tensor, input_tensor
     arguments.not_implemented(share_cache=share_cache, mesh_coords=mesh_coords, block_size=block_size)
     arguments.not_implemented(num_kv_heads=num_kv_heads, cache_position_modulo=cache_position_modulo)
@@ -179,7 +199,7 @@ def paged_fused_update_cache(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     mesh_coords: Set[MeshCoordinate] | None = None,
 ) -> Call:
-    """`paged_update_cache` of two caches, from inputs on disjoint cores."""
+    """Writes a token's keys and values at once: `paged_update_cache` of two caches, from inputs on disjoint cores."""
     pairs = [
         (cache_tensor1, input_tensor1),
         (cache_tensor2, input_tensor2),

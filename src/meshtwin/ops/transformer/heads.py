@@ -49,8 +49,8 @@ def nlp_create_qkv_heads(
     memory_config: MemoryConfig | None = None,
     output_tensors: Sequence[Operand | None] | None = None,
 ) -> Call:
-    """(q, k, v), each [B, heads, S, D], from an interleaved [B, 1, S, W]. By default k is transposed, and so packed
-    again."""
+    """Splits an interleaved projection [B, 1, S, W] into (q, k, v), each [B, heads, S, D]. By default k is transposed,
+    and so packed again. With `num_kv_heads=0`, k and v are empty."""
     x, kv = input, input_kv
     arguments.not_implemented(kv_tied=kv_tied)
     transposed, reads = transpose_k_heads, [x] if kv is None else [x, kv]
@@ -76,7 +76,8 @@ def nlp_create_qkv_heads_decode(
     slice_size: int | None = None,
     memory_config: MemoryConfig | None = None,
 ) -> Call:
-    """(q, k, v), each [1, B, heads, D] with one user on each core. Only the cores of `memory_config` count."""
+    """Splits a projection [1, 1, B, W] into (q, k, v), each [1, B, heads, D] with one user on each core. Only the cores
+    of `memory_config` count."""
     x = input_tensor
     arguments.not_implemented(batch_offset=batch_offset, slice_size=slice_size)
     overlap = overlap_qk_coregrid is not False
@@ -90,7 +91,7 @@ def nlp_create_qkv_heads_decode(
 
 @op(example(Like((2, 3, 40, 64))), ideal=lambda x: x.transpose(1, 2).flatten(2)[:, None], **_FACTS)
 def nlp_concat_heads(input_tensor: Operand, *, memory_config: MemoryConfig | None = None) -> Call:
-    """[B, 1, S, H * D], from an interleaved [B, H, S, D]."""
+    """Puts the heads of a [B, H, S, D] side by side, as [B, 1, S, H * D]."""
     x = input_tensor
     spec = rules.joined(x, memory_config)
     facts = _ragged_heads(x, x.shape[-1]) if x.shape[1] > 1 else {}
@@ -110,8 +111,8 @@ def nlp_concat_heads_decode(
     output_tensor: Operand | None = None,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
-    """[1, 1, 32, num_heads * D] with one head on each core, whatever `memory_config` says. The chip never writes the
-    rows from B on; they hold zeros here."""
+    """Puts each user's heads side by side: from [1, B, H, D] to [1, 1, 32, num_heads * D] with one head on each core,
+    whatever `memory_config` says. The chip never writes the rows from B on; they hold zeros here."""
     x, heads = input_tensor, integer("num_heads", num_heads, low=1)
     spec = rules.joined_by_user(x, heads, sub_core_grids, x.mesh_spec.machine.grid)
     kept = output_tensor is not None and x.shape[1] < TILE_SIZE

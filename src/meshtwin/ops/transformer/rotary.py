@@ -56,7 +56,8 @@ def rotary_embedding_llama(
     memory_config: MemoryConfig | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
 ) -> Call:
-    """x * cos + (each 32 columns of x @ trans_mat) * sin. In decode, a user meets the tables on its own core."""
+    """Llama's rotary embedding: x * cos + (each 32 columns of x @ trans_mat) * sin. In decode, a user meets the tables
+    on its own core."""
     name, x = "rotary_embedding_llama", input_tensor
     cos, sin, turn = tables = cos_cache, sin_cache, trans_mat
     t = configured(Kernel(x.mesh_spec.machine.chip), compute_kernel_config)
@@ -133,8 +134,9 @@ def rotary_embedding(
     memory_config: MemoryConfig | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
 ) -> Call:
-    """Hugging Face's form. Padding rows become rows of the result. As on the chip, the compute config is ignored,
-    except for bfloat16 heads of 32 and by cores that get fewer rows than others."""
+    """Hugging Face's rotary embedding: x * cos + (minus the second half of x, then the first) * sin. Padding rows
+    become rows of the result. As on the chip, the compute config is ignored, except for bfloat16 heads of 32 and by
+    cores that get fewer rows than others."""
     x, cos, sin = reads = input_tensor, cos_cache, sin_cache
     token, machine = None if token_index is None else integer("token_index", token_index), x.mesh_spec.machine
     t, spec = Kernel(machine.chip), rules.halves_result(x, cos, sin, token, memory_config, machine)

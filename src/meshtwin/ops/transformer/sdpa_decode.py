@@ -76,8 +76,30 @@ def scaled_dot_product_attention_decode(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     share_cache: bool | None = None,
 ) -> Call:
-    """Q is `[1, users, heads, width]`. The split over cores changes the bits, and so does the number of users. A user
-    at position -1 is skipped, and gets zeros here."""
+    """Attention of each user's next token over a cache. The split over cores changes the bits, and so does the number
+    of users. A user at position -1 is skipped, and gets zeros here.
+
+    Args:
+        input_tensor_q: Tiles of [1, users, heads, width].
+        input_tensor_k: The cache of keys, [users, KV heads, positions, width].
+        input_tensor_v: The cache of values, in that shape.
+        cur_pos: For each user, the last position that it sees.
+        cur_pos_tensor: The same as int32 rows on the mesh, which a trace reads at each replay.
+        scale: What the scores are multiplied by; by default 1 / sqrt(width).
+        sliding_window_size: How many keys a query sees.
+        program_config: The cores, and the sizes of the chunks.
+        compute_kernel_config: The fidelity, HiFi2 by default, and the register's width.
+
+    Returns:
+        A tensor of Q's shape and dtype, in DRAM by default.
+
+    Example:
+        >>> on = {"dtype": ttnn.bfloat16, "layout": ttnn.TILE_LAYOUT, "device": device}
+        >>> q = ttnn.from_torch(torch.randn(1, 2, 4, 32), **on)
+        >>> k, v = (ttnn.from_torch(torch.randn(2, 1, 128, 32), **on) for _ in "kv")
+        >>> list(ttnn.transformer.scaled_dot_product_attention_decode(q, k, v, cur_pos=[5, 70]).shape)
+        [1, 2, 4, 32]
+    """
     arguments.not_implemented(attention_sink=attention_sink)
     tensors = input_tensor_q, input_tensor_k, input_tensor_v
     given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config)
@@ -114,7 +136,8 @@ def paged_scaled_dot_product_attention_decode(
     cache_position_modulo: int | None = None,
     spec_multi_pos_tiles: int = 0,
 ) -> Call:
-    """Decode, with K and V as `[pages, heads, rows, width]`. There is one user for each row of the page table."""
+    """Attention of each user's next token over a paged cache, with K and V as `[pages, heads, rows, width]`. There is
+    one user for each row of the page table."""
     arguments.not_implemented(
         attention_sink=attention_sink,
         paged_cache_geometry=paged_cache_geometry,

@@ -72,7 +72,29 @@ def scaled_dot_product_attention(
     output_concat_heads: bool = False,
     attn_mask_block_map: Operand | None = None,
 ) -> Call:
-    """Prefill. Q is `[users, heads, rows, width]`, and K and V may have fewer heads. Chunk sizes change the bits."""
+    """Attention over a whole prompt: softmax(Q @ K.T * scale + mask) @ V, causal by default. Chunk sizes change the
+    bits.
+
+    Args:
+        input_tensor_q: Tiles of [users, heads, rows, width].
+        input_tensor_k: [users, KV heads, keys, width]. Several heads of Q may share a KV head.
+        input_tensor_v: In the shape of K.
+        attn_mask: Added to the scores. It needs `is_causal=False`.
+        is_causal: Whether a row sees only the keys up to its own.
+        scale: What the scores are multiplied by; by default 1 / sqrt(width).
+        sliding_window_size: How many keys a query sees.
+        program_config: The cores, and the sizes of the chunks.
+        compute_kernel_config: The fidelity, HiFi2 by default, and the register's width.
+
+    Returns:
+        A tensor of Q's shape and dtype, in DRAM by default.
+
+    Example:
+        >>> on = {"dtype": ttnn.bfloat16, "layout": ttnn.TILE_LAYOUT, "device": device}
+        >>> q, k, v = (ttnn.from_torch(torch.randn(1, heads, 64, 32), **on) for heads in (4, 2, 2))
+        >>> list(ttnn.transformer.scaled_dot_product_attention(q, k, v).shape)
+        [1, 4, 64, 32]
+    """
     arguments.not_implemented(
         attention_sink=attention_sink,
         cu_window_seqlens=cu_window_seqlens,
@@ -111,7 +133,8 @@ def chunked_scaled_dot_product_attention(
     sliding_window_size: int | None = None,
     attention_sink: Operand | None = None,
 ) -> Call:
-    """Causal prefill of the rows from a start on, against a paged cache that holds their keys and the earlier ones."""
+    """Causal attention of the rows from a start on, against a paged cache that holds their keys and the earlier ones.
+    `scale` must be exactly a float32."""
     arguments.not_implemented(attention_sink=attention_sink, paged_cache_geometry=paged_cache_geometry)
     tensors = input_tensor_q, input_tensor_k, input_tensor_v
     given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config)
