@@ -65,6 +65,7 @@ from meshtwin.runtime.semaphore import GlobalSemaphore as global_semaphore
 from meshtwin.runtime.settings import backend, get_backend, get_machine, get_numerics, machine, numerics
 from meshtwin.runtime.tensor import Tensor, TensorTopology
 from meshtwin.spec import *  # noqa: F403
+from meshtwin.spec.public import TensorSpec  # type: ignore[assignment]  # noqa: F401
 
 Device = MeshDevice
 CppMeshToTensor, CppTensorToMesh = MeshToTensor, TensorToMesh

@@ -202,7 +202,7 @@ def _one_chip(params: dict[str, Any]) -> Iterator[ttnn.MeshDevice]:
             ttnn.SetDefaultDevice(earlier)
 
 
-def _mesh(shape: int | tuple[int, ...], params: dict[str, Any]) -> Any:
+def _mesh(shape: int | tuple[int, ...] | ttnn.MeshShape, params: dict[str, Any]) -> Any:
     mesh_shape = ttnn.MeshShape(1, shape) if isinstance(shape, int) else ttnn.MeshShape(list(shape))
     if (chips := _chips()) and mesh_shape.mesh_size() > chips:
         pytest.skip(f"the test needs {mesh_shape.mesh_size()} chips, and the machine has {chips}")

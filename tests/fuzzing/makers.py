@@ -165,7 +165,7 @@ class Makers:
         return pick([0, 0, 1, 2, -0.0, 1.5, -7, 2**31, math.nan, -math.inf, 1e39])
 
     def bias(self):
-        return self.fresh(pick([self.last.shape[-1:], self.last.shape, [1], [2, 1, 1]]))
+        return self.fresh(pick([list(self.last.shape)[-1:], self.last.shape, [1], [2, 1, 1]]))
 
     def dims(self):
         return random.sample(range(len(self.last.shape)), len(self.last.shape))

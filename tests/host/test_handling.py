@@ -1,6 +1,6 @@
 """Tensors as people handle them in Python: printed, listed, built from lists, and in ways that TTNN lacks."""
 
-import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import pytest
@@ -9,7 +9,6 @@ import torch
 import meshtwin as ttnn
 from helpers import L1, ROW_MAJOR, TILE, put, read, width_sharded
 
-pytestmark = pytest.mark.filterwarnings("error::meshtwin.PortabilityWarning")
 GAP = "\n" + " " * 13
 
 
@@ -65,7 +64,8 @@ def test_printing_a_mesh_in_every_state(open_mesh):
     assert [body(each) for each in lines[1::2]] == ["[ 1.0000]", "[ 2.0000]"]
     ttnn.neg(x)
     trace = ttnn.begin_trace_capture(mesh)
-    assert body(str(ttnn.neg(x)).splitlines()[1]) == "..."
+    with pytest.raises(ttnn.Refusal, match="printing a tensor involves the host"):
+        str([x])
     ttnn.end_trace_capture(mesh, trace)
     x.deallocate()
     assert body(x) == "<buffer is not allocated>"
@@ -96,36 +96,54 @@ def test_padding_on_the_host():
         x.pad([2, 3], [1, 0], 0)
 
 
-OURS_ONLY = {
-    "x.shape[:-1]": (2,),
-    "x.shape + (1,)": (2, 3, 1),
-    "(1,) + x.shape": (1, 2, 3),
-    "x.shape * 1": (2, 3),
-    "x.shape < (3,)": True,
-    "x.shape.index(3)": 1,
-    "mesh.shape[1:]": (1,),
-    "mesh.shape == (1, 1)": True,
-    "ttnn.MeshCoordinate(0, 1) != [0, 1]": False,
-    "[*ttnn.CoreCoord(1, 2)]": [1, 2],
-    "(-x)[1, 2].item()": -2,
-    "(x**2)[1, 2].item()": 4,
-    "x.reshape(3, 2).shape": [3, 2],
-    "x.to_numpy().sum()": 12,
-    "x.memory_config().with_shard_spec(None).interleaved": True,
+# Each raises the same kind of error on TTNN 0.81.1.
+LACKING = {
+    "x.shape[:-1]": (TypeError, "tuple"),
+    "x.padded_shape[1:]": (TypeError, "tuple"),
+    "x.spec.shape[1:]": (TypeError, "tuple"),
+    "ttnn.TensorSpec([2, 3], x.dtype, x.layout).shape[1:]": (TypeError, "tuple"),
+    "x.shape + (1,)": (TypeError, "tuple"),
+    "(1,) + x.shape": (TypeError, "tuple"),
+    "x.shape * 1": (TypeError, "tuple"),
+    "x.shape < (3,)": (TypeError, "tuple"),
+    "x.shape.index(3)": (AttributeError, "tuple"),
+    "torch.zeros(x.shape)": (TypeError, "tuple"),
+    "mesh.shape[1:]": (TypeError, "tuple"),
+    "mesh.shape == (1, 1)": (TypeError, "tuple"),
+    "(1, 1) == mesh.shape": (TypeError, "tuple"),
+    "len(mesh.shape)": (TypeError, "dims"),
+    "ttnn.MeshCoordinate(0, 1) != [0, 1]": (TypeError, "tuple"),
+    "[*ttnn.CoreCoord(1, 2)]": (TypeError, "x and y"),
+    "-x": (TypeError, "use neg"),
+    "x**2": (TypeError, "use pow"),
+    "2**x": (TypeError, "use pow"),
+    "x.reshape(3, 2)": (TypeError, "in a list"),
+    "x.reshape(6)": (TypeError, "in a list"),
+    "x.to_numpy()": (RuntimeError, "float"),
+    "x.memory_config().with_shard_spec(None)": (AttributeError, "new MemoryConfig"),
 }
 
 
-@pytest.mark.parametrize("code", OURS_ONLY)
-def test_what_ttnn_lacks_works_and_warns_at_the_line(open_mesh, code):
+@pytest.mark.parametrize("code", LACKING)
+def test_what_ttnn_lacks_raises_with_the_remedy(open_mesh, code):
+    mesh, (error, remedy) = open_mesh(1, 1), LACKING[code]
+    with pytest.raises(error, match=remedy):
+        eval(code, {"ttnn": ttnn, "torch": torch, "mesh": mesh, "x": put(mesh, torch.ones(2, 3))})
+
+
+def test_shapes_are_not_tuples_but_ops_take_them(open_mesh):
     mesh = open_mesh(1, 1)
-    names = {"ttnn": ttnn, "mesh": mesh, "x": put(mesh, torch.full((2, 3), 2.0))}
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        assert eval(compile(code, "mine.py", "eval"), names) == OURS_ONLY[code]
-    assert [(each.category, each.filename) for each in warned] == [(ttnn.PortabilityWarning, "mine.py")]
+    x = put(mesh, torch.ones(2, 3))
+    assert not any(isinstance(each, Sequence) for each in (x.shape, x.spec.shape, mesh.shape, *x.device_coords()))
+    with ttnn.compare():
+        assert ttnn.repeat(x, x.shape).shape == [4, 9]
+        assert ttnn.slice(x, ttnn.Shape([1, 0]), x.shape).shape == ttnn.Shape([1, 3])
+        assert ttnn.permute(x, ttnn.Shape([1, 0])).shape == (3, 2)
+    made = ttnn.allocate_tensor_on_device(x.spec, mesh)
+    assert made.spec == x.spec and ttnn.add(x, x, output_tensor=made).spec == x.spec
 
 
-def test_what_ttnn_has_does_not_warn(open_mesh):
+def test_what_ttnn_has_works(open_mesh):
     mesh = open_mesh(1, 2)
     x = put(mesh, torch.ones(2, 32, 64), memory=width_sharded([64, 32], 2))
     assert (x.shape[-1], tuple(x.shape)[:-1], list(mesh.shape)) == (64, (2, 32), [1, 2]) and x.shape == (2, 32, 64)

@@ -29,9 +29,8 @@ def test_once_for_each_op_at_the_callers_line(operands):
     wide = operands[1]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        warnings.simplefilter("ignore", ttnn.PortabilityWarning)
         line = inspect.currentframe().f_lineno + 1
-        ttnn.silu(wide), ttnn.silu(wide), ttnn.silu(wide[:3]), ttnn.tanh(wide), wide**0.5
+        ttnn.silu(wide), ttnn.silu(wide), ttnn.silu(wide[:3]), ttnn.tanh(wide), ttnn.pow(wide, 0.5)
     assert [(each.category, each.filename, each.lineno) for each in caught] == [
         (ttnn.UnverifiedWarning, __file__, line)
     ] * 3
@@ -60,15 +59,15 @@ GUESSES = [
     lambda x, wide, n: ttnn.exp(x, output_tensor=wide),
     lambda x, wide, n: ttnn.divide(x, x, rounding_mode="floor"),
     lambda x, wide, n: n / n,
-    lambda x, wide, n: 2**x,
-    lambda x, wide, n: wide**2,
-    lambda x, wide, n: n**2,
-    lambda x, wide, n: x**torch.nan,
+    lambda x, wide, n: ttnn.pow(2, x),
+    lambda x, wide, n: ttnn.pow(wide, 2),
+    lambda x, wide, n: ttnn.pow(n, 2),
+    lambda x, wide, n: ttnn.pow(x, torch.nan),
     lambda x, wide, n: ttnn.clamp(put(x.device(), torch.ones(2, 2), ttnn.uint16), 0, 1),
     lambda x, wide, n: ttnn.where(put(x.device(), torch.ones(2, 2), ttnn.uint16), 0, 1),
     lambda x, wide, n: ttnn.max(wide, 0, fast_and_approximate_mode=True),
     lambda x, wide, n: ttnn.min(wide, 0, compute_kernel_config=compute()),
-    lambda x, wide, n: x**1e35,
+    lambda x, wide, n: ttnn.pow(x, 1e35),
     lambda x, wide, n: ttnn.add(x, x, dtype=ttnn.float32, activations=SILU),
     lambda x, wide, n: ttnn.where(x, x, wide),
     lambda x, wide, n: ttnn.typecast(n, ttnn.uint16),
@@ -80,7 +79,7 @@ GUESSES = [
     lambda x, wide, n: ttnn.pad(x[0], [(0, 1)], 0),
     lambda x, wide, n: ttnn.reshape(x.cpu(), [32, 128]),
     lambda x, wide, n: ttnn.repeat_interleave(x, 2, 0),
-    lambda x, wide, n: ttnn.repeat_interleave(x.reshape(1, 1, 1, 64, 64), 2, 0),
+    lambda x, wide, n: ttnn.repeat_interleave(x.reshape([1, 1, 1, 64, 64]), 2, 0),
     lambda x, wide, n: ttnn.sum(n),
     lambda x, wide, n: ttnn.sum(ttnn.to_layout(x, ROW_MAJOR)),
     lambda x, wide, n: ttnn.max(x, 0, scalar=2.0),
@@ -99,12 +98,20 @@ def test_a_guess_warns(operands, call):
 def test_what_is_verified_does_not_warn(operands):
     x, wide, n = operands
     ttnn.gelu(x), ttnn.gelu(x, fast_and_approximate_mode=True), ttnn.exp(wide), ttnn.reciprocal(wide), ttnn.relu(wide)
-    x + wide, wide / wide, x**x, x**0.5, n + n, n > 3, ttnn.mul(x, x, input_tensor_a_activations=SILU)
+    (
+        x + wide,
+        wide / wide,
+        ttnn.pow(x, x),
+        ttnn.pow(x, 0.5),
+        n + n,
+        n > 3,
+        ttnn.mul(x, x, input_tensor_a_activations=SILU),
+    )
     ttnn.where(x, x, 0.5), ttnn.clamp(x, 0, 1), ttnn.typecast(n, ttnn.bfloat16), ttnn.typecast(x, ttnn.uint32)
     ttnn.sum(x), ttnn.mean(wide, 0), ttnn.max(x, 1), ttnn.argmax(x, 0), ttnn.topk(x, 3), ttnn.topk(x * 0, stable=True)
     (
         ttnn.pad(n, [(0, 1)], 7),
         ttnn.full_like(n, 7),
-        ttnn.repeat_interleave(x.cpu().reshape(2, 32, 64).to(x.device()), 2, 0),
+        ttnn.repeat_interleave(x.cpu().reshape([2, 32, 64]).to(x.device()), 2, 0),
     )
     ttnn.softmax(wide), ttnn.matmul(x, x, activation="silu", compute_kernel_config=compute())

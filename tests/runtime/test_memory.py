@@ -173,13 +173,13 @@ def test_ctrl_c_at_any_step_of_an_op_leaves_the_memory_right(chip):
 
     stores = {number for name, number in dis.opmap.items() if name.startswith(("STORE_", "DELETE_"))}
     x = put(chip, torch.ones(32, 32), memory=L1)
-    ttnn.deallocate(ttnn.neg(ttnn.neg(-x)))
+    ttnn.deallocate(ttnn.neg(ttnn.neg(ttnn.neg(x))))
     before = free_bytes()
     for chosen in itertools.count():
         steps = itertools.count()
         with contextlib.suppress(KeyboardInterrupt):
             sys.settrace(interrupt)
-            ttnn.deallocate(ttnn.neg(ttnn.neg(-x)))
+            ttnn.deallocate(ttnn.neg(ttnn.neg(ttnn.neg(x))))
             sys.settrace(None)
         assert free_bytes() == before, chosen
         if next(steps) <= chosen:

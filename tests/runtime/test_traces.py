@@ -42,7 +42,7 @@ def test_a_result_that_was_freed_after_the_capture_reaches_its_successor(chip):
 
 def test_an_input_that_is_allocated_again_is_read(chip):
     x = full(chip, 1)
-    out, replay = captured(chip, lambda x=x: -x)
+    out, replay = captured(chip, lambda x=x: ttnn.neg(x))
     for value in (2, 3):
         x.deallocate()
         x = full(chip, value)
@@ -52,7 +52,7 @@ def test_an_input_that_is_allocated_again_is_read(chip):
 
 def test_rows_at_the_address_of_a_tiled_input_are_not_its_tiles(chip):
     x = full(chip, 1)
-    _, replay = captured(chip, lambda: -x)
+    _, replay = captured(chip, lambda: ttnn.neg(x))
     address = x.buffer_address()
     x.deallocate()
     rows = put(chip, torch.randn(1, 1024), layout=ROW_MAJOR)
@@ -88,7 +88,7 @@ def test_temporaries_share_memory(chip):
     def steps():
         y = x
         for _ in range(100):
-            y = -y
+            y = ttnn.neg(y)
         return y
 
     out, replay = captured(chip, steps)
@@ -141,6 +141,6 @@ def test_capturing_without_the_program_cache(chip, forget):
 def test_traces_must_fit_their_region(open_mesh):
     mesh = open_mesh(1, 1, trace_region_size=4096)
     x = full(mesh, 1)
-    captured(mesh, lambda: -x)
+    captured(mesh, lambda: ttnn.neg(x))
     with pytest.warns(ttnn.HazardWarning, match="its trace_region_size is 4,096"):
         captured(mesh, lambda: [ttnn.neg(x, output_tensor=x) for _ in range(500)])

@@ -72,4 +72,4 @@ def dram_prefetcher(
 
 def _check_lies(at: int, x: Tensor, dtypes: Sequence[DataType], *place: object) -> None:
     if x.dtype not in dtypes or (x.layout, x.memory_config().memory_layout, x.memory_config().buffer_type) != place:
-        raise Refusal(f"tensors[{at}] is {x.spec}; the prefetcher needs {place}, and one of {list(dtypes)}")
+        raise Refusal(f"tensors[{at}] is {x._spec}; the prefetcher needs {place}, and one of {list(dtypes)}")

@@ -22,6 +22,7 @@ from meshtwin.runtime.tensor import Tensor, readable
 from meshtwin.runtime.transfers import between_traces, name_among_ranks, transfer
 from meshtwin.spec import QueueId, Refusal, Shape
 from meshtwin.spec.dtypes import BLOCK_FLOATS
+from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import flag, instance, optional
 
 
@@ -40,10 +41,10 @@ def to_torch(
     optional("device", device, MeshDevice)
     arguments.queue("cq_id", cq_id, mesh)
     join = _join(tensor, optional("mesh_composer", mesh_composer, MeshToTensor))
-    shape = join.shape if torch_rank is None else join.shape.to_rank(torch_rank)
+    shape = join.shape if torch_rank is None else Shape(join.shape).to_rank(torch_rank)
     if mesh is not None:
         between_traces("to_torch", mesh)
-    spec, store = tensor.spec, tensor.store
+    spec, store = tensor._spec, tensor.store
     format = store.geometry.format
     kind = torch.float32 if spec.dtype in BLOCK_FLOATS else format.dense
     with transfer("to_torch", mesh, tensor):
@@ -78,7 +79,7 @@ def from_device(tensor: Tensor, blocking: bool = True, *, queue_id: QueueId | in
     between_traces("from_device", mesh)
     alone = mesh.fabric.size == len(mesh.devices) == 1  # then it suits any mesh
     where = (None, None) if alone else (mesh.shape, buffer.store.owners)
-    result = results.on_host(tensor.spec, tensor.topology, tensor.devices, *where)
+    result = results.on_host(tensor._spec, tensor.topology, tensor.devices, *where)
     result.buffer.home = buffer.home
     with transfer("from_device", mesh, tensor):
         (store := tensor.store).bring(backend := current_backend())
@@ -96,18 +97,18 @@ def joined_like(tensor: Tensor, composer: MeshToTensor, parts: dict[int, torch.T
     """Other values for each of a tensor's devices, joined as `to_torch` joins its own."""
     join = _join(tensor, composer)
     stacked = torch.stack([parts[device] for device in join.devices])
-    return _joined(stacked, tensor.spec.shape, join.cuts).reshape(tuple(join.shape))
+    return _joined(stacked, tensor._spec.shape, join.cuts).reshape(tuple(join.shape))
 
 
 def _join(tensor: Tensor, composer: MeshToTensor | None) -> placement.Join:
     if composer is not None:
-        return placement.join(tensor.spec.shape, tensor.devices, composer.config, composer.mesh_shape)
+        return placement.join(tensor._spec.shape, tensor.devices, composer.config, composer.mesh_shape)
     if len(tensor.devices) > 1:
         raise Refusal(
             f"tensor has a part on each of {len(tensor.devices)} devices; join them with mesh_composer=, "
             "or read one of get_device_tensors(tensor)"
         )
-    return placement.Join(tensor.spec.shape, (), tensor.devices)
+    return placement.Join(tensor._spec.shape, (), tensor.devices)
 
 
 @lru_cache(maxsize=4096)
@@ -115,7 +116,7 @@ def _picks(slots: Slots, devices: Devices) -> Indices:
     return np.array([slots[device] for device in devices], dtype=np.int32)
 
 
-def _joined(parts: torch.Tensor, shape: Shape, cuts: tuple[tuple[int, int], ...]) -> torch.Tensor:
+def _joined(parts: torch.Tensor, shape: Sizes, cuts: tuple[tuple[int, int], ...]) -> torch.Tensor:
     """The parts with each of the composer's axes just ahead of the dim that it joins."""
     places = [(dim, 0) for dim, _ in cuts] + [(dim, 1) for dim in range(len(shape))]
     order = sorted(range(len(places)), key=places.__getitem__)

@@ -24,7 +24,7 @@ from meshtwin.runtime.store import jobs
 from meshtwin.runtime.tensor import Tensor, mesh_shape_of, readable
 from meshtwin.runtime.tensor_file import Contents
 from meshtwin.runtime.transfers import between_traces, name_among_ranks
-from meshtwin.spec import DataType, DumpTensorMode, Layout, MemoryConfig
+from meshtwin.spec import DataType, DumpTensorMode, Layout, MemoryConfig, Shape
 from meshtwin.spec.value import instance, shown
 
 FileName = str | os.PathLike[str]
@@ -46,7 +46,7 @@ def dump_tensor(
     if used.table[:, 0].tolist() != [*range(len(data))]:
         data = data[used.table[:, 0].tolist()]
     mesh_shape = None if len(slots) == 1 else mesh_shape_of(tensor)
-    contents = Contents(tensor.spec, tensor.topology, mesh_shape, tensor.devices, used.slots, data)
+    contents = Contents(tensor._spec, tensor.topology, mesh_shape, tensor.devices, used.slots, data)
     # The folder may differ, as each host's home or each rank's temporary folder does.
     op = f"dump_tensor of {name_among_ranks(tensor)}, as {path.name!r}" if transport.size > 1 else ""
     exchange.on_first_rank(op, lambda: tensor_file.write(path, contents))
@@ -131,7 +131,7 @@ def _cache_key(source: torch.Tensor, how: upload.Conversion) -> str:
     """The bytes are hashed in the order of memory, so that a transposed source needs no copy."""
     order = sorted(range(source.ndim), key=lambda dim: -source.stride()[dim])
     spec, parts = how.spec, how.work.table.tolist()
-    facts = source.shape, source.dtype, order, spec.shape, spec.dtype, spec.layout, how.rounding.name, how.cuts
+    facts = source.shape, source.dtype, order, Shape(spec.shape), spec.dtype, spec.layout, how.rounding.name, how.cuts
     digest = hashlib.sha256(repr((_KEY_VERSION, facts, how.mesh_shape, how.devices, how.work.slots, parts)).encode())
     if source.numel():
         digest.update(

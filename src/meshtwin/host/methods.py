@@ -6,15 +6,16 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, NoReturn
 
-from meshtwin.host import download, on_host, portability, printing, upload
+from meshtwin.host import download, on_host, printing, upload
 from meshtwin.ops._define.missing import missing
 from meshtwin.ops.data_movement import layouts, reshaping, slicing
-from meshtwin.ops.eltwise import binary, unary
+from meshtwin.ops.eltwise import binary
 from meshtwin.ops.matmul import matmul
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import Layout, MemoryConfig, QueueId
+from meshtwin.spec.value import lacking
 
 
 def _to(
@@ -37,7 +38,11 @@ def _cpu(self: Tensor, blocking: bool = True, cq_id: QueueId | None = None) -> T
 
 
 def _reshape(self: Tensor, *shape: Any) -> Tensor:
-    return reshaping.reshape(self, shape[0] if len(shape) == 1 and not isinstance(shape[0], int) else shape)
+    if len(shape) == 1 and not isinstance(shape[0], Real):
+        return reshaping.reshape(self, shape[0])
+    if len(shape) != 4:
+        raise TypeError(f"Tensor.reshape takes 4 separate sizes on TTNN, not {len(shape)}; pass them in a list")
+    return reshaping.reshape(self, shape)
 
 
 def _lacks(self: object, name: str) -> NoReturn:
@@ -57,7 +62,8 @@ def _rdiv(self: Tensor, other: float) -> Tensor:
 
 def _operators() -> dict[str, Callable[..., Any]]:
     operators: dict[str, Callable[..., Any]] = {
-        "__neg__": lambda self: unary.neg(self),
+        "__neg__": lacking("unary -", "use neg"),
+        **dict.fromkeys(("__pow__", "__rpow__"), lacking("**", "use pow")),
         "__matmul__": lambda self, other: matmul.matmul(self, other),
     }
     arithmetic = {
@@ -65,7 +71,6 @@ def _operators() -> dict[str, Callable[..., Any]]:
         "sub": binary.subtract,
         "mul": binary.mul,
         "truediv": binary.divide,
-        "pow": binary.pow,
     }
     for name, function in arithmetic.items():
         operators[f"__{name}__"] = lambda self, other, function=function: function(self, other)
@@ -98,4 +103,3 @@ def attach() -> None:
     }
     for name, method in methods.items():
         setattr(Tensor, name, method)
-    portability.attach()

@@ -12,7 +12,6 @@ import torch
 
 from meshtwin.host.download import to_torch
 from meshtwin.host.placement import MeshToTensor, TensorToMesh
-from meshtwin.host.portability import ours_only
 from meshtwin.host.upload import from_torch, host_source
 from meshtwin.ops._define import arguments
 from meshtwin.ops.data_movement import padding, reshaping
@@ -39,7 +38,7 @@ def new(cls: type[Tensor], *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _same(arg: Tensor) -> Tensor:
-    return view(allocated("the tensor", arg), arg.spec, arg.devices)
+    return view(allocated("the tensor", arg), arg._spec, arg.devices)
 
 
 def _converted(
@@ -102,11 +101,9 @@ def item(self: Tensor) -> float:
 
 
 def to_numpy(self: Tensor, mesh_composer: MeshToTensor | None = None) -> np.ndarray:
-    values = to_torch(self, mesh_composer=mesh_composer).cpu()
     if self.dtype is DataType.BFLOAT16:
-        ours_only("using to_numpy of bfloat16", "convert the tensor to float32 first")
-        values = values.float()
-    return values.numpy()
+        raise Refusal("the tensor is bfloat16, which NumPy lacks; use to_torch(tensor).float().numpy()")
+    return to_torch(self, mesh_composer=mesh_composer).cpu().numpy()
 
 
 def to_torch_with_padded_shape(self: Tensor) -> torch.Tensor:

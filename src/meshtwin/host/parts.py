@@ -26,7 +26,7 @@ def combine_device_tensors(*, tensors: Sequence[Tensor]) -> Tensor:
     devices = sorted(device for each in parts for device in each.devices)
     if len(set(devices)) < len(devices):
         raise Refusal(f"tensors are on devices {devices}; give each device's part once")
-    result = view(first, first.spec, tuple(devices))
+    result = view(first, first._spec, tuple(devices))
     result.topology = MeshTopology(MeshShape(len(parts)), (PlacementShard(0),))
     return result
 
@@ -40,7 +40,7 @@ def from_host_shards(tensors: Sequence[Tensor], mesh_shape: MeshShape) -> Tensor
     if any(each.mesh is not None for each in parts):
         raise Refusal("tensors must all be on the host; use from_device, or combine_device_tensors")
     config = MeshMapperConfig([PlacementShard(0)], MeshShape(count))
-    mapper = create_mesh_mapper(mesh_shape if len(mesh_shape) > 1 else MeshShape(1, count), config)
+    mapper = create_mesh_mapper(mesh_shape if mesh_shape.dims() > 1 else MeshShape(1, count), config)
     return _like(parts[0], torch.cat([torch.atleast_1d(to_torch(each)) for each in parts]), mapper)
 
 
@@ -64,8 +64,8 @@ def _alike(tensors: Sequence[Tensor]) -> list[Tensor]:
     if not parts:
         raise Refusal("tensors is empty; give at least one")
     for index, each in enumerate(parts):
-        if each.spec != parts[0].spec:
-            raise Refusal(f"tensors[{index}] is {each.spec} and tensors[0] is {parts[0].spec}; give them one spec")
+        if each._spec != parts[0]._spec:
+            raise Refusal(f"tensors[{index}] is {each._spec} and tensors[0] is {parts[0]._spec}; give them one spec")
     return parts
 
 

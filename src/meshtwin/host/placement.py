@@ -82,7 +82,7 @@ def ConcatMesh2dToTensor(mesh_device: MeshDevice, mesh_shape: Sequence[int], dim
 
 def get_device_tensors(tensor: Tensor) -> list[Tensor]:
     """A view of each device's part."""
-    return [view(tensor, tensor.spec, (device,)) for device in allocated("tensor", tensor).devices]
+    return [view(tensor, tensor._spec, (device,)) for device in allocated("tensor", tensor).devices]
 
 
 def _flat(mesh_device: MeshDevice) -> MeshShape:

@@ -11,6 +11,7 @@ from meshtwin.backends.protocol import NONE
 from meshtwin.ops._define import arguments, dense
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.tensor import Tensor
+from meshtwin.runtime.transfers import between_traces
 from meshtwin.spec import MeshCoordinate
 from meshtwin.spec.value import instance, integer, shown
 
@@ -47,12 +48,14 @@ def as_text(x: Tensor) -> str:
     if not x.is_allocated():
         return f"{_OPENING}<buffer is not allocated>{closing}"
     mesh, store, backend = x.mesh, x.store, current_backend()
+    if mesh is not None:
+        between_traces("printing a tensor", mesh)
     own = [device for device in x.devices if store.slots[device] != NONE]
     bodies = dict.fromkeys((store.slots[device] for device in own), "...")
-    if _options.profile != "empty" and (mesh is None or mesh.capture is None):  # a capture has computed nothing
+    if _options.profile != "empty":
         store.bring(backend)
         for slot in bodies:
-            part = dense.values(backend, store.data, store.geometry.format, x.shape, np.array([slot], np.int32))
+            part = dense.values(backend, store.data, store.geometry.format, x._spec.shape, np.array([slot], np.int32))
             bodies[slot] = _body(part[0].cpu().to(arguments.TORCH_INTEGERS.get(x.dtype, torch.float32)).numpy())
     lines = []
     for device in own:

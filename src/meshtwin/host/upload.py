@@ -28,8 +28,9 @@ from meshtwin.runtime.source import user_line
 from meshtwin.runtime.store import Devices, Jobs, Slots, jobs, replicas
 from meshtwin.runtime.tensor import Tensor, allocated, on_the_host
 from meshtwin.runtime.transfers import between_traces, transfer
-from meshtwin.spec import DataType, Layout, MemoryConfig, MeshShape, QueueId, Refusal, Shape, TensorSpec, Tile
+from meshtwin.spec import DataType, Layout, MemoryConfig, MeshShape, QueueId, Refusal, TensorSpec, Tile
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
+from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.tensor import FULL_TILE
 from meshtwin.spec.value import flag, number, optional, shown
 
@@ -97,7 +98,7 @@ def from_torch(  # type: ignore[misc]
     if col_tilize:
         how = how._replace(rounding=Rounding.HOST)  # even into shards
     arguments.queue("cq_id", cq_id, device)
-    if spec is not None and spec.shape != how.spec.shape:
+    if spec is not None and how.spec.shape != tuple(spec.shape):
         raise Refusal(f"spec has shape {list(spec.shape)}, but each device's part is {list(how.spec.shape)}")
     pad_value = 0.0 if pad_value is None else number("pad_value", pad_value)
     quickly = flag("enable_bfloat_opt", enable_bfloat_opt) and how.spec.dtype in BLOCK_FLOATS
@@ -183,18 +184,18 @@ def _conversion(
         rounding = Rounding.HOST_VIA_BF16
     if mapper is None:
         count = 1 if mesh is None else mesh.mesh_size()
-        split = placement.Split(Shape(shape), (), tuple(range(count)), (0,) * count, placement.replicated(count))
+        split = placement.Split(Sizes(shape), (), tuple(range(count)), (0,) * count, placement.replicated(count))
     else:
         if mesh is not None:
             _check_mesh_shape("mesh_mapper", mapper.mesh_shape, mesh)
-        mesh, split = mapper.mesh_shape, placement.split(Shape(shape), mapper.config, mapper.mesh_shape)
+        mesh, split = mapper.mesh_shape, placement.split(Sizes(shape), mapper.config, mapper.mesh_shape)
     layout = layout or (Layout.TILE if dtype in BLOCK_FLOATS else Layout.ROW_MAJOR)
     spec = TensorSpec(split.part_shape, dtype, layout, memory_config=memory, tile=tile)
     check_shards(spec)
     owners, parts = None, (0,)  # type: tuple[int, ...] | None, Slots
     if mesh is not None:
         transport, picks = fabric.current(), dict(zip(split.devices, split.picks, strict=True))
-        owners = fabric.owners(*mesh, transport.size)
+        owners = fabric.owners(mesh[0], mesh[1], transport.size)
         parts = tuple(picks.get(device, NONE) if rank == transport.rank else NONE for device, rank in enumerate(owners))
     return Conversion(
         spec, split.cuts, split.topology, split.devices, mesh, owners, jobs(split.devices, parts), rounding
@@ -261,7 +262,7 @@ def to_device(
         raise Refusal(f"tensor is on {where} already; move it with to_memory_config, or by way of from_device")
     between_traces("to_device", mesh)
     topology, devices, slots = _spread(tensor, mesh)
-    spec = tensor.spec.replace(memory_config=memory_config or tensor.memory_config())
+    spec = tensor._spec.replace(memory_config=memory_config or tensor.memory_config())
     result = results.on_mesh(spec, topology, devices, mesh)
     result.buffer.home = tensor.buffer.home
     with transfer("to_device", mesh, result, tensor):
@@ -281,8 +282,8 @@ def copy_host_to_device_tensor(host_tensor: Tensor, device_tensor: Tensor, cq_id
     between_traces("copy_host_to_device_tensor", mesh)
     topology, devices, slots = _spread(host_tensor, mesh, device_tensor.devices)
     check_mesh("device_tensor", device_tensor, mesh, devices)
-    wanted = host_tensor.spec.replace(memory_config=device_tensor.memory_config())
-    check_destination("device_tensor", device_tensor.spec, wanted)
+    wanted = host_tensor._spec.replace(memory_config=device_tensor.memory_config())
+    check_destination("device_tensor", device_tensor._spec, wanted)
     with transfer("copy_host_to_device_tensor", mesh, device_tensor, host_tensor):
         device_tensor.store.assign(current_backend(), host_tensor.store, slots)
     results.overwritten(device_tensor, topology, devices)

@@ -48,7 +48,7 @@ def find_mesh(mesh_device: ttnn.MeshDevice | None, **weights: LazyWeight) -> ttn
 
 def matrix_shape(name: str, weight: LazyWeight) -> tuple[int, int]:
     shape = list(weight.source.shape)
-    if not 2 <= len(shape) <= 4 or math.prod(shape[:-2]) != 1 or 0 in shape:
+    if not 2 <= len(shape) <= 4 or math.prod(list(shape)[:-2]) != 1 or 0 in shape:
         raise ValueError(f"{name} has shape {shape}; it must be one matrix, [inputs, outputs]")
     return shape[-2], shape[-1]
 

@@ -33,7 +33,7 @@ class Handle:
     __slots__ = ("devices", "key", "spec", "store", "topology")
 
     def __init__(self, tensor: Tensor) -> None:
-        self.spec, self.topology, self.devices = tensor.spec, tensor.topology, tensor.devices
+        self.spec, self.topology, self.devices = tensor._spec, tensor.topology, tensor.devices
         self.store, self.key = tensor.store, tensor.buffer.store
 
 

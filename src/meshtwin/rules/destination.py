@@ -6,7 +6,8 @@ import itertools
 from functools import lru_cache
 from typing import Any
 
-from meshtwin.spec import DRAM_MEMORY_CONFIG, DataType, MemoryConfig, Refusal, Shape, TensorSpec
+from meshtwin.spec import DRAM_MEMORY_CONFIG, DataType, MemoryConfig, Refusal, TensorSpec
+from meshtwin.spec.shapes import Sizes
 
 
 def requested(
@@ -39,7 +40,7 @@ def check_destination(name: str, destination: TensorSpec, result: TensorSpec) ->
         raise Refusal(f"{name} cannot hold the result:\n{side_by_side(wrong)}\nAllocate it as {result}.")
 
 
-def _essential(shape: Shape) -> tuple[int, ...]:
+def _essential(shape: Sizes) -> tuple[int, ...]:
     return tuple(itertools.dropwhile(lambda size: size == 1, shape))
 
 

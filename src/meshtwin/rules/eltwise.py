@@ -8,11 +8,12 @@ from functools import lru_cache, reduce
 
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.memory import matrix, refit
-from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal, Shape, TensorSpec
+from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.dtypes import BLOCK_FLOATS
+from meshtwin.spec.shapes import Sizes
 
 
-def broadcast(a: Sequence[int], b: Sequence[int], names: str = "the operands") -> Shape:
+def broadcast(a: Sequence[int], b: Sequence[int], names: str = "the operands") -> Sizes:
     pairs = list(itertools.zip_longest(reversed(a), reversed(b), fillvalue=1))
     for dim, (one, other) in enumerate(pairs, start=1):
         if one != other and 1 not in (one, other):
@@ -20,7 +21,7 @@ def broadcast(a: Sequence[int], b: Sequence[int], names: str = "the operands") -
                 f"{names} do not broadcast: {list(a)} and {list(b)} have {one} and {other} at dim {-dim}; "
                 "make the two equal, or one of them 1"
             )
-    return Shape(other if one == 1 else one for one, other in reversed(pairs))
+    return Sizes(other if one == 1 else one for one, other in reversed(pairs))
 
 
 @lru_cache(maxsize=4096)
@@ -56,5 +57,5 @@ def _memory(asked: MemoryConfig | None, operands: Sequence[TensorSpec], result: 
     if not sharded:
         return asked or operands[0].memory_config
     model = sharded[0]
-    memory = (asked or model.memory_config).with_shard_spec(model.memory_config.shard_spec)
+    memory = (asked or model.memory_config)._with_shards(model.memory_config.shard_spec)
     return memory if (matrix(model), model.layout) == (matrix(result), result.layout) else refit(memory, result)

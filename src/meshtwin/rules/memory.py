@@ -75,7 +75,7 @@ def check_placeable(spec: TensorSpec, machine: Machine, name: str = "memory_conf
     if memory.shard_spec is None:
         return
     in_dram = memory.buffer_type in (BufferType.DRAM, BufferType.TRACE)
-    columns, rows = (machine.chip.dram_banks, 1) if in_dram else machine.grid
+    columns, rows = (machine.chip.dram_banks, 1) if in_dram else machine.grid._xy
     end = memory.shard_spec.grid.bounding_box().end
     if end.x >= columns or end.y >= rows:
         raise Refusal(
@@ -126,4 +126,4 @@ def refit(memory: MemoryConfig, result: TensorSpec) -> MemoryConfig:
     shape = [max(ceil_div(size, parts), 1) for size, parts in zip(matrix(result), (down, across), strict=True)]
     if result.layout is Layout.TILE:
         shape = in_whole_tiles(shape, result.tile)
-    return memory.with_shard_spec(ShardSpec(shards.grid, shape, shards.orientation))
+    return memory._with_shards(ShardSpec(shards.grid, shape, shards.orientation))

@@ -7,16 +7,8 @@ from typing import Protocol
 
 from meshtwin.rules.memory import HEIGHT
 from meshtwin.rules.shard_cores import cores_in_order
-from meshtwin.spec import (
-    BufferType,
-    DataType,
-    Layout,
-    MemoryConfig,
-    Refusal,
-    Shape,
-    ShardSpec,
-    TensorSpec,
-)
+from meshtwin.spec import BufferType, DataType, Layout, MemoryConfig, Refusal, ShardSpec, TensorSpec
+from meshtwin.spec.shapes import Sizes
 
 PLAIN_FLOATS = DataType.BFLOAT16, DataType.FLOAT32
 NO_BF4 = *PLAIN_FLOATS, DataType.BFLOAT8_B
@@ -28,7 +20,7 @@ class Named(Protocol):
 
     name: str
     spec: TensorSpec
-    shape: Shape
+    shape: Sizes
     dtype: DataType
     layout: Layout
     memory_config: MemoryConfig

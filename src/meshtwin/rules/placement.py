@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -20,9 +20,9 @@ from meshtwin.spec import (
     PlacementReplicate,
     PlacementShard,
     Refusal,
-    Shape,
 )
 from meshtwin.spec.dtypes import ceil_div
+from meshtwin.spec.shapes import Sizes
 
 _OWN_DIMS = "give each mesh axis a dim of its own"
 
@@ -35,7 +35,7 @@ class MeshTopology(NamedTuple):
 
 
 class Split(NamedTuple):
-    part_shape: Shape
+    part_shape: Sizes
     cuts: tuple[tuple[int, int], ...]  # (dim from 0, parts) for each dim that is cut; parts count row by row over these
     devices: tuple[int, ...]  # those that get a part, in the order of the distribution
     picks: tuple[int, ...]  # the part that each of `devices` gets
@@ -43,7 +43,7 @@ class Split(NamedTuple):
 
 
 class Join(NamedTuple):
-    shape: Shape
+    shape: Sizes
     cuts: tuple[tuple[int, int], ...]  # (dim from 0, parts) for each axis of the composer
     devices: tuple[int, ...]  # whose parts are joined, row by row over `cuts`
 
@@ -62,24 +62,26 @@ def distribution(config: MeshMapperConfig | MeshComposerConfig, mesh: MeshShape)
             f"mesh shape {list(shape)} has {shape.mesh_size()} devices, but the mesh is {list(mesh)} with "
             f"{mesh.mesh_size()}; use a shape with at most that many"
         )
-    if len(axes) != len(shape):
+    if len(axes) != shape.dims():
         raise Refusal(
-            f"{name} {list(axes)} has {len(axes)} entries for the {len(shape)} axes of mesh shape {list(shape)}; "
+            f"{name} {list(axes)} has {len(axes)} entries for the {shape.dims()} axes of mesh shape {list(shape)}; "
             "give one for each axis, or a mesh_shape_override with as many axes"
         )
-    start = offset or (0,) * len(shape)
-    if len(shape) == len(mesh) == len(start) and all(a + n <= m for a, n, m in zip(start, shape, mesh, strict=True)):
+    start = tuple(offset) or (0,) * shape.dims()
+    if shape.dims() == mesh.dims() == len(start) and all(
+        a + n <= m for a, n, m in zip(start, shape, mesh, strict=True)
+    ):
         points = itertools.product(*(range(a, a + n) for a, n in zip(start, shape, strict=True)))
         return shape, tuple(_flat(point, mesh) for point in points)
     if any(offset):
         raise Refusal(
             f"mesh shape {list(shape)} at mesh_offset_override {list(offset)} does not lie within the mesh "
-            f"{list(mesh)}; use a smaller shape or offset, each with {len(mesh)} entries"
+            f"{list(mesh)}; use a smaller shape or offset, each with {mesh.dims()} entries"
         )
     return shape, tuple(range(shape.mesh_size()))
 
 
-def _flat(point: Sequence[int], shape: Sequence[int]) -> int:
+def _flat(point: Sequence[int], shape: Iterable[int]) -> int:
     index = 0
     for position, size in zip(point, shape, strict=True):
         index = index * size + position
@@ -87,7 +89,7 @@ def _flat(point: Sequence[int], shape: Sequence[int]) -> int:
 
 
 @lru_cache(maxsize=4096)
-def split(shape: Shape, config: MeshMapperConfig, mesh: MeshShape) -> Split:
+def split(shape: Sizes, config: MeshMapperConfig, mesh: MeshShape) -> Split:
     grid, devices = distribution(config, mesh)
     sharded = {axis: each.dim for axis, each in enumerate(config.placements) if isinstance(each, PlacementShard)}
     part, cuts = list(shape), []
@@ -95,26 +97,26 @@ def split(shape: Shape, config: MeshMapperConfig, mesh: MeshShape) -> Split:
         size, wanted = shape[dim], grid[axis]
         part[dim] = ceil_div(size, wanted)
         parts = size // part[dim] if size else wanted
-        if parts * part[dim] != size or (parts != wanted and len(grid) > 1):
+        if parts * part[dim] != size or (parts != wanted and grid.dims() > 1):
             raise Refusal(
                 f"dim {sharded[axis]} of {list(shape)} does not split into equal parts for {wanted} devices; "
                 f"pad it from {size} to {part[dim] * wanted}"
             )
         cuts.append((dim, parts))
-    if len(grid) == 1 and cuts:  # a flat split may fill fewer devices
+    if grid.dims() == 1 and cuts:  # a flat split may fill fewer devices
         grid = MeshShape(cuts[0][1])
     counts = [parts for _, parts in cuts]
     picks = tuple(_flat([point[axis] for axis in sharded], counts) for point in itertools.product(*map(range, grid)))
-    return Split(Shape(part), tuple(cuts), devices[: len(picks)], picks, MeshTopology(grid, config.placements))
+    return Split(Sizes(part), tuple(cuts), devices[: len(picks)], picks, MeshTopology(grid, config.placements))
 
 
 @lru_cache(maxsize=4096)
-def join(part_shape: Shape, held: tuple[int, ...], config: MeshComposerConfig, mesh: MeshShape) -> Join:
+def join(part_shape: Sizes, held: tuple[int, ...], config: MeshComposerConfig, mesh: MeshShape) -> Join:
     """`held` are the devices that have a part of the tensor."""
     grid, wanted = distribution(config, mesh)
     present = set(held)
     devices = tuple(device for device in wanted if device in present)
-    counts = (len(devices),) if len(grid) == 1 else tuple(grid)
+    counts = (len(devices),) if grid.dims() == 1 else tuple(grid)
     if not devices or len(devices) != math.prod(counts):
         raise Refusal(
             f"the composer joins the {len(wanted)} devices of mesh shape {list(grid)}, but only {len(devices)} of them "
@@ -124,15 +126,15 @@ def join(part_shape: Shape, held: tuple[int, ...], config: MeshComposerConfig, m
         return Join(part_shape, (), devices)
     cuts = tuple(zip(distinct_dims("dim", config.dims, part_shape, _OWN_DIMS), counts, strict=True))
     factors = dict(cuts)
-    return Join(Shape(size * factors.get(dim, 1) for dim, size in enumerate(part_shape)), cuts, devices)
+    return Join(Sizes(size * factors.get(dim, 1) for dim, size in enumerate(part_shape)), cuts, devices)
 
 
 @lru_cache(maxsize=4096)
 def propagate(*operands: MeshTopology) -> MeshTopology:
     """A result's labels: on each axis, the first operand's dim that no other axis has. 3 and -1 count as different."""
     sharded = [each for each in operands if any(isinstance(label, PlacementShard) for label in each.placements)]
-    rank = max(len(each.shape) for each in sharded or operands)
-    deciding = [each for each in sharded or operands if len(each.shape) == rank]
+    rank = max(each.shape.dims() for each in sharded or operands)
+    deciding = [each for each in sharded or operands if each.shape.dims() == rank]
     placements: list[Placement] = [PlacementReplicate()] * rank
     for each in deciding:
         for axis, label in enumerate(each.placements):

@@ -9,8 +9,9 @@ from typing import Any
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of, distinct_dims
 from meshtwin.rules.memory import check_shards, refit
-from meshtwin.spec import TILE_SIZE, DataType, Layout, MemoryConfig, Refusal, Shape, ShardSpec, TensorSpec
+from meshtwin.spec import TILE_SIZE, DataType, Layout, MemoryConfig, Refusal, ShardSpec, TensorSpec
 from meshtwin.spec.dtypes import INTEGERS
+from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import items
 
 _REDUCIBLE = (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32, DataType.INT32, DataType.UINT32)
@@ -23,13 +24,13 @@ def check_dtype(op: str, x: TensorSpec, accepted: Sequence[DataType], what: str 
         raise Refusal(f"{what} is {x.dtype}, but {op} takes only {names}; convert it with typecast")
 
 
-def reduced_dims(dim: Any, shape: Shape) -> list[int]:
+def reduced_dims(dim: Any, shape: Sizes) -> list[int]:
     """In rising order. A tensor without dims counts as having one."""
     listed = () if dim is None else (dim,) if isinstance(dim, Integral) else items("dim", dim)
     return sorted(distinct_dims("dim", listed, shape or (1,))) or list(range(len(shape) or 1))
 
 
-def reduced_shape(shape: Shape, dims: Sequence[int], keepdim: bool) -> list[int]:
+def reduced_shape(shape: Sizes, dims: Sequence[int], keepdim: bool) -> list[int]:
     return [1 if dim in dims else size for dim, size in enumerate(shape) if keepdim or dim not in dims]
 
 
@@ -53,7 +54,7 @@ def reduction_spec(
     result = TensorSpec(reduced_shape(x.shape, dims, keepdim), x.dtype, layout)
     memory = memory or x.memory_config
     if memory.is_sharded() and (memory.shard_spec is None or memory == x.memory_config):
-        memory = _shrunk(memory.with_shard_spec(x.memory_config.shard_spec), result, rank - 2 in dims, rank - 1 in dims)
+        memory = _shrunk(memory._with_shards(x.memory_config.shard_spec), result, rank - 2 in dims, rank - 1 in dims)
     return result.replace(memory_config=memory)
 
 
@@ -62,7 +63,7 @@ def _shrunk(memory: MemoryConfig, result: TensorSpec, down: bool, across: bool) 
     if (shards := memory.shard_spec) is None:
         return memory
     shape = [TILE_SIZE if reduced else size for size, reduced in zip(shards.shape, (down, across), strict=True)]
-    shrunk = memory.with_shard_spec(ShardSpec(shards.grid, shape, shards.orientation))
+    shrunk = memory._with_shards(ShardSpec(shards.grid, shape, shards.orientation))
     try:
         check_shards(result.replace(memory_config=shrunk))
     except Refusal:

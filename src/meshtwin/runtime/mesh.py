@@ -66,7 +66,7 @@ class MeshDevice:
         self.shape, self.machine, self.fabric_config = shape, machine, fabric_config
         self.devices = tuple(range(shape.mesh_size()))
         self.fabric = fabric.current()
-        self.owners = fabric.owners(*shape, self.fabric.size)
+        self.owners = fabric.owners(shape[0], shape[1], self.fabric.size)
         self.hazards = Tracker()
         self.closed = False
         # Those that TTNN would have built, each with the `family` of its call. None while TTNN's cache is off.
@@ -154,7 +154,7 @@ class MeshDevice:
         shape = rows_and_columns("new_shape", new_shape)
         if shape.mesh_size() != len(self.devices):
             raise Refusal(f"new_shape {list(shape)} must have the {len(self.devices)} devices of {self}")
-        owners = fabric.owners(*shape, self.fabric.size)
+        owners = fabric.owners(shape[0], shape[1], self.fabric.size)
         if owners != self.owners and any(each.used() for each in self.memories.values()):
             raise Refusal(f"new_shape {list(shape)} moves devices to other ranks; reshape before allocating anything")
         self.shape, self.owners = shape, owners
@@ -227,7 +227,7 @@ class MeshDevice:
 
     def _block(self, name: str, corner: MeshCoordinate, shape: MeshShape) -> list[int]:
         """The devices of the rectangle of `shape` that starts at `corner`."""
-        if len(instance(name, corner, MeshCoordinate)) != 2 or any(
+        if instance(name, corner, MeshCoordinate).dims() != 2 or any(
             start + size > whole for start, size, whole in zip(corner, shape, self.shape, strict=True)
         ):
             raise Refusal(f"{list(shape)} devices at {name} {list(corner)} do not lie within {self}")
@@ -244,7 +244,7 @@ def rehearsal_mesh(like: MeshDevice, shape: MeshShape) -> MeshDevice:
 
 
 def rows_and_columns(name: str, shape: MeshShape) -> MeshShape:
-    if len(instance(name, shape, MeshShape)) != 2:
+    if instance(name, shape, MeshShape).dims() != 2:
         raise NotImplementedError(f"{name} {list(shape)} is not implemented; give rows and columns, as MeshShape(1, 8)")
     return shape
 

@@ -37,7 +37,7 @@ class OpRun:
         self.op, self.mesh, self.line, self.facts, self.circular_bytes = op, mesh, line, facts, circular_bytes
         self.read_buffers = [ref(each.buffer) for each in reads]
         if active or mesh.capture is not None or mesh.fabric.size > 1:
-            self.operands, self.results = (describe(*(each.spec for each in side)) for side in (reads, writes))
+            self.operands, self.results = (describe(*(each._spec for each in side)) for side in (reads, writes))
             self.l1_bytes = mesh.l1.used() + circular_bytes
         if mesh.fabric.size > 1:
             numbers = " ".join(f"#{each.buffer.number}" for each in (*reads, *writes))

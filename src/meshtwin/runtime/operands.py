@@ -55,7 +55,7 @@ class Operand:
     def of(tensor: Tensor, scope: Scope) -> Operand:
         mesh = tensor.mesh
         mesh_spec = None if mesh is None else mesh.mesh_spec
-        return Operand(scope, tensor.spec, tensor.topology, tensor.devices, place_of(mesh), mesh_spec)
+        return Operand(scope, tensor._spec, tensor.topology, tensor.devices, place_of(mesh), mesh_spec)
 
     def beside(self, spec: TensorSpec, topology: MeshTopology, devices: Devices) -> Operand:
         """A new tensor in the same place."""

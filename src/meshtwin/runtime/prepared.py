@@ -24,7 +24,7 @@ from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import Frozen
 
 _MOST_KEPT = 8192
-_LISTS = (list, tuple, Shape, Sizes)
+_LISTS = (list, tuple, Sizes)
 _ONLY_INTEGERS, _BOUNDS = frozenset([int]), frozenset([int, type(None)])
 
 
@@ -78,7 +78,7 @@ def _describe(arguments: Any, key: list[Any], tensors: list[Tensor], resources: 
         kind: Any = type(each)
         if kind is Tensor:
             tensors.append(each)
-            key += each.spec, each.topology, each.devices
+            key += each._spec, each.topology, each.devices
         elif kind is float:
             key += kind, each.hex() if each == each else np.float64(each).tobytes()
         elif _is_plain(kind):
@@ -119,6 +119,8 @@ def _prepare(
     def without_state(argument: Any) -> Any:
         if type(argument) is Tensor:
             return Operand.of(argument, scope)
+        if type(argument) is Shape:
+            return Sizes(argument)
         if type(argument) is MeshDevice:
             return Mesh(next(numbers), argument)
         return Semaphore(next(numbers), argument.mesh) if type(argument) is GlobalSemaphore else argument

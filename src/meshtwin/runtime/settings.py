@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
 from meshtwin import backends
 from meshtwin.backends.protocol import Backend
+from meshtwin.spec import MeshShape
 from meshtwin.spec.machines import PRODUCTS, Product, product_for
 
 
@@ -119,7 +120,7 @@ def named_product() -> Product | None:
     return PRODUCTS.get(_machine.get())
 
 
-def product_of(shape: Sequence[int]) -> Product:
+def product_of(shape: MeshShape) -> Product:
     """The machine on which a mesh of this shape would open."""
     named = named_product()
-    return product_for(math.prod(shape)) if named is None else named.holding(shape)
+    return product_for(math.prod(shape)) if named is None else named.holding(tuple(shape))

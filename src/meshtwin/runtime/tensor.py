@@ -27,6 +27,7 @@ from meshtwin.spec import (
     StorageType,
     TensorSpec,
     Tile,
+    public,
 )
 from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, TILE_SIZE
 from meshtwin.spec.value import flag, shown
@@ -62,8 +63,8 @@ class Tensor:
     and the methods that are ops come from `ops/methods.py`.
     """
 
-    __slots__ = ("__weakref__", "buffer", "devices", "mesh", "spec", "topology")
-    spec: TensorSpec
+    __slots__ = ("__weakref__", "_spec", "buffer", "devices", "mesh", "topology")
+    _spec: TensorSpec
     mesh: MeshDevice | None
     buffer: Buffer
     topology: MeshTopology
@@ -81,59 +82,61 @@ class Tensor:
         def __rmul__(self, other: Tensor | float) -> Tensor: ...
         def __truediv__(self, other: Tensor | float) -> Tensor: ...
         def __rtruediv__(self, other: Tensor | float) -> Tensor: ...
-        def __pow__(self, other: Tensor | float) -> Tensor: ...
         def __lt__(self, other: Tensor | float) -> Tensor: ...
         def __le__(self, other: Tensor | float) -> Tensor: ...
         def __gt__(self, other: Tensor | float) -> Tensor: ...
         def __ge__(self, other: Tensor | float) -> Tensor: ...
-        def __neg__(self) -> Tensor: ...
         def __matmul__(self, other: Tensor) -> Tensor: ...
 
     @property
     def store(self) -> Store:
         buffer = self.buffer
-        return buffer.store if buffer.cuts is None else buffer.cuts[ragged_height(self.spec)]
+        return buffer.store if buffer.cuts is None else buffer.cuts[ragged_height(self._spec)]
+
+    @property
+    def spec(self) -> public.TensorSpec:
+        return public.public(self._spec)
 
     @property
     def shape(self) -> Shape:
-        return self.spec.shape
+        return public.public(self._spec).shape
 
     @property
     def padded_shape(self) -> Shape:
-        return self.spec.padded_shape
+        return public.public(self._spec).padded_shape
 
     @property
     def dtype(self) -> DataType:
-        return self.spec.dtype
+        return self._spec.dtype
 
     @property
     def layout(self) -> Layout:
-        return self.spec.layout
+        return self._spec.layout
 
     @property
     def tile(self) -> Tile:
-        return self.spec.tile
+        return self._spec.tile
 
     def get_dtype(self) -> DataType:
-        return self.spec.dtype
+        return self._spec.dtype
 
     def get_layout(self) -> Layout:
-        return self.spec.layout
+        return self._spec.layout
 
     def get_tile(self) -> Tile:
-        return self.spec.tile
+        return self._spec.tile
 
     def memory_config(self) -> MemoryConfig:
-        return self.spec.memory_config
+        return self._spec.memory_config
 
     def is_sharded(self) -> bool:
-        return self.mesh is not None and self.spec.memory_config.is_sharded()
+        return self.mesh is not None and self._spec.memory_config.is_sharded()
 
     def logical_volume(self) -> int:
-        return math.prod(self.spec.shape)
+        return math.prod(self._spec.shape)
 
     def volume(self) -> int:
-        return math.prod(self.spec.padded_shape)
+        return math.prod(self._spec.padded_shape)
 
     def element_size(self) -> int:
         return 1 if self.dtype in BLOCK_FLOATS else TILE_BYTES[self.dtype] // TILE_SIZE**2
@@ -171,14 +174,14 @@ def new_tensor(
     spec: TensorSpec, mesh: MeshDevice | None, buffer: Buffer, topology: MeshTopology, devices: Devices
 ) -> Tensor:
     tensor = object.__new__(Tensor)
-    tensor.spec, tensor.mesh, tensor.buffer, tensor.topology, tensor.devices = spec, mesh, buffer, topology, devices
+    tensor._spec, tensor.mesh, tensor.buffer, tensor.topology, tensor.devices = spec, mesh, buffer, topology, devices
     return tensor
 
 
 def view(of: Tensor, spec: TensorSpec, devices: Devices) -> Tensor:
     """Another tensor on the same buffer, which sees its later writes and its deallocation."""
     buffer = of.buffer
-    if (height := ragged_height(spec)) != (old_height := ragged_height(of.spec)):
+    if (height := ragged_height(spec)) != (old_height := ragged_height(of._spec)):
         store = of.store
         cuts = buffer.cuts = buffer.cuts or {old_height: store}
         if height not in cuts:

@@ -65,13 +65,13 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "buffer_type": memory.buffer_type.name,
         "shards": shards
         and {
-            "cores": [[[*each.start], [*each.end]] for each in shards.grid.ranges()],
+            "cores": [[each.start._xy, each.end._xy] for each in shards.grid.ranges()],
             "shape": shards.shape,
             "orientation": shards.orientation.name,
         },
-        "distribution": contents.topology.shape,
+        "distribution": list(contents.topology.shape),
         "placements": [getattr(each, "dim", None) for each in contents.topology.placements],
-        "mesh_shape": contents.mesh_shape,
+        "mesh_shape": contents.mesh_shape and list(contents.mesh_shape),
         "devices": contents.devices,
         "slots": contents.slots,
         "cache_key": contents.cache_key,
@@ -143,7 +143,7 @@ def _checked(given: dict[str, Any], data: torch.Tensor) -> Contents:
     )
     if data.dtype != torch.uint8 or data.shape[1:] != geometry(spec).shape(0)[1:] or len(slots) != count or not devices:
         raise ValueError(f"an array of {list(data.shape)} in {len(slots)} slots cannot hold {spec}")
-    if len(topology.shape) != len(topology.placements) or len(mesh_shape or (1, 1)) != 2:
+    if topology.shape.dims() != len(topology.placements) or (mesh_shape and mesh_shape.dims() != 2):
         raise ValueError(f"{topology} is no placement on {mesh_shape}")
     if given["cache_key"] is None and any(slots[device] == NONE for device in devices):
         raise ValueError("a device has no slot")

@@ -56,4 +56,4 @@ def host_name(tensor: Tensor) -> str:
 
 def name_among_ranks(tensor: Tensor) -> str:
     name = host_name(tensor) if tensor.mesh is None else f"tensor #{tensor.buffer.number} of {tensor.mesh}"
-    return f"{name}, {observers.describe(tensor.spec)}"
+    return f"{name}, {observers.describe(tensor._spec)}"

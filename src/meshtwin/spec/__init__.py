@@ -66,7 +66,7 @@ from meshtwin.spec.enums import (
     uint16,
     uint32,
 )
-from meshtwin.spec.errors import HazardWarning, PortabilityWarning, Refusal, UnverifiedWarning
+from meshtwin.spec.errors import HazardWarning, Refusal, UnverifiedWarning
 from meshtwin.spec.machines import Machine as Machine
 from meshtwin.spec.memory import (
     DRAM_MEMORY_CONFIG,
@@ -135,7 +135,6 @@ __all__ = [
     "PagedCacheGeometryOverride",
     "PlacementReplicate",
     "PlacementShard",
-    "PortabilityWarning",
     "QueueId",
     "ReduceType",
     "Refusal",

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from meshtwin.spec.errors import Refusal
 from meshtwin.spec.limits import MAX_CORE
 from meshtwin.spec.shapes import MeshCoordinate
-from meshtwin.spec.value import Frozen, flag, instance, integer, items, shown
+from meshtwin.spec.value import Frozen, flag, instance, integer, items, lacking, shown
 
 
 class CoreCoord(Frozen):
@@ -20,8 +20,12 @@ class CoreCoord(Frozen):
             x, y = x
         self._freeze(x=integer("a core's x", x, high=MAX_CORE), y=integer("a core's y", y, high=MAX_CORE))
 
-    def __iter__(self) -> Iterator[int]:
-        return iter((self.x, self.y))
+    @property
+    def _xy(self) -> tuple[int, int]:
+        return self.x, self.y
+
+    if not TYPE_CHECKING:
+        __iter__ = lacking("entries to unpack", "use its x and y")
 
     def __repr__(self) -> str:
         return f"CoreCoord({self.x}, {self.y})"
@@ -77,8 +81,8 @@ class CoreRange(Frozen):
     def contains(self, core: CoreCoord | CoreRange | tuple[int, int]) -> bool:
         if isinstance(core, CoreRange):
             return self.contains(core.start) and self.contains(core.end)
-        x, y = core_coord("core", core)
-        return self.start.x <= x <= self.end.x and self.start.y <= y <= self.end.y
+        core = core_coord("core", core)
+        return self.start.x <= core.x <= self.end.x and self.start.y <= core.y <= self.end.y
 
     def __repr__(self) -> str:
         return f"({self.start.x},{self.start.y})-({self.end.x},{self.end.y})"
@@ -125,7 +129,7 @@ class CoreRangeSet(Frozen):
             core = CoreRangeSet([core])
         if isinstance(core, CoreRangeSet):
             return core._cores <= self._cores
-        return tuple(core_coord("core", core)) in self._cores
+        return core_coord("core", core)._xy in self._cores
 
     def merge(self, other: CoreRangeSet) -> CoreRangeSet:
         return _covering(self._cores | instance("other", other, CoreRangeSet)._cores)
@@ -162,7 +166,7 @@ def _covering(cores: frozenset[tuple[int, int]]) -> CoreRangeSet:
 
 def _around(whole: CoreRange, hole: CoreRange) -> list[CoreRange]:
     """What is left of a rectangle: the columns to the hole's left and right, then the cores above and below it."""
-    (left, top), (right, bottom) = whole.start, whole.end
+    (left, top), (right, bottom) = whole.start._xy, whole.end._xy
     x0, y0, x1, y1 = max(left, hole.start.x), max(top, hole.start.y), min(right, hole.end.x), min(bottom, hole.end.y)
     if x0 > x1 or y0 > y1:
         return [whole]

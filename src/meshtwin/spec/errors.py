@@ -11,7 +11,3 @@ class HazardWarning(UserWarning):
 
 class UnverifiedWarning(UserWarning):
     """A call whose bits no recording or rule fixes. It ran with the closest arithmetic that is known."""
-
-
-class PortabilityWarning(UserWarning):
-    """Python that works on meshtwin's objects, and raises on TTNN's."""

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from meshtwin.spec.cores import CoreGrid, CoreRangeSet, rectangle
 from meshtwin.spec.dtypes import TILE_SIZE, ceil_div
 from meshtwin.spec.enums import BufferType, ShardOrientation, ShardStrategy, TensorMemoryLayout
 from meshtwin.spec.errors import Refusal
-from meshtwin.spec.shapes import Shape, Sizes
-from meshtwin.spec.value import Frozen, flag, instance, integers, optional
+from meshtwin.spec.shapes import Sizes
+from meshtwin.spec.value import Frozen, flag, instance, integers, lacking, optional
 
 
 class ShardSpec(Frozen):
     grid: CoreRangeSet
-    shape: Shape
+    shape: Sizes
     orientation: ShardOrientation
 
     def __init__(self, grid: CoreRangeSet, shard_shape: Sequence[int], shard_orientation: ShardOrientation) -> None:
@@ -62,7 +63,10 @@ class MemoryConfig(Frozen):
     def interleaved(self) -> bool:
         return not self.is_sharded()
 
-    def with_shard_spec(self, shard_spec: ShardSpec | None) -> MemoryConfig:
+    if not TYPE_CHECKING:
+        with_shard_spec = property(lacking("with_shard_spec", "make a new MemoryConfig", AttributeError))
+
+    def _with_shards(self, shard_spec: ShardSpec | None) -> MemoryConfig:
         return MemoryConfig(self.memory_layout, self.buffer_type, shard_spec)
 
     def __repr__(self) -> str:
@@ -85,7 +89,7 @@ def create_sharded_memory_config(
     use_height_and_width_as_shard_shape: bool = False,
 ) -> MemoryConfig:
     """An L1 config that spreads a tensor of `shape` evenly over the cores, or that has shards of `shape`."""
-    shape = Shape(shape)
+    shape = Sizes(shape)
     instance("strategy", strategy, ShardStrategy)
     orientation = optional("orientation", orientation, ShardOrientation) or ShardOrientation.ROW_MAJOR
     by_columns = orientation is ShardOrientation.COL_MAJOR
@@ -137,7 +141,7 @@ def create_sharded_memory_config_(
             raise Refusal(f"strategy is {strategy}; shard by WIDTH, HEIGHT or BLOCK")
         strategy = ShardStrategy[strategy.name.removesuffix("_SHARDED")]
     by_columns = instance("orientation", orientation, ShardOrientation) is ShardOrientation.COL_MAJOR
-    shape, tiled = Shape(shape), flag("tile_layout", tile_layout)
+    shape, tiled = Sizes(shape), flag("tile_layout", tile_layout)
     config = create_sharded_memory_config(shape, grid, strategy, orientation, True)
     shard = (shape[-1], shape[-2]) if by_columns else (shape[-2], shape[-1])
     if not flag("use_height_and_width_as_shard_shape", use_height_and_width_as_shard_shape):
@@ -149,7 +153,7 @@ def create_sharded_memory_config_(
         shard = ceil_div(math.prod(shape[:-1]), down * unit) * unit, ceil_div(shape[-1], across)
     if tiled and all(size % TILE_SIZE for size in shard):
         raise Refusal(f"with tile_layout, a shard needs a side of whole tiles, not {list(shard)}; use other cores")
-    return config.with_shard_spec(ShardSpec(grid, shard, orientation))
+    return config._with_shards(ShardSpec(grid, shard, orientation))
 
 
 def _counts(strategy: ShardStrategy, cores: int, columns: int, rows: int, by_columns: bool) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from meshtwin.spec.enums import BufferType, DataType, Layout, TensorMemoryLayout
 from meshtwin.spec.errors import Refusal
 from meshtwin.spec.limits import MAX_ELEMENTS, MAX_SIZE
 from meshtwin.spec.memory import DRAM_MEMORY_CONFIG, MemoryConfig, ShardSpec
-from meshtwin.spec.shapes import Shape, Sizes
+from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import Frozen, flag, instance, integers, optional
 
 _FACE = 16
@@ -21,7 +21,7 @@ _HEIGHTS, _WIDTHS = (1, 2, 4, 8, 16, 32), (16, 32)
 class Tile(Frozen):
     """A transposed tile holds the same values column by column, so its block floats share exponents down columns."""
 
-    tile_shape: Shape
+    tile_shape: Sizes
     transpose_of_faces: bool
 
     def __init__(self, tile_shape: Sequence[int] = (TILE_SIZE, TILE_SIZE), transpose_tile: bool = False) -> None:
@@ -33,7 +33,7 @@ class Tile(Frozen):
         self._freeze(tile_shape=Sizes(shape), transpose_of_faces=bool(transpose_tile))
 
     @property
-    def face_shape(self) -> Shape:
+    def face_shape(self) -> Sizes:
         return Sizes((min(self.tile_shape[0], _FACE), _FACE))
 
     @property
@@ -81,15 +81,13 @@ def storable(name: str, dtype: Any) -> DataType:
 
 
 class TensorSpec(Frozen):
-    """Takes TTNN's forms, `(shape, dtype, layout, buffer_type)` and `(shape, dtype, layout, memory_layout,
-    shard_spec, buffer_type)`, and also a whole MemoryConfig after the layout.
-    """
+    """A spec as the package holds it. Users have its subclass, of `spec/public.py`."""
 
-    shape: Shape
+    shape: Sizes
     dtype: DataType
     layout: Layout
     memory_config: MemoryConfig
-    padded_shape: Shape
+    padded_shape: Sizes
     tile: Tile = FULL_TILE
 
     def __init__(
@@ -104,7 +102,7 @@ class TensorSpec(Frozen):
         *,
         memory_config: MemoryConfig | None = None,
     ) -> None:
-        shape = Shape(shape)
+        shape = Sizes(shape)
         storable("dtype", dtype)
         if isinstance(memory_layout, BufferType) and isinstance(shard_spec, Tile) and tile is None:
             shard_spec, tile = None, shard_spec  # in this form, the tile comes fifth
@@ -122,7 +120,7 @@ class TensorSpec(Frozen):
         _check_size(shape, padded)
         memory = _memory(memory_config, memory_layout, shard_spec, buffer_type)
         self._freeze(
-            shape=shape, dtype=dtype, layout=layout, memory_config=memory, padded_shape=Shape(padded), tile=tile
+            shape=shape, dtype=dtype, layout=layout, memory_config=memory, padded_shape=Sizes(padded), tile=tile
         )
 
     def replace(self, **changes: Any) -> TensorSpec:
@@ -136,7 +134,7 @@ class TensorSpec(Frozen):
         return f"TensorSpec({list(self.shape)}, {self.dtype.name}, {self.layout.name}, {self.memory_config}{tile})"
 
 
-def _check_size(shape: Shape, padded: Sequence[int]) -> None:
+def _check_size(shape: Sizes, padded: Sequence[int]) -> None:
     # A zero must not hide absurd sizes in the other dims.
     *leading, width = (max(size, 1) for size in (1, *padded))
     rows = math.prod(leading)

@@ -6,7 +6,7 @@ import operator
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from meshtwin.spec.limits import MAX_SIZE
 
@@ -69,6 +69,15 @@ def instance(name: str, value: Any, kind: type[T]) -> T:
 
 def optional(name: str, value: Any, kind: type[T]) -> T | None:
     return value if value is None or isinstance(value, kind) else instance(name, value, kind)
+
+
+def lacking(what: str, remedy: str, error: type[Exception] = TypeError) -> Callable[..., NoReturn]:
+    """A method that TTNN's class lacks. It raises what Python would, with the remedy."""
+
+    def refuse(self: object, *_: object) -> NoReturn:
+        raise error(f"a {type(self).__name__} has no {what} on TTNN; {remedy}")
+
+    return refuse
 
 
 class Frozen:

@@ -15,7 +15,7 @@ BLOCKS = [ttnn.bfloat8_b, ttnn.bfloat4_b]
 DTYPES = [ttnn.float32, ttnn.bfloat16, *BLOCKS]
 MOVES = {
     "reshape rows": (lambda x: ttnn.reshape(x, [6, 5, 40]), lambda x: x.reshape(6, 5, 40)),
-    "reshape columns": (lambda x: x.reshape(-1, 24), lambda x: x.reshape(-1, 24)),
+    "reshape columns": (lambda x: x.reshape([-1, 24]), lambda x: x.reshape(-1, 24)),
     "permute": (lambda x: ttnn.permute(x, [1, 0, 2]), lambda x: x.permute(1, 0, 2)),
     "transpose": (lambda x: ttnn.transpose(x, -1, 0), lambda x: x.transpose(-1, 0)),
     "concat batch": (lambda x: ttnn.concat([x, x[:1]]), lambda x: torch.cat([x, x[:1]])),

@@ -27,14 +27,14 @@ def same(a, b):
 
 @pytest.mark.parametrize(
     ("symbol", "op"),
-    [("add", ttnn.add), ("sub", ttnn.subtract), ("mul", ttnn.mul), ("truediv", ttnn.divide), ("pow", ttnn.pow)],
+    [("add", ttnn.add), ("sub", ttnn.subtract), ("mul", ttnn.mul), ("truediv", ttnn.divide)],
 )
 def test_arithmetic_operators(chip, symbol, op):
     x, y, written = put(chip, torch.rand(3, 40) + 1), put(chip, torch.rand(3, 40) + 1), getattr(operator, symbol)
     for a, b in ((x, y), (x, 3), (3, x), (0.3, x)):
         assert same(written(a, b), op(a, b))
         assert error(read(written(a, b)), written(*(read(n) if n in {x, y} else n for n in (a, b)))) < 0.01
-    assert torch.equal(read(-x), -read(x))
+    assert torch.equal(read(ttnn.neg(x)), -read(x))
     with pytest.raises(TypeError, match="must be a"):
         written(x, "3")
 
@@ -94,7 +94,7 @@ def test_an_activation_is_its_op(chip, kind, dtype):
 def test_activations_chain_and_take_parameters(chip):
     x, param = put(chip, torch.randn(5, 64)), ttnn.UnaryWithParam
     for activations, expected in [
-        ([Type.NEG, Type.RELU, Type.SQRT], ttnn.sqrt(ttnn.relu(-x))),
+        ([Type.NEG, Type.RELU, Type.SQRT], ttnn.sqrt(ttnn.relu(ttnn.neg(x)))),
         ([Type.RELU, Type.NEG], -ttnn.relu(x)),
         ([Type.GELU], ttnn.gelu(x, variant=ttnn.GeluVariant.FastLut)),
         ([(Type.EXP, True)], ttnn.exp(x, fast_and_approximate_mode=True)),
@@ -167,10 +167,10 @@ def test_integer_powers(chip, dtype):
     numbers = hard_integers(dtype, 4)
     x = put_integers(chip, numbers, dtype)
     for exponent in (0, 1, 2.0, 13):
-        assert integers(x**exponent) == [wrapped(n ** int(exponent), dtype) for n in numbers]
+        assert integers(ttnn.pow(x, exponent)) == [wrapped(n ** int(exponent), dtype) for n in numbers]
     for exponent in (-1, 0.5, x):
         with pytest.raises(ttnn.Refusal, match="whole and not negative"):
-            x**exponent
+            ttnn.pow(x, exponent)
 
 
 def test_a_number_on_the_left(chip, monkeypatch):

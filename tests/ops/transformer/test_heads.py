@@ -68,7 +68,9 @@ def test_rows_that_the_chip_never_writes_hold_zeros_and_raise_no_warning(chip):
 
 def test_the_cores_of_decode_results(chip):
     def cores(x):
-        return [(*each.start, *each.end) for each in x.memory_config().shard_spec.grid.ranges()]
+        return [
+            (each.start.x, each.start.y, each.end.x, each.end.y) for each in x.memory_config().shard_spec.grid.ranges()
+        ]
 
     grid = ttnn.CoreRangeSet([ttnn.CoreRange((1, 0), (3, 1)), ttnn.CoreRange((5, 0), (6, 7))])
     memory = ttnn.create_sharded_memory_config([32, 32], grid, ttnn.ShardStrategy.HEIGHT, None, True)

@@ -81,7 +81,7 @@ def split_work_to_cores(*args: Any, **kwargs: Any) -> Split:
         return len(cores), chosen(cores), chosen(cores[:first]), chosen(cores[first:]), *shares
 
     def of_size(grid_size: CoreCoord, units_to_divide: int, row_wise: bool = False) -> Split:
-        x, y = (integer("each of grid_size", each, low=1) for each in core_coord("grid_size", grid_size))
+        x, y = (integer("each of grid_size", each, low=1) for each in core_coord("grid_size", grid_size)._xy)
         return of_set(rectangle(x, y), units_to_divide, row_wise)
 
     forms = (of_set,) if args and isinstance(args[0], CoreRangeSet) else (of_size, of_set)
@@ -89,7 +89,7 @@ def split_work_to_cores(*args: Any, **kwargs: Any) -> Split:
 
 
 def _lines(cores: CoreRange, by_rows: bool) -> list[list[CoreCoord]]:
-    xs, ys = (range(first, last + 1) for first, last in zip(cores.start, cores.end, strict=True))
+    xs, ys = (range(first, last + 1) for first, last in zip(cores.start._xy, cores.end._xy, strict=True))
     if by_rows:
         return [[CoreCoord(x, y) for x in xs] for y in ys]
     return [[CoreCoord(x, y) for y in ys] for x in xs]

@@ -18,7 +18,7 @@ from meshtwin.ops._define.declaration import Declaration, Rows
 from meshtwin.ops.ccl.rules.orders import lines
 from meshtwin.ops.eltwise.activations import ideal_activated
 from meshtwin.rules.activations import activation_of
-from meshtwin.spec import MeshShape, UnaryWithParam
+from meshtwin.spec import MeshShape, Shape, UnaryWithParam
 
 # An ideal that has a parameter of such a name gets the argument all the same.
 _NO_MEANING = frozenset(
@@ -49,7 +49,7 @@ class Meaning:
         taken = _parameters(declaration.ideal)[1]
         everything = dict(zip(positional, args, strict=False), **kwargs)
         kept = {
-            name: value
+            name: tuple(value) if type(value) is Shape else value
             for name, value in everything.items()
             if value is not None and (name in taken or not (name in _SHARED or _has_no_meaning(name)))
         }

@@ -69,9 +69,9 @@ def full(
         if (mesh := allocated("optional_tensor", into).mesh) is None:
             raise Refusal("optional_tensor is on the host; move it with to_device, or leave it out")
         check_mesh("optional_tensor", into, mesh if device is None else open_mesh("device", device), ())
-        dtype, memory_config = requested("optional_tensor", into.spec, dtype, memory_config)
+        dtype, memory_config = requested("optional_tensor", into._spec, dtype, memory_config)
         check_destination(
-            "optional_tensor", into.spec, TensorSpec(shape, into.dtype, layout or into.layout, memory_config)
+            "optional_tensor", into._spec, TensorSpec(shape, into.dtype, layout or into.layout, memory_config)
         )
         layout, device = into.layout, None
     dtype = dtype or DataType.BFLOAT16
@@ -255,14 +255,16 @@ def empty(
     memory_config: MemoryConfig | None = DRAM_MEMORY_CONFIG,
 ) -> Tensor:
     """Room on a mesh. Here it holds zeros; on hardware, whatever was there."""
-    return _allocate(TensorSpec(Shape(shape), dtype, layout, memory_config=memory_config), open_mesh("device", device))
+    return _allocate(TensorSpec(shape, dtype, layout, memory_config=memory_config), open_mesh("device", device))
 
 
 def allocate_tensor_on_device(*args: Any, **kwargs: Any) -> Tensor:
     """`empty`, from `(tensor_spec, mesh_device)` or `(shape, dtype, layout, mesh_device, memory_config=None)`."""
 
     def from_spec(tensor_spec: TensorSpec, mesh_device: MeshDevice) -> Tensor:
-        return _allocate(instance("tensor_spec", tensor_spec, TensorSpec), open_mesh("mesh_device", mesh_device))
+        return _allocate(
+            instance("tensor_spec", tensor_spec, TensorSpec).replace(), open_mesh("mesh_device", mesh_device)
+        )
 
     def from_shape(
         shape: Shape,

@@ -186,7 +186,7 @@ def itself_or_moved(
 ) -> Call | Alias:
     """The result of a move that changes nothing. A `shape` may add dims of size 1 in front."""
     spec = x.spec.replace(shape=x.shape if shape is None else shape)
-    if memory in (None, x.memory_config, x.memory_config.with_shard_spec(None)):
+    if memory in (None, x.memory_config, x.memory_config._with_shards(None)):
         return Alias(x, spec)
     return copied(op, x, spec.replace(memory_config=memory))
 
@@ -282,7 +282,7 @@ def _on_grid(
     *,
     keep_l1_aligned: bool | None = False,
 ) -> Operand:
-    cores = grid if isinstance(grid, CoreRangeSet) else rectangle(*core_coord("grid", grid))
+    cores = grid if isinstance(grid, CoreRangeSet) else rectangle(*core_coord("grid", grid)._xy)
     memory = MemoryConfig(shard_scheme, BufferType.L1, ShardSpec(cores, shard_shape, shard_orientation))
     return interleaved_to_sharded(input_tensor, memory, output_dtype)
 

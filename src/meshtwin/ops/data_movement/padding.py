@@ -18,8 +18,9 @@ from meshtwin.programs.values import Stored, Value, constant
 from meshtwin.programs.words import bfloat16_bits, chop8, fit
 from meshtwin.runtime.calls import Alias, Call, result_of
 from meshtwin.runtime.operands import AnyOperand, Operand
-from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal, Shape, TensorSpec
+from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.dtypes import whole_tiles
+from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import integers
 
 _X = Like()
@@ -81,7 +82,7 @@ def _to_shape(
     value: float,
     **options: Any,
 ) -> Operand:
-    x, shape, start = input_tensor, Shape(output_padded_shape), integers("input_tensor_start", input_tensor_start)
+    x, shape, start = input_tensor, Sizes(output_padded_shape), integers("input_tensor_start", input_tensor_start)
     margins = [(before, whole - before - size) for whole, before, size in zip(shape, start, x.shape, strict=False)]
     if not len(shape) == len(start) == len(x.shape) or any(after < 0 for _, after in margins):
         raise Refusal(f"{list(x.shape)} at {list(start)} does not fit in output_padded_shape {list(shape)}")

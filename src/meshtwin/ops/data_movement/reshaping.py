@@ -18,8 +18,9 @@ from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.dims import dim_of, distinct_dims
 from meshtwin.runtime.calls import Alias, Call
 from meshtwin.runtime.operands import AnyOperand, Operand
-from meshtwin.spec import TILE_SIZE, CoreRangeSet, Layout, MemoryConfig, Refusal, Shape, TileReshapeMapMode
+from meshtwin.spec import TILE_SIZE, CoreRangeSet, Layout, MemoryConfig, Refusal, TileReshapeMapMode
 from meshtwin.spec.limits import MAX_SIZE
+from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import integer, integers
 
 _X, _WITH_ONES = Like(), Like((2, 1, 33, 1))
@@ -70,7 +71,7 @@ def reshape(
     x, given = input_tensor, logical_shape if shape is None else shape
     sizes = integers("shape", given, low=-MAX_SIZE)
     padded = None if padded_shape is None else integers("padded_shape", padded_shape)
-    if (padded is not None or type(given) is Shape) and (view := same_tiles(x.spec, sizes, padded, memory_config)):
+    if (padded is not None or type(given) is Sizes) and (view := same_tiles(x.spec, sizes, padded, memory_config)):
         return Alias(x, view)
     return _reshaped("reshape", x, sizes, memory_config, None if skip_padding_fill else pad_value)
 

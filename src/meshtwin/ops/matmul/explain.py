@@ -59,7 +59,7 @@ def explain_matmul(
     optional("sub_device_id", sub_device_id, SubDeviceId)
     given = input_tensor_a, input_tensor_b, bias, optional_output_tensor
     names = "input_tensor_a", "input_tensor_b", "bias", DESTINATION
-    a, b, row, into = (each.spec if isinstance(each, Tensor) else each for each in given)
+    a, b, row, into = (each._spec if isinstance(each, Tensor) else each for each in given)
     for index, (name, spec) in enumerate(zip(names, (a, b, row, into), strict=True)):
         (instance if index < 2 else optional)(name, spec, TensorSpec)
     mesh = next((each.mesh for each in given if isinstance(each, Tensor) and each.mesh is not None), None)

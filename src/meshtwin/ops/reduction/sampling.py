@@ -53,7 +53,7 @@ _STRIDE = 0x9E3779B9  # of a generator's counter
 
 def _cores(x: Operand, sub_core_grids: CoreRangeSet | None) -> list[int]:
     """Each user's place in the generators' state."""
-    columns, rows = x.mesh_spec.machine.grid
+    columns, rows = x.mesh_spec.machine.grid._xy
     grid = sub_core_grids or rectangle(columns, rows)
     cores = corerange_to_cores(grid, row_wise=True)
     if any(each.x >= columns or each.y >= rows for each in cores):

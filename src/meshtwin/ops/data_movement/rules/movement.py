@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from meshtwin.spec import TILE_SIZE, DataType, Layout, Refusal, Shape, TensorSpec
+from meshtwin.spec import TILE_SIZE, DataType, Layout, Refusal, TensorSpec
 from meshtwin.spec.dtypes import INTEGERS, integer_range
 from meshtwin.spec.limits import MAX_SIZE
+from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import integer, integers, items
 
 KERNEL_RANK = 4  # above it, TTNN composes some moves of others
@@ -82,7 +83,7 @@ def parts(size: int, split_size: Any) -> list[int]:
     return sizes
 
 
-def margins(shape: Shape, padding: Any) -> list[tuple[int, ...]]:
+def margins(shape: Sizes, padding: Any) -> list[tuple[int, ...]]:
     """What a pad adds before and after each dim. `padding` may leave out leading dims."""
     pairs = [integers("a pair in padding", pair) for pair in items("padding", padding)]
     if len(pairs) > len(shape) or any(len(pair) != 2 for pair in pairs):

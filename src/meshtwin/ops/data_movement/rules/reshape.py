@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from meshtwin.ops.data_movement.rules import shards
 from meshtwin.rules.memory import matrix
-from meshtwin.spec import TILE_SIZE, BufferType, Layout, MemoryConfig, Refusal, Shape, TensorSpec
+from meshtwin.spec import TILE_SIZE, BufferType, Layout, MemoryConfig, Refusal, TensorSpec
+from meshtwin.spec.shapes import Sizes
 
 
 class Reshape(NamedTuple):
@@ -58,7 +59,7 @@ def same_tiles(
 
 
 def _stays(own: MemoryConfig, asked: MemoryConfig | None) -> bool:
-    return asked is None or asked in (own, own.with_shard_spec(None))
+    return asked is None or asked in (own, own._with_shards(None))
 
 
 def _kind(memory: MemoryConfig) -> tuple[bool, BufferType]:
@@ -66,7 +67,7 @@ def _kind(memory: MemoryConfig) -> tuple[bool, BufferType]:
     return memory.is_sharded(), memory.buffer_type
 
 
-def _complete(shape: tuple[int, ...], old: Shape) -> Shape:
+def _complete(shape: tuple[int, ...], old: Sizes) -> Sizes:
     if shape.count(-1) > 1 or any(size < -1 for size in shape):
         raise Refusal(f"shape {list(shape)} may have one -1 and no other negative size; give the other sizes")
     volume, known = math.prod(old), math.prod(size for size in shape if size != -1)
@@ -75,4 +76,4 @@ def _complete(shape: tuple[int, ...], old: Shape) -> Shape:
     complete = [volume // known if size == -1 else size for size in shape]
     if math.prod(complete) != volume:
         raise Refusal(f"shape {list(shape)} cannot hold the {volume:,} elements of {list(old)}; keep their number")
-    return Shape(complete)
+    return Sizes(complete)

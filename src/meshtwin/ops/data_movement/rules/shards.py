@@ -32,7 +32,7 @@ def scaled(x: TensorSpec, result: TensorSpec) -> MemoryConfig | None:
     shape = [Fraction(size * new, max(old, 1)) for size, new, old in sizes]
     if any(size % unit or not size for size in shape):
         return None
-    return x.memory_config.with_shard_spec(ShardSpec(shards.grid, [*map(int, shape)], shards.orientation))
+    return x.memory_config._with_shards(ShardSpec(shards.grid, [*map(int, shape)], shards.orientation))
 
 
 def fresh(memory: MemoryConfig, result: TensorSpec, grid: CoreCoord) -> MemoryConfig:
@@ -44,15 +44,15 @@ def fresh(memory: MemoryConfig, result: TensorSpec, grid: CoreCoord) -> MemoryCo
     ]
     down, across = map(ceil_div, sizes, shape)
     used = rectangle(across, down) if kind is BLOCK else num_cores_to_corerangeset(down * across, grid, row_wise=True)
-    return memory.with_shard_spec(ShardSpec(used, shape, ShardOrientation.ROW_MAJOR))
+    return memory._with_shards(ShardSpec(used, shape, ShardOrientation.ROW_MAJOR))
 
 
 def settled(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None, grid: CoreCoord) -> MemoryConfig | None:
     """The result's memory, or None if it is to be sharded as `x` is, by the op's own rule."""
-    memory = asked or x.memory_config.with_shard_spec(None)
+    memory = asked or x.memory_config._with_shards(None)
     if memory.shard_spec is not None or not memory.is_sharded():
         return memory
-    return None if memory == x.memory_config.with_shard_spec(None) else fresh(memory, result, grid)
+    return None if memory == x.memory_config._with_shards(None) else fresh(memory, result, grid)
 
 
 def of_slice(x: TensorSpec, result: TensorSpec, whole_tiles: bool) -> MemoryConfig:
@@ -83,7 +83,7 @@ def of_concat(parts: Sequence[TensorSpec], result: TensorSpec, dim: int, asked: 
             f"{own.memory_layout.name} tensors cannot be joined into shards along dim {dim + len(result.shape)}: the "
             "last dim needs HEIGHT or BLOCK shards, and the one before it WIDTH or BLOCK. Ask for an interleaved result"
         )
-    return asked if asked.shard_spec else refit(asked.with_shard_spec(own.shard_spec), result)
+    return asked if asked.shard_spec else refit(asked._with_shards(own.shard_spec), result)
 
 
 def of_permute(x: TensorSpec, result: TensorSpec, grid: CoreCoord) -> MemoryConfig:
@@ -108,7 +108,7 @@ def of_rows(x: TensorSpec, result: TensorSpec) -> MemoryConfig:
     if (shards := memory.shard_spec) is None or memory.memory_layout is BLOCK:
         return memory
     shape = (shards.shape[0], width) if memory.memory_layout is HEIGHT else (height, shards.shape[1])
-    return memory.with_shard_spec(ShardSpec(shards.grid, shape, shards.orientation))
+    return memory._with_shards(ShardSpec(shards.grid, shape, shards.orientation))
 
 
 def of_reshape(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None) -> MemoryConfig:
@@ -128,7 +128,7 @@ def of_reshape(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None) ->
     order = 1 if shards.orientation is ShardOrientation.ROW_MAJOR else -1
     columns, rows = (
         next(count for count in range(most, 0, -1) if size % (count * unit) == 0)
-        for most, size in zip(box.grid_size(), matrix(result)[::-order], strict=True)
+        for most, size in zip(box.grid_size()._xy, matrix(result)[::-order], strict=True)
     )
     cores = ShardSpec(rectangle(columns, rows, (box.start.x, box.start.y)), shards.shape, shards.orientation)
-    return refit(memory.with_shard_spec(cores), result)
+    return refit(memory._with_shards(cores), result)

@@ -48,7 +48,7 @@ class Blocking:
     short_tiles_with: ClassVar = FLOATS - BLOCK_FLOATS  # the dtypes of B that allow A's tiles to be under 16 high
 
     def __str__(self) -> str:
-        pairs = {"grid": tuple(self.grid), "per_core": self.per_core, "block": self.block, "subblock": self.subblock}
+        pairs = {"grid": self.grid._xy, "per_core": self.per_core, "block": self.block, "subblock": self.subblock}
         return f"{self.name} in0_block_w={self.in0_block_w} " + " ".join(f"{k}={x}x{y}" for k, (x, y) in pairs.items())
 
     @property
@@ -77,7 +77,7 @@ class Blocking:
         if problem.out_memory.interleaved:
             return problem.out_memory
         shape = [size * step for size, step in zip(self.per_core, problem.tile.tile_shape, strict=True)]
-        return problem.out_memory.with_shard_spec(ShardSpec(self.output_cores(problem), shape, self.order))
+        return problem.out_memory._with_shards(ShardSpec(self.output_cores(problem), shape, self.order))
 
     def usable_grid(self, problem: Problem) -> CoreCoord:
         return self.grid
@@ -169,7 +169,7 @@ class Blocking:
 
     def check_enough_cores(self, problem: Problem, letter: str, size: int) -> None:
         """For a kernel that shares out only M or only N, which `letter` names and which has `size` tiles."""
-        (m, n), (down, across), (x, y) = self.per_core, self.shares(problem), self.grid
+        (m, n), (down, across), (x, y) = self.per_core, self.shares(problem), self.grid._xy
         if down * across > x * y:
             raise Refusal(
                 f"per_core_M x per_core_N is {m} x {n}, which makes {down * across} shares for the {x * y} cores of "

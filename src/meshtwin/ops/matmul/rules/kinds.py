@@ -87,7 +87,7 @@ class TwoD(Blocking):
         return blocks * self.in0_block_w * self.block[0], blocks * self.in0_block_w * self.block[1]
 
     def check_shares(self, problem: Problem) -> None:
-        (x, y), sizes = self.grid, (self.rows(problem), problem.columns)
+        (x, y), sizes = self.grid._xy, (self.rows(problem), problem.columns)
         room = (x, y) if self.transpose_mcast else (y, x)
         for letter, size, share, cores in zip("MN", sizes, self.per_core, room, strict=True):
             if (needed := ceil_div(size, share)) > cores:
@@ -162,7 +162,7 @@ class Reuse(Blocking):
             return f"then per_core_M must be a multiple of a matrix's {p.rows} rows of tiles"
         if b.memory_layout is WIDTH or width != p.columns or height % p.depth:
             return f"this config takes HEIGHT shards of whole matrices, which have {p.depth} x {p.columns} tiles"
-        if a.shard_spec and b.with_shard_spec(ShardSpec(shards.grid, a.shard_spec.shape, shards.orientation)) != a:
+        if a.shard_spec and b._with_shards(ShardSpec(shards.grid, a.shard_spec.shape, shards.orientation)) != a:
             return f"it must lie on the cores of input_tensor_a, {a}, and in their order"
         return None
 

@@ -158,7 +158,7 @@ def _in_ranges_of(destination: TensorSpec, output: TensorSpec) -> TensorSpec:
     ):
         return output
     shards = ShardSpec(given.grid, made.shape, made.orientation)
-    return output.replace(memory_config=output.memory_config.with_shard_spec(shards))
+    return output.replace(memory_config=output.memory_config._with_shards(shards))
 
 
 def _check_transposes(request: Request, problem: Problem, blocking: Blocking, guesses: list[str]) -> None:

@@ -143,12 +143,12 @@ def check_sharded_stats(op: str, stats: TensorSpec) -> None:
 
 def result_memory(x: TensorSpec, asked: MemoryConfig | None) -> MemoryConfig:
     own, memory = x.memory_config, asked or x.memory_config
-    if own.is_sharded() and memory.with_shard_spec(None) != own.with_shard_spec(None):
+    if own.is_sharded() and memory._with_shards(None) != own._with_shards(None):
         raise Refusal(
             f"memory_config is {memory}, but the result of a sharded input must have its memory layout and buffer "
-            f"type, {own.with_shard_spec(None)}; leave memory_config out, and move the result with to_memory_config"
+            f"type, {own._with_shards(None)}; leave memory_config out, and move the result with to_memory_config"
         )
-    return memory.with_shard_spec(own.shard_spec) if memory.is_sharded() and memory.shard_spec is None else memory
+    return memory._with_shards(own.shard_spec) if memory.is_sharded() and memory.shard_spec is None else memory
 
 
 def stats_spec(x: TensorSpec, dtype: DataType, asked: MemoryConfig | None) -> TensorSpec:
@@ -157,7 +157,7 @@ def stats_spec(x: TensorSpec, dtype: DataType, asked: MemoryConfig | None) -> Te
     if shards is not None:
         first = shards.grid.bounding_box().start
         one = ShardSpec(rectangle(1, 1, (first.x, first.y)), (TILE_SIZE, TILE_SIZE), shards.orientation)
-        dtype, memory = DataType.BFLOAT16, memory.with_shard_spec(one)
+        dtype, memory = DataType.BFLOAT16, memory._with_shards(one)
     elif memory.is_sharded():
         raise Refusal(f"memory_config is {memory}, but an interleaved input gives interleaved statistics; leave it out")
     return TensorSpec((*x.shape[:-1], TILE_SIZE), dtype, Layout.TILE, memory)

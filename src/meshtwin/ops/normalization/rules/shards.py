@@ -16,7 +16,7 @@ from meshtwin.spec import (
     ShardOrientation,
     ShardSpec,
 )
-from meshtwin.spec.cores import cores_of
+from meshtwin.spec.cores import core_coord, cores_of
 from meshtwin.spec.dtypes import ceil_div, divisors, tiles
 
 
@@ -87,7 +87,7 @@ def check_blocks(
             f"program_config has subblock_w={config.subblock_w}, which must divide block_w={width} and fit the "
             f"register's {register_tiles} tiles; use one of {choices}"
         )
-    x, y = config.compute_with_storage_grid_size
+    x, y = core_coord("the grid", config.compute_with_storage_grid_size)._xy
     if not (box.x <= x <= machine.grid.x and box.y <= y <= machine.grid.y):
         raise Refusal(
             f"program_config has a compute_with_storage_grid_size of {x}x{y}; it must hold the input's {box.x}x{box.y} "

@@ -54,7 +54,7 @@ def split_by_user(
             f"the shards of {x.name} are {shards.shape[1]} wide, which does not divide a head of {width}; make them "
             "divide it, or pass overlap_qk_coregrid=True"
         )
-    grid = asked.shard_spec.grid if asked and asked.shard_spec else rectangle(*device)
+    grid = asked.shard_spec.grid if asked and asked.shard_spec else rectangle(*device._xy)
     cores = _first(cores_in_order(grid), users * (1 + apart), "memory_config")
     places = (heads, cores[:users]), (kv_heads, cores[-users:]), (kv_heads, cores[:users])
     specs = [
@@ -88,7 +88,7 @@ def joined_by_user(x: Named, heads: int, sub_grid: CoreRangeSet | None, device: 
         box = own.bounding_box().end
         if own != rectangle(box.x + 1, box.y + 1):
             raise Refusal(f"{x.name} is on {own}; put it on one rectangle from (0, 0), or pass sub_core_grids")
-        cores = _first(cores_in_order(rectangle(*device)), heads, "the device")
+        cores = _first(cores_in_order(rectangle(*device._xy)), heads, "the device")
     else:
         cores, start = cores_in_order(sub_grid), cores_in_order(own)[0]
         if start not in cores:

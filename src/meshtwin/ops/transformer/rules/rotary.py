@@ -28,7 +28,7 @@ def llama_result(x: Named, asked: MemoryConfig | None) -> TensorSpec:
     own, memory = x.memory_config, asked or x.memory_config
     if memory.memory_layout is not own.memory_layout:
         raise Refusal(f"memory_config is {memory}, and {x.name} is in {own}; move the result with to_memory_config")
-    return x.spec.replace(memory_config=memory.with_shard_spec(memory.shard_spec or own.shard_spec))
+    return x.spec.replace(memory_config=memory._with_shards(memory.shard_spec or own.shard_spec))
 
 
 def check_prefill(x: Named, cos: Named, sin: Named, turn: Named, fp32_dest: bool) -> None:
@@ -137,9 +137,9 @@ def halves_result(
     if memory.is_sharded():
         if shards is None:
             count = max(each for each in divisors(height // TILE_SIZE) if each <= machine.cores)
-            cores = cores_in_order(rectangle(*machine.grid))[:count]
+            cores = cores_in_order(rectangle(*machine.grid._xy))[:count]
             shards = on_cores(HEIGHT, cores, height // count, width).shard_spec
-        memory = memory.with_shard_spec(shards)
+        memory = memory._with_shards(shards)
     return x.spec.replace(shape=[*x.spec.padded_shape[:3], x.shape[3]], memory_config=memory)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from meshtwin.rules.memory import room_for_buffers
 from meshtwin.spec import TILE_SIZE, DataType, Layout, Machine, Refusal, SDPAProgramConfig, TensorSpec
+from meshtwin.spec.cores import core_coord
 
 _DTYPES = (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.BFLOAT4_B)
 
@@ -38,7 +39,7 @@ def check_mask_alone(mask: TensorSpec | None, causal: bool) -> None:
 def cores_of(config: SDPAProgramConfig | None, machine: Machine) -> int:
     if config is None:
         return machine.cores
-    x, y = config.compute_with_storage_grid_size
+    x, y = core_coord("the grid", config.compute_with_storage_grid_size)._xy
     if not 0 < x * y <= machine.cores:
         raise Refusal(
             f"compute_with_storage_grid_size is {x}x{y}, but a {machine.name} has {machine.cores} cores; "

@@ -30,7 +30,7 @@ from meshtwin.spec import (
     ShardSpec,
     TensorSpec,
 )
-from meshtwin.spec.cores import rectangle
+from meshtwin.spec.cores import core_coord, rectangle
 from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, tiles
 
 IDLE = -1  # the position of a user who is skipped
@@ -230,7 +230,8 @@ class Decode:
             yield from self._stray_queries(shards)
 
     def _stray_queries(self, shards: ShardSpec) -> Iterator[str]:
-        grid = rectangle(*(self.config.compute_with_storage_grid_size if self.config else self.machine.grid))
+        size = self.config.compute_with_storage_grid_size if self.config else self.machine.grid
+        grid = rectangle(*core_coord("the grid", size)._xy)
         grid = (self.config and self.config.sub_core_grids) or grid
         held, read = cores_in_order(shards.grid, shards.orientation), cores_in_order(grid)
         height = self.q.padded_shape[2]

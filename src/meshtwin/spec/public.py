@@ -1,0 +1,29 @@
+"""The TensorSpec that users make and see. Rules work on its base class, whose shapes are tuples."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+from meshtwin.spec import tensor
+from meshtwin.spec.shapes import Shape
+
+
+class TensorSpec(tensor.TensorSpec):
+    """The shape, dtype, layout, memory config and tile of one device's part of a tensor.
+
+    It takes TTNN's forms, `(shape, dtype, layout, buffer_type)` and `(shape, dtype, layout, memory_layout, shard_spec,
+    buffer_type)`, and also a whole `MemoryConfig` after the layout.
+    """
+
+    shape: Shape  # type: ignore[assignment]
+    padded_shape: Shape  # type: ignore[assignment]
+
+    def _freeze(self, **fields: Any) -> None:
+        super()._freeze(**fields | {name: Shape(fields[name]) for name in ("shape", "padded_shape")})
+
+
+@lru_cache(maxsize=4096)
+def public(spec: tensor.TensorSpec) -> TensorSpec:
+    """The same spec, for a user. Its `replace()` is the way back."""
+    return TensorSpec(spec.shape, spec.dtype, spec.layout, spec.memory_config, tile=spec.tile)
