@@ -133,7 +133,7 @@ def test_a_trace_overwrites_what_lies_where_its_temporaries_were(chip):
 @pytest.mark.parametrize(("shape", "grid", "links"), [((1, 2), (8, 8), 2), ((2, 4), (8, 8), 2), ((3, 3), (8, 9), 4)])
 def test_the_size_of_the_mesh_chooses_the_machine(open_mesh, shape, grid, links):
     mesh = open_mesh(*shape)
-    assert tuple(mesh.compute_with_storage_grid_size()) == grid
+    assert mesh.compute_with_storage_grid_size() == ttnn.CoreCoord(*grid)
     with pytest.raises(ttnn.Refusal, match=f"use 1 to {links}"):
         ttnn.all_gather(put(mesh, torch.ones(32, 32)), 0, cluster_axis=1, num_links=links + 1)
 

@@ -187,7 +187,7 @@ def test_a_trace_reads_a_view_that_hides_rows_afresh(open_mesh):
     x = put(chip, torch.zeros(32, 64))
     ttnn.neg(x + 1)
     trace = ttnn.begin_trace_capture(chip)
-    y = -ttnn.reshape(x + 1, ttnn.Shape([3, 64]))
+    y = ttnn.neg(ttnn.reshape(x + 1, ttnn.Shape([3, 64])))
     ttnn.end_trace_capture(chip, trace)
     for _ in range(2):
         values = small_integers(32, 64)

@@ -95,7 +95,7 @@ def test_activations_chain_and_take_parameters(chip):
     x, param = put(chip, torch.randn(5, 64)), ttnn.UnaryWithParam
     for activations, expected in [
         ([Type.NEG, Type.RELU, Type.SQRT], ttnn.sqrt(ttnn.relu(ttnn.neg(x)))),
-        ([Type.RELU, Type.NEG], -ttnn.relu(x)),
+        ([Type.RELU, Type.NEG], ttnn.neg(ttnn.relu(x))),
         ([Type.GELU], ttnn.gelu(x, variant=ttnn.GeluVariant.FastLut)),
         ([(Type.EXP, True)], ttnn.exp(x, fast_and_approximate_mode=True)),
         ([param(Type.ELU, 0.5)], ttnn.elu(x, alpha=0.5)),

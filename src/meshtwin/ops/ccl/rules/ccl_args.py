@@ -58,5 +58,5 @@ def route_on(machine: Machine, mesh: MeshShape, fabric: FabricConfig, ccl_args: 
         raise Refusal(f"num_links is {links}, but a {machine.name} has {machine.links}; use 1 to {machine.links}")
     ring = mesh[axis] > 2 and axis in _WRAPPING.get(fabric, ())
     if ccl_args.topology is not None:
-        ring = (ring or mesh == (1, 8)) and ccl_args.topology in (Topology.Ring, Topology.Torus)
+        ring = (ring or mesh == MeshShape(1, 8)) and ccl_args.topology in (Topology.Ring, Topology.Torus)
     return Route(machine, mesh, axis, mesh[axis], ring, links, lines(*mesh, axis))
