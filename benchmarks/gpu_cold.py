@@ -54,9 +54,9 @@ def whole_model(name: str, mesh: str) -> None:
 
 def all_trials(gpu: Compiling) -> None:
     """Every trial goes on to its end."""
-    fault = trials._fault
+    fault = trials._Trial.fault
     with (
-        mock.patch.object(trials, "_fault", lambda *arguments: fault(*arguments) and None),
+        mock.patch.object(trials._Trial, "fault", lambda trial: fault(trial) and None),
         mock.patch.object(trials, "_remembered", trials.tried),
         mock.patch.object(torch.cuda, "device"),
         mock.patch("triton.testing.do_bench", lambda work, **_: work() or 0),

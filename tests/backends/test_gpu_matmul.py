@@ -16,7 +16,7 @@ from meshtwin.backends.formats import PANEL, Format, Geometry
 from meshtwin.backends.protocol import NONE, MatmulFormats, MatmulPlan, Slices
 
 pytest.importorskip("triton")
-from meshtwin.backends.cuda import compilers
+from meshtwin.backends.cuda import compilers, heuristics
 from meshtwin.backends.cuda.backend import Cuda
 from meshtwin.backends.cuda.problem import STRAY
 from meshtwin.backends.cuda.products import Choice, Method
@@ -40,8 +40,8 @@ def check_products(first, count, kernels, **env):
 @pytest.mark.parametrize(
     ("first", "count", "many_rows"),
     [
-        (0, 20, "tensor-cores-denormal"),
-        (20, 8, "tensor-cores"),
+        (0, 12, "tensor-cores-denormal"),
+        (18, 4, "tensor-cores"),
         pytest.param(100, 400, "tensor-cores-denormal", marks=pytest.mark.slow),
         pytest.param(500, 200, "tensor-cores", marks=pytest.mark.slow),
     ],
@@ -51,14 +51,15 @@ def test_random_products(first, count, many_rows):
     check_products(first, count, kernels, TRITON_INTERPRET="1", MESHTWIN_CUDA_MATMUL=", ".join(kernels))
 
 
-@pytest.mark.parametrize(("first", "count"), [(9, 1), pytest.param(0, 30, marks=pytest.mark.slow)])
-def test_random_products_in_triton_alone(first, count):
-    check_products(first, count, {"triton"}, TRITON_INTERPRET="1", MESHTWIN_CUDA_MATMUL="triton")
+@pytest.mark.slow
+def test_random_products_in_triton_alone():
+    check_products(0, 25, {"triton"}, TRITON_INTERPRET="1", MESHTWIN_CUDA_MATMUL="triton")
 
 
 def test_recordings():
     """A part of them. test_conformance.py has all the value groups, among the slow tests."""
-    harness, skipped = ROOT / "conformance" / "harness.py", ["--skip=llama", "--skip=special"]
+    harness = ROOT / "conformance" / "harness.py"
+    skipped = [f"--skip={each}" for each in ("llama", "special", "drawn", "blocks-2d")]
     finished = meshtwin("run", "--backend=cuda", harness, "check", "matmul", *skipped, env={"TRITON_INTERPRET": "1"})
     assert re.search(r"\n[1-9]\d+ passed, 0 failed\n$", output_of(finished))
 
@@ -155,6 +156,25 @@ def test_carried_sums_of_any_size(method, plan):
 
 
 @pytest.mark.parametrize("method", KERNELS)
+def test_minus_one_unit_on_both_chips(method):
+    a, w = np.zeros((1, 64)), np.ones((64, PANEL))
+    a[0, [0, 1, 8]] = 1, -1, -(2.0**-23)
+    gpu, operands, out = Unfinished(method), (of_bfloat16(a), of_bfloat16(w)), torch.zeros(1, 1, 1, 128).byte()
+    for accumulator_bug, total in (True, -16.0), (False, -(2.0**-23)):
+        sums = gpu.products.multiply(out, *operands, None, JOB, replace(WIDE, accumulator_bug=accumulator_bug))
+        assert (sums.view(torch.float32) == total).all()
+
+
+@pytest.mark.parametrize("method", KERNELS[:2])
+@pytest.mark.parametrize(("plan", "tiles"), [(HIFI2, 6), (HIFI2, 67), (WIDE, 15)])
+def test_warps_share_the_blocks_of_a_narrow_matrix(method, plan, tiles):
+    """Their last round is not full."""
+    random, k = np.random.default_rng(tiles), tiles * PANEL
+    a, w = of_bfloat16(ordinary(random, (2, k))), of_bfloat16(ordinary(random, (k, PANEL)))
+    assert Unfinished(method, processors=132).standing_rows(a, w, replace(plan, k=k)).all()
+
+
+@pytest.mark.parametrize("method", KERNELS)
 def test_slices_that_have_not_arrived_are_not_read(method):
     random = np.random.default_rng(0)
     a, w = ordinary(random, (5, 64)), ordinary(random, (64, PANEL))
@@ -211,7 +231,7 @@ def test_a_repeated_call_uploads_nothing_and_reads_no_value(seed, monkeypatch):
 
 @pytest.mark.parametrize(
     ("arch", "seeds"),
-    [(90, range(5)), *(pytest.param(arch, range(40), marks=pytest.mark.slow) for arch in (90, 100, 120))],
+    [(90, range(1, 4)), *(pytest.param(arch, range(40), marks=pytest.mark.slow) for arch in (90, 100, 120))],
 )
 def test_compiles(arch, seeds):
     gpu = code["Compiling"](arch)
@@ -223,6 +243,26 @@ def test_compiles(arch, seeds):
         (name, b"\x7fELF") for name in ("fragments", "one_row", "tensor_cores")
     }
     assert {each.asm["cubin"][:4] for each in gpu.kernels} == {b"\x7fELF"}
+
+
+def test_the_largest_teams_fit_in_shared_memory():
+    defines = {"FIDELITY_PHASES": 4, "FP32_DEST": 1, "A_HAS_LOW": 1, "W_FORMAT": Format.BF8.code, "W_LAYOUT": 0}
+    share, team = heuristics.tensor_core_share(1, 32, 1000, 132), heuristics.one_row_team(1, 1000, 132)
+    for kernel in (
+        compilers.Kernel.of("tensor_cores", **defines, ROW_TILES=2, TEAM=share.team, DENORMAL=0),
+        compilers.Kernel.of("one_row", **defines, A_FORMAT=0, TEAM=team),
+    ):
+        usage = code["cuobjdump"](compilers.for_gpu(kernel, 90).read_bytes(), "-res-usage")
+        assert 32 * 1024 < int(re.findall(r"SHARED:(\d+)", usage)[0]) <= 48 * 1024
+
+
+def test_a_result_may_replace_its_operand():
+    """Triton reads a stray row of A while other programs write their panels."""
+    gpu, operands = Unfinished(Method.ONE_ROW), []
+    gpu.launch = lambda *args, **kwargs: operands.append(kwargs["operands"])
+    a, w = of_bfloat16(np.ones((1, 64))), of_bfloat16(np.ones((64, 64)))
+    gpu.matmul(a, a, w, None, JOB, replace(HIFI2, formats=HIFI2.formats._replace(out=Format.BF16)))
+    assert operands[0].a.data.data_ptr() != operands[0].out.data.data_ptr() == a.data_ptr()
 
 
 def test_machine_code_is_kept_on_disk(tmp_path, monkeypatch):

@@ -28,6 +28,11 @@ def tensor_core_share(panels: int, rows: int, independent_blocks: int, processor
     return Share(row_tiles, _team(warps // (panels * cdiv(rows, 16 * row_tiles)), independent_blocks, (4, 8)))
 
 
+def fragment_team(rows: int, k: int, processors: int) -> int:
+    """The warps that prepare each row of A."""
+    return 16 if k >= 2048 and rows <= 4 * processors else 4
+
+
 def one_row_team(tasks: int, independent_blocks: int, processors: int) -> int:
     return _team(16 * processors // tasks, independent_blocks, (4, 12))
 

@@ -49,7 +49,6 @@ def _identities(first: int, second: int) -> Indices:
 
 
 _IDENTITIES = {Method.TENSOR_CORES: _identities(0xBF80, 0xBF80), Method.TENSOR_CORES_DENORMAL: _identities(1, 0x8001)}
-_FRAGMENT_TEAM = 4  # warps for each row of A
 
 
 class _Call(NamedTuple):
@@ -185,7 +184,8 @@ class Products:
         problem.w_tops, problem.knows_w = self._tops_of(call.w)
 
         of_a = {"A_FORMAT": call.plan.formats.a.code, "A_HAS_LOW": call.a_has_low, "ROW_TILES": share.row_tiles}
-        _launch(runner, Kernel.of("fragments", **of_a, TEAM=_FRAGMENT_TEAM), padded_rows, problem)
+        team = heuristics.fragment_team(padded_rows, call.plan.k, runner.processors)
+        _launch(runner, Kernel.of("fragments", **of_a, TEAM=team), padded_rows, problem)
         denormal = method is Method.TENSOR_CORES_DENORMAL
         kernel = Kernel.of("tensor_cores", **defines, ROW_TILES=share.row_tiles, TEAM=share.team, DENORMAL=denormal)
         _launch(runner, kernel, call.all_panels * bands, problem)
@@ -196,8 +196,8 @@ class Products:
         The kernel checks them as it goes, so nothing need tell us when W is written.
         """
         storage = w.untyped_storage()
-        tops = self._w_tops.get(storage)
-        if not (known := tops is not None):
+        known = storage in self._w_tops
+        if not known:
             fresh = self._backend._allocate((storage.nbytes() // BYTES_PER_TOP + 1,), torch.uint8)
             self._w_tops.setdefault(storage, fresh)
         return self._w_tops[storage].data_ptr() + int(w.storage_offset()) // BYTES_PER_TOP, known

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import triton
+from triton import testing
 
 from meshtwin.backends import cpu
 from meshtwin.backends.cuda.backend import Cuda
@@ -36,13 +37,12 @@ CANDIDATES = {
 }
 
 _F32, _BF16, _BF8, _BF4 = Format.F32, Format.BF16, Format.BF8, Format.BF4
-# Between them: both registers, every phase and format, each kind of partial sums, and a ragged K. The first is timed.
+# Between them: both registers, every phase and format, each kind of partial sums, and a ragged K.
 _PLANS = (
     MatmulPlan(MatmulFormats(_BF16, _BF16, _BF8), 320, 2, 2, False, True, accumulator_bug=True),
     MatmulPlan(MatmulFormats(_F32, _F32, _BF16), 96, 1, 4, True, False, accumulator_bug=True),
     MatmulPlan(MatmulFormats(_BF8, _BF8, _BF4), 70, 1, 1, False, False, accumulator_bug=True),
 )
-_TIMED_JOBS, _TIMED_K, _TIMED_PANELS = 32, 2048, 112  # Llama-70B's FF1 on 8x4
 
 
 class Finding(NamedTuple):
@@ -94,13 +94,17 @@ def choose(found: list[Finding]) -> Choice:
 
 
 def tried(backend: Cuda, rows: str, method: Method) -> Finding:
-    heights, seeds = {"few_rows": 3, "many_rows": 21}, 1 if backend.interpreted else 8
+    few = rows == "few_rows"
     with _using(backend, method):
         for plan in _PLANS:
-            for seed in range(seeds):
-                if fault := _fault(backend, plan, heights[rows], seed):
+            for seed in range(1 if backend.interpreted else 8):
+                if fault := _Trial(backend, plan, 3 if few else 21, seed).fault():
                     return Finding(rows, method, fault)
-        return Finding(rows, method, None, None if backend.interpreted else _seconds(backend, rows))
+        if backend.interpreted:
+            return Finding(rows, method, None)
+        # One chip's FF1 in Llama-70B, for all of 8x4. It fills the GPU, and so takes other variants.
+        large = _Trial(backend, replace(_PLANS[0], k=2048), 1 if few else 32, seed=0, panels=112, jobs=32)
+        return Finding(rows, method, fault := large.fault(), None if fault else large.seconds())
 
 
 def _remembered(backend: Cuda, rows: str, method: Method) -> Finding:
@@ -127,24 +131,39 @@ def _using(backend: Cuda, method: Method) -> Iterator[None]:
         products.choice, products.last_kernel = before
 
 
-def _fault(backend: Cuda, plan: MatmulPlan, rows: int, seed: int) -> str | None:
-    """An odd seed puts the last row outside every window. No other may be, or the kernel would not be on trial."""
-    random, host, jobs = np.random.default_rng(seed), cpu.create(), np.array([[0, 0, 0, NONE]], np.int32)
-    a = np.concatenate([_awkward(random, each + seed, (1, plan.k)) for each in range(rows)])
-    a[-1, :16] *= 2.0 ** (-90 * (seed % 2))
-    w = np.concatenate([_awkward(random, each, (plan.k, PANEL)) / 50 for each in range(4)], axis=1)
-    operands = _packed(a, plan.formats.a), _packed(w, plan.formats.w)
-    geometry = Geometry.of((rows, w.shape[1]), plan.formats.out)
-    host.matmul(known := host.empty(1, geometry), *operands, None, jobs, plan)
+class _Trial:
+    """A product and its known answer. The jobs share their operands, so that it needs little memory.
 
-    on_gpu = [as_torch(each).to(backend.device) for each in operands]
-    sums = backend.products.multiply(out := backend.empty(1, geometry), on_gpu[0], on_gpu[1], None, jobs, plan)
-    what = f"{plan.formats.a.name} x {plan.formats.w.name} in {plan.fidelity_phases} phases"
-    if wrong := int((out.cpu() != as_torch(known)).sum()):
-        return f"{wrong} of {out.numel()} bytes are wrong, for {what}"
-    if sums is not None and bool((sums[:, :-1] == STRAY).any()):
-        return f"it declined ordinary rows, for {what}"
-    return None
+    An odd seed puts the last row outside every window. No other may be, or the kernel would not be on trial.
+    """
+
+    def __init__(self, backend: Cuda, plan: MatmulPlan, rows: int, seed: int, panels: int = 4, jobs: int = 1) -> None:
+        random, host = np.random.default_rng(seed), cpu.create()
+        a = np.concatenate([_awkward(random, each + seed, (1, plan.k)) for each in range(rows)])
+        a[-1, :16] *= 2.0 ** (-90 * (seed % 2))
+        w = np.concatenate([_awkward(random, each, (plan.k, PANEL)) / 50 for each in range(panels)], axis=1)
+        operands = _packed(a, plan.formats.a), _packed(w, plan.formats.w)
+        table = np.array([[job, 0, 0, NONE] for job in range(jobs)], np.int32)
+        geometry = Geometry(panels, rows, plan.formats.out)
+        self._known, self._out = host.empty(1, geometry), backend.empty(jobs, geometry)
+        host.matmul(self._known, *operands, None, table[:1], plan)
+        on_gpu = [as_torch(each).to(backend.device) for each in operands]
+        self._run = partial(backend.products.multiply, self._out, on_gpu[0], on_gpu[1], None, table, plan)
+        self._sound_rows = rows - seed % 2
+        self._what = f"{plan.formats.a.name} x {plan.formats.w.name} in {plan.fidelity_phases} phases"
+
+    def fault(self) -> str | None:
+        self._out.zero_()  # its memory may hold the last trial's answer
+        sums = self._run()
+        if wrong := int((self._out.cpu() != as_torch(self._known)).sum()):
+            return f"{wrong} of {self._out.numel()} bytes are wrong, for {self._what}"
+        if sums is not None and bool((sums[:, : self._sound_rows] == STRAY).any()):
+            return f"it declined ordinary rows, for {self._what}"
+        return None
+
+    def seconds(self) -> float:
+        with torch.cuda.device(self._out.device):
+            return testing.do_bench(self._run, return_mode="median") / 1000
 
 
 def _awkward(random: np.random.Generator, kind: int, shape: tuple[int, int]) -> np.ndarray:
@@ -164,18 +183,3 @@ def _packed(values: np.ndarray, format: Format) -> Packed:
     packed = host.empty(1, Geometry.of(values.shape, format))
     host.encode(packed, format, source, np.zeros(1, np.int32), Rounding.HOST, 0.0)
     return packed
-
-
-def _seconds(backend: Cuda, rows: str) -> float:
-    """The jobs share their operands, so that the trial needs little memory."""
-    from triton.testing import do_bench
-
-    random, plan, height = np.random.default_rng(0), replace(_PLANS[0], k=_TIMED_K), 1 if rows == "few_rows" else 32
-    a, w = (
-        as_torch(_packed(_awkward(random, 3, shape), format)).to(backend.device)
-        for shape, format in [((height, plan.k), plan.formats.a), ((plan.k, _TIMED_PANELS * PANEL), plan.formats.w)]
-    )
-    out = backend.empty(_TIMED_JOBS, Geometry(_TIMED_PANELS, height, plan.formats.out))
-    jobs = np.array([[job, 0, 0, NONE] for job in range(_TIMED_JOBS)], np.int32)
-    with torch.cuda.device(backend.device):
-        return do_bench(partial(backend.matmul, out, a, w, None, jobs, plan), return_mode="median") / 1000
