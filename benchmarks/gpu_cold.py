@@ -58,10 +58,10 @@ def all_trials(gpu: Compiling) -> None:
     with (
         mock.patch.object(trials._Trial, "fault", lambda trial: fault(trial) and None),
         mock.patch.object(trials, "_remembered", trials.tried),
-        mock.patch.object(torch.cuda, "device"),
-        mock.patch("triton.testing.do_bench", lambda work, **_: work() or 0),
+        mock.patch.object(trials._Trial, "seconds"),
     ):
-        trials.findings(gpu)
+        if faults := [each for each in trials.findings(gpu) if each.fault]:
+            raise RuntimeError(faults)
 
 
 def recordings(group: str) -> None:
@@ -99,7 +99,7 @@ def main() -> None:
             return None
         return timed("Triton", compile_it, function, key, *others)
 
-    warnings.simplefilter("ignore", ttnn.HazardWarning)  # every page table holds zeros
+    warnings.simplefilter("ignore")  # about values that were never computed
     named = {
         "model": partial(whole_model, options.model, options.mesh),
         "trials": partial(all_trials, gpu),
