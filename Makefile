@@ -31,6 +31,7 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python docs/op_table.py
+	$(BIN)/python docs/stubs.py
 	$(BIN)/python -m mkdocs build --strict
 
 bench: $(READY)

@@ -1,8 +1,6 @@
 """TTNN's API on any machine, with the chips' arithmetic: `import meshtwin as ttnn`. See docs/reference/api.md."""
 
-from collections.abc import Callable
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING, Any
 
 from meshtwin import compat, experimental, spec, transformer
 from meshtwin.compat import *  # noqa: F403
@@ -171,14 +169,8 @@ _attach_methods()
 _lay_out(globals())
 _keep_eager([*map(globals().get, __all__), *(each.function for each in _DECLARED.values())])
 
-if TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Callable[..., Any]:
-        """The declared ops."""
-
-else:
-
-    def __getattr__(name: str) -> Any:
-        if name in ("nn", "models", "ranks"):
-            return _import_module(f"meshtwin.{name}")
-        raise _missing("ttnn", name, [*__all__, *(each for each in _DECLARED if "." in each)])
+def __getattr__(name: str) -> object:
+    if name in ("nn", "models", "ranks"):
+        return _import_module(f"meshtwin.{name}")
+    raise _missing("ttnn", name, [*__all__, *(each for each in _DECLARED if "." in each)])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from meshtwin.backends.formats import Geometry
 from meshtwin.rules.placement import MeshTopology
@@ -32,6 +32,11 @@ from meshtwin.spec import (
 from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, TILE_SIZE
 from meshtwin.spec.value import flag, shown
 
+if TYPE_CHECKING:
+    from meshtwin.runtime.attached_methods import AttachedMethods
+else:
+    AttachedMethods = object
+
 
 class TensorTopology:
     """How a tensor is labelled as spread over its mesh."""
@@ -56,7 +61,7 @@ class TensorTopology:
         return f"TensorTopology({self.distribution_shape()}, {self.placements()})"
 
 
-class Tensor:
+class Tensor(AttachedMethods):
     """One part for each of some devices, on a mesh or on the host. Shapes are those of one part.
 
     `spec` and the methods are TTNN's; `mesh`, `buffer`, `store`, `topology` and `devices` are internal. The constructor
@@ -69,24 +74,6 @@ class Tensor:
     buffer: Buffer
     topology: MeshTopology
     devices: Devices
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
-        def __getitem__(self, index: Any) -> Tensor: ...
-        def __add__(self, other: Tensor | float) -> Tensor: ...
-        def __radd__(self, other: Tensor | float) -> Tensor: ...
-        def __sub__(self, other: Tensor | float) -> Tensor: ...
-        def __rsub__(self, other: Tensor | float) -> Tensor: ...
-        def __mul__(self, other: Tensor | float) -> Tensor: ...
-        def __rmul__(self, other: Tensor | float) -> Tensor: ...
-        def __truediv__(self, other: Tensor | float) -> Tensor: ...
-        def __rtruediv__(self, other: Tensor | float) -> Tensor: ...
-        def __lt__(self, other: Tensor | float) -> Tensor: ...
-        def __le__(self, other: Tensor | float) -> Tensor: ...
-        def __gt__(self, other: Tensor | float) -> Tensor: ...
-        def __ge__(self, other: Tensor | float) -> Tensor: ...
-        def __matmul__(self, other: Tensor) -> Tensor: ...
 
     @property
     def store(self) -> Store:

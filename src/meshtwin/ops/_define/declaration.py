@@ -1,11 +1,12 @@
-"""An op is declared once. The package's names, the API page, the fuzzer and the test against its ideal follow."""
+"""An op is declared once. The package's names and stubs, the API page, the fuzzer and the test of ideals follow."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import re
 import traceback
+import types
+import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
@@ -15,7 +16,7 @@ import torch
 
 from meshtwin.runtime import observers
 from meshtwin.runtime.apply import apply
-from meshtwin.runtime.operands import Operand
+from meshtwin.runtime.operands import Mesh, Operand, Semaphore
 from meshtwin.runtime.parameters import Form, Rule
 from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig
 
@@ -87,6 +88,7 @@ class Declaration:
     error: float  # how far from the ideal the chip's arithmetic may be, relatively, beyond the rounding of the result
     module: str  # that declared it
     rule: Rule | None = None
+    returns: Any = Operand  # the type of its result
 
 
 DECLARED: dict[str, Declaration] = {}  # by public name, such as "exp" or "experimental.all_gather_async"
@@ -100,18 +102,28 @@ def op(
     within: str = "",
     across_devices: bool = False,
     error: float = 0.0,
+    returns: Any = Operand,
     **how: Any,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Declare an op by its rule, and publish it under that name. `how` is for `applied`.
 
     A rule has TTNN's signature, and its arguments are checked against its annotations. It answers with a Call or an
-    Alias, or calls other ops with its operands and returns what they give.
+    Alias, or calls other ops with its operands and returns what they give. An op of several results says
+    what it `returns`, such as `list[Operand]`.
     """
 
     def publish(rule: Callable[..., Any]) -> Callable[..., Any]:
-        function = applied(rule, **how)
+        function = applied(rule, returns=returns, **how)
         declaration = Declaration(
-            function, ideal, examples, verified, across_devices, error, _running_module(), vars(function)["rule"]
+            function,
+            ideal,
+            examples,
+            verified,
+            across_devices,
+            error,
+            _running_module(),
+            vars(function)["rule"],
+            returns,
         )
         for name in (function.__name__, *aliases):
             DECLARED[f"{within}.{name}" if within else name] = declaration
@@ -128,6 +140,7 @@ def applied(
     overloads: Sequence[Callable[..., Any]] = (),
     positional: Sequence[Sequence[str]] = ((),),
     any_tile: bool = False,
+    returns: Any = Operand,
 ) -> Callable[..., Any]:
     """The function of tensors that a rule stands for.
 
@@ -142,25 +155,34 @@ def applied(
             return observers.around(function, functools.partial(apply, rule, args, kwargs), args, kwargs)
         return apply(rule, args, kwargs)
 
-    public = [x.replace(annotation=_for_callers(x.annotation)) for x in forms[0].signature.parameters.values()]
+    public = public_parameters(forms[0])
     if len(forms) > 1:
         public[1:] = Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)
     function.__name__ = function.__qualname__ = rule.name
     function.__doc__, function.__module__ = doc or first.__doc__, first.__module__
-    vars(function).update(rule=rule, __signature__=inspect.Signature(public))
+    vars(function).update(rule=rule, __signature__=inspect.Signature(public, return_annotation=type_name(returns)))
     return function
 
 
-def _for_callers(annotation: Any) -> Any:
-    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
-    for ours, theirs in {
-        r"(\w+\.)+(?=[A-Z])": "",
-        r"\b(Any)?Operand": "Tensor",
-        r"\bSemaphore": "global_semaphore",
-        r"\bMesh\b": "MeshDevice",
-    }.items():
-        text = re.sub(ours, theirs, text)
-    return text
+def public_parameters(form: Form) -> list[Parameter]:
+    return [each.replace(annotation=type_name(form.kinds[name])) for name, each in form.signature.parameters.items()]
+
+
+_FOR_CALLERS = {Operand: "Tensor", Mesh: "MeshDevice", Semaphore: "global_semaphore", types.NoneType: "None"}
+
+
+def type_name(kind: Any) -> str:
+    """An annotation as a caller writes it, who has a Tensor where the rule sees an Operand."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return " | ".join(dict.fromkeys(map(type_name, parts)))
+    if origin is typing.Annotated:
+        return type_name(parts[0])
+    if origin:
+        return f"{type_name(origin)}[{', '.join(map(type_name, parts))}]"
+    if kind in (Any, Parameter.empty):
+        return "Any"
+    return "..." if kind is ... else _FOR_CALLERS.get(kind) or getattr(kind, "__name__", repr(kind))
 
 
 def _running_module() -> str:

@@ -75,6 +75,7 @@ def _ideal(
     error=0.03,
     within="experimental",
     across_devices=True,
+    returns=list[Operand],
 )
 def all_gather_matmul_async(
     input_tensor: Operand,

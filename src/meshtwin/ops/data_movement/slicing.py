@@ -206,7 +206,7 @@ def _bounds(entry: Any, dim: int, shape: Sequence[int]) -> tuple[int, int, int]:
     return position % size, position % size + 1, 1
 
 
-@op(example(_X, 32, -1), example(_X, [3, 30], 1), ideal=torch.split, verified="movement")
+@op(example(_X, 32, -1), example(_X, [3, 30], 1), ideal=torch.split, verified="movement", returns=list[Operand])
 def split(
     input_tensor: Operand, split_size: int | Sequence[int], dim: int = 0, *, memory_config: MemoryConfig | None = None
 ) -> list[Operand]:
@@ -224,7 +224,7 @@ def split(
     return parts
 
 
-@op(example(_X, 3, -1), ideal=torch.chunk, verified="movement")
+@op(example(_X, 3, -1), ideal=torch.chunk, verified="movement", returns=list[Operand])
 def chunk(input_tensor: Operand, chunks: int, dim: int) -> list[Operand]:
     """Cuts `dim` into at most `chunks` equal parts, of which the last may be smaller. Each is a `slice`."""
     size = input_tensor.shape[dim_of("dim", dim, input_tensor.shape)]

@@ -184,6 +184,7 @@ def paged_update_cache(
     ),
     ideal=lambda k_cache, k, v_cache, v, **where: [_updated(k_cache, k, **where), _updated(v_cache, v, **where)],
     **_EXPERIMENTAL,
+    returns=tuple[Operand, Operand],
 )
 def paged_fused_update_cache(
     cache_tensor1: Operand,

@@ -66,6 +66,7 @@ def argmax(
     example(_DISTINCT, 5, 1, False),
     ideal=lambda x, k=32, dim=-1, largest=True, sorted=True, stable=False: list(torch.topk(x, k, dim, largest)),
     verified="reductions",
+    returns=list[Operand],
 )
 def topk(
     input_tensor: Operand,
@@ -102,6 +103,7 @@ def topk(
     example(Like(dtype=DataType.BFLOAT16), 1, True, True),
     ideal=lambda x, dim=-1, descending=False, stable=True: list(x.sort(dim=dim, descending=descending, stable=True)),
     verified=None,
+    returns=list[Operand],
 )
 def sort(
     input_tensor: Operand,

@@ -43,6 +43,7 @@ def _check_heads(width: int, heads: int) -> None:
         transpose_k_heads=transpose_key,
     ),
     **_FACTS,
+    returns=tuple[Operand, Operand, Operand],
 )
 def split_query_key_value_and_split_heads(
     input_tensor: Operand,

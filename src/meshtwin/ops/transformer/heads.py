@@ -37,6 +37,7 @@ def split_ideal(
     example(Like((1, 1, 33, 128)), Like((1, 1, 33, 64)), num_heads=4, num_kv_heads=1, transpose_k_heads=False),
     ideal=split_ideal,
     **_FACTS,
+    returns=tuple[Operand, Operand, Operand],
 )
 def nlp_create_qkv_heads(
     input: Operand,
@@ -64,6 +65,7 @@ def nlp_create_qkv_heads(
     example(Like((1, 1, 5, 512)), num_heads=4, num_kv_heads=2),
     ideal=lambda x, **counts: [each.transpose(1, 2) for each in split_ideal(x, transpose_k_heads=False, **counts)],
     **_FACTS,
+    returns=tuple[Operand, Operand, Operand],
 )
 def nlp_create_qkv_heads_decode(
     input_tensor: Operand,

@@ -83,6 +83,7 @@ def _fused_ideal(q: torch.Tensor, k: torch.Tensor, *tables: torch.Tensor) -> lis
     example(per_user(2, 4, 64), per_user(2, 1, 64, first_core=2), *[per_user(4, 1, 64)] * 2, tile_per_user(4)),
     ideal=_fused_ideal,
     **_FACTS,
+    returns=tuple[Operand, Operand],
 )
 def rotary_embedding_llama_fused_qk(
     q_input_tensor: Operand,
