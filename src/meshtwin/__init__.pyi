@@ -216,7 +216,6 @@ from meshtwin.compat.events import wait_for_event as wait_for_event
 from meshtwin.ops.creation.creation import zeros as zeros
 from meshtwin import experimental as experimental
 from meshtwin import transformer as transformer
-from meshtwin import models as models
 from meshtwin import nn as nn
 from meshtwin import ranks as ranks
 cluster: ModuleType

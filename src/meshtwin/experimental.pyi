@@ -26,7 +26,7 @@ from meshtwin.spec.enums import Topology
 from meshtwin.spec.enums import UnaryOpType
 from meshtwin.spec.configs import UnaryWithParam
 from meshtwin.spec.configs import WormholeComputeKernelConfig
-from meshtwin.runtime.semaphore import GlobalSemaphore
+from meshtwin.runtime.semaphore import GlobalSemaphore as global_semaphore
 
 __all__ = [
     "all_gather_async",

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meshtwin.runtime.files import replacing
 from meshtwin.runtime.source import warn
@@ -41,6 +41,10 @@ class Config:
     def __init__(self, other: Config | None = None) -> None:
         vars(self).update(_DEFAULTS if optional("other", other, Config) is None else vars(other))
 
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in _DEFAULTS:
             raise AttributeError(f"ttnn.CONFIG has no setting {name!r}; it has {', '.join(_DEFAULTS)}")
@@ -53,6 +57,7 @@ class Config:
 
     @property
     def report_path(self) -> Path | None:
+        """The folder in which TTNN would keep the report of `report_name`, or None without a name."""
         name = vars(self)["report_name"]
         return name and vars(self)["root_report_path"] / "".join(c if c.isalnum() else "_" for c in str(name))[:64]
 
@@ -106,6 +111,7 @@ def load_config_from_dictionary(config: Mapping[str, Any], from_file: bool = Fal
 
 
 def load_config_from_json_file(json_path: str | os.PathLike[str]) -> None:
+    """Set `CONFIG` from a JSON object in a file. Names that it does not know are skipped."""
     try:
         settings = json.loads(Path(json_path).read_bytes())
     except ValueError as error:
@@ -114,5 +120,6 @@ def load_config_from_json_file(json_path: str | os.PathLike[str]) -> None:
 
 
 def save_config_to_json_file(json_path: str | os.PathLike[str]) -> None:
+    """Write every setting of `CONFIG` to a file, as a JSON object."""
     with replacing(json_path) as draft:
         draft.write_text(json.dumps(vars(_current()), indent=4, default=str), encoding="utf-8")

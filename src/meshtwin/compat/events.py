@@ -26,6 +26,7 @@ def record_event(
     sub_device_ids: Sequence[SubDeviceId] = (),
     device_range: None = None,
 ) -> MeshEvent:
+    """Mark the present point in a mesh's work, for `event_synchronize` or `wait_for_event`."""
     mesh = open_mesh("mesh_device", mesh_device)
     arguments.queue("cq_id", cq_id, mesh)
     arguments.not_implemented(device_range=device_range)

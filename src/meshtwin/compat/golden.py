@@ -29,7 +29,12 @@ def label_ops() -> None:
 
 
 def get_golden_function(operation: Callable[..., Any]) -> Callable[..., Any]:
-    """The op's plain meaning, as a function of PyTorch tensors."""
+    """The op's plain meaning, as a function of PyTorch tensors.
+
+    Example:
+        >>> ttnn.get_golden_function(ttnn.relu)(torch.tensor([-1.0, 2.0])).tolist()
+        [0.0, 2.0]
+    """
     if (golden := getattr(operation, "golden_function", None)) is None:
         raise Refusal(
             f"{getattr(operation, '__name__', shown(operation))} has no golden function; pass an op of tensors"
@@ -55,6 +60,7 @@ def get_fallback_function(operation: Callable[..., Any]) -> Callable[..., Any]:
 def get_golden_function_for_activation(
     activation: str | UnaryOpType | UnaryWithParam | None,
 ) -> Callable[..., Any] | None:
+    """A fused activation's plain meaning, as a function of a PyTorch tensor. None gives None."""
     if activation is None:
         return None
     return partial(ideal_activated, [activation_of("activation", activation)])

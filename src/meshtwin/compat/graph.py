@@ -27,16 +27,19 @@ class RunMode(Enum):
 
 
 def begin_graph_capture(run_mode: RunMode | None = None) -> None:
+    """Start to list the ops that run, until `end_graph_capture`. Captures nest."""
     optional("run_mode", run_mode, RunMode)
     stack = ExitStack()
     _captures.append((stack.enter_context(profile()), stack))
 
 
 def is_graph_capture_active() -> bool:
+    """Whether a capture of the graph has begun and not ended."""
     return bool(_captures)
 
 
 def end_graph_capture() -> Graph:
+    """End the innermost capture, and give its nodes: a start and an end for each op."""
     if not _captures:
         raise Refusal("no graph is being captured; call begin_graph_capture first")
     captured, stack = _captures.pop()
@@ -56,6 +59,7 @@ def end_graph_capture() -> Graph:
 
 
 def end_graph_capture_to_file(report_path: str | os.PathLike[str]) -> Graph:
+    """`end_graph_capture`, which also writes the nodes to a JSON file of meshtwin's own form."""
     graph = end_graph_capture()
     with replacing(report_path) as draft:
         draft.write_text(json.dumps({"graph": graph, "meshtwin_format_version": 1}), encoding="utf-8")
@@ -63,10 +67,12 @@ def end_graph_capture_to_file(report_path: str | os.PathLike[str]) -> Graph:
 
 
 def extract_calltrace(trace: Graph) -> list[str]:
+    """The names of a graph's ops, in the order in which they ran."""
     return [node["params"]["name"] for node in trace if node["node_type"] == "function_start"]
 
 
 def pretty_format(captured_graph: Graph) -> str:
+    """A graph as text: a line for each op, with its operands and results."""
     starts, ends = (
         [n["params"] for n in captured_graph if n["node_type"] == f"function_{k}"] for k in ("start", "end")
     )
@@ -74,6 +80,7 @@ def pretty_format(captured_graph: Graph) -> str:
 
 
 def pretty_print(captured_graph: Graph) -> None:
+    """Print what `pretty_format` gives."""
     print(pretty_format(captured_graph))
 
 

@@ -11,7 +11,7 @@ _ENABLE_TRACE = False
 
 
 def _nothing() -> None:
-    """No effect here."""
+    """Drives one of the vendor's caches or reports, and has no effect here."""
 
 
 ClearKernelCache = EnableMemoryReports = DisableMemoryReports = _nothing
@@ -19,9 +19,10 @@ enable_detailed_buffer_tracing = disable_detailed_buffer_tracing = _nothing
 
 
 def ReadDeviceProfiler(device: MeshDevice) -> None:
-    """No effect here."""
+    """No effect here, where no chip keeps a profile; see `profile`."""
     open_mesh("device", device)
 
 
 def import_report(report_path: object, output_dir: object, *args: object, **kwargs: object) -> None:
+    """Only warns: meshtwin writes no database for TTNN's visualizer."""
     warn(f"meshtwin writes no database for TTNN's visualizer, so {output_dir} gets none; see `meshtwin run --profile`")

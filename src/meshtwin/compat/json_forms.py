@@ -74,7 +74,16 @@ def _restored(kind: Any, plain: Any) -> Any:
     return kind(**fields) if kind in _MATMULS else kind(*fields.values())
 
 
+def to_json(self: Any) -> str:
+    """The value as JSON text, with TTNN's keys and its numbers for enumerations."""
+    return json.dumps(_plain(self), separators=(",", ":"), sort_keys=True)
+
+
+def from_json(cls: Any, json_string: str) -> Any:
+    """The value that `to_json` wrote this text for."""
+    return _restored(cls, json.loads(json_string))
+
+
 def attach() -> None:
     for kind in _KINDS:
-        kind.to_json = lambda self: json.dumps(_plain(self), separators=(",", ":"), sort_keys=True)
-        kind.from_json = classmethod(lambda cls, json_string: _restored(cls, json.loads(json_string)))
+        kind.to_json, kind.from_json = to_json, classmethod(from_json)

@@ -97,6 +97,11 @@ class _Space(ModuleType):
         raise missing(here, name, [each for each in vars(self) if not each.startswith("__")], here)
 
 
+def roundup(a: int, b: int) -> int:
+    """The least multiple of b that is at least a."""
+    return ceil_div(a, b) * b
+
+
 def lay_out(package: dict[str, Any]) -> None:
     """Add the submodules to the package, whose names these are."""
     golden.label_ops()
@@ -104,7 +109,7 @@ def lay_out(package: dict[str, Any]) -> None:
     renamed = {
         "BlackholeComputeKernelConfig": package["WormholeComputeKernelConfig"],
         "divup": ceil_div,
-        "roundup": lambda a, b: ceil_div(a, b) * b,
+        "roundup": roundup,
         "dump_tensor_flatbuffer": package["dump_tensor"],
         "load_tensor_flatbuffer": package["load_tensor"],
     }

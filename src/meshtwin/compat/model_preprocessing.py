@@ -28,6 +28,8 @@ class _NoSuchParameter(KeyError, AttributeError):
 
 
 class DotAccessDict(dict[Any, Any]):
+    """A dictionary whose entries can also be read as attributes."""
+
     def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise _NoSuchParameter(f"there is no parameter {name}, only {list(self)}")
@@ -38,21 +40,25 @@ class DotAccessDict(dict[Any, Any]):
 
 
 class ParameterDict(DotAccessDict):
-    pass
+    """A module's parameters and children, by name or as attributes."""
+
 
 
 class ParameterList(list[Any]):
+    """The parameters of each module of a `torch.nn.ModuleList`."""
+
     def __contains__(self, index: Any) -> bool:
         """Of the indices, as for the dictionaries beside it."""
         return index < len(self)
 
 
 def make_parameter_dict(dictionary: Mapping[Any, Any]) -> ParameterDict:
+    """A dictionary, and those nested in it, as `ParameterDict`s."""
     return _nested(ParameterDict, dictionary, ())
 
 
 def make_dot_access_dict(dictionary: Mapping[Any, Any], *, ignore_types: Any = None) -> DotAccessDict:
-    """Dictionaries of `ignore_types` stay as they are."""
+    """A dictionary, and those nested in it, as `DotAccessDict`s. Those of `ignore_types` stay as they are."""
     return _nested(DotAccessDict, dictionary, ignore_types or ())
 
 
@@ -63,7 +69,7 @@ def _nested(kind: type[DotAccessDict], tree: Any, left_alone: Any) -> Any:
 
 
 def move_to_device(object: Any, device: MeshDevice) -> Any:
-    """A tree is changed in place."""
+    """Put a tensor, or every tensor of a tree of parameters, on a mesh. A tree is changed in place."""
     if isinstance(object, (ParameterDict, ParameterList)):
         for key in list(object) if isinstance(object, dict) else range(len(object)):
             object[key] = move_to_device(object[key], device)
@@ -73,20 +79,24 @@ def move_to_device(object: Any, device: MeshDevice) -> Any:
 def preprocess_linear_weight(
     weight: torch.Tensor, *, dtype: DataType, layout: Layout = Layout.TILE, weights_mesh_mapper: Any = None
 ) -> Tensor:
+    """A `torch.nn.Linear`'s weight as a host tensor, transposed to the [in, out] that `linear` takes."""
     return from_torch(weight.T, dtype, layout=layout, mesh_mapper=weights_mesh_mapper)
 
 
 def preprocess_linear_bias(
     bias: torch.Tensor, *, dtype: DataType, layout: Layout = Layout.TILE, weights_mesh_mapper: Any = None
 ) -> Tensor:
+    """A `torch.nn.Linear`'s bias as a host tensor of one row."""
     return from_torch(bias.flatten()[None], dtype, layout=layout, mesh_mapper=weights_mesh_mapper)
 
 
 def preprocess_layernorm_parameter(parameter: torch.Tensor, *, dtype: DataType, layout: Layout = Layout.TILE) -> Tensor:
+    """A norm's weight or bias as a host tensor of one row."""
     return preprocess_linear_bias(parameter, dtype=dtype, layout=layout)
 
 
 def preprocess_embedding_weight(weight: torch.Tensor, *, dtype: DataType) -> Tensor:
+    """An embedding's table as a row-major host tensor."""
     return from_torch(weight, dtype)
 
 
@@ -106,7 +116,10 @@ def preprocess_model_parameters(
     device: MeshDevice | None = None,
     prefix: str | None = "",
 ) -> Any:
-    """Nothing is cached, so `model_name` and `version` have no effect. The model is put in eval mode."""
+    """The parameters of the model that `initialize_model` returns, converted, as a tree that is read by attribute.
+
+    Nothing is cached, so `model_name` and `version` have no effect. The model is put in eval mode.
+    """
     if initialize_model is None:
         raise TypeError("initialize_model is None, and meshtwin caches no model; pass a function that returns it")
     wanted = convert_to_ttnn or (lambda module, name: True)
@@ -130,7 +143,7 @@ def preprocess_model_parameters(
 
 
 def preprocess_model(*, run_model: None = None, reader_patterns_cache: object = None, **options: Any) -> Any:
-    """`run_model` finds the sizes of convolutions, which meshtwin lacks."""
+    """`preprocess_model_parameters`. `run_model` finds the sizes of convolutions, which meshtwin lacks."""
     arguments.not_implemented(run_model=run_model)
     return preprocess_model_parameters(**options)
 

@@ -26,6 +26,7 @@ class GlobalCircularBuffer:
         memory.allocate(self, taken, "a global circular buffer", user_line())
 
     def size(self) -> int:
+        """The bytes that it was given on each core."""
         return self._size
 
 
@@ -35,6 +36,7 @@ def create_global_circular_buffer(
     size: int,
     buffer_type: BufferType = BufferType.L1,
 ) -> GlobalCircularBuffer:
+    """Take `size` bytes of L1 for `dram_prefetcher`. The mapping pairs each sender's core with its receivers."""
     mesh, cores, receivers = open_mesh("mesh_device", mesh_device), [], []
     for sender, others in items("sender_receiver_core_mapping", sender_receiver_core_mapping):
         receivers.append(len(theirs := cores_of(instance("each set of receivers", others, CoreRangeSet))))

@@ -28,38 +28,47 @@ class SystemMeshDescriptor:
     """The whole machine. One host has all of it, however many ranks share the work."""
 
     def shape(self) -> MeshShape:
+        """The rows and columns of the machine's chips."""
         return system_shape()
 
     def local_shape(self) -> MeshShape:
+        """The part of the machine that this host has, which is all of it."""
         return system_shape()
 
     def all_local(self) -> bool:
+        """Whether this host has every chip, which it always has."""
         return True
 
 
 def get_cluster_type() -> ClusterType:
+    """The kind of machine, such as `ClusterType.T3K`."""
     return current_product().cluster
 
 
 def is_wormhole_b0(device: MeshDevice | None = None) -> bool:
+    """Whether the chips of this mesh, or of the machine, are Wormholes."""
     return _arch(device) is Arch.WORMHOLE_B0
 
 
 def is_blackhole(device: MeshDevice | None = None) -> bool:
+    """Whether the chips of this mesh, or of the machine, are Blackholes."""
     return _arch(device) is Arch.BLACKHOLE
 
 
 def get_device_ids() -> list[int]:
+    """The ids of all the machine's chips."""
     return list(range(get_num_devices()))
 
 
 def get_num_pcie_devices() -> int:
+    """How many of the machine's chips the host reaches directly, over PCIe."""
     chips = get_num_devices()
     product = product_of(system_shape())
     return max(1, chips * product.on_pcie // product.devices)
 
 
 def get_pcie_device_ids() -> list[int]:
+    """The ids of the chips that the host reaches directly, over PCIe."""
     return list(range(get_num_pcie_devices()))
 
 
@@ -74,22 +83,27 @@ def using_distributed_env() -> bool:
 
 
 def get_dram_alignment() -> int:
+    """The alignment of addresses in DRAM, in bytes."""
     return current_product().chip.dram_alignment
 
 
 def get_l1_alignment() -> int:
+    """The alignment of addresses in L1, in bytes."""
     return current_product().chip.l1_alignment
 
 
 def get_max_worker_l1_unreserved_size() -> int:
+    """The bytes of a core's L1 that tensors and circular buffers may use."""
     return current_product().chip.l1_usable
 
 
 def get_global_semaphore_address(global_semaphore: GlobalSemaphore) -> int:
+    """Where the semaphore lies in the L1 of its cores."""
     return instance("global_semaphore", global_semaphore, GlobalSemaphore).address
 
 
 def is_trace_capture_active(device: MeshDevice) -> bool:
+    """Whether the mesh is between `begin_trace_capture` and `end_trace_capture`."""
     return instance("device", device, MeshDevice).capture is not None
 
 
@@ -102,6 +116,7 @@ def CreateDevice(
     *,
     worker_l1_size: int = 0,
 ) -> MeshDevice:
+    """`open_device`, with its arguments by position."""
     return open_device(
         device_id=device_id,
         l1_small_size=l1_small_size,

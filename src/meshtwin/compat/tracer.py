@@ -41,6 +41,7 @@ _last: list[_Listener] = []
 
 @contextmanager
 def trace() -> Iterator[None]:
+    """List PyTorch's calls and ours inside a `with` block, for `visualize`. Blocks do not nest."""
     if is_tracing_enabled():
         raise ValueError("a trace() block is already open; they do not nest")
     with profile() as ours, _Listener(ours) as listener:
@@ -52,10 +53,12 @@ def trace() -> Iterator[None]:
 
 
 def is_tracing_enabled() -> bool:
+    """Whether a `trace()` block is listing calls."""
     return any(each.active for each in _last)
 
 
 def disable_tracing() -> None:
+    """Stop listing PyTorch's calls before the `trace()` block ends."""
     for each in _last:
         each.active = False
 

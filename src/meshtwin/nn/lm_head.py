@@ -31,6 +31,7 @@ class LMHead(Layer):
         self._composer = ttnn.ConcatMeshToTensor(self.mesh_device, 3)
 
     def forward(self, x: ttnn.Tensor) -> ttnn.Tensor:
+        """The logits of the final norm's rows, split over all devices. `to_torch` joins them."""
         memory = ttnn.DRAM_MEMORY_CONFIG
         terms = ttnn.linear(
             x, self._weight, dtype=self._dtype, compute_kernel_config=self._compute, memory_config=memory

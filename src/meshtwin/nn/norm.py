@@ -35,6 +35,7 @@ class RMSNorm(Layer):
         self._gain = self._on.place(weight, gain, {self._on.dim_axis: -1})
 
     def forward(self, x: ttnn.Tensor) -> ttnn.Tensor:
+        """Rows of the residual stream, each over its root mean square, times the weight."""
         on, compute, memory = self._on, self._compute, ttnn.DRAM_MEMORY_CONFIG
         scaling: dict[str, Any] = {"epsilon": self._epsilon, "weight": self._gain, "compute_kernel_config": compute}
         if on.is_line:

@@ -33,6 +33,7 @@ class TransformerBlock(Layer):
         self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
 
     def forward(self, x: ttnn.Tensor, step: ForwardStep) -> ttnn.Tensor:
+        """The residual stream, with the result of attention and then that of the MLP added to it."""
         x = ttnn.add(x, self.attention(self.attention_norm(x), step), memory_config=ttnn.DRAM_MEMORY_CONFIG)
         return ttnn.add(x, self.mlp(self.mlp_norm(x), step.mode), memory_config=ttnn.DRAM_MEMORY_CONFIG)
 

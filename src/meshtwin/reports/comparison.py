@@ -134,7 +134,18 @@ class Comparison:
 
 @contextmanager
 def compare() -> Iterator[Comparison]:
-    """Hold every op inside a `with` block to its float32 meaning. No bit of the block's own results changes."""
+    """Hold every op inside a `with` block to its float32 meaning. No bit of the block's own results changes.
+
+    Returns:
+        A `Comparison`, which is whole once the block has ended.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.randn(32, 32), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> with ttnn.compare() as found:
+        ...     y = ttnn.matmul(x, x)
+        >>> [line.op for line in found.lines]
+        ['matmul']
+    """
     ended_well = False
     with memory_use() as memory:
         result = Comparison(memory)

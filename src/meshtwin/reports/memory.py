@@ -105,7 +105,18 @@ class MemoryUse(Observer):
 
 @contextmanager
 def memory_use() -> Iterator[MemoryUse]:
-    """Watch L1 and DRAM inside a `with` block."""
+    """Watch L1 and DRAM inside a `with` block.
+
+    Returns:
+        A `MemoryUse`, with the peak of each memory and the tensors that made it.
+
+    Example:
+        >>> x = ttnn.ones([32, 32], ttnn.bfloat16, ttnn.TILE_LAYOUT, device)
+        >>> with ttnn.memory_use() as seen:
+        ...     y = ttnn.add(x, x, memory_config=ttnn.L1_MEMORY_CONFIG)
+        >>> sorted(seen.peaks)
+        ['DRAM', 'L1']
+    """
     with observers.attached(result := MemoryUse()):
         yield result
 

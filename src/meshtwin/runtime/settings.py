@@ -68,7 +68,13 @@ _machine = _Setting("the machine", "MESHTWIN_MACHINE", ("auto", *PRODUCTS))
 
 @contextmanager
 def numerics(name: str) -> Iterator[None]:
-    """Use "exact" or "fast" numerics inside a `with` block, and in threads that are in none."""
+    """Use "exact" or "fast" numerics inside a `with` block, and in threads that are in none.
+
+    Example:
+        >>> with ttnn.numerics("fast"):
+        ...     ttnn.get_numerics()
+        'fast'
+    """
     with _numerics.set(name):
         yield
 
@@ -78,6 +84,11 @@ def backend(name: str) -> Iterator[None]:
     """Compute on "cpu", "reference" or "cuda" inside a `with` block, and in threads that are in none.
 
     "auto" takes a GPU that has passed its checks, or else the CPU, and says which.
+
+    Example:
+        >>> with ttnn.backend("reference"):
+        ...     ttnn.get_backend()
+        'reference'
     """
     with _backend.set(name):
         current_backend()
@@ -86,7 +97,13 @@ def backend(name: str) -> Iterator[None]:
 
 @contextmanager
 def machine(name: str) -> Iterator[None]:
-    """Open meshes on this machine, such as "t3k", inside a `with` block. With "auto", a mesh's size chooses."""
+    """Open meshes on this machine, such as "t3k", inside a `with` block. With "auto", a mesh's size chooses.
+
+    Example:
+        >>> with ttnn.machine("t3k"):
+        ...     ttnn.get_num_devices()
+        8
+    """
     with _machine.set(name):
         yield
 

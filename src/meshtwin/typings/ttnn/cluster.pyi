@@ -3,3 +3,8 @@
 
 from meshtwin.spec.enums import ClusterType as ClusterType
 from meshtwin.compat.system import get_cluster_type as get_cluster_type
+
+__all__ = [
+    "ClusterType",
+    "get_cluster_type",
+]

@@ -4,9 +4,16 @@
 from typing import Any
 from collections.abc import Callable
 
-from meshtwin.spec.dtypes import ceil_div
-divup = ceil_div
+from meshtwin.spec.dtypes import ceil_div as divup
 roundup: Callable[..., Any]
 from meshtwin import create_sharded_memory_config as create_sharded_memory_config
 from meshtwin import num_cores_to_corerangeset as num_cores_to_corerangeset
 from meshtwin import is_tensor_storage_on_device as is_tensor_storage_on_device
+
+__all__ = [
+    "create_sharded_memory_config",
+    "divup",
+    "is_tensor_storage_on_device",
+    "num_cores_to_corerangeset",
+    "roundup",
+]

@@ -3,3 +3,8 @@
 
 from meshtwin.compat.inert import SQLITE_CONNECTION as SQLITE_CONNECTION
 from meshtwin.compat.inert import DEVICE_IDS_IN_DATABASE as DEVICE_IDS_IN_DATABASE
+
+__all__ = [
+    "DEVICE_IDS_IN_DATABASE",
+    "SQLITE_CONNECTION",
+]

@@ -3,3 +3,8 @@
 
 from meshtwin import get_golden_function as get_golden_function
 from meshtwin import get_fallback_function as get_fallback_function
+
+__all__ = [
+    "get_fallback_function",
+    "get_golden_function",
+]

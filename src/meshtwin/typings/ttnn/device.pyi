@@ -27,13 +27,46 @@ from meshtwin import get_l1_alignment as get_l1_alignment
 from meshtwin import get_max_worker_l1_unreserved_size as get_max_worker_l1_unreserved_size
 from meshtwin import is_trace_capture_active as is_trace_capture_active
 from meshtwin import ReadDeviceProfiler as ReadDeviceProfiler
-from meshtwin.compat.inert import _nothing
-ClearKernelCache = _nothing
-from meshtwin.compat.inert import _nothing
-EnableMemoryReports = _nothing
-from meshtwin.compat.inert import _nothing
-DisableMemoryReports = _nothing
+from meshtwin.compat.inert import _nothing as ClearKernelCache
+from meshtwin.compat.inert import _nothing as EnableMemoryReports
+from meshtwin.compat.inert import _nothing as DisableMemoryReports
 from meshtwin.compat.system import is_wormhole_b0 as is_wormhole_b0
 from meshtwin.compat.system import is_blackhole as is_blackhole
 from meshtwin import manage_device as manage_device
 from meshtwin import init_device_compute_kernel_config as init_device_compute_kernel_config
+
+__all__ = [
+    "Arch",
+    "ClearKernelCache",
+    "CloseDevice",
+    "CreateDevice",
+    "DEFAULT_L1_SMALL_SIZE",
+    "DEFAULT_TRACE_REGION_SIZE",
+    "Device",
+    "DisableMemoryReports",
+    "DispatchCoreAxis",
+    "DispatchCoreConfig",
+    "DispatchCoreType",
+    "EnableMemoryReports",
+    "GetDefaultDevice",
+    "GetNumAvailableDevices",
+    "GetNumPCIeDevices",
+    "GetPCIeDeviceID",
+    "ReadDeviceProfiler",
+    "SetDefaultDevice",
+    "SubDevice",
+    "SubDeviceId",
+    "SubDeviceManagerId",
+    "close_device",
+    "get_dram_alignment",
+    "get_l1_alignment",
+    "get_max_worker_l1_unreserved_size",
+    "get_memory_view",
+    "init_device_compute_kernel_config",
+    "is_blackhole",
+    "is_trace_capture_active",
+    "is_wormhole_b0",
+    "manage_device",
+    "open_device",
+    "synchronize_device",
+]

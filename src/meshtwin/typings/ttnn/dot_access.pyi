@@ -3,3 +3,8 @@
 
 from meshtwin.compat.model_preprocessing import DotAccessDict as DotAccessDict
 from meshtwin.compat.model_preprocessing import make_dot_access_dict as make_dot_access_dict
+
+__all__ = [
+    "DotAccessDict",
+    "make_dot_access_dict",
+]

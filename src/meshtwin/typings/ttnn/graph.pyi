@@ -10,7 +10,19 @@ from meshtwin.compat.graph import extract_calltrace as extract_calltrace
 from meshtwin.compat.graph import pretty_format as pretty_format
 from meshtwin.compat.graph import pretty_print as pretty_print
 from meshtwin.compat.graph import visualize as visualize
-from meshtwin.compat.inert import _nothing
-enable_detailed_buffer_tracing = _nothing
-from meshtwin.compat.inert import _nothing
-disable_detailed_buffer_tracing = _nothing
+from meshtwin.compat.inert import _nothing as enable_detailed_buffer_tracing
+from meshtwin.compat.inert import _nothing as disable_detailed_buffer_tracing
+
+__all__ = [
+    "RunMode",
+    "begin_graph_capture",
+    "disable_detailed_buffer_tracing",
+    "enable_detailed_buffer_tracing",
+    "end_graph_capture",
+    "end_graph_capture_to_file",
+    "extract_calltrace",
+    "is_graph_capture_active",
+    "pretty_format",
+    "pretty_print",
+    "visualize",
+]

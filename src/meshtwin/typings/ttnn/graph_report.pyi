@@ -2,3 +2,7 @@
 """`ttnn.graph_report`, as far as meshtwin has it."""
 
 from meshtwin.compat.inert import import_report as import_report
+
+__all__ = [
+    "import_report",
+]

@@ -11,3 +11,16 @@ from meshtwin.compat.model_preprocessing import preprocess_linear_weight as prep
 from meshtwin.compat.model_preprocessing import preprocess_linear_bias as preprocess_linear_bias
 from meshtwin.compat.model_preprocessing import preprocess_layernorm_parameter as preprocess_layernorm_parameter
 from meshtwin.compat.model_preprocessing import preprocess_embedding_weight as preprocess_embedding_weight
+
+__all__ = [
+    "ParameterDict",
+    "ParameterList",
+    "make_parameter_dict",
+    "move_to_device",
+    "preprocess_embedding_weight",
+    "preprocess_layernorm_parameter",
+    "preprocess_linear_bias",
+    "preprocess_linear_weight",
+    "preprocess_model",
+    "preprocess_model_parameters",
+]

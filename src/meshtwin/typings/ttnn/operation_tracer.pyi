@@ -2,3 +2,7 @@
 """`ttnn.operation_tracer`, as far as meshtwin has it."""
 
 from meshtwin.compat.inert import _ENABLE_TRACE as _ENABLE_TRACE
+
+__all__ = [
+    "_ENABLE_TRACE",
+]

@@ -5,3 +5,10 @@ from meshtwin.compat.tracer import trace as trace
 from meshtwin.compat.tracer import visualize as visualize
 from meshtwin.compat.tracer import disable_tracing as disable_tracing
 from meshtwin.compat.tracer import is_tracing_enabled as is_tracing_enabled
+
+__all__ = [
+    "disable_tracing",
+    "is_tracing_enabled",
+    "trace",
+    "visualize",
+]

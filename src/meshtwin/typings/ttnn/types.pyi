@@ -25,8 +25,7 @@ from meshtwin import ShardStrategy as ShardStrategy
 from meshtwin import UnaryOpType as UnaryOpType
 from meshtwin import UnaryWithParam as UnaryWithParam
 from meshtwin import WormholeComputeKernelConfig as WormholeComputeKernelConfig
-from meshtwin.spec.configs import WormholeComputeKernelConfig
-BlackholeComputeKernelConfig = WormholeComputeKernelConfig
+from meshtwin.spec.configs import WormholeComputeKernelConfig as BlackholeComputeKernelConfig
 from meshtwin import DeviceComputeKernelConfig as DeviceComputeKernelConfig
 from meshtwin import TILE_SIZE as TILE_SIZE
 from meshtwin import TILE_LAYOUT as TILE_LAYOUT
@@ -41,3 +40,45 @@ from meshtwin import int32 as int32
 from meshtwin import uint32 as uint32
 from meshtwin import uint16 as uint16
 from meshtwin import uint8 as uint8
+
+__all__ = [
+    "BlackholeComputeKernelConfig",
+    "BufferType",
+    "CoreCoord",
+    "CoreGrid",
+    "CoreRange",
+    "CoreRangeSet",
+    "DRAM_MEMORY_CONFIG",
+    "DataType",
+    "DeviceComputeKernelConfig",
+    "L1_MEMORY_CONFIG",
+    "Layout",
+    "MathFidelity",
+    "MemoryConfig",
+    "MeshCoordinate",
+    "MeshShape",
+    "QueueId",
+    "ROW_MAJOR_LAYOUT",
+    "Shape",
+    "ShardOrientation",
+    "ShardSpec",
+    "ShardStrategy",
+    "StorageType",
+    "TILE_LAYOUT",
+    "TILE_SIZE",
+    "Tensor",
+    "TensorMemoryLayout",
+    "TensorSpec",
+    "Tile",
+    "UnaryOpType",
+    "UnaryWithParam",
+    "WormholeComputeKernelConfig",
+    "bfloat16",
+    "bfloat4_b",
+    "bfloat8_b",
+    "float32",
+    "int32",
+    "uint16",
+    "uint32",
+    "uint8",
+]

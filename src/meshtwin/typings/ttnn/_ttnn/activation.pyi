@@ -3,3 +3,8 @@
 
 from meshtwin import UnaryOpType as UnaryOpType
 from meshtwin import UnaryWithParam as UnaryWithParam
+
+__all__ = [
+    "UnaryOpType",
+    "UnaryWithParam",
+]

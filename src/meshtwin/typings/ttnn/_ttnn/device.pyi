@@ -27,11 +27,42 @@ from meshtwin import get_l1_alignment as get_l1_alignment
 from meshtwin import get_max_worker_l1_unreserved_size as get_max_worker_l1_unreserved_size
 from meshtwin import is_trace_capture_active as is_trace_capture_active
 from meshtwin import ReadDeviceProfiler as ReadDeviceProfiler
-from meshtwin.compat.inert import _nothing
-ClearKernelCache = _nothing
-from meshtwin.compat.inert import _nothing
-EnableMemoryReports = _nothing
-from meshtwin.compat.inert import _nothing
-DisableMemoryReports = _nothing
+from meshtwin.compat.inert import _nothing as ClearKernelCache
+from meshtwin.compat.inert import _nothing as EnableMemoryReports
+from meshtwin.compat.inert import _nothing as DisableMemoryReports
 from meshtwin.compat.system import DEFAULT_WORKER_L1_SIZE as DEFAULT_WORKER_L1_SIZE
 from meshtwin import get_arch_name as get_arch_name
+
+__all__ = [
+    "Arch",
+    "ClearKernelCache",
+    "CloseDevice",
+    "CreateDevice",
+    "DEFAULT_L1_SMALL_SIZE",
+    "DEFAULT_TRACE_REGION_SIZE",
+    "DEFAULT_WORKER_L1_SIZE",
+    "Device",
+    "DisableMemoryReports",
+    "DispatchCoreAxis",
+    "DispatchCoreConfig",
+    "DispatchCoreType",
+    "EnableMemoryReports",
+    "GetDefaultDevice",
+    "GetNumAvailableDevices",
+    "GetNumPCIeDevices",
+    "GetPCIeDeviceID",
+    "ReadDeviceProfiler",
+    "SetDefaultDevice",
+    "SubDevice",
+    "SubDeviceId",
+    "SubDeviceManagerId",
+    "close_device",
+    "get_arch_name",
+    "get_dram_alignment",
+    "get_l1_alignment",
+    "get_max_worker_l1_unreserved_size",
+    "get_memory_view",
+    "is_trace_capture_active",
+    "open_device",
+    "synchronize_device",
+]

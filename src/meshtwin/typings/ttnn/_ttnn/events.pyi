@@ -5,3 +5,10 @@ from meshtwin import MeshEvent as MeshEvent
 from meshtwin import record_event as record_event
 from meshtwin import wait_for_event as wait_for_event
 from meshtwin import event_synchronize as event_synchronize
+
+__all__ = [
+    "MeshEvent",
+    "event_synchronize",
+    "record_event",
+    "wait_for_event",
+]

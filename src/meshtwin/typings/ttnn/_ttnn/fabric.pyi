@@ -5,3 +5,10 @@ from meshtwin import FabricConfig as FabricConfig
 from meshtwin import FabricRouterConfig as FabricRouterConfig
 from meshtwin import set_fabric_config as set_fabric_config
 from meshtwin import get_fabric_config as get_fabric_config
+
+__all__ = [
+    "FabricConfig",
+    "FabricRouterConfig",
+    "get_fabric_config",
+    "set_fabric_config",
+]

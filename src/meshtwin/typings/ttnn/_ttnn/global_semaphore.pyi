@@ -4,3 +4,9 @@
 from meshtwin import global_semaphore as global_semaphore
 from meshtwin import create_global_semaphore as create_global_semaphore
 from meshtwin import get_global_semaphore_address as get_global_semaphore_address
+
+__all__ = [
+    "create_global_semaphore",
+    "get_global_semaphore_address",
+    "global_semaphore",
+]

@@ -8,3 +8,13 @@ from meshtwin import MeshShape as MeshShape
 from meshtwin import MeshCoordinate as MeshCoordinate
 from meshtwin.compat.system import SystemMeshDescriptor as SystemMeshDescriptor
 from meshtwin import get_device_tensors as get_device_tensors
+
+__all__ = [
+    "MeshCoordinate",
+    "MeshDevice",
+    "MeshShape",
+    "SystemMeshDescriptor",
+    "close_mesh_device",
+    "get_device_tensors",
+    "open_mesh_device",
+]

@@ -16,7 +16,25 @@ from meshtwin import ShardOrientation as ShardOrientation
 from meshtwin import CoreCoord as CoreCoord
 from meshtwin import CoreRange as CoreRange
 from meshtwin import CoreRangeSet as CoreRangeSet
-from meshtwin.host.files import dump_tensor
-dump_tensor_flatbuffer = dump_tensor
-from meshtwin.host.files import load_tensor
-load_tensor_flatbuffer = load_tensor
+from meshtwin.host.files import dump_tensor as dump_tensor_flatbuffer
+from meshtwin.host.files import load_tensor as load_tensor_flatbuffer
+
+__all__ = [
+    "BufferType",
+    "CoreCoord",
+    "CoreRange",
+    "CoreRangeSet",
+    "DataType",
+    "Layout",
+    "MathFidelity",
+    "MemoryConfig",
+    "ShardOrientation",
+    "ShardSpec",
+    "StorageType",
+    "Tensor",
+    "TensorMemoryLayout",
+    "TensorSpec",
+    "Tile",
+    "dump_tensor_flatbuffer",
+    "load_tensor_flatbuffer",
+]

@@ -4,3 +4,9 @@
 from meshtwin import Shape as Shape
 from meshtwin import CoreGrid as CoreGrid
 from meshtwin import QueueId as QueueId
+
+__all__ = [
+    "CoreGrid",
+    "QueueId",
+    "Shape",
+]

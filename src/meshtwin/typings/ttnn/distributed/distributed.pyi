@@ -16,3 +16,21 @@ from meshtwin import ShardTensor2dMesh as ShardTensor2dMesh
 from meshtwin import ReplicateTensorToMesh as ReplicateTensorToMesh
 from meshtwin import ConcatMeshToTensor as ConcatMeshToTensor
 from meshtwin import ConcatMesh2dToTensor as ConcatMesh2dToTensor
+
+__all__ = [
+    "ConcatMesh2dToTensor",
+    "ConcatMeshToTensor",
+    "MeshDevice",
+    "MeshToTensor",
+    "ReplicateTensorToMesh",
+    "ShardTensor2dMesh",
+    "ShardTensorToMesh",
+    "TensorToMesh",
+    "close_mesh_device",
+    "create_mesh_device",
+    "get_device_ids",
+    "get_num_devices",
+    "get_num_pcie_devices",
+    "get_pcie_device_ids",
+    "open_mesh_device",
+]

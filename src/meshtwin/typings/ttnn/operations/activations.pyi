@@ -2,3 +2,7 @@
 """`ttnn.operations.activations`, as far as meshtwin has it."""
 
 from meshtwin.compat.golden import get_golden_function_for_activation as get_golden_function_for_activation
+
+__all__ = [
+    "get_golden_function_for_activation",
+]

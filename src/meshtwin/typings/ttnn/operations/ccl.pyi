@@ -2,3 +2,7 @@
 """`ttnn.operations.ccl`, as far as meshtwin has it."""
 
 from meshtwin import Topology as Topology
+
+__all__ = [
+    "Topology",
+]

@@ -8,3 +8,13 @@ from meshtwin import from_device as from_device
 from meshtwin import as_tensor as as_tensor
 from meshtwin import load_tensor as load_tensor
 from meshtwin import dump_tensor as dump_tensor
+
+__all__ = [
+    "as_tensor",
+    "dump_tensor",
+    "from_device",
+    "from_torch",
+    "load_tensor",
+    "to_device",
+    "to_torch",
+]

@@ -2,3 +2,7 @@
 """`ttnn.operations.embedding`, as far as meshtwin has it."""
 
 from meshtwin import EmbeddingsType as EmbeddingsType
+
+__all__ = [
+    "EmbeddingsType",
+]

@@ -5,3 +5,10 @@ from meshtwin import LayerNormDefaultProgramConfig as LayerNormDefaultProgramCon
 from meshtwin import LayerNormShardedMultiCoreProgramConfig as LayerNormShardedMultiCoreProgramConfig
 from meshtwin import SoftmaxDefaultProgramConfig as SoftmaxDefaultProgramConfig
 from meshtwin import SoftmaxShardedMultiCoreProgramConfig as SoftmaxShardedMultiCoreProgramConfig
+
+__all__ = [
+    "LayerNormDefaultProgramConfig",
+    "LayerNormShardedMultiCoreProgramConfig",
+    "SoftmaxDefaultProgramConfig",
+    "SoftmaxShardedMultiCoreProgramConfig",
+]

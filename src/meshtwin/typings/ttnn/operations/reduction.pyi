@@ -2,3 +2,7 @@
 """`ttnn.operations.reduction`, as far as meshtwin has it."""
 
 from meshtwin import ReduceType as ReduceType
+
+__all__ = [
+    "ReduceType",
+]

@@ -2,3 +2,7 @@
 """`ttnn.operations.transformer`, as far as meshtwin has it."""
 
 from meshtwin import SDPAProgramConfig as SDPAProgramConfig
+
+__all__ = [
+    "SDPAProgramConfig",
+]
