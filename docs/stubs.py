@@ -28,13 +28,12 @@ STANDARD = {
     "np": "import numpy as np",
     "torch": "import torch",
 }
-_ARITHMETIC = "add", "sub", "mul", "truediv", "pow"
+_ARITHMETIC = "add", "sub", "mul", "truediv"
 OPERATORS = {
     **{f"__{side}{name}__": "self, other: Tensor | float, /" for name in _ARITHMETIC for side in ("", "r")},
     **{f"__{name}__": "self, other: Tensor | float, /" for name in ("lt", "le", "gt", "ge")},
     **{f"__{name}__": "self, other: object, /" for name in ("eq", "ne")},
     "__matmul__": "self, other: Tensor, /",
-    "__neg__": "self",
     "__getitem__": "self, index: Any, /",
     "__new__": "cls, *args: Any, **kwargs: Any",
 }

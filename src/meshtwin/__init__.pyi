@@ -74,7 +74,6 @@ from meshtwin.spec.configs import MinimalMatmulConfig as MinimalMatmulConfig
 from meshtwin.spec.configs import PagedCacheGeometryOverride as PagedCacheGeometryOverride
 from meshtwin.spec.placement import PlacementReplicate as PlacementReplicate
 from meshtwin.spec.placement import PlacementShard as PlacementShard
-from meshtwin.spec.errors import PortabilityWarning as PortabilityWarning
 from meshtwin.runtime.profile import Profile as Profile
 from meshtwin.runtime.profile import ProfiledOp as ProfiledOp
 from meshtwin.spec.device import QueueId as QueueId
@@ -102,7 +101,7 @@ from meshtwin.spec import TILE_LAYOUT as TILE_LAYOUT
 from meshtwin.spec import TILE_SIZE as TILE_SIZE
 from meshtwin.runtime.tensor import Tensor as Tensor
 from meshtwin.spec.enums import TensorMemoryLayout as TensorMemoryLayout
-from meshtwin.spec.tensor import TensorSpec as TensorSpec
+from meshtwin.spec.public import TensorSpec as TensorSpec
 from meshtwin.host.placement import TensorToMesh as TensorToMesh
 from meshtwin.runtime.tensor import TensorTopology as TensorTopology
 from meshtwin.spec.enums import ThrottleLevel as ThrottleLevel
@@ -303,7 +302,6 @@ __all__ = [
     "PagedCacheGeometryOverride",
     "PlacementReplicate",
     "PlacementShard",
-    "PortabilityWarning",
     "Profile",
     "ProfiledOp",
     "QueueId",

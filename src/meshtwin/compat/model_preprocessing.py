@@ -43,7 +43,6 @@ class ParameterDict(DotAccessDict):
     """A module's parameters and children, by name or as attributes."""
 
 
-
 class ParameterList(list[Any]):
     """The parameters of each module of a `torch.nn.ModuleList`."""
 

@@ -44,22 +44,13 @@ class AttachedMethods:
     def __ne__(self, other: object, /) -> Tensor:  # type: ignore[override]
         ...
 
-    def __neg__(self) -> Tensor:
-        ...
-
     def __new__(cls, *args: Any, **kwargs: Any) -> Tensor:
         """From PyTorch or NumPy, from a flat list and a shape, or as a view of another tensor."""
-
-    def __pow__(self, other: Tensor | float, /) -> Tensor:
-        ...
 
     def __radd__(self, other: Tensor | float, /) -> Tensor:
         ...
 
     def __rmul__(self, other: Tensor | float, /) -> Tensor:
-        ...
-
-    def __rpow__(self, other: Tensor | float, /) -> Tensor:
         ...
 
     def __rsub__(self, other: Tensor | float, /) -> Tensor:
@@ -104,9 +95,8 @@ class AttachedMethods:
 
     def reshape(
         self,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+        *shape: Any,
+    ) -> Tensor:
         ...
 
     def to(

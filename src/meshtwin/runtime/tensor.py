@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from meshtwin.backends.formats import Geometry
 from meshtwin.rules.placement import MeshTopology
 from meshtwin.runtime.alive import joined
+from meshtwin.runtime.attached_methods import AttachedMethods
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.padding import ragged_height
@@ -31,11 +31,6 @@ from meshtwin.spec import (
 )
 from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, TILE_SIZE
 from meshtwin.spec.value import flag, shown
-
-if TYPE_CHECKING:
-    from meshtwin.runtime.attached_methods import AttachedMethods
-else:
-    AttachedMethods = object
 
 
 class TensorTopology:
