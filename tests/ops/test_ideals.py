@@ -1,6 +1,7 @@
 """Every declared op, on each of its examples: against its ideal, and by every other route to the same bits."""
 
 import dataclasses
+import typing
 
 import pytest
 import torch
@@ -55,6 +56,8 @@ def test_example(mesh, declaration, example, dtype):
             raise
         pytest.skip(f"TTNN refuses {dtype}")
     expected = all_values(result)
+    kind, parts = typing.get_origin(declaration.returns) or ttnn.Tensor, typing.get_args(declaration.returns)
+    assert type(result) is kind and (kind is not tuple or len(result) == len(parts)), "declare what it `returns`"
 
     trial.refill(1)
     with ttnn.backend("reference"):
