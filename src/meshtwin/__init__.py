@@ -59,6 +59,7 @@ from meshtwin.reports.comparison import Comparison, compare
 from meshtwin.reports.memory import MemoryUse, memory_use
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.profile import Profile, ProfiledOp, profile
+from meshtwin.runtime.queues import command_queue, get_current_command_queue_id_for_thread
 from meshtwin.runtime.semaphore import GlobalSemaphore as global_semaphore
 from meshtwin.runtime.settings import backend, get_backend, get_machine, get_numerics, machine, numerics
 from meshtwin.runtime.tensor import Tensor, TensorTopology
@@ -100,6 +101,7 @@ __all__ = [
     "close_device",
     "close_mesh_device",
     "combine_device_tensors",
+    "command_queue",
     "compare",
     "concat_mesh_to_tensor_composer",
     "copy_host_to_device_tensor",
@@ -121,6 +123,7 @@ __all__ = [
     "full",
     "get_arch_name",
     "get_backend",
+    "get_current_command_queue_id_for_thread",
     "get_device_tensors",
     "get_fabric_config",
     "get_machine",

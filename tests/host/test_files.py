@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -36,9 +38,6 @@ def test_a_second_load_reads_the_file(open_mesh, tmp_path):
     stamp = file.stat().st_ino, file.stat().st_mtime_ns
     second = cached(values.clone(), mesh, tmp_path / "new")
     assert same(second, first) and same(second, fresh(values, mesh))
-    if sys.platform == "linux":
-        with open("/proc/self/maps") as maps:
-            assert file.name in maps.read()
     ttnn.relu(second, output_tensor=second)
     assert same(cached(values, mesh, tmp_path / "new"), first)
     assert (file.stat().st_ino, file.stat().st_mtime_ns) == stamp
@@ -140,14 +139,16 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     assert [each.name for each in tmp_path.iterdir()] == ["home"] and len(list((tmp_path / "home").iterdir())) == 2
 
 
-# The files in this folder were written from these values by release 0.1.0, at commit 7f8ae19.
-RELEASE = ROOT / "tests" / "fixtures" / "release-0.1.0"
+# The files in these folders were written from these values by the releases at commits 7f8ae19, 699f089 and 72fa5a2.
+RELEASE, *LATER_RELEASES = (ROOT / "tests" / "fixtures" / name for name in ("release-0.1.0", "format-2", "format-3"))
 RELEASED_VALUES = (torch.arange(4.0 * 64).reshape(4, 64) * 37 % 101 - 50) / 7
 
 
 def as_released(mesh, dtype, **cache):
     mapper = ttnn.ShardTensorToMesh(mesh, 1)
-    return ttnn.as_tensor(RELEASED_VALUES, dtype, layout=TILE, device=mesh, mesh_mapper=mapper, **cache)
+    return ttnn.as_tensor(
+        RELEASED_VALUES, dtype, layout=TILE, device=mesh, memory_config=DRAM, mesh_mapper=mapper, **cache
+    )
 
 
 @pytest.mark.filterwarnings("error")
@@ -167,6 +168,20 @@ def test_dumps_and_caches_of_the_first_release_open(open_mesh, tmp_path, name):
             assert same(as_released(mesh, dtype, cache_file_name=tmp_path / "w"), expected)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("release", LATER_RELEASES, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "bfloat8_b", "bfloat4_b"])
+def test_dumps_and_caches_of_later_releases_open(open_mesh, tmp_path, release, name):
+    mesh, dtype = open_mesh(1, 2), getattr(ttnn, name)
+    expected, loaded = as_released(mesh, dtype), ttnn.load_tensor(release / f"{name}.tensorbin", device=mesh)
+    assert same(loaded, expected) and loaded.tensor_topology() == expected.tensor_topology()
+    assert same(ttnn.transpose(loaded, 0, 1), ttnn.transpose(expected, 0, 1))
+    (released,) = release.glob(f"w_{name}_*")
+    shutil.copy(released, tmp_path)
+    assert same(as_released(mesh, dtype, cache_file_name=tmp_path / "w"), expected)
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [released.read_bytes()]
+
+
 def test_format_version_1_opens():
     loaded = ttnn.load_tensor(ROOT / "tests" / "fixtures" / "tensor-v1.safetensors")
     assert loaded.spec == ttnn.TensorSpec([3, 40], ttnn.bfloat8_b, TILE, width_sharded([32, 32], 2))
@@ -182,7 +197,7 @@ def test_format_version_2_opens():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 4}, "version 4.*upgrade"),
+        ({"version": 5}, "version 5.*upgrade"),
         ({"version": 2}, "checksum"),
         ({"shape": [3, 99]}, "damaged"),
         ({"slots": [0, 7]}, "damaged"),
@@ -214,3 +229,60 @@ def test_a_file_that_is_written_again_keeps_its_permissions(chip, tmp_path):
         path.chmod(0o600)
         write(path)
         assert path.stat().st_size and path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("size", ["the same", "nothing"])
+def test_a_cached_weight_does_not_follow_its_file(open_mesh, tmp_path, size):
+    mesh, values = open_mesh(2, 2), torch.randn(128, 128)
+    cached(values, mesh, tmp_path)
+    weight, (file,) = cached(values, mesh, tmp_path), tmp_path.iterdir()
+    file.write_bytes(bytes(file.stat().st_size if size == "the same" else 0))
+    assert same(weight, fresh(values, mesh))
+
+
+def test_as_tensor_refuses_what_ttnn_does(chip, tmp_path):
+    for cache in (None, tmp_path / "w"):
+        with pytest.raises(ttnn.Refusal, match="TILE_LAYOUT"):
+            ttnn.as_tensor(torch.ones(3), ttnn.bfloat8_b, cache_file_name=cache)
+        with pytest.raises(ttnn.Refusal, match="memory_config must be specified"):
+            ttnn.as_tensor(torch.ones(3), device=chip, cache_file_name=cache)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dump_keeps_the_padding(open_mesh, tmp_path):
+    mesh, file = open_mesh(1, 2), tmp_path / "x"
+    x = put(mesh, torch.randn(64, 40) * 100.0 ** (torch.arange(64) % 32 >= 5)[:, None], ttnn.bfloat8_b, dim=0)[:5]
+    for each in (x, ttnn.get_device_tensors(x)[1]):
+        ttnn.dump_tensor(file, each)
+        assert same(ttnn.transpose(ttnn.load_tensor(file, device=mesh), 0, 1), ttnn.transpose(each, 0, 1))
+    flip(file, -1)
+    with pytest.raises(ValueError, match="checksum"):
+        ttnn.load_tensor(file)
+    ttnn.dump_tensor(file, ttnn.exp(x))
+    with pytest.warns(ttnn.UnverifiedWarning, match="padding"):
+        ttnn.transpose(ttnn.load_tensor(file, device=mesh), 0, 1)
+
+
+def test_the_drafts_of_killed_writers_are_deleted(tmp_path):
+    program = """
+import os, signal, sys, meshtwin as ttnn
+def pause(_):
+    print(flush=True), input()
+os.fsync = pause
+for name in "ab":
+    ttnn.dump_tensor(f"{sys.argv[1]}/{name}/x", ttnn.ones([3]))
+"""
+    a, b = tmp_path / "a", tmp_path / "b"
+    with subprocess.Popen([sys.executable, "-c", program, tmp_path], stdin=-1, stdout=-1, bufsize=0) as writer:
+        writer.stdout.readline()
+        ttnn.dump_tensor(a / "y", ttnn.ones([3]))  # which must leave a live writer's draft alone
+        writer.stdin.write(b"\n")
+        writer.stdout.readline()
+        writer.send_signal(signal.SIGKILL)
+    assert sorted(os.listdir(a)) == ["x", "y"] and len(os.listdir(b)) == 1
+    old, recent, mine = (b / name for name in (f".{'0' * 32}.part", f".{'1' * 32}.part", ".mine.part"))
+    old.touch(), recent.touch(), mine.touch()
+    os.utime(old, (0, 0)), os.utime(mine, (0, 0))
+    ttnn.dump_tensor(b / "y", ttnn.ones([3]))
+    assert set(b.iterdir()) == {b / "y", recent, mine}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import meshtwin as ttnn
-from helpers import put, small_integers
+from helpers import DRAM, TILE, put, small_integers, width_sharded
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2])
@@ -51,3 +51,72 @@ def test_the_correlation_of_a_result(chip):
     assert [pcc(torch.ones(3), each) for each in (torch.ones(3) + 1e-5, rising, rising * nan)] == [1, 0, 0]
     with pytest.raises(ValueError, match="one size"):
         pcc(rising, torch.ones(2))
+
+
+@pytest.mark.parametrize("dtype", [ttnn.bfloat16, ttnn.float32])
+def test_each_zero_pads_with_its_own_sign(dtype):
+    for value in (-0.0, 0.0, -0.0, None):
+        x = ttnn.from_torch(torch.ones(1, 1), dtype, layout=TILE, pad_value=value)
+        assert x.to_torch_with_padded_shape().signbit().sum() == (1023 if str(value) == "-0.0" else 0)
+
+
+def test_an_activations_zero_keeps_its_sign():
+    minus, plus = (ttnn.UnaryWithParam(ttnn.UnaryOpType.ELU, each) for each in (-0.0, 0.0))
+    assert len({minus, plus, ttnn.UnaryWithParam(ttnn.UnaryOpType.ELU, 0)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "held", "beyond"),
+    [
+        (ttnn.uint8, [-0.5, 255.5], [256.0, -1.0]),
+        (ttnn.uint16, [0.0, 65535.5], [65536.0, -1.0, torch.nan]),
+        (ttnn.int32, [-(2.0**31), 1e9], [2.0**31, -torch.inf]),
+    ],
+)
+def test_floats_that_an_integer_cannot_hold_are_a_hazard(dtype, held, beyond):
+    assert ttnn.from_torch(torch.tensor(held), dtype).to_list() == [int(each) for each in held]
+    for each in beyond:
+        with pytest.warns(ttnn.HazardWarning, match="clamps some"):
+            ttnn.from_torch(torch.tensor([1.0, each]), dtype)
+
+
+def test_rows_in_uneven_shards_count_the_spare_columns(chip):
+    x = put(chip, torch.ones(2, 80), memory=width_sharded([2, 48], 2), layout=ttnn.ROW_MAJOR_LAYOUT)
+    assert (x.shape, x.padded_shape, x.volume()) == ([2, 80], [2, 96], 192)
+    assert x.to_torch_with_padded_shape().shape == (2, 96)
+    assert ttnn.to_memory_config(x, DRAM).padded_shape == [2, 80]
+
+
+def test_the_hosts_pad_leaves_tiles_alone():
+    x = ttnn.from_torch(torch.ones(33, 40), ttnn.bfloat8_b)
+    assert x.pad_to_tile(0).spec == x.spec
+    with pytest.warns(ttnn.HazardWarning, match="leaves tiles as they are"):
+        assert x.pad_to_tile(7).to_torch_with_padded_shape().sum() == 33 * 40
+
+
+def test_queues(open_mesh, tmp_path):
+    calls = [
+        lambda mesh, x, **queue: ttnn.neg(x, **queue),
+        lambda mesh, x, **queue: ttnn.from_torch(torch.ones(3), device=mesh, **queue),
+        lambda mesh, x, **queue: ttnn.as_tensor(torch.ones(3), device=mesh, memory_config=DRAM, **queue),
+        lambda mesh, x, **queue: ttnn.to_torch(x, **queue),
+        lambda mesh, x, **queue: ttnn.to_device(ttnn.from_device(x, **queue), mesh, **queue),
+        lambda mesh, x, **queue: ttnn.zeros([3], device=mesh, **queue),
+        lambda mesh, x, **queue: ttnn.move(put(mesh, torch.ones(3)), **queue),
+    ]
+    one, two = open_mesh(1, 1), open_mesh(1, 1, num_command_queues=2)
+    x, y = put(one, torch.ones(3)), put(two, torch.ones(3))
+    for call in calls:
+        for name in ("queue_id", "cq_id"):
+            call(one, x, **{name: 0}), call(two, y, **{name: ttnn.QueueId(1)})
+            with pytest.raises(ttnn.Refusal, match=f"{name} is 1, but the mesh has 1"):
+                call(one, x, **{name: 1})
+        call(one, x)
+        with ttnn.command_queue(1):
+            call(two, y)
+            assert ttnn.get_current_command_queue_id_for_thread() == ttnn.QueueId(1)
+            with pytest.raises(ttnn.Refusal, match="command_queue's cq_id is 1"):
+                call(one, x)
+    with ttnn.command_queue(1):
+        ttnn.deallocate(ttnn.neg(x, queue_id=0), cq_id=0)
+    assert ttnn.get_current_command_queue_id_for_thread() == ttnn.QueueId(0)

@@ -113,7 +113,7 @@ def test_one_cached_weight_serves_both(card, chip, tmp_path):
     """The host converts alike for every chip."""
     values, options = torch.randn(64, 64), {"layout": TILE, "cache_file_name": tmp_path / "w"}
     for mesh in (chip, card):
-        cached = ttnn.as_tensor(values, ttnn.bfloat8_b, device=mesh, **options)
+        cached = ttnn.as_tensor(values, ttnn.bfloat8_b, device=mesh, memory_config=ttnn.DRAM_MEMORY_CONFIG, **options)
         assert cached.device() is mesh and torch.equal(read(cached), read(put(mesh, values, ttnn.bfloat8_b)))
     assert len(list(tmp_path.glob("*.safetensors"))) == 1
 

@@ -30,7 +30,9 @@ def split(mesh, values):
 
 
 def cached(mesh, values, name):
-    return ttnn.as_tensor(values, **TILED, device=mesh, cache_file_name=folder / name)
+    return ttnn.as_tensor(
+        values, **TILED, device=mesh, memory_config=ttnn.DRAM_MEMORY_CONFIG, cache_file_name=folder / name
+    )
 
 
 def one_of_two(mesh, rank):
@@ -55,7 +57,9 @@ CASES = {
     "scalar": lambda m, x, r: x * (2 + r),
     "bounds": lambda m, x, r: x[r : r + 4],
     "device": lambda m, x, r: ttnn.neg(ttnn.get_device_tensors(x)[r]),
-    "cache": lambda m, x, r: ttnn.as_tensor(ramp(r), device=m, cache_file_name=folder / "c"),
+    "cache": lambda m, x, r: ttnn.as_tensor(
+        ramp(r), device=m, memory_config=ttnn.DRAM_MEMORY_CONFIG, cache_file_name=folder / "c"
+    ),
     "same, but cached on one": lambda m, x, r: [cached(m, ramp(0), name).cpu().to(m) for name in ("w", f"w{r or ''}")],
     "same, dumped in other folders": lambda m, x, r: ttnn.dump_tensor(folder / str(r) / "d", x),
     "same, with other strides": lambda m, x, r: split(m, ramp(0).T.contiguous().T if r else ramp(0)),

@@ -29,6 +29,9 @@ for shape in [(1, 1), (1, 2)]:  # fewer devices than ranks
     seen[f"parts on {shape}"] = [
         ttnn.to_torch(each).tolist() for each in ttnn.get_device_tensors(ttnn.load_tensor(folder / "x", device=mesh))
     ]
+    ttnn.dump_tensor(folder / "padded", ttnn.fill_implicit_tile_padding(x, 7))
+    last = ttnn.get_device_tensors(ttnn.load_tensor(folder / "padded", device=mesh))[-1]
+    assert last.to_torch_with_padded_shape()[-1].eq(7).all()
 
 linear = AllGatherLinear(LazyWeight(torch.randn(200, 50)), mesh_device=ttnn.open_mesh_device(ttnn.MeshShape(1, 5)))
 seen["fused, in bands"] = linear.run_torch(torch.randn(300, 200)).tolist()

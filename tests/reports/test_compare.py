@@ -170,10 +170,11 @@ def test_an_offered_remedy_fits_beside_the_programs_tensors(chip):
 def test_ideals_follow_shards_views_destinations_and_collectives(open_mesh, tmp_path):
     mesh, a = open_mesh(2, 2), torch.randn(1, 1, 64, 128)
     mapper = ttnn.ShardTensor2dMesh(mesh, (2, 2), (2, 3))
-    ttnn.as_tensor(a, ttnn.bfloat8_b, mesh_mapper=mapper, cache_file_name=tmp_path / "a")
+    cache = {"layout": ttnn.TILE_LAYOUT, "mesh_mapper": mapper, "cache_file_name": tmp_path / "a"}
+    ttnn.as_tensor(a, ttnn.bfloat8_b, **cache)
     with ttnn.compare() as report:
         source = a.clone()
-        cached = ttnn.as_tensor(source, ttnn.bfloat8_b, device=mesh, mesh_mapper=mapper, cache_file_name=tmp_path / "a")
+        cached = ttnn.as_tensor(source, ttnn.bfloat8_b, device=mesh, memory_config=ttnn.DRAM_MEMORY_CONFIG, **cache)
         split = ttnn.distribute_tensor(ttnn.from_torch(source, ttnn.bfloat8_b), mapper, mesh)
         source.zero_()
         into = ttnn.zeros([1, 1, 32, 64], ttnn.bfloat8_b, TILE, mesh)

@@ -10,6 +10,7 @@ import torch
 
 import meshtwin as ttnn
 from helpers import L1, TILE, config_2d, parts, put, read, semaphores, small_integers
+from meshtwin.runtime.settings import current_backend
 
 L1_TOP = 1_499_136
 
@@ -185,3 +186,64 @@ def test_ctrl_c_at_any_step_of_an_op_leaves_the_memory_right(chip):
         if next(steps) <= chosen:
             break
     assert chosen > 100
+
+
+@pytest.mark.parametrize("memory", [L1, ttnn.DRAM_MEMORY_CONFIG], ids=["L1", "DRAM"])
+def test_meshes_with_a_chip_in_common_overwrite_each_other(open_mesh, memory):
+    def fill(mesh):
+        return ttnn.empty([64, 64], ttnn.bfloat16, TILE, mesh, memory)
+
+    parent = open_mesh(1, 4)
+    left, right = parent.create_submeshes(ttnn.MeshShape(1, 2))
+    inner = left.create_submesh(ttnn.MeshShape(1, 1))
+    x, _ = fill(left), fill(right)
+    for mesh in (parent, inner, parent.create_submesh(ttnn.MeshShape(1, 1))):
+        with pytest.warns(ttnn.HazardWarning, match=r"over \[64, 64\] bfloat16 from .*test_memory.py"):
+            assert fill(mesh).buffer_address() == x.buffer_address()
+    x.deallocate()
+    ttnn.close_mesh_device(right)
+    fill(parent)
+
+
+def test_shards_of_two_meshes_on_other_cores_do_not_meet(open_mesh):
+    def fill(mesh, column):
+        cores = ttnn.CoreRangeSet([ttnn.CoreRange((column, 0), (column, 0))])
+        memory = ttnn.create_sharded_memory_config([32, 32], cores, ttnn.ShardStrategy.WIDTH, None, True)
+        return ttnn.empty([32, 32], ttnn.bfloat16, TILE, mesh, memory)
+
+    parent = open_mesh(1, 2)
+    x = fill(parent, 0)
+    assert fill(parent.create_submesh(ttnn.MeshShape(1, 1)), 1).buffer_address() == x.buffer_address()
+
+
+WRITES = {
+    "add_": lambda x: ttnn.add_(x, x),
+    "a destination": lambda x: ttnn.neg(x, output_tensor=x),
+    "a cache": lambda x: ttnn.fill_cache(x, ttnn.neg(x), 0),
+    "one device": lambda x: ttnn.add_(ttnn.get_device_tensors(x)[1], 1),
+    "a view": lambda x: ttnn.add_(ttnn.reshape(x, ttnn.Shape([1, 1, 5, 32]), x.padded_shape), 1),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_clone_survives_a_write_that_ran_out_of_host_memory(open_mesh, monkeypatch, write):
+    """The first allocation fails, then the second, and so on."""
+    mesh, values, backend = open_mesh(1, 2), small_integers(1, 1, 32, 32), type(current_backend())
+    empty = backend.empty
+    for failing in itertools.count():
+        x, calls = put(mesh, values), itertools.count(-failing)
+        clone = ttnn.clone(x)
+
+        def scarce(*arguments, calls=calls):
+            if next(calls) == 0:
+                raise MemoryError
+            return empty(*arguments)
+
+        with monkeypatch.context() as patch, contextlib.suppress(MemoryError):
+            patch.setattr(backend, "empty", scarce)
+            WRITES[write](x)
+            break
+        assert all(torch.equal(each, values) for each in parts(x))
+        WRITES[write](x)
+        assert all(torch.equal(each, values) for each in parts(clone))
+    assert failing

@@ -130,7 +130,7 @@ def test_capturing_an_op_that_has_never_run(chip, earlier):
 
 @pytest.mark.parametrize("forget", ["clear_program_cache", "disable_and_clear_program_cache"])
 def test_capturing_without_the_program_cache(chip, forget):
-    x = full(chip, -1)
+    x = ttnn.neg(full(chip, 1))
     getattr(chip, forget)()
     trace = ttnn.begin_trace_capture(chip)
     with pytest.warns(ttnn.HazardWarning, match="cannot load new binaries"):

@@ -83,9 +83,14 @@ def every(slots: int) -> Indices:
     return np.arange(slots, dtype=np.int32)
 
 
-@lru_cache(maxsize=64)
 def pad_bits(value: float, dtype: torch.dtype) -> int:
     """The word that pads a source of this dtype."""
+    return _pad_bits(float(value).hex(), dtype)  # as a key, -0.0 would equal 0.0
+
+
+@lru_cache(maxsize=64)
+def _pad_bits(text: str, dtype: torch.dtype) -> int:
+    value = float.fromhex(text)
     if dtype == torch.int32:
         return int(value) & 0xFFFFFFFF
     if value != value:  # PyTorch's bfloat16 NaN has a sign that varies by CPU

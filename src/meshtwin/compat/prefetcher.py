@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from meshtwin.ops.creation.creation import empty
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
+from meshtwin.runtime.queues import on_a_queue
 from meshtwin.runtime.source import user_line
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import BufferType, CoreCoord, CoreRangeSet, DataType, Layout, Refusal, TensorMemoryLayout
@@ -48,6 +49,7 @@ def create_global_circular_buffer(
     return GlobalCircularBuffer(mesh, receivers, integer("size", size, low=1), buffer_type)
 
 
+@on_a_queue
 def dram_prefetcher(
     tensors: Sequence[Tensor],
     num_layers: int,

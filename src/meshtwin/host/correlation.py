@@ -5,10 +5,12 @@ from __future__ import annotations
 import torch
 
 from meshtwin.host.download import to_torch
+from meshtwin.runtime.queues import on_a_queue
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec.value import instance
 
 
+@on_a_queue
 def pearson_correlation_coefficient(expected: torch.Tensor, actual: Tensor | torch.Tensor) -> float:
     """Infinities and NaNs count as zeros. If either side is constant, it is 1 for values that are close, or else 0."""
     instance("expected", expected, torch.Tensor)

@@ -16,6 +16,7 @@ from meshtwin.rules import placement
 from meshtwin.runtime import exchange, observers, results
 from meshtwin.runtime.commands import report_findings
 from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.queues import on_a_queue
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import Devices, Slots
 from meshtwin.runtime.tensor import Tensor, readable
@@ -26,6 +27,7 @@ from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import flag, instance, optional
 
 
+@on_a_queue
 def to_torch(
     tensor: Tensor,
     dtype: torch.dtype | None = None,
@@ -69,6 +71,7 @@ def whole(tensor: Tensor, devices: Devices) -> tuple[Packed, Slots]:
     return exchange.whole(name_among_ranks(tensor), as_torch(store.data), store.slots, devices, store.owners)
 
 
+@on_a_queue
 def from_device(tensor: Tensor, blocking: bool = True, *, queue_id: QueueId | int | None = None) -> Tensor:
     """A host tensor with every device's part."""
     mesh, buffer = readable("tensor", tensor).mesh, tensor.buffer

@@ -11,20 +11,21 @@ from pathlib import Path
 import torch
 
 from meshtwin import fabric
-from meshtwin.backends.formats import as_torch
+from meshtwin.backends.formats import Geometry, Packed, as_torch
 from meshtwin.backends.protocol import NONE
 from meshtwin.host import upload
 from meshtwin.host.download import whole
 from meshtwin.host.placement import TensorToMesh
 from meshtwin.runtime import exchange, observers, results, tensor_file
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
-from meshtwin.runtime.padding import ZEROS
+from meshtwin.runtime.padding import ZEROS, padding_shape, ragged_height
+from meshtwin.runtime.queues import on_a_queue
 from meshtwin.runtime.source import warn
 from meshtwin.runtime.store import jobs
 from meshtwin.runtime.tensor import Tensor, mesh_shape_of, readable
 from meshtwin.runtime.tensor_file import Contents
 from meshtwin.runtime.transfers import between_traces, name_among_ranks
-from meshtwin.spec import DataType, DumpTensorMode, Layout, MemoryConfig, Shape
+from meshtwin.spec import DataType, DumpTensorMode, Layout, MemoryConfig, Refusal, Shape
 from meshtwin.spec.value import instance, shown
 
 FileName = str | os.PathLike[str]
@@ -32,6 +33,7 @@ FileName = str | os.PathLike[str]
 _KEY_VERSION = 1  # a new number renames every cached file; a new file format needs none
 
 
+@on_a_queue
 def dump_tensor(
     file_name: FileName, tensor: Tensor, *, mode: DumpTensorMode = DumpTensorMode.DISTRIBUTED_GATHER
 ) -> None:
@@ -43,29 +45,54 @@ def dump_tensor(
         between_traces("dump_tensor", tensor.mesh)
     data, slots = whole(tensor, tensor.devices)
     used = jobs(tensor.devices, slots)
-    if used.table[:, 0].tolist() != [*range(len(data))]:
-        data = data[used.table[:, 0].tolist()]
+    picks = used.table[:, 0].tolist()
+    if picks != [*range(len(data))]:
+        data = data[picks]
     mesh_shape = None if len(slots) == 1 else mesh_shape_of(tensor)
-    contents = Contents(tensor._spec, tensor.topology, mesh_shape, tensor.devices, used.slots, data)
+    contents = Contents(
+        tensor._spec, tensor.topology, mesh_shape, tensor.devices, used.slots, data, _padding(tensor, picks)
+    )
     # The folder may differ, as each host's home or each rank's temporary folder does.
     op = f"dump_tensor of {name_among_ranks(tensor)}, as {path.name!r}" if transport.size > 1 else ""
     exchange.on_first_rank(op, lambda: tensor_file.write(path, contents))
 
 
+def _padding(tensor: Tensor, picks: list[int]) -> Packed | None:
+    """The padding rows in these of the slots that `whole` gives."""
+    store, padding = tensor.store, tensor.store.padding
+    if not ragged_height(tensor._spec):
+        return ZEROS
+    if store.owners is None or fabric.current().size == 1:
+        return padding if padding is None or padding is ZEROS else padding[picks]
+    # Only some ranks may know their rows, so each sends one row more, which says that it does not.
+    slots, panels, rows, segment = Geometry.of(padding_shape(tensor._spec), store.geometry.format).shape(
+        len(store.data)
+    )
+    own = as_torch(store.data).new_zeros(slots, panels, rows + 1, segment)
+    if padding is None:
+        own[:, :, rows] = 1
+    elif padding is not ZEROS:
+        own[:, :, :rows] = as_torch(padding)
+    every = as_torch(exchange.whole(name_among_ranks(tensor), own, store.slots, tensor.devices, store.owners)[0])[picks]
+    return None if every[:, :, rows].any() else every[:, :, :rows] if every.any() else ZEROS
+
+
+@on_a_queue
 def load_tensor(file_name: FileName, *, device: MeshDevice | None = None) -> Tensor:
     """The tensor that `dump_tensor` wrote, on the host or on `device`."""
     contents = tensor_file.read(_path("file_name", file_name))
     if any(contents.slots[each] == NONE for each in contents.devices):
         raise ValueError(f"{os.fspath(file_name)!r} is one rank's part of a weight cache; load it with as_tensor")
-    host = _tensor(contents._replace(data=contents.data.clone()), None)  # the file is the caller's to overwrite
+    host = _tensor(contents, None)
     return host if device is None else upload.to_device(host, device)
 
 
+@on_a_queue
 def as_tensor(
     tensor: torch.Tensor,
     dtype: DataType | None = None,
     *,
-    layout: Layout | None = None,
+    layout: Layout | None = Layout.ROW_MAJOR,
     device: MeshDevice | None = None,
     memory_config: MemoryConfig | None = None,
     cache_file_name: FileName | None = None,
@@ -78,6 +105,8 @@ def as_tensor(
     The rest of the name is a digest of the values, the dtype, the placement and the mesh shape, so none is ever stale.
     """
     instance("cache_dump_mode", cache_dump_mode, DumpTensorMode)
+    if device is not None and memory_config is None:
+        raise Refusal("memory_config must be specified when device is specified; pass one, such as DRAM_MEMORY_CONFIG")
     if preprocess is not None and not callable(preprocess):
         raise TypeError(f"preprocess must be a function of a torch.Tensor, not {shown(preprocess)}")
     source = upload.host_source(tensor if preprocess is None else preprocess(tensor))
@@ -85,6 +114,7 @@ def as_tensor(
     if cache_file_name is None:
         options = {"layout": layout, "device": device, "memory_config": memory_config, "mesh_mapper": mesh_mapper}
         return upload.from_torch(source, dtype, **options)
+    upload.warn_if_undefined(source, how.spec.dtype)
     stem, key = _path("cache_file_name", cache_file_name), _cache_key(source, how)
     path = stem.parent / f"{stem.name}_{how.spec.dtype.name.lower()}_{key[:32]}.safetensors"
     found = _cached(path, key, how)
@@ -119,7 +149,7 @@ def _rebuilt(path: Path, key: str, source: torch.Tensor, how: upload.Conversion,
         warn(f"rebuilding a cached weight, because {str(path)!r} is damaged: it does not match its source")
     try:
         tensor_file.write(
-            path, Contents(how.spec, how.topology, how.mesh_shape, how.devices, store.slots, store.data, key)
+            path, Contents(how.spec, how.topology, how.mesh_shape, how.devices, store.slots, store.data, ZEROS, key)
         )
     except OSError as error:
         if not sound:
@@ -149,7 +179,7 @@ def _cache_key(source: torch.Tensor, how: upload.Conversion) -> str:
 
 def _tensor(contents: Contents, owners: tuple[int, ...] | None) -> Tensor:
     host = results.on_host(contents.spec, contents.topology, contents.devices, contents.mesh_shape, owners)
-    host.store.take(contents.data, contents.slots, ZEROS)
+    host.store.take(contents.data, contents.slots, contents.padding)
     return host
 
 

@@ -16,8 +16,9 @@ from meshtwin.host.upload import from_torch, host_source
 from meshtwin.ops._define import arguments
 from meshtwin.ops.data_movement import padding, reshaping
 from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.source import warn
 from meshtwin.runtime.tensor import Tensor, allocated, view
-from meshtwin.spec import DataType, Layout, MemoryConfig, QueueId, Refusal, Shape, Tile
+from meshtwin.spec import DataType, HazardWarning, Layout, MemoryConfig, QueueId, Refusal, Shape, Tile
 from meshtwin.spec.value import instance, integers, number
 
 
@@ -107,13 +108,25 @@ def to_numpy(self: Tensor, mesh_composer: MeshToTensor | None = None) -> np.ndar
 
 
 def to_torch_with_padded_shape(self: Tensor) -> torch.Tensor:
-    return to_torch(reshaping.reshape(self, self.padded_shape, self.padded_shape))
+    shape = self._spec.padded_shape
+    values = to_torch(reshaping.reshape(self, shape, shape))
+    return torch.cat([values, values.new_zeros(*shape[:-1], self.padded_shape[-1] - shape[-1])], -1)
 
 
 def _rows(method: str, x: Tensor) -> torch.Tensor:
     if allocated("the tensor", x).mesh is not None or x.layout is not Layout.ROW_MAJOR:
         raise Refusal(f"{method} takes rows on the host; use cpu() and to(ROW_MAJOR_LAYOUT), or the ops pad and slice")
     return to_torch(x)
+
+
+def _is_tiled_on_host(method: str, x: Tensor, matters: bool = True) -> bool:
+    """TTNN returns such a tensor as it is, with a line in its log."""
+    is_tiled = allocated("the tensor", x).mesh is None and x.layout is Layout.TILE
+    if is_tiled and matters:
+        warn(
+            f"{method} leaves tiles as they are, on TTNN too; use the op pad, or from_torch's pad_value", HazardWarning
+        )
+    return is_tiled
 
 
 def _window(outer: Sequence[int], starts: Sequence[int], ends: Sequence[int]) -> tuple[slice, ...]:
@@ -125,6 +138,8 @@ def _window(outer: Sequence[int], starts: Sequence[int], ends: Sequence[int]) ->
 
 
 def pad(self: Tensor, shape: Sequence[int], start: Sequence[int], value: float, /) -> Tensor:
+    if _is_tiled_on_host("pad", self):
+        return self
     _rows("pad", self)
     shape, start = Shape(shape), integers("start", start)
     window = _window(shape, start, [*map(sum, itertools.zip_longest(start, self.shape, fillvalue=0))])
@@ -133,6 +148,8 @@ def pad(self: Tensor, shape: Sequence[int], start: Sequence[int], value: float, 
 
 
 def pad_to_tile(self: Tensor, value: float, /) -> Tensor:
+    if _is_tiled_on_host("pad_to_tile", self, matters=number("value", value) != 0):
+        return self
     return from_torch(_rows("pad_to_tile", self), self.dtype, layout=Layout.TILE, pad_value=value)
 
 

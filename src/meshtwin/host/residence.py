@@ -6,6 +6,7 @@ from meshtwin.ops._define.declaration import applied
 from meshtwin.ops.data_movement import conversion, layouts
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand
+from meshtwin.runtime.queues import on_a_queue
 from meshtwin.runtime.tensor import Tensor, allocated, on_device
 from meshtwin.spec import DRAM_MEMORY_CONFIG, DataType, Layout, MemoryConfig, Refusal
 from meshtwin.spec.dtypes import BLOCK_FLOATS
@@ -21,6 +22,7 @@ def is_sharded(tensor: Tensor) -> bool:
     return instance("tensor", tensor, Tensor).is_sharded()
 
 
+@on_a_queue
 def to_dtype(tensor: Tensor, dtype: DataType) -> Tensor:
     """`typecast` on the host. Block floats come in tiles."""
     if allocated("tensor", tensor).dtype is instance("dtype", dtype, DataType):
@@ -35,6 +37,7 @@ def _copied(tensor: Operand, memory_config: MemoryConfig) -> Call:
     return conversion.copied("move", tensor, tensor.spec.replace(memory_config=memory_config))
 
 
+@on_a_queue
 def reallocate(tensor: Tensor, memory_config: MemoryConfig | None = None) -> Tensor:
     """Deallocate the tensor, unless it has views, and put its values in the first place that has room."""
     on_device("tensor", tensor)
@@ -51,6 +54,7 @@ def reallocate(tensor: Tensor, memory_config: MemoryConfig | None = None) -> Ten
     return _copied(parked, memory)
 
 
+@on_a_queue
 def move(input_tensor: Tensor, *, memory_config: MemoryConfig | None = None) -> Tensor:
     """`reallocate`."""
     return reallocate(allocated("input_tensor", input_tensor), memory_config)

@@ -23,12 +23,13 @@ from meshtwin.runtime.agreement import in_words
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.operands import Operand, Scope, check_place, place_of
+from meshtwin.runtime.queues import on_a_queue
 from meshtwin.runtime.settings import current_backend
-from meshtwin.runtime.source import user_line
+from meshtwin.runtime.source import user_line, warn
 from meshtwin.runtime.store import Devices, Jobs, Slots, jobs, replicas
 from meshtwin.runtime.tensor import Tensor, allocated, on_the_host
 from meshtwin.runtime.transfers import between_traces, transfer
-from meshtwin.spec import DataType, Layout, MemoryConfig, MeshShape, QueueId, Refusal, TensorSpec, Tile
+from meshtwin.spec import DataType, HazardWarning, Layout, MemoryConfig, MeshShape, QueueId, Refusal, TensorSpec, Tile
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
 from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.tensor import FULL_TILE
@@ -61,7 +62,8 @@ class Conversion(NamedTuple):
 def from_torch(tensor: None, dtype: DataType | None = None, **options: Any) -> None: ...
 @overload
 def from_torch(tensor: torch.Tensor, dtype: DataType | None = None, **options: Any) -> Tensor: ...
-def from_torch(  # type: ignore[misc]
+@on_a_queue  # type: ignore[misc]
+def from_torch(
     tensor: torch.Tensor | None,
     dtype: DataType | None = None,
     *,
@@ -97,7 +99,7 @@ def from_torch(  # type: ignore[misc]
     how = conversion(source, dtype, layout, device, memory_config, mesh_mapper, options, tile)
     if col_tilize:
         how = how._replace(rounding=Rounding.HOST)  # even into shards
-    arguments.queue("cq_id", cq_id, device)
+    warn_if_undefined(source, how.spec.dtype)
     if spec is not None and how.spec.shape != tuple(spec.shape):
         raise Refusal(f"spec has shape {list(spec.shape)}, but each device's part is {list(how.spec.shape)}")
     pad_value = 0.0 if pad_value is None else number("pad_value", pad_value)
@@ -121,6 +123,18 @@ def _check_col_tilize(source: torch.Tensor, dtype: Any, layout: Any, spec: Any) 
         raise Refusal(f"col_tilize=True requires tensor.ndim >= 2, but tensor is {list(source.shape)}; add a dim")
     if optional("layout", layout, Layout) not in (None, Layout.TILE):
         raise Refusal(f"col_tilize=True requires layout to be None or ttnn.TILE_LAYOUT, not {layout}")
+
+
+def warn_if_undefined(source: torch.Tensor, dtype: DataType) -> None:
+    """C++ does not define the cast of a float to an integer type that cannot hold it."""
+    if dtype in INTEGERS and source.is_floating_point() and source.numel():
+        held, (least, most) = torch.iinfo(arguments.TORCH_INTEGERS[dtype]), map(float, source.aminmax())
+        if not (held.min - 1 < least and most < held.max + 1):
+            warn(
+                f"tensor holds floats from {least} to {most}, and {dtype.name.lower()} only {held.min} to {held.max}. "
+                "TTNN clamps some of the others and wraps the rest, by their position; clamp or convert them first",
+                HazardWarning,
+            )
 
 
 def host_source(tensor: Any) -> torch.Tensor:
@@ -209,6 +223,7 @@ def convert(source: torch.Tensor, how: Conversion, mesh: MeshDevice | None, pad_
     if mesh is None:
         result = results.on_host(how.spec, how.topology, how.devices, how.mesh_shape, how.owners)
     else:
+        arguments.queue("cq_id", None, mesh)
         between_traces("from_torch", mesh)
         result = results.on_mesh(how.spec, how.topology, how.devices, mesh)
     result.buffer.home = source.device
@@ -249,6 +264,7 @@ def cut_parts(source: torch.Tensor, cuts: tuple[tuple[int, int], ...]) -> torch.
     return source.as_strided(counts + shape, steps + strides).reshape(merged)
 
 
+@on_a_queue
 def to_device(
     tensor: Tensor, device: MeshDevice, memory_config: MemoryConfig | None = None, *, queue_id: QueueId | None = None
 ) -> Tensor:
@@ -272,6 +288,7 @@ def to_device(
     return result
 
 
+@on_a_queue
 def copy_host_to_device_tensor(host_tensor: Tensor, device_tensor: Tensor, cq_id: QueueId | int | None = None) -> None:
     """Overwrite a tensor on a mesh. It keeps its address, so a trace that reads it sees the new values."""
     if allocated("host_tensor", host_tensor).mesh is not None:

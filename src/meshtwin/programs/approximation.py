@@ -39,14 +39,17 @@ def approximate(ideal: Callable[..., torch.Tensor], x: Value, *parameters: float
     """ideal(x, *parameters)."""
     piece = x >> _PIECE
     distance = to_float((x & _SPAN - 1) - ((piece & 1) << _PIECE))  # in words, from the nearest bfloat16
-    scale, *terms = (look_up(table, piece) for table in _coefficients(ideal, parameters))
+    scale, *terms = (look_up(table, piece) for table in _coefficients(ideal, parameters, repr(parameters)))
     y = times(polynomial(times(distance, 1 / _SPAN), *terms), scale)
     return select(equal(terms[-1] & EXPONENT, EXPONENT), terms[-1], y)
 
 
 @lru_cache(maxsize=32)
-def _coefficients(ideal: Callable[..., torch.Tensor], parameters: tuple[float, ...]) -> list[np.ndarray]:
-    """A table of scales, which keep the terms clear of float32's limits, and one for each power from the highest."""
+def _coefficients(ideal: Callable[..., torch.Tensor], parameters: tuple[float, ...], _spelt: str) -> list[np.ndarray]:
+    """A table of scales, which keep the terms clear of float32's limits, and one for each power from the highest.
+
+    The parameters are also spelt out, because as keys -0.0 and 0.0 are equal.
+    """
     piece = np.arange(1 << (32 - _PIECE), dtype=np.uint32)
     start, side = (piece << _PIECE).view(np.float32), np.where(piece & 1, -1.0, 1.0)
     nodes = (1 - np.cos(np.pi * np.arange(_DEGREE + 1) / (_DEGREE + 0.5))) / 2

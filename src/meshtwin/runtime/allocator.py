@@ -9,8 +9,9 @@ from bisect import bisect
 from collections import Counter, deque
 from typing import Any, TypeAlias
 
-from meshtwin.runtime.source import Line
-from meshtwin.spec import Refusal, TensorSpec
+from meshtwin.runtime.source import Line, warn
+from meshtwin.spec import HazardWarning, Refusal, TensorSpec
+from meshtwin.spec.cores import cores_of
 from meshtwin.text import printable
 
 Held: TypeAlias = tuple[int, TensorSpec | str, Line]  # bytes in each bank, for what, and the line that asked
@@ -43,6 +44,7 @@ class Allocator:
         # Garbage collection calls this at any moment, even in `allocate`. It runs no Python, so nothing stops it.
         self.release = self._released.append
         self._lock = threading.Lock()
+        self.rivals: dict[Allocator, str] = {}  # those of other meshes on the same chips, with the meshes' names
 
     def allocate(self, owner: object, size: int, purpose: TensorSpec | str, line: Line) -> Lease:
         lease = Lease(owner, self.release)
@@ -52,6 +54,7 @@ class Allocator:
         with self._lock:
             self._settle()
             starts, ends = self._starts, self._ends
+            address: int | None
             for index in range(len(starts) - 1, -1, -1) if self._top_down else range(len(starts)):
                 if (top := ends[index] - size) < (bottom := starts[index]) or top < self._floor:
                     continue
@@ -66,12 +69,35 @@ class Allocator:
                 self._leases[address] = lease
                 self._used += size
                 self._is_changing = False
-                return lease
-        raise Refusal(
-            f"Out of Memory in {self.name}: {purpose} needs {size:,} bytes in each bank, but {self._used:,} of "
-            f"{self.capacity():,} are in use, and the largest gap has {self.largest_gap():,}. "
-            f"{self.remedy}{self._largest()}"
-        )
+                break
+            else:
+                address = None
+        if address is None:
+            raise Refusal(
+                f"Out of Memory in {self.name}: {purpose} needs {size:,} bytes in each bank, but {self._used:,} of "
+                f"{self.capacity():,} are in use, and the largest gap has {self.largest_gap():,}. "
+                f"{self.remedy}{self._largest()}"
+            )
+        if self.rivals:
+            self._warn_of_rivals(lease)
+        return lease
+
+    def _warn_of_rivals(self, lease: Lease) -> None:
+        size, purpose, _ = lease.held
+        for rival, mesh in list(self.rivals.items()):
+            for at, (other_size, other, line) in rival.held().items():
+                if at < lease.address + size and lease.address < at + other_size and _share_a_bank(purpose, other):
+                    try:
+                        return warn(
+                            f"{in_short(purpose)} is put in {self.name} over {in_short(other)} from "
+                            f"{printable(str(line))}, of {mesh}. TTNN gives a mesh and each submesh an allocator of "
+                            "its own, so on their common chips these overwrite each other. Allocate on just one",
+                            HazardWarning,
+                        )
+                    except HazardWarning:
+                        self.release(lease)
+                        raise
+        return None
 
     def clash(self, refusal: Refusal) -> Refusal:
         """The refusal of an op's circular buffers, with the tensors that are in their way."""
@@ -156,6 +182,11 @@ class Allocator:
                     ends.insert(index, end)
             released.popleft()
         self._is_changing = False
+
+
+def _share_a_bank(*purposes: TensorSpec | str) -> bool:
+    one, other = (None if isinstance(each, str) else each.memory_config.shard_spec for each in purposes)
+    return one is None or other is None or not cores_of(one.grid).isdisjoint(cores_of(other.grid))
 
 
 def in_short(what: TensorSpec | str) -> str:

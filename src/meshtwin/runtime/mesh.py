@@ -161,12 +161,23 @@ class MeshDevice:
         self._survey()
 
     def create_submesh(self, submesh_shape: MeshShape, offset: MeshCoordinate | None = None) -> MeshDevice:
-        """A block of this mesh, with the same chips and memory of its own. It closes with its parent."""
+        """A block of this mesh, which closes with it.
+
+        As on TTNN it has allocators of its own, so a tensor that lands on one of its parent's issues a `HazardWarning`.
+        """
         open_mesh("the mesh", self)
         shape = rows_and_columns("submesh_shape", submesh_shape)
         block = self._block("offset", optional("offset", offset, MeshCoordinate) or MeshCoordinate(0, 0), shape)
         ids = [self._device_ids[each] for each in block]
         submesh = MeshDevice(shape, self.machine, self.fabric_config, ids, *self._options)
+        root = self
+        while root._parent is not None:
+            root = root._parent
+        for other in root._family():
+            if not set(ids).isdisjoint(other._device_ids):
+                for kind, memory in submesh.memories.items():
+                    memory.rivals[other.memories[kind]] = f"{other} with id {other.id()}"
+                    other.memories[kind].rivals[memory] = f"{submesh} with id {submesh.id()}"
         submesh._parent = self
         self._submeshes.append(submesh)
         return submesh
@@ -202,6 +213,9 @@ class MeshDevice:
     def reset_sub_device_stall_group(self) -> None:
         """Ops finish before they return here, so there is nothing to stall on."""
 
+    def _family(self) -> list[MeshDevice]:
+        return [self, *(each for submesh in self._submeshes for each in submesh._family())]
+
     def _tell_traces(self, buffer: Buffer) -> None:
         """It has new values, which a trace that writes where it lies would spoil."""
         buffer.spoiled = None
@@ -213,6 +227,8 @@ class MeshDevice:
         self.closed, self.capture = True, None
         self.traces.clear()
         for memory in self.memories.values():
+            while memory.rivals:
+                del memory.rivals.popitem()[0].rivals[memory]
             for each in memory.owners():
                 if isinstance(each, Buffer) and each.freed_at is None:
                     each.store.drop()

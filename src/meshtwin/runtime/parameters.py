@@ -13,14 +13,14 @@ from inspect import Parameter
 from numbers import Integral, Real
 from typing import Any
 
+from meshtwin.runtime import queues
 from meshtwin.runtime.operands import AnyOperand, Operand, Semaphore
 from meshtwin.runtime.subdevices import check_id
 from meshtwin.runtime.tensor import not_a_tensor, on_the_host
-from meshtwin.spec import DataType, QueueId, Refusal, SubDeviceId
+from meshtwin.spec import DataType, Refusal, SubDeviceId
 from meshtwin.spec.tensor import storable
 from meshtwin.spec.value import flag, integer, items, number, shown
 
-_QUEUES = "queue_id", "cq_id"  # which TTNN takes of every op
 _ANY_INTEGER = -(2**63), 2**64 - 1  # a rule narrows that
 
 
@@ -84,7 +84,7 @@ class Rule:
         )
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Form, inspect.BoundArguments]:
-        own = {name: each for name, each in kwargs.items() if name not in _QUEUES}
+        own = {name: each for name, each in kwargs.items() if name not in queues.NAMES}
         mismatches, wrong_types = [], []
         for form in self.forms:
             try:
@@ -106,20 +106,13 @@ class Rule:
 def check_on_mesh(x: Operand, arguments: Mapping[str, Any]) -> None:
     """The arguments that name a part of the mesh on which `x` lies."""
     for name, value in arguments.items():
-        if name in _QUEUES:
-            check_queue(name, value, None if x.on_host else x.mesh_spec.queues)
+        if name in queues.NAMES:
+            queues.check_queue(name, value, None if x.on_host else x.mesh_spec.queues)
         elif type(value) is SubDeviceId:
             check_id(name, value, x.mesh_spec.sub_devices)
         for each in value if type(value) in (list, tuple) else [value]:
             if type(each) is Semaphore and each.place != x.place:
                 raise Refusal(f"a semaphore of {name} belongs to another mesh; create it on the mesh of {x.name}")
-
-
-def check_queue(name: str, value: Any, queues: int | None) -> None:
-    """Ops finish before they return here, so a queue is only checked."""
-    index = value.id if isinstance(value, QueueId) else 0 if value is None else integer(name, value)
-    if queues is not None and index >= queues:
-        raise Refusal(f"{name} is {index}, but the mesh has {queues}; open it with more num_command_queues")
 
 
 def _checked(name: str, value: Any, kind: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshtwin import fabric
+from meshtwin.runtime import queues
 from meshtwin.runtime.agreement import in_words
 from meshtwin.runtime.calls import Alias, Call, result_of
 from meshtwin.runtime.mesh import MeshDevice
@@ -53,6 +54,8 @@ def look_up(
     if not tensors:  # the arguments are wrong, or they are the operands of another op's rule
         return Prepared((), result_of(_answer(rule, args, kwargs, (), 0)[0]))
     mesh = tensors[0].mesh
+    if queues.chosen.get() and mesh is not None and all(kwargs.get(name) is None for name in queues.NAMES):
+        queues.check_queue("", None, mesh.queues)
     usual = mesh is None or not mesh.closed
     for each in tensors:
         if each.mesh is not mesh or each.buffer.freed_at is not None:

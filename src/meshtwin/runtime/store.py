@@ -174,10 +174,11 @@ class Store:
         if self.peers is not None and self.newer is not None:
             self._refresh(memory, self.peers, self.newer)
         elif self.device != memory.device:
+            data, padding = as_torch(self.data).to(memory.device), self.padding  # which may run out of memory
+            if padding is not None and padding is not ZEROS:
+                padding = as_torch(padding).to(memory.device)
             self._leave_sharers()
-            self.data = as_torch(self.data).to(memory.device)
-            if self.padding is not None and self.padding is not ZEROS:
-                self.padding = as_torch(self.padding).to(memory.device)
+            self.data, self.padding = data, padding
         self.device = memory.device
 
     def peer(self, height: int, geometry: Geometry, peer_height: int) -> Store:

@@ -118,7 +118,7 @@ class Tensor(AttachedMethods):
         return math.prod(self._spec.shape)
 
     def volume(self) -> int:
-        return math.prod(self._spec.padded_shape)
+        return math.prod(self.padded_shape)
 
     def element_size(self) -> int:
         return 1 if self.dtype in BLOCK_FLOATS else TILE_BYTES[self.dtype] // TILE_SIZE**2

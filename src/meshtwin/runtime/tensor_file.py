@@ -6,18 +6,21 @@ The format is versioned. docs/reference/file-formats.md specifies it.
 from __future__ import annotations
 
 import json
+import math
 import os
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from meshtwin.backends.formats import Packed, as_torch
+from meshtwin.backends.formats import Geometry, Packed, as_torch
 from meshtwin.backends.protocol import NONE
 from meshtwin.rules.placement import MeshTopology
 from meshtwin.runtime.files import replacing
+from meshtwin.runtime.padding import ZEROS, padding_shape, ragged_height
 from meshtwin.runtime.results import geometry
 from meshtwin.runtime.store import Devices, Slots
 from meshtwin.spec import (
@@ -37,8 +40,9 @@ from meshtwin.spec import (
 from meshtwin.spec.placement import placement_of
 from meshtwin.spec.value import integers
 
-VERSION = 3
+VERSION = 4
 _KEY = "meshtwin.tensor"
+_MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
 class Contents(NamedTuple):
@@ -48,6 +52,7 @@ class Contents(NamedTuple):
     devices: Devices
     slots: Slots
     data: Packed
+    padding: Packed | None  # as a store holds it
     cache_key: str | None = None
     verified: bool = False  # read from a file with a checksum, which version 1 lacks
 
@@ -76,35 +81,35 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "slots": contents.slots,
         "cache_key": contents.cache_key,
     }
-    data = as_torch(contents.data).cpu().contiguous()
-    description["checksum"] = _checksum(description, data)
+    padding = contents.padding
+    description["padding"] = "unknown" if padding is None else "zeros" if padding is ZEROS else "stored"
+    held = {"packed": contents.data} | ({"padding": padding} if description["padding"] == "stored" else {})
+    arrays = {name: as_torch(each).cpu().contiguous() for name, each in held.items()}
+    description["checksum"] = _checksum(description, arrays)
     with replacing(path, durable=contents.cache_key is None) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # safetensors would make the file private, whatever the umask
         try:
-            save_file({"packed": data}, draft, {_KEY: json.dumps(description)})
+            save_file(arrays, draft, {_KEY: json.dumps(description)})
         except SafetensorError as error:
             raise OSError(f"cannot write {str(path)!r}: {error}") from None
         draft.chmod(mode)
 
 
 def read(path: str | os.PathLike[str]) -> Contents:
-    """The array is mapped, not copied. Anything but a whole file of ours is a ValueError."""
+    """The arrays are copies. Anything but a whole file of ours is a ValueError."""
     name = repr(os.fspath(path))
-    with open(path, "rb"):  # for an OSError that names the file and the cause
-        pass
-    try:
-        with safe_open(path, framework="pt") as file:
-            text = (file.metadata() or {}).get(_KEY)
-            data = None if text is None else file.get_tensor("packed")
-    except SafetensorError as error:
-        raise ValueError(f"{name} is cut off, or is not a meshtwin tensor file ({error}); write it again") from None
-    if text is None or data is None:
+    with open(path, "rb") as file:
+        try:
+            text, arrays = _copy_of(file)
+        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+            raise ValueError(f"{name} is cut off, or is not a meshtwin tensor file ({error}); write it again") from None
+    if text is None:
         raise ValueError(f"{name} is a safetensors file, but not one of dump_tensor's; load it with safetensors")
     try:
         description = json.loads(text)
         version = description["version"]
-        contents = _checked(description, data) if version in range(1, VERSION + 1) else None
+        contents = _checked(description, arrays) if version in range(1, VERSION + 1) else None
     except (ValueError, TypeError, LookupError, RuntimeError) as error:
         raise ValueError(f"{name} has a damaged description ({error!r}); write it again") from None
     if contents is None:
@@ -114,20 +119,47 @@ def read(path: str | os.PathLike[str]) -> Contents:
     stored = description.pop("checksum", None)
     if version == 1 and stored is None:
         return contents
-    if stored != _checksum(description, data):
+    if stored != _checksum(description, arrays):
         raise ValueError(f"{name} is damaged: its contents do not match its checksum; write or copy it again")
     return contents._replace(verified=True)
 
 
-def _checksum(description: dict[str, Any], data: torch.Tensor) -> str:
+def _copy_of(file: BinaryIO) -> tuple[str | None, dict[str, torch.Tensor]]:
+    """A safetensors file's description, and if it has one, its arrays of bytes.
+
+    The library would map the file, so that a writer could change a tensor later, or crash us by truncating it.
+    """
+    left, length = os.fstat(file.fileno()).st_size - 8, int.from_bytes(file.read(8), "little")
+    if length > min(left, _MOST_HEADER_BYTES):
+        raise ValueError("it has no whole header")
+    header = json.loads(file.read(length).decode())
+    if (text := (header.pop("__metadata__", None) or {}).get(_KEY)) is None:
+        return None, {}
+    arrays, start = {}, 0
+    for name, entry in sorted(header.items(), key=lambda each: each[1]["data_offsets"]):
+        shape = integers("an array's shape", entry["shape"])
+        end = start + math.prod(shape)
+        if entry["dtype"] != "U8" or entry["data_offsets"] != [start, end] or length + end > left:
+            raise ValueError(f"it does not hold the bytes of {name!r}")
+        array = np.empty(end - start, np.uint8)
+        if file.readinto(array.data) != array.size:  # type: ignore[attr-defined]
+            raise ValueError(f"it ends within {name!r}")
+        arrays[name], start = torch.from_numpy(array).view(shape), end
+    if length + start != left:
+        raise ValueError("there is more after its arrays")
+    return text, arrays
+
+
+def _checksum(description: dict[str, Any], arrays: dict[str, torch.Tensor]) -> str:
     """It covers the description too, since another slot or dtype gives other values as surely as other bytes do."""
     digest = xxhash.xxh3_128(json.dumps(description, sort_keys=True, separators=(",", ":")).encode())
-    digest.update(data.numpy().reshape(-1).data)
+    for name in sorted(arrays):
+        digest.update(arrays[name].numpy().reshape(-1).data)
     return digest.hexdigest()
 
 
-def _checked(given: dict[str, Any], data: torch.Tensor) -> Contents:
-    shards = given["shards"]
+def _checked(given: dict[str, Any], arrays: dict[str, torch.Tensor]) -> Contents:
+    data, shards = arrays["packed"], given["shards"]
     if shards is not None:
         cores = CoreRangeSet([CoreRange(*corners) for corners in shards["cores"]])
         shards = ShardSpec(cores, shards["shape"], ShardOrientation[shards["orientation"]])
@@ -141,10 +173,15 @@ def _checked(given: dict[str, Any], data: torch.Tensor) -> Contents:
         integers("devices", given["devices"], 0, count - 1),
         integers("slots", given["slots"], NONE, len(data) - 1),
     )
-    if data.dtype != torch.uint8 or data.shape[1:] != geometry(spec).shape(0)[1:] or len(slots) != count or not devices:
+    if data.shape[1:] != geometry(spec).shape(0)[1:] or len(slots) != count or not devices:
         raise ValueError(f"an array of {list(data.shape)} in {len(slots)} slots cannot hold {spec}")
     if topology.shape.dims() != len(topology.placements) or (mesh_shape and mesh_shape.dims() != 2):
         raise ValueError(f"{topology} is no placement on {mesh_shape}")
     if given["cache_key"] is None and any(slots[device] == NONE for device in devices):
         raise ValueError("a device has no slot")
-    return Contents(spec, topology, mesh_shape, devices, slots, data, given["cache_key"])
+    kept = given.get("padding", "zeros")  # since version 4
+    padding = arrays["padding"] if kept == "stored" else {"zeros": ZEROS, "unknown": None}[kept]
+    rows = Geometry.of(padding_shape(spec), geometry(spec).format).shape(len(data))
+    if kept == "stored" and (not ragged_height(spec) or arrays["padding"].shape != rows):
+        raise ValueError(f"an array of {list(arrays['padding'].shape)} cannot hold the padding rows of {spec}")
+    return Contents(spec, topology, mesh_shape, devices, slots, data, padding, given["cache_key"])

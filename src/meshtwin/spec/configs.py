@@ -28,6 +28,12 @@ class UnaryWithParam(Frozen):
             raise TypeError(f"an activation takes up to two numbers as parameters, not {shown(values)}")
         self._freeze(op_type=instance("an activation", kind, UnaryOpType), params=tuple(map(float, values)))
 
+    def __eq__(self, other: object) -> bool:
+        """Caches must tell a parameter of -0.0 from one of 0.0."""
+        return super().__eq__(other) and repr(self) == repr(other)
+
+    __hash__ = Frozen.__hash__
+
     def __repr__(self) -> str:
         return f"UnaryWithParam({', '.join(map(repr, (self.op_type, *self.params)))})"
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from meshtwin.spec import tensor
+from meshtwin.spec.enums import Layout
 from meshtwin.spec.shapes import Shape
 
 
@@ -20,6 +21,10 @@ class TensorSpec(tensor.TensorSpec):
     padded_shape: Shape  # type: ignore[assignment]
 
     def _freeze(self, **fields: Any) -> None:
+        shards = fields["memory_config"].shard_spec
+        if shards is not None and fields["layout"] is Layout.ROW_MAJOR:  # TTNN counts the last shard's spare columns
+            *leading, width = fields["padded_shape"]
+            fields["padded_shape"] = *leading, width + -width % shards.shape[1]
         super()._freeze(**fields | {name: Shape(fields[name]) for name in ("shape", "padded_shape")})
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from meshtwin.runtime.mesh import MeshDevice
-from meshtwin.runtime.parameters import check_queue
+from meshtwin.runtime.queues import check_queue
 from meshtwin.spec import DataType, MemoryConfig
 from meshtwin.spec.tensor import storable
 from meshtwin.spec.value import optional

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -34,7 +35,7 @@ def fill(backend: Backend, out: Packed, format: Format, dense: torch.Tensor, pad
 
 def padding_rows(backend: Backend, spec: TensorSpec, slots: int, pad_value: float) -> Packed:
     """Those that the host gives a tensor."""
-    if not pad_value or not ragged_height(spec):
+    if (pad_value == 0 and math.copysign(1, pad_value) > 0) or not ragged_height(spec):
         return ZEROS
     format = format_of(spec.dtype)
     geometry = Geometry.of(padding_shape(spec), format)

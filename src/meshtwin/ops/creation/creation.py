@@ -29,6 +29,7 @@ from meshtwin.runtime.calls import Call, OnHost
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.operands import AnyOperand, Mesh, Operand, check_full_tile, destination
+from meshtwin.runtime.queues import on_a_queue
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.source import user_line
 from meshtwin.runtime.store import replicas
@@ -50,6 +51,7 @@ _FARTHEST = 2**61  # of arange's bounds, so that their difference is an int64
 _unseeded = itertools.count(1)  # every rank counts alike, and so draws alike
 
 
+@on_a_queue
 def full(
     shape: Sequence[int],
     fill_value: float,
@@ -85,6 +87,7 @@ def full(
     return into
 
 
+@on_a_queue
 def zeros(
     shape: Sequence[int],
     dtype: DataType | None = None,
@@ -111,6 +114,7 @@ def zeros(
     return full(shape, 0, dtype, layout, device, memory_config)
 
 
+@on_a_queue
 def ones(
     shape: Sequence[int],
     dtype: DataType | None = None,
@@ -179,6 +183,7 @@ def ones_like(tensor: AnyOperand, **options: Any) -> Operand:
     return full_like(tensor, 1, **options)
 
 
+@on_a_queue
 def arange(
     *args: int,
     dtype: DataType = DataType.BFLOAT16,
@@ -210,6 +215,7 @@ def arange(
     )
 
 
+@on_a_queue
 def rand(
     shape: Sequence[int],
     device: MeshDevice,
@@ -247,6 +253,7 @@ def _held_range(low: float, high: float, kind: torch.dtype) -> tuple[torch.Tenso
     return least, most
 
 
+@on_a_queue
 def empty(
     shape: Sequence[int],
     dtype: DataType = DataType.BFLOAT16,
@@ -258,6 +265,7 @@ def empty(
     return _allocate(TensorSpec(shape, dtype, layout, memory_config=memory_config), open_mesh("device", device))
 
 
+@on_a_queue
 def allocate_tensor_on_device(*args: Any, **kwargs: Any) -> Tensor:
     """`empty`, from `(tensor_spec, mesh_device)` or `(shape, dtype, layout, mesh_device, memory_config=None)`."""
 
@@ -287,6 +295,7 @@ def _allocate(spec: TensorSpec, mesh: MeshDevice) -> Tensor:
     return result
 
 
+@on_a_queue
 def deallocate(tensor: Tensor, force: bool = True) -> None:
     """Free a tensor's memory on its mesh, and with `force`, that of its views too."""
     instance("tensor", tensor, Tensor).deallocate(force)

@@ -42,6 +42,7 @@ from meshtwin.runtime.facts import Facts
 from meshtwin.runtime.generators import generators, state_spec
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.operands import Operand, common_devices, destination
+from meshtwin.runtime.queues import on_a_queue
 from meshtwin.runtime.tensor import Tensor, on_device
 from meshtwin.spec import CoreRangeSet, DataType, HazardWarning, Layout, Refusal
 from meshtwin.spec.cores import rectangle
@@ -61,6 +62,7 @@ def _cores(x: Operand, sub_core_grids: CoreRangeSet | None) -> list[int]:
     return [each.y * columns + each.x for each in cores]
 
 
+@on_a_queue
 def manual_seed(
     seeds: int | Tensor = 0,
     *,
