@@ -73,6 +73,7 @@ def set_fabric_config(
 
 
 def get_fabric_config() -> FabricConfig:
+    """The fabric that the next mesh will be opened with."""
     return _process.fabric_config
 
 
@@ -86,7 +87,27 @@ def open_mesh_device(
     physical_device_ids: Sequence[int] = (),
     worker_l1_size: int = 0,
 ) -> MeshDevice:
-    """A mesh of fresh chips. Without a shape, it is the whole machine, or what MESHTWIN_MESH names."""
+    """A mesh of fresh chips, with the fabric that `set_fabric_config` last chose.
+
+    Args:
+        mesh_shape: By default the whole machine, or what MESHTWIN_MESH names.
+        l1_small_size: The bytes of each core's L1 that are set aside as L1_SMALL.
+        trace_region_size: The bytes of each chip's DRAM that are set aside for traces.
+        num_command_queues: 1 or 2.
+        dispatch_core_config: Which cores dispatch, and so which are left to compute.
+        offset: Changes no result.
+        physical_device_ids: The chips' ids, row by row.
+        worker_l1_size: Only 0 is implemented.
+
+    Returns:
+        The mesh, for `close_mesh_device` to close.
+
+    Example:
+        >>> galaxy = ttnn.open_mesh_device(ttnn.MeshShape(8, 4))
+        >>> galaxy.get_num_devices()
+        32
+        >>> ttnn.close_mesh_device(galaxy)
+    """
     shape = _default_shape() if mesh_shape is None else rows_and_columns("mesh_shape", mesh_shape)
     product = product_of(shape)
     machine = product.opened(dispatch_core_config)
@@ -135,6 +156,7 @@ def close_mesh_device(mesh_device: MeshDevice) -> None:
 
 
 def close_device(device: MeshDevice) -> None:
+    """Close what `open_device` opened. Its tensors can no longer be used."""
     close_mesh_device(device)
 
 
@@ -152,10 +174,12 @@ def synchronize_device(
 
 
 def SetDefaultDevice(device: MeshDevice | None = None) -> None:
+    """Choose the mesh that `GetDefaultDevice` returns, until it is closed."""
     _process.default_device = None if device is None else open_mesh("device", device)
 
 
 def GetDefaultDevice() -> MeshDevice | None:
+    """The mesh that `SetDefaultDevice` chose, or None."""
     return _process.default_device
 
 
@@ -165,6 +189,7 @@ def get_num_devices() -> int:
 
 
 def get_arch_name() -> str:
+    """The machine's kind of chip: "wormhole_b0" or "blackhole"."""
     return current_product().chip.name
 
 
@@ -206,6 +231,21 @@ def _block_table(memory: Allocator) -> list[dict[str, str]]:
 def create_global_semaphore(
     mesh_device: MeshDevice, cores: CoreRangeSet, initial_value: int, buffer_type: BufferType = BufferType.L1
 ) -> GlobalSemaphore:
+    """A counter at one L1 address on these cores of every chip, for the asynchronous collectives.
+
+    Args:
+        mesh_device: The mesh whose collectives will use it.
+        cores: The cores that hold it.
+        initial_value: Changes no result here.
+        buffer_type: L1 or L1_SMALL.
+
+    Returns:
+        The semaphore, which holds its L1 for as long as it lives.
+
+    Example:
+        >>> cores = ttnn.num_cores_to_corerangeset(64, mesh.compute_with_storage_grid_size())
+        >>> semaphores = [ttnn.create_global_semaphore(mesh, cores, 0) for _ in range(2)]
+    """
     mesh = open_mesh("mesh_device", mesh_device)
     integer("initial_value", initial_value, high=_MAX_SEMAPHORE)
     grid, named = mesh.machine.grid, cores_of(instance("cores", cores, CoreRangeSet))

@@ -37,7 +37,22 @@ def to_torch(
     device: MeshDevice | None = None,
     cq_id: QueueId | int | None = None,
 ) -> torch.Tensor:
-    """The values, exactly and without padding. Block floats come as float32."""
+    """The values, exactly and without padding. Block floats come as float32.
+
+    Args:
+        tensor: On a mesh or on the host.
+        dtype: A PyTorch dtype to convert the values to.
+        torch_rank: Adds or drops leading dims of size 1.
+        mesh_composer: Joins the parts. A tensor on several devices needs one.
+
+    Returns:
+        A new PyTorch tensor.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.arange(8.0), device=mesh, mesh_mapper=ttnn.ShardTensorToMesh(mesh, 0))
+        >>> ttnn.to_torch(x, mesh_composer=ttnn.ConcatMeshToTensor(mesh, 0))
+        tensor([0., 1., 2., 3., 4., 5., 6., 7.])
+    """
     mesh = readable("tensor", tensor).mesh
     optional("dtype", dtype, torch.dtype)
     optional("device", device, MeshDevice)
@@ -93,6 +108,7 @@ def from_device(tensor: Tensor, blocking: bool = True, *, queue_id: QueueId | in
 
 
 def is_tensor_storage_on_device(tensor: Tensor) -> bool:
+    """Whether the tensor is on a mesh, and not on the host."""
     return instance("tensor", tensor, Tensor).mesh is not None
 
 

@@ -37,7 +37,18 @@ _KEY_VERSION = 1  # a new number renames every cached file; a new file format ne
 def dump_tensor(
     file_name: FileName, tensor: Tensor, *, mode: DumpTensorMode = DumpTensorMode.DISTRIBUTED_GATHER
 ) -> None:
-    """Write every device's part, packed, to one file. Among several ranks, the first writes it."""
+    """Write every device's part, packed and with its padding, to one file. Among several ranks, the first writes it.
+
+    Args:
+        file_name: Its folder is made if need be. A file that is there is replaced whole, or not at all.
+        tensor: On a mesh or on the host.
+        mode: `LOCAL` is only for one rank.
+
+    Example:
+        >>> ttnn.dump_tensor("x.tensorbin", ttnn.from_torch(torch.ones(2), ttnn.bfloat8_b))
+        >>> ttnn.load_tensor("x.tensorbin").to_list()
+        [1.0, 1.0]
+    """
     path, tensor, transport = _path("file_name", file_name), readable("tensor", tensor), fabric.current()
     if instance("mode", mode, DumpTensorMode) is DumpTensorMode.LOCAL and transport.size > 1:
         raise NotImplementedError("DumpTensorMode.LOCAL is not implemented for several ranks; use DISTRIBUTED_GATHER")
@@ -79,7 +90,20 @@ def _padding(tensor: Tensor, picks: list[int]) -> Packed | None:
 
 @on_a_queue
 def load_tensor(file_name: FileName, *, device: MeshDevice | None = None) -> Tensor:
-    """The tensor that `dump_tensor` wrote, on the host or on `device`."""
+    """The tensor that `dump_tensor` wrote. The format is meshtwin's, not TTNN's, and a damaged file is a ValueError.
+
+    Args:
+        file_name: A dump of this release or of an earlier one.
+        device: The mesh to put it on, in the memory config that it had.
+
+    Returns:
+        A copy, on `device` or else on the host.
+
+    Example:
+        >>> ttnn.dump_tensor("x.tensorbin", ttnn.from_torch(torch.ones(2, 32)))
+        >>> ttnn.load_tensor("x.tensorbin", device=device).device() is device
+        True
+    """
     contents = tensor_file.read(_path("file_name", file_name))
     if any(contents.slots[each] == NONE for each in contents.devices):
         raise ValueError(f"{os.fspath(file_name)!r} is one rank's part of a weight cache; load it with as_tensor")
@@ -100,9 +124,26 @@ def as_tensor(
     mesh_mapper: TensorToMesh | None = None,
     cache_dump_mode: DumpTensorMode = DumpTensorMode.DISTRIBUTED_GATHER,
 ) -> Tensor:
-    """`from_torch`, with the result kept in a file whose name starts with `cache_file_name`.
+    """`from_torch`, with the result kept in a file for the next time.
 
-    The rest of the name is a digest of the values, the dtype, the placement and the mesh shape, so none is ever stale.
+    Args:
+        tensor: A PyTorch tensor.
+        dtype: By default, the nearest to the tensor's own.
+        layout: Block floats need `TILE_LAYOUT`.
+        device: Without one, the result stays on the host.
+        memory_config: Needed with a `device`.
+        cache_file_name: The start of the file's name. The rest is a digest of the values, the dtype, the placement
+            and the mesh shape, so no file is ever stale.
+        preprocess: A function that the tensor passes through first.
+        mesh_mapper: Without one, every device gets the whole tensor.
+
+    Returns:
+        The same tensor, whether it was converted or read.
+
+    Example:
+        >>> place = {"layout": ttnn.TILE_LAYOUT, "device": device, "memory_config": ttnn.DRAM_MEMORY_CONFIG}
+        >>> ttnn.as_tensor(torch.ones(64, 32), ttnn.bfloat8_b, cache_file_name="cache/w", **place).shape
+        Shape([64, 32])
     """
     instance("cache_dump_mode", cache_dump_mode, DumpTensorMode)
     if device is not None and memory_config is None:

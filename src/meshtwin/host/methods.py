@@ -34,10 +34,12 @@ def _to(
 
 
 def _cpu(self: Tensor, blocking: bool = True, cq_id: QueueId | None = None) -> Tensor:
+    """A host tensor with every device's part, as `from_device` gives."""
     return download.from_device(self, blocking, queue_id=cq_id)
 
 
 def _reshape(self: Tensor, *shape: Any) -> Tensor:
+    """The op `reshape`, given a list, a `Shape`, or exactly four separate sizes."""
     if len(shape) == 1 and not isinstance(shape[0], Real):
         return reshaping.reshape(self, shape[0])
     if len(shape) != 4:

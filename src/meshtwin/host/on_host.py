@@ -92,22 +92,26 @@ def _listed(
 
 
 def to_list(self: Tensor) -> Any:
+    """The values of a tensor with one part, as nested lists."""
     return to_torch(self).tolist()
 
 
 def item(self: Tensor) -> float:
+    """The value of a tensor with one element."""
     if self.logical_volume() != 1:
         raise Refusal(f"item takes a tensor of one element, and this is {list(self.shape)}; index it, or use to_list")
     return to_torch(self).item()
 
 
 def to_numpy(self: Tensor, mesh_composer: MeshToTensor | None = None) -> np.ndarray:
+    """The values as `to_torch` gives them, in an array. NumPy has no bfloat16, so that is refused."""
     if self.dtype is DataType.BFLOAT16:
         raise Refusal("the tensor is bfloat16, which NumPy lacks; use to_torch(tensor).float().numpy()")
     return to_torch(self, mesh_composer=mesh_composer).cpu().numpy()
 
 
 def to_torch_with_padded_shape(self: Tensor) -> torch.Tensor:
+    """The values of a tensor with one part, and its padding too."""
     shape = self._spec.padded_shape
     values = to_torch(reshaping.reshape(self, shape, shape))
     return torch.cat([values, values.new_zeros(*shape[:-1], self.padded_shape[-1] - shape[-1])], -1)
@@ -138,6 +142,7 @@ def _window(outer: Sequence[int], starts: Sequence[int], ends: Sequence[int]) ->
 
 
 def pad(self: Tensor, shape: Sequence[int], start: Sequence[int], value: float, /) -> Tensor:
+    """Rows on the host, grown to `shape`: the old values lie from `start` on, and `value` everywhere else."""
     if _is_tiled_on_host("pad", self):
         return self
     _rows("pad", self)
@@ -148,17 +153,20 @@ def pad(self: Tensor, shape: Sequence[int], start: Sequence[int], value: float, 
 
 
 def pad_to_tile(self: Tensor, value: float, /) -> Tensor:
+    """Rows on the host, as tiles that are padded with `value`. Tiles are returned as they are."""
     if _is_tiled_on_host("pad_to_tile", self, matters=number("value", value) != 0):
         return self
     return from_torch(_rows("pad_to_tile", self), self.dtype, layout=Layout.TILE, pad_value=value)
 
 
 def unpad(self: Tensor, start: Sequence[int], end: Sequence[int], /) -> Tensor:
+    """The part of rows on the host from `start` up to `end`."""
     window = _window(self.shape, integers("start", start), integers("end", end))
     return from_torch(_rows("unpad", self)[window], self.dtype)
 
 
 def unpad_from_tile(self: Tensor, shape: Sequence[int], /) -> Tensor:
+    """The part of rows on the host that has this `shape` and starts at their first element."""
     return unpad(self, [0] * len(self.shape), Shape(shape))
 
 

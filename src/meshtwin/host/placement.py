@@ -40,6 +40,21 @@ def create_mesh_mapper(
     *,
     mesh_shape: MeshShape | None = None,
 ) -> TensorToMesh:
+    """A mapper that splits or replicates a tensor along each axis of a mesh.
+
+    Args:
+        mesh_device: The mesh, or only its shape.
+        config: A placement for each axis.
+        mesh_shape: In place of `mesh_device`.
+
+    Returns:
+        A `mesh_mapper` for `from_torch` or `as_tensor`.
+
+    Example:
+        >>> config = ttnn.MeshMapperConfig([ttnn.PlacementReplicate(), ttnn.PlacementShard(-1)])
+        >>> ttnn.from_torch(torch.ones(4, 16), mesh_mapper=ttnn.create_mesh_mapper(mesh, config)).shape
+        Shape([4, 2])
+    """
     mesh = mesh_shape if mesh_device is None else mesh_device
     shape = (
         rows_and_columns("mesh_shape", mesh) if isinstance(mesh, MeshShape) else open_mesh("mesh_device", mesh).shape
@@ -48,6 +63,20 @@ def create_mesh_mapper(
 
 
 def create_mesh_composer(mesh_device: MeshDevice, config: MeshComposerConfig) -> MeshToTensor:
+    """A composer that joins the parts along each axis of a mesh.
+
+    Args:
+        mesh_device: The mesh.
+        config: For each axis, the dim along which its parts are joined.
+
+    Returns:
+        A `mesh_composer` for `to_torch`.
+
+    Example:
+        >>> composer = ttnn.create_mesh_composer(mesh, ttnn.MeshComposerConfig([0, 1]))
+        >>> ttnn.to_torch(ttnn.from_torch(torch.ones(4, 2), device=mesh), mesh_composer=composer).shape
+        torch.Size([4, 16])
+    """
     shape = open_mesh("mesh_device", mesh_device).shape
     return _checked(MeshToTensor(instance("config", config, MeshComposerConfig), shape))
 
@@ -60,23 +89,93 @@ def _checked(placer: Placer) -> Placer:
 
 
 def ReplicateTensorToMesh(mesh_device: MeshDevice) -> TensorToMesh:
+    """A mapper that gives every device the whole tensor.
+
+    Args:
+        mesh_device: The mesh.
+
+    Returns:
+        A `mesh_mapper` for `from_torch` or `as_tensor`.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.ones(4, 16), device=mesh, mesh_mapper=ttnn.ReplicateTensorToMesh(mesh))
+        >>> x.shape, len(ttnn.get_device_tensors(x))
+        (Shape([4, 16]), 8)
+    """
     return create_mesh_mapper(mesh_device, MeshMapperConfig([PlacementReplicate()], _flat(mesh_device)))
 
 
 def ShardTensorToMesh(mesh_device: MeshDevice, dim: int) -> TensorToMesh:
+    """A mapper that splits one dim over all devices, row by row.
+
+    Args:
+        mesh_device: The mesh.
+        dim: It must split into equal parts.
+
+    Returns:
+        A `mesh_mapper` for `from_torch` or `as_tensor`.
+
+    Example:
+        >>> ttnn.from_torch(torch.ones(4, 16), device=mesh, mesh_mapper=ttnn.ShardTensorToMesh(mesh, -1)).shape
+        Shape([4, 2])
+    """
     return create_mesh_mapper(mesh_device, MeshMapperConfig([PlacementShard(dim)], _flat(mesh_device)))
 
 
 def ShardTensor2dMesh(mesh_device: MeshDevice, mesh_shape: Sequence[int], dims: Sequence[int | None]) -> TensorToMesh:
+    """A mapper that splits one dim over a mesh's rows, and another over its columns.
+
+    Args:
+        mesh_device: The mesh.
+        mesh_shape: Its rows and columns.
+        dims: The dim that each axis splits, or None where it replicates.
+
+    Returns:
+        A `mesh_mapper` for `from_torch` or `as_tensor`.
+
+    Example:
+        >>> mapper = ttnn.ShardTensor2dMesh(mesh, (1, 8), (None, 0))
+        >>> ttnn.from_torch(torch.ones(16, 4), device=mesh, mesh_mapper=mapper).shape
+        Shape([2, 4])
+    """
     placements = [placement_of(dim) for dim in items("dims", dims)]
     return create_mesh_mapper(mesh_device, MeshMapperConfig(placements, MeshShape(mesh_shape)))
 
 
 def ConcatMeshToTensor(mesh_device: MeshDevice, dim: int) -> MeshToTensor:
+    """A composer that joins all devices' parts along one dim, row by row. Replicas are joined too.
+
+    Args:
+        mesh_device: The mesh.
+        dim: The dim that grows.
+
+    Returns:
+        A `mesh_composer` for `to_torch`.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.ones(1, 4), device=mesh)
+        >>> ttnn.to_torch(x, mesh_composer=ttnn.ConcatMeshToTensor(mesh, 0)).shape
+        torch.Size([8, 4])
+    """
     return create_mesh_composer(mesh_device, MeshComposerConfig([dim], _flat(mesh_device)))
 
 
 def ConcatMesh2dToTensor(mesh_device: MeshDevice, mesh_shape: Sequence[int], dims: Sequence[int]) -> MeshToTensor:
+    """A composer that joins a mesh's rows along one dim, and its columns along another.
+
+    Args:
+        mesh_device: The mesh.
+        mesh_shape: Its rows and columns.
+        dims: The dim that grows along each axis. They must differ.
+
+    Returns:
+        A `mesh_composer` for `to_torch`.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.ones(2, 4), device=mesh)
+        >>> ttnn.to_torch(x, mesh_composer=ttnn.ConcatMesh2dToTensor(mesh, (1, 8), (0, 1))).shape
+        torch.Size([2, 32])
+    """
     return create_mesh_composer(mesh_device, MeshComposerConfig(items("dims", dims), MeshShape(mesh_shape)))
 
 

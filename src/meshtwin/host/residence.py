@@ -14,11 +14,12 @@ from meshtwin.spec.value import instance, optional
 
 
 def get_memory_config(tensor: Tensor, /) -> MemoryConfig | None:
-    """None on the host."""
+    """Where the tensor lies on its mesh, or None on the host."""
     return None if instance("tensor", tensor, Tensor).mesh is None else tensor.memory_config()
 
 
 def is_sharded(tensor: Tensor) -> bool:
+    """Whether the tensor lies on a mesh in shards, and not interleaved."""
     return instance("tensor", tensor, Tensor).is_sharded()
 
 
@@ -56,5 +57,5 @@ def reallocate(tensor: Tensor, memory_config: MemoryConfig | None = None) -> Ten
 
 @on_a_queue
 def move(input_tensor: Tensor, *, memory_config: MemoryConfig | None = None) -> Tensor:
-    """`reallocate`."""
+    """Free the tensor, and return its values in the first place that has room, as `reallocate` does."""
     return reallocate(allocated("input_tensor", input_tensor), memory_config)

@@ -17,7 +17,24 @@ _ids = itertools.count()
 
 
 def begin_trace_capture(mesh_device: MeshDevice, *, cq_id: QueueId | int | None = None) -> MeshTraceId:
-    """From now on, ops on this mesh are checked and recorded, and not run."""
+    """From now on, ops on this mesh are checked and recorded, and not run. Run them once before, as TTNN requires.
+
+    Args:
+        mesh_device: Until the capture ends, transfers to and from it are refused.
+
+    Returns:
+        The trace's id.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.ones(2), layout=ttnn.TILE_LAYOUT, device=device)
+        >>> _ = ttnn.neg(x)
+        >>> trace = ttnn.begin_trace_capture(device)
+        >>> y = ttnn.neg(x)
+        >>> ttnn.end_trace_capture(device, trace)
+        >>> ttnn.execute_trace(device, trace)
+        >>> y.to_list()
+        [-1.0, -1.0]
+    """
     mesh = open_mesh("mesh_device", mesh_device)
     arguments.queue("cq_id", cq_id, mesh)
     if mesh.capture is not None:
@@ -28,6 +45,16 @@ def begin_trace_capture(mesh_device: MeshDevice, *, cq_id: QueueId | int | None 
 
 
 def end_trace_capture(mesh_device: MeshDevice, trace_id: MeshTraceId, *, cq_id: QueueId | int | None = None) -> None:
+    """Stop recording. The captured ops' results hold no values until `execute_trace`.
+
+    Args:
+        mesh_device: The mesh that is capturing.
+        trace_id: From `begin_trace_capture`.
+
+    Example:
+        >>> trace = ttnn.begin_trace_capture(device)
+        >>> ttnn.end_trace_capture(device, trace)
+    """
     trace = _find(mesh_device, trace_id)
     arguments.queue("cq_id", cq_id, mesh_device)
     if trace is not mesh_device.capture:
@@ -46,6 +73,24 @@ def end_trace_capture(mesh_device: MeshDevice, trace_id: MeshTraceId, *, cq_id: 
 def execute_trace(
     mesh_device: MeshDevice, trace_id: MeshTraceId, *, cq_id: QueueId | int | None = None, blocking: bool = True
 ) -> None:
+    """Run the captured ops on whatever their inputs hold now, into the tensors that they returned then.
+
+    Args:
+        mesh_device: The mesh that captured them.
+        trace_id: From `begin_trace_capture`.
+        blocking: Whether it counts as waiting for every chip, which ends races with what came before.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.zeros(2), layout=ttnn.TILE_LAYOUT, device=device)
+        >>> _ = ttnn.add_(x, 1)
+        >>> trace = ttnn.begin_trace_capture(device)
+        >>> _ = ttnn.add_(x, 1)
+        >>> ttnn.end_trace_capture(device, trace)
+        >>> for _ in range(3):
+        ...     ttnn.execute_trace(device, trace)
+        >>> x.to_list()
+        [4.0, 4.0]
+    """
     trace = _find(mesh_device, trace_id)
     arguments.queue("cq_id", cq_id, mesh_device)
     flag("blocking", blocking)
@@ -57,6 +102,17 @@ def execute_trace(
 
 
 def release_trace(mesh_device: MeshDevice, trace_id: MeshTraceId) -> None:
+    """Forget a trace, and free the host memory that its replays use.
+
+    Args:
+        mesh_device: The mesh that captured it.
+        trace_id: From `begin_trace_capture`.
+
+    Example:
+        >>> trace = ttnn.begin_trace_capture(device)
+        >>> ttnn.end_trace_capture(device, trace)
+        >>> ttnn.release_trace(device, trace)
+    """
     if _find(mesh_device, trace_id) is mesh_device.capture:
         raise Refusal(f"{trace_id} is still being captured; call end_trace_capture first")
     mesh_device.traces.pop(trace_id).release()

@@ -79,7 +79,31 @@ def from_torch(
     col_tilize: bool = False,
     enable_bfloat_opt: bool = False,
 ) -> Tensor | None:
-    """Convert a tensor, split it as `mesh_mapper` says, and with `device`, put it on that mesh."""
+    """Convert a tensor, split it as `mesh_mapper` says, and with `device`, put it on that mesh.
+
+    Args:
+        tensor: A PyTorch tensor or a NumPy array. None gives None.
+        dtype: By default, the nearest to the tensor's own.
+        spec: The dtype, layout, memory config and tile in one.
+        tile: By default, 32x32.
+        pad_value: What fills the rest of the last tiles; by default, 0.
+        layout: By default rows, or for block floats, tiles.
+        device: Without one, the result stays on the host.
+        memory_config: By default, interleaved DRAM.
+        mesh_mapper: Without one, every device gets the whole tensor.
+        preserve_nan_values: Keeps a conversion on the host that the device would otherwise finish.
+        col_tilize: Transposes the last two dims first. For block floats only.
+        enable_bfloat_opt: Lets the device make block floats of bfloat16, with its own rounding.
+
+    Returns:
+        A tensor whose `shape` is that of one device's part.
+
+    Example:
+        >>> mapper = ttnn.ShardTensorToMesh(mesh, dim=1)
+        >>> x = ttnn.from_torch(torch.ones(3, 512), ttnn.bfloat8_b, device=mesh, mesh_mapper=mapper)
+        >>> x.shape, x.padded_shape
+        (Shape([3, 64]), Shape([32, 64]))
+    """
     if tensor is None:
         return None
     source = host_source(tensor)
@@ -268,7 +292,21 @@ def cut_parts(source: torch.Tensor, cuts: tuple[tuple[int, int], ...]) -> torch.
 def to_device(
     tensor: Tensor, device: MeshDevice, memory_config: MemoryConfig | None = None, *, queue_id: QueueId | None = None
 ) -> Tensor:
-    """A host tensor on a mesh. One that was not split is replicated, and one that is there already is returned."""
+    """A host tensor on a mesh. One that was not split is replicated, and one that is there already is returned.
+
+    Args:
+        tensor: On the host.
+        device: The mesh; for a tensor that is split, one of the shape that it was split for.
+        memory_config: By default, the tensor's own.
+
+    Returns:
+        The tensor on the mesh.
+
+    Example:
+        >>> x = ttnn.to_device(ttnn.from_torch(torch.ones(2, 32)), device, ttnn.L1_MEMORY_CONFIG)
+        >>> x.memory_config() == ttnn.L1_MEMORY_CONFIG
+        True
+    """
     mesh, where = open_mesh("device", device), allocated("tensor", tensor).mesh
     arguments.output_options(None, memory_config)
     arguments.queue("queue_id", queue_id, mesh)
@@ -290,7 +328,18 @@ def to_device(
 
 @on_a_queue
 def copy_host_to_device_tensor(host_tensor: Tensor, device_tensor: Tensor, cq_id: QueueId | int | None = None) -> None:
-    """Overwrite a tensor on a mesh. It keeps its address, so a trace that reads it sees the new values."""
+    """Overwrite a tensor on a mesh. It keeps its address, so a trace that reads it sees the new values.
+
+    Args:
+        host_tensor: The new values, with the other's shape, dtype and layout.
+        device_tensor: What is overwritten.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.zeros(2), device=device)
+        >>> ttnn.copy_host_to_device_tensor(ttnn.from_torch(torch.ones(2)), x)
+        >>> x.to_list()
+        [1.0, 1.0]
+    """
     if allocated("host_tensor", host_tensor).mesh is not None:
         raise Refusal("host_tensor is on a mesh; make it with from_torch and no device, or use from_device")
     if (mesh := allocated("device_tensor", device_tensor).mesh) is None:

@@ -111,38 +111,49 @@ class MeshDevice:
         return f"MeshDevice({self.shape[0]}x{self.shape[1]} grid, {len(self.devices)} devices)"
 
     def id(self) -> int:
+        """A number that no other mesh of this process has."""
         return self._id
 
     def arch(self) -> Arch:
+        """The kind of its chips."""
         return self.machine.chip.arch
 
     def get_num_devices(self) -> int:
+        """How many chips it has."""
         return len(self.devices)
 
     def get_device_ids(self) -> list[int]:
+        """Its chips' ids, row by row."""
         return list(self._device_ids)
 
     def get_device_id(self, coord: MeshCoordinate) -> int:
+        """The id of the chip at this row and column."""
         return self._device_ids[self._block("coord", coord, MeshShape(1, 1))[0]]
 
     def compute_with_storage_grid_size(self) -> CoreCoord:
+        """The columns and rows of each chip's cores that compute, as x and y."""
         return self.machine.grid
 
     @property
     def core_grid(self) -> CoreGrid:
+        """Each chip's cores that compute."""
         return CoreGrid(x=self.machine.grid.x, y=self.machine.grid.y)
 
     def dram_grid_size(self) -> CoreCoord:
+        """Each chip's DRAM banks, as one row: x is their number."""
         return CoreCoord(self.machine.chip.dram_banks, 1)
 
     def enable_program_cache(self) -> None:
+        """Count the programs that ops build, as a new mesh does. A trace can capture only those."""
         self.programs = self.programs or {}
 
     def clear_program_cache(self) -> None:
+        """Forget the programs, so that ops must run again before a trace can capture them."""
         if self.programs:
             self.programs.clear()
 
     def disable_and_clear_program_cache(self) -> None:
+        """Forget the programs, and keep no more until `enable_program_cache`."""
         self.programs = None
 
     def num_program_cache_entries(self) -> int:
@@ -183,6 +194,7 @@ class MeshDevice:
         return submesh
 
     def create_submeshes(self, submesh_shape: MeshShape) -> list[MeshDevice]:
+        """The whole mesh, cut into blocks of this shape, row by row."""
         height, width = shape = rows_and_columns("submesh_shape", submesh_shape)
         if self.shape[0] % height or self.shape[1] % width:
             raise Refusal(f"submesh_shape {list(shape)} must divide the mesh's shape {list(self.shape)}")
@@ -190,20 +202,25 @@ class MeshDevice:
         return [self.create_submesh(shape, MeshCoordinate(corner)) for corner in corners]
 
     def get_submeshes(self) -> list[MeshDevice]:
+        """Its submeshes that are still open."""
         return list(self._submeshes)
 
     def create_sub_device_manager(self, sub_devices: Sequence[SubDevice], local_l1_size: int) -> SubDeviceManagerId:
+        """A division of each chip's cores into sub-devices, with the bytes of L1 that they keep for themselves."""
         return open_mesh("the mesh", self).sub_devices.create(sub_devices, local_l1_size)
 
     def load_sub_device_manager(self, sub_device_manager_id: SubDeviceManagerId) -> None:
+        """Put a division into sub-devices in force, so that ops can name them."""
         open_mesh("the mesh", self).sub_devices.load(sub_device_manager_id, self.l1)
         self._survey()
 
     def clear_loaded_sub_device_manager(self) -> None:
+        """Make all cores one sub-device again."""
         self.sub_devices.clear(self.l1)
         self._survey()
 
     def remove_sub_device_manager(self, sub_device_manager_id: SubDeviceManagerId) -> None:
+        """Forget a division that is not loaded."""
         self.sub_devices.remove(sub_device_manager_id)
 
     def set_sub_device_stall_group(self, sub_device_ids: Sequence[SubDeviceId]) -> None:

@@ -41,12 +41,15 @@ class TensorTopology:
         self._mesh_shape = mesh_shape_of(tensor) or MeshShape(1, 1)
 
     def placements(self) -> list[Placement]:
+        """For each axis of the distribution, the dim that it splits, or that it replicates."""
         return list(self._topology.placements)
 
     def mesh_coords(self) -> list[MeshCoordinate]:
+        """The devices that have a part."""
         return [MeshCoordinate(divmod(each, self._mesh_shape[1])) for each in self._devices]
 
     def distribution_shape(self) -> MeshShape:
+        """The grid of devices that the placements refer to, which need not be the mesh's shape."""
         return self._topology.shape
 
     def __eq__(self, other: object) -> bool:
@@ -59,8 +62,8 @@ class TensorTopology:
 class Tensor(AttachedMethods):
     """One part for each of some devices, on a mesh or on the host. Shapes are those of one part.
 
-    `spec` and the methods are TTNN's; `mesh`, `buffer`, `store`, `topology` and `devices` are internal. The constructor
-    and the methods that are ops come from `ops/methods.py`.
+    `from_torch` makes one. So does `Tensor(...)`, from a PyTorch tensor, or from a flat list, a shape, a dtype and a
+    layout. The properties and methods are TTNN's; `mesh`, `buffer`, `store`, `topology` and `devices` are internal.
     """
 
     __slots__ = ("__weakref__", "_spec", "buffer", "devices", "mesh", "topology")
@@ -72,73 +75,94 @@ class Tensor(AttachedMethods):
 
     @property
     def store(self) -> Store:
+        """Internal: the packed values."""
         buffer = self.buffer
         return buffer.store if buffer.cuts is None else buffer.cuts[ragged_height(self._spec)]
 
     @property
     def spec(self) -> public.TensorSpec:
+        """The shape, dtype, layout, memory config and tile together."""
         return public.public(self._spec)
 
     @property
     def shape(self) -> Shape:
+        """That of one device's part, without padding."""
         return public.public(self._spec).shape
 
     @property
     def padded_shape(self) -> Shape:
+        """That of one device's part, in whole tiles, or for rows in shards, whole shards."""
         return public.public(self._spec).padded_shape
 
     @property
     def dtype(self) -> DataType:
+        """The format of its values."""
         return self._spec.dtype
 
     @property
     def layout(self) -> Layout:
+        """Whether it is stored in tiles or in rows."""
         return self._spec.layout
 
     @property
     def tile(self) -> Tile:
+        """The shape of its tiles."""
         return self._spec.tile
 
     def get_dtype(self) -> DataType:
+        """The same as `dtype`."""
         return self._spec.dtype
 
     def get_layout(self) -> Layout:
+        """The same as `layout`."""
         return self._spec.layout
 
     def get_tile(self) -> Tile:
+        """The same as `tile`."""
         return self._spec.tile
 
     def memory_config(self) -> MemoryConfig:
+        """Where on each chip it lies, or for a host tensor, would lie."""
         return self._spec.memory_config
 
     def is_sharded(self) -> bool:
+        """Whether it lies on a mesh in shards, and not interleaved."""
         return self.mesh is not None and self._spec.memory_config.is_sharded()
 
     def logical_volume(self) -> int:
+        """The elements of one part, without padding."""
         return math.prod(self._spec.shape)
 
     def volume(self) -> int:
+        """The elements of one part, with padding."""
         return math.prod(self.padded_shape)
 
     def element_size(self) -> int:
+        """The bytes of one element. Block floats count as 1."""
         return 1 if self.dtype in BLOCK_FLOATS else TILE_BYTES[self.dtype] // TILE_SIZE**2
 
     def device(self) -> MeshDevice | None:
+        """Its mesh, or None on the host."""
         return self.mesh
 
     def storage_type(self) -> StorageType:
+        """Whether it is on a mesh or on the host."""
         return StorageType.HOST if self.mesh is None else StorageType.DEVICE
 
     def tensor_topology(self) -> TensorTopology:
+        """How it is labelled as spread over its mesh."""
         return TensorTopology(self)
 
     def device_coords(self) -> list[MeshCoordinate]:
+        """The devices that have a part."""
         return TensorTopology(self).mesh_coords()
 
     def is_allocated(self) -> bool:
+        """False once it has been deallocated, or its mesh closed."""
         return self.buffer.freed_at is None and not (self.mesh is not None and self.mesh.closed)
 
     def buffer_address(self) -> int:
+        """Where it starts in each bank of its L1 or DRAM."""
         if allocated("the tensor", self).mesh is None:
             raise Refusal("a host tensor has no address; move it to a mesh with to_device")
         return self.buffer.address

@@ -17,6 +17,8 @@ _ONE_CORE = CoreCoord(1, 1)
 
 
 class UnaryWithParam(Frozen):
+    """An activation to fuse into another op: a `UnaryOpType`, and up to two numbers."""
+
     op_type: UnaryOpType
     params: tuple[float, ...]
 
@@ -88,6 +90,13 @@ def snapshot(config: C) -> C:
 
 @dataclass(kw_only=True, eq=False)
 class WormholeComputeKernelConfig(Config):
+    """How precisely an op computes, on either chip.
+
+    `math_fidelity` sets how much of each mantissa the matrix unit multiplies, and `math_approx_mode` chooses quicker
+    functions. `fp32_dest_acc_en` widens the register that holds sums from 16 bits to 32, and `packer_l1_acc` has
+    partial sums added in L1.
+    """
+
     math_fidelity: MathFidelity = MathFidelity.Invalid
     math_approx_mode: bool = True
     fp32_dest_acc_en: bool = False
@@ -101,6 +110,8 @@ DeviceComputeKernelConfig = WormholeComputeKernelConfig
 
 @dataclass(kw_only=True, eq=False)
 class SDPAProgramConfig(Config):
+    """The cores of attention, and how many queries and keys it takes at once, which decides the order of its sums."""
+
     compute_with_storage_grid_size: CoreCoord | tuple[int, int]
     sub_core_grids: CoreRangeSet | None = None
     q_chunk_size: int
@@ -114,6 +125,8 @@ class SDPAProgramConfig(Config):
 
 @dataclass(kw_only=True, eq=False)
 class PagedCacheGeometryOverride(Config):
+    """The tokens of a page and the heads of a paged cache, where they are not those of its shape."""
+
     block_size: int = 0
     num_kv_heads: int = 0
 
@@ -157,6 +170,11 @@ class _Multicast(Config):
 
 @dataclass(kw_only=True, eq=False)
 class MatmulMultiCoreReuseMultiCast1DProgramConfig(_Multicast):
+    """A matmul whose cores share out the result's columns if `mcast_in0`, or else its rows. Sizes are in tiles.
+
+    Each core makes `per_core_M` by `per_core_N` of the result, and takes `in0_block_w` of the inner dim at a time.
+    """
+
     compute_with_storage_grid_size: CoreCoord | tuple[int, int]
     in0_block_w: int
     out_subblock_h: int
@@ -178,6 +196,11 @@ class MatmulMultiCoreReuseMultiCast1DProgramConfig(_Multicast):
 
 @dataclass(kw_only=True, eq=False)
 class MatmulMultiCoreReuseMultiCastProgramConfig(_Multicast):
+    """A matmul whose grid of cores shares out both the result's rows and its columns. Sizes are in tiles.
+
+    Each core makes `per_core_M` by `per_core_N` of the result, and takes `in0_block_w` of the inner dim at a time.
+    """
+
     compute_with_storage_grid_size: CoreCoord | tuple[int, int]
     in0_block_w: int
     out_subblock_h: int
@@ -194,6 +217,8 @@ class MatmulMultiCoreReuseMultiCastProgramConfig(_Multicast):
 
 @dataclass(kw_only=True, eq=False)
 class MatmulMultiCoreReuseProgramConfig(Config):
+    """A matmul whose cores each read their own operands, for batches of products. Sizes are in tiles."""
+
     compute_with_storage_grid_size: CoreCoord | tuple[int, int]
     in0_block_w: int
     out_subblock_h: int
@@ -205,6 +230,8 @@ class MatmulMultiCoreReuseProgramConfig(Config):
 
 @dataclass(kw_only=True, eq=False)
 class MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig(Config):
+    """A matmul of a few rows, in width shards of L1, by weights in width shards of DRAM. Sizes are in tiles."""
+
     in0_block_w: int
     per_core_M: int
     per_core_N: int
@@ -214,6 +241,8 @@ class MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig(Config):
 
 @dataclass(kw_only=True, eq=False)
 class MinimalMatmulConfig(Config):
+    """The blocks of `minimal_matmul`, in tiles, and its cores."""
+
     M_block_size: int = 1
     K_block_size: int = 1
     N_block_size: int = 1
@@ -224,11 +253,13 @@ class MinimalMatmulConfig(Config):
 
 @dataclass(kw_only=True, eq=False)
 class SoftmaxDefaultProgramConfig(Config):
-    pass
+    """A softmax of an interleaved tensor."""
 
 
 @dataclass(kw_only=True, eq=False)
 class SoftmaxShardedMultiCoreProgramConfig(Config):
+    """A softmax of a sharded tensor. `block_h` and `block_w` are one shard's size in tiles."""
+
     compute_with_storage_grid_size: CoreCoord | tuple[int, int]
     subblock_w: int
     block_h: int

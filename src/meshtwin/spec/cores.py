@@ -12,6 +12,8 @@ from meshtwin.spec.value import Frozen, flag, instance, integer, items, lacking,
 
 
 class CoreCoord(Frozen):
+    """One core of a chip, or the size of a grid: x counts columns, and y rows."""
+
     x: int
     y: int
 
@@ -52,6 +54,8 @@ class MeshCoreCoord(Frozen):
 
 
 class CoreGrid(Frozen):
+    """A rectangle of cores that starts at the first: x columns and y rows."""
+
     x: int
     y: int
 
@@ -60,6 +64,7 @@ class CoreGrid(Frozen):
 
     @property
     def num_cores(self) -> int:
+        """How many cores it has."""
         return self.x * self.y
 
 
@@ -76,9 +81,11 @@ class CoreRange(Frozen):
         self._freeze(start=start, end=end)
 
     def grid_size(self) -> CoreCoord:
+        """Its columns and rows, as x and y."""
         return CoreCoord(self.end.x - self.start.x + 1, self.end.y - self.start.y + 1)
 
     def contains(self, core: CoreCoord | CoreRange | tuple[int, int]) -> bool:
+        """Whether a core, or all of a rectangle, lies within it."""
         if isinstance(core, CoreRange):
             return self.contains(core.start) and self.contains(core.end)
         core = core_coord("core", core)
@@ -113,18 +120,23 @@ class CoreRangeSet(Frozen):
         self.__dict__["_cores"] = frozenset(cores)
 
     def ranges(self) -> list[CoreRange]:
+        """Its rectangles, in order."""
         return list(self._ranges)
 
     def size(self) -> int:
+        """How many rectangles it has."""
         return len(self._ranges)
 
     def num_cores(self) -> int:
+        """How many cores it has."""
         return len(self._cores)
 
     def empty(self) -> bool:
+        """Whether it has no cores."""
         return not self._cores
 
     def contains(self, core: CoreCoord | CoreRange | CoreRangeSet | tuple[int, int]) -> bool:
+        """Whether it has all of these cores, in any order."""
         if isinstance(core, CoreRange):
             core = CoreRangeSet([core])
         if isinstance(core, CoreRangeSet):
@@ -132,15 +144,18 @@ class CoreRangeSet(Frozen):
         return core_coord("core", core)._xy in self._cores
 
     def merge(self, other: CoreRangeSet) -> CoreRangeSet:
+        """The cores of both, with neighbouring rectangles joined."""
         return _covering(self._cores | instance("other", other, CoreRangeSet)._cores)
 
     def subtract(self, other: CoreRangeSet) -> CoreRangeSet:
+        """Its cores that the other lacks."""
         pieces = _covering(self._cores).ranges()
         for hole in _covering(instance("other", other, CoreRangeSet)._cores).ranges():
             pieces = [piece for each in pieces for piece in _around(each, hole)]
         return CoreRangeSet(pieces)
 
     def bounding_box(self) -> CoreRange:
+        """The smallest rectangle that holds all its cores."""
         if not self._cores:
             raise Refusal("an empty CoreRangeSet has no bounding box; give it at least one CoreRange")
         xs, ys = zip(*self._cores, strict=True)

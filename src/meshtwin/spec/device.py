@@ -11,6 +11,8 @@ from meshtwin.spec.value import Frozen, instance, integer, items, optional
 
 
 class DispatchCoreConfig(Frozen):
+    """Which cores of a chip dispatch commands. Those that do cannot compute, so this decides the grid's size."""
+
     type: DispatchCoreType | None
     axis: DispatchCoreAxis | None
     fabric_tensix_config: FabricTensixConfig | None
@@ -31,6 +33,8 @@ class DispatchCoreConfig(Frozen):
 
 
 class FabricRouterConfig(Frozen):
+    """The size of the fabric's packets, which changes no result here."""
+
     max_packet_payload_size_bytes: int | None
 
     def __init__(self, max_packet_payload_size_bytes: int | None = None) -> None:
@@ -41,6 +45,8 @@ class FabricRouterConfig(Frozen):
 
 
 class SubDevice(Frozen):
+    """Some of each chip's cores, on which ops can run apart from the rest."""
+
     cores: tuple[CoreRangeSet, ...]
 
     def __init__(self, cores: Sequence[CoreRangeSet]) -> None:
@@ -61,16 +67,16 @@ class _Id(Frozen):
 
 
 class SubDeviceId(_Id):
-    pass
+    """A sub-device, by its place in the list that the loaded manager was made from."""
 
 
 class SubDeviceManagerId(_Id):
-    pass
+    """A division into sub-devices, from `MeshDevice.create_sub_device_manager`."""
 
 
 class QueueId(_Id):
-    pass
+    """One of a mesh's command queues. A plain integer serves too."""
 
 
 class MeshTraceId(_Id):
-    pass
+    """A trace, from `begin_trace_capture`."""

@@ -22,6 +22,7 @@ INTEGERS = frozenset(TILE_BYTES) - FLOATS
 
 
 def ceil_div(size: int, step: int) -> int:
+    """The quotient, rounded up."""
     return -(-size // step)
 
 

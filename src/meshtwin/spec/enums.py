@@ -11,6 +11,8 @@ class _Choice(Enum):
 
 
 class ClusterType(_Choice):
+    """The kind of machine, such as a T3K or a Galaxy."""
+
     INVALID = 0
     N150 = 1
     N300 = 2
@@ -33,6 +35,8 @@ class ClusterType(_Choice):
 
 
 class DataType(_Choice):
+    """The format of a tensor's values. In the block floats, 16 values share an exponent."""
+
     BFLOAT16 = 0
     FLOAT32 = 1
     UINT32 = 2
@@ -47,12 +51,16 @@ class DataType(_Choice):
 
 
 class Layout(_Choice):
+    """Whether a tensor is stored in rows or in tiles."""
+
     ROW_MAJOR = 0
     TILE = 1
     INVALID = 2
 
 
 class TensorMemoryLayout(_Choice):
+    """Whether a tensor is interleaved over all banks, or which of its sides is cut into shards."""
+
     INTERLEAVED = 0
     HEIGHT_SHARDED = 2
     WIDTH_SHARDED = 3
@@ -61,6 +69,8 @@ class TensorMemoryLayout(_Choice):
 
 
 class BufferType(_Choice):
+    """One of a chip's memories."""
+
     DRAM = 0
     L1 = 1
     L1_SMALL = 3
@@ -68,22 +78,30 @@ class BufferType(_Choice):
 
 
 class StorageType(_Choice):
+    """Whether a tensor is on the host or on a mesh."""
+
     HOST = 0
     DEVICE = 1
 
 
 class ShardOrientation(_Choice):
+    """Whether cores get their shards row by row, or column by column."""
+
     ROW_MAJOR = 0
     COL_MAJOR = 1
 
 
 class ShardStrategy(_Choice):
+    """Whether shards cut a tensor's height, its width or both."""
+
     HEIGHT = 1
     WIDTH = 2
     BLOCK = 3
 
 
 class MathFidelity(_Choice):
+    """How many of its four partial products the matrix unit takes: from one in LoFi to all in HiFi4."""
+
     LoFi = 0
     HiFi2 = 2
     HiFi3 = 3
@@ -92,6 +110,8 @@ class MathFidelity(_Choice):
 
 
 class ThrottleLevel(_Choice):
+    """How much a matmul is slowed to save power. It changes no result."""
+
     NO_THROTTLE = 0
     LEVEL_1 = 1
     LEVEL_2 = 2
@@ -101,6 +121,8 @@ class ThrottleLevel(_Choice):
 
 
 class UnaryOpType(_Choice):
+    """A function that another op can apply as its activation."""
+
     RELU = 4
     SILU = 58
     GELU = 2
@@ -137,18 +159,24 @@ class UnaryOpType(_Choice):
 
 
 class GeluVariant(_Choice):
+    """The formula by which `gelu` is computed."""
+
     Accurate = 0
     FastLut = 1
     Tanh = 2
 
 
 class SigmoidMode(_Choice):
+    """The formula by which `sigmoid` is computed."""
+
     Accurate = 2
     AccurateWithFastExp = 1
     FastApproximate = 0
 
 
 class ReduceType(_Choice):
+    """How a reduction combines values."""
+
     Sum = 0
     Mean = 1
     Max = 2
@@ -159,6 +187,8 @@ class ReduceType(_Choice):
 
 
 class Topology(_Choice):
+    """The way that a collective's data takes between chips, which decides the order of its sums."""
+
     Ring = 2
     Linear = 1
     Mesh = 3
@@ -166,6 +196,8 @@ class Topology(_Choice):
 
 
 class FabricConfig(_Choice):
+    """How chips are connected for collectives. `set_fabric_config` chooses it before a mesh is opened."""
+
     DISABLED = 0
     FABRIC_1D = 2
     FABRIC_1D_RING = 3
@@ -178,22 +210,30 @@ class FabricConfig(_Choice):
 
 
 class FabricReliabilityMode(_Choice):
+    """Whether the fabric starts with links missing. It changes no result here."""
+
     STRICT_INIT = 0
     RELAXED_INIT = 1
     DYNAMIC_RECONFIG = 2
 
 
 class FabricTensixConfig(_Choice):
+    """Whether worker cores help the fabric's routers."""
+
     DISABLED = 0
     MUX = 1
 
 
 class FabricUDMMode(_Choice):
+    """Whether the fabric's unified data movement is on. It changes no result here."""
+
     DISABLED = 0
     ENABLED = 1
 
 
 class FabricManagerMode(_Choice):
+    """Whether this process starts and stops the fabric. It changes no result here."""
+
     DEFAULT = 3
     ENABLED = 0
     INIT_FABRIC = 1
@@ -201,33 +241,45 @@ class FabricManagerMode(_Choice):
 
 
 class Arch(_Choice):
+    """A kind of chip."""
+
     WORMHOLE_B0 = 2
     BLACKHOLE = 3
     QUASAR = 4
 
 
 class DispatchCoreType(_Choice):
+    """Whether worker cores or Ethernet cores dispatch commands."""
+
     WORKER = 0
     ETH = 1
 
 
 class DispatchCoreAxis(_Choice):
+    """Whether a row or a column of worker cores dispatches commands."""
+
     ROW = 0
     COL = 1
 
 
 class DumpTensorMode(_Choice):
+    """Whether one rank writes all of a tensor, or each its own parts."""
+
     DISTRIBUTED_GATHER = 0
     LOCAL = 1
 
 
 class EmbeddingsType(_Choice):
+    """Which rows of its table `embedding` keeps near at hand."""
+
     GENERIC = 0
     PADDED = 1
     BINARY = 2
 
 
 class TileReshapeMapMode(_Choice):
+    """Whether `reshape` keeps its map of tiles for the next call. It changes no result."""
+
     CACHE = 0
     RECREATE = 1
 

@@ -15,6 +15,8 @@ from meshtwin.spec.value import Frozen, flag, instance, integers, lacking, optio
 
 
 class ShardSpec(Frozen):
+    """The cores that hold a tensor's shards, one shard's height and width, and the order in which cores get them."""
+
     grid: CoreRangeSet
     shape: Sizes
     orientation: ShardOrientation
@@ -30,6 +32,7 @@ class ShardSpec(Frozen):
         )
 
     def num_cores(self) -> int:
+        """How many cores its grid has."""
         return self.grid.num_cores()
 
     def __repr__(self) -> str:
@@ -37,6 +40,8 @@ class ShardSpec(Frozen):
 
 
 class MemoryConfig(Frozen):
+    """Where on a chip a tensor lies: in DRAM or L1, and interleaved over all banks or in shards on some cores."""
+
     memory_layout: TensorMemoryLayout
     buffer_type: BufferType
     shard_spec: ShardSpec | None
@@ -57,10 +62,12 @@ class MemoryConfig(Frozen):
         self._freeze(memory_layout=memory_layout, buffer_type=buffer_type, shard_spec=shard_spec)
 
     def is_sharded(self) -> bool:
+        """Whether it lays a tensor out in shards."""
         return self.memory_layout is not TensorMemoryLayout.INTERLEAVED
 
     @property
     def interleaved(self) -> bool:
+        """Whether it deals a tensor's tiles or rows out over all banks."""
         return not self.is_sharded()
 
     if not TYPE_CHECKING:
@@ -88,7 +95,23 @@ def create_sharded_memory_config(
     orientation: ShardOrientation | None = None,
     use_height_and_width_as_shard_shape: bool = False,
 ) -> MemoryConfig:
-    """An L1 config that spreads a tensor of `shape` evenly over the cores, or that has shards of `shape`."""
+    """An L1 config that spreads a tensor evenly over some cores.
+
+    Args:
+        shape: That of one device's part, or of one shard.
+        core_grid: The cores. A `CoreRangeSet` needs the shape of one shard.
+        strategy: Whether shards cut the height, the width or both.
+        orientation: The order in which cores get shards; by default, row by row.
+        use_height_and_width_as_shard_shape: Whether `shape` is that of one shard.
+
+    Returns:
+        A `memory_config` for an op or a transfer.
+
+    Example:
+        >>> config = ttnn.create_sharded_memory_config([32, 512], ttnn.CoreGrid(x=8, y=1), ttnn.ShardStrategy.WIDTH)
+        >>> config.shard_spec.shape
+        [32, 64]
+    """
     shape = Sizes(shape)
     instance("strategy", strategy, ShardStrategy)
     orientation = optional("orientation", orientation, ShardOrientation) or ShardOrientation.ROW_MAJOR

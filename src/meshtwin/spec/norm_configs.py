@@ -11,6 +11,8 @@ from meshtwin.spec.cores import CoreCoord
 
 @dataclass(kw_only=True, eq=False)
 class LayerNormDefaultProgramConfig(Config):
+    """How a norm of an interleaved tensor takes its sums and its square root."""
+
     legacy_reduction: bool = False
     legacy_rsqrt: bool = False
     use_welford: bool = False
@@ -18,6 +20,8 @@ class LayerNormDefaultProgramConfig(Config):
 
 @dataclass(kw_only=True, eq=False)
 class LayerNormShardedMultiCoreProgramConfig(Config):
+    """A norm of a sharded tensor. `block_h` and `block_w` are one shard's size in tiles."""
+
     compute_with_storage_grid_size: CoreCoord | tuple[int, int]
     subblock_w: int
     block_h: int

@@ -11,11 +11,15 @@ from meshtwin.spec.value import Frozen, integer, integers, items, optional, show
 
 
 class PlacementReplicate(Frozen):
+    """Every device along an axis of the mesh gets the same values."""
+
     def __init__(self) -> None:
         self._freeze()
 
 
 class PlacementShard(Frozen):
+    """The devices along an axis of the mesh each get an equal part of this dim."""
+
     dim: int
 
     def __init__(self, dim: int, /) -> None:

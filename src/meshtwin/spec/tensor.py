@@ -34,22 +34,27 @@ class Tile(Frozen):
 
     @property
     def face_shape(self) -> Sizes:
+        """That of the blocks that a tile is stored in: at most 16 rows, by 16 columns."""
         return Sizes((min(self.tile_shape[0], _FACE), _FACE))
 
     @property
     def num_faces(self) -> int:
+        """How many faces a tile has."""
         return math.prod(self.tile_shape) // math.prod(self.face_shape)
 
     @property
     def partial_face(self) -> int:
+        """1 if it has fewer than 32 rows, or else 0."""
         return int(self.tile_shape[0] < TILE_SIZE)
 
     @property
     def narrow_tile(self) -> int:
+        """1 if it has fewer than 32 columns, or else 0."""
         return int(self.tile_shape[1] < TILE_SIZE)
 
     @property
     def transpose_within_face(self) -> bool:
+        """Whether each face is stored column by column."""
         return self.transpose_of_faces
 
     def get_tile_size(self, dtype: DataType) -> int:

@@ -77,6 +77,7 @@ def lacking(what: str, remedy: str, error: type[Exception] = TypeError) -> Calla
     def refuse(self: object, *_: object) -> NoReturn:
         raise error(f"a {type(self).__name__} has no {what} on TTNN; {remedy}")
 
+    refuse.__doc__ = f"Raises, as on TTNN; {remedy}."
     return refuse
 
 

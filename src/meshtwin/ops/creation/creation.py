@@ -297,5 +297,16 @@ def _allocate(spec: TensorSpec, mesh: MeshDevice) -> Tensor:
 
 @on_a_queue
 def deallocate(tensor: Tensor, force: bool = True) -> None:
-    """Free a tensor's memory on its mesh, and with `force`, that of its views too."""
+    """Free a tensor's memory on its mesh. Any later use is refused, and names this line.
+
+    Args:
+        tensor: One on the host is left alone.
+        force: Whether to free it even if other tensors are views of it, which are then freed too.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.ones(2), device=device)
+        >>> ttnn.deallocate(x)
+        >>> x.is_allocated()
+        False
+    """
     instance("tensor", tensor, Tensor).deallocate(force)
