@@ -124,6 +124,7 @@ from meshtwin.spec import bfloat8_b as bfloat8_b
 from meshtwin.host.device import close_device as close_device
 from meshtwin.host.device import close_mesh_device as close_mesh_device
 from meshtwin.host.parts import combine_device_tensors as combine_device_tensors
+from meshtwin.runtime.queues import command_queue as command_queue
 from meshtwin.reports.comparison import compare as compare
 from meshtwin.host.placement import ConcatMeshToTensor as concat_mesh_to_tensor_composer
 from meshtwin.host.upload import copy_host_to_device_tensor as copy_host_to_device_tensor
@@ -151,6 +152,7 @@ from meshtwin.host.upload import from_torch as from_torch
 from meshtwin.ops.creation.creation import full as full
 from meshtwin.host.device import get_arch_name as get_arch_name
 from meshtwin.runtime.settings import get_backend as get_backend
+from meshtwin.runtime.queues import get_current_command_queue_id_for_thread as get_current_command_queue_id_for_thread
 from meshtwin.compat.system import get_device_ids as get_device_ids
 from meshtwin.host.placement import get_device_tensors as get_device_tensors
 from meshtwin.compat.system import get_dram_alignment as get_dram_alignment
@@ -362,6 +364,7 @@ __all__ = [
     "close_device",
     "close_mesh_device",
     "combine_device_tensors",
+    "command_queue",
     "compare",
     "concat",
     "concat_mesh_to_tensor_composer",
@@ -416,6 +419,7 @@ __all__ = [
     "gelu",
     "get_arch_name",
     "get_backend",
+    "get_current_command_queue_id_for_thread",
     "get_device_ids",
     "get_device_tensors",
     "get_dram_alignment",

@@ -70,12 +70,12 @@ class AttachedMethods:
         blocking: bool = True,
         cq_id: QueueId | None = None,
     ) -> Tensor:
-        ...
+        """A host tensor with every device's part, as `from_device` gives."""
 
     def item(
         self,
     ) -> float:
-        ...
+        """The value of a tensor with one element."""
 
     def pad(
         self,
@@ -84,20 +84,20 @@ class AttachedMethods:
         value: float,
         /,
     ) -> Tensor:
-        ...
+        """Rows on the host, grown to `shape`: the old values lie from `start` on, and `value` everywhere else."""
 
     def pad_to_tile(
         self,
         value: float,
         /,
     ) -> Tensor:
-        ...
+        """Rows on the host, as tiles that are padded with `value`. Tiles are returned as they are."""
 
     def reshape(
         self,
         *shape: Any,
     ) -> Tensor:
-        ...
+        """The op `reshape`, given a list, a `Shape`, or exactly four separate sizes."""
 
     def to(
         self,
@@ -112,13 +112,13 @@ class AttachedMethods:
     def to_list(
         self,
     ) -> Any:
-        ...
+        """The values of a tensor with one part, as nested lists."""
 
     def to_numpy(
         self,
         mesh_composer: MeshToTensor | None = None,
     ) -> np.ndarray:
-        ...
+        """The values as `to_torch` gives them, in an array. NumPy has no bfloat16, so that is refused."""
 
     def to_torch(
         self,
@@ -129,12 +129,27 @@ class AttachedMethods:
         device: MeshDevice | None = None,
         cq_id: QueueId | int | None = None,
     ) -> torch.Tensor:
-        """The values, exactly and without padding. Block floats come as float32."""
+        """The values, exactly and without padding. Block floats come as float32.
+
+        Args:
+            tensor: On a mesh or on the host.
+            dtype: A PyTorch dtype to convert the values to.
+            torch_rank: Adds or drops leading dims of size 1.
+            mesh_composer: Joins the parts. A tensor on several devices needs one.
+
+        Returns:
+            A new PyTorch tensor.
+
+        Example:
+            >>> x = ttnn.from_torch(torch.arange(8.0), device=mesh, mesh_mapper=ttnn.ShardTensorToMesh(mesh, 0))
+            >>> ttnn.to_torch(x, mesh_composer=ttnn.ConcatMeshToTensor(mesh, 0))
+            tensor([0., 1., 2., 3., 4., 5., 6., 7.])
+        """
 
     def to_torch_with_padded_shape(
         self,
     ) -> torch.Tensor:
-        ...
+        """The values of a tensor with one part, and its padding too."""
 
     def unpad(
         self,
@@ -142,13 +157,13 @@ class AttachedMethods:
         end: Sequence[int],
         /,
     ) -> Tensor:
-        ...
+        """The part of rows on the host from `start` up to `end`."""
 
     def unpad_from_tile(
         self,
         shape: Sequence[int],
         /,
     ) -> Tensor:
-        ...
+        """The part of rows on the host that has this `shape` and starts at their first element."""
 
     def __hash__(self) -> int: ...
