@@ -37,6 +37,10 @@ OPERATORS = {
     "__getitem__": "self, index: Any, /",
     "__new__": "cls, *args: Any, **kwargs: Any",
 }
+OPS_OF_OPERATORS = {  # whose docstrings they show
+    **{f"__{side}{name}__": name.removeprefix("true") for name in _ARITHMETIC for side in ("", "r")},
+    **{f"__{name}__": name for name in ("lt", "le", "gt", "ge", "eq", "ne", "matmul")},
+}
 
 
 class Text(str):
@@ -127,7 +131,8 @@ def ops_module(space):
 def method_stub(name, function):
     if name in OPERATORS:
         remark = "  # type: ignore[override]" if name in ("__eq__", "__ne__") else ""
-        return definition(name, OPERATORS[name], "Tensor", function, remark)
+        op = getattr(meshtwin, OPS_OF_OPERATORS.get(name, ""), function)
+        return definition(name, OPERATORS[name], "Tensor", op, remark)
     kinds = {name: qualified(kind) for name, kind in typing.get_type_hints(function).items()}
     first, *rest = inspect.signature(function).parameters.values()
     parameters = [first.replace(name="self"), *(each.replace(annotation=kinds[each.name]) for each in rest)]
@@ -162,7 +167,7 @@ def as_ttnn():
     def children(names):
         return [f"from . import {name} as {name}" for name in names]
 
-    top = ["from meshtwin import *", *children([*OP_SPACES, *submodules("")])]
+    top = ["from meshtwin import *", *children(submodules(""))]
     files = {"__init__": module_text("meshtwin, for programs that `import ttnn`.", top)}
     for space in OP_SPACES:
         files[space] = module_text(getattr(meshtwin, space).__doc__, [f"from meshtwin.{space} import *"])

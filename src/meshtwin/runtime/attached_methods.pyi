@@ -15,55 +15,78 @@ from meshtwin.runtime.tensor import Tensor
 
 class AttachedMethods:
     def __add__(self, other: Tensor | float, /) -> Tensor:
-        ...
+        """The matrix unit's, which rounds twice; without `fast_and_approximate_mode`, the vector unit's."""
 
     def __eq__(self, other: object, /) -> Tensor:  # type: ignore[override]
-        ...
+        """1 or 0, in the first operand's dtype."""
 
     def __ge__(self, other: Tensor | float, /) -> Tensor:
-        ...
+        """1 or 0, in the first operand's dtype."""
 
     def __getitem__(self, index: Any, /) -> Tensor:
         """`x[index]`, with integers, slices and one ellipsis. An integer removes its dim."""
 
     def __gt__(self, other: Tensor | float, /) -> Tensor:
-        ...
+        """1 or 0, in the first operand's dtype."""
 
     def __le__(self, other: Tensor | float, /) -> Tensor:
-        ...
+        """1 or 0, in the first operand's dtype."""
 
     def __lt__(self, other: Tensor | float, /) -> Tensor:
-        ...
+        """1 or 0, in the first operand's dtype."""
 
     def __matmul__(self, other: Tensor, /) -> Tensor:
-        ...
+        """The matrix product a @ b on each device, written into `optional_output_tensor` if there is one.
+
+        Args:
+            input_tensor_a: [..., M, K], in tiles.
+            input_tensor_b: [K, N], [K], or a batch [..., K, N], in tiles.
+            transpose_a: Swap a's last two dims first.
+            transpose_b: Swap b's last two dims first.
+            memory_config: Where the result lies.
+            dtype: The result's; by default a's.
+            program_config: How the work is cut into blocks, which decides the order of the sums and the L1 that is needed.
+                `explain_matmul` shows the default.
+            activation: Applied to the product, such as "silu".
+            compute_kernel_config: The fidelity of the products, and the width of the sums.
+            core_grid: The cores for which to choose a program config.
+
+        Returns:
+            [..., M, N].
+
+        Example:
+            >>> a = ttnn.from_torch(torch.ones(32, 64), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+            >>> product = ttnn.matmul(a, a, transpose_b=True)
+            >>> product.shape, ttnn.to_torch(product)[0, 0].item()
+            (Shape([32, 32]), 64.0)
+        """
 
     def __mul__(self, other: Tensor | float, /) -> Tensor:
-        ...
+        """The vector unit's; with a block-float operand or `fast_and_approximate_mode`, the matrix unit's."""
 
     def __ne__(self, other: object, /) -> Tensor:  # type: ignore[override]
-        ...
+        """1 or 0, in the first operand's dtype."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Tensor:
         """From PyTorch or NumPy, from a flat list and a shape, or as a view of another tensor."""
 
     def __radd__(self, other: Tensor | float, /) -> Tensor:
-        ...
+        """The matrix unit's, which rounds twice; without `fast_and_approximate_mode`, the vector unit's."""
 
     def __rmul__(self, other: Tensor | float, /) -> Tensor:
-        ...
+        """The vector unit's; with a block-float operand or `fast_and_approximate_mode`, the matrix unit's."""
 
     def __rsub__(self, other: Tensor | float, /) -> Tensor:
-        ...
+        """The matrix unit's, which rounds twice; without `fast_and_approximate_mode`, the vector unit's."""
 
     def __rtruediv__(self, other: Tensor | float, /) -> Tensor:
-        ...
+        """Integers give float32, unless there is a `rounding_mode`."""
 
     def __sub__(self, other: Tensor | float, /) -> Tensor:
-        ...
+        """The matrix unit's, which rounds twice; without `fast_and_approximate_mode`, the vector unit's."""
 
     def __truediv__(self, other: Tensor | float, /) -> Tensor:
-        ...
+        """Integers give float32, unless there is a `rounding_mode`."""
 
     def cpu(
         self,

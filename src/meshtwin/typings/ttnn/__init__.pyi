@@ -2,8 +2,6 @@
 """meshtwin, for programs that `import ttnn`."""
 
 from meshtwin import *
-from . import experimental as experimental
-from . import transformer as transformer
 from . import cluster as cluster
 from . import core as core
 from . import database as database
