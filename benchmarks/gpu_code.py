@@ -1,4 +1,4 @@
-"""Compile the GPU's matmul ahead of time, with no GPU, and count the instructions in its inner loop.
+"""Compile the GPU's matmul and attention ahead of time, with no GPU, and count the instructions in their inner loops.
 
 python benchmarks/gpu_code.py [--arch 80 --arch 90]
 """
@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from meshtwin.backends.cuda import compilers, heuristics
+from meshtwin.backends.cuda import attention, compilers, heuristics
 from meshtwin.backends.cuda.backend import Cuda
 from meshtwin.backends.cuda.compilers import Kernel
 from meshtwin.backends.cuda.products import Choice, Method
@@ -99,14 +99,18 @@ def cuobjdump(cubin: bytes, option: str) -> str:
         )
 
 
-def loops_that_multiply(cubin: bytes) -> list[list[str]]:
-    """The shortest first."""
+def loops_in(cubin: bytes) -> dict[range, list[str]]:
+    """The instructions of each, by their addresses."""
     listed = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", cuobjdump(cubin, "-sass"))
     code = {int(address, 16): text for address, text in listed}
     jumps = ((address, re.search(r"BRA.* 0x([0-9a-f]+)", text)) for address, text in code.items())
-    loops = [
-        [code[at] for at in range(int(to[1], 16), end + 1, 16)] for end, to in jumps if to and int(to[1], 16) < end
-    ]
+    spans = [range(int(to[1], 16), end + 16, 16) for end, to in jumps if to and int(to[1], 16) < end]
+    return {span: [code[at] for at in span] for span in spans}
+
+
+def loops_that_multiply(cubin: bytes) -> list[list[str]]:
+    """The shortest first."""
+    loops = loops_in(cubin).values()
     return sorted((loop for loop in loops if any(re.search(r"FFMA|HMMA", text) for text in loop)), key=len)
 
 
@@ -135,17 +139,49 @@ def cost(arch: int, choice: Choice, rows: int, plan: MatmulPlan) -> Cost:
     else:
         cubin, patch = gpu.kernels[1].asm["cubin"], heuristics.triton_patch(32, rows, 112, plan, False)
         loop, products = loops_that_multiply(cubin)[0], 32 * patch.rows * patch.panels // patch.warps
+    return cost_of(gpu.matmul_kernel, cubin, loop, products)
+
+
+def cost_of(kernel: str, cubin: bytes, loop: list[str], products: int) -> Cost:
     registers = int(re.findall(r"REG:(\d+)", cuobjdump(cubin, "-res-usage"))[0])
     spills = sum(bool(re.search(r"\b(LDL|STL)", text)) for text in loop)
-    return Cost(gpu.matmul_kernel, len(loop) / products, registers, spills)
+    return Cost(kernel, len(loop) / products, registers, spills)
+
+
+def report(arch: int, name: str, each: Cost) -> None:
+    figures = f"{each.per_product:6.2f} per product  {each.registers:>3} registers  {each.spills} spills"
+    print(f"sm_{arch}  {name:32} {each.kernel:22} {figures}", flush=True)
 
 
 def report_products(arch: int) -> None:
     for name, (rows, plan) in PRODUCTS.items():
         choices = (BEST, WITHOUT_DENORMAL, TRITON) if arch >= 90 else (TRITON,)
         for each in dict.fromkeys(cost(arch, choice, rows, plan) for choice in choices):
-            figures = f"{each.per_product:6.2f} per product  {each.registers:>3} registers  {each.spills} spills"
-            print(f"sm_{arch}  {name:32} {each.kernel:22} {figures}", flush=True)
+            report(arch, name, each)
+
+
+def attention_cost(arch: int, method: Method, fidelity_phases: int, fp32_dest: bool) -> Cost:
+    """Of the longer of its two loops over tiles, for 16 rows. That counts every format's reader, but no stray row."""
+    cubin = compilers.for_gpu(attention.kernel_for(method, fidelity_phases, fp32_dest), arch).read_bytes()
+    loops = loops_in(cubin)
+
+    def around(inner: range) -> range:
+        return min((each for each in loops if each.start < inner.start and inner.stop < each.stop), key=len)
+
+    tiles = []
+    for columns in sorted((each for each in loops if any("HMMA" in text for text in loops[each])), key=len)[:2]:
+        tile = around(columns)
+        strays = max((each for each in loops if columns.stop <= each.start and each.stop < tile.stop), key=len)
+        tiles.append(
+            [text for at, text in zip(tile, loops[tile], strict=True) if at not in strays] + 3 * loops[columns]
+        )
+    return cost_of(method.value, cubin, max(tiles, key=len), 16 * 32)
+
+
+def report_attention(arch: int) -> None:
+    for name, variant in {"HiFi2": (2, False), "HiFi4, 32-bit register": (4, True)}.items():
+        for choice in (BEST, WITHOUT_DENORMAL):
+            report(arch, f"attention {name}", attention_cost(arch, choice.many_rows, *variant))
 
 
 def main() -> None:
@@ -154,6 +190,8 @@ def main() -> None:
     options = parser.parse_args()
     for arch in options.arch or (80, 90):
         report_products(arch)
+        if arch >= 90:
+            report_attention(arch)
 
 
 if __name__ == "__main__":

@@ -43,17 +43,20 @@ def test_a_tensor_core_that_cuts_otherwise_fails_its_trial():
 def test_the_verdict_in_emulation(allowed, count, taken):
     env = {"TRITON_INTERPRET": "1", "MESHTWIN_CUDA_MATMUL": allowed}
     lines = output_of(python("-m", "meshtwin.backends.cuda", env=env, timeout=1200)).splitlines()
-    assert [each.split()[-1] for each in lines[1:-1]] == ["right"] * count
-    assert lines[-1] == "few rows take {}, and many rows take {}".format(*taken)
+    assert [each.split()[-1] for each in lines[1:-2]] == ["right"] * count
+    assert lines[-2] == "few rows take {}, and many rows take {}".format(*taken)
+    assert lines[-1] == ("attention takes a slow loop on the host" if allowed else "attention's kernel is right")
 
 
 @pytest.fixture
 def gpu(monkeypatch, tmp_path):
     """An H100 on which each trial ends as `outcomes` says: with its seconds, a fault or an error."""
     state = SimpleNamespace(outcomes={DENORMAL: 1.0, PLAIN: 2.0, ONE_ROW: 1.0, TRITON: 9.0}, tried=[], name="H100")
-    state.major = 9
+    state.major, state.attention_fault = 9, None
 
     def tried(backend, rows, method):
+        if rows == trials.ATTENTION:
+            return trials.Finding(rows, method, state.attention_fault)
         state.tried.append(method)
         if isinstance(outcome := state.outcomes[method], Exception):
             raise outcome
@@ -111,6 +114,18 @@ def test_a_kernel_that_could_not_run_is_named_and_tried_again(gpu):
         assert choice() == Choice(TRITON, TRITON)
     gpu.outcomes = before
     assert choice() == Choice(ONE_ROW, DENORMAL)
+
+
+def test_attention_takes_its_kernel_only_after_a_trial_of_its_own(gpu):
+    gpu.outcomes[DENORMAL] = "wrong"
+    assert cuda.create().attend.method is PLAIN
+    gpu.attention_fault = "3 bytes are wrong"
+    assert cuda.create().attend is not None  # remembered
+    gpu.name = "B200"
+    with pytest.warns(RuntimeWarning, match="attention takes a slow loop on the host .3 bytes are wrong"):
+        assert cuda.create().attend is None
+    gpu.name, gpu.major = "A100", 8
+    assert cuda.create().attend is None
 
 
 def test_a_gpu_before_hopper_tries_only_triton(gpu):

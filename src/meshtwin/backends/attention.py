@@ -57,7 +57,7 @@ class AttentionOperands(NamedTuple):
 
 
 class AttentionPlan(NamedTuple):
-    formats: tuple[Format, Format, Format, Format]  # of q, k, v and the mask
+    formats: tuple[Format, Format, Format, Format]  # of q, k, v and the mask. None is F32
     tasks: np.ndarray  # of TASK
     heads: int  # K and V are [pages, heads, page_rows, width]
     page_rows: int
@@ -72,6 +72,7 @@ class AttentionPlan(NamedTuple):
     # fp32_dest, and otherwise by its top 16.
     weights: Packed
     factors: Packed
+    longest_chunk: int  # in tiles, of any span
 
 
 AttentionKernel: TypeAlias = Callable[[Packed, AttentionOperands, AttentionPlan], None]  # into the states

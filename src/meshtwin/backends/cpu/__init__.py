@@ -81,8 +81,8 @@ class Cpu:
 
     def attend(self, states: Packed, operands: AttentionOperands, plan: AttentionPlan) -> None:
         tasks, formats = plan.tasks.view(np.int32).reshape(-1, TASK.itemsize // 4), [each.code for each in plan.formats]
-        arrays, tables = map(_optional, (states, *operands)), (each.view(np.int32) for each in plan[-2:])
-        self.core.attend(*arrays, formats, tasks, *plan[2:-2], *tables, torch.get_num_threads())
+        arrays, tables = map(_optional, (states, *operands)), (each.view(np.int32) for each in plan[-3:-1])
+        self.core.attend(*arrays, formats, tasks, *plan[2:-3], *tables, torch.get_num_threads())
 
     def copy(self, out: Packed, source: Packed, picks: Indices) -> None:
         self.core.copy(as_numpy(out), as_numpy(source), picks, torch.get_num_threads())

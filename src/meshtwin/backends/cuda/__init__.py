@@ -28,12 +28,26 @@ def create() -> Backend:
     products = backend.products
     if backend.interpreted:  # the tests have tried the emulator
         products.choice = Choice(*(each[0] for each in trials.candidates(products.runner is not None).values()))
-        return backend
+        return _with_attention(backend)
     found = trials.findings(backend)
     products.choice = trials.choose(found)
     if faults := [each for each in found if each.fault and getattr(products.choice, each.rows) is trials.Method.TRITON]:
         lost = "; ".join(f"{each.method.value}: {each.fault}" for each in faults)
         warnings.warn(f"the GPU's matmul takes the slower Triton kernel ({lost})", RuntimeWarning, stacklevel=2)
+    return _with_attention(backend)
+
+
+def _with_attention(backend: Cuda) -> Cuda:
+    """Its kernel multiplies as the matmul of many rows does, if that is on the tensor cores."""
+    from meshtwin.backends.cuda import trials
+    from meshtwin.backends.cuda.attention import Attention
+
+    if (method := backend.products.choice.many_rows) is trials.Method.TRITON:
+        return backend
+    if fault := None if backend.interpreted else trials.finding(backend, trials.ATTENTION, method).fault:
+        warnings.warn(f"the GPU's attention takes a slow loop on the host ({fault})", RuntimeWarning, stacklevel=3)
+    else:
+        backend.attend = Attention(backend, method)
     return backend
 
 

@@ -18,6 +18,11 @@ def main() -> None:
         print(f"{rows.replace('_', ' '):10} {method.value:22} {outcome}")
     choice = trials.choose(found)
     print(f"few rows take {choice.few_rows.value}, and many rows take {choice.many_rows.value}")
+    if choice.many_rows is trials.Method.TRITON:
+        print("attention takes a slow loop on the host")
+    else:
+        fault = trials.finding(backend, trials.ATTENTION, choice.many_rows).fault
+        print(f"attention takes a slow loop on the host: {fault}" if fault else "attention's kernel is right")
 
 
 if __name__ == "__main__":

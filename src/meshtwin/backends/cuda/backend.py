@@ -14,6 +14,7 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from meshtwin.backends import moves
+from meshtwin.backends.attention import AttentionKernel
 from meshtwin.backends.cuda import passes, transfers
 from meshtwin.backends.cuda.formats import Traits, buffer_of, traits_of
 from meshtwin.backends.cuda.heuristics import INTERPRETED_BLOCK
@@ -39,7 +40,8 @@ class _Prepared(NamedTuple):
 
 class Cuda:
     name = "cuda"
-    attend = sequence = None
+    attend: AttentionKernel | None = None  # once it has passed its trial
+    sequence = None
     select = staticmethod(moves.select)
 
     def __init__(self, device: torch.device) -> None:

@@ -48,7 +48,7 @@ def _identities(first: int, second: int) -> Indices:
     return np.outer([first, second] * 8, diagonal).astype(np.uint32).view(np.int32)
 
 
-_IDENTITIES = {Method.TENSOR_CORES: _identities(0xBF80, 0xBF80), Method.TENSOR_CORES_DENORMAL: _identities(1, 0x8001)}
+IDENTITIES = {Method.TENSOR_CORES: _identities(0xBF80, 0xBF80), Method.TENSOR_CORES_DENORMAL: _identities(1, 0x8001)}
 
 
 class _Call(NamedTuple):
@@ -180,7 +180,7 @@ class Products:
         row_exponents = backend._allocate((padded_rows, 2), torch.int32)
         problem.fragments, problem.row_exponents = fragments.data_ptr(), row_exponents.data_ptr()
         problem.met = backend._indices(_slices_met(call.slices)).data_ptr()
-        problem.identity = backend._indices(_IDENTITIES[method]).data_ptr()
+        problem.identity = backend._indices(IDENTITIES[method]).data_ptr()
         problem.w_tops, problem.knows_w = self._tops_of(call.w)
 
         of_a = {"A_FORMAT": call.plan.formats.a.code, "A_HAS_LOW": call.a_has_low, "ROW_TILES": share.row_tiles}

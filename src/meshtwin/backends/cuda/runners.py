@@ -9,13 +9,12 @@ from typing import Any, Protocol
 import torch
 
 from meshtwin.backends.cuda.compilers import Kernel, checked, for_gpu, for_host
-from meshtwin.backends.cuda.problem import Problem
 
 
 class Runner(Protocol):
     processors: int  # the GPU's multiprocessors
 
-    def launch(self, kernel: Kernel, blocks: int, problem: Problem) -> None:
+    def launch(self, kernel: Kernel, blocks: int, problem: ctypes.Structure) -> None:
         """Compile the kernel if it is new, and put so many thread blocks of it on PyTorch's current stream."""
 
 
@@ -34,7 +33,7 @@ class Driver:
         checked(driver.cuInit(0))
         return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(self._device.index))))
 
-    def launch(self, kernel: Kernel, blocks: int, problem: Problem) -> None:
+    def launch(self, kernel: Kernel, blocks: int, problem: ctypes.Structure) -> None:
         from cuda.bindings import driver
 
         stream = driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
@@ -64,7 +63,7 @@ class Emulator:
         library.launch.restype = ctypes.c_char_p
         return library
 
-    def launch(self, kernel: Kernel, blocks: int, problem: Problem) -> None:
+    def launch(self, kernel: Kernel, blocks: int, problem: ctypes.Structure) -> None:
         launch = self.library.launch
         if kernel not in self._functions:
             library = ctypes.PyDLL(str(for_host(f"{kernel.name}.cu", "-O1", *kernel.options)))

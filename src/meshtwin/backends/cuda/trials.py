@@ -21,6 +21,8 @@ import triton
 from triton import testing
 
 from meshtwin.backends import cpu
+from meshtwin.backends.cuda import attention_trial
+from meshtwin.backends.cuda.attention import Attention
 from meshtwin.backends.cuda.backend import Cuda
 from meshtwin.backends.cuda.compilers import cache_entry, nvrtc_version
 from meshtwin.backends.cuda.problem import STRAY
@@ -29,6 +31,7 @@ from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, as_torch
 from meshtwin.backends.protocol import NONE, MatmulFormats, MatmulPlan, Rounding
 
 VARIABLE = "MESHTWIN_CUDA_MATMUL"
+ATTENTION = "attention"  # is tried with the method that many rows take
 
 # For each field of a Choice. Where nothing is timed, the first is preferred.
 CANDIDATES = {
@@ -48,7 +51,7 @@ _PLANS = (
 class Finding(NamedTuple):
     """How a kernel did, for few rows or for many."""
 
-    rows: str  # a field of Choice
+    rows: str  # a field of Choice, or ATTENTION
     method: Method
     fault: str | None
     seconds: float | None = None
@@ -74,12 +77,16 @@ def findings(backend: Cuda) -> list[Finding]:
         for method in methods:
             if method is Method.TRITON and any(each.rows == rows and each.fault is None for each in found):
                 continue
-            try:
-                found.append((tried if backend.interpreted else _remembered)(backend, rows, method))
-            except (RuntimeError, ImportError, OSError) as error:  # not kept, since the user may mend it
-                cause = str(error).strip().partition("\n")[0] or type(error).__name__
-                found.append(Finding(rows, method, f"could not run: {cause}"))
+            found.append(finding(backend, rows, method))
     return found
+
+
+def finding(backend: Cuda, rows: str, method: Method) -> Finding:
+    try:
+        return (tried if backend.interpreted else _remembered)(backend, rows, method)
+    except (RuntimeError, ImportError, OSError) as error:  # not kept, since the user may mend it
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        return Finding(rows, method, f"could not run: {cause}")
 
 
 def choose(found: list[Finding]) -> Choice:
@@ -94,6 +101,8 @@ def choose(found: list[Finding]) -> Choice:
 
 
 def tried(backend: Cuda, rows: str, method: Method) -> Finding:
+    if rows == ATTENTION:
+        return Finding(rows, method, attention_trial.fault(Attention(backend, method)))
     few = rows == "few_rows"
     with _using(backend, method):
         for plan in _PLANS:

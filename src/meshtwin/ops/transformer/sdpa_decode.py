@@ -214,9 +214,8 @@ def _launches(problem: Decode, reads: Sequence[TensorSpec], how: Attention, is_l
     merges = [(_merge(how, rows, width), np.reshape(rounds[number], (-1, 2))) for number in sorted(rounds)]
     operands = AttentionOperands(*(each and ref(each) for each in (*builder.inputs[:3], mask, spans, table)))
     pages = heads, page_rows, table.shape[1] if table else 1
-    builder.launches.append(
-        Attend(how, operands, ref(builder.results[0]), tasks, rows, pages, finish, numbers[:, -1].reshape(-1), merges)
-    )
+    out, chunk, roots = ref(builder.results[0]), problem.chunk_range[1] // PANEL, numbers[:, -1].reshape(-1)
+    builder.launches.append(Attend(how, operands, out, tasks, rows, pages, chunk, finish, roots, merges))
     return builder
 
 

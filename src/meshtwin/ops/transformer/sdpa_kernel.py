@@ -34,6 +34,7 @@ class Attend:
     tasks: np.ndarray
     rows: int  # of a state
     pages: tuple[int, int, int]  # the heads and the rows of each, and how many a user has
+    longest_chunk: int  # in tiles
     finish: Program  # from the states to `out`
     roots: Indices  # the tasks that it reads, by entry
     # For each round, a program and pairs of tasks. It merges the second into the first, if the second's span has rows.
@@ -49,6 +50,7 @@ class Attend:
             tasks[name] = tasks[name] + slots * spans.geometry.rows if name == "span" else slots
         spans, tasks = resolver.reshaped(spans, (resolver.size(spans) * spans.geometry.rows, 1, 1)), tasks.reshape(-1)
         states = resolver.scratch(len(tasks), Geometry(q.geometry.panels + EXTRA_PANELS, self.rows, Format.F32))
+        weights, factors = _tables(resolver.backend, how)
         plan = AttentionPlan(
             (q.geometry.format, k.geometry.format, v.geometry.format, (mask or q).geometry.format),
             tasks,
@@ -59,7 +61,9 @@ class Attend:
             False,
             how.decode,
             how.half_tiles,
-            *_tables(resolver.backend, how),
+            weights,
+            factors,
+            self.longest_chunk,
         )
         if len(tasks):
             resolver.issue(

@@ -230,9 +230,8 @@ def _launches(
         (kv_heads, page_rows, table.shape[1] if table else 1),
         _finish(how, problem.q, result.shape != problem.q.shape),
     )
-    builder.launches.append(
-        Attend(how, operands, ref(builder.results[0]), tasks, PANEL, pages, finish, every(len(tasks)))
-    )
+    out, chunk = ref(builder.results[0]), problem.chunk_tiles[1]
+    builder.launches.append(Attend(how, operands, out, tasks, PANEL, pages, chunk, finish, every(len(tasks))))
     return builder
 
 

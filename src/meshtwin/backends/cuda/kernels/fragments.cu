@@ -29,17 +29,9 @@ KERNEL(fragments, 32 * kWarps, 1)(const Problem p) {
     p.row_exponents[2 * Offset(number)] = exponents.top, p.row_exponents[2 * Offset(number) + 1] = exponents.bottom;
   }
 
-  const float scale = power_of_two(kTop - exponents.top);
-  const auto high = [&](float x) { return as_float(as_bits(x * scale) & 0xFFFE0000); };
-  const auto low = [&](float x) { return (x * scale - high(x)) * 128; };  // as large as a high part
-  const auto power = [&](float x) {                                       // 2^(4 e), with the top at 2^60
-    return x != 0 ? power_of_two(60 + 4 * max(field_of(x) - kBias - exponents.top, -kOperandWindow)) : 0;
-  };
   each_pair(p, matrix, row, [&](int k, float x, float y) {
     u32* const words = fragments_of(p, number / 16, k / 32);
     const int owner = row % 8 * 4 + k % 8 / 2, word = k % 32 / 8 * 2 + row % 16 / 8;
-    words[fragment_word(owner, 8 * kHighParts + word)] = pair_of(high(x), high(y));
-    words[fragment_word(owner, 8 * kPowers + word)] = pair_of(power(x), power(y));
-    if (A_HAS_LOW) words[fragment_word(owner, 8 * kLowParts + word)] = pair_of(low(x), low(y));
+    cut_pair(x, y, exponents.top, [&](int part, u32 pair) { words[fragment_word(owner, 8 * part + word)] = pair; });
   });
 }

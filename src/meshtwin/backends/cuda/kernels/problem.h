@@ -117,9 +117,12 @@ struct Extremes {
   }
 
   // Values may lie `places` binades below what was taken. Zeros alone count as ones.
-  INLINE Exponents of_team(int places = 0) const {
-    const int top = team_max(max(int(largest & 0xFFFF), int(largest >> 16)));
-    const int bottom = 1 - team_max(-min(int(below_smallest & 0xFFFF), int(below_smallest >> 16)));
+  INLINE Exponents of_team(int places = 0) const { return over(team_max, places); }
+
+  template <class Max>
+  INLINE Exponents over(Max lanes_max, int places = 0) const {
+    const int top = lanes_max(max(int(largest & 0xFFFF), int(largest >> 16)));
+    const int bottom = 1 - lanes_max(-min(int(below_smallest & 0xFFFF), int(below_smallest >> 16)));
     return top ? Exponents{(top >> 7) - kBias, (bottom >> 7) - kBias - places} : Exponents{0, 0};
   }
 };

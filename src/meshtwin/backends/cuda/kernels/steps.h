@@ -46,7 +46,10 @@ INLINE float wide_step(float held, float power, float first, float second, int t
 }
 
 // What Wormhole's 32-bit register makes of a step that totals minus one last place.
-INLINE int minus_one_unit_of(const Problem& p) { return p.accumulator_bug ? -(1 << 27) : -1; }
+template <class AnyProblem>
+INLINE int minus_one_unit_of(const AnyProblem& p) {
+  return p.accumulator_bug ? -(1 << 27) : -1;
+}
 
 // The 16-bit register holds a zero as a number too small to count.
 INLINE float zero_if_tiny(float held) { return fabsf(held) < (FP32_DEST ? 0x1p-126f : 0x1p-100f) ? 0 : held; }
