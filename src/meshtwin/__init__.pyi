@@ -786,8 +786,7 @@ def concat(
     bfloat16.
 
     Args:
-        tensors: Of one dtype, and of the same sizes outside `dim`. All are interleaved, or all sharded on the same
-            cores.
+        tensors: Of one dtype, and of the same sizes outside `dim`. Tiles with padding along `dim` do not mix with rows.
         dim: The dim that grows.
         memory_config: Where the result lies.
 
@@ -1078,7 +1077,7 @@ def gather(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Picks along `dim` the elements that `index` names, as `torch.gather` does. An index outside the dim is a hazard,
-    and gives 0 here.
+    and gives 0 here. Along any dim but the last, the result lies where `index` does.
     """
 
 def ge(

@@ -407,6 +407,7 @@ def paged_update_cache(
         update_idxs: Each user's position, for a plain cache.
         update_idxs_tensor: The same as int32 rows in DRAM, where -1 skips the user.
         page_table: Int32 rows of [B, pages of each].
+        cache_position_modulo: The position, a multiple of a page's rows, at which a user's pages start again.
 
     Returns:
         The cache.

@@ -9,7 +9,7 @@ import ttnn
 torch.manual_seed(0)
 ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D_RING)
 digests = []
-for shape, axis in [((1, 5), 1), ((1, 8), 1), ((4, 2), 0)]:
+for shape, axis in [((1, 5), 1), ((1, 8), 1), ((4, 3), 0)]:
     mesh = ttnn.open_mesh_device(ttnn.MeshShape(*shape))
     size, mapper = shape[axis], ttnn.ShardTensorToMesh(mesh, 0)
     for dtype in (ttnn.bfloat8_b, ttnn.float32):

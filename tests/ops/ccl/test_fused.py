@@ -36,7 +36,7 @@ def fused(mesh, x, w, bias, **options):
     )
 
 
-@pytest.mark.parametrize("count", [2, 3, 8, 32])
+@pytest.mark.parametrize("count", [3, 8, 32])
 def test_each_device_multiplies_in_its_own_order(open_mesh, chip, count):
     mesh = open_mesh(1, count, "FABRIC_1D_RING")
     x, w, bias = operands(mesh)
@@ -55,8 +55,8 @@ def test_each_device_multiplies_in_its_own_order(open_mesh, chip, count):
 @pytest.mark.filterwarnings("error::meshtwin.UnverifiedWarning")
 def test_only_an_order_that_no_recording_fixes_warns(open_mesh, monkeypatch):
     monkeypatch.setattr("meshtwin.runtime.guesses._admitted", set())
-    two, four, eight = (open_mesh(1, count, "FABRIC_1D_RING") for count in (2, 4, 8))
-    fused(two, *operands(two)), fused(eight, *operands(eight))
+    four, eight = (open_mesh(1, count, "FABRIC_1D_RING") for count in (4, 8))
+    fused(eight, *operands(eight))
     with pytest.raises(ttnn.UnverifiedWarning, match="a ring of 4"):
         fused(four, *operands(four))
 

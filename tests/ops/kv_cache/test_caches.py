@@ -191,3 +191,21 @@ def test_ranks_write_and_refuse_as_one_process_does(tmp_path):
     alone = json.loads((tmp_path / "rank0of1.json").read_text())
     assert sum(isinstance(each, str) for each in alone) == 6
     assert [json.loads((tmp_path / f"rank{rank}of3.json").read_text()) for rank in range(3)] == [alone] * 3
+
+
+@pytest.mark.filterwarnings("error::meshtwin.UnverifiedWarning")
+@pytest.mark.parametrize(("position", "page", "row"), [(100, 2, 4), (95, 1, 31), (2**31 - 1, 2, 31), (-1, None, None)])
+def test_positions_wrap_round_in_a_float32_cache(chip, position, page, row):
+    expected, new = torch.randn(3, 1, 32, 32), torch.randn(1, 1, 1, 32)
+    one_core = ttnn.create_sharded_memory_config((32, 32), ttnn.CoreGrid(x=1, y=1), ttnn.ShardStrategy.HEIGHT)
+    operands = put(chip, expected, ttnn.float32), put(chip, new, ttnn.float32, memory=one_core)
+    where = {
+        name: put(chip, torch.tensor(values), ttnn.int32, layout=ttnn.ROW_MAJOR_LAYOUT)
+        for name, values in {"update_idxs_tensor": [position], "page_table": [[2, 0, 1]]}.items()
+    }
+    cache = ttnn.experimental.paged_update_cache(*operands, **where, cache_position_modulo=96)
+    if page is not None:
+        expected[page, 0, row] = new
+    assert torch.equal(ttnn.to_torch(cache), expected)
+    with pytest.raises(ttnn.Refusal, match="whole number of pages"):
+        ttnn.experimental.paged_update_cache(*operands, **where, cache_position_modulo=48)

@@ -7,6 +7,7 @@ import tracemalloc
 import warnings
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -270,3 +271,13 @@ def test_decode_does_not_copy_the_cache(chip):
 def test_prefill_takes_memory_in_proportion_to_the_sequence(chip):
     short, long = (ttnn.zeros([1, 1, length, 32], ttnn.bfloat16, TILE, chip) for length in (256, 2560))
     assert peak_bytes(lambda: prefill(long, long, long)) < 11 * peak_bytes(lambda: prefill(short, short, short))
+
+
+@pytest.mark.parametrize("scale", [0.1, 1, np.float32(0.1), np.float64(0.5)])
+def test_a_chunk_takes_only_a_scale_that_is_a_float32(chip, scale):
+    q, cache = (put(chip, torch.ones(pages, 1, 32, 32), ttnn.bfloat16) for pages in (1, 2))
+    table = put(chip, torch.tensor([[0, 1]]), ttnn.int32, layout=ttnn.ROW_MAJOR_LAYOUT)
+    with pytest.raises(TypeError, match="exactly a float32"):
+        ttnn.transformer.chunked_scaled_dot_product_attention(q, cache, cache, table, 0, scale=scale)
+    ttnn.transformer.chunked_scaled_dot_product_attention(q, cache, cache, table, 0, scale=float(np.float32(scale)))
+    ttnn.transformer.scaled_dot_product_attention(q, q, q, scale=scale)

@@ -189,3 +189,45 @@ def test_what_embedding_drops_is_a_hazard(chip):
     with pytest.warns(ttnn.HazardWarning, match="layout=TILE_LAYOUT"):
         rows = ttnn.embedding(indices(chip, [1, 2], ttnn.uint32), weight, dtype=ttnn.float32, memory_config=L1)
     assert rows.dtype is ttnn.bfloat16
+
+
+@pytest.mark.parametrize("transposed", [True, False])
+def test_only_query_heads(chip, transposed):
+    x = torch.randn(2, 1, 40, 256).bfloat16()
+    options = {"num_heads": 4, "num_kv_heads": 0, "transpose_k_heads": transposed}
+    q, k, v = ttnn.experimental.nlp_create_qkv_heads(put(chip, x, ttnn.bfloat16), **options)
+    assert torch.equal(ttnn.to_torch(q), x.view(2, 40, 4, 64).transpose(1, 2))
+    assert (list(k.shape), list(v.shape)) == ([2, 0, 64, 40] if transposed else [2, 0, 40, 64], [2, 0, 40, 64])
+
+
+def test_sharded_heads_are_joined_on_their_cores(chip, monkeypatch):
+    monkeypatch.setattr("meshtwin.runtime.guesses._admitted", set())
+    x, grid = torch.randn(1, 4, 32, 32).bfloat16(), ttnn.CoreGrid(x=2, y=1)
+    heads = ttnn.create_sharded_memory_config(x.shape, grid, ttnn.ShardStrategy.HEIGHT)
+    sharded = put(chip, x, ttnn.bfloat16, memory=heads)
+    with pytest.warns(ttnn.UnverifiedWarning, match="a sharded input"):
+        joined = ttnn.experimental.nlp_concat_heads(sharded, memory_config=ttnn.L1_WIDTH_SHARDED_MEMORY_CONFIG)
+    assert joined.memory_config() == ttnn.create_sharded_memory_config((32, 128), grid, ttnn.ShardStrategy.WIDTH)
+    assert torch.equal(ttnn.to_torch(joined)[:, 0], x.transpose(1, 2).flatten(2))
+    with pytest.raises(ttnn.Refusal, match="WIDTH or BLOCK"):
+        ttnn.experimental.nlp_concat_heads(sharded)
+
+
+@pytest.mark.filterwarnings("error::meshtwin.HazardWarning")
+def test_a_rotation_may_name_its_cores_in_other_ranges(chip):
+    def on(*ranges):
+        grid = ttnn.CoreRangeSet([ttnn.CoreRange((first, 0), (last, 0)) for first, last in ranges])
+        shards = ttnn.ShardSpec(grid, (32, 32), ttnn.ShardOrientation.ROW_MAJOR)
+        return ttnn.MemoryConfig(ttnn.TensorMemoryLayout.HEIGHT_SHARDED, ttnn.BufferType.L1, shards)
+
+    shapes = (1, 2, 1, 32), (1, 2, 1, 32), (1, 2, 1, 32), (1, 1, 64, 32)
+    operands = [put(chip, torch.ones(shape), ttnn.bfloat16, memory=on((0, 1))) for shape in shapes]
+    ttnn.experimental.rotary_embedding_llama(*operands, is_decode_mode=True, memory_config=on((0, 0), (1, 1)))
+    with pytest.raises(ttnn.HazardWarning, match="its own shard of the result"):
+        ttnn.experimental.rotary_embedding_llama(*operands, is_decode_mode=True, memory_config=on((1, 1), (0, 0)))
+
+
+def test_indices_in_bfloat16_lose_their_fraction(chip):
+    table = torch.randn(100, 32).bfloat16()
+    indices = put(chip, torch.tensor([[99, 0, 2.75]]), ttnn.bfloat16, layout=ttnn.ROW_MAJOR_LAYOUT)
+    assert torch.equal(ttnn.to_torch(ttnn.embedding(indices, put(chip, table, ttnn.bfloat16)))[0], table[[99, 0, 2]])

@@ -20,6 +20,7 @@ from meshtwin.programs.values import Value, within
 from meshtwin.programs.words import even8, plus, times
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
+from meshtwin.rules.operands import check_dtype
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, common_devices, destination
 from meshtwin.spec import CoreRangeSet, DataType, HazardWarning, Layout, MemoryConfig, Refusal
@@ -47,7 +48,7 @@ def _check_index(x: Operand, index: Operand, dim: int, src: Operand | None = Non
 
 
 @op(
-    example(Like(), 1, _INDEX),
+    example(_X, 1, _INDEX),
     example(_ROWS, -1, _INDEX._replace(layout=_ROWS.layout)),
     ideal=torch.gather,
     verified=None,
@@ -63,12 +64,19 @@ def gather(
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
     """Picks along `dim` the elements that `index` names, as `torch.gather` does. An index outside the dim is a hazard,
-    and gives 0 here."""
+    and gives 0 here. Along any dim but the last, the result lies where `index` does."""
     x, index = reads = input, index
     if sparse_grad:
         raise Refusal("TTNN's gather takes no sparse_grad; leave it out")
     dim, given = _check_index(x, index, dim), destination("out", out, x, common_devices(*reads))
+    check_dtype(index, (DataType.UINT32, DataType.UINT16))
+    if index.layout is not x.layout:
+        raise Refusal(f"index is {index.layout} and input is {x.layout}; give them one layout with to_layout")
+    if x.layout is Layout.TILE and len(x.shape) == 1:
+        raise Refusal(f"input is a tiled vector, {list(x.shape)}; give it and index a second dim with unsqueeze")
     memory = requested("out", given, None, memory_config)[1] or x.memory_config
+    if given is None and dim < len(x.shape) - 1:
+        memory = index.memory_config
     spec, size = x.spec.replace(shape=index.shape, memory_config=memory), x.shape[dim]
     if given is not None:
         check_destination("out", given, spec)
@@ -80,9 +88,11 @@ def gather(
     builder.run(findings=[Finding(~within(listed, size), listed, message, HazardWarning)])
     picked = along(values, dim, places)
     builder.run(Write(builder.results[0], pack(picked, x.format) if x.format.block_bits else picked))
-    return call_of(
-        "gather", reads, [spec], builder.launches, [out], guesses=["block floats"] * (x.dtype in BLOCK_FLOATS)
+    garbage = (
+        f"gather of {x.dtype} gives garbage on the chip, which moves its bytes without their exponents. Here it gives "
+        "the values that were meant; typecast input to bfloat16 first"
     )
+    return call_of("gather", reads, [spec], builder.launches, [out], hazards=[garbage] * (x.dtype in BLOCK_FLOATS))
 
 
 def _ideal(x: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor, reduce: str = "") -> torch.Tensor:

@@ -10,7 +10,8 @@ from meshtwin.backends.formats import BLOCK, Format
 from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.calls import Padding, Writes, is_unaligned, rearranged, tile_by_tile
-from meshtwin.ops.data_movement.conversion import itself_or_moved
+from meshtwin.ops.data_movement.conversion import itself_or_moved, to_memory_config
+from meshtwin.ops.data_movement.layouts import to_layout
 from meshtwin.ops.data_movement.permuting import repacked
 from meshtwin.ops.data_movement.reshaping import unsqueeze
 from meshtwin.ops.data_movement.rules import movement, shards
@@ -23,7 +24,6 @@ from meshtwin.runtime.calls import Alias, Call
 from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
-    TILE_SIZE,
     CoreRangeSet,
     DataType,
     Layout,
@@ -45,13 +45,12 @@ def concat(
     output_tensor: Operand | None = None,
     groups: int = 1,
     sub_core_grids: CoreRangeSet | None = None,
-) -> Call | Alias:
+) -> Call | Alias | Operand:
     """Joins tensors along `dim`, into DRAM unless told otherwise. bfloat8_b with tile padding along `dim` comes as
     bfloat16.
 
     Args:
-        tensors: Of one dtype, and of the same sizes outside `dim`. All are interleaved, or all sharded on the same
-            cores.
+        tensors: Of one dtype, and of the same sizes outside `dim`. Tiles with padding along `dim` do not mix with rows.
         dim: The dim that grows.
         memory_config: Where the result lies.
 
@@ -69,13 +68,22 @@ def concat(
     arguments.not_implemented(groups=integer("groups", groups, low=1) > 1)
     if output_tensor is not None:
         raise Refusal("TTNN's concat takes no output_tensor; leave it out, and use copy to fill a destination")
-    first, specs = parts[0], [each.spec for each in parts]
-    dim = dim_of("dim", dim, first.shape)
+    first, specs, asked = parts[0], [each.spec for each in parts], memory_config or DRAM_MEMORY_CONFIG
+    dim, chip = dim_of("dim", dim, first.shape), first.mesh_spec.machine.chip
     if len(parts) == 1:
-        return itself_or_moved("concat", first, memory_config or DRAM_MEMORY_CONFIG)
+        return itself_or_moved("concat", first, asked)
     spec = first.spec.replace(shape=movement.concatenated(specs, dim))
     dim -= len(first.shape)
-    spec = spec.replace(memory_config=shards.of_concat(specs, spec, dim, memory_config or DRAM_MEMORY_CONFIG))
+    by_rows = any(x.layout is Layout.TILE and (len(x.shape) == 1 or x.shape[dim] != x.padded_shape[dim]) for x in specs)
+    if any(each.layout is not first.layout for each in parts):
+        return concat(_in_one_layout(parts, dim, asked, by_rows), dim, memory_config=asked)
+    if by_rows:
+        dtype = movement.in_rows(
+            first.dtype, f"tensors of {[list(each.shape) for each in parts]} are not joined as tiles"
+        )
+        spec, rows = spec.replace(dtype=dtype), {"dtype": dtype, "layout": Layout.ROW_MAJOR}
+        specs = [each.replace(memory_config=shards.in_rows(each, unpads=True), **rows) for each in specs]
+    spec = spec.replace(memory_config=shards.of_concat(specs, spec, dim, asked, chip))
 
     def joined(place: Stored, *values: Value) -> list[Write]:
         return moves.joined(place, values, dim)
@@ -86,14 +94,23 @@ def concat(
         ]
 
     if first.layout is not Layout.TILE:
-        unaligned = any(
-            is_unaligned(each, first.mesh_spec.machine.chip) for each in specs
-        )  # joined by way of a transpose
-        return rearranged("concat", parts, spec, by_register if dim == -1 and unaligned else joined)
-    if len(first.shape) > 1 and not (dim >= -2 and any(each.shape[dim] % TILE_SIZE for each in parts)):
-        return rearranged("concat", parts, spec, joined, padding=Padding.CARRIED)
-    dtype = movement.in_rows(first.dtype, f"tensors of {[list(each.shape) for each in parts]} are not joined as tiles")
-    return rearranged("concat", parts, spec.replace(dtype=dtype), by_register, padding=Padding.ZEROS)
+        is_transposed = dim == -1 and any(is_unaligned(each, chip) for each in specs)
+        return rearranged("concat", parts, spec, by_register if is_transposed else joined)
+    if by_rows:
+        return rearranged("concat", parts, spec, by_register, padding=Padding.ZEROS)
+    return rearranged("concat", parts, spec, joined, padding=Padding.CARRIED)
+
+
+def _in_one_layout(parts: Sequence[Operand], dim: int, asked: MemoryConfig, by_rows: bool) -> list[Operand]:
+    """That of the first, unless some rows fill no whole tiles."""
+    if by_rows or shards.joins_in_shards(parts[0].spec, dim, asked):
+        reason = "some tiles have padding along dim" if by_rows else "they are joined in their shards"
+        raise Refusal(f"tensors has both rows and tiles, and {reason}; give them one layout with to_layout")
+    if parts[0].memory_config.is_sharded():
+        parts = [to_memory_config(each, asked) for each in parts]
+    as_tiles = [each.spec.replace(layout=Layout.TILE) for each in parts if each.layout is Layout.ROW_MAJOR]
+    layout = Layout.ROW_MAJOR if any(map(movement.is_ragged, as_tiles)) else parts[0].layout
+    return [to_layout(each, layout) for each in parts]
 
 
 @op(
@@ -121,7 +138,7 @@ def repeat(
     _, asked = requested(name, wanted := destination(name, into, x, x.devices), None, memory_config)
     grid = x.mesh_spec.machine.grid
     spec = spec.replace(
-        memory_config=shards.settled(x.spec, spec, asked, grid) or shards.fresh(x.memory_config, spec, grid)
+        memory_config=shards.settled(x.spec, spec, asked, grid) or shards.fresh(x.spec, x.memory_config, spec, grid)
     )
     if wanted is not None:
         check_destination(name, wanted, spec)

@@ -78,7 +78,7 @@ def _to_rows(op: str, x: Operand, dtype: DataType | None, memory: MemoryConfig |
     if dtype not in (None, own, x.dtype):
         raise Refusal(f"dtype is {dtype}, but rows of {x.dtype} are {own}; leave dtype out, and typecast the result")
     spec = x.spec.replace(dtype=own, layout=Layout.ROW_MAJOR)
-    spec = spec.replace(memory_config=shards.of_rows(x.spec, spec) if memory in (None, x.memory_config) else memory)
+    spec = spec.replace(memory_config=shards.in_rows(x.spec, memory))
     return rearranged(op, [x], spec, whole(lambda value: through_register(value, x.format)))
 
 

@@ -12,7 +12,7 @@ from meshtwin.ops._define import dense
 from meshtwin.ops._define.declaration import SUB_CORE_GRIDS, Like, example, keyword, op
 from meshtwin.ops.data_movement.calls import rearranged, tile_by_tile, whole
 from meshtwin.ops.data_movement.conversion import to_memory_config
-from meshtwin.ops.data_movement.rules import movement
+from meshtwin.ops.data_movement.rules import movement, shards
 from meshtwin.programs import conversions, moves
 from meshtwin.programs.values import Stored, Value, constant
 from meshtwin.programs.words import bfloat16_bits, chop8, fit
@@ -46,6 +46,7 @@ def _narrowed(x: Value, dtype: DataType) -> Value:
 
 def _fill(op: str, x: Operand, number: float, spec: TensorSpec, doubts: Sequence[str] = ()) -> Call:
     """In place, unless `x` is a block float. Only then may `spec` be another than its own."""
+    movement.check_fillable(x.spec)
     into, guesses = None if x.format.block_bits else x, movement.unsure_filler(number, x.dtype)
     return tile_by_tile(op, x, spec, lambda own, _: filled(own, x.spec, number), into, guesses=[*guesses, *doubts])
 
@@ -120,8 +121,15 @@ def pad(input_tensor: AnyOperand, padding: Margins, value: float, **options: Any
     shape = [size + sum(margin) for size, margin in zip(x.shape, margins, strict=True)]
     if x.shape == shape:
         return Alias(x, x.spec)
-    spec = x.spec.replace(shape=shape, memory_config=options["memory_config"] or x.memory_config)
-    if x.on_host or x.layout is not Layout.TILE:
+    spec, asked = x.spec.replace(shape=shape), options["memory_config"]
+    if x.on_host:
+        return _pad_rows(x, spec.replace(memory_config=asked or x.memory_config), margins, value)
+    if x.layout is Layout.TILE and any(before for before, _ in margins):
+        raise Refusal(f"padding is {margins}, but tiles take none in front; pad in ROW_MAJOR_LAYOUT, or use concat")
+    if x.layout is Layout.TILE and spec.padded_shape == x.spec.padded_shape:
+        return _within_tiles(x, spec, asked or x.memory_config, value)
+    spec = spec.replace(memory_config=shards.of_pad(x.spec, spec, asked, x.mesh_spec.machine.chip))
+    if x.layout is not Layout.TILE:
         return _pad_rows(x, spec, margins, value)
     return _pad_tiles(x, spec, margins, value, options["use_multicore"])
 
@@ -143,11 +151,8 @@ def _pad_rows(x: Operand, spec: TensorSpec, margins: Margins, number: float) -> 
     return rearranged("pad", [x], spec, writes, hazards=hazards, guesses=guesses)
 
 
-def _pad_tiles(x: Operand, spec: TensorSpec, margins: Margins, number: float, use_multicore: bool) -> Call | Operand:
-    if any(before for before, _ in margins):
-        raise Refusal(f"padding is {margins}, but tiles take none in front; pad in ROW_MAJOR_LAYOUT, or use concat")
-    if spec.padded_shape == x.spec.padded_shape:
-        return _within_tiles(x, spec, number)
+def _pad_tiles(x: Operand, spec: TensorSpec, margins: Margins, number: float, use_multicore: bool) -> Call:
+    movement.check_fillable(x.spec)
     if x.dtype is DataType.BFLOAT4_B:
         raise Refusal(f"padding {margins} needs new tiles, which bfloat4_b cannot have; typecast to bfloat16 first")
     if x.format.block_bits or not movement.is_ragged(x.spec):
@@ -160,15 +165,13 @@ def _unsure_vector(x: Operand) -> list[str]:
     return ["a tiled vector that needs new tiles, which TTNN does not add"] * (len(x.shape) == 1)
 
 
-def _within_tiles(x: Operand, spec: TensorSpec, number: float) -> Call | Operand:
-    """The memory config counts only if it takes the result into shards, or out of them."""
-    in_place = spec.replace(memory_config=x.memory_config)
-    is_moved = spec.memory_config.is_sharded() != x.memory_config.is_sharded()
+def _within_tiles(x: Operand, spec: TensorSpec, memory: MemoryConfig, number: float) -> Call | Operand:
+    """`memory` counts only if it takes the result into shards that it gives, or out of them."""
+    is_moved = (memory.shard_spec is None) != (x.memory_config.shard_spec is None)
     if x.format.block_bits:
-        return _fill("pad", x, number, spec if is_moved else in_place)
-
-    result = result_of(Alias(result_of(_fill("pad", x, number, x.spec)), in_place))
-    return to_memory_config(result, spec.memory_config) if is_moved else result
+        return _fill("pad", x, number, spec.replace(memory_config=memory) if is_moved else spec)
+    result = result_of(Alias(result_of(_fill("pad", x, number, x.spec)), spec))
+    return to_memory_config(result, memory) if is_moved else result
 
 
 def _new_tiles(x: Operand, spec: TensorSpec, number: float, use_multicore: bool) -> Call:

@@ -55,9 +55,8 @@ def _permute(op: str, x: Operand, order: list[int], fill: float, asked: MemoryCo
     batch = len(order) - (2 if x.layout is Layout.TILE else 1)
     if all(new == old or (x.shape[old] == 1 and old < batch) for new, old in enumerate(order)):
         return itself_or_moved(op, x, asked)
-    spec, grid = x.spec.replace(shape=[x.shape[dim] for dim in order]), x.mesh_spec.machine.grid
-    memory = shards.settled(x.spec, spec, asked, grid) or shards.of_permute(x.spec, spec, grid)
-    return _permuted(op, x, spec.replace(memory_config=memory), order, fill)
+    memory = shards.of_permute(x.spec, order, asked, x.mesh_spec.machine.grid)
+    return _permuted(op, x, x.spec.replace(shape=[x.shape[dim] for dim in order], memory_config=memory), order, fill)
 
 
 @op(example(_X, -1, -2), example(_X, 0, 1), ideal=torch.transpose, verified="movement")
@@ -91,12 +90,14 @@ def transpose(
     if rank > KERNEL_RANK:
         return _permute("transpose", x, order, fill, memory_config)
     if one == other or x.spec.padded_shape[one] == x.spec.padded_shape[other] == 1:
+        if (staged := shards.staged(x.spec)) != x.spec and memory_config is None:
+            return itself_or_moved("transpose", x, staged.memory_config)
         is_cast = x.dtype is DataType.BFLOAT8_B and (one, other) not in ((-2, -1), (-4, -3))
         if is_cast or memory_config not in (None, x.memory_config):
             return cloned("transpose", x, memory_config, None)
         return Alias(x, x.spec)
     spec = x.spec.replace(shape=[x.shape[dim] for dim in order])
-    memory = shards.settled(x.spec, spec, memory_config, grid) or shards.of_transpose(x.spec, spec, (one, other), grid)
+    memory = shards.of_transpose(x.spec, (one, other), memory_config, grid)
     return _permuted("transpose", x, spec.replace(memory_config=memory), order, fill)
 
 

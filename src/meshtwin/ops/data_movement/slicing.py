@@ -13,7 +13,7 @@ import torch
 from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, applied, example, op
 from meshtwin.ops.data_movement.calls import Padding, rearranged, tile_by_tile, whole
-from meshtwin.ops.data_movement.conversion import itself_or_moved
+from meshtwin.ops.data_movement.conversion import itself_or_moved, to_memory_config
 from meshtwin.ops.data_movement.located import located_slice
 from meshtwin.ops.data_movement.padding import filled
 from meshtwin.ops.data_movement.reshaping import reshape
@@ -27,7 +27,16 @@ from meshtwin.runtime.calls import Alias, Call
 from meshtwin.runtime.observers import as_one_call
 from meshtwin.runtime.operands import AnyOperand, Operand, destination
 from meshtwin.runtime.tensor import Tensor
-from meshtwin.spec import TILE_SIZE, CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, TensorSpec
+from meshtwin.spec import (
+    DRAM_MEMORY_CONFIG,
+    TILE_SIZE,
+    CoreRangeSet,
+    DataType,
+    Layout,
+    MemoryConfig,
+    Refusal,
+    TensorSpec,
+)
 from meshtwin.spec.dtypes import ceil_div, whole_tiles
 from meshtwin.spec.value import integer, shown
 
@@ -118,6 +127,8 @@ def _result(x: Operand, kept: Sequence[range], asked: MemoryConfig | None, into:
     _, asked = requested("output_tensor", into, None, asked)
     memory = shards.settled(x.spec, spec, asked, x.mesh_spec.machine.grid) or shards.of_slice(x.spec, spec, as_tiles)
     spec = spec.replace(memory_config=memory)
+    if x.layout is Layout.TILE and not as_tiles:
+        shards.check_sliced_rows(x.spec, spec, asked)
     if into is not None:
         check_destination("output_tensor", into, spec)
     return spec
@@ -212,20 +223,28 @@ def split(
 ) -> list[Operand]:
     """Cuts `dim` into parts of one size, of which the last may be smaller, or of the listed sizes. Each is a
     `slice`."""
-    spec, dim = input_tensor.spec, dim_of("dim", dim, input_tensor.shape)
-    sizes = movement.parts(spec.shape[dim], split_size)
-    parts, starts, ends = [], [0] * len(spec.shape), list(spec.shape)
+    x, dim = input_tensor, dim_of("dim", dim, input_tensor.shape)
+    sizes = movement.parts(x.shape[dim], split_size)
+    if x.memory_config.is_sharded():
+        memory_config = memory_config or shards.of_split(x.spec, dim, sizes)
+        if memory_config == DRAM_MEMORY_CONFIG and len(sizes) > 2:
+            x = to_memory_config(x, memory_config)
+    return _parts(x, dim, sizes, memory_config)
+
+
+def _parts(x: Operand, dim: int, sizes: Sequence[int], memory: MemoryConfig | None) -> list[Operand]:
+    parts, starts, ends = [], [0] * len(x.shape), list(x.shape)
     for size, end in zip(sizes, itertools.accumulate(sizes), strict=True):
-        starts[dim], ends[dim], memory = end - size, end, memory_config
-        if memory is None and input_tensor.memory_config.is_sharded():
-            part = spec.replace(shape=[*spec.shape[:dim], size, *spec.shape[dim + 1 :]])
-            memory = shards.of_split(spec, part, equal=len(set(sizes)) == 1)
-        parts.append(slice(input_tensor, starts, ends, memory_config=memory))
+        starts[dim], ends[dim] = end - size, end
+        parts.append(slice(x, starts, ends, memory_config=memory))
     return parts
 
 
 @op(example(_X, 3, -1), ideal=torch.chunk, verified="movement", returns=list[Operand])
 def chunk(input_tensor: Operand, chunks: int, dim: int) -> list[Operand]:
     """Cuts `dim` into at most `chunks` equal parts, of which the last may be smaller. Each is a `slice`."""
-    size = input_tensor.shape[dim_of("dim", dim, input_tensor.shape)]
-    return split(input_tensor, max(ceil_div(size, integer("chunks", chunks, low=1)), 1), dim)
+    dim = dim_of("dim", dim, input_tensor.shape)
+    size = input_tensor.shape[dim]
+    return _parts(
+        input_tensor, dim, movement.parts(size, max(ceil_div(size, integer("chunks", chunks, low=1)), 1)), None
+    )

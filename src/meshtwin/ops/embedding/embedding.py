@@ -10,7 +10,7 @@ from meshtwin.ops._define.examples import indices
 from meshtwin.ops.embedding.rules import looked_up
 from meshtwin.programs.conversions import typecast
 from meshtwin.programs.lowering import Write
-from meshtwin.programs.values import indexed, within
+from meshtwin.programs.values import indexed, keep, within
 from meshtwin.programs.words import fit
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.runtime.calls import Call
@@ -73,6 +73,8 @@ def embedding(
     builder, (vocabulary, width), length = Builder.of(reads, spec), weight.shape[-2:], tokens.shape[-1]
     (stored, table), count = builder.inputs, math.prod(spec.shape[:-2])
     ids = stored.reshape((count, length))
+    if tokens.dtype is DataType.BFLOAT16:
+        ids = keep(typecast(ids, tokens.dtype, DataType.INT32))
     message = (
         f"input_tensor holds the index {{unsigned}}, and weight has {vocabulary} rows, so the chip would read other "
         f"memory; use indices below {vocabulary}"
@@ -95,7 +97,8 @@ def embedding(
         [spec],
         builder.launches,
         [output_tensor],
-        guesses=["indices in tile layout"] if tokens.layout is Layout.TILE else [],
+        guesses=["indices in tile layout"]
+        * (tokens.layout is Layout.TILE and (count > 1 or tokens.dtype is DataType.BFLOAT16)),
         hazards=hazards,
         apart=[] if output_tensor is None else [(output_tensor, each) for each in reads],
     )

@@ -12,9 +12,7 @@ def looked_up(
     tokens: Named, weight: Named, layout: Layout | None, dtype: DataType | None, memory: MemoryConfig | None
 ) -> tuple[TensorSpec, list[str]]:
     """The result, and the hazards."""
-    if tokens.dtype is DataType.BFLOAT16:
-        raise NotImplementedError(f"{tokens.name} in bfloat16 is not implemented; use uint32")
-    check_dtype(tokens, [DataType.UINT32])
+    check_dtype(tokens, [DataType.UINT32, DataType.BFLOAT16])
     check_dtype(weight, [DataType.BFLOAT16, DataType.BFLOAT8_B])
     for each in (tokens, weight):
         check_interleaved(each)

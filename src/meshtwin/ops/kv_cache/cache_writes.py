@@ -53,6 +53,7 @@ class Update(NamedTuple):
     users: int
     first_user: int
     fp32_dest: bool
+    modulo: int | None = None  # after so many positions, they start again
 
 
 def cache_call(
@@ -72,12 +73,8 @@ def cache_call(
     reads, chip = [*caches, *inputs, *present(table, tensor)], caches[0].mesh_spec.machine.chip
     names = tuple(each.name for each in caches), tensor and tensor.name
     builder = _launches(tuple(each.spec for each in reads), *names, len(listed), table is not None, update, chip)
-    doubts = {
-        "a float32 cache": any(each.dtype is DataType.FLOAT32 for each in caches),
-        "a float32 input with fp32_dest_acc_en": update
-        and update.fp32_dest
-        and any(x.dtype is DataType.FLOAT32 for x in inputs),
-    }
+    is_narrowed = any(x.dtype is DataType.FLOAT32 and cache.dtype is not x.dtype for cache, x in pairs)
+    doubts = {"a float32 input with fp32_dest_acc_en": update and update.fp32_dest and is_narrowed}
     if update and update.fp32_dest and op != "paged_update_cache" and any(x.format is Format.BF8 for x in caches):
         doubts |= dict.fromkeys(chip.guesses(Topic.FP32_DEST_CACHE_UPDATES), True)
     return call_of(
@@ -115,6 +112,8 @@ def _launches(
     number, vector = starts[0].position(1), where.reshape((1, where.array.shape[-1]))
     if update:
         users, positions = number, vector.resized(moves)
+        if update.modulo:
+            positions = select(less(positions, 0), positions, divided(positions, update.modulo, MAX_SIZE)[1])
     else:
         users, first = (vector.view((1, 1), lambda _, at=at: (ZERO, Affine(at))) for at in (0, 1))  # type: ignore[misc]
         positions = number * TILE_SIZE + (first if listed else 0)
@@ -204,7 +203,9 @@ def _moves(cache: Stored, x: Tiles, start: Value, row: Value, update: Update | N
         return [Write(tile, rows.view(shape, lambda i: (ZERO, i[1], i[0].times(TILE_SIZE).plus(i[2]), i[3])))]
 
     def repacked(value: Value, source: Format) -> Value:
-        """The chip unpacks the whole tile to change one row of it."""
+        """The chip unpacks the whole tile to change one row of it. For a float32 cache, that loses nothing."""
+        if format is Format.F32:
+            return value
         register = fit(chop(value, 11 if update.fp32_dest else 8)) if source is Format.F32 else value
         rounds_once = update.fp32_dest and format is Format.BF8 and chip.fp32_dest_cache_updates_round_once
         return share(fit(register), format) if rounds_once else pack(register, format)

@@ -94,9 +94,16 @@ def paged_fill_cache(
 
 
 def _updated(
-    cache: torch.Tensor, x: torch.Tensor, update_idxs: Any = (), update_idxs_tensor: Any = None, page_table: Any = None
+    cache: torch.Tensor,
+    x: torch.Tensor,
+    update_idxs: Any = (),
+    update_idxs_tensor: Any = None,
+    page_table: Any = None,
+    cache_position_modulo: int | None = None,
 ) -> Rows:
     positions = update_idxs if update_idxs_tensor is None else update_idxs_tensor.flatten().tolist()
+    if cache_position_modulo:
+        positions = [at if at == SKIP else at % cache_position_modulo for at in positions]
     (_, heads, height, width), users = cache.shape, [n for n, at in enumerate(positions[: x.shape[1]]) if at != SKIP]
     blocks = [(n if page_table is None else int(page_table[n, positions[n] // height]), positions[n]) for n in users]
     rows = [(block * heads + head) * height + at % height for block, at in blocks for head in range(heads)]
@@ -121,7 +128,7 @@ def update_cache(
 ) -> Call:
     """Writes one position of every user in place, from a [1, H, B, D]. It rounds as the packer does, not as
     `typecast`."""
-    cache, x = cache, input
+    x = input
     position, offset = integer("update_idx", update_idx), integer("batch_offset", batch_offset)
     rules.check_update(cache, x, offset)
     rules.check_position("update_idx", position, cache.shape[2])
@@ -159,6 +166,7 @@ def paged_update_cache(
         update_idxs: Each user's position, for a plain cache.
         update_idxs_tensor: The same as int32 rows in DRAM, where -1 skips the user.
         page_table: Int32 rows of [B, pages of each].
+        cache_position_modulo: The position, a multiple of a page's rows, at which a user's pages start again.
 
     Returns:
         The cache.
@@ -172,10 +180,11 @@ def paged_update_cache(
         [0.0, 0.0, 1.0, 0.0]
     """
     pair = cache_tensor, input_tensor
-    arguments.not_implemented(share_cache=share_cache, mesh_coords=mesh_coords, block_size=block_size)
-    arguments.not_implemented(num_kv_heads=num_kv_heads, cache_position_modulo=cache_position_modulo)
+    arguments.not_implemented(
+        share_cache=share_cache, mesh_coords=mesh_coords, block_size=block_size, num_kv_heads=num_kv_heads
+    )
     where = update_idxs, update_idxs_tensor, page_table, batch_offset
-    return _per_user("paged_update_cache", [pair], *where, compute_kernel_config)
+    return _per_user("paged_update_cache", [pair], *where, compute_kernel_config, cache_position_modulo)
 
 
 @op(
@@ -219,17 +228,18 @@ def _per_user(
     page_table: Operand | None,
     batch_offset: int,
     config: WormholeComputeKernelConfig | None,
+    modulo: int | None = None,
 ) -> Call:
     listed = integers("update_idxs", update_idxs)
     if integer("batch_offset", batch_offset):
         raise Refusal(f"batch_offset is {batch_offset}, which {op} does not take; leave it out")
     for cache, x in pairs:
-        rules.check_paged_update(cache, x, page_table)
+        rules.check_paged_update(cache, x, page_table, modulo)
         rules.check_positions(listed, tensor, page_table, x.shape[1])
         for position in listed:
             rules.check_position("update_idxs", position, cache.shape[2])
     return cache_call(
-        op, pairs, Update(1, pairs[0][1].shape[1], 0, _has_fp32_dest(config)), tensor or listed, page_table
+        op, pairs, Update(1, pairs[0][1].shape[1], 0, _has_fp32_dest(config), modulo), tensor or listed, page_table
     )
 
 

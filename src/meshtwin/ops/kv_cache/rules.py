@@ -55,7 +55,7 @@ def check_paged_fill(cache: Named, x: Named, pages: Named) -> None:
         )
 
 
-def check_paged_update(cache: Named, x: Named, pages: Named | None) -> None:
+def check_paged_update(cache: Named, x: Named, pages: Named | None, modulo: int | None) -> None:
     _check_cache(cache, pages)
     check_tiles(x, "1, B, H, D", PLAIN_FLOATS)
     if per_user_shards(x).orientation is not ShardOrientation.ROW_MAJOR:
@@ -65,7 +65,14 @@ def check_paged_update(cache: Named, x: Named, pages: Named | None) -> None:
         raise Refusal(f"{x.name} is {list(x.shape)}; give it the heads of {cache.name}, {list(cache.shape)}")
     if (owner := pages or cache).shape[0] != users:
         raise Refusal(f"{owner.name} is {list(owner.shape)}; give its dim 0 the {users} users of {x.name}")
-    if pages is not None and pages.shape[1] > cache.shape[0]:
+    if modulo is not None:
+        page, most = cache.shape[2], 0 if pages is None else min(pages.shape[1], cache.shape[0])
+        if modulo % page or not 0 < modulo <= page * most:
+            raise Refusal(
+                f"cache_position_modulo is {modulo}; it needs a page_table, and must be a whole number of pages of "
+                f"{page} that both the table and {cache.name} have room for"
+            )
+    elif pages is not None and pages.shape[1] > cache.shape[0]:
         raise Refusal(f"{pages.name} gives a user {pages.shape[1]} pages; use at most the cache's {cache.shape[0]}")
 
 

@@ -16,7 +16,7 @@ from meshtwin.ops.transformer.programs import heads as programs
 from meshtwin.ops.transformer.rules import heads as rules
 from meshtwin.ops.transformer.tiled import Recipe, tiled
 from meshtwin.runtime.calls import Call
-from meshtwin.runtime.operands import Operand
+from meshtwin.runtime.operands import Operand, present
 from meshtwin.spec import TILE_SIZE, CoreRangeSet, MemoryConfig, Refusal
 from meshtwin.spec.value import integer
 
@@ -26,7 +26,7 @@ _FACTS: dict[str, Any] = {"verified": "heads", "within": "experimental"}
 def split_ideal(
     x: torch.Tensor, *kv: torch.Tensor, num_heads: int, num_kv_heads: int | None = None, transpose_k_heads: bool = True
 ) -> list[torch.Tensor]:
-    num_kv_heads = num_kv_heads or num_heads
+    num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
     heads = torch.cat([x, *kv], -1)[:, 0].unflatten(-1, (num_heads + 2 * num_kv_heads, -1)).transpose(1, 2)
     q, k, v = heads.split([num_heads, num_kv_heads, num_kv_heads], 1)
     return [q, k.mT if transpose_k_heads else k, v]
@@ -52,10 +52,9 @@ def nlp_create_qkv_heads(
 ) -> Call:
     """Splits an interleaved projection [B, 1, S, W] into (q, k, v), each [B, heads, S, D]. By default k is transposed,
     and so packed again. With `num_kv_heads=0`, k and v are empty."""
-    x, kv = input, input_kv
+    x, kv, transposed, reads = input, input_kv, transpose_k_heads, present(input, input_kv)
     arguments.not_implemented(kv_tied=kv_tied)
-    transposed, reads = transpose_k_heads, [x] if kv is None else [x, kv]
-    specs, width = rules.split(x, kv, *_counts(num_heads, num_kv_heads), transposed, memory_config)
+    specs, width = rules.split(x, kv, *_counts(num_heads, num_kv_heads, int(kv is not None)), transposed, memory_config)
     shows = bool(x.format.block_bits and x.shape[2] % BLOCK)
     recipe = Recipe((programs.split, width, transposed), carried=len(reads), shows_padding=shows)
     return tiled("nlp_create_qkv_heads", reads, specs, recipe, into=_three(output_tensors), **_ragged_heads(x, width))
@@ -84,7 +83,7 @@ def nlp_create_qkv_heads_decode(
     arguments.not_implemented(batch_offset=batch_offset, slice_size=slice_size)
     overlap = overlap_qk_coregrid is not False
     specs, _ = rules.split_by_user(
-        x, *_counts(num_heads, num_kv_heads), overlap, memory_config, x.mesh_spec.machine.grid
+        x, *_counts(num_heads, num_kv_heads, 1), overlap, memory_config, x.mesh_spec.machine.grid
     )
     return tiled(
         "nlp_create_qkv_heads_decode", [x], specs, Recipe((programs.split_by_user,)), into=_three(output_tensors)
@@ -97,6 +96,8 @@ def nlp_concat_heads(input_tensor: Operand, *, memory_config: MemoryConfig | Non
     x = input_tensor
     spec = rules.joined(x, memory_config)
     facts = _ragged_heads(x, x.shape[-1]) if x.shape[1] > 1 else {}
+    if x.memory_config.is_sharded():
+        facts["guesses"] = ["a sharded input"]
     return tiled("nlp_concat_heads", [x], [spec], Recipe((programs.joined,), carried=1), **facts)
 
 
@@ -123,9 +124,9 @@ def nlp_concat_heads_decode(
     return tiled("nlp_concat_heads_decode", [x], [spec], recipe, into=[output_tensor], guesses=guesses)
 
 
-def _counts(num_heads: int, num_kv_heads: int | None) -> tuple[int, int]:
+def _counts(num_heads: int, num_kv_heads: int | None, fewest_kv: int) -> tuple[int, int]:
     heads = integer("num_heads", num_heads, low=1)
-    return heads, heads if num_kv_heads is None else integer("num_kv_heads", num_kv_heads, low=1)
+    return heads, heads if num_kv_heads is None else integer("num_kv_heads", num_kv_heads, low=fewest_kv)
 
 
 def _three(output_tensors: Sequence[Operand | None] | None) -> Sequence[Operand | None]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
+import torch
 
 from meshtwin.backends.attention import AttentionOperands
 from meshtwin.backends.formats import PANEL, format_of
@@ -40,7 +43,7 @@ from meshtwin.spec import (
     WormholeComputeKernelConfig,
 )
 from meshtwin.spec.dtypes import ceil_div, tiles
-from meshtwin.spec.value import integer
+from meshtwin.spec.value import integer, number
 
 _Q, _KV = (Like((2, heads, 40, 32), -1, 1, DataType.BFLOAT16) for heads in (4, 2))
 
@@ -125,7 +128,7 @@ def chunked_scaled_dot_product_attention(
     chunk_start_idx: int | None = None,
     *,
     chunk_start_idx_tensor: Operand | None = None,
-    scale: float | None = None,
+    scale: Any = None,
     memory_config: MemoryConfig | None = None,
     program_config: SDPAProgramConfig | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
@@ -136,6 +139,8 @@ def chunked_scaled_dot_product_attention(
     """Causal attention of the rows from a start on, against a paged cache that holds their keys and the earlier ones.
     `scale` must be exactly a float32."""
     arguments.not_implemented(attention_sink=attention_sink, paged_cache_geometry=paged_cache_geometry)
+    if scale is not None:
+        _check_exact(scale)
     tensors = input_tensor_q, input_tensor_k, input_tensor_v
     given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config)
     starts = chunk_start_idx_tensor
@@ -144,6 +149,16 @@ def chunked_scaled_dot_product_attention(
     start = 0 if chunk_start_idx is None else integer("chunk_start_idx", chunk_start_idx)
     where = None, page_table_tensor, starts, start
     return _prefill("chunked_scaled_dot_product_attention", given, True, memory_config, False, *where)
+
+
+def _check_exact(scale: Any) -> None:
+    """TTNN's binding of this one argument converts nothing."""
+    nearest = torch.tensor(number("scale", scale), dtype=torch.float32).item()
+    if type(scale) is not float or not (scale == nearest or math.isnan(scale)):
+        raise TypeError(
+            f"scale is {scale!r}, but this op takes only a Python float that is exactly a float32; pass {nearest!r}, "
+            "which torch.tensor(scale, dtype=torch.float32).item() gives"
+        )
 
 
 def _prefill(

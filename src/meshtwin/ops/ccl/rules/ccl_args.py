@@ -56,7 +56,8 @@ def route_on(machine: Machine, mesh: MeshShape, fabric: FabricConfig, ccl_args: 
     links = machine.links if ccl_args.num_links is None else ccl_args.num_links
     if not 1 <= links <= machine.links:
         raise Refusal(f"num_links is {links}, but a {machine.name} has {machine.links}; use 1 to {machine.links}")
-    ring = mesh[axis] > 2 and axis in _WRAPPING.get(fabric, ())
+    is_cabled = machine.name != "T3K" or min(mesh) == 1  # no link joins the ends of a T3K's rows
+    ring = is_cabled and mesh[axis] > 2 and axis in _WRAPPING.get(fabric, ())
     if ccl_args.topology is not None:
         ring = (ring or mesh == MeshShape(1, 8)) and ccl_args.topology in (Topology.Ring, Topology.Torus)
     return Route(machine, mesh, axis, mesh[axis], ring, links, lines(*mesh, axis))

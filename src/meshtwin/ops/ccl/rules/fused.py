@@ -33,7 +33,9 @@ def check_call(
         raise Refusal("the fused op needs a 1D or 2D multicast program_config; nn.AllGatherLinear picks one for you")
     if topology is not Topology.Ring:
         raise Refusal(f"topology is {topology}; the fused op runs only as Topology.Ring")
-    if not route.ring and route.size > 2:
+    if route.size == 2:
+        raise Refusal("the fused op needs a ring, and two chips are always a line; use all_gather and matmul")
+    if not route.ring:
         raise Refusal(
             f"the fused op needs a ring, and this line of {route.size} does not wrap round; "
             "call set_fabric_config(FabricConfig.FABRIC_1D_RING) before opening the mesh"
@@ -54,8 +56,7 @@ def unchecked_shards(memory: MemoryConfig, program_config: object) -> MemoryConf
 
 
 def unrecorded_order(route: Route) -> list[str]:
-    """Two slices have only one order that starts with a device's own."""
-    return [] if route.size in (2, RECORDED_RING) else [f"a ring of {route.size} devices"]
+    return [] if route.size == RECORDED_RING else [f"a ring of {route.size} devices"]
 
 
 def check_buffer(buffer: TensorSpec, route: Route) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from meshtwin.spec import TILE_SIZE, DataType, Layout, Refusal, TensorSpec
-from meshtwin.spec.dtypes import INTEGERS, integer_range
+from meshtwin.spec import TILE_SIZE, BufferType, DataType, Layout, Refusal, TensorSpec
+from meshtwin.spec.dtypes import INTEGERS, TILE_BYTES, integer_range
 from meshtwin.spec.limits import MAX_SIZE
 from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import integer, integers, items
@@ -16,6 +17,23 @@ KERNEL_RANK = 4  # above it, TTNN composes some moves of others
 
 def is_ragged(spec: TensorSpec) -> bool:
     return spec.layout is Layout.TILE and spec.shape != spec.padded_shape
+
+
+def matrices(spec: TensorSpec) -> int:
+    return math.prod(spec.shape[:-2])
+
+
+def row_bytes(width: int, dtype: DataType) -> int:
+    return width * TILE_BYTES[dtype] // TILE_SIZE**2
+
+
+def check_fillable(x: TensorSpec) -> None:
+    memory = x.memory_config
+    if is_ragged(x) and memory.is_sharded() and memory.buffer_type is BufferType.L1 and matrices(x) > 1:
+        raise Refusal(
+            f"the tile padding of {list(x.shape)} must be filled, which TTNN does in L1 shards only for one matrix; "
+            "interleave the tensor first"
+        )
 
 
 def in_rows(dtype: DataType, reason: str) -> DataType:
@@ -34,13 +52,13 @@ def unsure_filler(number: float, dtype: DataType) -> list[str]:
 
 def concatenated(specs: Sequence[TensorSpec], dim: int) -> list[int]:
     def likeness(spec: TensorSpec) -> tuple[Any, ...]:
-        return spec.dtype, spec.layout, len(spec.shape), spec.shape[:dim], spec.shape[dim + 1 :]
+        return spec.dtype, len(spec.shape), spec.shape[:dim], spec.shape[dim + 1 :]
 
     for index, spec in enumerate(specs):
         if likeness(spec) != likeness(specs[0]):
             raise Refusal(
                 f"tensors[{index}] is {spec} and tensors[0] is {specs[0]}; "
-                f"give them one dtype and layout, and the same sizes outside dim {dim}"
+                f"give them one dtype, and the same sizes outside dim {dim}"
             )
     return [*specs[0].shape[:dim], sum(spec.shape[dim] for spec in specs), *specs[0].shape[dim + 1 :]]
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from meshtwin.rules.memory import BLOCK, HEIGHT, WIDTH, matrix, refit
+from meshtwin.ops.data_movement.rules.movement import KERNEL_RANK, is_ragged, matrices, row_bytes
+from meshtwin.rules.memory import BLOCK, HEIGHT, WIDTH, check_shards, matrix, refit
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     L1_MEMORY_CONFIG,
     TILE_SIZE,
     BufferType,
+    Chip,
     CoreCoord,
+    DataType,
     Layout,
     MemoryConfig,
     Refusal,
@@ -22,29 +26,49 @@ from meshtwin.spec import (
 from meshtwin.spec.cores import num_cores_to_corerangeset, rectangle
 from meshtwin.spec.dtypes import ceil_div, whole_tiles
 
+_ROWS_AND_COLUMNS, _HEADS_AND_ROWS = (-2, -1), (-3, -2)
+# The orders of the last three dims that TTNN reaches by transposing, if the input is sharded.
+_TRANSPOSITIONS: dict[tuple[int, ...], list[tuple[int, int]]] = {
+    (0, 1, 3, 2): [_ROWS_AND_COLUMNS],
+    (0, 2, 1, 3): [_HEADS_AND_ROWS],
+    (0, 2, 3, 1): [_HEADS_AND_ROWS, _ROWS_AND_COLUMNS],
+    (0, 3, 1, 2): [_ROWS_AND_COLUMNS, _HEADS_AND_ROWS],
+    (0, 3, 2, 1): [_ROWS_AND_COLUMNS, _HEADS_AND_ROWS, _ROWS_AND_COLUMNS],
+}
 
-def scaled(x: TensorSpec, result: TensorSpec) -> MemoryConfig | None:
-    """`x`'s config, with shards that grow or shrink as the tensor does. None unless they come out as whole tiles."""
+
+def _resized(memory: MemoryConfig, shape: Sequence[int]) -> MemoryConfig:
+    shards = memory.shard_spec
+    return memory._with_shards(shards and ShardSpec(shards.grid, shape, shards.orientation))
+
+
+def _scaled(x: TensorSpec, down: Fraction, across: Fraction) -> MemoryConfig | None:
+    """`x`'s config, with larger or smaller shards. None unless they come out as whole tiles, or elements of rows."""
     if (shards := x.memory_config.shard_spec) is None:
-        return x.memory_config
-    unit = TILE_SIZE if result.layout is Layout.TILE else 1
-    sizes = zip(shards.shape, matrix(result), matrix(x), strict=True)
-    shape = [Fraction(size * new, max(old, 1)) for size, new, old in sizes]
-    if any(size % unit or not size for size in shape):
         return None
-    return x.memory_config._with_shards(ShardSpec(shards.grid, [*map(int, shape)], shards.orientation))
+    shape, unit = (shards.shape[0] * down, shards.shape[1] * across), TILE_SIZE if x.layout is Layout.TILE else 1
+    return None if any(size % unit or not size for size in shape) else _resized(x.memory_config, [*map(int, shape)])
 
 
-def fresh(memory: MemoryConfig, result: TensorSpec, grid: CoreCoord) -> MemoryConfig:
-    """Shards of `memory`'s kind, on as much of the grid as they need."""
-    kind, sizes = memory.memory_layout, [max(size, 1) for size in matrix(result)]
-    cores = {HEIGHT: (grid.x * grid.y, 1), WIDTH: (1, grid.x * grid.y), BLOCK: (grid.y, grid.x)}[kind]
+def _in_proportion(x: TensorSpec, result: TensorSpec) -> MemoryConfig | None:
+    return _scaled(x, *(Fraction(new, max(old, 1)) for new, old in zip(matrix(result), matrix(x), strict=True)))
+
+
+def fresh(x: TensorSpec, memory: MemoryConfig, result: TensorSpec, grid: CoreCoord) -> MemoryConfig:
+    """Shards of `memory`'s kind and `x`'s orientation, on as much of the grid as they need."""
+    kind, sizes, own = memory.memory_layout, [max(size, 1) for size in matrix(result)], x.memory_config.shard_spec
+    orientation = own.orientation if own else ShardOrientation.ROW_MAJOR
+    order = 1 if orientation is ShardOrientation.ROW_MAJOR else -1
+    cores = {HEIGHT: (grid.x * grid.y, 1), WIDTH: (1, grid.x * grid.y), BLOCK: (grid.y, grid.x)[::order]}[kind]
     shape = [
         whole_tiles(ceil_div(size, count)) if count > 1 else size for size, count in zip(sizes, cores, strict=True)
     ]
     down, across = map(ceil_div, sizes, shape)
-    used = rectangle(across, down) if kind is BLOCK else num_cores_to_corerangeset(down * across, grid, row_wise=True)
-    return memory._with_shards(ShardSpec(used, shape, ShardOrientation.ROW_MAJOR))
+    if kind is BLOCK:
+        used = rectangle(across, down) if order == 1 else rectangle(down, across)
+    else:
+        used = num_cores_to_corerangeset(down * across, grid, row_wise=order == 1)
+    return memory._with_shards(ShardSpec(used, shape, orientation))
 
 
 def settled(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None, grid: CoreCoord) -> MemoryConfig | None:
@@ -52,33 +76,75 @@ def settled(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None, grid:
     memory = asked or x.memory_config._with_shards(None)
     if memory.shard_spec is not None or not memory.is_sharded():
         return memory
-    return None if memory == x.memory_config._with_shards(None) else fresh(memory, result, grid)
+    return None if memory == x.memory_config._with_shards(None) else fresh(x, memory, result, grid)
 
 
 def of_slice(x: TensorSpec, result: TensorSpec, whole_tiles: bool) -> MemoryConfig:
     """By way of rows the shards are not rounded, so they seldom suit the tiles that the result is made of."""
+    if len(x.shape) < 2:
+        return x.memory_config
     return refit(x.memory_config, result if whole_tiles else result.replace(layout=Layout.ROW_MAJOR))
 
 
-def of_split(x: TensorSpec, result: TensorSpec, equal: bool) -> MemoryConfig:
-    """For a sharded `x`."""
-    return (equal and scaled(x, result)) or DRAM_MEMORY_CONFIG
+def check_sliced_rows(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None) -> None:
+    """For tiles that are sliced by way of rows. Those lie where the result was `asked` to."""
+    check_shards(
+        x.replace(dtype=result.dtype, layout=Layout.ROW_MAJOR).replace(memory_config=in_rows(x, asked)),
+        "the config of the input's rows",
+    )
+    shards, (height, width) = result.memory_config.shard_spec, matrix(result.replace(layout=Layout.ROW_MAJOR))
+    if shards and result.memory_config.memory_layout is HEIGHT and width and height * shards.shape[1] % width:
+        raise Refusal(
+            f"this slice starts inside a tile, so TTNN cuts rows of {width}, which do not fill {result.memory_config}; "
+            "ask for an interleaved result"
+        )
 
 
-def of_concat(parts: Sequence[TensorSpec], result: TensorSpec, dim: int, asked: MemoryConfig) -> MemoryConfig:
-    """`dim` is counted from the end."""
-    own = parts[0].memory_config
-    grids = [each.memory_config.shard_spec and each.memory_config.shard_spec.grid for each in parts]
-    for index, grid in enumerate(grids):
-        if grid != grids[0]:
+def of_split(x: TensorSpec, dim: int, sizes: Sequence[int]) -> MemoryConfig:
+    """For a sharded `x`. TTNN takes the padding of a tiled vector for the dim."""
+    share, whole = Fraction(1, len(sizes)), Fraction(1)
+    if len(set(sizes)) > 1 or x.padded_shape[dim] % len(sizes):
+        return DRAM_MEMORY_CONFIG
+    is_width = dim == len(x.padded_shape) - 1
+    return (_scaled(x, whole, share) if is_width else _scaled(x, share, whole)) or DRAM_MEMORY_CONFIG
+
+
+def joins_in_shards(first: TensorSpec, dim: int, asked: MemoryConfig) -> bool:
+    """Otherwise `concat` interleaves its tensors first. `dim` is counted from the end."""
+    own = first.memory_config
+    return own.is_sharded() and (asked.is_sharded() or own.buffer_type is BufferType.DRAM or _grows_along(own, dim))
+
+
+def _grows_along(memory: MemoryConfig, dim: int) -> bool:
+    return memory.memory_layout in {-1: (HEIGHT, BLOCK), -2: (WIDTH, BLOCK)}.get(dim, ())
+
+
+def of_concat(
+    parts: Sequence[TensorSpec], result: TensorSpec, dim: int, asked: MemoryConfig, chip: Chip
+) -> MemoryConfig:
+    """`parts` are in the layout in which they are joined, and `dim` is counted from the end."""
+    own, in_shards = parts[0].memory_config, joins_in_shards(parts[0], dim, asked)
+    if own.is_sharded() and not in_shards:
+        if dim == -1 and parts[0].layout is Layout.ROW_MAJOR:
+            _check_unsharded_rows(parts, asked, chip)
+        return asked
+    places = [(x.memory_layout, x.shard_spec and x.shard_spec.grid) for x in (each.memory_config for each in parts)]
+    for index, place in enumerate(places):
+        if place != places[0]:
             raise Refusal(
                 f"tensors[{index}] is in {parts[index].memory_config} and tensors[0] in {own}; "
-                "have all of them interleaved, or all sharded on the same cores"
+                "have all of them interleaved, or all sharded in one way on the same cores"
             )
+    if own.memory_layout is BLOCK and dim == -1:
+        for each in parts[:-1]:
+            if row_bytes(each.shape[-1], each.dtype) % chip.l1_alignment:
+                raise Refusal(
+                    f"BLOCK shards are joined only at multiples of {chip.l1_alignment} bytes, and a tensor is "
+                    f"{each.shape[-1]} wide; interleave them first"
+                )
     if not (own.is_sharded() and asked.is_sharded()):
         return asked
-    in_l1 = own.buffer_type is asked.buffer_type is BufferType.L1
-    if in_l1 and own.memory_layout not in {-1: (HEIGHT, BLOCK), -2: (WIDTH, BLOCK)}.get(dim, ()):
+    if own.buffer_type is asked.buffer_type is BufferType.L1 and not _grows_along(own, dim):
         raise Refusal(
             f"{own.memory_layout.name} tensors cannot be joined into shards along dim {dim + len(result.shape)}: the "
             "last dim needs HEIGHT or BLOCK shards, and the one before it WIDTH or BLOCK. Ask for an interleaved result"
@@ -86,29 +152,118 @@ def of_concat(parts: Sequence[TensorSpec], result: TensorSpec, dim: int, asked: 
     return asked if asked.shard_spec else refit(asked._with_shards(own.shard_spec), result)
 
 
-def of_permute(x: TensorSpec, result: TensorSpec, grid: CoreCoord) -> MemoryConfig:
-    return scaled(x, result) or fresh(x.memory_config, result, grid)
+def _check_unsharded_rows(parts: Sequence[TensorSpec], asked: MemoryConfig, chip: Chip) -> None:
+    """TTNN judges by the shards whether rows need a detour, and then joins them in other memory."""
+    shards = [(each.memory_config.shard_spec, each.dtype) for each in parts]
+    if any(each and row_bytes(each.shape[1], dtype) % chip.l1_alignment for each, dtype in shards):
+        return
+    alignment = chip.dram_alignment if asked.buffer_type is BufferType.DRAM else chip.l1_alignment
+    if any(row_bytes(each.shape[-1], each.dtype) % alignment for each in parts):
+        raise Refusal(
+            f"WIDTH shards are joined along the last dim only if each row is a multiple of {alignment} bytes, and "
+            f"these have {[each.shape[-1] for each in parts]} elements; interleave the tensors first"
+        )
 
 
-def of_transpose(x: TensorSpec, result: TensorSpec, swapped: tuple[int, int], grid: CoreCoord) -> MemoryConfig:
-    """`swapped` is in order, and counted from the end."""
-    memory, shards = x.memory_config, x.memory_config.shard_spec
-    if shards is None or swapped not in ((-2, -1), (-3, -2)) or memory.memory_layout is BLOCK:
-        return of_permute(x, result, grid)
-    if memory.buffer_type is not BufferType.L1 or any(map(int.__mod__, matrix(x), shards.shape)):
-        return of_permute(x, result, grid)
-    if swapped == (-2, -1) and matrix(x) == (x.padded_shape[-2], shards.shape[1]):
+def of_pad(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None, chip: Chip) -> MemoryConfig:
+    """For rows, or new tiles. HEIGHT shards that grow wider stay on their cores, whatever is asked."""
+    memory, shards = asked or x.memory_config, x.memory_config.shard_spec
+    (height, width), rows = matrix(result), math.prod(x.shape[:-1])
+    if shards and x.memory_config.memory_layout is HEIGHT and memory.is_sharded() and x.shape[-1] != width:
+        if rows != matrix(x)[0]:
+            raise Refusal(f"HEIGHT shards of {list(x.shape)} can grow wider only in whole tiles; interleave them first")
+        widened, whole = (
+            MemoryConfig(
+                HEIGHT,
+                BufferType.L1,
+                ShardSpec(shards.grid, (ceil_div(each, shards.num_cores()), width), ShardOrientation.ROW_MAJOR),
+            )
+            for each in (rows, height)
+        )
+        check_shards(x.replace(shape=[*x.shape[:-1], width], memory_config=widened), "the widened input's config")
+        memory = widened if rows == height else asked or whole
+    for each in (x.memory_config, memory) if x.layout is Layout.ROW_MAJOR else ():
+        if each.shard_spec and row_bytes(each.shard_spec.shape[1], x.dtype) % chip.l1_alignment:
+            raise Refusal(
+                f"the rows of {each} are no multiple of {chip.l1_alignment} bytes, as pad needs; interleave them"
+            )
+    return memory
+
+
+def staged(x: TensorSpec) -> TensorSpec:
+    """Rows that are cut into columns, and fill no whole tiles, are interleaved before their dims are moved."""
+    is_cut = x.layout is Layout.ROW_MAJOR and x.memory_config.memory_layout in (WIDTH, BLOCK)
+    is_irregular = len(x.shape) > 1 and is_ragged(x.replace(layout=Layout.TILE))
+    return x.replace(memory_config=L1_MEMORY_CONFIG) if is_cut and is_irregular else x
+
+
+def of_permute(x: TensorSpec, order: Sequence[int], asked: MemoryConfig | None, grid: CoreCoord) -> MemoryConfig:
+    x, spare = staged(x), KERNEL_RANK - len(order)
+    swaps = _TRANSPOSITIONS.get((*range(spare), *(dim + spare for dim in order)))
+    if swaps is None or not x.memory_config.is_sharded():
+        return _following(x, x.replace(shape=[x.shape[dim] for dim in order]), asked, grid)
+    x = x.replace(shape=[*[1] * spare, *x.shape])
+    for swap in swaps[:-1]:
+        x = _swapped(x, swap).replace(memory_config=of_transpose(x, swap, None, grid))
+    return of_transpose(x, swaps[-1], asked, grid)
+
+
+def of_transpose(x: TensorSpec, swap: tuple[int, int], asked: MemoryConfig | None, grid: CoreCoord) -> MemoryConfig:
+    """`swap` is in order, and counted from the end."""
+    x = staged(x)
+    if swap == (-3, -1):
+        return of_permute(x.replace(shape=(1, *x.shape)[-KERNEL_RANK:]), (0, 3, 2, 1), asked, grid)
+    shards, result = x.memory_config.shard_spec, _swapped(x, swap)
+    if asked is None and x.padded_shape[swap[0]] == x.padded_shape[swap[1]] == 1:
+        return x.memory_config
+    if asked or not shards or swap not in (_ROWS_AND_COLUMNS, _HEADS_AND_ROWS) or not _transposes_in_place(x, shards):
+        return _following(x, result, asked, grid)
+    if swap == _ROWS_AND_COLUMNS and matrix(x) == (x.padded_shape[-2], shards.shape[1]):
         return MemoryConfig(WIDTH, BufferType.L1, ShardSpec(shards.grid, shards.shape[::-1], shards.orientation))
-    return scaled(x, result) or L1_MEMORY_CONFIG
+    return _in_proportion(x, result) or L1_MEMORY_CONFIG
 
 
-def of_rows(x: TensorSpec, result: TensorSpec) -> MemoryConfig:
-    """For tiles that become rows: a shard that spanned the padding no longer does."""
-    memory, (height, width) = x.memory_config, matrix(result)
-    if (shards := memory.shard_spec) is None or memory.memory_layout is BLOCK:
+def _swapped(x: TensorSpec, swap: tuple[int, int]) -> TensorSpec:
+    shape, (one, other) = list(x.shape), swap
+    shape[one], shape[other] = shape[other], shape[one]
+    return x.replace(shape=shape)
+
+
+def _transposes_in_place(x: TensorSpec, shards: ShardSpec) -> bool:
+    """Whether each core can work on its own shard."""
+    is_even = not any(map(int.__mod__, matrix(x), shards.shape)) and math.prod(shards.shape) % TILE_SIZE**2 == 0
+    return is_even and x.memory_config.buffer_type is BufferType.L1 and x.memory_config.memory_layout is not BLOCK
+
+
+def _following(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None, grid: CoreCoord) -> MemoryConfig:
+    return settled(x, result, asked, grid) or _in_proportion(x, result) or fresh(x, x.memory_config, result, grid)
+
+
+def in_rows(x: TensorSpec, asked: MemoryConfig | None = None, unpads: bool = False) -> MemoryConfig:
+    """Where tiles lie once they are rows. With tile padding, or `unpads`, TTNN chooses the shards' size itself."""
+    own, memory = x.memory_config, asked or x.memory_config
+    if (shards := own.shard_spec) is None or not (unpads or is_ragged(x)):
         return memory
-    shape = (shards.shape[0], width) if memory.memory_layout is HEIGHT else (height, shards.shape[1])
-    return memory._with_shards(ShardSpec(shards.grid, shape, shards.orientation))
+    rows = x.replace(dtype=DataType.BFLOAT16, layout=Layout.ROW_MAJOR)
+    kind, wanted, (height, width) = own.memory_layout, memory.memory_layout, matrix(rows)
+    if matrices(x) > 1 and (kind is BLOCK or (kind is WIDTH and wanted is not WIDTH)):
+        raise Refusal(
+            f"{list(x.shape)} must become rows here, and TTNN takes the tile padding out of {kind.name} shards only "
+            f"for one matrix{', or into WIDTH shards' * (kind is WIDTH)}; interleave the tensor first"
+        )
+    if wanted is not kind:
+        if memory.is_sharded() and HEIGHT in (kind, wanted):
+            raise Refusal(f"tiles with padding in {own} cannot become rows in {memory}; interleave one of the two")
+        return memory
+    if kind is WIDTH:
+        return _resized(own, (max(height, 1), shards.shape[1]))
+    if len(x.shape) < 2:
+        raise Refusal(f"the vector {list(x.shape)} cannot become rows in {kind.name} shards; interleave it first")
+    fitted = refit(own, rows).shard_spec or shards
+    if kind is BLOCK:
+        return _resized(own, [*map(whole_tiles, fitted.shape)])
+    each = shards.shape[0] // max(x.padded_shape[-2], 1)
+    return _resized(own, (each * x.shape[-2] if each > 1 else whole_tiles(fitted.shape[0]), max(width, 1)))
 
 
 def of_reshape(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None) -> MemoryConfig:

@@ -7,7 +7,16 @@ from typing import NamedTuple
 from meshtwin.rules.memory import HEIGHT, WIDTH
 from meshtwin.rules.operands import NO_BF4, PLAIN_FLOATS, Named, check_tiles, per_user_shards
 from meshtwin.rules.shard_cores import Core, cores_in_order, on_cores
-from meshtwin.spec import TILE_SIZE, CoreCoord, CoreRangeSet, MemoryConfig, Refusal, ShardOrientation, TensorSpec
+from meshtwin.spec import (
+    TILE_SIZE,
+    CoreCoord,
+    CoreRangeSet,
+    MemoryConfig,
+    Refusal,
+    ShardOrientation,
+    ShardSpec,
+    TensorSpec,
+)
 from meshtwin.spec.cores import rectangle
 from meshtwin.spec.dtypes import whole_tiles
 
@@ -67,15 +76,28 @@ def split_by_user(
 def joined(x: Named, asked: MemoryConfig | None) -> TensorSpec:
     check_tiles(x, "B, H, S, D", NO_BF4)
     batch, heads, rows, width = x.shape
-    if x.memory_config.is_sharded() and asked is not None and not asked.is_sharded():
-        raise Refusal(f"{x.name} is sharded and memory_config is {asked}; interleave {x.name} first")
-    memory = _interleaved_result(x, asked)
+    shards = x.memory_config.shard_spec
+    memory = _interleaved_result(x, asked) if shards is None else _side_by_side(x, shards, asked or x.memory_config)
     if heads * whole_tiles(width) > whole_tiles(heads * width):
         raise Refusal(
             f"the heads of {x.name} are {width} wide, and the chip copies whole tiles, past the end of the result; "
             f"pad them to {whole_tiles(width)}, or use permute and reshape"
         )
     return x.spec.replace(shape=[batch, 1, rows, heads * width], memory_config=memory)
+
+
+def _side_by_side(x: Named, shards: ShardSpec, asked: MemoryConfig) -> MemoryConfig:
+    """Each core joins the heads that it holds. Only the kind of `asked` counts."""
+    _, heads, rows, width = x.spec.padded_shape
+    each, rest = divmod(shards.shape[0], rows)
+    if x.memory_config.memory_layout is WIDTH or shards.shape[1] != width or rest or heads % each:
+        raise Refusal(
+            f"{x.name} {list(x.shape)} is in {x.memory_config}; give each core the same number of whole heads of one "
+            "batch entry, or interleave it"
+        )
+    if asked.memory_layout is HEIGHT or not asked.is_sharded():
+        raise Refusal(f"{x.name} is sharded, so memory_config must be WIDTH or BLOCK sharded, and not {asked}")
+    return asked._with_shards(ShardSpec(shards.grid, (rows, width * each), shards.orientation))
 
 
 def joined_by_user(x: Named, heads: int, sub_grid: CoreRangeSet | None, device: CoreCoord) -> TensorSpec:

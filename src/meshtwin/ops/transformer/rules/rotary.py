@@ -83,12 +83,18 @@ def strays(x: Named, cos: Named, turn: Named, held: Held, result: TensorSpec) ->
             f"are another user's, or missing; put {cos.name}, sin_cache and {turn.name} on the cores of {x.name}, "
             "one user on each and in the same order"
         )
-    if result.memory_config.shard_spec != x.memory_config.shard_spec:
+    if _places(result) != _places(x.spec):
         hazards.append(
             f"each core writes its own shard of the result, and memory_config has other shards than {x.name}; leave "
             "it out, and move the result with to_memory_config"
         )
     return hazards
+
+
+def _places(x: TensorSpec) -> object:
+    """The same for other ranges of the same cores in the same order."""
+    shards = x.memory_config.shard_spec
+    return shards and (shards.shape, cores_in_order(shards.grid, shards.orientation))
 
 
 def check_pair(q: Named, k: Named) -> None:
