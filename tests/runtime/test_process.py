@@ -80,7 +80,8 @@ def test_a_closed_mesh_is_forgotten():
     mesh = ttnn.open_mesh_device(ttnn.MeshShape(1, 2))
     submesh = mesh.create_submesh(ttnn.MeshShape(1, 1))
     pools, meshes = weakref.ref(get_tt_ccl(mesh)), [weakref.ref(mesh), weakref.ref(submesh)]
-    get_tt_ccl(submesh)
+    with pytest.warns(ttnn.HazardWarning, match="over a global semaphore"):
+        get_tt_ccl(submesh)
     ttnn.close_mesh_device(submesh)
     del submesh
     gc.collect()

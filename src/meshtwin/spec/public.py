@@ -27,8 +27,17 @@ class TensorSpec(tensor.TensorSpec):
             fields["padded_shape"] = *leading, width + -width % shards.shape[1]
         super()._freeze(**fields | {name: Shape(fields[name]) for name in ("shape", "padded_shape")})
 
+    def replace(self, **changes: Any) -> TensorSpec:
+        """A copy with another shape, dtype, layout, memory_config or tile."""
+        return public(super().replace(**changes))
+
+
+def internal(spec: tensor.TensorSpec) -> tensor.TensorSpec:
+    """A user's spec, for the rules."""
+    return tensor.TensorSpec.replace(spec)
+
 
 @lru_cache(maxsize=4096)
 def public(spec: tensor.TensorSpec) -> TensorSpec:
-    """The same spec, for a user. Its `replace()` is the way back."""
+    """The same spec, for a user."""
     return TensorSpec(spec.shape, spec.dtype, spec.layout, spec.memory_config, tile=spec.tile)

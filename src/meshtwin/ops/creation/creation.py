@@ -45,6 +45,7 @@ from meshtwin.spec import (
     TensorSpec,
 )
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
+from meshtwin.spec.public import internal
 from meshtwin.spec.value import instance, integer, number, optional
 
 _FARTHEST = 2**61  # of arange's bounds, so that their difference is an int64
@@ -271,7 +272,7 @@ def allocate_tensor_on_device(*args: Any, **kwargs: Any) -> Tensor:
 
     def from_spec(tensor_spec: TensorSpec, mesh_device: MeshDevice) -> Tensor:
         return _allocate(
-            instance("tensor_spec", tensor_spec, TensorSpec).replace(), open_mesh("mesh_device", mesh_device)
+            internal(instance("tensor_spec", tensor_spec, TensorSpec)), open_mesh("mesh_device", mesh_device)
         )
 
     def from_shape(

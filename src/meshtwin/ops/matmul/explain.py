@@ -20,8 +20,8 @@ from meshtwin.spec import (
     ProgramConfig,
     Refusal,
     SubDeviceId,
-    TensorSpec,
 )
+from meshtwin.spec.public import TensorSpec, internal, public
 from meshtwin.spec.value import instance, integer, optional
 
 
@@ -59,9 +59,10 @@ def explain_matmul(
     optional("sub_device_id", sub_device_id, SubDeviceId)
     given = input_tensor_a, input_tensor_b, bias, optional_output_tensor
     names = "input_tensor_a", "input_tensor_b", "bias", DESTINATION
-    a, b, row, into = (each._spec if isinstance(each, Tensor) else each for each in given)
+    a, b, row, into = (each.spec if isinstance(each, Tensor) else each for each in given)
     for index, (name, spec) in enumerate(zip(names, (a, b, row, into), strict=True)):
         (instance if index < 2 else optional)(name, spec, TensorSpec)
+    specs: list[Any] = [each and internal(each) for each in (a, b, row, into)]
     mesh = next((each.mesh for each in given if isinstance(each, Tensor) and each.mesh is not None), None)
     if mesh is not None and mesh_shape is None and dispatch_core_config is None:
         machine = mesh.machine
@@ -70,7 +71,7 @@ def explain_matmul(
         machine = product_of(MeshShape(shape)).opened(dispatch_core_config)
     usable = machine.chip.l1_usable
     free = usable if free_l1 is None else integer("free_l1", free_l1, high=usable)
-    plan = plan_matmul(request(a, b, row, into, **options), machine, free)
+    plan = plan_matmul(request(*specs, **options), machine, free)
     if into is None and plan.product.memory_config.buffer_type is BufferType.L1:
         needed = bank_bytes(plan.product, machine)
         if needed > free:
@@ -80,7 +81,7 @@ def explain_matmul(
         free -= needed
     if plan.circular_bytes > free:
         raise overflow(plan.problem, plan.blocking, machine.chip.l1_reserved + free)
-    return MatmulExplanation(plan.output, config_of(plan.blocking), plan.fidelity, plan.circular_bytes)
+    return MatmulExplanation(public(plan.output), config_of(plan.blocking), plan.fidelity, plan.circular_bytes)
 
 
 def matmul_output_spec(
