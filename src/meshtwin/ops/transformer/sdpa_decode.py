@@ -22,7 +22,7 @@ from meshtwin.ops.transformer.rules.sdpa_decode import IDLE, Decode
 from meshtwin.ops.transformer.sdpa_common import Settings, buffers, missing_pages, states_by_table, tasks_of
 from meshtwin.ops.transformer.sdpa_kernel import Attend
 from meshtwin.programs.kernel import pack
-from meshtwin.programs.lowering import Write, lower
+from meshtwin.programs.lowering import InTurn, Write, lower
 from meshtwin.programs.moves import upright
 from meshtwin.programs.values import ZERO, Array, Stored, select, within
 from meshtwin.runtime.calls import Call
@@ -39,7 +39,7 @@ from meshtwin.spec import (
     TensorSpec,
     WormholeComputeKernelConfig,
 )
-from meshtwin.spec.dtypes import whole_tiles
+from meshtwin.spec.dtypes import tiles, whole_tiles
 from meshtwin.spec.limits import MAX_SIZE
 from meshtwin.spec.value import integer, integers
 
@@ -221,9 +221,16 @@ def _launches(problem: Decode, reads: Sequence[TensorSpec], how: Attention, is_l
 
 @lru_cache(maxsize=64)
 def _merge(how: Attention, rows: int, width: int) -> Program:
+    """One pass, in which a point reads its lane of every panel before it writes any."""
     size = rows, whole_tiles(width) + EXTRA_PANELS * PANEL
     parent, child = (State.of(Stored(Array(size, Format.F32, 0, Affine(entry)))) for entry in range(2))
-    return replace(lower(map(Write, parent, how.merged(parent, child)), 2, how.chip), when=(1, 2))
+    writes = []
+    for panel in map(Affine, range(tiles(width))):
+        ours, theirs = (each._replace(out=each.out.panel(panel)) for each in (parent, child))
+        merged = how.merged(ours, theirs)
+        writes.append(Write(ours.out, merged.out))
+    writes += map(Write, parent[1:], merged[1:])
+    return replace(lower([InTurn(1, lambda _: writes)], 2, how.chip), when=(1, 2))
 
 
 def _findings(problem: Decode, positions: Stored, table: Stored | None) -> list[Finding]:

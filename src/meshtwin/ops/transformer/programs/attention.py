@@ -149,14 +149,14 @@ class Attention:
         return State(packer_sum(kv_chunk.out, out, fp32_dest=False), sums, kv_chunk.maximum)
 
     def merged(self, parent: State, child: State) -> State:
-        """The states of two cores."""
+        """The states of two cores, with one panel of their outputs. No lane reads another."""
         t, top = self.t, maximum(parent.maximum, child.maximum)
-        ours, theirs = (keep(self._decay(mad(top, -1.0, each.maximum))) for each in (parent, child))
+        ours, theirs = (self._decay(mad(top, -1.0, each.maximum)) for each in (parent, child))
         if self.fp32_dest:
             sums = near(mad(theirs, child.sums, times(ours, parent.sums)))
         else:
             sums = t.store(plus(t.store(times(theirs, child.sums)), t.store(times(ours, parent.sums))))
-        parts = [near(t.fmul(x.out, near(_across(a, x.out)))) for x, a in ((parent, ours), (child, theirs))]
+        parts = [near(t.fmul(x.out, near(a))) for x, a in ((parent, ours), (child, theirs))]
         return State(near(t.fadd(*parts)), sums, top)
 
     def result(self, state: State) -> Value:
