@@ -82,6 +82,8 @@ class Compiling(Cuda):
         triton.runtime.driver.set_active(AbsentGpu(arch))
         self.interpreted = False
         self.products.runner, self.products.choice = CompilingRunner(arch), choice
+        if choice.many_rows is not Method.TRITON:
+            self.attend = attention.Attention(self, choice.many_rows)
         self.kernels: list[Any] = []
 
     def launch(self, kernel: Any, programs: int, warps: int, /, *arguments: Any, **named: Any) -> None:

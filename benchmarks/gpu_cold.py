@@ -2,7 +2,7 @@
 
 meshtwin run benchmarks/gpu_cold.py [--every N] [--model NAME] [--mesh RxC] [WORK ...]
 
-The work is `model` (a prefill and some tokens; the default), `trials` (of the matmul's kernels, once for each kind of
+The work is `model` (a prefill and some tokens; the default), `trials` (of the CUDA C++ kernels, once for each kind of
 GPU), `benchmark` (the MLP), or a group of recordings. Nothing is launched, so no result is looked at.
 """
 
@@ -23,7 +23,7 @@ import triton
 
 import meshtwin as ttnn
 from gpu_code import BEST, Compiling
-from meshtwin.backends.cuda import compilers, trials
+from meshtwin.backends.cuda import attention_trial, compilers, trials
 from meshtwin.bench import model, peers
 from meshtwin.bench.mlp import contestants
 from meshtwin.models.checkpoint.loading import Checkpoint
@@ -62,6 +62,8 @@ def all_trials(gpu: Compiling) -> None:
     ):
         if faults := [each for each in trials.findings(gpu) if each.fault]:
             raise RuntimeError(faults)
+    for variant in attention_trial.VARIANTS:
+        attention_trial.outcome(gpu.attend, attention_trial.made_up(0, *variant, is_tame=True))
 
 
 def recordings(group: str) -> None:

@@ -14,24 +14,15 @@ from meshtwin.backends.attention import SPAN, AttentionOperands
 from meshtwin.backends.formats import Format
 
 pytest.importorskip("triton")
+from gpu_attention import emulated
 from meshtwin.backends.cuda import attention_trial
-from meshtwin.backends.cuda.attention import Attention
 from meshtwin.backends.cuda.attention_trial import made_up, outcome
-from meshtwin.backends.cuda.backend import Cuda
 from meshtwin.backends.cuda.products import Method
-from meshtwin.backends.cuda.runners import Emulator
 
 code = runpy.run_path(str(ROOT / "benchmarks" / "gpu_code.py"))
 DENORMAL, PLAIN = Method.TENSOR_CORES_DENORMAL, Method.TENSOR_CORES
 VARIANTS = [(method, phases, wide) for method in (DENORMAL, PLAIN) for phases in (1, 2, 3, 4) for wide in (False, True)]
-QUICK = [(DENORMAL, 2, False), (DENORMAL, 4, True)]
-
-
-def emulated(method=DENORMAL):
-    gpu = Cuda(torch.device("cpu"))
-    gpu.products.runner, allocate = Emulator(), gpu._allocate
-    gpu._allocate = lambda shape, dtype: allocate(shape, dtype).fill_(-1)  # scratch may hold anything
-    return Attention(gpu, method)
+QUICK = [(DENORMAL, *each) for each in attention_trial.VARIANTS]
 
 
 def quick_and_slow(few, many):

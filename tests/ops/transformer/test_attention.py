@@ -73,6 +73,25 @@ def test_the_tuned_kernel_has_the_bits_of_the_programs(chip, seed):
         assert torch.equal(read(function(*tensors, **options)), expected), (tensors, options)
 
 
+@pytest.mark.parametrize("seed", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in range(1, 40))])
+def test_the_gpus_kernel_has_the_bits_of_the_tuned_one(chip, seed, monkeypatch):
+    """It runs in the emulator, and `cpu` runs the programs around it."""
+    pytest.importorskip("triton")
+    from gpu_attention import attend_in_emulator
+
+    warnings.simplefilter("ignore", ttnn.HazardWarning)
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    calls = [random_call(rng, chip) for _ in range(10)]
+    if seed == 0:  # one variant, since each takes seconds to compile
+        calls = [(*call, options | {"compute_kernel_config": compute("HiFi2")}) for *call, options in calls]
+    expected = [read(function(*tensors, **options)) for function, tensors, options in calls]
+    strays = attend_in_emulator(monkeypatch)
+    for (function, tensors, options), known in zip(calls, expected, strict=True):
+        assert torch.equal(read(function(*tensors, **options)), known), (tensors, options)
+    assert len(strays) == len(calls)
+
+
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("fidelity", ["LoFi", "HiFi2", "HiFi4"])
 def test_tiny_activations_keep_their_bits_in_a_matmul(chip, fidelity, wide):

@@ -13,6 +13,9 @@ from meshtwin.backends.cuda.attention import Attention
 from meshtwin.backends.formats import PANEL, Format, Geometry, as_torch
 from meshtwin.backends.protocol import NONE, Rounding, every
 
+# The phases and fp32_dest of the commonest variant, and of one with the other register and every phase.
+VARIANTS = (2, False), (4, True)
+
 _FORMATS = Format.BF16, Format.BF8, Format.BF4
 _TASKS, _PAGES, _HEADS, _PAGE_ROWS, _PAGES_PER_USER, _LONGEST_CHUNK = 3, 3, 2, 64, 4, 5
 _KEYS = _PAGE_ROWS * _PAGES_PER_USER
@@ -27,8 +30,7 @@ class Case(NamedTuple):
 
 
 def fault(attention: Attention) -> str | None:
-    """The commonest variant, and one with the other register and every phase."""
-    for fidelity_phases, fp32_dest in (2, False), (4, True):
+    for fidelity_phases, fp32_dest in VARIANTS:
         for seed in range(4 if attention.backend.interpreted else 24):
             is_tame = seed % 4 < 2
             wrong, strays = outcome(attention, made_up(seed, fidelity_phases, fp32_dest, is_tame))
