@@ -164,7 +164,7 @@ class Attention:
         t = self.t
         if not self.decode:
             return t.fmul(state.out, keep(self._inverse(cut(row_sum(t, state.sums)))))
-        return near(t.fmul(state.out, keep(near(self._inverse(state.sums.resized(1))))))
+        return near(t.fmul(state.out, near(self._inverse(state.sums.resized(1)))))
 
     def _inverse(self, x: Value) -> Value:
         if self.approximate:
