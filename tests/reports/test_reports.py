@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import meshtwin as ttnn
-from helpers import L1, ROOT, TILE, invoke, meshtwin, output_of, put, python
+from helpers import L1, ROOT, TILE, compute, config_2d, invoke, meshtwin, output_of, put, python
 from meshtwin import _alias
 
 EXAMPLES = ROOT / "examples"
@@ -205,3 +205,21 @@ def test_a_script_that_closes_its_output_has_a_report(tmp_path):
     (script := tmp_path / "script.py").write_text("import sys\nsys.stdout.close()\n")
     finished = meshtwin("run", "--compare-json", tmp_path / "r.json", script)
     assert finished.returncode == 0 and json.loads((tmp_path / "r.json").read_text())["lines"] == []
+
+
+def test_the_profile_has_each_ops_cores_and_fidelity(chip):
+    x = put(chip, torch.ones(64, 96))
+    with ttnn.profile() as profile:
+        ttnn.matmul(
+            x,
+            x,
+            transpose_b=True,
+            program_config=config_2d((2, 2), 1, 1, 1),
+            compute_kernel_config=compute("HiFi3", wide=True),
+        )
+        ttnn.neg(x, queue_id=0)
+    product, negation = profile.ops
+    assert (product.cores, product.math_fidelity, product.fp32_dest_acc_en) == (4, "HiFi3", True)
+    assert (negation.cores, negation.fp32_dest_acc_en) == (6, False)
+    with pytest.raises(ttnn.Refusal, match="cq_id is 1, but the mesh has 1"):
+        ttnn.neg(x, cq_id=1)

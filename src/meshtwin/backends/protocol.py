@@ -114,6 +114,8 @@ class Backend(Memory, Protocol):
     """Arithmetic on packed arrays. One call serves all of a process's devices."""
 
     name: str
+    is_asynchronous: bool  # whether its calls return before their work is done, so that to read a value is to wait
+    matmul_kernel: str | None  # the one that the last matmul took, such as "tensor-cores", if there is a choice
 
     def __hash__(self) -> int: ...
 
@@ -170,7 +172,10 @@ class KernelSequence(Backend, Protocol):
     """A back end that keeps its calls of kernels, with the very arrays that they take, and makes them when played."""
 
     def add_stop(self, findings: Packed | None) -> int:
-        """Have a play stop here: always, or only if `findings` is not all zeros by then. Returns the stop's number."""
+        """Have a play stop here: always, or only if `findings` is not all zeros by then. Returns the stop's number.
+
+        An asynchronous back end is given no findings.
+        """
 
     def play(self, first: int) -> int | None:
         """From that number on. Returns the stop that ended it, if one did."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -10,7 +11,7 @@ import torch
 
 from meshtwin.backends.formats import PANEL, Packed, as_torch
 from meshtwin.backends.program import Program
-from meshtwin.backends.protocol import HOST, Backend, Indices, MatmulPlan, Slices
+from meshtwin.backends.protocol import Backend, Indices, MatmulPlan, Slices
 from meshtwin.fabric import Fabric
 from meshtwin.runtime import exchange
 from meshtwin.runtime.guesses import admit
@@ -95,12 +96,10 @@ class Inspect(NamedTuple):
     on_host: bool = True
 
     def run(self, backend: Backend, fabric: Fabric, arrays: Sequence[Packed]) -> None:
-        if backend.device == HOST or fabric.size > 1:
+        if backend.is_asynchronous and fabric.size == 1:
+            report_later(fabric, [self], arrays)
+        else:
             self.report(fabric, arrays[0])
-        else:  # to look now would make the host wait for the GPU
-            _unread.append((self, fabric, arrays[0].clone()))
-            if len(_unread) > _MOST_UNREAD:
-                report_findings()
 
     def report(self, fabric: Fabric, findings: Packed) -> None:
         problem, words = None, findings if type(findings) is np.ndarray else findings.cpu().numpy()
@@ -119,11 +118,21 @@ class Inspect(NamedTuple):
 
 
 _MOST_UNREAD = 4096
-_unread: list[tuple[Inspect, Fabric, torch.Tensor]] = []
+_unread: deque[tuple[Fabric, Sequence[Inspect], Sequence[Packed], torch.Tensor]] = deque()
+
+
+def report_later(fabric: Fabric, inspections: Sequence[Inspect], findings: Sequence[Packed]) -> None:
+    """To look now would make the host wait for the GPU, so one launch puts them all aside."""
+    _unread.append((fabric, inspections, findings, torch.cat(list(map(torch.flatten, findings)))))
+    if len(_unread) > _MOST_UNREAD:
+        report_findings()
 
 
 def report_findings() -> None:
-    """Those that a GPU has made since the host last waited for it."""
-    while _unread:
-        inspection, fabric, findings = _unread.pop(0)
-        inspection.report(fabric, findings)
+    """Those that a GPU has made since the host last waited for it. A refusal stands for all that follow it."""
+    unread = [_unread.popleft() for _ in range(len(_unread))]
+    if unread and (words := torch.cat([each[-1] for each in unread]).cpu()).any():
+        for fabric, inspections, findings, _ in unread:
+            for inspection, like in zip(inspections, findings, strict=True):
+                inspection.report(fabric, words[: like.numel()].view(like.shape))
+                words = words[like.numel() :]

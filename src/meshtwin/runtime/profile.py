@@ -38,6 +38,7 @@ class ProfiledOp:
     cores: int = 0  # of each chip, that TTNN gives work
     math_fidelity: str = ""  # of an op that has a compute kernel
     fp32_dest_acc_en: bool = False
+    kernel: str = ""  # that its last matmul took, on a back end that has a choice
 
 
 class Profile(Observer):
@@ -54,7 +55,8 @@ class Profile(Observer):
         """Plain text, with one row for all the calls that differ only in time and memory."""
         groups: dict[tuple[str, ...], list[ProfiledOp]] = {}
         for each in self.ops:
-            groups.setdefault((each.op, each.line, each.results, each.program_config), []).append(each)
+            name = f"{each.op} ({each.kernel})" if each.kernel else each.op
+            groups.setdefault((name, each.line, each.results, each.program_config), []).append(each)
         rows = [("op", "line", "calls", "host ms", "peak L1", "bytes/link", "result", "program config")]
         for (op, line, results, config), calls in groups.items():
             milliseconds = 1000 * sum(each.seconds for each in calls)
@@ -79,7 +81,7 @@ class Profile(Observer):
                 draft.write_text(json.dumps(trace), encoding="utf-8")
 
     def _starting(self, run: OpRun) -> None:
-        self._starts[run] = _now()
+        self._starts[run], current_backend().matmul_kernel = _now(), None
 
     def _finished(self, run: OpRun) -> None:
         end, start, facts = _now(), self._starts.pop(run), run.facts
@@ -93,6 +95,7 @@ class Profile(Observer):
             "cores": facts.cores,
             "math_fidelity": facts.fidelity.name if facts.fidelity else "",
             "fp32_dest_acc_en": facts.fp32_dest,
+            "kernel": current_backend().matmul_kernel or "",
         }
         self.ops.append(ProfiledOp(run.op, start=start - self._began, seconds=end - start, **details))
         self._spans.append(("ops", run.op, start, end, details))

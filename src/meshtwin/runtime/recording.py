@@ -12,7 +12,7 @@ from typing import Any
 from meshtwin.backends.formats import Format, Geometry, Packed
 from meshtwin.backends.protocol import Backend, Indices, KernelSequence
 from meshtwin.fabric import Fabric
-from meshtwin.runtime.commands import Command, Inspect, RunCopy
+from meshtwin.runtime.commands import Command, Inspect, RunCopy, report_later
 from meshtwin.runtime.store import Store
 
 _DATA, _SLOTS, _PADDING = map(attrgetter, ("data", "slots", "padding"))
@@ -34,6 +34,8 @@ class Recording:
         self._commands: list[tuple[Command, Sequence[Packed]]] = []
         self._free: defaultdict[int, list[Packed]] = defaultdict(list)  # by their bytes
         self._loans: list[weakref.ref[Packed]] = []
+        self._inspections: list[Inspect] = []  # that are reported later
+        self._findings: list[Packed] = []  # theirs, which are not lent again
         self._sequence: KernelSequence | None = None
         self._stops: dict[int, tuple[Command, Sequence[Packed]]] = {}
 
@@ -51,6 +53,10 @@ class Recording:
 
     def add(self, command: Command, arrays: Sequence[Packed]) -> None:
         """It keeps views of its own, which do not count as holding a loan."""
+        if type(command) is Inspect and self._backend.is_asynchronous:
+            self._inspections.append(command)
+            self._findings.append(arrays[0])
+            return
         self._commands.append((command, [None if each is None else each[...] for each in arrays]))
 
     def end(self, outputs: Sequence[Store]) -> None:
@@ -71,6 +77,8 @@ class Recording:
             while (stop := sequence.play(first)) is not None:
                 (command, arrays), first = self._stops[stop], stop + 1
                 command.run(backend, fabric, arrays)
+        if self._inspections:
+            report_later(fabric, self._inspections, self._findings)
         for store, slots, padding in self._ending:
             store.slots, store.padding = slots, padding
             if store.peers is not None:

@@ -27,7 +27,8 @@ _ONLY_NUMPY, _BYTE = frozenset([np.ndarray]), np.dtype(np.uint8)
 class Cpu:
     name = "cpu"
     device = HOST
-    reads_transposed = True
+    reads_transposed, is_asynchronous = True, False
+    matmul_kernel: str | None = None
 
     def __init__(self, instruction_set: str) -> None:
         self.instruction_set = instruction_set

@@ -54,6 +54,20 @@ def store_row(columns: Columns, row: Block, x: Block, real: Block, FORMAT: tl.co
 
 
 @triton.jit
+def copy_segments(
+    out: Array, source: Array, picks: Block, count: Block, first_block: Block, FORMAT: tl.constexpr, RUN: tl.constexpr
+) -> None:
+    """In 16-bit words, by which every format's segments are aligned."""
+    unit = (tl.program_id(0).to(tl.int64) + first_block) * RUN + tl.arange(0, RUN)[:, None]
+    row, panel, slot = unit % out[2], unit // out[2] % out[1], unit // out[2] // out[1]
+    word, pick = tl.arange(0, 64)[None, :], tl.load(picks + tl.minimum(slot, count - 1)).to(tl.int64)
+    real = (slot < count) & (word < FORMAT.segment_bytes // 2)
+    origin = (source[0] + pick * source[3] + panel * source[4] + row * source[5]).to(tl.pointer_type(tl.int16))
+    target = (out[0] + slot * out[3] + panel * out[4] + row * out[5]).to(tl.pointer_type(tl.int16))
+    tl.store(target + word, tl.load(origin + word, real & (pick >= 0), 0), real)
+
+
+@triton.jit
 def first_lane(x: Block) -> Block:
     return tl.sum(tl.where(tl.arange(0, 32)[None, :] == 0, x, 0), 1, keep_dims=True)
 

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from triton import cdiv, next_power_of_2
 
-from meshtwin.backends import moves
+from meshtwin.backends import selection
 from meshtwin.backends.attention import AttentionKernel
-from meshtwin.backends.cuda import passes, transfers
+from meshtwin.backends.cuda import graphs, passes, transfers
 from meshtwin.backends.cuda.formats import Traits, buffer_of, traits_of
 from meshtwin.backends.cuda.heuristics import INTERPRETED_BLOCK
+from meshtwin.backends.cuda.passes import PassCall
 from meshtwin.backends.cuda.products import Products
 from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, as_torch
 from meshtwin.backends.program import PANEL_NUMBER, Pass, Program
-from meshtwin.backends.protocol import Indices, MatmulPlan, Rounding, Slices, pad_bits
+from meshtwin.backends.protocol import Indices, KernelSequence, MatmulPlan, Rounding, Slices, pad_bits
 
 _INTEGERS = {4: torch.int32, 2: torch.int16}  # by their bytes
 _WARPS = 4
@@ -41,12 +42,14 @@ class _Prepared(NamedTuple):
 class Cuda:
     name = "cuda"
     attend: AttentionKernel | None = None  # once it has passed its trial
-    sequence = None
-    select = staticmethod(moves.select)
+    select = staticmethod(selection.select)
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.interpreted = device, device.type == "cpu"
         self._uploaded = lru_cache(maxsize=4096)(lambda data: self.upload(np.frombuffer(data, np.int32)))
+        self.is_asynchronous = device.type == "cuda"
+        self.matmul_kernel: str | None = None
+        self._kept_tables: dict[bytes, torch.Tensor] | None = None
         self._look_up_tables: dict[int, torch.Tensor] = {}
         self.products = Products(self)
 
@@ -55,15 +58,34 @@ class Cuda:
         return self.products.reads_transposed
 
     @property
-    def matmul_kernel(self) -> str | None:
-        """The kernel that the last matmul took, such as "tensor-cores"."""
-        return self.products.last_kernel
+    def sequence(self) -> Callable[[], KernelSequence] | None:
+        return (lambda: graphs.Graphs(self, self._chains_work)) if self.is_asynchronous else None
+
+    @cached_property
+    def _chains_work(self) -> bool:
+        return graphs.chains_work(self)
+
+    @cached_property
+    def resident_programs(self) -> int:
+        """Two programs of a pass fit a multiprocessor, however many registers they take. The interpreter has one."""
+        return 1 if self.interpreted else 2 * torch.cuda.get_device_properties(self.device).multi_processor_count
+
+    @contextmanager
+    def keeping_tables(self, tables: dict[bytes, torch.Tensor]) -> Iterator[None]:
+        """Inside, tables of indices are found in `tables`, or added to it, so that they last as long as it does."""
+        outer, self._kept_tables = self._kept_tables, tables
+        try:
+            with self._on_device():
+                yield
+        finally:
+            self._kept_tables = outer
 
     def empty(self, slots: int, geometry: Geometry) -> Packed:
         return self._allocate(geometry.shape(slots), torch.uint8)
 
     def copy(self, out: Packed, source: Packed, picks: Indices) -> None:
-        moves.copy(out, source, self._indices(picks))
+        for each in self._copy_calls(out, source, picks):
+            self._launch_pass(each)
 
     def encode(
         self, out: Packed, format: Format, source: torch.Tensor, picks: Indices, rounding: Rounding, pad_value: float
@@ -97,13 +119,9 @@ class Cuda:
         )
 
     def run(self, program: Program, arrays: Sequence[Packed], jobs: Indices) -> None:
-        tensors = [*map(as_torch, arrays), *(self.empty(len(jobs), each) for each in program.scratch)]
-        table = {"jobs": self._indices(jobs), "job_count": len(jobs), "entries": jobs.shape[1]}
-        for work in self._prepared(program, partial(passes.kernel_for, when=program.when)):
-            if count := work.segments * len(jobs):
-                fields = [each for number, traits in work.arrays for each in (*self._fields(tensors[number]), traits)]
-                run = self._run(count, _PASS_RUN)
-                self.launch(work.function, cdiv(count, run), _WARPS, *fields, numbers=work.numbers, **table, RUN=run)
+        scratch = (self.empty(len(jobs), each) for each in program.scratch)
+        for each in self._pass_calls(program, [*arrays, *scratch], jobs):
+            self._launch_pass(each)
 
     def matmul(
         self,
@@ -119,11 +137,38 @@ class Cuda:
 
     def launch(self, kernel: Any, programs: int, warps: int, /, *arguments: Any, **kwargs: Any) -> None:
         """Every rounding is deliberate, so the compiler may fuse nothing."""
-        with np.errstate(all="ignore"), torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+        with np.errstate(all="ignore"), self._on_device():
             kernel[(programs,)](*arguments, **kwargs, num_warps=warps, enable_fp_fusion=False)
 
     def upload(self, values: np.ndarray) -> torch.Tensor:
         return torch.tensor(values, device=self.device)
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+    def _pass_calls(self, program: Program, arrays: Sequence[Packed], jobs: Indices) -> list[PassCall]:
+        calls, table, (count, entries) = [], self._indices(jobs), jobs.shape
+        for work in self._prepared(program, partial(passes.kernel_for, when=program.when)):
+            own = [(as_torch(arrays[number]), traits) for number, traits in work.arrays]
+            calls.append(PassCall(work.function, own, work.numbers, table, (count, entries), work.segments * count))
+        return [each for each in calls if each.segments]
+
+    def _copy_calls(self, out: Packed, source: Packed, picks: Indices) -> list[PassCall]:
+        traits = traits_of(next(each for each in Format if each.segment_bytes == out.shape[3]))
+        arrays, segments = [(as_torch(out), traits), (as_torch(source), traits)], math.prod(out.shape[:3])
+        numbers = self._allocate((0,), torch.int64)
+        call = PassCall(passes.copying_kernel(), arrays, numbers, self._indices(picks), (len(picks), 1), segments)
+        return [call] if segments else []
+
+    def _launch_pass(self, call: PassCall) -> None:
+        fields = [each for array, traits in call.arrays for each in (*self._fields(array), traits)]
+        run, warps = self._pass_block(call.segments)
+        arguments = *fields, call.numbers, call.jobs, *call.table_shape, 0
+        self.launch(call.function, cdiv(call.segments, run), warps, *arguments, RUN=run)
+
+    def _pass_block(self, segments: int) -> tuple[int, int]:
+        """The segments and the warps of each program."""
+        return self._run(segments, _PASS_RUN), _WARPS
 
     def _over_segments(self, kernel: Any, sizes: Sequence[int], **kwargs: Any) -> None:
         if count := math.prod(sizes):
@@ -159,7 +204,11 @@ class Cuda:
         return tensor.data_ptr(), *tensor.shape[1:3], *tensor.stride()[:3]
 
     def _indices(self, indices: Indices) -> torch.Tensor:
-        return self._uploaded(indices.tobytes())
+        if (kept := self._kept_tables) is None:
+            return self._uploaded(indices.tobytes())
+        if (key := indices.tobytes()) not in kept:
+            kept[key] = self._uploaded(key)
+        return kept[key]
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         try:

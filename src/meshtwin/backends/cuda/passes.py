@@ -7,17 +7,20 @@ The text holds only the pass's structure. Every constant, offset, factor, size a
 from __future__ import annotations
 
 import hashlib
+import itertools
 import linecache
 from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from meshtwin.backends.cuda.access import (
     ARRAY_FIELDS,
     columns_at,
+    copy_segments,
     first_lane,
     load_row,
     look_up,
@@ -64,7 +67,7 @@ _EXPRESSIONS = {
     + "), {detail.fidelity_phases}, {detail.fp32_dest}, {detail.accumulator_bug})",
 }
 _CALLED = (
-    *(columns_at, first_lane, load_row, look_up, store_row, swap, wrapped),
+    *(columns_at, copy_segments, first_lane, load_row, look_up, store_row, swap, wrapped),
     *(accumulate, add, column_sum, multiply, row_sum),
     *(mad, packer_round, share, to_float, to_integer),
 )
@@ -83,20 +86,38 @@ class Generated(NamedTuple):
     arrays: list[tuple[int, Traits]]  # those of the program that it takes, in order
 
 
+class PassCall(NamedTuple):
+    """One pass over some arrays, which it keeps alive."""
+
+    function: Any
+    arrays: Sequence[tuple[torch.Tensor, Traits]]
+    numbers: torch.Tensor
+    jobs: torch.Tensor
+    table_shape: tuple[int, int]
+    segments: int  # of all jobs
+
+
 def kernel_for(work: Pass, tables: Sequence[Table], when: tuple[int, int] | None = None) -> Generated:
-    """It takes the ARRAY_FIELDS and the traits of each array; then `numbers`, `jobs`, their shape, and RUN segments."""
+    """It takes the arguments of a `PassCall`. Program p works on the RUN segments of block `first_block` + p."""
     writer = _Writer(tables)
     writer.place(work.grid)
     if when is not None:
         writer.require(Access(when[0], Format.INTEGER, Affine(when[1]), Affine(), Affine()))
     writer.write(work.steps)
-    parameters = [
-        parameter
-        for array in writer.arrays.values()
-        for parameter in (*(f"{array}_{field}: tl.int64" for field in ARRAY_FIELDS), f"{array.upper()}: tl.constexpr")
-    ]
-    parameters += "numbers", "jobs", "job_count: tl.int64", "entries: tl.int64", "RUN: tl.constexpr"
-    return writer.finished("pass", parameters)
+    return writer.finished("pass", _parameters(len(writer.arrays)))
+
+
+@cache
+def copying_kernel() -> Any:
+    """It is called as a pass is, on the result and the source. Its one entry is the source's slot."""
+    arrays = ", ".join(f"({', '.join(f'{array}_{field}' for field in ARRAY_FIELDS)})" for array in ("a0", "a1"))
+    return define("copy", _parameters(2), (f"copy_segments({arrays}, jobs, job_count, first_block, A0, RUN)",))
+
+
+def _parameters(arrays: int) -> tuple[str, ...]:
+    own = [(*(f"a{at}_{field}: tl.int64" for field in ARRAY_FIELDS), f"A{at}: tl.constexpr") for at in range(arrays)]
+    integers = (f"{name}: tl.int64" for name in ("job_count", "entries", "first_block"))
+    return *itertools.chain(*own), "numbers", "jobs", *integers, "RUN: tl.constexpr"
 
 
 def activation_for(work: Pass, tables: Sequence[Table]) -> Generated:
@@ -131,7 +152,7 @@ class _Writer:
         """The variables of this program's segments, which run as they are stored: by rows, panels and then jobs."""
         self.line("zero = tl.full((RUN, 32), 0, tl.int32)")
         self.line(f"v{LANE} = tl.arange(0, 32)[None, :].to(tl.int64)")
-        self.line("unit = tl.program_id(0).to(tl.int64) * RUN + tl.arange(0, RUN)[:, None]")
+        self.line("unit = (tl.program_id(0).to(tl.int64) + first_block) * RUN + tl.arange(0, RUN)[:, None]")
         for variable in (*range(PANEL_NUMBER + 1, len(grid)), PANEL_NUMBER):
             size = self._number(grid[variable])
             self.line(f"v{variable}, unit = unit % {size}, unit // {size}")
@@ -164,7 +185,7 @@ class _Writer:
                 self.line(f"s{number} = {self._expression(primitive, names, detail)}")
 
     def finished(self, kind: str, parameters: Sequence[str]) -> Generated:
-        return Generated(_define(kind, tuple(parameters), tuple(self._scopes[0].lines)), self._numbers, [*self.arrays])
+        return Generated(define(kind, tuple(parameters), tuple(self._scopes[0].lines)), self._numbers, [*self.arrays])
 
     def _expression(self, primitive: Primitive, operands: list[str], detail: Any) -> str:
         if primitive is Primitive.CONSTANT:
@@ -223,13 +244,13 @@ class _Writer:
 
 
 @cache
-def _define(kind: str, parameters: tuple[str, ...], body: tuple[str, ...]) -> Any:
+def define(kind: str, parameters: tuple[str, ...], body: tuple[str, ...], **names: Any) -> Any:
     """Triton reads a function's text through `linecache`. Its name has a digest, as Triton's caches may go by name."""
     rest = f"({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in body)
     name = f"{kind}_{hashlib.sha256(rest.encode()).hexdigest()[:16]}"
     text, file = f"def {name}{rest}", f"<meshtwin {name}>"
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    namespace = {"__name__": __name__, "tl": tl} | {each.fn.__name__: each for each in _CALLED}
+    namespace = {"__name__": __name__, "tl": tl} | {each.fn.__name__: each for each in _CALLED} | names
     exec(compile(text, file, "exec", dont_inherit=True), namespace)
     running = [each.partition(":")[0] for each in parameters if not each.endswith("constexpr")]
     return triton.jit(namespace[name], do_not_specialize=running)

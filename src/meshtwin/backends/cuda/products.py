@@ -85,7 +85,6 @@ class Products:
     def __init__(self, backend: Cuda) -> None:
         self.runner: Runner | None = None
         self.choice = Choice()
-        self.last_kernel: str | None = None
         self._backend = backend
         self._w_tops: WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = WeakKeyDictionary()
 
@@ -109,7 +108,7 @@ class Products:
         if 0 in out.shape or not call.all_panels:
             return None
         method = self.choice.few_rows if call.counts.rows <= heuristics.FEW_ROWS else self.choice.many_rows
-        self.last_kernel = "fast" if plan.fast else method.value
+        self._backend.matmul_kernel = "fast" if plan.fast else method.value
         if plan.fast or method is Method.TRITON or self.runner is None:
             self._in_triton(call, None)
             return None

@@ -133,11 +133,11 @@ def _remembered(backend: Cuda, rows: str, method: Method) -> Finding:
 @contextmanager
 def _using(backend: Cuda, method: Method) -> Iterator[None]:
     products = backend.products
-    before, products.choice = (products.choice, products.last_kernel), Choice(method, method)
+    before, products.choice = (products.choice, backend.matmul_kernel), Choice(method, method)
     try:
         yield
     finally:
-        products.choice, products.last_kernel = before
+        products.choice, backend.matmul_kernel = before
 
 
 class _Trial:

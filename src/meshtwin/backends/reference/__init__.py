@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from meshtwin.backends import moves
+from meshtwin.backends import selection
 from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, as_numpy
 from meshtwin.backends.program import Program
-from meshtwin.backends.protocol import HOST, Backend, Indices, Rounding, pad_bits
+from meshtwin.backends.protocol import HOST, NONE, Backend, Indices, Rounding, pad_bits
 from meshtwin.backends.reference import conversion, matmul, passes
 from meshtwin.backends.reference.rounding import Bits, from_bits, to_bits
 from meshtwin.backends.reference.storage import read_bits, write_bits
@@ -17,16 +17,18 @@ from meshtwin.backends.reference.storage import read_bits, write_bits
 class Reference:
     name = "reference"
     device = HOST
-    reads_transposed = False
+    reads_transposed = is_asynchronous = False
     attend = sequence = None
-    select = staticmethod(moves.select)
+    matmul_kernel: str | None = None
+    select = staticmethod(selection.select)
     matmul = staticmethod(matmul.matmul)
 
     def empty(self, slots: int, geometry: Geometry) -> Packed:
         return np.empty(geometry.shape(slots), np.uint8)
 
     def copy(self, out: Packed, source: Packed, picks: Indices) -> None:
-        moves.copy(out, source, torch.tensor(picks))
+        as_numpy(out)[picks == NONE] = 0
+        as_numpy(out)[picks != NONE] = as_numpy(source)[picks[picks != NONE]]
 
     def encode(
         self, out: Packed, format: Format, source: torch.Tensor, picks: Indices, rounding: Rounding, pad_value: float

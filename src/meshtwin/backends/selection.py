@@ -1,15 +1,10 @@
-"""The kernels that round nothing, in PyTorch, for the back ends that have none of their own."""
+"""The selection, which rounds nothing, in PyTorch, for the back ends that have no kernel of their own for it."""
 
 from __future__ import annotations
 
 import torch
 
 from meshtwin.backends.formats import PANEL, Packed, as_torch
-
-
-def copy(out: Packed, source: Packed, picks: torch.Tensor) -> None:
-    chosen = as_torch(source)[picks.clamp(min=0)] if len(source) else as_torch(out)
-    as_torch(out).copy_(chosen * (picks >= 0)[:, None, None, None])
 
 
 def select(out: Packed, keys: Packed, width: int, count: int) -> None:

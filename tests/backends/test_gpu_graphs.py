@@ -1,0 +1,48 @@
+"""A trace on the cuda back end is one graph, as a stand-in for the driver sees it."""
+
+import runpy
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import meshtwin as ttnn
+from gpu_driver import Driver
+from helpers import PROGRAMS, ROOT, output_of, put, python
+from primitive_cases import CASES
+
+pytest.importorskip("triton")
+gpu_code = runpy.run_path(str(ROOT / "benchmarks" / "gpu_code.py"))
+
+
+@pytest.fixture
+def gpu():
+    backend = gpu_code["Compiling"](90, gpu_code["BEST"])
+    vars(backend).update(resident_programs=264, _chains_work=True)
+    return backend
+
+
+def test_the_profile_names_the_matmul_that_ran(chip, gpu):
+    x, w = put(chip, torch.ones(1, 32)), put(chip, torch.ones(32, 32))
+    driver = Driver(gpu, computes=False)
+    with mock.patch.object(ttnn.backends, "load", return_value=gpu), driver.installed(), ttnn.profile() as profile:
+        ttnn.relu(x @ w) @ (w @ w)
+    assert [each.kernel for each in profile.ops] == ["one-row", "", "tensor-cores-denormal", "one-row"]
+    assert "matmul (one-row)" in profile.table()
+
+
+def test_a_chain_compiles_with_a_wait_between_its_passes(gpu):
+    with mock.patch.multiple(torch.cuda, CUDAGraph=mock.DEFAULT, graph=mock.DEFAULT):
+        with mock.patch.object(gpu, "is_asynchronous", True):
+            graphs = gpu.sequence()
+        CASES["scratch"](graphs, np.random.default_rng(0))
+        CASES["copies"](graphs, np.random.default_rng(0))
+        graphs.play(0)
+    (kernel,) = {each.hash: each for each in gpu.kernels}.values()
+    assert "acq_rel" in kernel.asm["ptx"] and "ld.global.nc" not in kernel.asm["ptx"]
+
+
+def test_graphs_give_the_bits_of_cpu_in_the_interpreter():
+    printed = output_of(python(PROGRAMS / "gpu_graph.py", env={"TRITON_INTERPRET": "1"}))
+    assert printed.splitlines() == ["[True, True, True] True", "[3.0]"]
