@@ -50,6 +50,7 @@ gpu-check: $(READY)
 	$(BIN)/python -m meshtwin.backends.cuda
 	$(BIN)/meshtwin run --backend cuda conformance/harness.py check mlp2d
 	$(BIN)/meshtwin bench llama-70b --backend cuda --rows 1 --rows 32 --rows 512 --repeats 20
+	$(BIN)/meshtwin bench 1024x4096 --rows 1 --backend cuda --model random-llama-8b --mesh 1x1 --repeats 3
 
 gpu-check-all: gpu-check
 	$(BIN)/meshtwin run --backend cuda conformance/harness.py check

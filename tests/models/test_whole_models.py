@@ -20,8 +20,12 @@ from checkpoints import RAGGED, as_streamed, complaint, edited, lively, report, 
 from helpers import PROGRAMS, error, invoke, meshtwin, output_of
 from meshtwin.models import load_model, load_on_mesh, on_mesh
 from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.checkpoint.random_llama import RandomLlama
 from meshtwin.models.families.decoder import Decoder
+from meshtwin.models.families.whole import place_whole
+from meshtwin.models.precision.plan import Precision
 from meshtwin.models.precision.presets import BF4, BF8, BF16, PRESETS, AttentionPrecision, ModelPrecision, whole_preset
+from meshtwin.models.progress import silent
 
 pytestmark = pytest.mark.filterwarnings("error::meshtwin.UnverifiedWarning")
 
@@ -366,3 +370,11 @@ def test_the_transformer_outlives_the_model_around_it(folder):
     transformer = load_on_mesh(folder, "1x2").transformer
     gc.collect()
     assert torch.equal(transformer.prefill([5, 6, 7]), expected)
+
+
+def test_a_random_llama_is_the_same_model_on_the_mesh_and_in_transformers():
+    sizes = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 96, "vocab_size": 64, "head_dim": 32}
+    checkpoint = RandomLlama("random-llama-8b", **sizes, num_attention_heads=8)
+    expected = checkpoint.load_plain_model()(torch.tensor([[3, 1, 4]])).logits[0, -1]
+    with place_whole(checkpoint, "1x1", Precision("accuracy"), 32, silent) as model:
+        assert error(model.transformer.prefill([3, 1, 4]).flatten(), expected.detach()) < 0.05

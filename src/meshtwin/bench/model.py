@@ -37,7 +37,7 @@ class Float32:
     """transformers' model, with the methods of `nn.Transformer` for one user."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self._model, self._cache = checkpoint.load_plain_model().to(device), None
+        self._model, self._cache = checkpoint.load_plain_model(device), None
 
     def prefill(self, tokens: Sequence[int]) -> torch.Tensor:
         self._cache = None

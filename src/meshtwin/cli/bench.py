@@ -21,6 +21,7 @@ from meshtwin.cli.model_options import RevisionOption, check_output
 from meshtwin.cli.options import BackendOption, MeshOption, RanksOption, mesh_or_default, settings
 from meshtwin.cli.ranks import relaunch
 from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.checkpoint.random_llama import RANDOM_LLAMAS, RandomLlama
 from meshtwin.models.checkpoint.weights import NAMED_SHAPES, NamedShape
 from meshtwin.models.evaluate.sample import MAX_ROWS
 from meshtwin.models.mesh import opened, parse_mesh
@@ -37,7 +38,11 @@ def command(
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help=f"Also time this whole model. Default: without a SHAPE, {DEFAULT_MODEL}."),
+        typer.Option(
+            metavar="NAME",
+            help=f"Also time this whole model, or one of {', '.join(RANDOM_LLAMAS)}. "
+            f"Default: without a SHAPE, {DEFAULT_MODEL}.",
+        ),
     ] = None,
     revision: RevisionOption = None,
     mesh: MeshOption = None,
@@ -105,7 +110,9 @@ def _whole_model(name: str | None, revision: str | None, repeats: int, wanted: b
     if name is None and revision is None and not wanted:
         return None
     try:
-        check_model(checkpoint := Checkpoint(name or DEFAULT_MODEL, revision=revision), repeats)
+        is_random = name in RANDOM_LLAMAS and revision is None
+        checkpoint = RandomLlama(str(name)) if is_random else Checkpoint(name or DEFAULT_MODEL, revision=revision)
+        check_model(checkpoint, repeats)
     except (ValueError, OSError) as error:
         if name is not None or revision is not None:
             raise

@@ -55,14 +55,17 @@ class Checkpoint:
         self._source = source = Source(name, revision)
         self.name, self.revision, self._folder = source.name, source.commit, source.folder
         with quiet():
-            self.config = self._read_config(self._folder / CONFIG)
-            self.skeleton = skeleton = self._build_skeleton()  # without values
+            self._describe(self._read_config(self._folder / CONFIG))
+        progress(f"Opening {self.name}", 1, 1)  # downloads draw their own bars
+
+    def _describe(self, config: Any) -> None:
+        self.config = config
+        self.skeleton = skeleton = self._build_skeleton()  # without values
         self._model_class = type(skeleton)
         self._empty_sites = find_sites(skeleton)
         self.layers = len(self._empty_sites)
         self.vocabulary: int = self.config.get_text_config().vocab_size
         self.max_positions: int | None = _max_positions(self.config.get_text_config())
-        progress(f"Opening {self.name}", 1, 1)  # downloads draw their own bars
 
     @cached_property
     def sites(self) -> list[MlpSite]:
@@ -139,7 +142,7 @@ class Checkpoint:
         model.name_or_path = self.name
         return model
 
-    def load_plain_model(self) -> Any:
+    def load_plain_model(self, device: torch.device | str = "cpu") -> Any:
         """The whole model in float32, as transformers alone would load it."""
         self._check_unchanged()
         generation_config = self.read_generation_config()
@@ -148,7 +151,7 @@ class Checkpoint:
                 self._folder, generation_config=generation_config, dtype=torch.float32, use_safetensors=True
             )
         self._tie_embedding(model)
-        return model
+        return model.to(device)
 
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer

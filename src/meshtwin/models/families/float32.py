@@ -7,14 +7,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 
+import meshtwin as ttnn
 from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.checkpoint.weights import MLPWeights
 from meshtwin.models.evaluate.under_test import Tick
 from meshtwin.models.mesh import rounded, with_rounded_weights
 from meshtwin.models.mlps.sites import Forward
 from meshtwin.models.precision.presets import AttentionPrecision, ModelPrecision
 
 Trace = dict[str, torch.Tensor]  # a window's [rows, dim], by the name of the stage, such as "layers.0.mlp.out"
+_BYTES_TO_STAY = 7  # of the GPU for each parameter: its own four, the mesh's two, and room to work
 
 
 class Branch(NamedTuple):
@@ -31,16 +35,24 @@ class Branch(NamedTuple):
 
 
 class Float32:
-    """The arithmetic is that of transformers' modules. With `rounding`, weights are rounded as they are used."""
+    """The arithmetic is that of transformers' modules. With `rounding`, weights are rounded as they are used.
+
+    It takes and gives tensors on the host. With the cuda back end, attention, MLPs and head compute on the GPU.
+    Their weights stay there if they fit beside the mesh's, and otherwise go there at each use.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.model, self._sites = checkpoint.load_model().requires_grad_(False), checkpoint.sites
         self.embed, self.norm = self.model.model.embed_tokens, self.model.model.norm
         self._rows, self._arguments = 0, list[dict[str, Any]]()
+        self._device = torch.device("cuda" if ttnn.get_backend() == "cuda" and torch.cuda.is_available() else "cpu")
+        needed = _BYTES_TO_STAY * checkpoint.skeleton.num_parameters()
+        self._weights_stay = self._device.type == "cuda" and needed < torch.cuda.mem_get_info()[0]
+        self._staying: dict[object, Any] = {}
 
     def head(self, x: torch.Tensor, rounding: ModelPrecision | None = None) -> torch.Tensor:
-        weight = self.model.lm_head.weight.T
-        return x @ (weight if rounding is None else rounded(weight, rounding.head).float())
+        weight = self._weights("head", lambda: self.model.lm_head.weight).T
+        return (x.to(self._device) @ (weight if rounding is None else rounded(weight, rounding.head).float())).cpu()
 
     def branches(self, rows: int, rounding: ModelPrecision | None = None) -> list[Branch]:
         return list(self._branches(rows, rounding))
@@ -59,13 +71,34 @@ class Float32:
 
     def _branches(self, rows: int, rounding: ModelPrecision | None) -> Iterator[Branch]:
         for index, (layer, arguments) in enumerate(zip(self.model.model.layers, self._masks(rows), strict=True)):
-            attention = partial(_attend, layer.self_attn, arguments, rounding.attention[index] if rounding else None)
+            attention = partial(
+                self._attend, layer.self_attn, arguments, rounding.attention[index] if rounding else None
+            )
             yield Branch(index, "attention", layer.input_layernorm, attention)
             yield Branch(index, "mlp", layer.post_attention_layernorm, partial(self._mlp, index, rounding))
 
     def _mlp(self, index: int, rounding: ModelPrecision | None, x: torch.Tensor) -> torch.Tensor:
-        mlp = self._sites[index].read()
-        return (mlp if rounding is None else with_rounded_weights(mlp, rounding.mlp[index]))(x)
+        gate, up, down = self._weights(index, lambda: self._sites[index].read().matrices)
+        mlp = MLPWeights(gate, up, down, self._sites[index].activation)
+        return (mlp if rounding is None else with_rounded_weights(mlp, rounding.mlp[index]))(x.to(self._device)).cpu()
+
+    def _attend(
+        self, module: Any, arguments: dict[str, Any], rounding: AttentionPrecision | None, x: torch.Tensor
+    ) -> torch.Tensor:
+        weights = dict(self._weights(module, lambda: dict(module.named_parameters())))
+        for name, weight in weights.items():
+            if rounding is not None and name.endswith("_proj.weight"):
+                weights[name] = rounded(weight.T, rounding.wo if name.startswith("o_") else rounding.wqkv).float().T
+        return torch.func.functional_call(module, weights, *self._moved(((x[None],), arguments)))[0][0].cpu()
+
+    def _weights(self, key: object, read: Callable[[], Any]) -> Any:
+        if (weights := self._staying.get(key)) is None:
+            weights = self._moved(read())
+            self._staying |= {key: weights} if self._weights_stay else {}
+        return weights
+
+    def _moved(self, tensors: Any) -> Any:
+        return tree_map_only(torch.Tensor, lambda each: each.to(self._device), tensors)
 
     def _masks(self, rows: int) -> list[dict[str, Any]]:
         """The mask and the angles that the model gives each layer, seen in a pass in which the layers do nothing."""
@@ -84,16 +117,6 @@ class Float32:
                 for layer in layers:
                     vars(layer).pop("forward", None)
         return self._arguments
-
-
-def _attend(
-    module: Any, arguments: dict[str, Any], rounding: AttentionPrecision | None, x: torch.Tensor
-) -> torch.Tensor:
-    weights = {}
-    for name, weight in module.named_parameters():
-        if rounding is not None and name.endswith("_proj.weight"):
-            weights[name] = rounded(weight.T, rounding.wo if name.startswith("o_") else rounding.wqkv).float().T
-    return torch.func.functional_call(module, weights, (x[None],), arguments)[0][0]
 
 
 def pull_back(compute: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, gradients: torch.Tensor) -> Any:
