@@ -11,16 +11,44 @@ import meshtwin as ttnn
 from gpu_driver import Driver
 from helpers import PROGRAMS, ROOT, output_of, put, python
 from primitive_cases import CASES
+from transformer import random_transformer
 
 pytest.importorskip("triton")
+Attention = pytest.importorskip("meshtwin.backends.cuda.attention").Attention
 gpu_code = runpy.run_path(str(ROOT / "benchmarks" / "gpu_code.py"))
 
 
 @pytest.fixture
 def gpu():
     backend = gpu_code["Compiling"](90, gpu_code["BEST"])
+    backend.attend = Attention(backend, backend.products.choice.many_rows)
     vars(backend).update(resident_programs=264, _chains_work=True)
     return backend
+
+
+@pytest.mark.parametrize("users", [1, 32])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 8), (8, 4)])
+def test_a_token_is_one_graph_with_few_launches_for_each_layer(open_mesh, gpu, shape, users):
+    def a_warm_replay(layers):
+        model, counts = random_transformer(open_mesh(*shape), 8, 8, layers, users=users), []
+
+        def counted(mesh, trace, replay=ttnn.execute_trace):
+            counts.append(driver.counted(lambda: replay(mesh, trace, blocking=False)))
+
+        for position in range(3):
+            model.decode([1] * users, [position] * users)
+        with (
+            mock.patch.object(ttnn.backends, "load", return_value=gpu),
+            mock.patch.object(ttnn, "execute_trace", counted),
+            Driver(gpu, computes=False).installed() as driver,
+        ):
+            for position in range(3, 7):
+                model.decode([1] * users, [position] * users)
+        return counts[-1]
+
+    one, two = a_warm_replay(1), a_warm_replay(2)
+    assert 10 < two.pop("in graphs") - one.pop("in graphs") <= 30
+    assert one == two == {"graphs": 1, "launches": 1}  # which puts the findings aside
 
 
 def test_the_profile_names_the_matmul_that_ran(chip, gpu):
@@ -45,4 +73,4 @@ def test_a_chain_compiles_with_a_wait_between_its_passes(gpu):
 
 def test_graphs_give_the_bits_of_cpu_in_the_interpreter():
     printed = output_of(python(PROGRAMS / "gpu_graph.py", env={"TRITON_INTERPRET": "1"}))
-    assert printed.splitlines() == ["[True, True, True] True", "[3.0]"]
+    assert printed.splitlines() == ["[True, True, True] 1", "[3.0]"]

@@ -25,7 +25,7 @@ for model in models:
 expected = [models[0].decode([position], [position]) for position in range(30, 33)]
 with Driver(backends.load("cuda"), computes=True).installed() as driver, ttnn.backend("cuda"):
     actual = [models[1].decode([position], [position]) for position in range(30, 33)]
-    print([torch.equal(*pair) for pair in zip(actual, expected, strict=True)], driver.counts["graphs"] > 0)
+    print([torch.equal(*pair) for pair in zip(actual, expected, strict=True)], driver.counts["graphs"])
 
     chip = ttnn.open_mesh_device(ttnn.MeshShape(1, 1))
     tokens, table = indices(chip, [[0]], ttnn.uint32), put(chip, torch.arange(9.0).expand(32, 9).T, layout=ROW_MAJOR)
