@@ -217,7 +217,6 @@ def test_55797_the_worst_error_of_a_large_reciprocal(card):
     check(100 * (ours.double() * x.double() - 1).abs().max(), [0.56], ".2f")
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="we give 0, and lack the kernel's overflow")
 def test_55798_softplus_far_below_zero(card):
     check(read(ttnn.softplus(on(card, [[-1e7, -8.78182e6]], ttnn.float32))), [math.inf, 0.715743], ".6g")
 

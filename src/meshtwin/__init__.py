@@ -39,6 +39,7 @@ from meshtwin.host.placement import (
     get_device_tensors,
 )
 from meshtwin.host.printing import set_printoptions
+from meshtwin.host.reciprocals import create_layer_norm_reciprocals
 from meshtwin.host.residence import get_memory_config, is_sharded, move, reallocate, to_dtype
 from meshtwin.host.traces import begin_trace_capture, end_trace_capture, execute_trace, release_trace
 from meshtwin.host.upload import copy_host_to_device_tensor, from_torch, to_device
@@ -107,6 +108,7 @@ __all__ = [
     "copy_host_to_device_tensor",
     "corerange_to_cores",
     "create_global_semaphore",
+    "create_layer_norm_reciprocals",
     "create_mesh_composer",
     "create_mesh_mapper",
     "deallocate",

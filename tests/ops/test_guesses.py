@@ -25,42 +25,47 @@ def operands(chip):
     return [put(chip, values, dtype) for dtype in (ttnn.bfloat16, ttnn.float32, ttnn.int32)]
 
 
-def test_once_for_each_op_at_the_callers_line(operands):
-    wide = operands[1]
+def test_each_guess_warns_once_at_the_callers_line(operands):
+    x, wide, _ = operands
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.resetwarnings()
         line = inspect.currentframe().f_lineno + 1
-        ttnn.silu(wide), ttnn.silu(wide), ttnn.silu(wide[:3]), ttnn.tanh(wide), ttnn.pow(wide, 0.5)
-    assert [(each.category, each.filename, each.lineno) for each in caught] == [
-        (ttnn.UnverifiedWarning, __file__, line)
-    ] * 3
-    assert all(
-        f"of {name} with" in str(each.message) for name, each in zip(["silu", "tanh", "pow"], caught, strict=True)
-    )
+        ttnn.mish(wide), ttnn.mish(x, fast_and_approximate_mode=True), ttnn.log2(wide)
+        ttnn.mish(wide), ttnn.mish(wide[:3])
+    assert [(x.category, x.filename, x.lineno) for x in caught] == [(ttnn.UnverifiedWarning, __file__, line)] * 3
+    effects = ["not only in rounding", "several percent", "last bits"]
+    assert all(words in str(each.message) for words, each in zip(effects, caught, strict=True))
+
+
+def test_an_error_is_raised_for_a_guess_that_has_warned_before(operands):
+    with warnings.catch_warnings(record=True):
+        warnings.resetwarnings()
+        ttnn.mish(operands[1])
+    with pytest.raises(ttnn.UnverifiedWarning):
+        ttnn.mish(operands[1])
 
 
 def test_as_an_error_it_is_raised_every_time_and_nothing_is_written(operands):
     x, wide, _ = operands
-    into, tied = wide * 0, x * 0
-    places = ttnn.topk(x, 2)
+    into, tied = wide * 0, put(x.device(), torch.zeros(2, 1024))
+    places = ttnn.topk(tied, 40, stable=True)
     before = [read(each) for each in (into, *places)]
     for _ in range(2):
         with pytest.raises(ttnn.UnverifiedWarning):
-            ttnn.silu(wide, output_tensor=into)
-        with pytest.raises(ttnn.UnverifiedWarning, match="equal values"):
-            ttnn.topk(tied, 2, output_tensor=places)
+            ttnn.mish(wide, output_tensor=into)
+        with pytest.raises(ttnn.UnverifiedWarning, match=r"equal values.*indices may be others"):
+            ttnn.topk(tied, 40, output_tensor=places)
     assert all(map(torch.equal, before, map(read, (into, *places))))
 
 
 GUESSES = [
-    lambda x, wide, n: ttnn.gelu(wide),
+    lambda x, wide, n: ttnn.expm1(wide),
     lambda x, wide, n: ttnn.tanh(x, fast_and_approximate_mode=True),
     lambda x, wide, n: ttnn.elu(x, alpha=2),
     lambda x, wide, n: ttnn.exp(x, output_tensor=wide),
     lambda x, wide, n: ttnn.divide(x, x, rounding_mode="floor"),
     lambda x, wide, n: n / n,
-    lambda x, wide, n: ttnn.pow(2, x),
-    lambda x, wide, n: ttnn.pow(wide, 2),
+    lambda x, wide, n: ttnn.pow(wide, wide),
     lambda x, wide, n: ttnn.pow(n, 2),
     lambda x, wide, n: ttnn.pow(x, torch.nan),
     lambda x, wide, n: ttnn.clamp(put(x.device(), torch.ones(2, 2), ttnn.uint16), 0, 1),
@@ -80,11 +85,11 @@ GUESSES = [
     lambda x, wide, n: ttnn.reshape(x.cpu(), [32, 128]),
     lambda x, wide, n: ttnn.repeat_interleave(x, 2, 0),
     lambda x, wide, n: ttnn.repeat_interleave(x.reshape([1, 1, 1, 64, 64]), 2, 0),
-    lambda x, wide, n: ttnn.sum(n),
+    lambda x, wide, n: ttnn.sum(n, scalar=2.0),
     lambda x, wide, n: ttnn.sum(ttnn.to_layout(x, ROW_MAJOR)),
     lambda x, wide, n: ttnn.max(x, 0, scalar=2.0),
-    lambda x, wide, n: ttnn.softmax(x, 0),
-    lambda x, wide, n: ttnn.matmul(wide, wide, activation="tanh"),
+    lambda x, wide, n: ttnn.softmax(put(x.device(), torch.ones(2048, 2)), 0),
+    lambda x, wide, n: ttnn.matmul(wide, wide, activation="mish"),
     lambda x, wide, n: ttnn.matmul(x, x, compute_kernel_config=ttnn.WormholeComputeKernelConfig()),
 ]
 
@@ -114,4 +119,5 @@ def test_what_is_verified_does_not_warn(operands):
         ttnn.full_like(n, 7),
         ttnn.repeat_interleave(x.cpu().reshape([2, 32, 64]).to(x.device()), 2, 0),
     )
+    ttnn.gelu(wide), ttnn.silu(wide), 2 / x, ttnn.softmax(x, 0), ttnn.topk(x * 0), ttnn.sort(x * 0), ttnn.sum(n)
     ttnn.softmax(wide), ttnn.matmul(x, x, activation="silu", compute_kernel_config=compute())

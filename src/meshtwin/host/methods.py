@@ -11,7 +11,6 @@ from meshtwin.ops._define.missing import missing
 from meshtwin.ops.data_movement import layouts, reshaping, slicing
 from meshtwin.ops.eltwise import binary
 from meshtwin.ops.matmul import matmul
-from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import Layout, MemoryConfig, QueueId
@@ -58,8 +57,7 @@ def _comparison(compare: Callable[..., Tensor]) -> Callable[[Tensor, Any], Any]:
 
 
 def _rdiv(self: Tensor, other: float) -> Tensor:
-    admit("rdiv", ["a number over a tensor, for which TTNN has a kernel of its own"])
-    return binary.divide(other, self)
+    return binary.rdiv(self, other)
 
 
 def _operators() -> dict[str, Callable[..., Any]]:

@@ -6,28 +6,19 @@ round numbers are met exactly, and every back end gives the same bits.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 import torch
 
-from meshtwin.programs.values import Value, equal, look_up, select, smaller
+from meshtwin.programs.values import Value, equal, look_up, select
 from meshtwin.programs.words import (
     EXPONENT,
-    MAGNITUDE,
     NAN,
-    SIGN,
-    bfloat16_bits,
-    is_nan,
-    mad,
-    nearest_integer,
     polynomial,
-    signed_like,
     times,
     to_float,
-    with_sign_of,
 )
 
 _DEGREE = 4
@@ -71,15 +62,3 @@ def _coefficients(ideal: Callable[..., torch.Tensor], parameters: tuple[float, .
         level = values[0].astype(np.float32)
     levels = np.where(np.isnan(level), np.uint32(NAN), level.view(np.uint32))
     return [scale.view(np.uint32), *slopes.view(np.uint32), levels]
-
-
-def sine(x: Value, quarter_turns: int = 0) -> Value:
-    """sin(x + quarter_turns * pi / 2), brought within a quarter turn of 0 first, which holds up to 10^6."""
-    half_turns = mad(x, 1 / math.pi, quarter_turns / 2)
-    count = signed_like(half_turns, nearest_integer(half_turns, most=1 << 24))
-    quarters, rest = to_float(count + count - quarter_turns), math.pi / 2
-    for _ in range(4):  # pieces of 8 bits, whose products the vector unit keeps whole
-        part = float(np.uint32(bfloat16_bits(rest)).view(np.float32))
-        x, rest = mad(quarters, -part, x), rest - part
-    y = approximate(torch.sin, mad(quarters, -rest, x)) ^ (count << 31 & SIGN)
-    return select(is_nan(y), y, with_sign_of(y, smaller(y & MAGNITUDE, 1.0)))

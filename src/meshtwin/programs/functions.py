@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import torch
+import math
 
-from meshtwin.programs.approximation import approximate
 from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.reciprocals import refined_reciprocal
-from meshtwin.programs.values import Value, equal, larger, less, select, smaller
+from meshtwin.programs.values import Value, Word, constant, equal, larger, less, select, smaller
 from meshtwin.programs.words import (
     BIAS,
     EXPONENT,
@@ -18,6 +17,7 @@ from meshtwin.programs.words import (
     PLACES,
     SIGN,
     exponent_field,
+    flush,
     is_nan,
     is_zero,
     mad,
@@ -37,6 +37,7 @@ from meshtwin.programs.words import (
 )
 
 _LOG2_E = 1.442695
+ROUNDER = 1.5 * 2.0**PLACES  # a sum with it is a whole number, whose word counts from its own
 FAST_SLOPE, FAST_OFFSET = 369.3299255371094, 32500.818359375
 
 
@@ -89,10 +90,40 @@ def power(a: Value, b: Value) -> Value:
     return _with_signs(a, b, n & EXPONENT | to_integer(u) & FRACTION)
 
 
+def doubled(x: Value, times: Word) -> Value:
+    """x * 2^times, by its exponent alone, which wraps round."""
+    return x & ~EXPONENT | x + (constant(times) << PLACES) & EXPONENT
+
+
+def series_exponential(x: Value) -> Value:
+    """Near 0, by the first eight terms."""
+    return polynomial(x, *(1 / math.factorial(n) for n in reversed(range(8))))
+
+
 def wide_power(a: Value, b: Value) -> Value:
-    """The same from the true logarithm and power of two, in place of the chip's float32 algorithm."""
-    logarithm = approximate(torch.log2, a & MAGNITUDE)
-    return _with_signs(a, b, select(is_zero(b) | is_zero(logarithm), 1.0, approximate(torch.exp2, times(b, logarithm))))
+    """The same on the 32-bit register, where b * log2 |a| is kept as a sum of two floats."""
+    m = significand(a & MAGNITUDE)
+    is_high = ~less(m, 2**0.5)
+    m, octaves = select(is_high, doubled(m, -1), m), to_float(exponent_field(a) - BIAS - is_high)
+    below = plus(m, 1.0)
+    inverse = mad(-0.244, below, 1.003)
+    for _ in range(3):
+        inverse = times(inverse, mad(negated(below), inverse, 2.0))
+    z = times(plus(m, -1.0), inverse)
+    logarithm = times(2.0, times(z, polynomial(times(z, z), *(1 / n for n in range(11, 0, -2)))))
+    spread = times(b, 4097.0)
+    b_high = plus(spread, negated(plus(spread, negated(b))))
+    low = mad(plus(b, negated(b_high)), octaves, times(b, times(logarithm, 1 / math.log(2))))
+    return _with_signs(a, b, _power_of_two(times(b_high, octaves), low))
+
+
+def _power_of_two(high: Value, low: Value) -> Value:
+    total = plus(high, low)
+    lost, total = plus(low, negated(plus(total, negated(high)))), maximum(total, -126.99999237060547)
+    rounded = plus(total, ROUNDER)
+    rest = plus(plus(total, negated(plus(rounded, -ROUNDER))), lost)
+    series = series_exponential(times(rest, math.log(2)))
+    return select(less(total, 128.0), flush(doubled(series, rounded - ROUNDER)), INFINITY)
 
 
 def _with_signs(a: Value, b: Value, y: Value) -> Value:

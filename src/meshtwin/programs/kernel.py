@@ -13,7 +13,7 @@ from meshtwin.backends.formats import Format
 from meshtwin.backends.program import Accumulation, Primitive
 from meshtwin.programs.values import Value, Word, look_up, step
 from meshtwin.programs.words import chop8, flush, near
-from meshtwin.spec import Chip, MathFidelity
+from meshtwin.spec import Chip, MathFidelity, Topic
 
 FIDELITY_PHASES = {MathFidelity.LoFi: 1, MathFidelity.HiFi2: 2, MathFidelity.HiFi3: 3, MathFidelity.HiFi4: 4}
 
@@ -27,9 +27,14 @@ class Kernel:
     guesses: list[str] = field(default_factory=list)
 
     def guess(self, what: str) -> None:
-        """Note that no recording or rule fixes this. The op will say so in an UnverifiedWarning."""
+        """Note that no recording or rule fixes this. `runtime/guesses.py` has the kinds that bound the difference."""
         if what not in self.guesses:
             self.guesses.append(what)
+
+    def recorded_on_wormhole(self, topic: Topic) -> None:
+        """On another chip, this may be a guess."""
+        for each in self.chip.guesses(topic):
+            self.guess(each)
 
     @property
     def format(self) -> Format:

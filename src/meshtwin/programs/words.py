@@ -123,12 +123,16 @@ def order(x: Word) -> Value:
     return x ^ (less(x, 0) >> 1)
 
 
+def is_above(a: Word, b: Word) -> Value:
+    return less(order(b), order(a))
+
+
 def maximum(a: Word, b: Word) -> Value:
-    return select(less(order(a), order(b)), b, a)
+    return select(is_above(b, a), b, a)
 
 
 def minimum(a: Word, b: Word) -> Value:
-    return select(less(order(a), order(b)), a, b)
+    return select(is_above(b, a), a, b)
 
 
 def is_zero(x: Value) -> Value:

@@ -19,7 +19,7 @@ from meshtwin.reports.compared_call import ComparedCall, Signal, Values, between
 from meshtwin.reports.distances import distance, total
 from meshtwin.reports.golden import GoldenValues, Handle, Parts, decoded, each_once, unpacked
 from meshtwin.rules.placement import MeshTopology, replicated
-from meshtwin.runtime import guesses, observers, results
+from meshtwin.runtime import observers, results
 from meshtwin.runtime.mesh import MeshDevice, rehearsal_mesh
 from meshtwin.runtime.semaphore import GlobalSemaphore
 from meshtwin.runtime.settings import current_backend, get_numerics, numerics
@@ -112,7 +112,7 @@ class OpCase:
         with observers.detached(), numerics(self._numerics):
             ideals: _Ideals = {}
             for change in changes(self._function, *self._arguments, self._dtype, self._mesh.machine.grid):
-                with guesses.afresh(), warnings.catch_warnings(record=True) as warned:
+                with warnings.catch_warnings(record=True) as warned:
                     warnings.simplefilter("always")
                     try:
                         groups = [self._devices] if self._together else [(each,) for each in self._devices]

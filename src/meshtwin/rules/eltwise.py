@@ -12,6 +12,8 @@ from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.dtypes import BLOCK_FLOATS
 from meshtwin.spec.shapes import Sizes
 
+_BROADCAST_DIMS = 6
+
 
 def broadcast(a: Sequence[int], b: Sequence[int], names: str = "the operands") -> Sizes:
     pairs = list(itertools.zip_longest(reversed(a), reversed(b), fillvalue=1))
@@ -21,6 +23,8 @@ def broadcast(a: Sequence[int], b: Sequence[int], names: str = "the operands") -
                 f"{names} do not broadcast: {list(a)} and {list(b)} have {one} and {other} at dim {-dim}; "
                 "make the two equal, or one of them 1"
             )
+    if any(one != other for one, other in pairs[_BROADCAST_DIMS:]):
+        raise Refusal(f"{names} are {list(a)} and {list(b)}, but only the last 6 dims broadcast; make the others equal")
     return Sizes(other if one == 1 else one for one, other in reversed(pairs))
 
 

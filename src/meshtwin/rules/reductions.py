@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of, distinct_dims
-from meshtwin.rules.memory import check_shards, refit
-from meshtwin.spec import TILE_SIZE, DataType, Layout, MemoryConfig, Refusal, ShardSpec, TensorSpec
-from meshtwin.spec.dtypes import INTEGERS
+from meshtwin.rules.memory import HEIGHT, WIDTH, check_shards, matrix, refit
+from meshtwin.spec import TILE_SIZE, BufferType, DataType, Layout, MemoryConfig, Refusal, ShardSpec, TensorSpec
+from meshtwin.spec.dtypes import INTEGERS, tiles
 from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import items
 
@@ -49,13 +50,28 @@ def reduction_spec(
         raise Refusal(f"input_tensor is {list(x.shape)}, and an empty dim has no {op}; reduce over another dim")
     if op == "min" and fast and x.dtype is DataType.FLOAT32:
         raise Refusal("min of float32 has no fast_and_approximate_mode; leave it out")
+    _check_fillable(op, x)
     keeps_layout = {"sum": len(dims) == 1 and dims[0] >= rank - 2, "mean": sorted(dims) != [rank - 2, rank - 1]}
     layout = layout or (x.layout if keeps_layout.get(op) else Layout.TILE)
     result = TensorSpec(reduced_shape(x.shape, dims, keepdim), x.dtype, layout)
     memory = memory or x.memory_config
     if memory.is_sharded() and (memory.shard_spec is None or memory == x.memory_config):
         memory = _shrunk(memory._with_shards(x.memory_config.shard_spec), result, rank - 2 in dims, rank - 1 in dims)
+    if memory.memory_layout is HEIGHT and x.memory_config.is_sharded() and matrix(result)[0] == TILE_SIZE:
+        # TTNN works the kind out anew from the shards, and calls a single row of them WIDTH.
+        memory = MemoryConfig(WIDTH, memory.buffer_type, memory.shard_spec)
     return result.replace(memory_config=memory)
+
+
+def _check_fillable(op: str, x: TensorSpec) -> None:
+    """A reduction first fills the padding of its tiles."""
+    memory, is_ragged = x.memory_config, any(size % TILE_SIZE for size in x.shape[-2:])
+    in_l1_shards = memory.is_sharded() and memory.buffer_type is BufferType.L1
+    if in_l1_shards and x.layout is Layout.TILE and is_ragged and math.prod(x.shape[:-2]) > 1:
+        raise Refusal(
+            f"input_tensor is {list(x.shape)} in {memory}, but of sharded matrices that are not whole tiles, {op} "
+            "takes only one; use sharded_to_interleaved"
+        )
 
 
 def _shrunk(memory: MemoryConfig, result: TensorSpec, down: bool, across: bool) -> MemoryConfig:
@@ -122,6 +138,19 @@ def topk_specs(
         if given is not None:
             check_destination(name, given, specs[-1])
     return specs
+
+
+def topk_cores(shape: Sequence[int], dim: int, k: int, across: int, down: int) -> int:
+    """How many cores share each row, of a grid of this size."""
+    others = list(shape)
+    width, others[dim] = shape[dim], shape[-1]  # the last dim takes its place
+    *batch, height = [1, *others[:-1]]
+    is_long = width >= 8192 or (width >= 1024 and math.prod(batch) * tiles(height) <= 2)
+    if not is_long or width.bit_count() != 1 or width > 32768 or k > 2 * TILE_SIZE:
+        return 1
+    fitting = {x * y for x in range(1, across) for y in range(1, down - 1)}
+    counts = [each for each in sorted(fitting) if each.bit_count() == 1 and 2 <= each <= tiles(width) // 2]
+    return min(counts, key=lambda cores: 7 * tiles(width) // cores + 2 * cores, default=1)
 
 
 def _check_interleaved(op: str, memory: MemoryConfig, name: str) -> None:

@@ -112,7 +112,7 @@ class Inspect(NamedTuple):
         if self.category is Refusal:
             exchange.refuse_together(fabric, problem)
         elif problem is not None and self.category is UnverifiedWarning:
-            admit(self.op, [problem])
+            admit(self.op, [type(self.message)(problem)])  # which keeps the kind of guess
         elif problem is not None and issubclass(self.category, Warning):
             warn(problem, self.category)
 

@@ -19,6 +19,9 @@ class Topic(Enum):
     STREAMED_LAYER_NORM = "streamed rows"
     SHARDED_LAYER_NORM = "a sharded input"
     FP32_DEST_CACHE_UPDATES = "a bfloat8_b cache with fp32_dest_acc_en"
+    FUNCTIONS = "a function that no table holds"
+    TIES = "the order of equal values"
+    OTHER_SOFTMAXES = "a sharded program_config, another dim than the last, or more than 4 dims"
     PREFILL_BUFFERS = "circular buffers that nearly fill L1, which TTNN may refuse"
 
 

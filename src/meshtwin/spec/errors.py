@@ -10,4 +10,4 @@ class HazardWarning(UserWarning):
 
 
 class UnverifiedWarning(UserWarning):
-    """A call whose bits no recording or rule fixes. It ran with the closest arithmetic that is known."""
+    """A call whose bits no recording or rule fixes. It ran, and the message says how far it may be off."""

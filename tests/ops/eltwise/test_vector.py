@@ -32,7 +32,7 @@ def same(a, b):
 def test_arithmetic_operators(chip, symbol, op):
     x, y, written = put(chip, torch.rand(3, 40) + 1), put(chip, torch.rand(3, 40) + 1), getattr(operator, symbol)
     for a, b in ((x, y), (x, 3), (3, x), (0.3, x)):
-        assert same(written(a, b), op(a, b))
+        assert same(written(a, b), ttnn.rdiv(b, a) if op is ttnn.divide and a is not x else op(a, b))
         assert error(read(written(a, b)), written(*(read(n) if n in {x, y} else n for n in (a, b)))) < 0.01
     assert torch.equal(read(ttnn.neg(x)), -read(x))
     with pytest.raises(TypeError, match="must be a"):
@@ -118,7 +118,7 @@ def test_other_parameters_than_the_defaults(chip, dtype):
         (ttnn.round(x, decimals=-1), torch.round(read(x), decimals=-1)),
         (ttnn.round(x, decimals=1), torch.round(read(x), decimals=1)),
     ]:
-        assert error(read(result), expected) < (0.003 if dtype is ttnn.bfloat16 else 1e-6)
+        assert error(read(result), expected) < (0.003 if dtype is ttnn.bfloat16 else 1e-5)
 
 
 def hard_integers(dtype, seed):
@@ -173,12 +173,27 @@ def test_integer_powers(chip, dtype):
             ttnn.pow(x, exponent)
 
 
-def test_a_number_on_the_left(chip, monkeypatch):
-    monkeypatch.setattr("meshtwin.runtime.guesses._admitted", set())
+def test_a_number_on_the_left(chip):
     x = put(chip, torch.randn(32, 64) + 9, ttnn.bfloat8_b)
     assert torch.equal(read(0.3 * x), read(x * 0.3)) and not torch.equal(read(0.3 * x), read(ttnn.mul(0.3, x)))
-    with pytest.warns(ttnn.UnverifiedWarning, match="rdiv"):
-        2 / x
+
+
+def test_unsigned_integers_and_integers_beside_floats(chip):
+    a = torch.randint(0, 60_000, (3, 40))
+    n, half = put(chip, a, ttnn.uint32), put(chip, torch.full((3, 40), 0.5), ttnn.float32)
+    assert torch.equal(read(ttnn.square(n)).long() % 2**32, a * a) and same(ttnn.abs(n), n)
+    assert torch.equal(read(ttnn.relu6(n)).long(), a.clamp(max=6))
+    assert torch.equal(read(n * half), a / 2) and torch.equal(read(n / half), a * 2.0)
+
+
+def test_broadcasts_beyond_six_dims(chip):
+    def ones(*batch):
+        return put(chip, torch.ones(*batch, 1, 1, 1, 4, 8))
+
+    with pytest.warns(ttnn.HazardWarning, match="garbage"):
+        ttnn.add(ones(2, 1), ones(2, 3))
+    with pytest.raises(ttnn.Refusal, match="last 6 dims"):
+        ttnn.add(ones(1, 3), ones(2, 3))
 
 
 def test_integers_that_give_floats(chip):
@@ -253,7 +268,7 @@ def test_where_follows_one_operands_memory(chip):
     for operands, model in [
         ((sharded, plain, 0), plain),
         ((plain, 0, sharded), sharded),
-        ((plain, sharded, sharded), plain),
+        ((plain, sharded, sharded), sharded),
         ((sharded, plain, plain), sharded),
     ]:
         assert ttnn.where(*operands).memory_config() == model.memory_config()

@@ -12,35 +12,49 @@ from meshtwin.backends.formats import format_of
 from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, WHOLE_BLOCKS, Like, example, op
 from meshtwin.programs.approximation import approximate
+from meshtwin.programs.conversions import wrapped
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value
 from meshtwin.programs.words import flush, near
 from meshtwin.rules.eltwise import elementwise_spec
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, destination
-from meshtwin.spec import DataType, Refusal, UnaryOpType, UnaryWithParam
+from meshtwin.spec import DataType, GeluVariant, Refusal, SigmoidMode, UnaryOpType, UnaryWithParam
 from meshtwin.spec.dtypes import INTEGERS
 
 Formula = Callable[..., Value]  # (kernel, register, its own parameters) to the register
+# What an activation's parameter stands for, by its number.
+_CHOICES: dict[type, Sequence[Any]] = {
+    GeluVariant: list(GeluVariant),
+    SigmoidMode: [SigmoidMode.Accurate, SigmoidMode.FastApproximate],
+}
 _PRECISION = "fast_and_approximate_mode", "mode", "vector_mode"  # parameters that an ideal does not take
+
+
+class Integers(NamedTuple):
+    """A function of integers."""
+
+    signed: Callable[[Value], Value]
+    unsigned: Callable[[Value], Value] | None = None
+    refused: Sequence[DataType] = ()  # of the unsigned dtypes
 
 
 class Function(NamedTuple):
     name: str
     formula: Formula
     parameters: Sequence[inspect.Parameter]
-    in_float32: bool  # whether the formula is verified on the 32-bit register too
-    on_integers: Callable[[Value], Value] | None  # of int32
+    on_integers: Integers | None
 
     def __call__(self, t: Kernel, x: Value, dtype: DataType, **parameters: Any) -> Value:
-        if dtype in INTEGERS:
-            if self.on_integers is None or dtype is not DataType.INT32:
-                accepted = "floats" if self.on_integers is None else "floats or int32"
-                raise Refusal(f"the input is {dtype}, but {self.name} takes {accepted}; convert it with typecast")
-            return self.on_integers(x)
-        if t.fp32_dest and not self.in_float32:
-            t.guess(f"{self.name} in float32")
-        return self.formula(t, x, **parameters)
+        if dtype not in INTEGERS:
+            return self.formula(t, x, **parameters)
+        if (how := self.on_integers) is not None and dtype is DataType.INT32:
+            return how.signed(x)
+        if how is None or how.unsigned is None or dtype in how.refused:
+            raise Refusal(f"the input is {dtype}, which {self.name} does not take; convert it with typecast")
+        if dtype is not DataType.UINT32:
+            t.guess(f"{dtype}")
+        return wrapped(how.unsigned(x), dtype)
 
 
 _ACTIVATIONS: dict[UnaryOpType, Callable[..., Value]] = {}
@@ -53,8 +67,8 @@ def unary(
     *,
     domain: tuple[float, float] = (-3, 3),
     verified: str | None = "vector",
-    in_float32: bool = False,
-    on_integers: Callable[[Value], Value] | None = None,
+    on_integers: Integers | None = None,
+    error: float = 0.0,
     **needed: Any,
 ) -> Callable[[Formula], Callable[..., Any]]:
     """Declare a unary op by its formula. The formula's own parameters join the op's signature, and in their order,
@@ -62,7 +76,7 @@ def unary(
 
     def declare(formula: Formula) -> Callable[..., Any]:
         own = list(inspect.signature(formula).parameters.values())[2:]
-        function = Function(formula.__name__, formula, own, in_float32, on_integers)
+        function = Function(formula.__name__, formula, own, on_integers)
 
         def meaning(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
             return ideal(x, *args, **{name: value for name, value in kwargs.items() if name not in _PRECISION})
@@ -76,32 +90,38 @@ def unary(
 
         options = *(each.replace(annotation=_kind(each)) for each in own), *OUTPUT, SUB_CORE_GRIDS
         first = example(Like(WHOLE_BLOCKS, *domain), **needed)
-        return op(first, ideal=meaning, verified=verified, name=function.name, doc=formula.__doc__, options=options)(
-            rule
-        )
+        return op(
+            first,
+            ideal=meaning,
+            verified=verified,
+            error=error,
+            name=function.name,
+            doc=formula.__doc__,
+            options=options,
+        )(rule)
 
     return declare
 
 
 def tabulated(
-    name: str, ideal: Callable[..., torch.Tensor], activation: UnaryOpType | None = None, **facts: Any
+    name: str, doc: str, ideal: Callable[..., torch.Tensor], activation: UnaryOpType | None = None, **facts: Any
 ) -> Callable[..., Any]:
     """Declare a unary op without parameters, of which the chip has a table by the same name."""
 
     def formula(t: Kernel, x: Value) -> Value:
         return measured(t, name, ideal, x)
 
-    formula.__name__ = name
+    formula.__name__, formula.__doc__ = name, doc
     return unary(ideal, activation, **facts)(formula)
 
 
 def measured(t: Kernel, table: str, ideal: Callable[..., torch.Tensor], x: Value) -> Value:
     """The table on the 16-bit register. No table covers the 32-bit one, which gets the ideal."""
-    return flush(approximate(ideal, x)) if t.fp32_dest else t.measured(table, x)
+    return guessed(t, f"{table} in float32", ideal, x) if t.fp32_dest else t.measured(table, x)
 
 
 def guessed(t: Kernel, what: str, ideal: Callable[..., torch.Tensor], x: Value, *parameters: float) -> Value:
-    """The ideal, rounded to the register, where the chip's arithmetic is unknown."""
+    """The ideal, rounded to the register, where the chip's arithmetic is unknown. That may be much coarser."""
     t.guess(what)
     return (flush if t.fp32_dest else near)(approximate(ideal, x, *parameters))
 
@@ -127,18 +147,19 @@ def activated(t: Kernel, activations: Sequence[UnaryWithParam], x: Value, dtype:
 def activation_call(x: Operand, activation: UnaryWithParam, into: Operand | None) -> Call:
     """An activation as an op of its own."""
     name = activation.op_type.name.lower()
-    return _elementwise(name, x, lambda t, value: activated(t, [activation], value, x.dtype), None, into)
+    return elementwise(name, x, lambda t, value: activated(t, [activation], value, x.dtype), None, into)
 
 
 def _unary_call(
     function: Function, x: Operand, memory_config: Any, output_tensor: Any, sub_core_grids: Any, **parameters: Any
 ) -> Call:
-    return _elementwise(
+    return elementwise(
         function.name, x, lambda t, v: function(t, v, x.dtype, **parameters), memory_config, output_tensor
     )
 
 
-def _elementwise(name: str, x: Operand, formula: Formula, memory_config: Any, into: Operand | None) -> Call:
+def elementwise(name: str, x: Operand, formula: Formula, memory_config: Any, into: Operand | None) -> Call:
+    """The call that applies a formula to each value."""
     spec = elementwise_spec((x.spec,), None, memory_config, destination("output_tensor", into, x, x.devices))
     if spec.dtype is not x.dtype and not INTEGERS.isdisjoint((spec.dtype, x.dtype)):
         raise Refusal(f"output_tensor is {spec.dtype} and the input is {x.dtype}; give them the same dtype")
@@ -162,7 +183,7 @@ def _by_position(function: Function, given: Sequence[float]) -> dict[str, Any]:
     named = {}
     for parameter, value in zip(function.parameters, given, strict=False):
         kind = _kind(parameter)
-        choices = list(kind) if kind not in (bool, int, float) else None
+        choices = _CHOICES[kind] if kind not in (bool, int, float) else None
         if kind is not float and not (value.is_integer() and (choices is None or 0 <= value < len(choices))):
             raise ValueError(f"the activation {function.name} cannot take {value} as its {parameter.name}")
         named[parameter.name] = kind(value) if choices is None else choices[int(value)]

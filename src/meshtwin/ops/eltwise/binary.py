@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, WHOLE_BLOCKS, Like, example, keyword, op
+from meshtwin.ops.data_movement.conversion import typecast
 from meshtwin.ops.eltwise import programs as binary
+from meshtwin.ops.eltwise.activations import elementwise
 from meshtwin.ops.eltwise.operands import ACTIVATIONS, Arithmetic, Side, binary_call, is_fraction, tensors_of
 from meshtwin.ops.eltwise.programs import Pair, Relation
+from meshtwin.ops.eltwise.unary import floor
 from meshtwin.programs import functions, words
 from meshtwin.programs.kernel import Kernel
+from meshtwin.programs.reciprocals import refined_reciprocal
 from meshtwin.programs.values import Value, equal, select
+from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call
+from meshtwin.runtime.guesses import LastBits
 from meshtwin.runtime.operands import Operand
-from meshtwin.spec import DataType, Refusal, SubDeviceId
+from meshtwin.spec import DataType, MemoryConfig, Refusal, SubDeviceId, Topic
 from meshtwin.spec.dtypes import INTEGERS
 
+RELATIONS = {"eq": "equal to", "ne": "other than", "lt": "below", "le": "at most", "gt": "above", "ge": "at least"}
 _HUGE_EXPONENT = 2.0**98  # from here, its product with a logarithm may overflow the kernel's fixed point
 _BASIC = keyword("dtype", DataType), *OUTPUT, *ACTIVATIONS
 _FULL = *_BASIC, SUB_CORE_GRIDS, keyword("sub_device_id", SubDeviceId)
@@ -27,9 +35,9 @@ _SIGNED, _POSITIVE = Like(WHOLE_BLOCKS), Like(WHOLE_BLOCKS, low=0.5)
 _EXAMPLES = example(_X, _X), example(Like((33, 1)), Like((2, 1, 70))), example(_X, 0.5), example(_INTEGERS, _INTEGERS)
 
 
-def _arithmetic(
-    name: str, ideal: Callable[..., Any], how: Arithmetic, fast: bool, alias: str | None, doc: str
-) -> Callable[..., Any]:
+def _arithmetic(how: Arithmetic, ideal: Callable[..., Any], doc: str, *aliases: str) -> Callable[..., Any]:
+    name, fast = how.name, not how.takes_fractions  # sums are fast by default, and products take other dtypes
+
     def rule(
         input_tensor_a: Operand | float,
         input_tensor_b: Operand | float,
@@ -37,7 +45,7 @@ def _arithmetic(
         fast_and_approximate_mode: bool = fast,
         **options: Any,
     ) -> Call:
-        a, b = input_tensor_a, input_tensor_b
+        a, b = (input_tensor_a, input_tensor_b) if fast else _as_floats(input_tensor_a, input_tensor_b)
         call = binary_call(how, a, b, fast_and_approximate_mode, **options)
         if fast and not fast_and_approximate_mode and (dtype := call.outputs[0].spec.dtype) is not DataType.BFLOAT16:
             raise Refusal(
@@ -51,21 +59,59 @@ def _arithmetic(
         example(2, _X),
         ideal=ideal,
         verified="eltwise, vector",
-        aliases=[alias] if alias else [],
+        aliases=aliases,
         name=name,
         doc=doc,
         options=_FULL,
     )(rule)
 
 
-_SUM = "The matrix unit's, which rounds twice; without `fast_and_approximate_mode`, the vector unit's."
-_PRODUCT = "The vector unit's; with a block-float operand or `fast_and_approximate_mode`, the matrix unit's."
-add = _arithmetic("add", lambda a, b: a + b, Arithmetic("add", binary.add, lambda a, b, _: a + b), True, None, _SUM)
-subtract = _arithmetic(
-    "subtract", lambda a, b: a - b, Arithmetic("subtract", binary.subtract, lambda a, b, _: a - b), True, "sub", _SUM
+_ARITHMETIC = """{}
+
+Args:
+    input_tensor_a: A tensor on a device, or a number.
+    input_tensor_b: Likewise. The shapes broadcast as in PyTorch.
+    dtype: The result's; by default, the first tensor's.
+    memory_config: Where the result lies; by default, as the first tensor does, or the first that is sharded.
+    output_tensor: A tensor to write the result into.
+    activations: What to apply to the result. `input_tensor_a_activations` and its twin apply to the operands.
+
+Returns:
+    A tensor of the broadcast shape.
+
+Example:
+    >>> x = ttnn.from_torch(torch.tensor([1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+    >>> ttnn.to_torch(ttnn.{}(x, 0.5)).tolist()
+    {}
+"""
+_SUM = "on the matrix unit, which rounds twice; without `fast_and_approximate_mode`, on the vector unit."
+_PRODUCT = "on the vector unit; with a block float or `fast_and_approximate_mode`, on the matrix unit."
+add = _arithmetic(
+    Arithmetic("add", binary.add, lambda a, b, _: a + b),
+    operator.add,
+    _ARITHMETIC.format(f"Adds a and b, {_SUM}", "add", [1.5, 2.5]),
 )
-_MULTIPLY = Arithmetic("mul", binary.multiply, lambda a, b, _: a * b, takes_fractions=True)
-mul = _arithmetic("mul", lambda a, b: a * b, _MULTIPLY, False, "multiply", _PRODUCT)
+subtract = _arithmetic(
+    Arithmetic("subtract", binary.subtract, lambda a, b, _: a - b),
+    operator.sub,
+    _ARITHMETIC.format(f"Subtracts b from a, {_SUM}", "subtract", [0.5, 1.5]),
+    "sub",
+)
+mul = _arithmetic(
+    Arithmetic("mul", binary.multiply, lambda a, b, _: a * b, takes_fractions=True),
+    operator.mul,
+    _ARITHMETIC.format(f"Multiplies a by b, {_PRODUCT}", "multiply", [0.5, 1.0]),
+    "multiply",
+)
+
+
+def _as_floats(a: Side, b: Side) -> tuple[Side, Side]:
+    """In a product or a quotient, 32-bit integers beside floats are cast first."""
+    if not (isinstance(a, Operand) and isinstance(b, Operand)) or (a.dtype in INTEGERS) == (b.dtype in INTEGERS):
+        return a, b
+    dtype = DataType.FLOAT32 if DataType.FLOAT32 in (a.dtype, b.dtype) else DataType.BFLOAT16
+    a, b = (typecast(x, dtype) if x.dtype in (DataType.INT32, DataType.UINT32) else x for x in (a, b))
+    return a, b
 
 
 def _second(op: str, tensor: Any, scalar: Any, scalar_name: str) -> Side:
@@ -73,6 +119,11 @@ def _second(op: str, tensor: Any, scalar: Any, scalar_name: str) -> Side:
     if (tensor is None) == (scalar is None):
         raise TypeError(f"{op} takes one second operand, as input_tensor_b or as {scalar_name}")
     return tensor if scalar is None else scalar
+
+
+def _check_rounding(mode: str | None) -> None:
+    if mode not in (None, "trunc", "floor"):
+        raise Refusal(f"rounding_mode is {mode!r}; use None, 'trunc' or 'floor'")
 
 
 def _divide(
@@ -84,9 +135,8 @@ def _divide(
     rounding_mode: str | None = None,
     **options: Any,
 ) -> Call:
-    a, b = input_tensor_a, _second("divide", input_tensor_b, value, "value")
-    if rounding_mode not in (None, "trunc", "floor"):
-        raise Refusal(f"rounding_mode is {rounding_mode!r}; use None, 'trunc' or 'floor'")
+    a, b = _as_floats(input_tensor_a, _second("divide", input_tensor_b, value, "value"))
+    _check_rounding(rounding_mode)
     if rounding_mode is None:
         into = options["output_tensor"]
         dtype = into.dtype if isinstance(into, Operand) else options.get("dtype")
@@ -118,15 +168,24 @@ divide = op(
     verified="vector",
     aliases=["div"],
     name="divide",
-    doc="Integers give float32, unless there is a `rounding_mode`.",
+    doc="Divides a by b. Integers give float32, unless there is a `rounding_mode`.",
     options=_FULL,
 )(_divide)
 
 
 def _remainder(input_tensor_a: Operand, input_tensor_b: Operand | float, **options: Any) -> Call:
     a, b = input_tensor_a, input_tensor_b
-    how = Arithmetic("remainder", binary.remainder, binary.integer_remainder, scalars_whole=True, takes_fractions=True)
-    return binary_call(how, a, b, guess="" if a.dtype in INTEGERS else "floats", **options)
+    is_plain = not any(options[each.name] for each in (*ACTIVATIONS, _FULL[0])) and options["sub_device_id"] is None
+
+    def floats(t: Kernel, x: Pair) -> Value:
+        if is_plain and not isinstance(b, Operand):
+            t.recorded_on_wormhole(Topic.FUNCTIONS)
+            return binary.scalar_remainder(t, x.a, b)
+        t.guess("floats, with a tensor as the divisor, a dtype or activations")
+        return binary.remainder(t, x)
+
+    how = Arithmetic("remainder", floats, binary.integer_remainder, scalars_whole=True, takes_fractions=True)
+    return binary_call(how, a, b, **options)
 
 
 remainder = op(
@@ -135,14 +194,55 @@ remainder = op(
     example(_INTEGERS, -7),
     example(_INTEGERS._replace(low=0, dtype=DataType.UINT32), 7),
     ideal=torch.remainder,
-    verified=None,
+    verified="audit",
     name="remainder",
-    doc="It has the divisor's sign.",
+    doc="What is left of a after dividing it by b. It has the divisor's sign.",
     options=_FULL,
 )(_remainder)
 
 
-def _logical(name: str, join: Callable[[Value, Value], Value]) -> Callable[..., Any]:
+@op(
+    example(_POSITIVE, 2.5),
+    ideal=lambda x, value, rounding_mode=None: torch.div(value, x, rounding_mode=rounding_mode),
+    verified="audit",
+    options=[*OUTPUT, SUB_CORE_GRIDS],
+    error=0.005,
+)
+def rdiv(input_tensor: Operand, value: float, *, rounding_mode: str | None = None, **options: Any) -> Call:
+    """`value` / x, as `value` times a rounded reciprocal. It is what a number over a tensor calls."""
+    _check_rounding(rounding_mode)
+    check_dtype("rdiv", input_tensor.spec, [each for each in DataType if each not in INTEGERS])
+
+    def formula(t: Kernel, x: Value) -> Value:
+        t.recorded_on_wormhole(Topic.FUNCTIONS)
+        y = words.times(refined_reciprocal(x, 2) if t.fp32_dest else words.near(refined_reciprocal(x, 1)), float(value))
+        return t.store(y if rounding_mode is None else binary.whole_part(y, -(rounding_mode == "floor")))
+
+    return elementwise("rdiv", input_tensor, formula, options["memory_config"], options["output_tensor"])
+
+
+@op(
+    example(_X._replace(dtype=DataType.FLOAT32), 0.5),
+    ideal=lambda a, b=None, value=None: torch.div(a, value if b is None else b, rounding_mode="floor"),
+    verified="field_second",
+)
+def floor_div(
+    input_tensor_a: Operand,
+    input_tensor_b: Operand | float | None = None,
+    *,
+    value: float | None = None,
+    memory_config: MemoryConfig | None = None,
+) -> Operand:
+    """a / b, rounded down. A number's reciprocal is rounded first, so its exact multiples may come out one too low."""
+    a, b = input_tensor_a, _second("floor_div", input_tensor_b, value, "value")
+    a = typecast(a, DataType.FLOAT32) if a.dtype is DataType.INT32 else a
+    if isinstance(b, Operand):
+        b = typecast(b, DataType.FLOAT32) if b.dtype is DataType.INT32 else b
+        return divide(a, b, rounding_mode="floor", memory_config=memory_config)
+    return floor(mul(a, binary.float32_reciprocal(b), memory_config=memory_config))
+
+
+def _logical(name: str, which: str, join: Callable[[Value, Value], Value]) -> Callable[..., Any]:
     how = Arithmetic(
         name,
         lambda t, x: join(~words.is_zero(x.a), ~words.is_zero(x.b)) & words.ONE,
@@ -161,14 +261,14 @@ def _logical(name: str, join: Callable[[Value, Value], Value]) -> Callable[..., 
         ideal=lambda a, b: ideal(a, torch.as_tensor(b)),
         verified=None,
         name=name,
-        doc="1 or 0, in the first operand's dtype.",
+        doc=f"1 where {which} of a and b is not zero, and 0 elsewhere, in the first operand's dtype.",
         options=_FULL,
     )(rule)
 
 
-logical_and = _logical("logical_and", Value.__and__)
-logical_or = _logical("logical_or", Value.__or__)
-logical_xor = _logical("logical_xor", Value.__xor__)
+logical_and = _logical("logical_and", "each", Value.__and__)
+logical_or = _logical("logical_or", "at least one", Value.__or__)
+logical_xor = _logical("logical_xor", "exactly one", Value.__xor__)
 
 
 def _comparison(name: str, holds: Callable[[Relation], Value]) -> Callable[..., Any]:
@@ -189,7 +289,7 @@ def _comparison(name: str, holds: Callable[[Relation], Value]) -> Callable[..., 
         ideal=getattr(torch, name),
         verified="vector",
         name=name,
-        doc="1 or 0, in the first operand's dtype.",
+        doc=f"1 where a is {RELATIONS[name]} b, and 0 elsewhere, in the first operand's dtype.",
         options=_FULL,
     )(rule)
 
@@ -226,7 +326,7 @@ def _extreme(name: str, floats: Callable[[Value, Value], Value], takes_lower: bo
         ideal=ideal,
         verified="vector",
         name=name,
-        doc="A scalar is chopped to the tensor's precision.",
+        doc=f"The {'smaller' if takes_lower else 'larger'} of a and b. A scalar is chopped to the tensor's precision.",
         options=_BASIC,
     )(rule)
 
@@ -241,8 +341,10 @@ def _pow(input_tensor: Operand | float, exponent: Operand | float, **options: An
     whole = None if isinstance(power, Operand) or is_fraction(power) else int(power)
 
     def floats(t: Kernel, x: Pair) -> Value:
-        if t.fp32_dest or not isinstance(base, Operand):
-            t.guess("float32, or a scalar base")
+        if t.fp32_dest and isinstance(power, Operand):
+            t.guess(LastBits("exponents in a tensor, in float32"))
+        elif t.fp32_dest or not isinstance(base, Operand):
+            t.recorded_on_wormhole(Topic.FUNCTIONS)
         if whole in (1, 2, 3):
             square = words.times(x.a, x.a)
             return x.a if whole == 1 else t.store(square if whole == 2 else words.times(x.a, square))
@@ -271,6 +373,6 @@ pow = op(
     ideal=torch.pow,
     verified="vector",
     name="pow",
-    doc="Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm.",
+    doc="The base to the power of `exponent`. Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm.",
     options=_BASIC,
 )(_pow)

@@ -30,7 +30,7 @@ def _in_place(function: Any, alias: str = "", names: tuple[str, str] = ("input_a
         verified=None,
         aliases=[alias] if alias else [],
         name=f"{function.__name__}_",
-        doc="The op without the underscore, written into the first operand, whose shape and dtype stay.",
+        doc=f"`{function.__name__}`, written into the first operand, whose shape and dtype stay.",
         options=[*operands, *_KEYWORDS, *[_FAST] * (_FAST.name in function.__signature__.parameters)],
     )(rule)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -74,6 +75,17 @@ def result_spec(tensors: Sequence[Operand], dtype: DataType | None, options: dic
     return elementwise_spec(tuple(each.spec for each in tensors), dtype, options["memory_config"], into)
 
 
+def far_broadcasts(op: str, tensors: Sequence[Operand]) -> list[str]:
+    """The kernels count through all dims before the last five as one."""
+    outer = [math.prod(each.shape[:-5]) for each in tensors]
+    if len(set(outer) - {1}) < 2:
+        return []
+    return [
+        f"{op} broadcasts {' and '.join(str(list(each.shape)) for each in tensors)} along dim -6. Beyond 6 dims the "
+        "chip then reads past an operand's end, so its result is garbage; here it is not. Use repeat, or fewer dims"
+    ]
+
+
 def in_register(t: Kernel, x: Operand, value: Value, result: TensorSpec) -> Value:
     """An operand as the kernel meets it."""
     if x.layout is not result.layout and x.layout is Layout.ROW_MAJOR:
@@ -100,8 +112,9 @@ def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: st
     after, *before = (
         [binary_activation_of(each.name, x) for x in options.get(each.name) or ()] for each in ACTIVATIONS
     )
-    if t.fp32_dest and any(each.op_type.name != "RELU" for listed in (after, *before) for each in listed):
-        t.guess("activations on the 32-bit register")
+    is_mixed = t.fp32_dest and any(each.dtype is not DataType.FLOAT32 for each in tensors)
+    if is_mixed and any(each.op_type.name != "RELU" for listed in (after, *before) for each in listed):
+        t.guess("activations on the 32-bit register, with an operand that is not float32")
     if dtype in NARROW_INTEGERS:
         t.guess(f"{dtype}")
     if promoted or guess:
@@ -132,7 +145,8 @@ def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: st
             register = how.floats(t, Pair(x, y, (x_format, y_format), fast))
         return finished(t, activated(t, after, register, dtype), dtype, spec.dtype)
 
-    return programmed(how.name, tensors, spec, result, options["output_tensor"], t)
+    hazards = far_broadcasts(how.name, tensors)
+    return programmed(how.name, tensors, spec, result, options["output_tensor"], t, hazards=hazards)
 
 
 def finished(t: Kernel, register: Value, held: DataType, wanted: DataType) -> Value:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from meshtwin.backends.formats import Format
 from meshtwin.programs import functions
 from meshtwin.programs.conversions import integer_to_float
@@ -133,6 +135,23 @@ def remainder(t: Kernel, x: Pair) -> Value:
     too_far = ~less(x.a ^ x.b, 0) & ~less(rest & MAGNITUDE, x.b & MAGNITUDE)
     rest = select(is_zero(x.b), NAN, select(too_far, plus(rest, negated(x.b)), rest))
     return rest if t.fp32_dest else near(rest)
+
+
+def float32_reciprocal(number: float) -> float:
+    """As the host works it out for a kernel."""
+    with np.errstate(all="ignore"):
+        return float(1 / np.float32(number))
+
+
+def scalar_remainder(t: Kernel, x: Value, divisor: float) -> Value:
+    """Of the sizes, by the divisor's reciprocal; then turned to the divisor's side. It is chopped to the register."""
+    size = abs(float(divisor))
+    rest = mad(whole_part(times(x & MAGNITUDE, float32_reciprocal(size))), -size, x & MAGNITUDE)
+    rest = select(less(x, 0) & ~is_zero(rest), plus(negated(rest), size), rest)
+    rest = select(rest, plus(rest, -size), 0) | SIGN if divisor < 0 else rest & MAGNITUDE
+    for _ in range(10):  # as often as the chip tries
+        rest = select(less(rest, size), rest, plus(rest, -size))
+    return t.store(select(equal(rest & MAGNITUDE, size), 0, rest)) if size else constant(NAN)
 
 
 def integer_remainder(a: Value, b: Value, dtype: DataType) -> Value:

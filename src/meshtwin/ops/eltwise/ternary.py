@@ -12,6 +12,7 @@ from meshtwin.ops.eltwise.operands import (
     NARROW_INTEGERS,
     Side,
     check_same_dtype,
+    far_broadcasts,
     finished,
     in_register,
     is_fraction,
@@ -59,23 +60,44 @@ def where(
     output_tensor: Operand | None = None,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
-    """Only +0 is false: -0, denormals and NaN are true."""
+    """`true_value` where `predicate` is true, else `false_value`. Only +0 is false: -0, denormals and NaN are true.
+
+    Args:
+        predicate: A tensor on a device.
+        true_value: A tensor or a number. All shapes broadcast together.
+        false_value: Likewise.
+        memory_config: Where the result lies.
+        output_tensor: A tensor to write the result into.
+
+    Returns:
+        A tensor of the values' dtype, or if both are numbers, of the predicate's.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([-1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.where(ttnn.gtz(x), x, 0.5)).tolist()
+        [0.5, 2.0]
+    """
     condition = predicate
     sides = [condition, true_value, false_value]
     tensors = [each for each in sides if isinstance(each, Operand)]
-    for each in tensors:
-        if each.layout is not Layout.TILE:
-            raise Refusal(
-                f"{each.name} is {each.layout}, but where takes tiles; use to_layout({each.name}, TILE_LAYOUT)"
-            )
+    if len(tensors) == 3 and condition.layout is not Layout.TILE:
+        raise Refusal(
+            f"predicate is {condition.layout}, but with two tensors to choose from, where takes tiles; use "
+            "to_layout(predicate, TILE_LAYOUT)"
+        )
     dtype = tensors[1].dtype if len(tensors) > 1 else condition.dtype
     if len(tensors) == 1 and dtype in INTEGERS and any(isinstance(each, float) for each in sides):
         dtype = DataType.FLOAT32
     if len(tensors) == 2 or any(each.dtype in INTEGERS for each in tensors[1:]):
         check_same_dtype("where", tensors[-2:])
     ranked = tensors[::-1] if len(tensors) == 2 else tensors
-    if memory_config is None and output_tensor is None and not ranked[0].spec.memory_config.is_sharded():
-        memory_config = ranked[0].spec.memory_config  # unlike a binary op, it ignores the others' shards
+    if (
+        len(tensors) == 2
+        and memory_config is None
+        and output_tensor is None
+        and not ranked[0].spec.memory_config.is_sharded()
+    ):
+        memory_config = ranked[0].spec.memory_config  # unlike a binary op, it ignores the predicate's shards
     options = {"memory_config": memory_config, "output_tensor": output_tensor, "sub_core_grids": sub_core_grids}
     spec = result_spec(ranked, dtype if output_tensor is None else None, options)
     dtypes = {spec.dtype, *(each.dtype for each in tensors)}
@@ -84,12 +106,18 @@ def where(
         t.guess("mixed dtypes")
     if dtype in NARROW_INTEGERS:
         t.guess(f"{dtype}")
+    hazards = far_broadcasts("where", tensors)
+    if len(tensors) == 3 and any(each.layout is not Layout.TILE for each in tensors):
+        hazards.append(
+            "where has a row-major value beside a tiled predicate. The chip reads it as tiles, so its result is "
+            "garbage; here it is not. Use to_layout(value, TILE_LAYOUT)"
+        )
 
     def result(*stored: Value) -> Value:
         chosen = select(*_values(t, sides, stored, dtype, spec))
         return finished(t, chosen if dtype in INTEGERS else t.store(chosen), dtype, spec.dtype)
 
-    return programmed("where", tensors, spec, result, output_tensor, t)
+    return programmed("where", tensors, spec, result, output_tensor, t, hazards=hazards)
 
 
 @op(
@@ -108,7 +136,7 @@ def clamp(
     memory_config: MemoryConfig | None = None,
     output_tensor: Operand | None = None,
 ) -> Call:
-    """Scalar bounds are chopped to the tensor's precision."""
+    """Each value, held between `min` and `max`. Scalar bounds are chopped to the tensor's precision."""
     x = input_tensor
     bounds = [each for each in (min, max) if each is not None]
     tensors = [x, *(each for each in bounds if isinstance(each, Operand))]
@@ -148,7 +176,7 @@ def clamp(
 def plus_one(
     input_tensor: Operand, sub_core_grids: CoreRangeSet | None = None, skip_negative_entries: bool = False
 ) -> Call:
-    """In place."""
+    """Adds 1 to each integer, in place; with `skip_negative_entries`, only to those that are not negative."""
     x, skip = input_tensor, skip_negative_entries
     check_dtype("plus_one", x.spec, (DataType.INT32, DataType.UINT32))
     if x.layout is not Layout.ROW_MAJOR or not 1 <= len(x.shape) <= 4:

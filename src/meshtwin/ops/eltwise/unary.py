@@ -2,41 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
-from meshtwin.ops.eltwise.activations import also_activation, guessed, measured, tabulated, unary
-from meshtwin.ops.eltwise.programs import whole_part
-from meshtwin.programs import approximation, functions
+from meshtwin.ops.eltwise import float32
+from meshtwin.ops.eltwise.activations import Integers, also_activation, guessed, measured, tabulated, unary
+from meshtwin.ops.eltwise.programs import float32_reciprocal, whole_part
+from meshtwin.programs import functions
 from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.reciprocals import full_reciprocal, refined_reciprocal
-from meshtwin.programs.values import Value, constant, larger, less, select, smaller
+from meshtwin.programs.values import Value, constant, larger, less, select, smaller, within
 from meshtwin.programs.words import (
     MAGNITUDE,
     SIGN,
     even8,
     fit,
     flush,
+    is_above,
     is_nan,
     is_zero,
     mad,
+    near,
     negated,
-    order,
     plus,
     signed_like,
     times,
     with_sign_of,
 )
-from meshtwin.spec import GeluVariant, Refusal, SigmoidMode, UnaryWithParam
+from meshtwin.runtime.guesses import LastBits, Percent
+from meshtwin.spec import DataType, GeluVariant, Refusal, SigmoidMode, Topic, UnaryWithParam
 from meshtwin.spec import UnaryOpType as Type
 
 _POSITIVE = 0.1, 9.0
-_SOFTPLUS_IS_LINEAR = 40.0  # from here, even in float64
+_FAST_LOGARITHM = "fast_and_approximate_mode, which does not take -0 and denormals as 0"
 _ALL_LANES = 4  # sigmoid's vector_mode
-# The piecewise linear GELU: below each size, a slope and an intercept, which the chip holds in float16.
+# The piecewise linear functions: below each size, a slope and an intercept.
+_SIGMOID_PIECES = (2.0, 0.265625, -0.046875), (1.0, 0.2265625, 0.0)
+_TANH_PIECES = (
+    (3.0, 0.0390625, 0.8828125),
+    (2.0, 0.0964355469, 0.76806641),
+    (1.5, 0.28710938, 0.48193359),
+    (1.0, 0.57617188, 0.192871094),
+    (0.5, 0.96191406, 0.0),
+)
 _GELU_PIECES = (
     (3.0, 0.5402, -0.1194),
     (2.0, 0.6099, -0.2635),
@@ -45,99 +56,173 @@ _GELU_PIECES = (
     (0.5, 0.1928, -0.00010443),
 )
 
-hardsigmoid = tabulated("hardsigmoid", F.hardsigmoid, Type.HARDSIGMOID)
-hardswish = tabulated("hardswish", F.hardswish, Type.HARDSWISH)
-expm1 = tabulated("expm1", torch.expm1, Type.EXPM1)
-exp2 = tabulated("exp2", torch.exp2, Type.EXP2)
-log_sigmoid = tabulated("log_sigmoid", F.logsigmoid, Type.LOGSIGMOID)
+hardsigmoid = tabulated("hardsigmoid", "x / 6 + 1 / 2, held between 0 and 1.", F.hardsigmoid, Type.HARDSIGMOID)
+hardswish = tabulated("hardswish", "x * hardsigmoid(x).", F.hardswish, Type.HARDSWISH)
+expm1 = tabulated("expm1", "exp(x) - 1, without the loss of precision near 0.", torch.expm1, Type.EXPM1)
+exp2 = tabulated("exp2", "2 to the power of each value.", torch.exp2, Type.EXP2)
+log_sigmoid = tabulated("log_sigmoid", "The logarithm of each value's sigmoid.", F.logsigmoid, Type.LOGSIGMOID)
 
 
-def _with_fast_mode(name: str, activation: Type, domain: tuple[float, float] = (-3, 3)) -> Callable[..., Any]:
-    """An op of which only the default mode was measured."""
-    ideal = getattr(torch, name, None) or getattr(F, name)
-
-    def formula(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
-        if fast_and_approximate_mode:
-            t.guess("fast_and_approximate_mode")
-        return measured(t, name, ideal, x)
-
-    formula.__name__ = name
-    return unary(ideal, activation, domain=domain)(formula)
-
-
-sqrt = _with_fast_mode("sqrt", Type.SQRT, _POSITIVE)
-log = _with_fast_mode("log", Type.LOG, _POSITIVE)
-log2 = _with_fast_mode("log2", Type.LOG2, _POSITIVE)
-erf = _with_fast_mode("erf", Type.ERF)
-mish = _with_fast_mode("mish", Type.MISH)
-tanh = _with_fast_mode("tanh", Type.TANH)
-
-
-@unary(torch.exp, Type.EXP, in_float32=True)
-def exp(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
-    """The fast mode is off by up to 3%."""
+def _by_register(t: Kernel, table: str, wide: Callable[[Value], Value], x: Value) -> Value:
     if not t.fp32_dest:
-        return t.measured("exp_fast" if fast_and_approximate_mode else "exp", x)
+        return t.measured(table, x)
+    t.recorded_on_wormhole(Topic.FUNCTIONS)
+    return wide(x)
+
+
+@unary(torch.sqrt, Type.SQRT, domain=_POSITIVE)
+def sqrt(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
+    """The square root of each value."""
     if fast_and_approximate_mode:
-        t.guess("fast exp in float32")
-        return t.store(functions.fast_exponential(x))
-    return functions.full_exponential(x)
-
-
-@unary(torch.reciprocal, Type.RECIP, domain=_POSITIVE, in_float32=True)
-def reciprocal(t: Kernel, x: Value) -> Value:
-    return t.store(full_reciprocal(x)) if t.fp32_dest else t.measured("reciprocal", x)
+        t.guess("fast_and_approximate_mode, which gives no NaN for a negative value")
+    return _by_register(t, "sqrt", float32.sqrt, x)
 
 
 @unary(torch.rsqrt, Type.RSQRT, domain=_POSITIVE)
 def rsqrt(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
-    return measured(t, "rsqrt_fast" if fast_and_approximate_mode else "rsqrt", torch.rsqrt, x)
+    """1 / sqrt(x)."""
+    if fast_and_approximate_mode and t.fp32_dest:
+        t.guess("fast_and_approximate_mode in float32, which gives no NaN for a negative value")
+    return _by_register(t, "rsqrt_fast" if fast_and_approximate_mode else "rsqrt", float32.rsqrt, x)
+
+
+@unary(torch.log, Type.LOG, domain=_POSITIVE)
+def log(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
+    """The natural logarithm of each value."""
+    if fast_and_approximate_mode:
+        t.guess(_FAST_LOGARITHM)
+    return _by_register(t, "log", float32.log, x)
+
+
+@unary(torch.log2, Type.LOG2, domain=_POSITIVE)
+def log2(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
+    """The logarithm of each value to base 2."""
+    if fast_and_approximate_mode:
+        t.guess(_FAST_LOGARITHM)
+    if t.fp32_dest:
+        t.guess(LastBits("float32"))
+    return _by_register(t, "log2", lambda x: float32.log(x, base_two=True), x)
 
 
 @unary(torch.log1p, Type.LOG1P, domain=(-0.9, 9))
 def log1p(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
+    """log(1 + x), without the loss of precision near 0. The fast mode is the same kernel."""
+    return _by_register(t, "log1p", float32.log1p, x)
+
+
+@unary(torch.erf, Type.ERF)
+def erf(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
+    """The error function of each value."""
     if fast_and_approximate_mode:
-        t.guess("fast_and_approximate_mode")
-    y = measured(t, "log1p", torch.log1p, x)
-    near_minus_one = less(0.5, negated(x))
-    return select(near_minus_one, measured(t, "log", torch.log, plus(1.0, x)), y) if t.fp32_dest else y
+        t.guess(Percent("fast_and_approximate_mode"))
+    return _by_register(t, "erf", float32.erf, x)
+
+
+@unary(F.mish, Type.MISH)
+def mish(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
+    """x * tanh(softplus(x))."""
+    if fast_and_approximate_mode:
+        t.guess(Percent("fast_and_approximate_mode"))
+    return measured(t, "mish", F.mish, x)
+
+
+@unary(torch.tanh, Type.TANH)
+def tanh(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
+    """The hyperbolic tangent of each value. The fast mode is made of six straight lines."""
+    if not fast_and_approximate_mode:
+        return _by_register(t, "tanh", float32.tanh, x)
+    t.guess(LastBits("fast_and_approximate_mode"))
+    return t.store(with_sign_of(x, _piecewise(x, _TANH_PIECES, (0, 1))))
+
+
+@unary(torch.exp, Type.EXP)
+def exp(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
+    """e to the power of each value. The fast mode is off by up to 3%.
+
+    Args:
+        input_tensor: Floats on a device, in either layout.
+        fast_and_approximate_mode: Whether to take a straight line to the result's bits.
+        memory_config: Where the result lies; by default, as the input does.
+        output_tensor: A tensor to write the result into.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([0.0, 1.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.exp(x)).tolist()
+        [1.0, 2.71875]
+    """
+    if not fast_and_approximate_mode:
+        return functions.full_exponential(x) if t.fp32_dest else t.measured("exp", x)
+    return _by_register(t, "exp_fast", lambda x: flush(functions.fast_exponential(x)), x)
+
+
+@unary(torch.reciprocal, Type.RECIP, domain=_POSITIVE)
+def reciprocal(t: Kernel, x: Value) -> Value:
+    """1 / x."""
+    return t.store(full_reciprocal(x)) if t.fp32_dest else t.measured("reciprocal", x)
 
 
 @unary(torch.sin, Type.SIN)
 def sin(t: Kernel, x: Value) -> Value:
-    return t.store(approximation.sine(x)) if t.fp32_dest else t.measured("sin", x)
+    """The sine of each value, in radians."""
+    return _by_register(t, "sin", float32.sine, x)
 
 
 @unary(torch.cos, Type.COS)
 def cos(t: Kernel, x: Value) -> Value:
-    return t.store(approximation.sine(x, quarter_turns=1)) if t.fp32_dest else t.measured("cos", x)
+    """The cosine of each value, in radians."""
+    return _by_register(t, "cos", lambda x: float32.sine(x, cosine=True), x)
 
 
 @unary(torch.sigmoid, Type.SIGMOID)
 def sigmoid(t: Kernel, x: Value, *, vector_mode: int = _ALL_LANES, mode: SigmoidMode = SigmoidMode.Accurate) -> Value:
+    """1 / (1 + exp(-x)). The mode `FastApproximate` is made of straight lines, and is off by up to 0.12."""
     if vector_mode not in (2, _ALL_LANES):
         raise Refusal(f"vector_mode is {vector_mode}; use 2 or {_ALL_LANES}")
-    if (vector_mode, mode) != (_ALL_LANES, SigmoidMode.Accurate):
-        t.guess("another vector_mode or mode than the default")
-    return _wide_sigmoid(x) if t.fp32_dest else t.measured("sigmoid", x)
+    if mode is SigmoidMode.AccurateWithFastExp:
+        t.guess(Percent(mode))
+        total = t.store(plus(t.store(functions.fast_exponential(negated(x))), 1.0))
+        return full_reciprocal(total) if t.fp32_dest else t.measured("reciprocal", total)
+    if vector_mode != _ALL_LANES:
+        t.guess("a vector_mode of 2, with which the chip skips the right half of each tile")
+    if mode is SigmoidMode.Accurate:
+        return _by_register(t, "sigmoid", _wide_sigmoid, x)
+    t.recorded_on_wormhole(Topic.FUNCTIONS)
+    return t.store(plus(_piecewise(x, _SIGMOID_PIECES, (0, 0.5)) ^ x & SIGN, 0.5))
 
 
 @unary(F.silu, Type.SILU, verified="eltwise")
 def silu(t: Kernel, x: Value) -> Value:
-    return times(x, _wide_sigmoid(x)) if t.fp32_dest else t.measured("silu", x)
+    """x * sigmoid(x), which is also called swish.
+
+    Args:
+        input_tensor: Floats on a device, in either layout.
+        memory_config: Where the result lies; by default, as the input does.
+        output_tensor: A tensor to write the result into.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([0.0, 16.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.silu(x)).tolist()
+        [0.0, 16.0]
+    """
+    return _by_register(t, "silu", lambda x: times(x, _wide_sigmoid(x)), x)
 
 
 def _wide_sigmoid(x: Value) -> Value:
     return refined_reciprocal(plus(1.0, functions.full_exponential(negated(x))), 2)
 
 
-def _exact_gelu(x: torch.Tensor) -> torch.Tensor:
-    """PyTorch's own loses its relative accuracy below -5."""
-    return x * torch.special.erfc(x * -(0.5**0.5)) / 2
-
-
-def _tanh_gelu(x: torch.Tensor) -> torch.Tensor:
-    return x * torch.sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))
+def _piecewise(x: Value, pieces: Sequence[tuple[float, float, float]], beyond: tuple[float, float]) -> Value:
+    """A line in |x|, whose slope and intercept the chip holds in float16."""
+    size, line = x & MAGNITUDE, [constant(float(each)) for each in beyond]
+    for end, *nearer in pieces:
+        line = [select(less(size, end), float(np.float16(a)), b) for a, b in zip(nearer, line, strict=True)]
+    return mad(line[0], size, line[1])
 
 
 def _ideal_gelu(x: torch.Tensor, variant: GeluVariant = GeluVariant.Accurate) -> torch.Tensor:
@@ -148,21 +233,28 @@ def _ideal_gelu(x: torch.Tensor, variant: GeluVariant = GeluVariant.Accurate) ->
 def gelu(
     t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False, variant: GeluVariant = GeluVariant.Accurate
 ) -> Value:
-    """The fast mode is the variant `FastLut`, which is off by up to 0.024."""
+    """x times the normal distribution's share below x. The fast mode, `FastLut`, is off by up to 0.024.
+
+    Args:
+        input_tensor: Floats on a device, in either layout.
+        fast_and_approximate_mode: Whether to take the variant `FastLut`, which is made of straight lines.
+        variant: `Accurate`, `FastLut`, or `Tanh`, which is PyTorch's approximation.
+        memory_config: Where the result lies; by default, as the input does.
+        output_tensor: A tensor to write the result into.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([-8.0, 0.0, 8.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.gelu(x)).tolist()
+        [0.0, 0.0, 8.0]
+    """
     if variant is GeluVariant.Tanh:
-        return measured(t, "gelu_tanh", _tanh_gelu, x)
+        return _by_register(t, "gelu_tanh", float32.tanh_gelu, x)
     if not fast_and_approximate_mode and variant is GeluVariant.Accurate:
-        return measured(t, "gelu", _exact_gelu, x)
-    if not t.fp32_dest:
-        return t.measured("gelu_fast", x)
-    size, slope, intercept = x & MAGNITUDE, constant(0.5), constant(0)
-    for end, *line in _GELU_PIECES:
-        nearer_slope, nearer_intercept = torch.tensor(line).half().tolist()
-        slope, intercept = (
-            select(less(size, end), nearer_slope, slope),
-            select(less(size, end), nearer_intercept, intercept),
-        )
-    return mad(x, 0.5, mad(slope, size, intercept))
+        return _by_register(t, "gelu", float32.gelu, x)
+    return mad(x, 0.5, _piecewise(x, _GELU_PIECES, (0.5, 0))) if t.fp32_dest else t.measured("gelu_fast", x)
 
 
 also_activation(Type.GELU_TANH, UnaryWithParam(Type.GELU, False, GeluVariant.Tanh.value))
@@ -170,68 +262,83 @@ also_activation(Type.GELU_TANH, UnaryWithParam(Type.GELU, False, GeluVariant.Tan
 
 @unary(F.elu, Type.ELU)
 def elu(t: Kernel, x: Value, *, alpha: float = 1.0) -> Value:
-    return measured(t, "elu", F.elu, x) if alpha == 1 else guessed(t, "an alpha other than 1", F.elu, x, alpha)
+    """x where it is positive, and `alpha` * (exp(x) - 1) elsewhere."""
+    return measured(t, "elu", F.elu, x) if alpha == 1 else guessed(t, LastBits("another alpha than 1"), F.elu, x, alpha)
 
 
-@unary(F.softplus, Type.SOFTPLUS)
+@unary(F.softplus, Type.SOFTPLUS, error=1e-5)
 def softplus(t: Kernel, x: Value, *, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    """log(1 + exp(`beta` * x)) / `beta`, or x where `beta` * x is above `threshold`."""
     if beta == 0:
         raise Refusal("beta is 0, by which softplus would divide; use another")
-    if (beta, threshold) == (1, 20):
-        return measured(t, "softplus", F.softplus, x)
-    smooth = guessed(t, "another beta or threshold than the default", F.softplus, x, beta, _SOFTPLUS_IS_LINEAR)
-    return select(less(order(threshold), order(times(x, beta))), flush(x), smooth)  # no polynomial follows a jump
+    if (beta, threshold) == (1, 20) and not t.fp32_dest:
+        return t.measured("softplus", x)
+    t.recorded_on_wormhole(Topic.FUNCTIONS)
+    scaled = times(x, float(beta))
+    y = times(float32.softplus_of_scaled(scaled, t.fp32_dest), float32_reciprocal(beta))
+    return select(is_above(scaled, float(threshold)), x, y if t.fp32_dest else near(y))
 
 
-@unary(torch.relu, Type.RELU, verified="eltwise", in_float32=True, on_integers=lambda n: larger(n, 0))
+@unary(torch.relu, Type.RELU, verified="eltwise", on_integers=Integers(lambda n: larger(n, 0), lambda n: n))
 def relu(t: Kernel, x: Value) -> Value:
+    """x where it is positive, and 0 elsewhere."""
     return fit(larger(x, 0))
 
 
-@unary(F.relu6, Type.RELU6, domain=(-3, 9), on_integers=lambda n: smaller(larger(n, 0), 6))
+_UP_TO_6 = Integers(lambda n: smaller(larger(n, 0), 6), lambda n: select(within(n, 6), n, 6))
+
+
+@unary(F.relu6, Type.RELU6, domain=(-3, 9), on_integers=_UP_TO_6)
 def relu6(t: Kernel, x: Value) -> Value:
+    """Each value, held between 0 and 6."""
     return flush(smaller(larger(x, 0), 6.0))
 
 
 @unary(F.leaky_relu, Type.LEAKY_RELU, negative_slope=0.1)
 def leaky_relu(t: Kernel, x: Value, negative_slope: float) -> Value:
+    """x where it is positive, and x * `negative_slope` elsewhere."""
     return select(x & SIGN, t.store(times(x, negative_slope)), x)
 
 
-@unary(torch.neg, Type.NEG, on_integers=lambda n: 0 - n)
+@unary(torch.neg, Type.NEG, on_integers=Integers(lambda n: 0 - n))
 def neg(t: Kernel, x: Value) -> Value:
+    """Each value, with the other sign."""
     return flush(negated(x))
 
 
-@unary(torch.abs, Type.ABS, on_integers=lambda n: signed_like(n, n))
+@unary(torch.abs, Type.ABS, on_integers=Integers(lambda n: signed_like(n, n), lambda n: n))
 def abs(t: Kernel, x: Value) -> Value:
-    """A NaN keeps its sign."""
+    """The absolute value of each. A NaN keeps its sign."""
     return select(is_nan(x), x, x & MAGNITUDE)
 
 
-@unary(torch.square, Type.SQUARE, on_integers=lambda n: n * n)
+@unary(torch.square, Type.SQUARE, on_integers=Integers(lambda n: n * n, lambda n: n * n, [DataType.UINT8]))
 def square(t: Kernel, x: Value) -> Value:
+    """x * x. Integers wrap round."""
     return times(x, x) if t.fp32_dest else even8(times(x, x))
 
 
 @unary(torch.sign, Type.SIGN)
 def sign(t: Kernel, x: Value) -> Value:
+    """-1, 0 or 1, as each value is negative, zero or positive."""
     return select(is_zero(x), 0, with_sign_of(x, 1.0))
 
 
 @unary(torch.floor, Type.FLOOR)
 def floor(t: Kernel, x: Value) -> Value:
+    """Each value, rounded down to a whole number."""
     return whole_part(x, towards=-1)
 
 
 @unary(torch.ceil, Type.CEIL)
 def ceil(t: Kernel, x: Value) -> Value:
+    """Each value, rounded up to a whole number."""
     return whole_part(x, towards=1)
 
 
 @unary(torch.round, Type.ROUND)
 def round(t: Kernel, x: Value, *, decimals: int = 0) -> Value:
-    """Ties go to even."""
+    """Each value, rounded to so many `decimals`. Ties go to even."""
     if not -38 < decimals < 38:
         raise ValueError(f"decimals must be from -37 to 37, not {decimals}")
     scaled = times(x, 10.0**decimals) if decimals else x

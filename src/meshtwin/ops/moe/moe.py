@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import torch
 
+from meshtwin.ops._define.builder import Builder, call_of
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops.data_movement import conversion
-from meshtwin.ops.eltwise import binary
 from meshtwin.ops.normalization import softmax
-from meshtwin.ops.reduction import ranking, reductions
-from meshtwin.runtime.calls import Alias, result_of
-from meshtwin.runtime.operands import Operand
-from meshtwin.spec import TILE_SIZE, DataType, Layout, MemoryConfig, Refusal
+from meshtwin.ops.reduction.networks import best_by_tournament, stored
+from meshtwin.programs.functions import fast_exponential
+from meshtwin.programs.kernel import Kernel
+from meshtwin.programs.lowering import Write
+from meshtwin.programs.moves import along
+from meshtwin.programs.reciprocals import bfloat16_reciprocal
+from meshtwin.programs.reductions import largest, packed, row_sum
+from meshtwin.programs.values import equal, keep
+from meshtwin.programs.words import ONE, near, negated, order
+from meshtwin.rules.destination import check_destination, requested
+from meshtwin.runtime.calls import Call
+from meshtwin.runtime.operands import Operand, destination
+from meshtwin.spec import DRAM_MEMORY_CONFIG, TILE_SIZE, DataType, Layout, MemoryConfig, Refusal, Topic
 
 
 def _moe_ideal(x: torch.Tensor, experts: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
@@ -26,7 +34,7 @@ _OPEN = _GATES._replace(shape=(1, 1, 1, 64), low=0, high=0)
 @op(
     example(_GATES, _OPEN, _OPEN._replace(shape=(1, 1, 1, 32))),
     ideal=_moe_ideal,
-    verified=None,
+    verified="audit",
     error=softmax.FAST_EXP,
 )
 def moe(
@@ -37,8 +45,8 @@ def moe(
     *,
     memory_config: MemoryConfig | None = None,
     output_tensor: Operand | None = None,
-) -> Operand:
-    """Expert 0's share of the softmax of the `k` best, from `topk`, `softmax` and `sum`."""
+) -> Call:
+    """Expert 0's share of the softmax of the `k` best scores. One mask is added before the choice, and one after."""
     x = input_tensor
     width = (0, *x.shape)[-1]
     if k != TILE_SIZE or len(x.shape) != 4 or width <= TILE_SIZE or width.bit_count() != 1:
@@ -47,9 +55,19 @@ def moe(
     for name, each, shape in (("input_tensor", x, x.shape), *((a, b, (1, 1, 1, size)) for a, b, size in masks)):
         if (each.shape, each.dtype, each.layout) != (shape, DataType.BFLOAT16, Layout.TILE):
             raise Refusal(f"{name} is {each.spec}; give tiles of bfloat16, of shape {list(shape)}")
-    x = result_of(Alias(x, guess=("moe", ["any input"])))
-    values, indices = ranking.topk(binary.add(x, expert_mask_tensor), k, stable=True)
-    is_first = binary.eq(conversion.typecast(indices, DataType.BFLOAT16), 0)
-    shares = binary.mul(softmax.softmax(binary.add(values, topk_mask_tensor)), is_first)
-    result = reductions.sum(shares, -1, True, memory_config=memory_config)
-    return result if output_tensor is None else conversion.copy(result, output_tensor)
+    given = destination("output_tensor", output_tensor, x, x.devices)
+    memory = requested("output_tensor", given, None, memory_config)[1] or DRAM_MEMORY_CONFIG
+    spec = x.spec.replace(shape=[*x.spec.shape[:-1], 1], memory_config=memory)
+    if given is not None:
+        check_destination("output_tensor", given, spec)
+    t = Kernel(x.mesh_spec.machine.chip)
+    t.recorded_on_wormhole(Topic.TIES)
+    builder = Builder.of(reads := [x, expert_mask_tensor, topk_mask_tensor], spec)
+    scores, expert_mask, topk_mask = builder.inputs
+    keys = stored(builder, order(near(t.fadd(scores, expert_mask))))
+    places = stored(builder, best_by_tournament(builder, keys, cores=1, largest=True))
+    best = keep(near(t.fadd(order(along(keys, -1, places)), topk_mask)))
+    powers = keep(t.store(fast_exponential(t.fadd(best, negated(largest(best, -1))))))
+    shares = t.fmul(powers, t.store(bfloat16_reciprocal(row_sum(t, powers))))
+    builder.run(Write(builder.results[0], packed(row_sum(t, t.fmul(shares, equal(places, 0) & ONE)), x.format)))
+    return call_of("moe", reads, [spec], builder.launches, [output_tensor], t)

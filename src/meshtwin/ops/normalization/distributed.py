@@ -70,8 +70,8 @@ def rms_norm_pre_all_gather(
     use_2d_core_grid: bool | None = None,
     fast_and_approximate_mode: bool = False,
 ) -> Call:
-    """Column 0 has the sum of each row's squares. For a sharded input it has their mean, and a residual is added to
-    the input in place."""
+    """The first half of an `rms_norm` across chips: column 0 has the sum of each row's squares. For a sharded input
+    it has their mean, and a residual is added to the input in place."""
     name, fast = "rms_norm_pre_all_gather", fast_and_approximate_mode
     call = NormCall(
         name, input_tensor, program_config, compute_kernel_config, residual_input_tensor=residual_input_tensor
@@ -135,7 +135,7 @@ def rms_norm_post_all_gather(
     dtype: DataType | None = None,
     use_2d_core_grid: bool | None = None,
 ) -> Call:
-    """`stats` is the first half's result, gathered along the last dim."""
+    """The second half of an `rms_norm` across chips. `stats` is the first's result, gathered along the last dim."""
     name = "rms_norm_post_all_gather"
     call = NormCall(name, input_tensor, program_config, compute_kernel_config, stats=stats, weight=weight, bias=bias)
     t, chips = call.t, max(tiles((1, *stats.shape)[-1]), 1)

@@ -17,6 +17,7 @@ from meshtwin.ops.normalization.rules.shards import Sharing
 from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.memory import bank_bytes
 from meshtwin.runtime.calls import Buffers, Call
+from meshtwin.runtime.guesses import Percent
 from meshtwin.runtime.operands import Operand
 from meshtwin.spec import (
     TILE_SIZE,
@@ -33,6 +34,7 @@ from meshtwin.spec.norm_configs import NormConfig
 
 _X, _ROW = Like((2, 33, 70)), Like((1, 70))
 _EXAMPLES = example(_X), example(_X, epsilon=0.5, weight=_ROW, bias=_ROW, residual_input_tensor=_X)
+_WIDEST_IN_TWO_PASSES = 28 * TILE_SIZE  # TTNN may stream wider rows, with another kernel
 _ERROR = 0.01  # the 16-bit register's sums, and the rough reciprocal square root
 
 
@@ -63,7 +65,27 @@ def rms_norm(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     free_l1: int = 0,
 ) -> Call:
-    """Its default 8-bit sum is [off by several percent](../explanation/arithmetic.md#norms) on wide rows."""
+    """Each row, over the root of its mean square. The default 8-bit sum is
+    [off by several percent](../explanation/arithmetic.md#norms) on wide rows.
+
+    Args:
+        input_tensor: Floats on a device, interleaved, or sharded by WIDTH or BLOCK.
+        epsilon: What is added under the root.
+        weight: A factor for each column.
+        bias: What is added to each column afterwards.
+        residual_input_tensor: What is added to the input first.
+        memory_config: Where the result lies; by default, as the input does.
+        program_config: The blocks of a sharded input.
+        compute_kernel_config: The fidelity and the register.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[4.0, -4.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.rms_norm(x, epsilon=1e-5)).tolist()
+        [[1.0, -1.0]]
+    """
     tensors = {"residual_input_tensor": residual_input_tensor, "weight": weight, "bias": bias}
     call = NormCall("rms_norm", input_tensor, program_config, compute_kernel_config, **tensors)
     return _normalised(call, epsilon, memory_config, free_l1)
@@ -83,17 +105,44 @@ def layer_norm(
     recip_tensor: Operand | None = None,
     free_l1: int = 0,
 ) -> Call:
-    """`use_welford` needs a `recip_tensor`, but runs the usual kernel here."""
+    """Each row less its mean, over its standard deviation.
+
+    Args:
+        input_tensor: Floats on a device, interleaved, or sharded by WIDTH or BLOCK.
+        epsilon: What is added under the root.
+        weight: A factor for each column.
+        bias: What is added to each column afterwards.
+        residual_input_tensor: What is added to the input first.
+        memory_config: Where the result lies; by default, as the input does.
+        program_config: The blocks of a sharded input.
+        compute_kernel_config: The fidelity and the register.
+        recip_tensor: 1 / n for each column, which `use_welford` needs.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[1.0, 5.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.layer_norm(x, epsilon=1e-5)).tolist()
+        [[-1.0, 1.0]]
+    """
     tensors = {"residual_input_tensor": residual_input_tensor, "weight": weight, "bias": bias}
     call = NormCall("layer_norm", input_tensor, program_config, compute_kernel_config, **tensors)
     if program_config is not None and program_config.use_welford:
         if recip_tensor is None:
             raise Refusal("program_config has use_welford=True, but recip_tensor is None; pass one, or turn that off")
-        call.t.guess("use_welford")
+        x, t = input_tensor, call.t
+        is_plain = t.fp32_dest and call.shared is None and residual_input_tensor is None and x.layout is Layout.TILE
+        if is_plain and x.dtype is DataType.FLOAT32 and x.spec.padded_shape[-1] <= _WIDEST_IN_TWO_PASSES:
+            t.recorded_on_wormhole(Topic.FUNCTIONS)
+            return _normalised(call, epsilon, memory_config, free_l1, in_two_passes=True)
+        t.guess(Percent(f"use_welford, except for interleaved float32 up to {_WIDEST_IN_TWO_PASSES} wide"))
     return _normalised(call, epsilon, memory_config, free_l1)
 
 
-def _normalised(call: NormCall, epsilon: float, memory: MemoryConfig | None, free_l1: int) -> Call:
+def _normalised(
+    call: NormCall, epsilon: float, memory: MemoryConfig | None, free_l1: int, in_two_passes: bool = False
+) -> Call:
     t, norm, shared = call.t, call.norm, call.shared
     spec, epsilon = call.result_spec(None, memory), call.epsilon(epsilon)
     if not norm.x.shape:
@@ -105,6 +154,8 @@ def _normalised(call: NormCall, epsilon: float, memory: MemoryConfig | None, fre
 
     def result(*tensors: Stored) -> Value:
         x, residual = program.read(t, tensors[0]), call.value("residual_input_tensor", tensors)
+        if in_two_passes:
+            return call.finished(program.two_passes(tensors[0]), epsilon, tensors, spec)
         if needs is None:
             return call.finished(program.streamed(t, x, residual, norm.is_centred), epsilon, tensors, spec)
         return call.finished(program.resident(t, x, residual, norm.is_centred, mean), epsilon, tensors, spec)

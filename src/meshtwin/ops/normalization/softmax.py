@@ -12,20 +12,30 @@ from meshtwin.backends.formats import format_of
 from meshtwin.ops._define.builder import configured, cores_for, programmed
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.normalization.programs import softmax as program
-from meshtwin.ops.normalization.rules.softmax import check_mask, check_softmax, is_long
+from meshtwin.ops.normalization.rules.softmax import (
+    check_blocks,
+    check_mask,
+    check_softmax,
+    fits_general_kernel,
+    is_long,
+)
 from meshtwin.programs.kernel import Kernel, pack
-from meshtwin.programs.values import Value, keep
+from meshtwin.programs.values import Value
 from meshtwin.rules.dims import dim_of
 from meshtwin.rules.eltwise import elementwise_spec
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.facts import Facts
+from meshtwin.runtime.guesses import Percent
 from meshtwin.runtime.operands import Operand, spec_of
 from meshtwin.spec import (
+    TILE_SIZE,
     DataType,
     Layout,
+    MathFidelity,
     MemoryConfig,
     SoftmaxDefaultProgramConfig,
     SoftmaxShardedMultiCoreProgramConfig,
+    Topic,
     WormholeComputeKernelConfig,
 )
 from meshtwin.spec.dtypes import tiles
@@ -54,7 +64,23 @@ def softmax(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     numeric_stable: bool = True,
 ) -> Call:
-    """By default, bfloat16 takes the fast exponential, which is off by up to 3%."""
+    """exp(x), over its sum along `dim`. Along the last dim, bfloat16 takes an exponential that is off by up to 3%.
+
+    Args:
+        input_tensor: bfloat16, bfloat8_b or float32 on a device.
+        dim: The dim that sums to 1.
+        memory_config: Where the result lies; by default, as the input does.
+        compute_kernel_config: The fidelity, the register, and in `math_approx_mode`, the kind of exponential.
+        numeric_stable: Whether the largest value is subtracted first.
+
+    Returns:
+        Tiles of the input's shape and dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[3.0, 3.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.softmax(x, dim=-1)).tolist()
+        [[0.5, 0.5]]
+    """
     return _softmax("softmax", input_tensor, compute_kernel_config, numeric_stable, dim=dim, memory=memory_config)
 
 
@@ -67,6 +93,7 @@ def softmax_in_place(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     numeric_stable: bool = True,
 ) -> Call:
+    """`softmax` along the last of 4 dims, written into the input. A sharded config defaults to the 16-bit register."""
     options: dict[str, Any] = {"dim": dim, "in_place": program_config}
     return _softmax("softmax_in_place", input_tensor, compute_kernel_config, numeric_stable, **options)
 
@@ -82,7 +109,8 @@ def scale_mask_softmax(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     numeric_stable: bool = True,
 ) -> Call:
-    """As in TTNN, `scale` must be exactly a float32. The mask's first row serves all, unless `is_causal_mask`."""
+    """The softmax of x * `scale` + `mask` along the last dim. As in TTNN, `scale` must be exactly a float32. The
+    mask's first row serves all, unless `is_causal_mask`."""
     with np.errstate(over="ignore"):
         if scale is not None and abs((nearest := float(np.float32(scale))) - scale) > 0:
             raise TypeError(f"scale is {scale}, but TTNN takes only what is exactly a float32; use {nearest}")
@@ -107,7 +135,7 @@ def scale_mask_softmax_in_place(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     numeric_stable: bool = False,
 ) -> Call:
-    """It also takes a mask with a row for each of the input's."""
+    """`scale_mask_softmax`, written into the input. It also takes a mask with a row for each of the input's."""
     options: dict[str, Any] = {
         "scale": scale,
         "mask": mask,
@@ -136,30 +164,34 @@ def _softmax(
     check_softmax(name, x.spec, dim, in_place is not None, masked=name.startswith("scale"))
     check_mask(x.spec, spec_of(mask), scale, takes_full=in_place is not None)
     spec = elementwise_spec((x.spec.replace(layout=Layout.TILE),), None, memory)
-    t = configured(Kernel(chip, True, chip.accurate_fidelity, approximate=x.dtype is not DataType.FLOAT32), compute)
+    is_sharded = isinstance(in_place, SoftmaxShardedMultiCoreProgramConfig)
+    is_float32, is_general = x.dtype is DataType.FLOAT32, dim < len(shape) - 1 or len(shape) > 4
+    wide = is_float32 or not is_sharded
+    t = configured(Kernel(chip, wide, chip.accurate_fidelity if wide else MathFidelity.HiFi4, not is_float32), compute)
     between = (
         DataType.FLOAT32 if t.fp32_dest and (compute is not None or x.dtype is DataType.FLOAT32) else DataType.BFLOAT16
     )
-    long = is_long(chip, x.spec, spec_of(mask), between, t.fp32_dest, stable)
-    order = [*range(dim), *range(dim + 1, len(shape)), dim]
-    if dim < len(shape) - 1 or len(shape) > 4:
-        t.guess("another dim than the last, or more than 4 dims")
-        t.approximate, long = False, False
+    long = not is_sharded and is_long(chip, x.spec, spec_of(mask), between, t.fp32_dest, stable)
     if isinstance(in_place, SoftmaxShardedMultiCoreProgramConfig):
-        t.guess("a sharded program_config")
+        check_blocks(in_place, x.spec)
+        if shape[-1] % TILE_SIZE:
+            t.guess("a sharded program_config for rows that are not whole tiles, whose padding the chip counts")
+    if is_general or is_sharded:
+        t.recorded_on_wormhole(Topic.OTHER_SOFTMAXES)
+    if is_general and dim >= len(shape) - 2 and not fits_general_kernel(chip, x.spec, dim, t.fp32_dest):
+        t.guess(Percent("a dim that is too long for the general kernel to hold"))
     by_row = mask is not None and causal and mask.shape[-2] >= x.shape[-2]
     if mask is not None and causal and not by_row:
         t.guess("a causal mask that lacks a row for each of the input's")
 
     def result(scores: Value, hidden: Value | None = None) -> Value:
+        if is_general:
+            return pack(program.general_softmax(t, scores, dim), x.format)
         if hidden is not None:
             hidden = hidden.window(-2, 0, scores.shape[-2] if by_row else 1)
             while 2 < len(hidden.shape) < len(shape):  # its first dim is the input's first, whatever its rank
                 hidden = hidden.split(0, hidden.shape[0], 1)
-        y = program.softmax(t, scores.permute(order), hidden, factor, format_of(between), stable, long)
-        if dim < len(shape) - 1:
-            y = keep(y).permute([order.index(each) for each in range(len(shape))]).padded(-1, 0)
-        return pack(y, x.format)
+        return pack(program.softmax(t, scores, hidden, factor, format_of(between), stable, long), x.format)
 
     return programmed(
         name,

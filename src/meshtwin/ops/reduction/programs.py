@@ -41,8 +41,8 @@ class Summation:
     def over(self, x: Value, dims: Sequence[int], factor: float) -> Value:
         """The packed sum over `dims`, which are in rising order, times `factor`."""
         rank, dims = len(x.shape), list(dims)
-        if self.row_major and (len(dims) > 1 or self.format is Format.F32):
-            self.t.guess("a row-major input in float32, or over several dims")
+        if self.row_major and (len(dims) > 1 or (self.format is Format.F32 and dims != [rank - 1])):
+            self.t.guess("a row-major input over several dims, or in float32 over another than the last")
         if not self.is_mean and factor == 1 and self.format is not Format.F32:
             for dim in [dim for dim in dims if dim < rank - 2][::-1]:
                 x = over_runs(x, dim, 1, 0, 0, self.t.accumulate)
@@ -61,7 +61,7 @@ class Summation:
 
     def _plain(self, x: Value, dim: int, factor: float) -> Value:
         if self._by_tree:
-            return times(tree_sum(x, dim), factor)
+            return times(tree_sum(cut(x) if self.row_major else x, dim), factor)
         scale: Word = factor if self.format is Format.F32 else bfloat16_bits(factor, nearest=False)
         if not self.row_major or dim < len(x.shape) - 2:
             return matrix_sum(self.t, x, dim, scale)

@@ -1,9 +1,9 @@
-"""argmax, topk and sort. They only compare, so a program makes keys, and the back end selects among those."""
+"""argmax, topk and sort. A program makes keys; then the chip's network ranks them, or the back end does, stably."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,21 +11,35 @@ import torch
 from meshtwin.backends.formats import Format
 from meshtwin.ops._define.builder import Builder, Finding, call_of, ref
 from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops.reduction import networks
+from meshtwin.ops.reduction.networks import stored
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.lowering import Write
 from meshtwin.programs.moves import along, with_dim_at
 from meshtwin.programs.values import Stored, Value, equal, select
-from meshtwin.programs.words import NAN, SIGN, is_nan, is_zero, order
+from meshtwin.programs.words import MAGNITUDE, NAN, SIGN, flush, is_nan, is_zero, order
 from meshtwin.rules.destination import check_destination
 from meshtwin.rules.dims import dim_of
-from meshtwin.rules.reductions import argmax_spec, check_dtype, topk_specs
+from meshtwin.rules.reductions import argmax_spec, check_dtype, topk_cores, topk_specs
 from meshtwin.runtime.calls import Call
+from meshtwin.runtime.guesses import Indices
 from meshtwin.runtime.launches import Select
 from meshtwin.runtime.operands import Operand, common_devices, destination, spec_of
-from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, TensorSpec, UnverifiedWarning
+from meshtwin.spec import (
+    TILE_SIZE,
+    CoreRangeSet,
+    DataType,
+    Layout,
+    MemoryConfig,
+    Refusal,
+    TensorSpec,
+    Topic,
+    UnverifiedWarning,
+)
 from meshtwin.spec.dtypes import INTEGERS
 from meshtwin.spec.value import integer
 
+_MOST_SORTED_ON_ONE_CORE = 2048
 _DISTINCT = Like(dtype=DataType.FLOAT32)
 
 
@@ -46,7 +60,23 @@ def argmax(
     output_tensor: Operand | None = None,
     enable_secondary_dm: bool | None = None,
 ) -> Call:
-    """The first index of the largest value, as row-major uint32. NaN is largest."""
+    """The first index of the largest value, as row-major uint32. NaN is largest.
+
+    Args:
+        input_tensor: An interleaved tensor on a device.
+        dim: The dim to search. Without one, a row-major input is searched as a whole.
+        keepdim: Whether that dim stays, with size 1.
+        memory_config: Where the result lies; by default, as the input does.
+        output_tensor: A tensor to write the result into.
+
+    Returns:
+        The indices.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[1.0, 7.0, 7.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.argmax(x, dim=-1)).tolist()
+        [1]
+    """
     x = input_tensor
     into = destination("output_tensor", output_tensor, x, x.devices)
     spec, dims = argmax_spec(x.spec, dim, keepdim, memory_config, into)
@@ -81,7 +111,25 @@ def topk(
     output_tensor: Sequence[Operand] | None = None,
     stable: bool = False,
 ) -> Call:
-    """[values, indices]. Equal values come in the order of their indices; on the chip, only if `stable`."""
+    """The `k` largest values along `dim`, and their indices. Equal values come in the order of the chip's network.
+
+    Args:
+        input_tensor: Interleaved tiles of floats.
+        k: How many to keep.
+        dim: The dim to search.
+        largest: If false, the smallest are kept.
+        sorted: Has no effect: the best always comes first.
+        indices_tensor: Labels to return in place of the positions.
+        stable: Whether equal values come in the order of their indices.
+
+    Returns:
+        [values, indices]. The indices are uint16, or uint32 for float32 and beyond 65,536 values.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[1.0, 7.0, 3.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> [ttnn.to_torch(each).tolist() for each in ttnn.topk(x, k=2)]
+        [[[7.0, 3.0]], [[1, 2]]]
+    """
     x = input_tensor
     k, dim = integer("k", k), dim_of("dim", dim, x.shape or (1,))
     reads = [x] if indices_tensor is None else [x, indices_tensor]
@@ -95,15 +143,29 @@ def topk(
         raise TypeError(f"output_tensor has {len(into)} tensors; give (values, indices)")
     given = [destination("output_tensor", each, x, devices) for each in into]
     specs = topk_specs(x.spec, k, dim, memory_config, spec_of(indices_tensor), given)
-    return _in_order("topk", reads, specs, into, dim, largest, stable)
+    width, machine = (x.shape or (1,))[dim], x.mesh_spec.machine
+    is_network = width >= networks.PAIR and width % TILE_SIZE == 0
+    if stable or not (is_network or indices_tensor is not None):
+        return _in_order("topk", reads, specs, into, dim, largest)
+    grid = machine.grid if sub_core_grids is None else sub_core_grids.bounding_box().grid_size()
+    cores = topk_cores(x.shape, dim, k, grid.x, grid.y)
+    if not is_network or (cores > 1 and k > TILE_SIZE):
+        return _in_order("topk", reads, specs, into, dim, largest, guessed=True)
+
+    def network(builder: Builder, keys: Value) -> Value:
+        if cores > 1:
+            return networks.best_by_tournament(builder, stored(builder, keys), cores, largest)
+        return networks.best_on_one_core(builder, stored(builder, keys), k, largest)
+
+    return _in_order("topk", reads, specs, into, dim, largest, network)
 
 
 @op(
     example(_DISTINCT),
     example(Like(dtype=DataType.BFLOAT16), 1, True, True),
     ideal=lambda x, dim=-1, descending=False, stable=True: list(x.sort(dim=dim, descending=descending, stable=True)),
-    verified=None,
     returns=list[Operand],
+    verified="audit",
 )
 def sort(
     input_tensor: Operand,
@@ -114,7 +176,7 @@ def sort(
     memory_config: MemoryConfig | None = None,
     out: Sequence[Operand] | None = None,
 ) -> Call:
-    """[values, indices], in `topk`'s order."""
+    """The values in order along `dim`, and their indices. Unless `stable`, equal values come as on the chip."""
     x = input_tensor
     check_dtype("sort", x.spec, (DataType.BFLOAT16, DataType.FLOAT32, DataType.UINT16))
     dim = dim_of("dim", dim, x.shape or (1,))
@@ -129,8 +191,15 @@ def sort(
             dtype = DataType.UINT32 if number and given.dtype is DataType.UINT32 else specs[number].dtype
             specs[number] = spec.replace(dtype=dtype, memory_config=given.memory_config)
             check_destination("out", given, specs[number])
+    if stable or not 1 < size <= _MOST_SORTED_ON_ONE_CORE or x.dtype in INTEGERS:
+        return _in_order("sort", [x], specs, into, dim, descending, guessed=not stable)
 
-    return _in_order("sort", [x], specs, into, dim, descending, stable)
+    def network(builder: Builder, keys: Value) -> Value:
+        width = max(networks.PAIR, 1 << (size - 1).bit_length())
+        filled = keys.padded(-1, SIGN if descending else MAGNITUDE, width).resized(width)
+        return networks.sorted_places(builder, stored(builder, filled), descending)
+
+    return _in_order("sort", [x], specs, into, dim, descending, network)
 
 
 def _in_order(
@@ -140,13 +209,23 @@ def _in_order(
     into: Sequence[Any],
     dim: int,
     largest: bool,
-    stable: bool,
+    network: Callable[[Builder, Value], Value] | None = None,
+    guessed: bool = False,
 ) -> Call:
-    """The first values along `dim`, and their indices, or what a second operand has at those."""
+    """The first values along `dim`, and their indices, or what a second operand has at those.
+
+    Without a network, equal values come in the order of their indices, which is the chip's unless `guessed`.
+    """
     x, builder = reads[0], Builder.of(reads, *specs)
     (values, *names), (chosen, indices) = builder.inputs, builder.results
     if 0 not in chosen.shape:
-        found = ranked(builder, with_dim_at(values, dim, -1), x.dtype, chosen.shape[dim], largest, "" if stable else op)
+        rows, doubts = with_dim_at(values, dim, -1), x.mesh_spec.machine.chip.guesses(Topic.TIES)
+        if network is None or doubts:
+            guessed_by = op if guessed or network else ""
+            found = ranked(builder, rows, x.dtype, chosen.shape[dim], largest, guessed_by)
+        if network is not None:
+            keys = order(rows if x.format is Format.F32 else flush(rows))
+            found = stored(builder, network(builder, keys).resized(chosen.shape[dim]))
         places = with_dim_at(found.resized(chosen.shape[dim]), -1, dim)
         best = along(values, dim, places)
         builder.run(
@@ -173,6 +252,6 @@ def ranked(builder: Builder, values: Value, dtype: DataType, count: int, largest
     if guessed_by and count > 1:
         rows, listed = keys.reshape([math.prod(batch), width]), places.reshape([math.prod(batch), count])
         tied = equal(*(along(rows, -1, listed.window(-1, first, count - 1)) for first in (0, 1)))
-        message = "the order of equal values, without stable=True"
+        message = Indices("the order of equal values, without stable=True")
         builder.run(findings=[Finding(tied, tied, message, UnverifiedWarning, guessed_by)])
     return places

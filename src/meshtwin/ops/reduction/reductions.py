@@ -24,6 +24,7 @@ from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
+    TILE_SIZE,
     CoreRangeSet,
     DataType,
     Layout,
@@ -83,7 +84,8 @@ def _reduce(
 
     def total(value: Value) -> Value:
         if format is Format.INTEGER:
-            t.guess("integers")
+            if x.dtype is not DataType.INT32 or scalar != 1:
+                t.guess("uint32, or integers with a scalar")
             kind = name if name == "sum" else "min" if smallest else "max"
             exact = totals.of_integers(value, dims, kind, signed=x.dtype is DataType.INT32)
             if scalar == 1:
@@ -122,17 +124,37 @@ def _without(x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
-sum = _reduction("sum", torch.sum, "By default at HiFi3 (on Blackhole, HiFi4), in the 32-bit register.")
-mean = _reduction("mean", torch.mean, "In bfloat16 it is up to 0.8% low, unless the count is a power of two.")
-max = _reduction("max", torch.amax, "")
-min = _reduction("min", torch.amin, "")
+_DOC = """{}
+
+Args:
+    input_tensor: A tensor on a device.
+    dim: One dim or several; by default, all.
+    keepdim: Whether the reduced dims stay, with size 1.
+    memory_config: Where the result lies; by default, as the input does.
+    compute_kernel_config: The fidelity and the register.
+    scalar: A factor for every value.
+
+Returns:
+    A tensor of the input's dtype.
+
+Example:
+    >>> x = ttnn.from_torch(torch.tensor([[1.0, 2.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+    >>> ttnn.to_torch(ttnn.{}(x, dim=-1)).tolist()
+    [{}]
+"""
+_SUM = "The sum over `dim`. By default it adds at HiFi3 (on Blackhole, HiFi4), in the 32-bit register."
+_MEAN = "The mean over `dim`. In bfloat16 it is up to 0.8% low, unless the count is a power of two."
+sum = _reduction("sum", torch.sum, _DOC.format(_SUM, "sum", 3.0))
+mean = _reduction("mean", torch.mean, _DOC.format(_MEAN, "mean", 1.5))
+max = _reduction("max", torch.amax, _DOC.format("The largest value over `dim`.", "max", 2.0))
+min = _reduction("min", torch.amin, _DOC.format("The smallest value over `dim`.", "min", 1.0))
 
 
 @op(
     example(Like((3, 4, 64, 32), low=-1), dims=[1]),
     example(Like((3, 4, 64, 32), low=-1), dims=[0, 1]),
     ideal=lambda x, dims: x.sum(dims, keepdim=True),
-    verified=None,
+    verified="audit",
     within="experimental",
     error=0.005,
 )
@@ -145,20 +167,25 @@ def fast_reduce_nc(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
-    """Sums tiles along batch dims, which stay with size 1. By default it adds in the 16-bit register."""
+    """Sums tiles along batch dims, which stay with size 1; the result includes the tiles' padding. By default it
+    adds in the 16-bit register."""
     x = input
     check_dtype("fast_reduce_nc", x.spec, (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32))
     order = sorted(set(integers("dims", dims)), reverse=True)
     if x.layout is not Layout.TILE or not order or order[0] >= len(x.shape) - 2:
         raise Refusal(f"dims is {list(dims)} for {x.spec}, but fast_reduce_nc takes batch dims of tiles; use sum")
-    shape = [1 if dim in order else size for dim, size in enumerate(x.shape)]
+    shape = [1 if dim in order else size for dim, size in enumerate(x.spec.padded_shape)]
     spec = x.spec.replace(shape=shape, memory_config=memory_config)
     if (given := destination("output", output, x, x.devices)) is not None:
         check_destination("output", given, spec := spec.replace(memory_config=given.memory_config))
     t = configured(Kernel(x.mesh_spec.machine.chip, x.dtype is DataType.FLOAT32), compute_kernel_config)
-    t.guess("any input")
+    if x.dtype is DataType.FLOAT32:
+        t.guess("float32")
+    if x.shape[-2] % TILE_SIZE:
+        t.guess("padding rows, which count as zeros here")
 
     def result(value: Value) -> Value:
+        value = value.padded(-2, 0).window(-2, 0, shape[-2]).resized(shape[-1])
         for dim in order:
             value = packed(over_runs(value, dim, 1, 0, 0, t.accumulate), x.format)
             value = value if dim == order[-1] else keep(value, x.format)

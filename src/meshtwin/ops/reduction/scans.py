@@ -17,6 +17,7 @@ from meshtwin.programs.words import INFINITY, MAGNITUDE, negated, plus, to_integ
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
 from meshtwin.runtime.calls import Call
+from meshtwin.runtime.guesses import LastBits
 from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal
 from meshtwin.spec.dtypes import INTEGERS
@@ -31,7 +32,7 @@ def _ideal(x: torch.Tensor, dim: int, reverse_order: bool = False) -> torch.Tens
     example(Like(), 1, reverse_order=True),
     example(Like(low=-99, high=99, dtype=DataType.INT32), 0),
     ideal=_ideal,
-    verified=None,
+    verified="audit",
 )
 def cumsum(
     input: Operand,
@@ -43,7 +44,7 @@ def cumsum(
     memory_config: MemoryConfig | None = None,
     disable_compensated_sum: bool = False,
 ) -> Call:
-    """The total is kept in float32; for a float32 result, with Kahan's compensation."""
+    """The running sum along `dim`. The total is kept in float32; for a float32 result, with Kahan's compensation."""
     x, backwards = input, reverse_order
     if x.memory_config.is_sharded():
         raise Refusal(f"input is {x.spec}, but cumsum takes interleaved memory; use sharded_to_interleaved")
@@ -77,4 +78,6 @@ def cumsum(
     result = with_dim_at(totals, 0, dim + 1).padded(-1, 0)
     result = wrapped(result, spec.dtype) if is_whole else pack(result, format_of(spec.dtype))
     builder.run(InTurn(terms.shape[0], add), Write(builder.results[0], result))
-    return call_of("cumsum", [x], [spec], builder.launches, [out], guesses=["floats"] * (not is_whole))
+    is_recorded = is_whole or (x.dtype is spec.dtype and not x.format.block_bits)
+    guesses = [] if is_recorded else [LastBits("block floats, or floats from another dtype")]
+    return call_of("cumsum", [x], [spec], builder.launches, [out], guesses=guesses)

@@ -104,9 +104,7 @@ def attention_softmax(
     if attention_mask is None:
         return softmax.softmax(binary.mul(tensor, scale), memory_config=memory)
     causal = bool(causal_mask)
-    return softmax.scale_mask_softmax(
-        tensor, scale, attention_mask, memory_config=memory, is_causal_mask=causal, numeric_stable=False
-    )
+    return softmax.scale_mask_softmax(tensor, scale, attention_mask, memory_config=memory, is_causal_mask=causal)
 
 
 @op(example(_SCORES, head_size=16, attention_mask=_MASK), ideal=_softmax_ideal, error=softmax.FAST_EXP, **_FACTS)
@@ -119,9 +117,11 @@ def attention_softmax_(
     causal_mask: bool | None = False,
     memory_config: MemoryConfig | None = None,
 ) -> Operand:
-    """The same in place, where it needs a mask, and `memory_config` has no effect either."""
+    """`attention_softmax`, written into `tensor`. It needs a mask, and `memory_config` has no effect."""
     scale = _scale(head_size)
     if attention_mask is None:
         raise Refusal("attention_softmax_ needs an attention_mask; give one, or use attention_softmax")
     causal = bool(causal_mask)
-    return softmax.scale_mask_softmax_in_place(tensor, scale, attention_mask, is_causal_mask=causal)
+    return softmax.scale_mask_softmax_in_place(
+        tensor, scale, attention_mask, is_causal_mask=causal, numeric_stable=True
+    )

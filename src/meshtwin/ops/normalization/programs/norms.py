@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.backends.program import LANE, Affine
 from meshtwin.programs.kernel import Kernel
-from meshtwin.programs.reductions import row_sum, tree_sum
-from meshtwin.programs.values import ZERO, Index, Stored, Value, equal, keep, select
+from meshtwin.programs.reductions import over_runs, row_sum, tree_sum
+from meshtwin.programs.values import ZERO, Index, Stored, Value, Word, equal, keep, select
 from meshtwin.programs.words import INFINITY, NAN, SIGN, bfloat16_bits, chop, even8, mad, near, negated, plus, times
 from meshtwin.spec.dtypes import whole_tiles
 
@@ -21,6 +22,7 @@ class Normalised(NamedTuple):
 
     x: Value
     mean_square: Value
+    on_vector_unit: bool = False  # which scales it, by a factor that has passed the matrix unit
 
 
 def read(t: Kernel, x: Stored) -> Value:
@@ -67,7 +69,8 @@ def finish(t: Kernel, rows: Normalised, epsilon: float, weight: Value | None, bi
     """The register before the last pack."""
     width = rows.x.shape[-1]
     scale = keep(rsqrt(t, t.fadd(rows.mean_square, bfloat16_bits(epsilon, nearest=False))), t.format)
-    y = t.fmul(rows.x.resized(whole_tiles(width)), scale)
+    x = rows.x.resized(whole_tiles(width))
+    y = times(x, chop(scale, 11)) if rows.on_vector_unit else t.fmul(x, scale)
     y = y if weight is None else t.fmul(y, weight)
     return (y if bias is None else t.fadd(y, bias)).resized(width)
 
@@ -101,6 +104,22 @@ def streamed(t: Kernel, x: Value, residual: Value | None, centred: bool) -> Norm
         x = chop(x, 11)
     x = x if residual is None else t.fadd(chop(x, 8), residual)
     return Normalised(x, mean_on_one_core(t, times(x, x) if t.fp32_dest else even8(times(x, x))))
+
+
+def two_passes(x: Stored) -> Normalised:
+    """What `use_welford` chooses for float32: the mean of the distances from a row's first value, then the variance."""
+    *batch, width = x.shape
+    columns = x.reshape((math.prod(batch), width)).permute((1, 0))
+
+    def mean(origin: Value, add: Callable[[Value, Value], Value], start: Word) -> Stored:
+        """The even columns and the odd ones have a sum each."""
+        distances = plus(columns, negated(origin))
+        even, odd = (over_runs(distances.window(0, n, (width + 1 - n) // 2, 2), 0, 1, 0, 0, add) for n in (0, 1))
+        return keep(mad(plus(even, odd), 1 / max(width, 1), start))
+
+    centre = mean(first := columns.window(0, 0), plus, first)
+    variance = mean(centre, lambda total, distance: mad(distance, distance, total), 0)
+    return Normalised(plus(x, negated(centre.reshape((*batch, 1)))), variance.reshape((*batch, 1)), True)
 
 
 def sum_of_squares(t: Kernel, x: Value, residual: Value | None, on_vector_unit: bool) -> Value:

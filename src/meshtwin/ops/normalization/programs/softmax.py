@@ -1,4 +1,4 @@
-"""Softmax over the last dim."""
+"""Softmax: the kernel for attention's rows, and the general one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from meshtwin.backends.formats import PANEL, Format
 from meshtwin.programs import functions
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.reciprocals import full_reciprocal, reciprocal
-from meshtwin.programs.reductions import largest, over_runs, row_sum
+from meshtwin.programs.reductions import largest, matrix_sum, over_runs, row_sum
 from meshtwin.programs.values import Value, keep
 from meshtwin.programs.words import INFINITY, SIGN, bfloat16_bits, cut, negated, plus
 
@@ -27,6 +27,16 @@ def softmax(t: Kernel, x: Value, mask: Value | None, scale: float, between: Form
     powers = keep(pack(t.store(functions.exponential(t, x)), between), between)
     total = _long_sum(t, powers) if long else row_sum(t, powers.resized(-(-x.shape[-1] // PANEL) * PANEL))
     return t.fmul(powers, t.store(full_reciprocal(total) if t.fp32_dest else reciprocal(t, total)))
+
+
+def general_softmax(t: Kernel, x: Value, dim: int) -> Value:
+    """Always stable, with the exact exponential. It keeps every step in the register's format."""
+    shifted = t.store(cut(t.fadd(x, negated(keep(largest(x, dim))))))
+    exact = functions.full_exponential if t.fp32_dest else functions.bfloat16_exponential
+    powers = keep(t.store(exact(shifted)), t.format)
+    is_batch = dim < len(x.shape) - 2
+    total = cut(over_runs(powers, dim, 1, 0, 0, t.fadd)) if is_batch else matrix_sum(t, powers, dim, 1.0)
+    return t.fmul(powers, keep(t.store(reciprocal(t, total))))
 
 
 def _long_sum(t: Kernel, x: Value) -> Value:

@@ -46,6 +46,8 @@ def sharing(norm: Norm, machine: Machine) -> Sharing | None:
     is_rectangle, has_all_rows = shards.num_cores() == along * lines, shards.shape[0] >= rows
     if not is_rectangle and not (has_all_rows and _lacks_only_the_last(shards)):
         raise Refusal(f"{where}; its cores must fill a rectangle in their own order, and only the last may be missing")
+    if cores_in_order(shards.grid, shards.orientation)[0] != min(cores_of(shards.grid)):
+        raise Refusal(f"{where}, but {norm.op} needs the first shard on the top left core; list that core first")
     cores, (height, width) = shards.num_cores() if has_all_rows else along, map(tiles, shards.shape)
     if width != ceil_div(tiles(columns), cores) or (cores - 1) * width >= tiles(columns):
         even = ceil_div(tiles(columns), cores)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from meshtwin.rules.reductions import check_dtype
-from meshtwin.spec import TILE_SIZE, Chip, DataType, Layout, Refusal, TensorSpec
+from meshtwin.spec import TILE_SIZE, Chip, DataType, Layout, Refusal, SoftmaxShardedMultiCoreProgramConfig, TensorSpec
 from meshtwin.spec.dtypes import TILE_BYTES, ceil_div, tiles
 
 _DTYPES = DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32
+_GENERAL_L1 = 512 * 1024
 _SHARE_OF_L1 = 0.9  # that a row's buffers may take before it counts as long
 
 
@@ -21,8 +22,27 @@ def check_softmax(op: str, x: TensorSpec, dim: int, in_place: bool, masked: bool
             f"input_tensor is {x.layout}, which {op} takes only along the last of 4 dims, not dim {dim} of "
             f"{list(x.shape)}; use to_layout(input_tensor, TILE_LAYOUT)"
         )
+    if masked and len(x.shape) > 4:
+        raise Refusal(f"input_tensor is {list(x.shape)}, but {op} takes at most 4 dims; reshape it")
     if in_place and not masked and (len(x.shape) != 4 or dim != 3):
         raise Refusal(f"{op} takes only the last of 4 dims, not dim {dim} of {list(x.shape)}; use softmax")
+
+
+def check_blocks(config: SoftmaxShardedMultiCoreProgramConfig, x: TensorSpec) -> None:
+    if (shards := x.memory_config.shard_spec) is None:
+        raise Refusal(f"program_config is sharded, but input_tensor is in {x.memory_config}; shard it by HEIGHT")
+    if (config.block_h, config.block_w) != (wanted := tuple(map(tiles, shards.shape))):
+        raise Refusal(
+            f"program_config has block_h={config.block_h} and block_w={config.block_w}, but the input's shards are "
+            f"{list(shards.shape)}; use their size in tiles, {wanted}"
+        )
+
+
+def fits_general_kernel(chip: Chip, x: TensorSpec, dim: int, fp32_dest: bool) -> bool:
+    """Whether the whole of one of the last two dims stays in L1. Otherwise it is summed tile by tile."""
+    count, own = tiles(x.shape[dim]), TILE_BYTES[x.dtype]
+    stored, scaler = TILE_BYTES[DataType.FLOAT32 if fp32_dest else DataType.BFLOAT16], TILE_BYTES[DataType.BFLOAT16]
+    return chip.l1_reserved + 2 * count * (own + stored) + 3 * stored + 2 * max(own, scaler) <= _GENERAL_L1
 
 
 def check_mask(x: TensorSpec, mask: TensorSpec | None, scale: float | None, takes_full: bool) -> None:
