@@ -16,6 +16,37 @@
 
 namespace meshtwin {
 
+// While it lives, this thread computes with denormals, whatever torch.set_flush_denormal has asked of it.
+class KeepingDenormals {
+ public:
+  KeepingDenormals() : saved_(control()) {
+    if (saved_ & kFlushing) set_control(saved_ & ~kFlushing);
+  }
+  ~KeepingDenormals() {
+    if (saved_ & kFlushing) set_control(saved_);
+  }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kFlushing = 0x8040;  // MXCSR's bits for results and for operands
+  static uint64_t control() { return __builtin_ia32_stmxcsr(); }
+  static void set_control(uint64_t bits) { __builtin_ia32_ldmxcsr(unsigned(bits)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlushing = 1 << 24;  // FPCR.FZ
+  static uint64_t control() {
+    uint64_t bits;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void set_control(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits) : "memory"); }
+#else
+  static constexpr uint64_t kFlushing = 0;
+  static uint64_t control() { return 0; }
+  static void set_control(uint64_t) {}
+#endif
+  const uint64_t saved_;
+};
+
 struct Team {
   int threads;
   std::function<bool()> interrupted;  // asked now and then, on the calling thread alone
@@ -36,6 +67,7 @@ bool run_tasks(const Team& team, int64_t count, Task task) {
 #else
     const int thread = 0;
 #endif
+    const KeepingDenormals keeping;
     auto polled = Clock::now();
     for (int64_t index; thread < threads && (index = next.fetch_add(1, std::memory_order_relaxed)) < count;) {
       task(index, thread);

@@ -23,6 +23,7 @@ from meshtwin.programs.words import (
 
 _DEGREE = 4
 _PIECE = 15  # the low bits of a word, which say where in its piece it lies
+_ON_ONE_THREAD = 2048
 _SPAN = 1 << _PIECE
 
 
@@ -48,7 +49,9 @@ def _coefficients(ideal: Callable[..., torch.Tensor], parameters: tuple[float, .
         word = np.copysign(2.0 ** (np.maximum(piece >> (23 - _PIECE) & 255, 1) - 150.0), start)
         anchor = start + (piece & 1) * _SPAN * word
         points = anchor + nodes[:, None] * side * _SPAN * word
-        values = ideal(torch.from_numpy(points), *parameters).numpy()
+        # In parts that PyTorch leaves to this thread, since its others may flush denormals.
+        parts = torch.from_numpy(points).flatten().split(_ON_ONE_THREAD)
+        values = torch.cat([ideal(each, *parameters) for each in parts]).numpy().reshape(points.shape)
         values[0] = np.where(
             np.isnan(values[1]) & np.isfinite(values[0]) & (piece << _PIECE << 1 > 0), np.nan, values[0]
         )

@@ -122,7 +122,7 @@ def _power_of_two(high: Value, low: Value) -> Value:
     lost, total = plus(low, negated(plus(total, negated(high)))), maximum(total, -126.99999237060547)
     rounded = plus(total, ROUNDER)
     rest = plus(plus(total, negated(plus(rounded, -ROUNDER))), lost)
-    series = series_exponential(times(rest, math.log(2)))
+    series = series_exponential(mad(rest, 0.693359375, times(rest, -2.1219444e-4)))
     return select(less(total, 128.0), flush(doubled(series, rounded - ROUNDER)), INFINITY)
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshtwin import fabric
+from meshtwin.backends.denormals import keeping_denormals
 from meshtwin.runtime import queues
 from meshtwin.runtime.agreement import in_words
 from meshtwin.runtime.calls import Alias, Call, result_of
@@ -67,7 +68,8 @@ def look_up(
     whole = (*key, mesh and mesh.mesh_spec, free_l1)
     if usual and (found := _kept.get(whole)) is not None:
         return found
-    found = _prepare(rule, args, kwargs, tensors, free_l1)
+    with keeping_denormals():  # in the constants and tables that a rule works out
+        found = _prepare(rule, args, kwargs, tensors, free_l1)
     if usual and not any(each is _Unforeseen for each in key):
         if len(_kept) >= _MOST_KEPT:
             _kept.clear()

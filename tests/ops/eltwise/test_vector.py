@@ -181,7 +181,7 @@ def test_a_number_on_the_left(chip):
 def test_unsigned_integers_and_integers_beside_floats(chip):
     a = torch.randint(0, 60_000, (3, 40))
     n, half = put(chip, a, ttnn.uint32), put(chip, torch.full((3, 40), 0.5), ttnn.float32)
-    assert torch.equal(read(ttnn.square(n)).long() % 2**32, a * a) and same(ttnn.abs(n), n)
+    assert torch.equal(ttnn.to_torch(ttnn.square(n)).long() % 2**32, a * a) and same(ttnn.abs(n), n)
     assert torch.equal(read(ttnn.relu6(n)).long(), a.clamp(max=6))
     assert torch.equal(read(n * half), a / 2) and torch.equal(read(n / half), a * 2.0)
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from meshtwin.backends import selection
+from meshtwin.backends.denormals import keeping_denormals
 from meshtwin.backends.formats import PANEL, Format, Geometry, Packed, as_numpy
 from meshtwin.backends.program import Program
 from meshtwin.backends.protocol import HOST, NONE, Backend, Indices, Rounding, pad_bits
@@ -30,6 +31,7 @@ class Reference:
         as_numpy(out)[picks == NONE] = 0
         as_numpy(out)[picks != NONE] = as_numpy(source)[picks[picks != NONE]]
 
+    @keeping_denormals()
     def encode(
         self, out: Packed, format: Format, source: torch.Tensor, picks: Indices, rounding: Rounding, pad_value: float
     ) -> None:
@@ -40,6 +42,7 @@ class Reference:
                 bits = to_bits(conversion.on_host(from_bits(bits), format, rounding, source.dtype == torch.float32))
             write_bits(out[slot], format, bits)
 
+    @keeping_denormals()
     def decode(self, out: torch.Tensor, packed: Packed, format: Format, picks: Indices) -> None:
         for index, slot in enumerate(picks.tolist()):
             bits = read_bits(packed[slot], format)[:, : out.shape[-1]]
@@ -48,6 +51,7 @@ class Reference:
             else:
                 out[index].numpy().view(np.uint32)[...] = bits
 
+    @keeping_denormals()
     def run(self, program: Program, arrays: Sequence[Packed], jobs: Indices) -> None:
         everything = [*map(as_numpy, arrays), *(self.empty(len(jobs), each) for each in program.scratch)]
         chosen = list(enumerate(jobs))

@@ -341,9 +341,9 @@ def _pow(input_tensor: Operand | float, exponent: Operand | float, **options: An
     whole = None if isinstance(power, Operand) or is_fraction(power) else int(power)
 
     def floats(t: Kernel, x: Pair) -> Value:
-        if t.fp32_dest and isinstance(power, Operand):
-            t.guess(LastBits("exponents in a tensor, in float32"))
-        elif t.fp32_dest or not isinstance(base, Operand):
+        if t.fp32_dest and whole not in (1, 2, 3):
+            t.guess(LastBits("float32, to another power than 1, 2 or 3"))
+        elif not isinstance(base, Operand):
             t.recorded_on_wormhole(Topic.FUNCTIONS)
         if whole in (1, 2, 3):
             square = words.times(x.a, x.a)
