@@ -218,8 +218,9 @@ def test_55797_the_worst_error_of_a_large_reciprocal(card):
 
 
 def test_55798_softplus_far_below_zero(card):
-    """The report prints the second input as -8.78182e6. Only this bfloat16 prints so."""
-    check(read(ttnn.softplus(on(card, [[-1e7, -8781824.0]], ttnn.float32))), [math.inf, 0.715743], ".6g")
+    """Each step of the input changes the result wholly here, and the report gives only six digits of the second."""
+    ours = read(ttnn.softplus(on(card, [[-1e7, -8.78182e6]], ttnn.float32)))
+    check(ours, [math.inf, 0.715743], ".6g", differing=[1])
 
 
 @BOTH_CHIPS
