@@ -131,6 +131,7 @@ from meshtwin.host.upload import copy_host_to_device_tensor as copy_host_to_devi
 from meshtwin.ops._define.core_lists import corerange_to_cores as corerange_to_cores
 from meshtwin.compat.prefetcher import create_global_circular_buffer as create_global_circular_buffer
 from meshtwin.host.device import create_global_semaphore as create_global_semaphore
+from meshtwin.host.reciprocals import create_layer_norm_reciprocals as create_layer_norm_reciprocals
 from meshtwin.host.placement import create_mesh_composer as create_mesh_composer
 from meshtwin.compat.system import create_mesh_device as create_mesh_device
 from meshtwin.host.placement import create_mesh_mapper as create_mesh_mapper
@@ -374,6 +375,7 @@ __all__ = [
     "cos",
     "create_global_circular_buffer",
     "create_global_semaphore",
+    "create_layer_norm_reciprocals",
     "create_mesh_composer",
     "create_mesh_device",
     "create_mesh_mapper",
@@ -408,6 +410,7 @@ __all__ = [
     "fill_implicit_tile_padding",
     "float32",
     "floor",
+    "floor_div",
     "from_device",
     "from_host_shards",
     "from_torch",
@@ -514,6 +517,7 @@ __all__ = [
     "pow",
     "profile",
     "rand",
+    "rdiv",
     "reallocate",
     "reciprocal",
     "record_event",
@@ -603,7 +607,7 @@ def abs(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """A NaN keeps its sign."""
+    """The absolute value of each. A NaN keeps its sign."""
 
 def add(
     input_tensor_a: Tensor | float,
@@ -621,7 +625,24 @@ def add(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The matrix unit's, which rounds twice; without `fast_and_approximate_mode`, the vector unit's."""
+    """Adds a and b, on the matrix unit, which rounds twice; without `fast_and_approximate_mode`, on the vector unit.
+
+    Args:
+        input_tensor_a: A tensor on a device, or a number.
+        input_tensor_b: Likewise. The shapes broadcast as in PyTorch.
+        dtype: The result's; by default, the first tensor's.
+        memory_config: Where the result lies; by default, as the first tensor does, or the first that is sharded.
+        output_tensor: A tensor to write the result into.
+        activations: What to apply to the result. `input_tensor_a_activations` and its twin apply to the operands.
+
+    Returns:
+        A tensor of the broadcast shape.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.add(x, 0.5)).tolist()
+        [1.5, 2.5]
+    """
 
 def add_(
     input_tensor_a: Tensor,
@@ -636,7 +657,7 @@ def add_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The op without the underscore, written into the first operand, whose shape and dtype stay."""
+    """`add`, written into the first operand, whose shape and dtype stay."""
 
 def all_gather(
     input_tensor: Tensor,
@@ -725,7 +746,23 @@ def argmax(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The first index of the largest value, as row-major uint32. NaN is largest."""
+    """The first index of the largest value, as row-major uint32. NaN is largest.
+
+    Args:
+        input_tensor: An interleaved tensor on a device.
+        dim: The dim to search. Without one, a row-major input is searched as a whole.
+        keepdim: Whether that dim stays, with size 1.
+        memory_config: Where the result lies; by default, as the input does.
+        output_tensor: A tensor to write the result into.
+
+    Returns:
+        The indices.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[1.0, 7.0, 7.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.argmax(x, dim=-1)).tolist()
+        [1]
+    """
 
 def ceil(
     input_tensor: Tensor,
@@ -736,7 +773,7 @@ def ceil(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """Each value, rounded up to a whole number."""
 
 def chunk(
     input_tensor: Tensor,
@@ -758,7 +795,7 @@ def clamp(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Scalar bounds are chopped to the tensor's precision."""
+    """Each value, held between `min` and `max`. Scalar bounds are chopped to the tensor's precision."""
 
 def clone(
     input: Tensor,
@@ -817,7 +854,7 @@ def cos(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """The cosine of each value, in radians."""
 
 def cumsum(
     input: Tensor,
@@ -831,7 +868,7 @@ def cumsum(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The total is kept in float32; for a float32 result, with Kahan's compensation."""
+    """The running sum along `dim`. The total is kept in float32; for a float32 result, with Kahan's compensation."""
 
 def divide(
     input_tensor_a: Tensor | float,
@@ -851,7 +888,7 @@ def divide(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Integers give float32, unless there is a `rounding_mode`."""
+    """Divides a by b. Integers give float32, unless there is a `rounding_mode`."""
 
 def divide_(
     input_a: Tensor,
@@ -866,7 +903,7 @@ def divide_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The op without the underscore, written into the first operand, whose shape and dtype stay."""
+    """`divide`, written into the first operand, whose shape and dtype stay."""
 
 def elu(
     input_tensor: Tensor,
@@ -878,7 +915,7 @@ def elu(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """x where it is positive, and `alpha` * (exp(x) - 1) elsewhere."""
 
 def embedding(
     input_tensor: Tensor,
@@ -929,7 +966,7 @@ def eq(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 or 0, in the first operand's dtype."""
+    """1 where a is equal to b, and 0 elsewhere, in the first operand's dtype."""
 
 def eq_(
     input_a: Tensor,
@@ -943,7 +980,7 @@ def eq_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The op without the underscore, written into the first operand, whose shape and dtype stay."""
+    """`eq`, written into the first operand, whose shape and dtype stay."""
 
 def eqz(
     input_tensor: Tensor,
@@ -954,7 +991,7 @@ def eqz(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The comparison with 0."""
+    """1 where a value is equal to 0, and 0 elsewhere."""
 
 def erf(
     input_tensor: Tensor,
@@ -966,7 +1003,7 @@ def erf(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """The error function of each value."""
 
 def exp(
     input_tensor: Tensor,
@@ -978,7 +1015,22 @@ def exp(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The fast mode is off by up to 3%."""
+    """e to the power of each value. The fast mode is off by up to 3%.
+
+    Args:
+        input_tensor: Floats on a device, in either layout.
+        fast_and_approximate_mode: Whether to take a straight line to the result's bits.
+        memory_config: Where the result lies; by default, as the input does.
+        output_tensor: A tensor to write the result into.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([0.0, 1.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.exp(x)).tolist()
+        [1.0, 2.71875]
+    """
 
 def exp2(
     input_tensor: Tensor,
@@ -989,7 +1041,7 @@ def exp2(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """2 to the power of each value."""
 
 def expand(
     input_tensor: Tensor,
@@ -1012,7 +1064,7 @@ def expm1(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """exp(x) - 1, without the loss of precision near 0."""
 
 def fill_cache(
     cache_tensor: Tensor,
@@ -1046,7 +1098,18 @@ def floor(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """Each value, rounded down to a whole number."""
+
+def floor_div(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | float | None = None,
+    *,
+    value: float | None = None,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """a / b, rounded down. A number's reciprocal is rounded first, so its exact multiples may come out one too low."""
 
 def full_like(
     tensor: Tensor,
@@ -1095,7 +1158,7 @@ def ge(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 or 0, in the first operand's dtype."""
+    """1 where a is at least b, and 0 elsewhere, in the first operand's dtype."""
 
 def ge_(
     input_a: Tensor,
@@ -1109,7 +1172,7 @@ def ge_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The op without the underscore, written into the first operand, whose shape and dtype stay."""
+    """`ge`, written into the first operand, whose shape and dtype stay."""
 
 def gelu(
     input_tensor: Tensor,
@@ -1122,7 +1185,23 @@ def gelu(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The fast mode is the variant `FastLut`, which is off by up to 0.024."""
+    """x times the normal distribution's share below x. The fast mode, `FastLut`, is off by up to 0.024.
+
+    Args:
+        input_tensor: Floats on a device, in either layout.
+        fast_and_approximate_mode: Whether to take the variant `FastLut`, which is made of straight lines.
+        variant: `Accurate`, `FastLut`, or `Tanh`, which is PyTorch's approximation.
+        memory_config: Where the result lies; by default, as the input does.
+        output_tensor: A tensor to write the result into.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([-8.0, 0.0, 8.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.gelu(x)).tolist()
+        [0.0, 0.0, 8.0]
+    """
 
 def gez(
     input_tensor: Tensor,
@@ -1133,7 +1212,7 @@ def gez(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The comparison with 0."""
+    """1 where a value is at least 0, and 0 elsewhere."""
 
 def gt(
     input_tensor_a: Tensor,
@@ -1150,7 +1229,7 @@ def gt(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 or 0, in the first operand's dtype."""
+    """1 where a is above b, and 0 elsewhere, in the first operand's dtype."""
 
 def gt_(
     input_a: Tensor,
@@ -1164,7 +1243,7 @@ def gt_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The op without the underscore, written into the first operand, whose shape and dtype stay."""
+    """`gt`, written into the first operand, whose shape and dtype stay."""
 
 def gtz(
     input_tensor: Tensor,
@@ -1175,7 +1254,7 @@ def gtz(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The comparison with 0."""
+    """1 where a value is above 0, and 0 elsewhere."""
 
 def hardsigmoid(
     input_tensor: Tensor,
@@ -1186,7 +1265,7 @@ def hardsigmoid(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """x / 6 + 1 / 2, held between 0 and 1."""
 
 def hardswish(
     input_tensor: Tensor,
@@ -1197,7 +1276,7 @@ def hardswish(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """x * hardsigmoid(x)."""
 
 @overload
 def interleaved_to_sharded(
@@ -1239,7 +1318,7 @@ def isfinite(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 or 0. They are no activations."""
+    """1 where a value is neither infinite nor NaN, and 0 elsewhere."""
 
 def isinf(
     input_tensor: Tensor,
@@ -1250,7 +1329,7 @@ def isinf(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 or 0. They are no activations."""
+    """1 where a value is infinite, of either sign, and 0 elsewhere."""
 
 def isnan(
     input_tensor: Tensor,
@@ -1261,7 +1340,7 @@ def isnan(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 or 0. They are no activations."""
+    """1 where a value is NaN, and 0 elsewhere."""
 
 def layer_norm(
     input_tensor: Tensor,
@@ -1277,7 +1356,27 @@ def layer_norm(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """`use_welford` needs a `recip_tensor`, but runs the usual kernel here."""
+    """Each row less its mean, over its standard deviation.
+
+    Args:
+        input_tensor: Floats on a device, interleaved, or sharded by WIDTH or BLOCK.
+        epsilon: What is added under the root.
+        weight: A factor for each column.
+        bias: What is added to each column afterwards.
+        residual_input_tensor: What is added to the input first.
+        memory_config: Where the result lies; by default, as the input does.
+        program_config: The blocks of a sharded input.
+        compute_kernel_config: The fidelity and the register.
+        recip_tensor: 1 / n for each column, which `use_welford` needs.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[1.0, 5.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.layer_norm(x, epsilon=1e-5)).tolist()
+        [[-1.0, 1.0]]
+    """
 
 def le(
     input_tensor_a: Tensor,
@@ -1294,7 +1393,7 @@ def le(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 or 0, in the first operand's dtype."""
+    """1 where a is at most b, and 0 elsewhere, in the first operand's dtype."""
 
 def le_(
     input_a: Tensor,
@@ -1308,7 +1407,7 @@ def le_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The op without the underscore, written into the first operand, whose shape and dtype stay."""
+    """`le`, written into the first operand, whose shape and dtype stay."""
 
 def leaky_relu(
     input_tensor: Tensor,
@@ -1320,7 +1419,7 @@ def leaky_relu(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """x where it is positive, and x * `negative_slope` elsewhere."""
 
 def lez(
     input_tensor: Tensor,
@@ -1331,7 +1430,7 @@ def lez(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The comparison with 0."""
+    """1 where a value is at most 0, and 0 elsewhere."""
 
 def linear(
     input_tensor_a: Tensor,
@@ -1384,7 +1483,7 @@ def log(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """The natural logarithm of each value."""
 
 def log1p(
     input_tensor: Tensor,
@@ -1396,7 +1495,7 @@ def log1p(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """log(1 + x), without the loss of precision near 0. The fast mode is the same kernel."""
 
 def log2(
     input_tensor: Tensor,
@@ -1408,7 +1507,7 @@ def log2(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """The logarithm of each value to base 2."""
 
 def log_sigmoid(
     input_tensor: Tensor,
@@ -1419,7 +1518,7 @@ def log_sigmoid(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """The logarithm of each value's sigmoid."""
 
 def logical_and(
     input_tensor_a: Tensor,
@@ -1436,7 +1535,7 @@ def logical_and(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 or 0, in the first operand's dtype."""
+    """1 where each of a and b is not zero, and 0 elsewhere, in the first operand's dtype."""
 
 def logical_and_(
     input_a: Tensor,
@@ -1450,7 +1549,7 @@ def logical_and_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The op without the underscore, written into the first operand, whose shape and dtype stay."""
+    """`logical_and`, written into the first operand, whose shape and dtype stay."""
 
 def logical_not(
     input_tensor: Tensor,
@@ -1461,7 +1560,7 @@ def logical_not(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The comparison with 0."""
+    """The logical negation: 1 for each zero, and 0 for any other value."""
 
 def logical_or(
     input_tensor_a: Tensor,
@@ -1478,7 +1577,7 @@ def logical_or(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 or 0, in the first operand's dtype."""
+    """1 where at least one of a and b is not zero, and 0 elsewhere, in the first operand's dtype."""
 
 def logical_or_(
     input_a: Tensor,
@@ -1492,7 +1591,7 @@ def logical_or_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The op without the underscore, written into the first operand, whose shape and dtype stay."""
+    """`logical_or`, written into the first operand, whose shape and dtype stay."""
 
 def logical_xor(
     input_tensor_a: Tensor,
@@ -1509,7 +1608,7 @@ def logical_xor(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 or 0, in the first operand's dtype."""
+    """1 where exactly one of a and b is not zero, and 0 elsewhere, in the first operand's dtype."""
 
 def logical_xor_(
     input_a: Tensor,
@@ -1523,7 +1622,7 @@ def logical_xor_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The op without the underscore, written into the first operand, whose shape and dtype stay."""
+    """`logical_xor`, written into the first operand, whose shape and dtype stay."""
 
 def lt(
     input_tensor_a: Tensor,
@@ -1540,7 +1639,7 @@ def lt(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 or 0, in the first operand's dtype."""
+    """1 where a is below b, and 0 elsewhere, in the first operand's dtype."""
 
 def lt_(
     input_a: Tensor,
@@ -1554,7 +1653,7 @@ def lt_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The op without the underscore, written into the first operand, whose shape and dtype stay."""
+    """`lt`, written into the first operand, whose shape and dtype stay."""
 
 def ltz(
     input_tensor: Tensor,
@@ -1565,7 +1664,7 @@ def ltz(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The comparison with 0."""
+    """1 where a value is below 0, and 0 elsewhere."""
 
 def matmul(
     input_tensor_a: Tensor,
@@ -1626,7 +1725,24 @@ def max(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """The largest value over `dim`.
+
+    Args:
+        input_tensor: A tensor on a device.
+        dim: One dim or several; by default, all.
+        keepdim: Whether the reduced dims stay, with size 1.
+        memory_config: Where the result lies; by default, as the input does.
+        compute_kernel_config: The fidelity and the register.
+        scalar: A factor for every value.
+
+    Returns:
+        A tensor of the input's dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[1.0, 2.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.max(x, dim=-1)).tolist()
+        [2.0]
+    """
 
 def maximum(
     input_tensor_a: Tensor,
@@ -1642,7 +1758,7 @@ def maximum(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """A scalar is chopped to the tensor's precision."""
+    """The larger of a and b. A scalar is chopped to the tensor's precision."""
 
 def mean(
     input_tensor: Tensor,
@@ -1659,7 +1775,24 @@ def mean(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """In bfloat16 it is up to 0.8% low, unless the count is a power of two."""
+    """The mean over `dim`. In bfloat16 it is up to 0.8% low, unless the count is a power of two.
+
+    Args:
+        input_tensor: A tensor on a device.
+        dim: One dim or several; by default, all.
+        keepdim: Whether the reduced dims stay, with size 1.
+        memory_config: Where the result lies; by default, as the input does.
+        compute_kernel_config: The fidelity and the register.
+        scalar: A factor for every value.
+
+    Returns:
+        A tensor of the input's dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[1.0, 2.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.mean(x, dim=-1)).tolist()
+        [1.5]
+    """
 
 def mesh_partition(
     input_tensor: Tensor,
@@ -1686,7 +1819,24 @@ def min(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """The smallest value over `dim`.
+
+    Args:
+        input_tensor: A tensor on a device.
+        dim: One dim or several; by default, all.
+        keepdim: Whether the reduced dims stay, with size 1.
+        memory_config: Where the result lies; by default, as the input does.
+        compute_kernel_config: The fidelity and the register.
+        scalar: A factor for every value.
+
+    Returns:
+        A tensor of the input's dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[1.0, 2.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.min(x, dim=-1)).tolist()
+        [1.0]
+    """
 
 def minimum(
     input_tensor_a: Tensor,
@@ -1702,7 +1852,7 @@ def minimum(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """A scalar is chopped to the tensor's precision."""
+    """The smaller of a and b. A scalar is chopped to the tensor's precision."""
 
 def mish(
     input_tensor: Tensor,
@@ -1714,7 +1864,7 @@ def mish(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """x * tanh(softplus(x))."""
 
 def moe(
     input_tensor: Tensor,
@@ -1727,7 +1877,7 @@ def moe(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Expert 0's share of the softmax of the `k` best, from `topk`, `softmax` and `sum`."""
+    """Expert 0's share of the softmax of the `k` best scores. One mask is added before the choice, and one after."""
 
 def mul(
     input_tensor_a: Tensor | float,
@@ -1745,7 +1895,24 @@ def mul(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The vector unit's; with a block-float operand or `fast_and_approximate_mode`, the matrix unit's."""
+    """Multiplies a by b, on the vector unit; with a block float or `fast_and_approximate_mode`, on the matrix unit.
+
+    Args:
+        input_tensor_a: A tensor on a device, or a number.
+        input_tensor_b: Likewise. The shapes broadcast as in PyTorch.
+        dtype: The result's; by default, the first tensor's.
+        memory_config: Where the result lies; by default, as the first tensor does, or the first that is sharded.
+        output_tensor: A tensor to write the result into.
+        activations: What to apply to the result. `input_tensor_a_activations` and its twin apply to the operands.
+
+    Returns:
+        A tensor of the broadcast shape.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.multiply(x, 0.5)).tolist()
+        [0.5, 1.0]
+    """
 
 def mul_(
     input_a: Tensor,
@@ -1760,7 +1927,7 @@ def mul_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The op without the underscore, written into the first operand, whose shape and dtype stay."""
+    """`mul`, written into the first operand, whose shape and dtype stay."""
 
 def ne(
     input_tensor_a: Tensor,
@@ -1777,7 +1944,7 @@ def ne(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 or 0, in the first operand's dtype."""
+    """1 where a is other than b, and 0 elsewhere, in the first operand's dtype."""
 
 def ne_(
     input_a: Tensor,
@@ -1791,7 +1958,7 @@ def ne_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The op without the underscore, written into the first operand, whose shape and dtype stay."""
+    """`ne`, written into the first operand, whose shape and dtype stay."""
 
 def neg(
     input_tensor: Tensor,
@@ -1802,7 +1969,7 @@ def neg(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """Each value, with the other sign."""
 
 def nez(
     input_tensor: Tensor,
@@ -1813,7 +1980,7 @@ def nez(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The comparison with 0."""
+    """1 where a value is other than 0, and 0 elsewhere."""
 
 def ones_like(
     tensor: Tensor,
@@ -1922,7 +2089,7 @@ def plus_one(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """In place."""
+    """Adds 1 to each integer, in place; with `skip_negative_entries`, only to those that are not negative."""
 
 def pow(
     input_tensor: Tensor | float,
@@ -1937,7 +2104,20 @@ def pow(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm."""
+    """The base to the power of `exponent`. Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm."""
+
+def rdiv(
+    input_tensor: Tensor,
+    value: float,
+    *,
+    rounding_mode: str | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`value` / x, as `value` times a rounded reciprocal. It is what a number over a tensor calls."""
 
 def reciprocal(
     input_tensor: Tensor,
@@ -1948,7 +2128,7 @@ def reciprocal(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """1 / x."""
 
 def reduce_scatter(
     input_tensor: Tensor,
@@ -2005,7 +2185,7 @@ def relu(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """x where it is positive, and 0 elsewhere."""
 
 def relu6(
     input_tensor: Tensor,
@@ -2016,7 +2196,7 @@ def relu6(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """Each value, held between 0 and 6."""
 
 def remainder(
     input_tensor_a: Tensor,
@@ -2033,7 +2213,7 @@ def remainder(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """It has the divisor's sign."""
+    """What is left of a after dividing it by b. It has the divisor's sign."""
 
 def repeat(
     input_tensor: Tensor,
@@ -2118,7 +2298,27 @@ def rms_norm(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Its default 8-bit sum is [off by several percent](../explanation/arithmetic.md#norms) on wide rows."""
+    """Each row, over the root of its mean square. The default 8-bit sum is
+    [off by several percent](../explanation/arithmetic.md#norms) on wide rows.
+
+    Args:
+        input_tensor: Floats on a device, interleaved, or sharded by WIDTH or BLOCK.
+        epsilon: What is added under the root.
+        weight: A factor for each column.
+        bias: What is added to each column afterwards.
+        residual_input_tensor: What is added to the input first.
+        memory_config: Where the result lies; by default, as the input does.
+        program_config: The blocks of a sharded input.
+        compute_kernel_config: The fidelity and the register.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[4.0, -4.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.rms_norm(x, epsilon=1e-5)).tolist()
+        [[1.0, -1.0]]
+    """
 
 def rms_norm_post_all_gather(
     input_tensor: Tensor,
@@ -2135,7 +2335,7 @@ def rms_norm_post_all_gather(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """`stats` is the first half's result, gathered along the last dim."""
+    """The second half of an `rms_norm` across chips. `stats` is the first's result, gathered along the last dim."""
 
 def rms_norm_pre_all_gather(
     input_tensor: Tensor,
@@ -2150,8 +2350,8 @@ def rms_norm_pre_all_gather(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Column 0 has the sum of each row's squares. For a sharded input it has their mean, and a residual is added to
-    the input in place.
+    """The first half of an `rms_norm` across chips: column 0 has the sum of each row's squares. For a sharded input
+    it has their mean, and a residual is added to the input in place.
     """
 
 def round(
@@ -2164,7 +2364,7 @@ def round(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Ties go to even."""
+    """Each value, rounded to so many `decimals`. Ties go to even."""
 
 def rsqrt(
     input_tensor: Tensor,
@@ -2176,7 +2376,7 @@ def rsqrt(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """1 / sqrt(x)."""
 
 def sampling(
     input_values_tensor: Tensor,
@@ -2207,7 +2407,9 @@ def scale_mask_softmax(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """As in TTNN, `scale` must be exactly a float32. The mask's first row serves all, unless `is_causal_mask`."""
+    """The softmax of x * `scale` + `mask` along the last dim. As in TTNN, `scale` must be exactly a float32. The
+    mask's first row serves all, unless `is_causal_mask`.
+    """
 
 def scale_mask_softmax_in_place(
     input_tensor: Tensor,
@@ -2221,7 +2423,7 @@ def scale_mask_softmax_in_place(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """It also takes a mask with a row for each of the input's."""
+    """`scale_mask_softmax`, written into the input. It also takes a mask with a row for each of the input's."""
 
 def scatter(
     input: Tensor,
@@ -2273,7 +2475,7 @@ def sigmoid(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """1 / (1 + exp(-x)). The mode `FastApproximate` is made of straight lines, and is off by up to 0.12."""
 
 def sign(
     input_tensor: Tensor,
@@ -2284,7 +2486,7 @@ def sign(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """-1, 0 or 1, as each value is negative, zero or positive."""
 
 def silu(
     input_tensor: Tensor,
@@ -2295,7 +2497,21 @@ def silu(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """x * sigmoid(x), which is also called swish.
+
+    Args:
+        input_tensor: Floats on a device, in either layout.
+        memory_config: Where the result lies; by default, as the input does.
+        output_tensor: A tensor to write the result into.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([0.0, 16.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.silu(x)).tolist()
+        [0.0, 16.0]
+    """
 
 def sin(
     input_tensor: Tensor,
@@ -2306,7 +2522,7 @@ def sin(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """The sine of each value, in radians."""
 
 def slice(
     input_tensor: Tensor,
@@ -2357,7 +2573,23 @@ def softmax(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """By default, bfloat16 takes the fast exponential, which is off by up to 3%."""
+    """exp(x), over its sum along `dim`. Along the last dim, bfloat16 takes an exponential that is off by up to 3%.
+
+    Args:
+        input_tensor: bfloat16, bfloat8_b or float32 on a device.
+        dim: The dim that sums to 1.
+        memory_config: Where the result lies; by default, as the input does.
+        compute_kernel_config: The fidelity, the register, and in `math_approx_mode`, the kind of exponential.
+        numeric_stable: Whether the largest value is subtracted first.
+
+    Returns:
+        Tiles of the input's shape and dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[3.0, 3.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.softmax(x, dim=-1)).tolist()
+        [[0.5, 0.5]]
+    """
 
 def softmax_in_place(
     input_tensor: Tensor,
@@ -2369,7 +2601,7 @@ def softmax_in_place(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """`softmax` along the last of 4 dims, written into the input. A sharded config defaults to the 16-bit register."""
 
 def softplus(
     input_tensor: Tensor,
@@ -2382,7 +2614,7 @@ def softplus(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """log(1 + exp(`beta` * x)) / `beta`, or x where `beta` * x is above `threshold`."""
 
 def sort(
     input_tensor: Tensor,
@@ -2395,7 +2627,7 @@ def sort(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> list[Tensor]:
-    """[values, indices], in `topk`'s order."""
+    """The values in order along `dim`, and their indices. Unless `stable`, equal values come as on the chip."""
 
 def split(
     input_tensor: Tensor,
@@ -2420,7 +2652,7 @@ def sqrt(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """The square root of each value."""
 
 def square(
     input_tensor: Tensor,
@@ -2431,7 +2663,7 @@ def square(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """x * x. Integers wrap round."""
 
 def squeeze(
     input_tensor: Tensor,
@@ -2467,7 +2699,24 @@ def subtract(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The matrix unit's, which rounds twice; without `fast_and_approximate_mode`, the vector unit's."""
+    """Subtracts b from a, on the matrix unit, which rounds twice; without `fast_and_approximate_mode`, on the vector unit.
+
+    Args:
+        input_tensor_a: A tensor on a device, or a number.
+        input_tensor_b: Likewise. The shapes broadcast as in PyTorch.
+        dtype: The result's; by default, the first tensor's.
+        memory_config: Where the result lies; by default, as the first tensor does, or the first that is sharded.
+        output_tensor: A tensor to write the result into.
+        activations: What to apply to the result. `input_tensor_a_activations` and its twin apply to the operands.
+
+    Returns:
+        A tensor of the broadcast shape.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.subtract(x, 0.5)).tolist()
+        [0.5, 1.5]
+    """
 
 def subtract_(
     input_tensor_a: Tensor,
@@ -2482,7 +2731,7 @@ def subtract_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The op without the underscore, written into the first operand, whose shape and dtype stay."""
+    """`subtract`, written into the first operand, whose shape and dtype stay."""
 
 def sum(
     input_tensor: Tensor,
@@ -2499,7 +2748,24 @@ def sum(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """By default at HiFi3 (on Blackhole, HiFi4), in the 32-bit register."""
+    """The sum over `dim`. By default it adds at HiFi3 (on Blackhole, HiFi4), in the 32-bit register.
+
+    Args:
+        input_tensor: A tensor on a device.
+        dim: One dim or several; by default, all.
+        keepdim: Whether the reduced dims stay, with size 1.
+        memory_config: Where the result lies; by default, as the input does.
+        compute_kernel_config: The fidelity and the register.
+        scalar: A factor for every value.
+
+    Returns:
+        A tensor of the input's dtype.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[1.0, 2.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.sum(x, dim=-1)).tolist()
+        [3.0]
+    """
 
 def tanh(
     input_tensor: Tensor,
@@ -2511,7 +2777,7 @@ def tanh(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    ...
+    """The hyperbolic tangent of each value. The fast mode is made of six straight lines."""
 
 def tilize(
     input_tensor: Tensor,
@@ -2612,7 +2878,25 @@ def topk(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> list[Tensor]:
-    """[values, indices]. Equal values come in the order of their indices; on the chip, only if `stable`."""
+    """The `k` largest values along `dim`, and their indices. Equal values come in the order of the chip's network.
+
+    Args:
+        input_tensor: Interleaved tiles of floats.
+        k: How many to keep.
+        dim: The dim to search.
+        largest: If false, the smallest are kept.
+        sorted: Has no effect: the best always comes first.
+        indices_tensor: Labels to return in place of the positions.
+        stable: Whether equal values come in the order of their indices.
+
+    Returns:
+        [values, indices]. The indices are uint16, or uint32 for float32 and beyond 65,536 values.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([[1.0, 7.0, 3.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> [ttnn.to_torch(each).tolist() for each in ttnn.topk(x, k=2)]
+        [[[7.0, 3.0]], [[1, 2]]]
+    """
 
 def transpose(
     input_tensor: Tensor,
@@ -2650,7 +2934,7 @@ def tril(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """A `mul` by ones and zeros."""
+    """Keeps what lies on and below each matrix's `diagonal`, and zeroes the rest, by a `mul`."""
 
 def triu(
     input_tensor: Tensor,
@@ -2660,7 +2944,7 @@ def triu(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """A `mul` by ones and zeros."""
+    """Keeps what lies on and above each matrix's `diagonal`, and zeroes the rest, by a `mul`."""
 
 def typecast(
     input_tensor: Tensor,
@@ -2766,7 +3050,23 @@ def where(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Only +0 is false: -0, denormals and NaN are true."""
+    """`true_value` where `predicate` is true, else `false_value`. Only +0 is false: -0, denormals and NaN are true.
+
+    Args:
+        predicate: A tensor on a device.
+        true_value: A tensor or a number. All shapes broadcast together.
+        false_value: Likewise.
+        memory_config: Where the result lies.
+        output_tensor: A tensor to write the result into.
+
+    Returns:
+        A tensor of the values' dtype, or if both are numbers, of the predicate's.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([-1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.where(ttnn.gtz(x), x, 0.5)).tolist()
+        [0.5, 2.0]
+    """
 
 def zeros_like(
     tensor: Tensor,

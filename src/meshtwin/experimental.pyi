@@ -266,7 +266,9 @@ def fast_reduce_nc(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Sums tiles along batch dims, which stay with size 1. By default it adds in the 16-bit register."""
+    """Sums tiles along batch dims, which stay with size 1; the result includes the tiles' padding. By default it
+    adds in the 16-bit register.
+    """
 
 def minimal_matmul(
     input_tensor: Tensor | Sequence[Tensor],

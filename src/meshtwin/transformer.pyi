@@ -50,7 +50,7 @@ def attention_softmax_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The same in place, where it needs a mask, and `memory_config` has no effect either."""
+    """`attention_softmax`, written into `tensor`. It needs a mask, and `memory_config` has no effect."""
 
 def chunked_scaled_dot_product_attention(
     input_tensor_q: Tensor,

@@ -15,25 +15,42 @@ from meshtwin.runtime.tensor import Tensor
 
 class AttachedMethods:
     def __add__(self, other: Tensor | float, /) -> Tensor:
-        """The matrix unit's, which rounds twice; without `fast_and_approximate_mode`, the vector unit's."""
+        """Adds a and b, on the matrix unit, which rounds twice; without `fast_and_approximate_mode`, on the vector unit.
+
+        Args:
+            input_tensor_a: A tensor on a device, or a number.
+            input_tensor_b: Likewise. The shapes broadcast as in PyTorch.
+            dtype: The result's; by default, the first tensor's.
+            memory_config: Where the result lies; by default, as the first tensor does, or the first that is sharded.
+            output_tensor: A tensor to write the result into.
+            activations: What to apply to the result. `input_tensor_a_activations` and its twin apply to the operands.
+
+        Returns:
+            A tensor of the broadcast shape.
+
+        Example:
+            >>> x = ttnn.from_torch(torch.tensor([1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+            >>> ttnn.to_torch(ttnn.add(x, 0.5)).tolist()
+            [1.5, 2.5]
+        """
 
     def __eq__(self, other: object, /) -> Tensor:  # type: ignore[override]
-        """1 or 0, in the first operand's dtype."""
+        """1 where a is equal to b, and 0 elsewhere, in the first operand's dtype."""
 
     def __ge__(self, other: Tensor | float, /) -> Tensor:
-        """1 or 0, in the first operand's dtype."""
+        """1 where a is at least b, and 0 elsewhere, in the first operand's dtype."""
 
     def __getitem__(self, index: Any, /) -> Tensor:
         """`x[index]`, with integers, slices and one ellipsis. An integer removes its dim."""
 
     def __gt__(self, other: Tensor | float, /) -> Tensor:
-        """1 or 0, in the first operand's dtype."""
+        """1 where a is above b, and 0 elsewhere, in the first operand's dtype."""
 
     def __le__(self, other: Tensor | float, /) -> Tensor:
-        """1 or 0, in the first operand's dtype."""
+        """1 where a is at most b, and 0 elsewhere, in the first operand's dtype."""
 
     def __lt__(self, other: Tensor | float, /) -> Tensor:
-        """1 or 0, in the first operand's dtype."""
+        """1 where a is below b, and 0 elsewhere, in the first operand's dtype."""
 
     def __matmul__(self, other: Tensor, /) -> Tensor:
         """The matrix product a @ b on each device, written into `optional_output_tensor` if there is one.
@@ -62,31 +79,116 @@ class AttachedMethods:
         """
 
     def __mul__(self, other: Tensor | float, /) -> Tensor:
-        """The vector unit's; with a block-float operand or `fast_and_approximate_mode`, the matrix unit's."""
+        """Multiplies a by b, on the vector unit; with a block float or `fast_and_approximate_mode`, on the matrix unit.
+
+        Args:
+            input_tensor_a: A tensor on a device, or a number.
+            input_tensor_b: Likewise. The shapes broadcast as in PyTorch.
+            dtype: The result's; by default, the first tensor's.
+            memory_config: Where the result lies; by default, as the first tensor does, or the first that is sharded.
+            output_tensor: A tensor to write the result into.
+            activations: What to apply to the result. `input_tensor_a_activations` and its twin apply to the operands.
+
+        Returns:
+            A tensor of the broadcast shape.
+
+        Example:
+            >>> x = ttnn.from_torch(torch.tensor([1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+            >>> ttnn.to_torch(ttnn.multiply(x, 0.5)).tolist()
+            [0.5, 1.0]
+        """
 
     def __ne__(self, other: object, /) -> Tensor:  # type: ignore[override]
-        """1 or 0, in the first operand's dtype."""
+        """1 where a is other than b, and 0 elsewhere, in the first operand's dtype."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Tensor:
         """From PyTorch or NumPy, from a flat list and a shape, or as a view of another tensor."""
 
     def __radd__(self, other: Tensor | float, /) -> Tensor:
-        """The matrix unit's, which rounds twice; without `fast_and_approximate_mode`, the vector unit's."""
+        """Adds a and b, on the matrix unit, which rounds twice; without `fast_and_approximate_mode`, on the vector unit.
+
+        Args:
+            input_tensor_a: A tensor on a device, or a number.
+            input_tensor_b: Likewise. The shapes broadcast as in PyTorch.
+            dtype: The result's; by default, the first tensor's.
+            memory_config: Where the result lies; by default, as the first tensor does, or the first that is sharded.
+            output_tensor: A tensor to write the result into.
+            activations: What to apply to the result. `input_tensor_a_activations` and its twin apply to the operands.
+
+        Returns:
+            A tensor of the broadcast shape.
+
+        Example:
+            >>> x = ttnn.from_torch(torch.tensor([1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+            >>> ttnn.to_torch(ttnn.add(x, 0.5)).tolist()
+            [1.5, 2.5]
+        """
 
     def __rmul__(self, other: Tensor | float, /) -> Tensor:
-        """The vector unit's; with a block-float operand or `fast_and_approximate_mode`, the matrix unit's."""
+        """Multiplies a by b, on the vector unit; with a block float or `fast_and_approximate_mode`, on the matrix unit.
+
+        Args:
+            input_tensor_a: A tensor on a device, or a number.
+            input_tensor_b: Likewise. The shapes broadcast as in PyTorch.
+            dtype: The result's; by default, the first tensor's.
+            memory_config: Where the result lies; by default, as the first tensor does, or the first that is sharded.
+            output_tensor: A tensor to write the result into.
+            activations: What to apply to the result. `input_tensor_a_activations` and its twin apply to the operands.
+
+        Returns:
+            A tensor of the broadcast shape.
+
+        Example:
+            >>> x = ttnn.from_torch(torch.tensor([1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+            >>> ttnn.to_torch(ttnn.multiply(x, 0.5)).tolist()
+            [0.5, 1.0]
+        """
 
     def __rsub__(self, other: Tensor | float, /) -> Tensor:
-        """The matrix unit's, which rounds twice; without `fast_and_approximate_mode`, the vector unit's."""
+        """Subtracts b from a, on the matrix unit, which rounds twice; without `fast_and_approximate_mode`, on the vector unit.
+
+        Args:
+            input_tensor_a: A tensor on a device, or a number.
+            input_tensor_b: Likewise. The shapes broadcast as in PyTorch.
+            dtype: The result's; by default, the first tensor's.
+            memory_config: Where the result lies; by default, as the first tensor does, or the first that is sharded.
+            output_tensor: A tensor to write the result into.
+            activations: What to apply to the result. `input_tensor_a_activations` and its twin apply to the operands.
+
+        Returns:
+            A tensor of the broadcast shape.
+
+        Example:
+            >>> x = ttnn.from_torch(torch.tensor([1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+            >>> ttnn.to_torch(ttnn.subtract(x, 0.5)).tolist()
+            [0.5, 1.5]
+        """
 
     def __rtruediv__(self, other: Tensor | float, /) -> Tensor:
-        """Integers give float32, unless there is a `rounding_mode`."""
+        """Divides a by b. Integers give float32, unless there is a `rounding_mode`."""
 
     def __sub__(self, other: Tensor | float, /) -> Tensor:
-        """The matrix unit's, which rounds twice; without `fast_and_approximate_mode`, the vector unit's."""
+        """Subtracts b from a, on the matrix unit, which rounds twice; without `fast_and_approximate_mode`, on the vector unit.
+
+        Args:
+            input_tensor_a: A tensor on a device, or a number.
+            input_tensor_b: Likewise. The shapes broadcast as in PyTorch.
+            dtype: The result's; by default, the first tensor's.
+            memory_config: Where the result lies; by default, as the first tensor does, or the first that is sharded.
+            output_tensor: A tensor to write the result into.
+            activations: What to apply to the result. `input_tensor_a_activations` and its twin apply to the operands.
+
+        Returns:
+            A tensor of the broadcast shape.
+
+        Example:
+            >>> x = ttnn.from_torch(torch.tensor([1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+            >>> ttnn.to_torch(ttnn.subtract(x, 0.5)).tolist()
+            [0.5, 1.5]
+        """
 
     def __truediv__(self, other: Tensor | float, /) -> Tensor:
-        """Integers give float32, unless there is a `rounding_mode`."""
+        """Divides a by b. Integers give float32, unless there is a `rounding_mode`."""
 
     def cpu(
         self,
