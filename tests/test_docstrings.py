@@ -1,7 +1,8 @@
-"""The docstrings' examples run. Each has `ttnn`, `torch`, a 1x1 `device` and a 1x8 ring `mesh`, in an empty folder."""
+"""Everything public has a docstring, and its examples run."""
 
 import doctest
 import inspect
+from collections import defaultdict
 from functools import cached_property
 from importlib import import_module
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import meshtwin as ttnn
+from examples import declarations
 from meshtwin.compat.layout import SPACES
 
 
@@ -42,9 +44,27 @@ PUBLIC = public()
 
 @pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if ">>>" in (value.__doc__ or "")])
 def test_example(name, open_mesh, tmp_path, monkeypatch):
+    """It has `ttnn`, `torch`, a 1x1 `device` and a 1x8 ring `mesh`, in an empty folder."""
     monkeypatch.chdir(tmp_path)
     names = {"ttnn": ttnn, "torch": torch, "device": open_mesh(1, 1), "mesh": open_mesh(1, 8, "FABRIC_1D_RING")}
     examples = doctest.DocTestParser().get_doctest(inspect.getdoc(PUBLIC[name]), names, name, None, None)
     runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     report = []
     assert not runner.run(examples, out=report.append).failed, "".join(report)
+
+
+def own_doc(value):
+    """A dataclass or a named tuple without a docstring is given its signature as one."""
+    doc = (value.__doc__ or "").strip()
+    return "" if inspect.isclass(value) and doc.startswith((f"{value.__name__}(", "An enumeration.")) else doc
+
+
+def test_everything_public_has_a_docstring():
+    assert not [name for name, value in PUBLIC.items() if not own_doc(value)]
+
+
+def test_no_two_ops_have_the_same_docstring():
+    names = defaultdict(list)
+    for name, declaration in declarations().items():
+        names[" ".join(own_doc(declaration.function).split())].append(name)
+    assert not [each for each in names.values() if len(each) > 1]
