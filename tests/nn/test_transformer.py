@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 import meshtwin as ttnn
-from helpers import ROOT, captured, error, python_calls
+from helpers import ROOT, captured, error, output_of, python, python_calls
 from meshtwin import _alias, nn
 from transformer import build, compute, converse, impatient_threads, random_transformer
 
@@ -309,3 +309,8 @@ def test_mistakes_are_named(open_mesh):
         with pytest.raises(ValueError, match=message):
             mistake()
     assert torch.equal(converse(model), converse(random_transformer(mesh)))
+
+
+def test_the_check_for_tenstorrents_package_runs_here():
+    output = output_of(python(ROOT / "conformance" / "layers.py", "1x2", "--dispatch", "WORKER", "--model", "heads-80"))
+    assert output == "meshtwin accepts heads-80 on 1x2\n"

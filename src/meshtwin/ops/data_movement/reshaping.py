@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from meshtwin.ops._define.builder import chip_of
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.calls import Padding, rearranged, tile_by_tile, whole
 from meshtwin.ops.data_movement.padding import filled
 from meshtwin.ops.data_movement.rules.movement import is_ragged
 from meshtwin.ops.data_movement.rules.reshape import plan_reshape, same_tiles
+from meshtwin.ops.data_movement.rules.shards import check_aligned
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.dims import dim_of, distinct_dims
@@ -82,6 +84,8 @@ def _reshaped(
     spec, is_view = plan_reshape(x.spec, tuple(shape), memory_config)
     if is_view:
         return Alias(x, spec)
+    if chip := chip_of(x):
+        check_aligned(op, spec, chip)
 
     def result(value: Stored, *_: Value) -> Value:
         moved = value.reshape((1, 1, *spec.shape)[-max(len(spec.shape), 2) :]).padded(-1, 0)

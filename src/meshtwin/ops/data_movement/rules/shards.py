@@ -26,6 +26,7 @@ from meshtwin.spec import (
 from meshtwin.spec.cores import num_cores_to_corerangeset, rectangle
 from meshtwin.spec.dtypes import ceil_div, whole_tiles
 
+_RECOMMENDED_ROW_BYTES = 64  # what TTNN makes the rows of its own BLOCK shards a multiple of
 _ROWS_AND_COLUMNS, _HEADS_AND_ROWS = (-2, -1), (-3, -2)
 # The orders of the last three dims that TTNN reaches by transposing, if the input is sharded.
 _TRANSPOSITIONS: dict[tuple[int, ...], list[tuple[int, int]]] = {
@@ -93,6 +94,8 @@ def check_sliced_rows(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | N
         "the config of the input's rows",
     )
     shards, (height, width) = result.memory_config.shard_spec, matrix(result.replace(layout=Layout.ROW_MAJOR))
+    if shards and len(x.shape) == 1:
+        raise Refusal(f"a part of the tiled vector {list(x.shape)} cannot be sharded; ask for an interleaved result")
     if shards and result.memory_config.memory_layout is HEIGHT and width and height * shards.shape[1] % width:
         raise Refusal(
             f"this slice starts inside a tile, so TTNN cuts rows of {width}, which do not fill {result.memory_config}; "
@@ -123,10 +126,10 @@ def of_concat(
     parts: Sequence[TensorSpec], result: TensorSpec, dim: int, asked: MemoryConfig, chip: Chip
 ) -> MemoryConfig:
     """`parts` are in the layout in which they are joined, and `dim` is counted from the end."""
-    own, in_shards = parts[0].memory_config, joins_in_shards(parts[0], dim, asked)
-    if own.is_sharded() and not in_shards:
-        if dim == -1 and parts[0].layout is Layout.ROW_MAJOR:
-            _check_unsharded_rows(parts, asked, chip)
+    own = parts[0].memory_config
+    if dim == -1 and own.is_sharded() and parts[0].layout is Layout.ROW_MAJOR:
+        _check_joined_rows(parts, asked, chip)
+    if own.is_sharded() and not joins_in_shards(parts[0], dim, asked):
         return asked
     places = [(x.memory_layout, x.shard_spec and x.shard_spec.grid) for x in (each.memory_config for each in parts)]
     for index, place in enumerate(places):
@@ -135,13 +138,6 @@ def of_concat(
                 f"tensors[{index}] is in {parts[index].memory_config} and tensors[0] in {own}; "
                 "have all of them interleaved, or all sharded in one way on the same cores"
             )
-    if own.memory_layout is BLOCK and dim == -1:
-        for each in parts[:-1]:
-            if row_bytes(each.shape[-1], each.dtype) % chip.l1_alignment:
-                raise Refusal(
-                    f"BLOCK shards are joined only at multiples of {chip.l1_alignment} bytes, and a tensor is "
-                    f"{each.shape[-1]} wide; interleave them first"
-                )
     if not (own.is_sharded() and asked.is_sharded()):
         return asked
     if own.buffer_type is asked.buffer_type is BufferType.L1 and not _grows_along(own, dim):
@@ -152,16 +148,21 @@ def of_concat(
     return asked if asked.shard_spec else refit(asked._with_shards(own.shard_spec), result)
 
 
-def _check_unsharded_rows(parts: Sequence[TensorSpec], asked: MemoryConfig, chip: Chip) -> None:
-    """TTNN judges by the shards whether rows need a detour, and then joins them in other memory."""
-    shards = [(each.memory_config.shard_spec, each.dtype) for each in parts]
-    if any(each and row_bytes(each.shape[1], dtype) % chip.l1_alignment for each, dtype in shards):
+def _check_joined_rows(parts: Sequence[TensorSpec], asked: MemoryConfig, chip: Chip) -> None:
+    """Sharded rows, end to end. TTNN transposes them if a shard is not aligned; otherwise its kernels ask for more."""
+    own, dtype = parts[0].memory_config, parts[0].dtype
+    shards = [each.memory_config.shard_spec for each in parts]
+    if own.buffer_type is BufferType.DRAM or any(
+        x and row_bytes(x.shape[1], dtype) % chip.l1_alignment for x in shards
+    ):
         return
-    alignment = chip.dram_alignment if asked.buffer_type is BufferType.DRAM else chip.l1_alignment
-    if any(row_bytes(each.shape[-1], each.dtype) % alignment for each in parts):
+    once_interleaved = chip.dram_alignment if asked.buffer_type is BufferType.DRAM else chip.l1_alignment
+    unit = {HEIGHT: 2 * chip.l1_alignment, BLOCK: chip.l1_alignment, WIDTH: once_interleaved}[own.memory_layout]
+    widths = [each.shape[-1] for each in parts]
+    if any(row_bytes(width, dtype) % unit for width in (widths[:-1] if own.memory_layout is BLOCK else widths)):
         raise Refusal(
-            f"WIDTH shards are joined along the last dim only if each row is a multiple of {alignment} bytes, and "
-            f"these have {[each.shape[-1] for each in parts]} elements; interleave the tensors first"
+            f"these {own.memory_layout.name} tensors are joined along the last dim only if each row is a multiple of "
+            f"{unit} bytes, and theirs have {widths} elements; interleave them first"
         )
 
 
@@ -182,12 +183,18 @@ def of_pad(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None, chip: 
         )
         check_shards(x.replace(shape=[*x.shape[:-1], width], memory_config=widened), "the widened input's config")
         memory = widened if rows == height else asked or whole
-    for each in (x.memory_config, memory) if x.layout is Layout.ROW_MAJOR else ():
-        if each.shard_spec and row_bytes(each.shard_spec.shape[1], x.dtype) % chip.l1_alignment:
-            raise Refusal(
-                f"the rows of {each} are no multiple of {chip.l1_alignment} bytes, as pad needs; interleave them"
-            )
+    for each in (x, result.replace(memory_config=memory)):
+        check_aligned("pad", each, chip)
     return memory
+
+
+def check_aligned(op: str, x: TensorSpec, chip: Chip) -> None:
+    shards = x.memory_config.shard_spec
+    if shards and x.layout is Layout.ROW_MAJOR and row_bytes(shards.shape[1], x.dtype) % chip.l1_alignment:
+        raise Refusal(
+            f"{op} needs shards whose rows are a multiple of {chip.l1_alignment} bytes, and would have {x}; "
+            "interleave the tensor first"
+        )
 
 
 def staged(x: TensorSpec) -> TensorSpec:
@@ -276,14 +283,20 @@ def of_reshape(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None) ->
             f"memory_config is {memory}, which has no shard spec, and the input has no shards whose cores it could "
             "take; make the config with create_sharded_memory_config"
         )
+    box, interleaved = shards.grid.bounding_box(), MemoryConfig(buffer_type=memory.buffer_type)
+    if box.grid_size().x * box.grid_size().y != shards.num_cores():
+        return interleaved
     if memory.memory_layout is not BLOCK:
-        kind = WIDTH if shards.num_cores() == 1 else memory.memory_layout
-        return refit(MemoryConfig(kind, memory.buffer_type, shards), result)
-    box, unit = shards.grid.bounding_box(), TILE_SIZE if result.layout is Layout.TILE else 1
+        fitted = refit(memory._with_shards(shards), result).shard_spec or shards
+        kind = WIDTH if fitted.shape[0] >= matrix(result)[0] else HEIGHT  # even if it is one shard among many cores
+        return MemoryConfig(kind, memory.buffer_type, fitted)
+    units = (TILE_SIZE,) * 2 if result.layout is Layout.TILE else (1, _RECOMMENDED_ROW_BYTES // row_bytes(1, x.dtype))
     order = 1 if shards.orientation is ShardOrientation.ROW_MAJOR else -1
     columns, rows = (
-        next(count for count in range(most, 0, -1) if size % (count * unit) == 0)
-        for most, size in zip(box.grid_size()._xy, matrix(result)[::-order], strict=True)
+        next((count for count in range(most, 0, -1) if size % (count * unit) == 0), 0)
+        for most, size, unit in zip(box.grid_size()._xy, matrix(result)[::-order], units[::-order], strict=True)
     )
+    if not columns * rows:
+        return interleaved
     cores = ShardSpec(rectangle(columns, rows, (box.start.x, box.start.y)), shards.shape, shards.orientation)
     return refit(memory._with_shards(cores), result)
