@@ -1,4 +1,4 @@
-"""Prints how each matmul kernel did in its trial on this GPU, and which are taken. `make gpu-check` starts with it."""
+"""Prints how each kernel did in its trial on this GPU, and which are taken. `make gpu-check` starts with it."""
 
 import sys
 

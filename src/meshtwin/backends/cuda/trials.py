@@ -1,4 +1,4 @@
-"""Tries each matmul kernel against known answers, and chooses the fastest that gives them.
+"""Tries each matmul kernel against known answers, and chooses the fastest that gives them. Attention's is tried too.
 
 The tensor cores' kernels rest on how a GPU cuts its products, which NVIDIA does not document. So none is used on a kind
 of GPU until it has given the `cpu` back end's bytes there. What was found is kept beside the compiled kernels.
