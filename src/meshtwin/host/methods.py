@@ -56,10 +56,6 @@ def _comparison(compare: Callable[..., Tensor]) -> Callable[[Tensor, Any], Any]:
     return lambda self, other: compare(self, other) if isinstance(other, (Tensor, Real)) else NotImplemented
 
 
-def _rdiv(self: Tensor, other: float) -> Tensor:
-    return binary.rdiv(self, other)
-
-
 def _operators() -> dict[str, Callable[..., Any]]:
     operators: dict[str, Callable[..., Any]] = {
         "__neg__": lacking("unary -", "use neg"),
@@ -76,7 +72,7 @@ def _operators() -> dict[str, Callable[..., Any]]:
         operators[f"__{name}__"] = lambda self, other, function=function: function(self, other)
         operators[f"__r{name}__"] = lambda self, other, function=function: function(other, self)
     # As in TTNN, these keep the tensor first, which the matrix unit's product can tell.
-    operators |= {"__radd__": operators["__add__"], "__rmul__": operators["__mul__"], "__rtruediv__": _rdiv}
+    operators |= {"__radd__": operators["__add__"], "__rmul__": operators["__mul__"], "__rtruediv__": binary.rdiv}
     return operators | {
         f"__{name}__": _comparison(getattr(binary, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")
     }

@@ -23,8 +23,6 @@ def broadcast(a: Sequence[int], b: Sequence[int], names: str = "the operands") -
                 f"{names} do not broadcast: {list(a)} and {list(b)} have {one} and {other} at dim {-dim}; "
                 "make the two equal, or one of them 1"
             )
-    if any(one != other for one, other in pairs[_BROADCAST_DIMS:]):
-        raise Refusal(f"{names} are {list(a)} and {list(b)}, but only the last 6 dims broadcast; make the others equal")
     return Sizes(other if one == 1 else one for one, other in reversed(pairs))
 
 
@@ -38,6 +36,9 @@ def elementwise_spec(
     """The result follows the first operand, but for the shards of a later one."""
     dtype, memory = requested("output_tensor", destination, dtype, memory_config)
     dtype = dtype or operands[0].dtype
+    if len({tuple(itertools.dropwhile(lambda size: size == 1, x.shape[:-_BROADCAST_DIMS])) for x in operands}) > 1:
+        shapes = " and ".join(str(list(each.shape)) for each in operands)
+        raise Refusal(f"the operands are {shapes}, but only the last 6 dims broadcast; make the others equal")
     tiled = dtype in BLOCK_FLOATS or any(each.layout is Layout.TILE for each in operands)
     result = TensorSpec(
         reduce(broadcast, (each.shape for each in operands)), dtype, Layout.TILE if tiled else Layout.ROW_MAJOR

@@ -57,7 +57,7 @@ def reduction_spec(
     memory = memory or x.memory_config
     if memory.is_sharded() and (memory.shard_spec is None or memory == x.memory_config):
         memory = _shrunk(memory._with_shards(x.memory_config.shard_spec), result, rank - 2 in dims, rank - 1 in dims)
-    if memory.memory_layout is HEIGHT and x.memory_config.is_sharded() and matrix(result)[0] == TILE_SIZE:
+    if memory.memory_layout is HEIGHT and memory.shard_spec and dims[-1] >= rank - 2 and matrix(result)[0] == TILE_SIZE:
         # TTNN works the kind out anew from the shards, and calls a single row of them WIDTH.
         memory = MemoryConfig(WIDTH, memory.buffer_type, memory.shard_spec)
     return result.replace(memory_config=memory)

@@ -54,8 +54,6 @@ def _in_steps(steps: Sequence[Any], result: Any, tensors: list[Any], resources: 
 def _alias(alias: Alias, tensors: Sequence[Tensor]) -> Tensor:
     for message in alias.hazards:
         warn(message, HazardWarning)
-    if alias.guess is not None:
-        admit(*alias.guess)
     x = tensors[alias.of.number]
     return x if alias.spec is None else view(x, alias.spec, x.devices)
 

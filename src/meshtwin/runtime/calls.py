@@ -112,7 +112,6 @@ class Alias(NamedTuple):
     of: Operand
     spec: TensorSpec | None = None
     hazards: Sequence[str] = ()
-    guess: tuple[str, Sequence[str]] | None = None  # an op, and what is guessed of it
 
 
 class OnHost(NamedTuple):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import meshtwin as ttnn
-from helpers import put, read
+from helpers import parts, put, read
 
 pytestmark = pytest.mark.filterwarnings("error::meshtwin.UnverifiedWarning")
 
@@ -28,3 +28,11 @@ def test_sort(chip, shape, dim, descending):
 def test_topk(chip, shape, k, dim, largest):
     x = torch.randint(-99, 99, shape).float()
     check(x, dim, ttnn.topk(put(chip, x, ttnn.float32), k, dim, largest), x.topk(k, dim, largest).values)
+
+
+def test_each_device_ranks_its_own_rows(open_mesh):
+    mesh, x = open_mesh(1, 2), torch.randint(-9, 9, (2, 3, 96)).float()
+    mapper = ttnn.ShardTensorToMesh(mesh, 0)
+    split = ttnn.from_torch(x, ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=mesh, mesh_mapper=mapper)
+    for rank in (lambda each: ttnn.topk(each, 8), ttnn.sort):
+        assert torch.equal(torch.cat(list(parts(rank(split)[1]))), parts(rank(put(mesh, x))[1])[0])

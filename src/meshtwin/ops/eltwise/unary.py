@@ -131,7 +131,7 @@ def tanh(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Val
     """The hyperbolic tangent of each value. The fast mode is made of six straight lines."""
     if not fast_and_approximate_mode:
         return _by_register(t, "tanh", float32.tanh, x)
-    t.guess(LastBits("fast_and_approximate_mode"))
+    t.guess(Percent("fast_and_approximate_mode"))
     return t.store(with_sign_of(x, _piecewise(x, _TANH_PIECES, (0, 1))))
 
 
