@@ -94,6 +94,7 @@ struct Core {
       const RunCall call{&each.pass, arrays.data(), entries, jobs.shape[1], program.when ? chosen.data() : nullptr};
       const int64_t blocks = count * each.blocks, grain = int64_t(kCostGrain / (each.cost + 1)) + 1;
       if (double(blocks) * each.cost <= kCostGrain) {
+        const KeepingDenormals keeping;
         kernels->run(call, 0, blocks);
       } else {
         without_gil(threads, [&](const Team& team) { return run_units(team, kernels->run, call, blocks, grain); });

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import meshtwin as ttnn
-from helpers import compute, put
+from helpers import TILE, compute
 from meshtwin.programs import approximation
 from meshtwin.runtime import prepared
 
@@ -21,6 +21,7 @@ CALLS = [
     lambda x: ttnn.cumsum(x, -1),
     lambda x: ttnn.matmul(x, ttnn.full_like(x, 0.3), compute_kernel_config=WIDE),
     lambda x: ttnn.full_like(x, 1e-39),
+    lambda x: ttnn.full([2, 2], 1e-39, x.dtype, device=x.device()),
     lambda x: x,
 ]
 
@@ -29,7 +30,7 @@ def bits_of_all(chip, values):
     """No call is remembered, so that every constant and table is worked out again."""
     prepared._kept.clear()
     approximation._coefficients.cache_clear()
-    operands = [put(chip, values, dtype) for dtype in (ttnn.float32, ttnn.bfloat16)]
+    operands = [ttnn.from_torch(values, x, layout=TILE, device=chip) for x in (ttnn.float32, ttnn.bfloat16)]
     return [ttnn.to_torch(call(x)).view(torch.int16) for x in operands for call in CALLS]
 
 
@@ -39,7 +40,6 @@ def test_no_bits_change(chip, backend):
     values = torch.randn(64, 64) * 2.0 ** torch.randint(-140, -100, (64, 64)).double()
     values[:8] = torch.randn(8, 64) * 2.0**-63
     values[8:12] = torch.rand(4, 64) * -8 - 82
-    values = values.float()
     with ttnn.backend(backend):
         usual = bits_of_all(chip, values)
         if not torch.set_flush_denormal(True):

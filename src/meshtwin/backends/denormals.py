@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 
@@ -19,3 +20,11 @@ def keeping_denormals() -> Iterator[None]:
     finally:
         if is_flushing:
             torch.set_flush_denormal(True)
+
+
+def as_float32(tensor: torch.Tensor) -> torch.Tensor:
+    """NumPy narrows on this thread alone; PyTorch's other threads may flush."""
+    if tensor.dtype is not torch.float64 or not tensor.is_cpu:
+        return tensor.float()
+    with keeping_denormals(), np.errstate(all="ignore"):
+        return torch.from_numpy(tensor.numpy(force=True).astype(np.float32))

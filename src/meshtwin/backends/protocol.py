@@ -16,6 +16,7 @@ import numpy.typing as npt
 import torch
 
 from meshtwin.backends.attention import AttentionKernel
+from meshtwin.backends.denormals import as_float32
 from meshtwin.backends.formats import Format, Geometry, Packed
 from meshtwin.backends.program import Program
 
@@ -95,7 +96,7 @@ def _pad_bits(text: str, dtype: torch.dtype) -> int:
         return int(value) & 0xFFFFFFFF
     if value != value:  # PyTorch's bfloat16 NaN has a sign that varies by CPU
         return 0x7FC00000
-    return int(torch.tensor(value, dtype=torch.float64).float().to(dtype).float().view(torch.int32)) & 0xFFFFFFFF
+    return int(as_float32(torch.tensor(value, dtype=torch.float64)).to(dtype).float().view(torch.int32)) & 0xFFFFFFFF
 
 
 class Memory(Protocol):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from meshtwin import fabric
+from meshtwin.backends.denormals import as_float32
 from meshtwin.backends.formats import Format, Geometry, Packed, format_of, stored_format
 from meshtwin.backends.protocol import NONE, Backend, Indices, Rounding
 from meshtwin.host.placement import TensorToMesh
@@ -110,7 +111,7 @@ def from_torch(
     optional("tile", tile, Tile)
     if flag("col_tilize", col_tilize):
         _check_col_tilize(source, dtype, layout, spec)
-        source = source.float().mT
+        source = as_float32(source).mT
     if optional("spec", spec, TensorSpec) and spec is not None:
         if any(each is not None for each in (dtype, layout, memory_config, tile)):
             raise Refusal("spec sets the dtype, layout, memory_config and tile; leave those out, or leave spec out")

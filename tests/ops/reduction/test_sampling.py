@@ -75,8 +75,8 @@ def test_indices_outside_the_dim(open_mesh):
     mesh = open_mesh(1, 1)
     x, index = rows(mesh, [[5, 6, 7]], ttnn.int32), rows(mesh, [[2, -1, 2, 3]], ttnn.int32)
     assert read(ttnn.scatter_add(x, 1, index, rows(mesh, [[1, 2, 3, 4]], ttnn.int32))).tolist() == [[5, 6, 11]]
-    with pytest.warns(ttnn.HazardWarning, match="index holds -1"):
-        assert read(ttnn.gather(x, 1, index)).tolist() == [[7, 0, 7, 0]]
+    with pytest.warns(ttnn.HazardWarning, match="index holds 9"):
+        assert read(ttnn.gather(x, 1, rows(mesh, [[2, 9, 2, 3]], ttnn.uint32))).tolist() == [[7, 0, 7, 0]]
 
 
 def test_cumsum_keeps_what_float32_would_lose(open_mesh):

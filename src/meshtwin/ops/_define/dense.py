@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from meshtwin.backends.denormals import as_float32
 from meshtwin.backends.formats import Format, Geometry, Packed, format_of
 from meshtwin.backends.protocol import Backend, Indices, Rounding, every
 from meshtwin.ops._define.arguments import TORCH_INTEGERS
@@ -48,7 +49,7 @@ def storable_values(tensor: torch.Tensor, dtype: DataType) -> torch.Tensor:
     """`tensor` as a back end takes it: float32 or bfloat16, or for an integer dtype, its bits in int32."""
     if dtype in TORCH_INTEGERS:
         return tensor.to(torch.int64).to(TORCH_INTEGERS[dtype]).to(torch.int32)
-    return tensor if tensor.dtype in (torch.float32, torch.bfloat16) else tensor.float()
+    return tensor if tensor.dtype in (torch.float32, torch.bfloat16) else as_float32(tensor)
 
 
 def word_of(number: float, dtype: DataType) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from meshtwin.backends.denormals import as_float32
 from meshtwin.host.placement import create_mesh_mapper
 from meshtwin.host.upload import check_mesh, conversion, convert, copy_host_to_device_tensor, from_torch
 from meshtwin.ops._define import arguments, dense
@@ -80,7 +81,7 @@ def full(
     dtype = dtype or DataType.BFLOAT16
     # The limits come first, so that no absurd size reaches torch.
     shape = TensorSpec(shape, dtype, Layout.TILE).shape
-    source = (value if dtype in arguments.TORCH_INTEGERS else value.float()).expand(tuple(shape))
+    source = (value if dtype in arguments.TORCH_INTEGERS else as_float32(value)).expand(tuple(shape))
     result = convert(source, conversion(source, dtype, layout, device, memory_config, None), device)
     if into is None:
         return result
