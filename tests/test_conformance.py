@@ -24,14 +24,11 @@ GROUPS = {path.name: import_module(f"cases.{path.name}") for path in sorted(RECO
 # These differ and warn. Each has what the warning says of its result, and the relative error up to which that is true.
 WARNED = {
     "audit/f32-power-fraction": ("last bits", 1e-6),
-    "audit/cache-f32": ("not only in rounding", math.inf),
-    "audit/unsafe-gather-bf8": ("garbage|not only in rounding", math.inf),
+    "audit/unsafe-gather-bf8": ("garbage", math.inf),
 }
 NOT_IMPLEMENTED = [
-    "field_second/concat-heads-of-shards",
     "field_second/layer-norm-first-half",
     "field_second/paged-decode-pages-of-16",
-    "field_second/paged-update-wraps",
     "field_second/reshape-of-nd-shards",
 ]
 
