@@ -131,7 +131,10 @@ def of_concat(
         _check_joined_rows(parts, asked, chip)
     if own.is_sharded() and not joins_in_shards(parts[0], dim, asked):
         return asked
-    places = [(x.memory_layout, x.shard_spec and x.shard_spec.grid) for x in (each.memory_config for each in parts)]
+    places = [
+        (x.memory_layout, x.shard_spec and (x.shard_spec.grid, x.shard_spec.orientation))
+        for x in (each.memory_config for each in parts)
+    ]
     for index, place in enumerate(places):
         if place != places[0]:
             raise Refusal(
