@@ -140,6 +140,13 @@ def test_interpreted_gpu_kernels(groups, keyword):
 
 
 @pytest.mark.slow
+def test_interpreted_attention_on_a_gpu_without_its_kernel():
+    pytest.importorskip("triton")
+    env = {"TRITON_INTERPRET": "1", "MESHTWIN_CUDA_MATMUL": "triton"}
+    replay_in_a_process(["--backend", "cuda"], ["attention"], "one-tile", **env)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("group", SMALL_VALUES)
 def test_interpreted_gpu_kernels_in_full(group):
     pytest.importorskip("triton")

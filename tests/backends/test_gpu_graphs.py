@@ -14,14 +14,12 @@ from primitive_cases import CASES
 from transformer import random_transformer
 
 pytest.importorskip("triton")
-Attention = pytest.importorskip("meshtwin.backends.cuda.attention").Attention
 gpu_code = runpy.run_path(str(ROOT / "benchmarks" / "gpu_code.py"))
 
 
 @pytest.fixture
 def gpu():
     backend = gpu_code["Compiling"](90, gpu_code["BEST"])
-    backend.attend = Attention(backend, backend.products.choice.many_rows)
     vars(backend).update(resident_programs=264, _chains_work=True)
     return backend
 
