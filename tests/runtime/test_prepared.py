@@ -97,3 +97,10 @@ def test_freed_tensors_closed_meshes_and_other_meshes(open_mesh):
     ttnn.close_mesh_device(first)
     with pytest.raises(ttnn.Refusal, match="closed"):
         ttnn.add(x, x)
+
+
+@pytest.mark.parametrize("holder", [iter, lambda tensors: dict(enumerate(tensors)).values()])
+def test_tensors_come_in_a_list_or_a_tuple(chip, holder):
+    x = put(chip, torch.ones(2, 2))
+    with pytest.raises(TypeError, match="tensors must be a list or a tuple of tensors"):
+        ttnn.concat(holder([x, x]), 0)

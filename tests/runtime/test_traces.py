@@ -8,7 +8,7 @@ import torch
 
 import meshtwin as ttnn
 from decoding import refill
-from helpers import DRAM, L1, ROW_MAJOR, captured, config_2d, put, python_calls, read
+from helpers import DRAM, L1, ROW_MAJOR, captured, config_2d, parts, put, python_calls, read
 
 
 def full(mesh, value, **options):
@@ -144,3 +144,57 @@ def test_traces_must_fit_their_region(open_mesh):
     captured(mesh, lambda: ttnn.neg(x))
     with pytest.warns(ttnn.HazardWarning, match="its trace_region_size is 4,096"):
         captured(mesh, lambda: [ttnn.neg(x, output_tensor=x) for _ in range(500)])
+
+
+def test_a_write_to_one_chip_leaves_the_others_of_a_successor_alone(open_mesh):
+    mesh = open_mesh(1, 2)
+    x, out = full(mesh, 1), full(mesh, 5)
+    first = lambda tensor: ttnn.get_device_tensors(tensor)[0]  # noqa: E731
+    total, replay = captured(mesh, lambda: (ttnn.neg(first(x), output_tensor=first(out)), x + out)[1])
+    for value in (7, 8, 9, 10):
+        ttnn.deallocate(out)
+        out = full(mesh, value)
+        replay()
+        assert [each.unique().tolist() for each in parts(out)] == [[-1], [value]]
+        assert [each.unique().tolist() for each in parts(total)] == [[0], [value + 1]]
+
+
+@pytest.mark.parametrize("reader_first", [False, True])
+def test_a_freed_tensor_still_carries_values_from_one_trace_to_another(chip, reader_first):
+    x, between, out = full(chip, 0), full(chip, 0), full(chip, 0)
+    programs = [lambda: ttnn.neg(x, output_tensor=between), lambda: ttnn.add(between, between, output_tensor=out)]
+    order = -1 if reader_first else 1
+    write, double = [captured(chip, each)[1] for each in programs[::order]][::order]
+    ttnn.deallocate(between)
+    for value in (1, 2, 3, 4):
+        refill(x, torch.full((32, 32), float(value)))
+        write()
+        with pytest.warns(ttnn.HazardWarning, match="has been freed since"):
+            double()
+        assert read(out).unique().tolist() == [-2 * value]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_empty_cache_that_lives_only_inside_the_capture_is_no_freed_input(chip):
+    x = put(chip, torch.ones(1, 1, 32, 32))
+
+    def program():
+        cache = ttnn.empty(x.shape, x.dtype, x.layout, chip)
+        ttnn.fill_cache(cache, x, 0)
+        return cache + cache
+
+    y, replay = captured(chip, program)
+    replay()
+    assert read(y).unique().tolist() == [2]
+
+
+@pytest.mark.filterwarnings("error")
+def test_to_memory_config_warms_up_the_ops_that_it_stands_for(chip):
+    x = full(chip, 3)
+    shards = ttnn.create_sharded_memory_config((32, 32), ttnn.CoreGrid(y=1, x=1), ttnn.ShardStrategy.HEIGHT)
+    ttnn.to_memory_config(ttnn.to_memory_config(x, shards), DRAM)
+    trace = ttnn.begin_trace_capture(chip)
+    y = ttnn.sharded_to_interleaved(ttnn.interleaved_to_sharded(x, shards), DRAM)
+    ttnn.end_trace_capture(chip, trace)
+    ttnn.execute_trace(chip, trace)
+    assert read(y).unique().tolist() == [3]

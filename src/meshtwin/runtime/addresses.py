@@ -23,6 +23,7 @@ class Region:
         self.holder = weakref.ref(buffer)  # that tensor, or a later one that lies there in the same form
         self.address, self.form, self.line = buffer.address, _form(buffer), line
         self.is_input = is_input  # read before the trace writes it
+        self.is_carried = is_input  # its earlier values matter: also if the trace first writes only some devices
         self.is_temporary = False  # made and freed during the capture
 
     def live_holder(self) -> Buffer | None:
@@ -73,6 +74,10 @@ class Addresses:
             self._writes.pop((memory, start, start + size), None)
             self._writes[memory, start, start + size] = _Write(line, what, region)
 
+    def keep_for(self, other: Addresses) -> None:
+        """What another trace uses too must outlast a replay, even once its tensor has been freed."""
+        self.kept |= {region: None for store, region in self.regions.items() if store in other.regions}
+
     def settle(self) -> dict[Region, Buffer]:
         """Ahead of a replay, find the later tensors that stand in for freed ones, and those that it will spoil."""
         while self.arrivals:
@@ -88,7 +93,7 @@ class Addresses:
                 problem = holder.spoiled
                 if holder.store is not region.store:
                     stand_ins[region] = holder
-            if problem is not None and region.is_input:
+            if problem is not None and region.is_input and not region.is_temporary:
                 warn(f"the op traced at {region.line} reads a tensor that {problem}", HazardWarning)
         return stand_ins
 

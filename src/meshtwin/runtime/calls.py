@@ -17,8 +17,13 @@ from meshtwin.runtime.store import Devices
 from meshtwin.spec import BufferType, Refusal, TensorSpec
 
 # Ops for which TTNN launches one and the same program; and those whose programs were seen to depend on the shapes.
-_SAME_PROGRAM = {"linear": "matmul", "transpose": "permute", "scatter_add": "scatter", "clone": "copy"}
-_SAME_PROGRAM |= dict.fromkeys(("tilize", "tilize_with_zero_padding", "untilize"), "to_layout")
+_SAME_PROGRAM = {"linear": "matmul", "transpose": "permute", "scatter_add": "scatter"}
+_SAME_PROGRAM |= dict.fromkeys(
+    ("tilize", "tilize_with_zero_padding", "untilize", "untilize_with_unpadding"), "to_layout"
+)
+_SAME_PROGRAM |= dict.fromkeys(
+    ("clone", "to_memory_config", "interleaved_to_sharded", "sharded_to_interleaved", "reshard"), "copy"
+)
 _BY_SHAPE = frozenset(("matmul", "permute", "softmax", "rms_norm", "sum"))
 
 

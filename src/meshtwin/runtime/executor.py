@@ -31,7 +31,7 @@ def execute(
     for each in sources:
         arrays.append(each.data)
         key.append(each.slots)
-    for number in call.ragged:
+    for number in call.ragged:  # launches depend on whether the padding rows are unknown, an array or zeros
         key.append((padding := sources[number].padding) is not None and 1 + (padding is ZEROS))
     resolved = call.resolved.get(whole := tuple(key)) or _resolve(call, whole, backend, fabric, sources)
     if recording is None and resolved.only is not None:

@@ -135,6 +135,8 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
         value.name = value.name or name  # in another op's rule, it keeps the name that the user knows
         return value
     if origin in (Sequence, Set, tuple):
+        if parts[0] in (Operand, AnyOperand) and type(value) not in (list, tuple):  # the key looks into no others
+            raise TypeError(f"{name} must be a list or a tuple of tensors, not {shown(value)}")
         entries = [_checked(f"{name}[{at}]", each, parts[0]) for at, each in enumerate(items(name, value))]
         return value if parts[0] is int and isinstance(value, tuple) else entries
     if kind in (bool, float, DataType):
@@ -164,5 +166,5 @@ def _one_of(name: str, value: Any, kinds: Sequence[Any]) -> Any:
 
 def _in_words(kind: Any) -> str:
     if parts := typing.get_args(kind):
-        return f"sequence of {_in_words(parts[0])}"
+        return "sequence" if parts[0] is Any else f"sequence of {_in_words(parts[0])}"
     return "number" if kind is float else str(getattr(kind, "shown_as", kind.__name__))

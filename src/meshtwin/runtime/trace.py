@@ -44,9 +44,14 @@ class Trace:
         self._asides: list[Callable[[], None]] = []  # after the last call
         self._last_uses: dict[Region, int] = {}
         self._new: list[Region] = []  # the results that the capture allocated
-        self._pinned: list[Store] = []
+        self._blank: list[Region] = []  # from `empty`, and first used by an op that writes a part of them
+        self._runs: list[OpRun] = []
+        self._pinned: list[Store] = []  # of the regions that are kept
+        self._inputs: list[Store] = []  # those of them whose values a replay starts from
+        self._outputs: list[Region] = []  # the kept regions that it writes
+        self._dropped: list[list[Store]] = []  # the temporaries that each call uses last
         self._recording: Recording | None = None
-        self._settings: object = None
+        self._settings: object = None  # under which the stores were pinned; None until the first replay
 
     def admit(self, call: Call) -> None:
         if call.family is not None and (self._mesh.programs is None or call.family not in self._built):
@@ -73,7 +78,9 @@ class Trace:
             if is_first_use and not region.store.slots:
                 self._new.append(region)
             elif is_first_use and call.devices != mesh.devices:  # the other devices keep their values
-                addresses.kept[region] = None
+                region.is_carried, addresses.kept[region] = True, None
+            if is_first_use and call.edits and any(each is x for x in writes) and each.buffer in addresses.arrivals:
+                self._blank.append(region)
         self._calls.append(_Captured(call, run, [x.store for x in reads], [x.store for x in writes], self._asides))
         self._asides = []
 
@@ -92,6 +99,12 @@ class Trace:
             if buffer is not None:
                 region.store.clear(current_backend(), replicas(mesh.devices, mesh.owners, mesh.fabric.rank))
                 buffer.spoiled = f"has no values yet: capture runs nothing. Execute the trace of {self._line} first"
+        for region in self._blank:
+            region.is_temporary = region.live_holder() is None
+        for other in mesh.traces.values():
+            if other is not self:
+                self.addresses.keep_for(other.addresses)
+                other.addresses.keep_for(self.addresses)
 
     def release(self) -> None:
         for each in self._pinned:
@@ -107,7 +120,7 @@ class Trace:
             self._settings = settings
             self._pin()
         for region, buffer in stand_ins.items():
-            if region.is_input:
+            if region.is_carried:
                 _copy(backend, buffer.store, region.store)
         for each in self._inputs:
             if each.device is not backend.device:
@@ -133,11 +146,11 @@ class Trace:
         self.release()
         kept = self.addresses.kept
         self._pinned = [store for region in kept for store in region.stores]
-        self._inputs = [store for region in kept if region.is_input for store in region.stores]
+        self._inputs = [store for region in kept if region.is_carried for store in region.stores]
         self._outputs = [region for region in kept if region.last_written is not None]
         for each in self._pinned:
             each.pins += 1
-        self._dropped: list[list[Store]] = [[] for _ in self._calls]  # the temporaries that each call uses last
+        self._dropped = [[] for _ in self._calls]
         for region, number in self._last_uses.items():
             self._dropped[number] += [] if region in kept else [region.store]
 
