@@ -131,3 +131,10 @@ def _with_signs(a: Value, b: Value, y: Value) -> Value:
     whole = signed_like(b, nearest_integer(b, most=32767))
     y = select(a & SIGN, select(equal(to_float(whole), b), y | whole << 31, NAN), y)
     return select(is_zero(a) & ~equal(b, 0), select(less(b, 0), NAN, 0), y)
+
+
+def with_powers_of_zero(a: Value, b: Value, y: Value) -> Value:
+    """The kernel for a float32 tensor of exponents follows IEEE where the base is zero. The others give NaN or +0."""
+    whole = signed_like(b, nearest_integer(b, most=32767))
+    size = select(b & SIGN, INFINITY, 0) | select(equal(to_float(whole), b), a & whole << 31, 0)
+    return select(is_zero(a) & ~is_zero(b), select(less(INFINITY, b & MAGNITUDE), NAN, size), y)

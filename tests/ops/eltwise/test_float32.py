@@ -28,13 +28,18 @@ def spread_out():
     return torch.cat([positive, -positive])
 
 
-# The chip's polynomials and range reductions are only so good, absolutely.
-SLACK = {"erf": 4e-7, "gelu": 2e-6, "softplus": 1e-4, "sin": 2e-7, "cos": 2e-7}
+def slack(name, x):
+    """The absolute error of the chip's algorithm, where it has one that is not relative."""
+    if name == "gelu":  # 1 + erf(x) cancels
+        return 1e-6 * (x < -0.5)
+    if name == "softplus":  # a short polynomial
+        return 5e-5 * (x.abs() <= 5)
+    return 4e-7 * (x.abs() > 1) if name == "erf" else 0  # a quotient of two polynomials
 
 
 def is_covered(name, x):
     """Sines lose their phase, softplus overflows far below 0, and silu is 0 where its sigmoid would be denormal."""
-    covered = {"sin": x.abs() < 1e4, "cos": x.abs() < 1e4, "softplus": x > -1e6, "silu": (x > -87) | (x < -93)}
+    covered = {"sin": x.abs() < 1e5, "cos": x.abs() < 1e5, "softplus": x > -2.9e6, "silu": (x > -87) | (x < -93)}
     return covered.get(name, torch.ones_like(x, dtype=torch.bool))
 
 
@@ -49,7 +54,7 @@ def steps(actual, true, slack=0.0):
 def test_within_a_few_steps(chip, name):
     x = spread_out()
     x = x[is_covered(name, x)]
-    off = steps(read(getattr(ttnn, name)(put(chip, x, ttnn.float32))), TRUE[name](x.double()), SLACK.get(name, 0))
+    off = steps(read(getattr(ttnn, name)(put(chip, x, ttnn.float32))), TRUE[name](x.double()), slack(name, x))
     assert off.max() <= 4, f"{(off > 4).sum()} are off, {name}({x[off.argmax()]}) by {off.max()} steps"
 
 
@@ -58,7 +63,7 @@ def test_special_values(chip, name):
     x = torch.tensor([0.0, torch.inf, -torch.inf, torch.finfo().max, torch.finfo().min, SMALLEST, -SMALLEST])
     actual, true = read(getattr(ttnn, name)(put(chip, x, ttnn.float32))), TRUE[name](x.double())
     known = is_covered(name, x) & (~true.isnan() | x.isfinite())  # PyTorch misses limits such as silu(-inf)
-    assert steps(actual, true, SLACK.get(name, 0))[known].max() <= 4, (actual, true)
+    assert steps(actual, true, slack(name, x))[known].max() <= 4, (actual, true)
     if name not in ("sign", "relu6", "reciprocal", "sigmoid", "erf"):  # whose rules give a NaN a value
         assert not read(getattr(ttnn, name)(put(chip, torch.tensor([torch.nan]), ttnn.float32))).isfinite()
 
@@ -73,3 +78,11 @@ def test_powers(chip):
     assert steps(read(ttnn.pow(put(chip, a, ttnn.float32), put(chip, b, ttnn.float32))), a.double() ** b).max() < 64
     a, b = torch.tensor([-2.0, -2, -2, 0, 0, 5, torch.inf]), torch.tensor([3, -2, 0.5, 0, 2, 0, 0])
     assert steps(read(ttnn.pow(put(chip, a, ttnn.float32), put(chip, b, ttnn.float32))), a.double() ** b).max() == 0
+
+
+def test_powers_of_zero(chip):
+    a = torch.tensor([[0.0], [-0.0]]).expand(2, 7)
+    b = torch.tensor([-3, -2, -0.5, 0.5, 2, 3, torch.nan]).expand(2, 7)
+    y = read(ttnn.pow(put(chip, a, ttnn.float32), put(chip, b, ttnn.float32)))
+    torch.testing.assert_close(y, a**b, equal_nan=True)
+    assert read(ttnn.pow(put(chip, a, ttnn.float32), -0.5)).isnan().all()

@@ -350,7 +350,10 @@ def _pow(input_tensor: Operand | float, exponent: Operand | float, **options: An
             return x.a if whole == 1 else t.store(square if whole == 2 else words.times(x.a, square))
         if not isinstance(power, Operand) and not abs(power) < _HUGE_EXPONENT:
             t.guess("so large an exponent")
-        return functions.wide_power(x.a, x.b) if t.fp32_dest else words.near(functions.power(x.a, x.b))
+        if not t.fp32_dest:
+            return words.near(functions.power(x.a, x.b))
+        y = functions.wide_power(x.a, x.b)
+        return functions.with_powers_of_zero(x.a, x.b, y) if isinstance(power, Operand) else y
 
     how = Arithmetic("pow", floats, None, mixes=False, scalars_whole=isinstance(base, Operand))
     if first.dtype not in INTEGERS:
