@@ -58,6 +58,51 @@ def test_splitting_and_joining_keep_the_values(open_mesh, dtype):
         ttnn.from_host_shards(shards[:1], mesh.shape)
 
 
+def padded(x):
+    return [each.to_torch_with_padded_shape() for each in ttnn.get_device_tensors(x)]
+
+
+@pytest.mark.parametrize("dtype", [ttnn.bfloat8_b, ttnn.int32])
+def test_shards_from_the_host_keep_their_padding(open_mesh, dtype):
+    shards = [ttnn.from_torch(torch.full((2, 5, 40), 2), dtype, layout=TILE, pad_value=each) for each in (0, -8)]
+    mesh = open_mesh(1, 2)
+    x = ttnn.from_host_shards(shards, mesh.shape).to(mesh)
+    swapped = ttnn.from_host_shards(ttnn.get_device_tensors(x.cpu())[::-1], mesh.shape)
+    for each, value in zip(padded(x) + padded(swapped), (0, -8, -8, 0), strict=True):
+        assert torch.equal(each.int(), torch.nn.functional.pad(torch.full((2, 5, 40), 2), (0, 24, 0, 27), value=value))
+
+
+def test_splitting_and_joining_keep_the_spec(open_mesh):
+    mesh, one = open_mesh(1, 2), ttnn.MeshShape(1, 1)
+    host = ttnn.from_torch(torch.ones(32, 64), layout=TILE, memory_config=width_sharded([32, 32], 2))
+    assert ttnn.distribute_tensor(host, ttnn.replicate_tensor_to_mesh_mapper(mesh), mesh).spec == host.spec
+    assert ttnn.from_host_shards([host, host], mesh.shape).spec == host.spec
+    number = ttnn.from_host_shards([ttnn.from_torch(torch.tensor(3.0))], one)
+    assert [each.tolist() for each in parts(number.to(mesh))] == [3, 3]
+
+
+def test_the_ideals_follow_shards_from_the_host():
+    values = torch.randn(2, 32, 32)
+    with ttnn.compare() as report:
+        x = ttnn.from_host_shards([ttnn.from_torch(each, ttnn.bfloat4_b) for each in values], ttnn.MeshShape(1, 2))
+        torch.testing.assert_close(report.ideal(x), list(values))
+
+
+@pytest.mark.parametrize("convert", [ttnn.to_dtype, ttnn.typecast])
+def test_a_cast_on_the_host_converts_the_padding_too(convert):
+    """The values are those of TTNN's package."""
+    x = ttnn.from_torch(torch.full((2, 20, 20), 1.25), ttnn.bfloat16, layout=TILE, pad_value=512)
+    assert padded(convert(x, ttnn.int32))[0].unique().tolist() == [1, 512]
+    blocks = convert(x, ttnn.bfloat8_b)
+    assert read(blocks)[1, 0].tolist() == [1.25] * 16 + [0] * 4  # these share an exponent with the padding
+    assert padded(blocks)[0][:, 20:].eq(512).all()
+
+
+def test_integers_are_padded_on_the_host():
+    rows = ttnn.from_torch(torch.ones(3, 3, dtype=torch.int32))
+    assert padded(ttnn.to_layout(rows, TILE, pad_value=7))[0].unique().tolist() == [1, 7]
+
+
 def test_view_reshard_and_in_place_ops_refuse_what_needs_another_buffer(open_mesh):
     mesh = open_mesh(1, 1)
     x = put(mesh, small_integers(2, 32, 64))

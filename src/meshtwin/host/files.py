@@ -61,14 +61,14 @@ def dump_tensor(
         data = data[picks]
     mesh_shape = None if len(slots) == 1 else mesh_shape_of(tensor)
     contents = Contents(
-        tensor._spec, tensor.topology, mesh_shape, tensor.devices, used.slots, data, _padding(tensor, picks)
+        tensor._spec, tensor.topology, mesh_shape, tensor.devices, used.slots, data, padding_of(tensor, picks)
     )
     # The folder may differ, as each host's home or each rank's temporary folder does.
     op = f"dump_tensor of {name_among_ranks(tensor)}, as {path.name!r}" if transport.size > 1 else ""
     exchange.on_first_rank(op, lambda: tensor_file.write(path, contents))
 
 
-def _padding(tensor: Tensor, picks: list[int]) -> Packed | None:
+def padding_of(tensor: Tensor, picks: list[int]) -> Packed | None:
     """The padding rows in these of the slots that `whole` gives."""
     store, padding = tensor.store, tensor.store.padding
     if not ragged_height(tensor._spec):

@@ -6,14 +6,20 @@ from collections.abc import Sequence
 
 import torch
 
-from meshtwin.host.download import to_torch
-from meshtwin.host.placement import MeshToTensor, TensorToMesh, create_mesh_mapper
+from meshtwin import fabric
+from meshtwin.backends.formats import Packed, as_torch
+from meshtwin.backends.protocol import NONE
+from meshtwin.host.download import to_torch, whole
+from meshtwin.host.files import padding_of
+from meshtwin.host.placement import MeshToTensor, TensorToMesh
 from meshtwin.host.upload import from_torch, to_device
 from meshtwin.rules.placement import MeshTopology
+from meshtwin.runtime import observers, results
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.observers import as_one_call
+from meshtwin.runtime.padding import ZEROS
 from meshtwin.runtime.tensor import Tensor, allocated, on_device, view
-from meshtwin.spec import MeshMapperConfig, MeshShape, PlacementShard, Refusal
+from meshtwin.spec import MeshShape, PlacementShard, Refusal
 from meshtwin.spec.value import instance, items
 
 
@@ -31,17 +37,45 @@ def combine_device_tensors(*, tensors: Sequence[Tensor]) -> Tensor:
     return result
 
 
-@as_one_call
 def from_host_shards(tensors: Sequence[Tensor], mesh_shape: MeshShape) -> Tensor:
-    """A host tensor with one of these for each device, row by row."""
+    """A host tensor with one of these for each device, row by row. They keep their spec and their padding."""
     parts, count = _alike(tensors), instance("mesh_shape", mesh_shape, MeshShape).mesh_size()
     if len(parts) != count:
         raise Refusal(f"tensors has {len(parts)} entries, but mesh_shape {list(mesh_shape)} has {count} devices")
     if any(each.mesh is not None for each in parts):
         raise Refusal("tensors must all be on the host; use from_device, or combine_device_tensors")
-    config = MeshMapperConfig([PlacementShard(0)], MeshShape(count))
-    mapper = create_mesh_mapper(mesh_shape if mesh_shape.dims() > 1 else MeshShape(1, count), config)
-    return _like(parts[0], torch.cat([torch.atleast_1d(to_torch(each)) for each in parts]), mapper)
+    if any(len(each.devices) > 1 for each in parts):
+        raise Refusal("tensors must each have one part; take them apart with get_device_tensors")
+    rows, paddings = zip(*map(_packed, parts), strict=True)
+    # One part suits any mesh, as a tensor that was never split does.
+    where = None if count == 1 else mesh_shape if mesh_shape.dims() == 2 else MeshShape(1, count)
+    owners = None if where is None else fabric.owners(where[0], where[1], fabric.current().size)
+    devices, topology = tuple(range(count)), MeshTopology(MeshShape(count), (PlacementShard(0),))
+    result = results.on_host(parts[0]._spec, topology, devices, where, owners)
+    own = [each for each in devices if owners is None or owners[each] == fabric.current().rank]
+    slots = tuple(own.index(each) if each in own else NONE for each in devices)
+    result.store.take(torch.cat(rows)[own], slots, _stacked(paddings, own))
+    result.buffer.home = parts[0].buffer.home
+    for observer in observers.active:
+        observer._stacked(parts, result)
+    return result
+
+
+def _packed(part: Tensor) -> tuple[torch.Tensor, Packed | None]:
+    """The one slot of a part, and of its padding rows."""
+    data, slots = whole(part, part.devices)
+    picks = [slots[part.devices[0]]]
+    return as_torch(data[picks]), padding_of(part, picks)
+
+
+def _stacked(paddings: Sequence[Packed | None], picks: list[int]) -> Packed | None:
+    if any(each is None for each in paddings):
+        return None
+    if (stored := next((each for each in paddings if each is not ZEROS), None)) is None:
+        return ZEROS
+    return torch.cat([torch.zeros_like(as_torch(stored)) if each is ZEROS else as_torch(each) for each in paddings])[
+        picks
+    ]
 
 
 @as_one_call
@@ -70,7 +104,7 @@ def _alike(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _like(model: Tensor, values: torch.Tensor, mapper: TensorToMesh | None = None) -> Tensor:
-    memory = model.memory_config() if model.memory_config().interleaved else None
+    memory = model.memory_config()
     return from_torch(
         values, model.dtype, layout=model.layout, tile=model.tile, memory_config=memory, mesh_mapper=mapper
     )

@@ -255,7 +255,7 @@ def convert(source: torch.Tensor, how: Conversion, mesh: MeshDevice | None, pad_
 
     with transfer("from_torch", mesh, result):
         backend = current_backend()
-        format, padding = format_of(how.spec.dtype), 0 if how.spec.dtype in INTEGERS else pad_value
+        format, padding = format_of(how.spec.dtype), dense.pad_value_for(how.spec.dtype, pad_value)
         out = result.store.claim(backend, how.work.slots, how.work.size)
         if 0 not in out.shape:
             parts = cut_parts(dense.storable_values(source, how.spec.dtype).to(backend.device), how.cuts)

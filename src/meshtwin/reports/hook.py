@@ -72,7 +72,7 @@ class ComparisonHook(Observer):
         thread = self._thread
         if thread.written is not None:
             return proceed()
-        if public in (parts.distribute_tensor, parts.aggregate_tensor, parts.from_host_shards):
+        if public in (parts.distribute_tensor, parts.aggregate_tensor):
             return self._rearranged(public, proceed, args, kwargs)
         name, stack, tensors = public.__name__.lstrip("_"), here(), found((args, kwargs), Tensor)
         mesh = next((each.mesh for each in tensors if each.mesh is not None), None)
@@ -130,6 +130,12 @@ class ComparisonHook(Observer):
             case = partial(UploadCase, own, how.spec.dtype) if own else None
             self.tell(Event("from_torch", stack, in_short(how.spec), [outcome], not first.broken), case)
 
+    def _stacked(self, parts: Sequence[Tensor], result: Tensor) -> None:
+        with self._guarded("from_host_shards", x := Handle(result)):
+            actual = decoded(x)
+            ideal = {each: self.golden.read(Handle(parts[each]))[1][parts[each].devices[0]] for each in actual}
+            self.golden.write(x, actual, ideal)
+
     def _copied(self, source: Tensor, target: Tensor, devices: Devices) -> None:
         if self._thread.written is None:
             with self._guarded("a copy", x := Handle(target)):
@@ -167,8 +173,7 @@ class ComparisonHook(Observer):
                 if public is parts.aggregate_tensor:
                     self._thread.source = download.joined_like(tensors[0], composers[0], ideals[0])
                 else:
-                    firsts = [each[x.devices[0]] for each, x in zip(ideals, tensors, strict=True)]
-                    self._thread.source = torch.cat(torch.atleast_1d(firsts))
+                    self._thread.source = ideals[0][tensors[0].devices[0]]
         except Exception:  # the call is about to be refused, or another rank has some parts
             self.tell(Event(public.__name__, here(), "", [], gap="this rank lacks the ideals of some parts"))
         try:

@@ -82,6 +82,9 @@ class Observer:
     def _uploaded(self, source: Any, how: Any, result: Any) -> None:
         """A PyTorch tensor has been converted."""
 
+    def _stacked(self, parts: Sequence[Any], result: Any) -> None:
+        """Each of these host tensors has become one device's part."""
+
     def _copied(self, source: Any, target: Any, devices: tuple[int, ...]) -> None:
         """A tensor has gone to a mesh or come from one."""
 

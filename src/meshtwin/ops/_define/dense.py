@@ -40,9 +40,14 @@ def padding_rows(backend: Backend, spec: TensorSpec, slots: int, pad_value: floa
         return ZEROS
     format = format_of(spec.dtype)
     geometry = Geometry.of(padding_shape(spec), format)
-    value = torch.tensor([pad_value], dtype=torch.float64).float()  # infinity, if it is beyond float32
+    value = storable_values(torch.tensor([pad_value], dtype=torch.float64), spec.dtype)  # or infinity, beyond float32
     values = value.to(backend.device).expand(slots, geometry.rows, spec.padded_shape[-1])
     return fill(backend, backend.empty(slots, geometry), format, values)
+
+
+def pad_value_for(dtype: DataType, value: float) -> float:
+    """`value` as `encode` takes it for a tensor of `dtype`."""
+    return word_of(value, dtype) if dtype in TORCH_INTEGERS else value
 
 
 def storable_values(tensor: torch.Tensor, dtype: DataType) -> torch.Tensor:

@@ -22,7 +22,7 @@ from meshtwin.rules.eltwise import elementwise_spec
 from meshtwin.runtime.calls import Alias, Call
 from meshtwin.runtime.launches import Copy
 from meshtwin.runtime.operands import AnyOperand, Operand, destination, on_mesh
-from meshtwin.runtime.padding import ragged_height
+from meshtwin.runtime.padding import ZEROS, ragged_height
 from meshtwin.runtime.resolver import Ref, Resolver
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
@@ -62,35 +62,52 @@ def copied(op: str, x: Operand, spec: TensorSpec, into: Operand | None = None) -
 
 @dataclass(frozen=True)
 class _ConvertOnHost:
-    """A launch, and its command."""
+    """A launch, and its command. From tiles to tiles the padding is converted too; otherwise it is `pad_value`."""
 
     source: TensorSpec
     target: TensorSpec
     pad_value: float
-    arrays: Sequence[Ref]  # the operand, the result, and any padding rows that are not zeros
+    rows: tuple[Ref, Ref]  # of the operand and of the result
+    padding: tuple[Ref, Ref] | None  # their padding rows, if the result has any
+
+    @property
+    def _carries_padding(self) -> bool:
+        return self.source.layout is self.target.layout is Layout.TILE
 
     def resolve(self, resolver: Resolver) -> None:
-        slots = resolver.slots(0)
-        x = resolver.reshaped(self.arrays[0], (resolver.size(self.arrays[0]), *self.arrays[0].geometry[:2]))
-        resolver.issue(self, x, *(resolver.write(each, slots) for each in self.arrays[1:]))
-        resolver.padded.add(1)
+        slots, (x, out) = resolver.slots(0), self.rows
+        arrays = [resolver.reshaped(x, (resolver.size(x), *x.geometry[:2])), resolver.write(out, slots)]
+        held = resolver.padding_of(0) if self._carries_padding else ZEROS
+        if self.padding is not None and held is not None and held is not ZEROS:
+            arrays += [self.padding[0], resolver.write(self.padding[1], slots)]
+        elif self.padding is not None and self.pad_value:
+            arrays.append(resolver.write(self.padding[1], slots))
+        resolver.issue(self, *arrays)
+        if held is not None:
+            resolver.padded.add(1)
 
     def run(self, backend: Backend, fabric: Fabric, arrays: Sequence[Packed]) -> None:
-        (x, out, *padding), source, target = arrays, self.source, self.target
-        values = dense.values(backend, x, stored_format(source), source.shape, every(len(x)))
-        values = dense.storable_values(
-            values.to(arguments.TORCH_INTEGERS.get(source.dtype, values.dtype)), target.dtype
-        )
-        dense.fill(backend, out, format_of(target.dtype), values, self.pad_value)
-        for each in padding:
-            each[...] = dense.padding_rows(backend, target, len(x), self.pad_value)
+        x, out, *padding = arrays
+        self._convert(backend, x, out)
+        if len(padding) == 2:
+            self._convert(backend, *padding)
+        elif padding:
+            padding[0][...] = dense.padding_rows(backend, self.target, len(x), self.pad_value)
+
+    def _convert(self, backend: Backend, x: Packed, out: Packed) -> None:
+        source, dtype = self.source, self.target.dtype
+        width = (1, *(source.padded_shape if self._carries_padding else source.shape))[-1]
+        values = dense.values(backend, x, stored_format(source), (x.shape[2], width), every(len(x)))
+        values = dense.storable_values(values.to(arguments.TORCH_INTEGERS.get(source.dtype, values.dtype)), dtype)
+        dense.fill(backend, out, format_of(dtype), values, self.pad_value)
 
 
 def converted_on_host(op: str, x: Operand, spec: TensorSpec, pad_value: float = 0.0) -> Call:
     """`x` converted again, as `from_torch` would convert it."""
     builder = Builder.of([x], spec)
-    padding = [builder.padding(builder.results[0])] if pad_value and ragged_height(spec) else []
-    launch = _ConvertOnHost(x.spec, spec, pad_value, [*map(ref, (*builder.inputs, *builder.results, *padding))])
+    source, result = builder.inputs[0], builder.results[0]
+    padding = (ref(builder.padding(source)), ref(builder.padding(result))) if ragged_height(spec) else None
+    launch = _ConvertOnHost(x.spec, spec, pad_value, (ref(source), ref(result)), padding)
     return call_of(op, [x], [spec], [launch], topologies=[x.topology])
 
 

@@ -15,7 +15,7 @@ from meshtwin.programs.values import Stored, Value
 from meshtwin.runtime.calls import Alias, Call
 from meshtwin.runtime.operands import AnyOperand, Operand, check_full_tile
 from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, Tile
-from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
+from meshtwin.spec.dtypes import BLOCK_FLOATS
 from meshtwin.spec.tensor import FULL_TILE
 
 _TILES, _ROWS = Like(), Like(layout=Layout.ROW_MAJOR)
@@ -70,7 +70,7 @@ def _on_host(x: Operand, layout: Layout, dtype: DataType, memory: MemoryConfig |
             )
         return Alias(x, hazards=[f"a host tensor of {x.dtype} stays in tiles, as in TTNN; to get rows, {remedy}"])
     spec = x.spec.replace(dtype=dtype, layout=layout, memory_config=memory or x.memory_config)
-    return converted_on_host("to_layout", x, spec, 0 if dtype in INTEGERS else fill)
+    return converted_on_host("to_layout", x, spec, dense.pad_value_for(dtype, fill))
 
 
 def _to_rows(op: str, x: Operand, dtype: DataType | None, memory: MemoryConfig | None) -> Call:
