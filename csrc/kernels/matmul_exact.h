@@ -1,6 +1,8 @@
 // The matrix unit's arithmetic for ordinary exponents and many rows, with one FMA for each product and phase.
 #pragma once
 
+#include <type_traits>
+
 #include "matmul_step.h"
 
 namespace meshtwin {
@@ -149,6 +151,11 @@ class Patch {
     UNROLL for (int first = 0; first < kSize; first += kPatchVectors, d += kVectors) {
       Step steps[kPatchVectors];
       reload();
+      if constexpr (std::is_same_v<Step, WideStep<false>> && !Holds) {
+        const bool is_likely = turn.offset == kPhases[3].offset;  // earlier phases' steps are too often large
+        if (is_likely && take_small_steps<kPatchVectors>(d, tops + first, groups[0] + first, groups[1] + first, turn))
+          continue;
+      }
       UNROLL for (int i = 0; i < kPatchVectors; ++i) {
         steps[i].held = Holds ? Step::hold(d[i]) : F(d[i]), keep(steps[i].held);
       }

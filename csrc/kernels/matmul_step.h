@@ -151,6 +151,26 @@ struct WideStep {
   }
 };
 
+// A step into the 32-bit register is *small* if its sums and their exponents stay below a quarter of the register's
+// power of two, and neither sum takes the register out of its binade. It then only rounds each sum to the register's
+// last place, with ties up, and so does a float addition, once the sum is nudged up by one or two of its own places.
+// False, with nothing changed, unless all of the steps are small.
+template <int Count>
+INLINE bool take_small_steps(U* d, const F* tops, const F* first, const F* second, Turn turn) {
+  U moved{}, sums[Count];
+  I excess{};
+  UNROLL for (int i = 0; i < Count; ++i) {
+    const F one = F(U(first[i]) & ~kSign), other = F(U(second[i]) & ~kSign);
+    const F halfway = F(d[i]) + fma(one, splat(0x1p-23f), first[i]);
+    sums[i] = U(halfway + fma(other, splat(0x1p-23f), second[i]));
+    moved |= (d[i] ^ U(halfway)) | (d[i] ^ sums[i]);
+    excess = max(excess, I(U(larger(larger(one, other), tops[i])) - (d[i] & kExponent) + (binades(2) + 1)));
+  }
+  if (any(moved >> kFloatPlaces | U(excess))) return false;
+  UNROLL for (int i = 0; i < Count; ++i) d[i] = sums[i] + binades(turn.next - turn.offset);
+  return true;
+}
+
 // A whole step for each of `Count` vectors. The sums are what `since` gives. Products of zero have none, but still
 // round the register to their grid.
 template <int Count, bool HasSums = true, class Step>

@@ -135,3 +135,22 @@ def test_weights_that_are_stored_transposed(format, isa):
         plain = replace(plan, formats=formats._replace(w=Format.F32), w_transposed=False)
         wanted = outcome(backend if fast else REFERENCE, Product(plain, (a, turned, None), jobs, result))
         np.testing.assert_array_equal(outcome(backend, Product(plan, (a, w, None), jobs, result)), wanted)
+
+
+@cache
+def beside_the_last_place(seed):
+    """The first products set the register. The later ones lie from far below its last place to near its first."""
+    random = np.random.default_rng(seed)
+    a, w = random.integers(-255, 256, (1, 1, 48, 96)) / 128, random.integers(-255, 256, (1, 1, 96, 32)) / 128
+    a[..., :32] *= 2.0 ** random.integers(-12, 14, (48, 1))
+    w[..., :32, :] = w[..., :32, :1] * random.choice([-1, 1], 32)  # so that a row's steps are all small, or all large
+    plan = MatmulPlan(MatmulFormats(Format.F32, Format.BF16, Format.BF16), 96, 3, 4, True, False, accumulator_bug=True)
+    operands, jobs = (packed(a, Format.BF16), packed(w, Format.BF16), None), [[0, 0, 0, NONE], [1, 0, 0, NONE]]
+    case = Product(plan, operands, np.array(jobs, np.int32), Geometry.of((48, 32), Format.F32))
+    return case, outcome(REFERENCE, case)
+
+
+@pytest.mark.parametrize("isa", cpu.instruction_sets())
+def test_small_steps_into_the_32_bit_register(isa):
+    for case, result in map(beside_the_last_place, range(8)):
+        np.testing.assert_array_equal(outcome(cpu.Cpu(isa), case), result)
