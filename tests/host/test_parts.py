@@ -103,6 +103,11 @@ def test_integers_are_padded_on_the_host():
     assert padded(ttnn.to_layout(rows, TILE, pad_value=7))[0].unique().tolist() == [1, 7]
 
 
+def test_the_hosts_tiles_are_padded_with_either_zero():
+    rows = ttnn.from_torch(torch.ones(3, 3))
+    assert [padded(ttnn.to_layout(rows, TILE, pad_value=each))[0].signbit().sum() for each in (-0.0, 0.0)] == [1015, 0]
+
+
 def test_view_reshard_and_in_place_ops_refuse_what_needs_another_buffer(open_mesh):
     mesh = open_mesh(1, 1)
     x = put(mesh, small_integers(2, 32, 64))

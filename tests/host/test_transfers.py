@@ -120,3 +120,15 @@ def test_queues(open_mesh, tmp_path):
     with ttnn.command_queue(1):
         ttnn.deallocate(ttnn.neg(x, queue_id=0), cq_id=0)
     assert ttnn.get_current_command_queue_id_for_thread() == ttnn.QueueId(0)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("layout", [ttnn.TILE_LAYOUT, ttnn.ROW_MAJOR_LAYOUT])
+def test_an_unwritten_tensor_lends_its_spec_but_no_values(chip, layout):
+    x = ttnn.empty([32, 32], ttnn.bfloat16, layout, chip, ttnn.DRAM_MEMORY_CONFIG)
+    ones = ttnn.ones_like(x)
+    for reading in (ttnn.to_torch, ttnn.from_device, ttnn.clone):
+        with pytest.raises(ttnn.HazardWarning, match="never been written"):
+            reading(x)
+    ttnn.copy(ones, x)
+    assert ttnn.to_torch(x).eq(1).all()

@@ -22,6 +22,8 @@ CALLS = [
     lambda x: ttnn.matmul(x, ttnn.full_like(x, 0.3), compute_kernel_config=WIDE),
     lambda x: ttnn.full_like(x, 1e-39),
     lambda x: ttnn.full([2, 2], 1e-39, x.dtype, device=x.device()),
+    lambda x: ttnn.Tensor([1e-39, 0], [2], x.dtype, ttnn.ROW_MAJOR_LAYOUT),
+    lambda x: ttnn.Tensor(x.to_list()[20], [64], x.dtype, ttnn.ROW_MAJOR_LAYOUT),
     lambda x: x,
 ]
 

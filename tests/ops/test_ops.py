@@ -172,5 +172,6 @@ def test_missing_methods_and_forms(chip):
             mistake()
     with pytest.raises(TypeError, match=r"takes \(input_tensor, padding, value\) or \(input_tensor, output_padded_"):
         ttnn.pad(x, [(0, 1)])
-    assert ttnn.MeshShape(s0=1, s1=2) == ttnn.MeshShape(shape=[1, 2]) == ttnn.MeshCoordinate(1, c1=2)
+    assert ttnn.MeshShape(s0=1, s1=2) == ttnn.MeshShape(shape=[1, 2])
+    assert ttnn.MeshCoordinate(1, c1=2) == ttnn.MeshCoordinate(1, 2)
     assert read(x * np.float32(2)).eq(2).all()

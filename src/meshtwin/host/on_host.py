@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from meshtwin.backends.denormals import as_float32, keeping_denormals
 from meshtwin.host.download import to_torch
 from meshtwin.host.placement import MeshToTensor, TensorToMesh
 from meshtwin.host.upload import from_torch, host_source
@@ -87,20 +88,22 @@ def _listed(
     if len(data) != math.prod(shape):
         raise Refusal(f"data has {len(data)} entries, but shape {list(shape)} has {math.prod(shape)}; give a flat list")
     values = torch.tensor([number("each of data", each) for each in data], dtype=torch.float64)
-    values = values if instance("data_type", data_type, DataType) in arguments.TORCH_INTEGERS else values.float()
+    values = values if instance("data_type", data_type, DataType) in arguments.TORCH_INTEGERS else as_float32(values)
     return _converted(values.view(tuple(shape)), data_type, device, layout, memory_config, tile, pad_value=pad_value)
 
 
 def to_list(self: Tensor) -> Any:
     """The values of a tensor with one part, as nested lists."""
-    return to_torch(self).tolist()
+    with keeping_denormals():
+        return to_torch(self).tolist()
 
 
 def item(self: Tensor) -> float:
     """The value of a tensor with one element."""
     if self.logical_volume() != 1:
         raise Refusal(f"item takes a tensor of one element, and this is {list(self.shape)}; index it, or use to_list")
-    return to_torch(self).item()
+    with keeping_denormals():
+        return to_torch(self).item()
 
 
 def to_numpy(self: Tensor, mesh_composer: MeshToTensor | None = None) -> np.ndarray:

@@ -66,8 +66,10 @@ def _issue(call: Call, tensors: Sequence[Tensor], resources: Sequence[Any], argu
         sources.append(buffer.store if buffer.cuts is None else tensor.store)
         if buffer.reading is not None:
             is_watched = True
-        if buffer.spoiled is not None and not (
-            call.edits and buffer.spoiled is UNWRITTEN and _is_output(call, operand)
+        if (
+            buffer.spoiled is not None
+            and call.reads_values
+            and not (call.edits and buffer.spoiled is UNWRITTEN and _is_output(call, operand))
         ):
             readable(operand.name, tensor)
     if call.hazards or call.guesses or call.apart:

@@ -78,6 +78,7 @@ class Call:
     signals: Signals | None = None
     returned: Callable[[Any], Any] = list  # of several results
     edits: bool = False  # it writes a part of its destinations, and the rest may hold anything
+    reads_values: bool = True  # if not, its operands lend only their specs
     resolved: dict[tuple[Any, ...], Resolved] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property

@@ -36,13 +36,17 @@ def fill(backend: Backend, out: Packed, format: Format, dense: torch.Tensor, pad
 
 def padding_rows(backend: Backend, spec: TensorSpec, slots: int, pad_value: float) -> Packed:
     """Those that the host gives a tensor."""
-    if (pad_value == 0 and math.copysign(1, pad_value) > 0) or not ragged_height(spec):
+    if is_positive_zero(pad_value) or not ragged_height(spec):
         return ZEROS
     format = format_of(spec.dtype)
     geometry = Geometry.of(padding_shape(spec), format)
     value = storable_values(torch.tensor([pad_value], dtype=torch.float64), spec.dtype)  # or infinity, beyond float32
     values = value.to(backend.device).expand(slots, geometry.rows, spec.padded_shape[-1])
     return fill(backend, backend.empty(slots, geometry), format, values)
+
+
+def is_positive_zero(value: float) -> bool:
+    return value == 0 and math.copysign(1, value) > 0
 
 
 def pad_value_for(dtype: DataType, value: float) -> float:

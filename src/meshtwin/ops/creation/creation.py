@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from inspect import Parameter
 from typing import Any
 
@@ -138,7 +139,8 @@ def _filled_like(tensor: Operand, number: float, memory_config: MemoryConfig | N
     format = tensor.format
     word = constant(dense.word_of(number, spec.dtype)) if format.is_32_bit else pack(chop8(constant(number)), format)
     guesses = unsure_filler(number, spec.dtype)
-    return tile_by_tile("full_like", tensor, spec, lambda own, _: word.expand(own.shape), into, guesses=guesses)
+    call = tile_by_tile("full_like", tensor, spec, lambda own, _: word.expand(own.shape), into, guesses=guesses)
+    return replace(call, reads_values=False)
 
 
 _LIKE = [

@@ -80,7 +80,7 @@ class _ConvertOnHost:
         held = resolver.padding_of(0) if self._carries_padding else ZEROS
         if self.padding is not None and held is not None and held is not ZEROS:
             arrays += [self.padding[0], resolver.write(self.padding[1], slots)]
-        elif self.padding is not None and self.pad_value:
+        elif self.padding is not None and not dense.is_positive_zero(self.pad_value):
             arrays.append(resolver.write(self.padding[1], slots))
         resolver.issue(self, *arrays)
         if held is not None:
