@@ -23,7 +23,7 @@ GROUPS = {path.name: import_module(f"cases.{path.name}") for path in sorted(RECO
 # These recordings are not reproduced. Every other is, so a case that is mended must leave its list.
 # These differ and warn. Each has what the warning says of its result, and the relative error up to which that is true.
 WARNED = {
-    "audit/f32-power-fraction": ("last bits", 1e-6),
+    "audit/f32-power-fraction": ("last bits", 1e-8),
     "audit/unsafe-gather-bf8": ("garbage", math.inf),
 }
 NOT_IMPLEMENTED = [

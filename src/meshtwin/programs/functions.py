@@ -108,7 +108,7 @@ def wide_power(a: Value, b: Value) -> Value:
     below = plus(m, 1.0)
     inverse = mad(-0.244, below, 1.003)
     for _ in range(3):
-        inverse = times(inverse, mad(negated(below), inverse, 2.0))
+        inverse = times(inverse, plus(2.0, negated(times(below, inverse))))  # the chip rounds this product
     z = times(plus(m, -1.0), inverse)
     logarithm = times(2.0, times(z, polynomial(times(z, z), *(1 / n for n in range(11, 0, -2)))))
     spread = times(b, 4097.0)
