@@ -48,7 +48,7 @@ def whole_model(name: str, mesh: str) -> None:
     checkpoint, (rows, columns) = Checkpoint(name), map(int, mesh.split("x"))
     with place_whole(checkpoint, (rows, columns), model.PRECISION, 2 * model.PREFILL_TOKENS, silent) as placed:
         placed.transformer.prefill([1] * model.PREFILL_TOKENS)
-        for position in range(model.PREFILL_TOKENS, model.PREFILL_TOKENS + 3):
+        for position in range(model.PREFILL_TOKENS, model.PREFILL_TOKENS + 5):
             placed.transformer.decode([1], [position])
 
 
@@ -85,6 +85,7 @@ def main() -> None:
     options = parser.parse_args()
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "conformance"))
     gpu, variants, compile_it = Compiling(90, BEST), set(), triton.JITFunction._do_compile
+    vars(gpu).update(is_asynchronous=True, resident_programs=264, _chains_work=True)
     seconds = {"Triton": [], "NVRTC": []}
 
     def timed(compiler: str, function: Callable[..., object], *arguments: object) -> object:
@@ -113,6 +114,7 @@ def main() -> None:
         mock.patch.object(compilers, "_cubin", partial(timed, "NVRTC", compilers._cubin)),
         mock.patch.object(gpu, "_allocate", lambda shape, dtype: torch.zeros(shape, dtype=dtype)),  # valid as indices
         mock.patch("meshtwin.backends.cuda.create", return_value=gpu),
+        mock.patch.multiple(torch.cuda, CUDAGraph=mock.DEFAULT, graph=mock.DEFAULT),
         ttnn.backend("cuda"),
     ):
         for name in options.work:

@@ -24,8 +24,9 @@ for model in models:
         model.decode([position], [position])
 expected = [models[0].decode([position], [position]) for position in range(30, 33)]
 with Driver(backends.load("cuda"), computes=True).installed() as driver, ttnn.backend("cuda"):
-    actual = [models[1].decode([position], [position]) for position in range(30, 33)]
-    print([torch.equal(*pair) for pair in zip(actual, expected, strict=True)], driver.counts["graphs"])
+    actual = [models[1].decode([position], [position]) for position in (30, 31)]
+    last = driver.counted(lambda: actual.append(models[1].decode([32], [32])))
+    print([torch.equal(*pair) for pair in zip(actual, expected, strict=True)], last["graphs"])
 
     chip = ttnn.open_mesh_device(ttnn.MeshShape(1, 1))
     tokens, table = indices(chip, [[0]], ttnn.uint32), put(chip, torch.arange(9.0).expand(32, 9).T, layout=ROW_MAJOR)

@@ -5,6 +5,7 @@ One kernel serves all the chains of a trace. It holds each kind of pass once, an
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -62,33 +63,37 @@ class Chains:
 
 
 def _kernel(kinds: Sequence[_Kind], width: int) -> Any:
-    names: dict[str, Any] = {"wait_for_all": wait_for_all}
-    cases: list[str] = []
-    for number, (function, formats) in enumerate(kinds):
-        arguments: list[str] = []
-        for at, traits in enumerate(formats):
-            start, name = len(_HEAD) + at * len(ARRAY_FIELDS), "FORMAT_{}_{}_{}".format(*vars(traits).values())
-            arguments += *(f"tl.load(row + {start + each})" for each in range(len(ARRAY_FIELDS))), f"{name}.value"
-            names[name] = tl.constexpr(traits)
-        arguments += "numbers.to(tl.pointer_type(tl.int64))", "jobs.to(tl.pointer_type(tl.int32))"
-        names[function.fn.__name__] = function
-        call = f"{function.fn.__name__}({', '.join(arguments)}, job_count, entries, first_block, RUN)"
-        cases += f"        if kind == {number}:", f"            {call}"
+    links = {link.fn.__name__: link for link in itertools.starmap(_link, kinds)}
+    cases = [
+        (f"        if kind == {at}:", f"            {name}(row, first_block, RUN)") for at, name in enumerate(links)
+    ]
     body = (
         "at = first.to(tl.int64)",
         "while at < end:",
         f"    row, first_block = table + at * {width}, tl.full((), 0, tl.int64)",
-        *(f"    {name} = tl.load(row + {at})" for at, name in enumerate(_HEAD)),
+        "    kind, segments = tl.load(row), tl.load(row + 1)",
         "    while (first_block + tl.program_id(0)) * RUN < segments:",
-        *cases,
+        *itertools.chain(*cases),
         "        first_block += tl.num_programs(0)",
         "    at += 1",
         "    if at < end:",
         "        wait_for_all(arrivals)",
     )
-    return define(
-        "chain", ("table", "first: tl.int64", "end: tl.int64", "arrivals", "RUN: tl.constexpr"), body, **names
-    )
+    parameters = "table", "first: tl.int64", "end: tl.int64", "arrivals", "RUN: tl.constexpr"
+    return define("chain", parameters, body, wait_for_all=wait_for_all, **links)
+
+
+def _link(function: Any, formats: Sequence[Traits]) -> Any:
+    """A pass with its arguments from a row of the table. It is not inlined, since a long function compiles slowly."""
+    names, arguments = {function.fn.__name__: function}, list[str]()
+    for at, traits in enumerate(formats):
+        start, name = len(_HEAD) + at * len(ARRAY_FIELDS), "FORMAT_{}_{}_{}".format(*vars(traits).values())
+        arguments += *(f"tl.load(row + {start + each})" for each in range(len(ARRAY_FIELDS))), f"{name}.value"
+        names[name] = tl.constexpr(traits)
+    numbers, jobs, *table_shape = (f"tl.load(row + {at})" for at in range(2, len(_HEAD)))
+    arguments += f"{numbers}.to(tl.pointer_type(tl.int64))", f"{jobs}.to(tl.pointer_type(tl.int32))", *table_shape
+    call = f"{function.fn.__name__}({', '.join(arguments)}, first_block, RUN)"
+    return triton.jit(define("link", ("row", "first_block", "RUN: tl.constexpr"), (call,), **names).fn, noinline=True)
 
 
 @triton.jit
