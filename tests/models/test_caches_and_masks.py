@@ -162,3 +162,10 @@ def test_generate_never_runs_out_of_context(folder, tmp_path):
         with pytest.warns(UserWarning, match="generate stopped at the end of the context"):
             assert torch.equal(model.generate(IDS[:1, :5]), longest)
             assert model.generate(IDS[:1, :5], num_beams=2).shape == longest.shape == (1, 9)
+
+
+def test_a_loop_may_start_from_an_empty_cache_of_transformers(model, plain):
+    cache = transformers.DynamicCache()
+    logits = [model(IDS[:, start:end], **{CACHE_KEYWORD: cache}).logits for start, end in [(0, 9), (9, 10), (10, 11)]]
+    assert cache.get_seq_length() == 11
+    assert error(torch.cat(logits, 1), plain(IDS[:, :11]).logits.detach()) < ROUNDING

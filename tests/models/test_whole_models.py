@@ -220,6 +220,7 @@ def test_a_stretched_rope_reaches_beyond_the_stated_length(tmp_path, rope):
 
 def test_mistakes_in_python(folder):
     ids = torch.ones(1, 4, dtype=torch.long)
+    (filled := transformers.DynamicCache()).update(torch.ones(1, 1, 1, 8), torch.ones(1, 1, 1, 8), 0)
     with load_on_mesh(folder, "1x1", context=8) as model:
         assert "The whole model runs on the mesh" in repr(model)
         for mistake, message in [
@@ -231,7 +232,7 @@ def test_mistakes_in_python(folder):
             (lambda: model(ids, [[1, 1, 1, 1]]), "attention_mask is a list"),
             (lambda: model(ids, labels=[[1, 1, 1, 1]]), "labels must be a tensor"),
             (lambda: model.generate(ids, attention_mask=torch.tensor([[1, 1, 0, 0]]), max_new_tokens=1), "on the left"),
-            (lambda: model(ids, past_key_values=transformers.DynamicCache()), "what this model returned"),
+            (lambda: model(ids, past_key_values=filled), "what this model returned"),
             (lambda: model(ids, labels=ids, logits_to_keep=1), "labels"),
             (lambda: model.transformer.decode([1], [7]), "has only"),
             (lambda: model.transformer.decode([1], [8]), "a position is 8"),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from triton import TritonError
 
 from meshtwin.backends import reference
 from meshtwin.backends.cuda.chains import MOST_SEGMENTS, Chains
@@ -105,7 +106,7 @@ def chains_work(backend: Cuda, rows: int = 4096) -> bool:
             graphs.play(0)
             reference.create().run(program, [expected], jobs)
         fault = None if torch.equal(actual.cpu(), as_torch(expected)) else "a chain gave wrong values"
-    except RuntimeError as error:
+    except (RuntimeError, TritonError) as error:
         fault = str(error)
     if fault:
         warnings.warn(f"traces take a launch for each pass on this GPU ({fault})", RuntimeWarning, stacklevel=2)

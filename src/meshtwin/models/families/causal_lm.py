@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
-from transformers import GenerationMixin, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
+from transformers import DynamicCache, GenerationMixin, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from meshtwin.models.families.decoder import Decoder
@@ -61,8 +61,11 @@ class MeshCausalLM(PreTrainedModel, GenerationMixin):
         if inputs_embeds is not None:
             raise NotImplementedError("inputs_embeds is not offered; give input_ids")
         given, ids = past_key_values if cache is None else cache, _integers("input_ids", input_ids)
+        if isinstance(given, DynamicCache) and not given.get_seq_length():
+            # The caller goes on passing this very object, so it becomes one of ours.
+            given.__class__, given.__dict__ = Past, vars(Past.empty(len(ids)))
         if given is not None and not (isinstance(given, Past) and len(given.rows) == len(ids)):
-            raise ValueError(f"{CACHE_KEYWORD} must be what this model returned for the same batch, or None")
+            raise ValueError(f"{CACHE_KEYWORD} must be what this model returned for the same batch, empty, or None")
         if type(logits_to_keep) is not int or logits_to_keep < 0:
             raise ValueError(f"logits_to_keep is {logits_to_keep!r}; give a number of last positions, or 0 for all")
         if labels is not None and (logits_to_keep or getattr(labels, "shape", None) != ids.shape):
