@@ -135,7 +135,7 @@ struct WideStep {
   INLINE void add(int stage, const F& group) {
     if (stage == 0) sum = fma(group, per_unit, shared(0.5f)), keep(sum);
     if (stage == 1) sum = F(floor_to_int(sum)), keep(sum);
-    if (stage == 2) held = F(I(held) + I(sum)), keep(held);
+    if (stage == 2) held = F(U(held) + U(sum)), keep(held);  // unsigned, since unused lines hold anything
   }
 
   // The units, below 2^29, are cut into two floats. The lower takes 2^-30 of the upper, which is less than half a unit,
