@@ -381,7 +381,11 @@ def paged_fused_update_cache(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Writes a token's keys and values at once: `paged_update_cache` of two caches, from inputs on disjoint cores."""
+    """Writes a token's keys and values at once: `paged_update_cache` of two caches, from inputs on disjoint cores.
+
+    The inputs may both be row-major, as [1, B, 8, 128]. The positions and the page table may be in HEIGHT shards in
+    L1, with a whole copy on each of the inputs' cores: int32 of [cores, B], and uint16 of [cores * B, pages of each].
+    """
 
 def paged_update_cache(
     cache_tensor: Tensor,
@@ -492,7 +496,11 @@ def rotary_embedding_llama_fused_qk(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`rotary_embedding_llama` in decode, of a q and a k on disjoint cores."""
+    """`rotary_embedding_llama` in decode, of a q and a k on disjoint cores.
+
+    q, k and the tables may all be row-major, if a user's heads have 1024 values in all. Each head then has its own row
+    of the tables, and `trans_mat` meets those values as one tile.
+    """
 
 def typecast(
     input_tensor: Tensor,

@@ -106,6 +106,9 @@ def paged_scaled_dot_product_attention_decode(
 ) -> Tensor:
     """Attention of each user's next token over a paged cache, with K and V as `[pages, heads, rows, width]`. There is
     one user for each row of the page table.
+
+    The positions and the page table may be in HEIGHT shards in L1, with a whole copy on each core that the op uses:
+    int32 of [cores, users], and uint16 of [cores * users, pages of each].
     """
 
 def scaled_dot_product_attention(

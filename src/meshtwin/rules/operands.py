@@ -32,10 +32,14 @@ def check_dtype(x: Named, dtypes: Collection[DataType]) -> None:
 
 
 def check_tiles(x: Named, form: str, dtypes: Collection[DataType]) -> None:
+    check_form(x, form, dtypes, Layout.TILE)
+
+
+def check_form(x: Named, form: str, dtypes: Collection[DataType], layout: Layout) -> None:
     """`form` is a shape such as "1, B, H, D". Its numbers are required."""
     check_dtype(x, dtypes)
-    if x.layout is not Layout.TILE:
-        raise Refusal(f"{x.name} is {x.layout}; convert it with to_layout({x.name}, TILE_LAYOUT)")
+    if x.layout is not layout:
+        raise Refusal(f"{x.name} is {x.layout}; convert it with to_layout({x.name}, {layout.name}_LAYOUT)")
     dims = form.split(", ")
     if (
         len(x.shape) != len(dims)

@@ -245,7 +245,7 @@ DECODE_REFUSALS = {
     r"cur_pos is \[32\]": lambda m, *x: decode(*x, cur_pos=[32], cur_pos_tensor=indices(m, [0, 0])),
     "leave share_cache out": lambda m, *x: decode(*x, cur_pos=[0, 0], share_cache=True),
     "in 2 dims": lambda m, *x: paged_decode(*x, indices(m, 0), is_causal=False),
-    "only a table of uint16": lambda m, *x: paged_decode(*x, sharded_table(m, ttnn.int32), is_causal=False),
+    "sharded, make it uint16": lambda m, *x: paged_decode(*x, sharded_table(m, ttnn.int32), is_causal=False),
 }
 
 
@@ -254,12 +254,6 @@ def test_decode_refusals(chip, message):
     q, cache = put(chip, torch.randn(1, 2, 4, 32)), put(chip, torch.randn(2, 1, 32, 32))
     with pytest.raises(ttnn.Refusal, match=message):
         DECODE_REFUSALS[message](chip, q, cache, cache)
-
-
-def test_a_sharded_table_that_ttnn_takes_is_not_called_a_refusal(chip):
-    q, cache = put(chip, torch.randn(1, 2, 4, 32)), put(chip, torch.randn(2, 1, 32, 32))
-    with pytest.raises(NotImplementedError, match="page_table_tensor"):
-        paged_decode(q, cache, cache, sharded_table(chip, ttnn.uint16), is_causal=False)
 
 
 def test_a_layer_with_sharded_heads_gives_the_same_on_two_ranks(tmp_path):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from meshtwin.backends.formats import Format
 from meshtwin.backends.program import Affine
 from meshtwin.ops._define.builder import Builder, Finding, call_of
+from meshtwin.ops._define.index_copies import first_copy, unequal_copies
 from meshtwin.ops.kv_cache import rules
 from meshtwin.programs.kernel import pack, share
 from meshtwin.programs.lowering import Write
@@ -32,10 +33,11 @@ from meshtwin.programs.values import (
     within,
 )
 from meshtwin.programs.words import chop, fit
+from meshtwin.rules.index_copies import copies
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, present
-from meshtwin.spec import TILE_SIZE, Chip, DataType, HazardWarning, Refusal, TensorSpec, Topic
+from meshtwin.spec import TILE_SIZE, Chip, DataType, HazardWarning, Layout, Refusal, TensorSpec, Topic
 from meshtwin.spec.dtypes import tiles
 from meshtwin.spec.limits import MAX_SIZE
 
@@ -63,6 +65,7 @@ def cache_call(
     where: Operand | Sequence[int],
     table: Operand | None = None,
     guesses: Sequence[str] = (),
+    hazards: Sequence[str] = (),
 ) -> Call:
     """Write each input into its cache, and return the caches.
 
@@ -75,6 +78,7 @@ def cache_call(
     builder = _launches(tuple(each.spec for each in reads), *names, len(listed), table is not None, update, chip)
     is_narrowed = any(x.dtype is DataType.FLOAT32 and cache.dtype is not x.dtype for cache, x in pairs)
     doubts = {"a float32 input with fp32_dest_acc_en": update and update.fp32_dest and is_narrowed}
+    doubts["row-major float32"] = any(x.layout is Layout.ROW_MAJOR and x.dtype is DataType.FLOAT32 for x in inputs)
     if update and update.fp32_dest and op != "paged_update_cache" and any(x.format is Format.BF8 for x in caches):
         doubts |= dict.fromkeys(chip.guesses(Topic.FP32_DEST_CACHE_UPDATES), True)
     return call_of(
@@ -85,6 +89,7 @@ def cache_call(
         caches,
         topologies=[propagate(cache.topology, x.topology) for cache, x in pairs],
         guesses=[*guesses, *(what for what, applies in doubts.items() if applies)],
+        hazards=hazards,
         apart=[(cache, other) for at, cache in enumerate(caches) for other in (*inputs, *caches[:at])],
         returned=tuple,
         edits=True,
@@ -109,6 +114,11 @@ def _launches(
     )
     moves = update.users if update else tiles(specs[count].shape[2])
     starts, findings = [builder.scratch((1, moves)) for _ in caches], []
+    if table is not None:
+        findings += unequal_copies("page_table", table, copies(specs[2 * count]))
+        table = first_copy(table, copies(specs[2 * count]))
+    if not listed:
+        findings += unequal_copies(name, where, copies(specs[-1]))
     number, vector = starts[0].position(1), where.reshape((1, where.array.shape[-1]))
     if update:
         users, positions = number, vector.resized(moves)

@@ -12,9 +12,11 @@ from meshtwin.ops._define.declaration import Like, Rows, example, op
 from meshtwin.ops._define.examples import indices, per_user
 from meshtwin.ops.kv_cache import rules
 from meshtwin.ops.kv_cache.cache_writes import SKIP, Update, cache_call
-from meshtwin.rules.operands import check_disjoint
+from meshtwin.rules.index_copies import missing_copies
+from meshtwin.rules.operands import check_disjoint, height_shards
+from meshtwin.rules.shard_cores import cores_in_order
 from meshtwin.runtime.calls import Call
-from meshtwin.runtime.operands import Operand
+from meshtwin.runtime.operands import Operand, present
 from meshtwin.spec import TILE_SIZE, DataType, MeshCoordinate, Refusal, WormholeComputeKernelConfig
 from meshtwin.spec.dtypes import tiles
 from meshtwin.spec.value import integer, integers
@@ -209,7 +211,11 @@ def paged_fused_update_cache(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     mesh_coords: Set[MeshCoordinate] | None = None,
 ) -> Call:
-    """Writes a token's keys and values at once: `paged_update_cache` of two caches, from inputs on disjoint cores."""
+    """Writes a token's keys and values at once: `paged_update_cache` of two caches, from inputs on disjoint cores.
+
+    The inputs may both be row-major, as [1, B, 8, 128]. The positions and the page table may be in HEIGHT shards in
+    L1, with a whole copy on each of the inputs' cores: int32 of [cores, B], and uint16 of [cores * B, pages of each].
+    """
     pairs = [
         (cache_tensor1, input_tensor1),
         (cache_tensor2, input_tensor2),
@@ -233,14 +239,16 @@ def _per_user(
     listed = integers("update_idxs", update_idxs)
     if integer("batch_offset", batch_offset):
         raise Refusal(f"batch_offset is {batch_offset}, which {op} does not take; leave it out")
+    fused = pairs[0][1].layout if len(pairs) > 1 else None
     for cache, x in pairs:
-        rules.check_paged_update(cache, x, page_table, modulo)
-        rules.check_positions(listed, tensor, page_table, x.shape[1])
+        rules.check_paged_update(cache, x, page_table, modulo, fused)
+        rules.check_positions(listed, tensor, page_table, x.shape[1], may_be_sharded=fused is not None)
         for position in listed:
             rules.check_position("update_idxs", position, cache.shape[2])
-    return cache_call(
-        op, pairs, Update(1, pairs[0][1].shape[1], 0, _has_fp32_dest(config), modulo), tensor or listed, page_table
-    )
+    cores = [core for _, x in pairs for core in cores_in_order(height_shards(x).grid)]
+    hazards = [each for x in present(tensor, page_table) for each in missing_copies(x.name, x.spec, cores)]
+    update = Update(1, pairs[0][1].shape[1], 0, _has_fp32_dest(config), modulo)
+    return cache_call(op, pairs, update, tensor or listed, page_table, hazards=hazards)
 
 
 def _has_fp32_dest(config: WormholeComputeKernelConfig | None) -> bool:

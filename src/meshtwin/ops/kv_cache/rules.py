@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from meshtwin.rules.index_copies import check_copies, copies
 from meshtwin.rules.memory import WIDTH
 from meshtwin.rules.operands import (
     ANY_FLOAT,
@@ -11,6 +12,7 @@ from meshtwin.rules.operands import (
     PLAIN_FLOATS,
     Named,
     check_dtype,
+    check_form,
     check_interleaved,
     check_tiles,
     per_user_shards,
@@ -55,15 +57,19 @@ def check_paged_fill(cache: Named, x: Named, pages: Named) -> None:
         )
 
 
-def check_paged_update(cache: Named, x: Named, pages: Named | None, modulo: int | None) -> None:
-    _check_cache(cache, pages)
-    check_tiles(x, "1, B, H, D", PLAIN_FLOATS)
+def check_paged_update(cache: Named, x: Named, pages: Named | None, modulo: int | None, fused: Layout | None) -> None:
+    """`fused` is the layout of the fused op's inputs. Only that op takes rows, and sharded indices."""
+    is_sharded = fused is not None and pages is not None and pages.memory_config.is_sharded()
+    _check_cache(cache, pages, is_sharded)
+    check_form(x, "1, B, 8, 128" if fused is Layout.ROW_MAJOR else "1, B, H, D", PLAIN_FLOATS, fused or Layout.TILE)
     if per_user_shards(x).orientation is not ShardOrientation.ROW_MAJOR:
         raise Refusal(f"{x.name} is in {x.memory_config}; use ShardOrientation.ROW_MAJOR")
     _, users, heads, width = x.spec.padded_shape
     if width != cache.spec.padded_shape[3] or heads < cache.shape[1]:
         raise Refusal(f"{x.name} is {list(x.shape)}; give it the heads of {cache.name}, {list(cache.shape)}")
-    if (owner := pages or cache).shape[0] != users:
+    if pages is not None and is_sharded:
+        check_copies(pages.name, pages.spec, DataType.UINT16, users)
+    if (owner := pages or cache).shape[0] != users * copies(owner.spec):
         raise Refusal(f"{owner.name} is {list(owner.shape)}; give its dim 0 the {users} users of {x.name}")
     if modulo is not None:
         page, most = cache.shape[2], 0 if pages is None else min(pages.shape[1], cache.shape[0])
@@ -76,18 +82,23 @@ def check_paged_update(cache: Named, x: Named, pages: Named | None, modulo: int 
         raise Refusal(f"{pages.name} gives a user {pages.shape[1]} pages; use at most the cache's {cache.shape[0]}")
 
 
-def check_positions(listed: tuple[int, ...], tensor: Named | None, pages: Named | None, users: int) -> None:
+def check_positions(
+    listed: tuple[int, ...], tensor: Named | None, pages: Named | None, users: int, may_be_sharded: bool
+) -> None:
     if bool(listed) == (tensor is not None):
         raise Refusal("give the positions either in update_idxs or in update_idxs_tensor")
     if tensor is None and pages is not None:
         raise Refusal("page_table does not go with a list of positions; pass update_idxs_tensor")
-    if tensor is not None:
+    name, shape = ("update_idxs", [len(listed)]) if tensor is None else (tensor.name, list(tensor.shape))
+    if tensor is not None and may_be_sharded and tensor.memory_config.is_sharded():
+        check_copies(name, tensor.spec, DataType.INT32, rows=1)
+        shape = shape[1:]
+    elif tensor is not None:
         check_integers(tensor, DataType.INT32)
         if tensor.memory_config.buffer_type is not BufferType.DRAM:
             raise Refusal(f"{tensor.name} is in {tensor.memory_config}; move it to DRAM")
-    name, shape = ("update_idxs", [len(listed)]) if tensor is None else (tensor.name, list(tensor.shape))
     if shape != [users]:
-        raise Refusal(f"{name} has the shape {shape}; give one position to each of the {users} users")
+        raise Refusal(f"{name} gives positions of the shape {shape}; give one position to each of the {users} users")
 
 
 def check_user_tensor(x: Named) -> None:
@@ -132,12 +143,13 @@ def check_integers(x: Named, *dtypes: DataType) -> None:
         raise NotImplementedError(f"a sharded {x.name} is not implemented; put it in DRAM_MEMORY_CONFIG")
 
 
-def _check_cache(cache: Named, pages: Named | None) -> None:
+def _check_cache(cache: Named, pages: Named | None, has_copies: bool = False) -> None:
     check_tiles(cache, "B, H, S, D" if pages is None else "pages, H, P, D", ANY_FLOAT)
     check_interleaved(cache)
     if pages is None:
         return
-    check_integers(pages, DataType.INT32)
+    if not has_copies:
+        check_integers(pages, DataType.INT32)
     if len(pages.shape) != 2:
         raise Refusal(f"{pages.name} is {list(pages.shape)}; give it the shape [users, pages of each]")
     if cache.shape[2] % TILE_SIZE:

@@ -24,7 +24,7 @@ from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.launches import Multiply
 from meshtwin.runtime.operands import Operand, common_devices
-from meshtwin.spec import TILE_SIZE, DataType, MemoryConfig, TensorSpec, WormholeComputeKernelConfig
+from meshtwin.spec import TILE_SIZE, DataType, Layout, MemoryConfig, TensorSpec, WormholeComputeKernelConfig
 from meshtwin.spec.value import integer
 
 _FACTS: dict[str, Any] = {"verified": "heads", "within": "experimental", "error": 0.01}
@@ -94,7 +94,11 @@ def rotary_embedding_llama_fused_qk(
     *,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
 ) -> Call:
-    """`rotary_embedding_llama` in decode, of a q and a k on disjoint cores."""
+    """`rotary_embedding_llama` in decode, of a q and a k on disjoint cores.
+
+    q, k and the tables may all be row-major, if a user's heads have 1024 values in all. Each head then has its own row
+    of the tables, and `trans_mat` meets those values as one tile.
+    """
     pair, tables = (q_input_tensor, k_input_tensor), (cos_cache, sin_cache, trans_mat)
     t = configured(Kernel(pair[0].mesh_spec.machine.chip), compute_kernel_config)
     rules.check_pair(*pair)
@@ -176,8 +180,21 @@ def _decode(
     """With the hazards."""
     cos, sin, turn = tables
     held = rules.held_in_decode(x, cos, sin, turn, t.fp32_dest, x.mesh_spec.machine, sharers)
-    recipe = Recipe((programs.by_user, _setting(t), held[:2]), (_turned, _setting(t), held.matrix), carried=1)
+    rows, turning = (1, _turned) if x.layout is Layout.TILE else (x.shape[2], _turned_rows)
+    recipe = Recipe((programs.by_user, _setting(t), held[:2], rows), (turning, _setting(t), held.matrix), carried=1)
     return (spec := rules.llama_result(x, asked)), recipe, rules.strays(x, cos, turn, held, spec)
+
+
+def _turned_rows(
+    builder: Builder, inputs: Sequence[Tiles], setting: programs.Setting, tiles: Sequence[int]
+) -> list[Tiles]:
+    """`_turned`, of a row-major x."""
+    x = inputs[0].own
+    seen = builder.scratch([1, x.shape[1], TILE_SIZE, TILE_SIZE], Format.BF16)
+    builder.run(Write(seen, programs.read_as_tiles(x)))
+    turned = _turned(builder, [Tiles(seen, seen), *inputs[1:]], setting, tiles)[3].own
+    rows = programs.read_as_rows(turned, x.shape)
+    return [*inputs[:3], Tiles(rows, rows)]
 
 
 def _turned(builder: Builder, inputs: Sequence[Tiles], setting: programs.Setting, tiles: Sequence[int]) -> list[Tiles]:

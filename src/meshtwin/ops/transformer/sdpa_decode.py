@@ -15,6 +15,7 @@ from meshtwin.backends.protocol import Indices, every
 from meshtwin.ops._define import arguments
 from meshtwin.ops._define.builder import Builder, Finding, call_of, ref
 from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops._define.index_copies import first_copy, unequal_copies
 from meshtwin.ops.transformer import sdpa_ideals as ideals
 from meshtwin.ops.transformer.programs.attention import Attention, State
 from meshtwin.ops.transformer.programs.spans import Seen, of_decode
@@ -25,6 +26,7 @@ from meshtwin.programs.kernel import pack
 from meshtwin.programs.lowering import InTurn, Write, lower
 from meshtwin.programs.moves import upright
 from meshtwin.programs.values import ZERO, Array, Stored, select, within
+from meshtwin.rules.index_copies import copies
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.facts import Facts
 from meshtwin.runtime.operands import Operand, present, spec_of
@@ -137,7 +139,11 @@ def paged_scaled_dot_product_attention_decode(
     spec_multi_pos_tiles: int = 0,
 ) -> Call:
     """Attention of each user's next token over a paged cache, with K and V as `[pages, heads, rows, width]`. There is
-    one user for each row of the page table."""
+    one user for each row of the page table.
+
+    The positions and the page table may be in HEIGHT shards in L1, with a whole copy on each core that the op uses:
+    int32 of [cores, users], and uint16 of [cores * users, pages of each].
+    """
     arguments.not_implemented(
         attention_sink=attention_sink,
         paged_cache_geometry=paged_cache_geometry,
@@ -244,6 +250,11 @@ def _findings(problem: Decode, positions: Stored, table: Stored | None) -> list[
         "k_chunk_size 0, a window within one chunk does not hide them. Give a k_chunk_size"
     )
     findings = [Finding(~within(row + 1, keys + 1), row, outside, HazardWarning)]
+    if problem.positions and problem.causal:
+        findings += unequal_copies("cur_pos_tensor", positions, copies(problem.positions))
+    if problem.table and table is not None:
+        findings += unequal_copies("page_table_tensor", table, copies(problem.table))
+        table = first_copy(table, copies(problem.table))
     if problem.window and table is not None:
         findings.append(Finding(Seen.at(problem, row).sees_ahead.expand(row.shape), row, ahead, HazardWarning))
     if table is not None:

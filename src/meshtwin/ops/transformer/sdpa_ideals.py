@@ -66,7 +66,7 @@ def decode(
     share_cache: bool = False,
     **options: Any,
 ) -> torch.Tensor:
-    table = page_table_tensor
+    table = None if page_table_tensor is None else page_table_tensor[: q.shape[1]]  # a sharded one has many copies
     users = q.shape[1] if share_cache else len(k if table is None else table)
     if is_causal:
         positions = (torch.tensor(cur_pos) if cur_pos_tensor is None else cur_pos_tensor.flatten())[:users]

@@ -12,13 +12,14 @@ from meshtwin.backends.formats import PANEL, Format
 from meshtwin.programs.kernel import FIDELITY_PHASES, Kernel, pack
 from meshtwin.programs.lowering import Write
 from meshtwin.programs.moves import Tiles
-from meshtwin.programs.values import Stored, Value, less, select, swap
+from meshtwin.programs.values import Stored, Value, keep, less, select, swap
 from meshtwin.programs.words import chop, exponent_field, fit, negated
 from meshtwin.spec import Chip, MathFidelity
 from meshtwin.spec.dtypes import whole_tiles
 
 Setting = tuple[Chip, bool, MathFidelity]  # a Kernel's, in a form that can be a key
 
+_FACE = PANEL // 2  # a tile is stored as four square faces
 _HIGH_BITS = 7  # of an activation, which the first two phases multiply
 _LOWEST_FIELD_WITH_LOW_BITS = 8
 
@@ -42,15 +43,35 @@ def by_position(first: int, places: Sequence[Stored], inputs: Sequence[Tiles], s
 
 
 def by_user(
-    _: int, places: Sequence[Stored], inputs: Sequence[Tiles], setting: Setting, held: Sequence[Sequence[int]]
+    _: int,
+    places: Sequence[Stored],
+    inputs: Sequence[Tiles],
+    setting: Setting,
+    held: Sequence[Sequence[int]],
+    rows: int,
 ) -> list[Write]:
-    """The last input is t. `held` says which row of cos, and which of sin, each user meets."""
+    """The last input is t. `held` says which matrix of cos, and which of sin, each user meets. It reads so many `rows`
+    of them: one for all heads, or one for each."""
     writes = []
     for start, count in runs(*held):
         place, x, turned = (each.window(1, start, count) for each in (places[0], inputs[0].own, inputs[3].own))
-        cos, sin = (table.rows(0, 1).window(1, at[start], count) for table, at in zip(inputs[1:], held, strict=False))
+        cos, sin = (
+            table.rows(0, rows).window(1, at[start], count) for table, at in zip(inputs[1:], held, strict=False)
+        )
         writes.append(Write(place, rotated(Kernel(*setting), x, turned, cos, sin, Format.BF16, Format.BF16)))
     return writes
+
+
+def read_as_tiles(x: Stored) -> Stored:
+    """The tiles that the chip sees in the bytes of row-major matrices of 1024 values."""
+    faces = x.reshape([x.shape[1], 2, 2, _FACE, _FACE])
+    return keep(faces.permute([0, 1, 3, 2, 4]), Format.BF16).reshape([1, x.shape[1], PANEL, PANEL])
+
+
+def read_as_rows(tiles: Stored, shape: Sequence[int]) -> Stored:
+    """The inverse of `read_as_tiles`."""
+    halves = tiles.reshape([shape[1], 2, _FACE, 2, _FACE])
+    return keep(halves.permute([0, 1, 3, 2, 4]), Format.BF16).reshape(shape)
 
 
 def by_halves(

@@ -6,9 +6,17 @@ import math
 from typing import NamedTuple
 
 from meshtwin.rules.memory import HEIGHT, WIDTH, matrix
-from meshtwin.rules.operands import ANY_FLOAT, Named, check_disjoint, check_interleaved, check_tiles, height_shards
+from meshtwin.rules.operands import (
+    ANY_FLOAT,
+    Named,
+    check_disjoint,
+    check_form,
+    check_interleaved,
+    check_tiles,
+    height_shards,
+)
 from meshtwin.rules.shard_cores import cores_in_order, on_cores
-from meshtwin.spec import TILE_SIZE, DataType, Machine, MemoryConfig, Refusal, TensorSpec
+from meshtwin.spec import TILE_SIZE, DataType, Layout, Machine, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.cores import rectangle
 from meshtwin.spec.dtypes import divisors, whole_tiles
 
@@ -40,18 +48,21 @@ def check_prefill(x: Named, cos: Named, sin: Named, turn: Named, fp32_dest: bool
         raise Refusal(f"{cos.name} is {list(cos.shape)}; give it 1 head, or the {x.shape[1]} of {x.name}")
     for each in (cos, sin, turn):
         if each.memory_config.is_sharded():
-            _check_tile_rows(each)
+            _check_shard_height(each, TILE_SIZE)
 
 
 def held_in_decode(
     x: Named, cos: Named, sin: Named, turn: Named, fp32_dest: bool, machine: Machine, sharers: int
 ) -> Held:
     """The tables have a row for each user of so many inputs."""
-    check_tiles(x, "1, B, H, D", _BF16)
+    layout = x.layout if sharers > 1 else Layout.TILE  # only the fused op takes rows
+    check_form(x, "1, B, H, D", _BF16, layout)
     _check_llama(x, cos, sin, fp32_dest)
     shards, (_, users, rows, width) = height_shards(x), x.spec.padded_shape
-    if x.shape[-1] != width:
-        raise Refusal(f"the heads of {x.name} are {x.shape[-1]} wide; pad them to {width}")
+    if x.shape[-1] % TILE_SIZE:
+        raise Refusal(f"the heads of {x.name} are {x.shape[-1]} wide; pad them to {whole_tiles(width)}")
+    if layout is Layout.ROW_MAJOR:
+        _check_one_tile_each(x, cos)
     if users * sharers > machine.cores:
         raise Refusal(f"{x.name} has {users} users, too many for {machine.cores} cores; decode fewer at a time")
     if cos.shape[1] != users * sharers or cos.shape[2] > TILE_SIZE:
@@ -65,8 +76,9 @@ def held_in_decode(
     homes = [cores[user * rows // shards.shape[0]] for user in range(users)]
 
     def held(table: Named) -> tuple[int, ...]:
-        _check_tile_rows(table)
-        own, count = height_shards(table), matrix(table.spec)[0] // TILE_SIZE
+        height = TILE_SIZE if table.layout is Layout.TILE else table.shape[2]
+        _check_shard_height(table, height)
+        own, count = height_shards(table), matrix(table.spec)[0] // height
         numbers = dict(zip(cores_in_order(own.grid, own.orientation), range(count), strict=False))
         return tuple(numbers.get(core, count) for core in homes)
 
@@ -98,8 +110,8 @@ def _places(x: TensorSpec) -> object:
 
 
 def check_pair(q: Named, k: Named) -> None:
-    check_tiles(q, "1, B, H, D", _BF16)
-    check_tiles(k, f"1, {q.shape[1]}, H, {q.shape[3]}", _BF16)
+    check_form(q, "1, B, H, D", _BF16, q.layout)
+    check_form(k, f"1, {q.shape[1]}, H, {q.shape[3]}", _BF16, q.layout)
     if q.shape[1] > TILE_SIZE:
         raise Refusal(f"{q.name} has {q.shape[1]} users; decode at most {TILE_SIZE} at a time")
     check_disjoint(q, k)
@@ -107,8 +119,8 @@ def check_pair(q: Named, k: Named) -> None:
 
 def _check_llama(x: Named, cos: Named, sin: Named, fp32_dest: bool) -> None:
     width, widest = x.shape[-1], _WIDEST_IN_32_BITS if fp32_dest else _WIDEST
-    check_tiles(cos, f"1, H, S, {width}", _BF16)
-    check_tiles(sin, ", ".join(map(str, cos.shape)), _BF16)
+    check_form(cos, f"1, H, S, {width}", _BF16, x.layout)
+    check_form(sin, ", ".join(map(str, cos.shape)), _BF16, x.layout)
     if width > widest:
         raise Refusal(
             f"the heads of {x.name} are {width} wide; use at most {_WIDEST}, or {_WIDEST_IN_32_BITS} with "
@@ -116,9 +128,22 @@ def _check_llama(x: Named, cos: Named, sin: Named, fp32_dest: bool) -> None:
         )
 
 
-def _check_tile_rows(table: Named) -> None:
-    if height_shards(table).shape[0] != TILE_SIZE:
-        raise Refusal(f"{table.name} is in {table.memory_config}; use shards that are {TILE_SIZE} high")
+def _check_shard_height(x: Named, height: int) -> None:
+    if height_shards(x).shape[0] != height:
+        raise Refusal(f"{x.name} is in {x.memory_config}; use shards that are {height} high")
+
+
+def _check_one_tile_each(x: Named, cos: Named) -> None:
+    """The chip takes the start of each core's row-major shard for one tile."""
+    *_, heads, width = x.shape
+    if heads * width != TILE_SIZE**2:
+        raise Refusal(
+            f"{x.name} is row-major, with {heads} heads of {width}; a user's heads must have {TILE_SIZE**2} values in "
+            "all, or else be in TILE_LAYOUT"
+        )
+    _check_shard_height(x, heads)
+    if cos.shape[2] < heads:
+        raise Refusal(f"{cos.name} is {list(cos.shape)}; give it a row for each of the {heads} heads of {x.name}")
 
 
 def halves_result(

@@ -61,7 +61,6 @@ def check_indices(name: str, x: TensorSpec, rank: int | None = None) -> None:
 
 def paged_keys(k: TensorSpec, table: TensorSpec) -> int:
     """How many keys each user's row of the table reaches."""
-    check_indices("page_table_tensor", table, rank=2)
     if k.shape[2] % TILE_SIZE:
         raise NotImplementedError(f"pages of {k.shape[2]} rows are not implemented; use a multiple of {TILE_SIZE}")
     return table.shape[1] * k.shape[2]

@@ -16,12 +16,14 @@ from meshtwin.ops.transformer.rules.sdpa_common import (
     paged_keys,
     row_bytes,
 )
+from meshtwin.rules.index_copies import check_copies, copies, missing_copies
 from meshtwin.rules.memory import HEIGHT
-from meshtwin.rules.shard_cores import cores_in_order
+from meshtwin.rules.shard_cores import Core, cores_in_order
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     TILE_SIZE,
     BufferType,
+    CoreRangeSet,
     DataType,
     Machine,
     MemoryConfig,
@@ -92,11 +94,9 @@ class Decode:
         if (table := self.table) is None:
             return
         if table.memory_config.is_sharded():
-            error = NotImplementedError if table.dtype is DataType.UINT16 else Refusal
-            raise error(
-                f"page_table_tensor is {table}. TTNN shards only a table of uint16, which is not implemented; make it "
-                "int32, in DRAM_MEMORY_CONFIG"
-            )
+            check_copies("page_table_tensor", table, DataType.UINT16, rows=self.q.shape[1])
+        else:
+            check_indices("page_table_tensor", table, rank=2)
         paged_keys(self.k, table)
 
     def _check_users(self) -> None:
@@ -115,8 +115,10 @@ class Decode:
             )
         if positions is not None and self.causal:
             check_indices("cur_pos_tensor", positions)
-            count = math.prod(positions.shape[-1:])
-            if count < users or (self.table and count != users):
+            count, is_sharded = math.prod(positions.shape[-1:]), positions.memory_config.is_sharded()
+            if is_sharded:
+                check_copies("cur_pos_tensor", positions, DataType.INT32, rows=1)
+            if count < users or (self.table and count != users and not is_sharded):
                 raise Refusal(f"cur_pos_tensor is {list(positions.shape)}; give one position for each of {users} users")
 
     def _check_cores(self) -> None:
@@ -160,7 +162,7 @@ class Decode:
 
     @cached_property
     def users(self) -> int:
-        return self.table.shape[0] if self.table else 1 if self.share_cache else self.q.shape[1]
+        return self.table.shape[0] // copies(self.table) if self.table else 1 if self.share_cache else self.q.shape[1]
 
     @cached_property
     def keys(self) -> int:
@@ -228,11 +230,19 @@ class Decode:
             yield f"share_cache returns only one of the {q[1]} users, with values that no rule gives; repeat the cache"
         if shards := self.q.memory_config.shard_spec:
             yield from self._stray_queries(shards)
+        yield from missing_copies("cur_pos_tensor", self.positions if self.causal else None, self._working_cores())
+        yield from missing_copies("page_table_tensor", self.table, self._working_cores())
+
+    @property
+    def _grid(self) -> CoreRangeSet:
+        size = self.config.compute_with_storage_grid_size if self.config else self.machine.grid
+        return (self.config and self.config.sub_core_grids) or rectangle(*core_coord("the grid", size)._xy)
+
+    def _working_cores(self) -> Iterator[Core]:
+        yield from cores_in_order(self._grid)[: self.users * self.k.shape[1] * self.cores]
 
     def _stray_queries(self, shards: ShardSpec) -> Iterator[str]:
-        size = self.config.compute_with_storage_grid_size if self.config else self.machine.grid
-        grid = rectangle(*core_coord("the grid", size)._xy)
-        grid = (self.config and self.config.sub_core_grids) or grid
+        grid = self._grid
         held, read = cores_in_order(shards.grid, shards.orientation), cores_in_order(grid)
         height = self.q.padded_shape[2]
         one_each = shards.shape[0] == height or (self.users == 1 and shards.shape[0] > height)
@@ -247,6 +257,8 @@ class Decode:
         d, r, whole = tiles(self.q.shape[3]), tiles(self.q.shape[2]), TILE_BYTES[DataType.BFLOAT16]
         c = self.chunk_range[1] // TILE_SIZE
         t, q_bytes = (whole // 2, whole // 2) if self.half_tiles else (whole, TILE_BYTES[self.q.dtype])
+        # Sharded ones are read where they lie.
+        positions, table = (None if x and x.memory_config.is_sharded() else x for x in (self.positions, self.table))
         return {
             "Q": 2 * r * d * q_bytes,
             "K and V": 2 * c * d * (TILE_BYTES[self.k.dtype] + TILE_BYTES[self.v.dtype]),
@@ -255,5 +267,5 @@ class Decode:
             "running sums": t * (4 * r * d + 11 * r + 2) + whole,
             "other cores' sums": t * (self.cores - 1) * r * (d + 2),
             "result": r * d * TILE_BYTES[self.q.dtype] * (not self.memory.is_sharded()),
-            "indices": 2 * row_bytes(self.positions, self.machine) + row_bytes(self.table, self.machine),
+            "indices": 2 * row_bytes(positions, self.machine) + row_bytes(table, self.machine),
         }

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from meshtwin.ops.transformer.rules.sdpa_common import check_mask_alone, check_operands, cores_of, paged_keys, row_bytes
+from meshtwin.ops.transformer.rules.sdpa_common import (
+    check_indices,
+    check_mask_alone,
+    check_operands,
+    cores_of,
+    paged_keys,
+    row_bytes,
+)
 from meshtwin.spec import TILE_SIZE, BufferType, DataType, Machine, Refusal, SDPAProgramConfig, TensorSpec, Topic
 from meshtwin.spec.dtypes import TILE_BYTES, ceil_div, tiles, whole_tiles
 
@@ -49,6 +56,7 @@ class Prefill:
             )
         name, users = ("input_tensor_k", k) if self.table is None else ("page_table_tensor", self.table)
         if self.table is not None:
+            check_indices(name, self.table, rank=2)
             paged_keys(k, self.table)
         if users.shape[0] != q.shape[0]:
             raise Refusal(f"input_tensor_q has {q.shape[0]} users and {name} {users.shape[0]}; give them one dim 0")
