@@ -58,6 +58,7 @@ from meshtwin.ops.matmul.explain import MatmulExplanation, explain_matmul, matmu
 from meshtwin.ops.reduction.sampling import manual_seed
 from meshtwin.reports.comparison import Comparison, compare
 from meshtwin.reports.memory import MemoryUse, memory_use
+from meshtwin.runtime.dry import dry_run, is_dry_run
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.profile import Profile, ProfiledOp, profile
 from meshtwin.runtime.queues import command_queue, get_current_command_queue_id_for_thread
@@ -113,6 +114,7 @@ __all__ = [
     "create_mesh_mapper",
     "deallocate",
     "distribute_tensor",
+    "dry_run",
     "dump_tensor",
     "empty",
     "end_trace_capture",
@@ -135,6 +137,7 @@ __all__ = [
     "get_numerics",
     "global_semaphore",
     "grid_to_cores",
+    "is_dry_run",
     "is_sharded",
     "is_tensor_storage_on_device",
     "load_tensor",

@@ -140,6 +140,7 @@ from meshtwin.spec.memory import create_sharded_memory_config_ as create_sharded
 from meshtwin.ops.creation.creation import deallocate as deallocate
 from meshtwin.host.parts import distribute_tensor as distribute_tensor
 from meshtwin.compat.prefetcher import dram_prefetcher as dram_prefetcher
+from meshtwin.runtime.dry import dry_run as dry_run
 from meshtwin.host.files import dump_tensor as dump_tensor
 from meshtwin.ops.creation.creation import empty as empty
 from meshtwin.host.traces import end_trace_capture as end_trace_capture
@@ -174,6 +175,7 @@ from meshtwin.runtime.semaphore import GlobalSemaphore as global_semaphore
 from meshtwin.ops._define.core_lists import grid_to_cores as grid_to_cores
 from meshtwin.spec.configs import init_device_compute_kernel_config as init_device_compute_kernel_config
 from meshtwin.spec import int32 as int32
+from meshtwin.runtime.dry import is_dry_run as is_dry_run
 from meshtwin.host.residence import is_sharded as is_sharded
 from meshtwin.host.download import is_tensor_storage_on_device as is_tensor_storage_on_device
 from meshtwin.compat.system import is_trace_capture_active as is_trace_capture_active
@@ -389,6 +391,7 @@ __all__ = [
     "divide",
     "divide_",
     "dram_prefetcher",
+    "dry_run",
     "dump_tensor",
     "elu",
     "embedding",
@@ -450,6 +453,7 @@ __all__ = [
     "init_device_compute_kernel_config",
     "int32",
     "interleaved_to_sharded",
+    "is_dry_run",
     "is_sharded",
     "is_tensor_storage_on_device",
     "is_trace_capture_active",

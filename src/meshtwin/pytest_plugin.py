@@ -21,6 +21,7 @@ import torch
 import meshtwin as ttnn
 from meshtwin import _alias
 from meshtwin.reports.requested import HELP, check_files, reported
+from meshtwin.runtime.dry import DRY_HELP
 from meshtwin.spec.machines import PRODUCTS
 from meshtwin.text import parse_pair
 
@@ -53,6 +54,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
         metavar="|".join(PRODUCTS),
         help="default: MESHTWIN_MACHINE, or else the size of each mesh chooses",
     )
+    group.addoption("--dry", dest="meshtwin_dry", action="store_true", help=DRY_HELP)
     for option, text in HELP.items():
         kind: dict[str, Any] = {"metavar": "FILE"} if option in _FILES else {"action": "store_true"}
         group.addoption(option, help=text, **kind)
@@ -71,6 +73,11 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     _use_machine(config, config.getoption("meshtwin_machine"))
+    if config.getoption("meshtwin_dry"):
+        if any(config.getoption(each) for each in HELP if each.startswith("--compare")):
+            raise pytest.UsageError("a dry run has no values to compare; leave out either the comparison or --dry")
+        config.add_cleanup((undo := ExitStack()).close)
+        undo.enter_context(ttnn.dry_run())
     config.addinivalue_line("markers", "use_module_device(device_params): the module's tests share one device")
     _default_shape(config)
     if (asked := [each for each in HELP if config.getoption(each)]) and config.getoption("numprocesses", None):

@@ -9,7 +9,7 @@ import torch
 
 from meshtwin.backends.protocol import Backend
 
-NAMES = ("cpu", "reference", "cuda")
+NAMES = ("cpu", "reference", "cuda", "dry")
 AUTO = "auto"
 
 

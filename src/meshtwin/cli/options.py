@@ -33,10 +33,14 @@ RanksOption = Annotated[
 
 
 @contextmanager
-def settings(backend: str | None, numerics: str | None, machine: str | None = None) -> Iterator[None]:
+def settings(
+    backend: str | None, numerics: str | None, machine: str | None = None, may_be_dry: bool = False
+) -> Iterator[None]:
     """Apply `--backend`, `--numerics` and `--machine`. One that was not given keeps its default."""
     with ExitStack() as stack:
         stack.enter_context(meshtwin.backend(meshtwin.get_backend() if backend is None else backend))
+        if meshtwin.is_dry_run() and not may_be_dry:
+            raise ValueError("the back end is dry, and this command needs values; choose cpu")
         stack.enter_context(meshtwin.numerics(meshtwin.get_numerics() if numerics is None else numerics))
         stack.enter_context(meshtwin.machine(meshtwin.get_machine() if machine is None else machine))
         yield

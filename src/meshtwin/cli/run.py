@@ -20,6 +20,7 @@ from meshtwin import _alias
 from meshtwin.cli.options import BackendOption, MachineOption, NumericsOption, RanksOption, settings
 from meshtwin.cli.ranks import relaunch
 from meshtwin.reports.requested import HELP, check_files, reported
+from meshtwin.runtime.dry import DRY_HELP
 
 _CANNOT_OPEN = 2  # Python's exit code
 
@@ -33,6 +34,7 @@ def command(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to the script.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Make every HazardWarning an error.")] = False,
+    dry: Annotated[bool, typer.Option("--dry", help=DRY_HELP)] = False,
     table: Annotated[bool, typer.Option("--profile", help="Print a table of the ops to standard error.")] = False,
     csv: Annotated[Path | None, _file_option("--profile-csv", "Write one row for each op.")] = None,
     trace: Annotated[Path | None, _file_option("--profile-trace", "Write a timeline that Perfetto opens.")] = None,
@@ -54,7 +56,9 @@ def command(
     check_files(
         {"--profile-csv": csv, "--profile-trace": trace, "--compare-json": json, "--compare-html": html}, script
     )
-    with settings(backend, numerics, machine):
+    if dry and backend not in (None, "dry"):
+        raise ValueError(f"--dry computes nothing, so it takes no --backend {backend}; leave one of them out")
+    with settings("dry" if dry else backend, numerics, machine, may_be_dry=True):
         relaunch(ranks)
         # Exit handlers and child processes outlive this block, and take their settings from the environment.
         os.environ.update(

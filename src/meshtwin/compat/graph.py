@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from enum import Enum
 from typing import Any
 
+from meshtwin.runtime.dry import dry_run
 from meshtwin.runtime.files import replacing
 from meshtwin.runtime.profile import Profile, profile
 from meshtwin.spec import Refusal
@@ -20,7 +21,7 @@ _captures: list[tuple[Profile, ExitStack]] = []
 
 
 class RunMode(Enum):
-    """The ops run in both."""
+    """Under `NO_DISPATCH`, the capture is a dry run."""
 
     NORMAL = 0
     NO_DISPATCH = 1
@@ -30,6 +31,8 @@ def begin_graph_capture(run_mode: RunMode | None = None) -> None:
     """Start to list the ops that run, until `end_graph_capture`. Captures nest."""
     optional("run_mode", run_mode, RunMode)
     stack = ExitStack()
+    if run_mode is RunMode.NO_DISPATCH:
+        stack.enter_context(dry_run())
     _captures.append((stack.enter_context(profile()), stack))
 
 

@@ -13,7 +13,7 @@ from meshtwin.backends.protocol import Indices
 from meshtwin.host.placement import MeshToTensor
 from meshtwin.ops._define import arguments
 from meshtwin.rules import placement
-from meshtwin.runtime import exchange, observers, results
+from meshtwin.runtime import dry, exchange, observers, results
 from meshtwin.runtime.commands import report_findings
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.queues import on_a_queue
@@ -65,6 +65,10 @@ def to_torch(
     format = store.geometry.format
     kind = torch.float32 if spec.dtype in BLOCK_FLOATS else format.dense
     with transfer("to_torch", mesh, tensor):
+        if dry.is_dry_run():
+            return dry.zeros(tuple(shape), dtype or arguments.TORCH_INTEGERS.get(spec.dtype, kind)).to(
+                tensor.buffer.home
+            )
         backend, (data, slots) = current_backend(), whole(tensor, join.devices)
         size = len(join.devices), store.geometry.rows, spec.shape[-1] if spec.shape else 1
         backend.decode(

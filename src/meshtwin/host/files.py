@@ -11,12 +11,14 @@ from pathlib import Path
 import torch
 
 from meshtwin import fabric
+from meshtwin.backends.dry import DRY
 from meshtwin.backends.formats import Geometry, Packed, as_torch
 from meshtwin.backends.protocol import NONE
 from meshtwin.host import upload
 from meshtwin.host.download import whole
 from meshtwin.host.placement import TensorToMesh
 from meshtwin.runtime import exchange, observers, results, tensor_file
+from meshtwin.runtime.dry import is_dry_run
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.padding import ZEROS, padding_shape, ragged_height
 from meshtwin.runtime.queues import on_a_queue
@@ -31,6 +33,7 @@ from meshtwin.spec.value import instance, shown
 FileName = str | os.PathLike[str]
 
 _KEY_VERSION = 1  # a new number renames every cached file; a new file format needs none
+_dry_dumps: dict[Path, Contents] = {}  # what dry runs would have written, so that they can load it
 
 
 @on_a_queue
@@ -54,6 +57,8 @@ def dump_tensor(
         raise NotImplementedError("DumpTensorMode.LOCAL is not implemented for several ranks; use DISTRIBUTED_GATHER")
     if tensor.mesh is not None:
         between_traces("dump_tensor", tensor.mesh)
+    if is_dry_run():
+        return _dump_dry(path, tensor)
     data, slots = whole(tensor, tensor.devices)
     used = jobs(tensor.devices, slots)
     picks = used.table[:, 0].tolist()
@@ -66,6 +71,18 @@ def dump_tensor(
     # The folder may differ, as each host's home or each rank's temporary folder does.
     op = f"dump_tensor of {name_among_ranks(tensor)}, as {path.name!r}" if transport.size > 1 else ""
     exchange.on_first_rank(op, lambda: tensor_file.write(path, contents))
+    return None
+
+
+def _dump_dry(path: Path, tensor: Tensor) -> None:
+    """A file of zeros would pass for the real one in a later run."""
+    if not _dry_dumps:
+        warn("this is a dry run, so dump_tensor writes no files; load_tensor finds them until the process ends")
+    slots = tuple(0 if each in tensor.devices else NONE for each in range(len(tensor.store.slots)))
+    mesh_shape, blank = None if len(slots) == 1 else mesh_shape_of(tensor), DRY.empty(1, tensor.store.geometry)
+    _dry_dumps[path.resolve()] = Contents(
+        tensor._spec, tensor.topology, mesh_shape, tensor.devices, slots, blank, ZEROS
+    )
 
 
 def padding_of(tensor: Tensor, picks: list[int]) -> Packed | None:
@@ -104,7 +121,8 @@ def load_tensor(file_name: FileName, *, device: MeshDevice | None = None) -> Ten
         >>> ttnn.load_tensor("x.tensorbin", device=device).device() is device
         True
     """
-    contents = tensor_file.read(_path("file_name", file_name))
+    path = _path("file_name", file_name)
+    contents = (is_dry_run() and _dry_dumps.get(path.resolve())) or tensor_file.read(path)
     if any(contents.slots[each] == NONE for each in contents.devices):
         raise ValueError(f"{os.fspath(file_name)!r} is one rank's part of a weight cache; load it with as_tensor")
     host = _tensor(contents, None)
@@ -156,7 +174,11 @@ def as_tensor(
         options = {"layout": layout, "device": device, "memory_config": memory_config, "mesh_mapper": mesh_mapper}
         return upload.from_torch(source, dtype, **options)
     upload.warn_if_undefined(source, how.spec.dtype)
-    stem, key = _path("cache_file_name", cache_file_name), _cache_key(source, how)
+    stem = _path("cache_file_name", cache_file_name)
+    if is_dry_run():  # which neither reads the cache nor writes it
+        host = upload.convert(source, how, None)
+        return host if device is None else upload.to_device(host, device)
+    key = _cache_key(source, how)
     path = stem.parent / f"{stem.name}_{how.spec.dtype.name.lower()}_{key[:32]}.safetensors"
     found = _cached(path, key, how)
     if found is not None and found.verified:

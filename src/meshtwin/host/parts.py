@@ -15,6 +15,7 @@ from meshtwin.host.placement import MeshToTensor, TensorToMesh
 from meshtwin.host.upload import from_torch, to_device
 from meshtwin.rules.placement import MeshTopology
 from meshtwin.runtime import observers, results
+from meshtwin.runtime.dry import is_dry_run
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.observers import as_one_call
 from meshtwin.runtime.padding import ZEROS
@@ -46,7 +47,6 @@ def from_host_shards(tensors: Sequence[Tensor], mesh_shape: MeshShape) -> Tensor
         raise Refusal("tensors must all be on the host; use from_device, or combine_device_tensors")
     if any(len(each.devices) > 1 for each in parts):
         raise Refusal("tensors must each have one part; take them apart with get_device_tensors")
-    rows, paddings = zip(*map(_packed, parts), strict=True)
     # One part suits any mesh, as a tensor that was never split does.
     where = None if count == 1 else mesh_shape if mesh_shape.dims() == 2 else MeshShape(1, count)
     owners = None if where is None else fabric.owners(where[0], where[1], fabric.current().size)
@@ -54,7 +54,11 @@ def from_host_shards(tensors: Sequence[Tensor], mesh_shape: MeshShape) -> Tensor
     result = results.on_host(parts[0]._spec, topology, devices, where, owners)
     own = [each for each in devices if owners is None or owners[each] == fabric.current().rank]
     slots = tuple(own.index(each) if each in own else NONE for each in devices)
-    result.store.take(torch.cat(rows)[own], slots, _stacked(paddings, own))
+    if is_dry_run():
+        result.store.go_blank(slots)
+    else:
+        rows, paddings = zip(*map(_packed, parts), strict=True)
+        result.store.take(torch.cat(rows)[own], slots, _stacked(paddings, own))
     result.buffer.home = parts[0].buffer.home
     for observer in observers.active:
         observer._stacked(parts, result)

@@ -9,6 +9,7 @@ import torch
 
 from meshtwin.backends.protocol import NONE
 from meshtwin.ops._define import arguments, dense
+from meshtwin.runtime import dry
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.runtime.transfers import between_traces
@@ -52,7 +53,11 @@ def as_text(x: Tensor) -> str:
         between_traces("printing a tensor", mesh)
     own = [device for device in x.devices if store.slots[device] != NONE]
     bodies = dict.fromkeys((store.slots[device] for device in own), "...")
-    if _options.profile != "empty":
+    if dry.is_dry_run():
+        dry.warn_of_zeros()
+        zeros = np.broadcast_to(np.zeros((), int if x.dtype in arguments.TORCH_INTEGERS else float), x._spec.shape)
+        bodies = dict.fromkeys(bodies, "..." if _options.profile == "empty" else _body(zeros))
+    elif _options.profile != "empty":
         store.bring(backend)
         for slot in bodies:
             part = dense.values(backend, store.data, store.geometry.format, x._spec.shape, np.array([slot], np.int32))

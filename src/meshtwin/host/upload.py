@@ -12,14 +12,14 @@ import torch
 from meshtwin import fabric
 from meshtwin.backends.denormals import as_float32
 from meshtwin.backends.formats import Format, Geometry, Packed, format_of, stored_format
-from meshtwin.backends.protocol import NONE, Backend, Indices, Rounding
+from meshtwin.backends.protocol import HOST, NONE, Backend, Indices, Rounding
 from meshtwin.host.placement import TensorToMesh
 from meshtwin.ops._define import arguments, dense
 from meshtwin.ops.data_movement.conversion import typecast
 from meshtwin.rules import placement
 from meshtwin.rules.destination import check_destination
 from meshtwin.rules.memory import check_shards
-from meshtwin.runtime import observers, results
+from meshtwin.runtime import dry, observers, results
 from meshtwin.runtime.agreement import in_words
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
@@ -152,7 +152,7 @@ def _check_col_tilize(source: torch.Tensor, dtype: Any, layout: Any, spec: Any) 
 
 def warn_if_undefined(source: torch.Tensor, dtype: DataType) -> None:
     """C++ does not define the cast of a float to an integer type that cannot hold it."""
-    if dtype in INTEGERS and source.is_floating_point() and source.numel():
+    if dtype in INTEGERS and source.is_floating_point() and source.numel() and not source.is_meta:
         held, (least, most) = torch.iinfo(arguments.TORCH_INTEGERS[dtype]), map(float, source.aminmax())
         if not (held.min - 1 < least and most < held.max + 1):
             warn(
@@ -172,8 +172,10 @@ def host_source(tensor: Any) -> torch.Tensor:
         raise TypeError(f"tensor must be a torch.Tensor, not {shown(tensor)}")
     if tensor.dtype not in _DEFAULT_DTYPES:
         raise TypeError(f"tensor is {tensor.dtype}, which TTNN has no type for; convert it to torch.float32")
-    if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
-        raise TypeError("tensor is sparse, nested or on the meta device; pass a dense tensor that has values")
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        raise TypeError("tensor is sparse or nested; pass a dense tensor")
+    if tensor.is_meta and not dry.is_dry_run():
+        raise TypeError("tensor is on the meta device, which only a dry run takes; pass one that has values")
     return tensor.detach().resolve_neg()
 
 
@@ -251,21 +253,28 @@ def convert(source: torch.Tensor, how: Conversion, mesh: MeshDevice | None, pad_
         arguments.queue("cq_id", None, mesh)
         between_traces("from_torch", mesh)
         result = results.on_mesh(how.spec, how.topology, how.devices, mesh)
-    result.buffer.home = source.device
+    result.buffer.home = HOST if source.is_meta else source.device
 
     with transfer("from_torch", mesh, result):
-        backend = current_backend()
-        format, padding = format_of(how.spec.dtype), dense.pad_value_for(how.spec.dtype, pad_value)
-        out = result.store.claim(backend, how.work.slots, how.work.size)
-        if 0 not in out.shape:
-            parts = cut_parts(dense.storable_values(source, how.spec.dtype).to(backend.device), how.cuts)
-            encode = partial(_encode_columns, backend) if by_columns else backend.encode
-            encode(out, format, parts, how.work.table[:, 0], how.rounding, padding)
-        result.store.padding = dense.padding_rows(backend, how.spec, how.work.size, padding)
+        if dry.is_dry_run():
+            dry.upload(source, result.store, how.work.slots)
+        else:
+            _fill(result, source, how, pad_value, by_columns)
 
     for observer in observers.active:
         observer._uploaded(source, how, result)
     return result
+
+
+def _fill(result: Tensor, source: torch.Tensor, how: Conversion, pad_value: float, by_columns: bool) -> None:
+    backend = current_backend()
+    format, padding = format_of(how.spec.dtype), dense.pad_value_for(how.spec.dtype, pad_value)
+    out = result.store.claim(backend, how.work.slots, how.work.size)
+    if 0 not in out.shape:
+        parts = cut_parts(dense.storable_values(source, how.spec.dtype).to(backend.device), how.cuts)
+        encode = partial(_encode_columns, backend) if by_columns else backend.encode
+        encode(out, format, parts, how.work.table[:, 0], how.rounding, padding)
+    result.store.padding = dense.padding_rows(backend, how.spec, how.work.size, padding)
 
 
 def _encode_columns(

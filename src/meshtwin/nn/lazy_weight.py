@@ -129,7 +129,7 @@ def upload(weight: LazyWeight) -> ttnn.Tensor:
     missing = [name for name in ("device", "layout", "memory_config") if getattr(weight, name) is None]
     if weight.device is None or missing:
         raise ValueError(f"a LazyWeight cannot be loaded without its {' and '.join(missing)}; set it, or use a layer")
-    if weight.source.is_meta:
+    if weight.source.is_meta and (ON_VENDOR or not ttnn.is_dry_run()):
         raise ValueError("this LazyWeight's source holds no values, or was released; make a new one from the tensor")
     padded = grow(weight.source, weight.padded_shape, weight.pad_value)
     config = weight.mesh_mapper_config

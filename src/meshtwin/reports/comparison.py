@@ -21,6 +21,7 @@ from meshtwin.reports.hook import ComparisonHook, Event, listening
 from meshtwin.reports.memory import MemoryUse, memory_use
 from meshtwin.reports.places import Place
 from meshtwin.reports.remedies import Case, Remedy
+from meshtwin.runtime.dry import is_dry_run
 from meshtwin.runtime.files import replacing
 from meshtwin.runtime.tensor import Tensor, allocated
 
@@ -146,6 +147,8 @@ def compare() -> Iterator[Comparison]:
         >>> [line.op for line in found.lines]
         ['matmul']
     """
+    if is_dry_run():
+        raise ValueError("a dry run has no values to compare; leave out either the comparison or --dry")
     ended_well = False
     with memory_use() as memory:
         result = Comparison(memory)

@@ -32,7 +32,7 @@ def in_words(argument: object) -> str:
 
 def _checksum(values: torch.Tensor, before: int) -> int:
     """Of the values in their logical order, copied a part at a time. A broadcast dim counts once."""
-    if not values.numel():
+    if not values.numel() or values.is_meta:
         return before
     values = values[tuple(slice(None if stride else 1) for stride in values.stride())]
     before = zlib.crc32(str(list(values.shape)).encode(), before)  # which dims those were

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from meshtwin.backends.dry import DRY
 from meshtwin.backends.formats import Packed
 from meshtwin.backends.protocol import Backend, every
 from meshtwin.fabric import Fabric
+from meshtwin.runtime import dry
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.padding import ZEROS
 from meshtwin.runtime.recording import Recording
@@ -26,6 +28,8 @@ def execute(
     recording: Recording | None = None,
 ) -> None:
     """The sources lie on the back end. A `recording` lends the arrays, and keeps the commands."""
+    if backend is DRY:
+        return dry.skip(call, sources, targets)
     memory, arrays = recording or backend, []
     key: list[Any] = [backend, fabric]
     for each in sources:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
+from meshtwin import backends
 from meshtwin.rules.placement import replicated
 from meshtwin.runtime.buffer import Buffer
+from meshtwin.runtime.dry import is_dry_run
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.results import geometry
 from meshtwin.runtime.settings import current_backend
@@ -25,5 +27,6 @@ def generators(mesh: MeshDevice) -> Tensor:
     spec = state_spec(mesh.machine)
     if mesh not in _states:
         _states[mesh] = Buffer(store := Store(geometry(spec), mesh.owners), None)
-        store.clear(current_backend(), replicas(mesh.devices, mesh.owners, mesh.fabric.rank))
+        memory = backends.load("cpu") if is_dry_run() else current_backend()  # the state outlives a dry run
+        store.clear(memory, replicas(mesh.devices, mesh.owners, mesh.fabric.rank))
     return new_tensor(spec, mesh, _states[mesh], replicated(len(mesh.devices)), mesh.devices)

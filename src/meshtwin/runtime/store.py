@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
+from meshtwin.backends.dry import DRY, NOWHERE, is_blank
 from meshtwin.backends.formats import Geometry, Packed, as_torch
 from meshtwin.backends.protocol import HOST, NONE, Indices, Memory
 from meshtwin.runtime.alive import Alive, joined
@@ -133,7 +134,7 @@ class Store:
         if data is not self.data:
             self._leave_sharers()
         self.data, self.slots, self.padding = data, slots, padding
-        self.device = HOST if type(data) is np.ndarray or not data.is_cuda else data.device
+        self.device = HOST if type(data) is np.ndarray or data.is_cpu else data.device
         if self.peers is not None:
             for each in self.peers:
                 if each is not self:
@@ -143,8 +144,19 @@ class Store:
 
     def clear(self, memory: Memory, slots: Slots) -> None:
         """Zeros, in one slot for the devices that `slots` names."""
+        if memory is DRY:
+            self.go_blank(slots)
+            return
         self.claim(memory, slots, int(max(slots) != NONE))[...] = 0
         self.pad(ZEROS, slots)
+
+    def go_blank(self, slots: Sequence[int], like: Packed | None = None) -> Packed | None:
+        """A dry run's write. Values from an ordinary run stay, and then the answer is None, and not the new array."""
+        newest = (self.peers is not None and self.newer) or self
+        if newest.data is not None and not is_blank(newest.data):
+            return None
+        held = tuple(min(max(pair), 0) for pair in zip(slots, newest.slots or slots, strict=True))
+        return self.take(like if is_blank(like) else DRY.empty(1, self.geometry), held, ZEROS)
 
     def pad(self, padding: Packed | None, slots: Slots) -> None:
         """Follows a `claim` of `slots`. If that left devices out, the rows stay unknown."""
@@ -153,6 +165,9 @@ class Store:
 
     def assign(self, memory: Memory, source: Store, slots: Slots, view: Packed | None = None) -> None:
         """Give each device that `slots` names the values in that slot of `source`, or of this `view` of its array."""
+        if memory is DRY:
+            self.go_blank(slots, source.data)
+            return
         if source.device is not memory.device:
             source.bring(memory)
         padding = source.padding if view is None or source.padding is ZEROS else None
@@ -171,8 +186,13 @@ class Store:
 
     def bring(self, memory: Memory) -> None:
         """Make the arrays current, and move them to where a back end computes."""
+        if memory is DRY:
+            return
         if self.peers is not None and self.newer is not None:
             self._refresh(memory, self.peers, self.newer)
+        elif self.device == NOWHERE:
+            warn("a tensor that a dry run made is used outside it. It has no values, and counts as zeros")
+            self.clear(memory, self.slots)
         elif self.device != memory.device:
             data, padding = as_torch(self.data).to(memory.device), self.padding  # which may run out of memory
             if padding is not None and padding is not ZEROS:

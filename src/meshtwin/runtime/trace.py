@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from meshtwin.backends.dry import DRY
 from meshtwin.backends.protocol import Backend
 from meshtwin.runtime import observers
 from meshtwin.runtime.addresses import Addresses, Region
@@ -125,7 +126,7 @@ class Trace:
         for each in self._inputs:
             if each.device is not backend.device:
                 each.bring(backend)
-        if observers.active or mesh.fabric.size > 1:
+        if observers.active or mesh.fabric.size > 1 or backend is DRY:
             outputs = [region.store for region in addresses.regions.values() if region.last_written is not None]
             for observer in observers.active:
                 observer._replaying(self, outputs, {region.store: each for region, each in stand_ins.items()})

@@ -28,6 +28,7 @@ from meshtwin.rules.placement import replicated
 from meshtwin.runtime import observers, results
 from meshtwin.runtime.buffer import UNWRITTEN
 from meshtwin.runtime.calls import Call, OnHost
+from meshtwin.runtime.dry import is_dry_run
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.operands import AnyOperand, Mesh, Operand, check_full_tile, destination
@@ -241,8 +242,11 @@ def rand(
     mapper = None if mesh_mapper is None else create_mesh_mapper(mesh, mesh_mapper)
     key = [integer("seed", seed, high=2**32 - 1)]
     admit("rand", ["the random numbers"])
-    unit = np.random.default_rng(key if seed else [0, next(_unseeded)]).random(tuple(shape))
-    values = torch.as_tensor(low + (high - low) * unit).to(kind).clamp(least, most)
+    if is_dry_run():
+        values = torch.empty(tuple(shape), dtype=kind, device="meta")
+    else:
+        unit = np.random.default_rng(key if seed else [0, next(_unseeded)]).random(tuple(shape))
+        values = torch.as_tensor(low + (high - low) * unit).to(kind).clamp(least, most)
     return from_torch(values, dtype, layout=layout, device=mesh, memory_config=memory_config, mesh_mapper=mapper)
 
 
