@@ -2396,7 +2396,8 @@ def sampling(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """For each user, one of the `k` best indices, by the softmax of values * `temp`, cut where its sum passes `p`.
-    The draws repeat with the seed, but are not the chip's.
+    A core's first draw after it is seeded, here or by `manual_seed`, follows TTNN's source. Later draws repeat with the
+    seed, but are not the chip's.
     """
 
 def scale_mask_softmax(

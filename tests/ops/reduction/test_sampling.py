@@ -58,6 +58,65 @@ def test_seeds_repeat_on_every_device_and_a_trace_goes_on_drawing(open_mesh):
     assert len({parts(draw(seed=9))[0].sum().item() for _ in range(8)}) == 1
 
 
+def first_draw(seed):
+    """As the specification has it."""
+
+    def digit(lane, word=2**32 - 1):
+        salt, state = 2 * lane - 151 & word, seed
+        salt ^= salt << 20 & word
+        salt ^= salt << 5 & word
+        for _ in range(96 - 2 * lane):
+            state = state >> 1 | (1 - (state & 0x80200003).bit_count() % 2) << 31
+        x = salt + state & word
+        x ^= x >> 16
+        x = x + (x << 10) & word
+        x ^= x >> 6
+        x = x + (x << 13) & word
+        x ^= x >> 16
+        return min(255, int(torch.tensor(x & 0x7FFFFFFF).float() / 2**23))
+
+    return (256 * digit(0) + digit(1)) / 65536
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_the_first_draw_after_a_seed_is_the_chips(chip, backend):
+    """Among 32 equal candidates, the token is the draw's top five bits."""
+    seeds = [0, 1, 2**32 - 2, *torch.randint(2**31, [29]).tolist()]
+    with ttnn.backend(backend):
+        ones, tokens = rows(chip, [1.0] * 32, ttnn.bfloat16), rows(chip, torch.arange(32).expand(1, 1, 32, 32))
+        operands = put(chip, torch.zeros(1, 1, 32, 32)), tokens, rows(chip, [32] * 32), ones, ones
+        seed_users(chip, seeds)
+        assert read(ttnn.sampling(*operands)).flatten().tolist() == [int(32 * first_draw(each)) for each in seeds]
+        for given, taken in [(77, 77), (2**32 - 1, 2**32 - 2)]:
+            assert read(ttnn.sampling(*operands, seed=given)).unique().tolist() == [int(32 * first_draw(taken))]
+
+
+def test_the_low_digit_of_a_draw_counts(chip):
+    """The second candidate's share is 2^-9, so only a draw in the upper half of the last high digit takes it."""
+    seeds = [each for each in range(4000) if first_draw(each) >= 255 / 256][:8]
+    scores = torch.tensor([0.0, -6.25, *[-99.0] * 30]).expand(1, 1, 8, 32)
+    ones, tokens = rows(chip, [1.0] * 8, ttnn.bfloat16), rows(chip, torch.arange(32).expand(1, 1, 8, 32))
+    ttnn.manual_seed(rows(chip, seeds), user_ids=rows(chip, range(8)))
+    chosen = read(ttnn.sampling(put(chip, scores), tokens, rows(chip, [2] * 8), ones, ones))
+    expected = [int(first_draw(each) > 1 - 2**-9) for each in seeds]
+    assert chosen.flatten().tolist() == expected and 0 < sum(expected) < 8
+
+
+def test_manual_seed_returns_one_word_and_argmax_has_no_use_multicore(chip):
+    out = ttnn.manual_seed(3, device=chip)
+    assert (list(out.shape), out.dtype, out.layout) == ([1], ttnn.uint32, ROW_MAJOR)
+    with pytest.raises(TypeError, match="use_multicore"):
+        ttnn.argmax(rows(chip, [[1.0, 2.0]], ttnn.bfloat16), dim=-1, use_multicore=True)
+
+
+def test_fast_reduce_nc_sums_the_padding_too(chip):
+    values = small_integers(4, 1, 5, 40)
+    x = ttnn.from_torch(values, ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=chip, pad_value=2.0)
+    expected = torch.full([1, 1, 32, 64], 8.0)
+    expected[..., :5, :40] = values.sum(0)
+    assert torch.equal(read(ttnn.experimental.fast_reduce_nc(x, dims=[0])), expected)
+
+
 def test_rand(open_mesh):
     mesh = open_mesh(1, 2)
     a, b = parts(ttnn.rand([64, 64], mesh, low=2, high=3, seed=1))

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from meshtwin.backends.formats import Format
-from meshtwin.ops._define.builder import configured, programmed
+from meshtwin.ops._define.builder import Builder, call_of, configured, programmed
 from meshtwin.ops._define.declaration import SUB_CORE_GRIDS, Like, example, keyword, op
 from meshtwin.ops.reduction import programs as totals
 from meshtwin.programs.conversions import integer_to_float, typecast
 from meshtwin.programs.kernel import Kernel
+from meshtwin.programs.lowering import Write
 from meshtwin.programs.reductions import over_runs, packed
 from meshtwin.programs.values import Value, keep
 from meshtwin.programs.words import times
@@ -24,7 +25,6 @@ from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
-    TILE_SIZE,
     CoreRangeSet,
     DataType,
     Layout,
@@ -181,14 +181,10 @@ def fast_reduce_nc(
     t = configured(Kernel(x.mesh_spec.machine.chip, x.dtype is DataType.FLOAT32), compute_kernel_config)
     if x.dtype is DataType.FLOAT32:
         t.guess("float32")
-    if x.shape[-2] % TILE_SIZE:
-        t.guess("padding rows, which count as zeros here")
-
-    def result(value: Value) -> Value:
-        value = value.padded(-2, 0).window(-2, 0, shape[-2]).resized(shape[-1])
-        for dim in order:
-            value = packed(over_runs(value, dim, 1, 0, 0, t.accumulate), x.format)
-            value = value if dim == order[-1] else keep(value, x.format)
-        return value
-
-    return programmed("fast_reduce_nc", [x], spec, result, output, t)
+    builder = Builder.of([x], spec)
+    value = builder.tiles(builder.inputs[0]).rows(0, shape[-2]).resized(shape[-1])
+    for dim in order:
+        value = packed(over_runs(value, dim, 1, 0, 0, t.accumulate), x.format)
+        value = value if dim == order[-1] else keep(value, x.format)
+    builder.run(Write(builder.results[0], value), shows_padding=True)
+    return call_of("fast_reduce_nc", [x], [spec], builder.launches, [output], t)

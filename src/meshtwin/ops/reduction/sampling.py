@@ -1,4 +1,4 @@
-"""The choice of a token. The random numbers are ours, and not those of the chip's generators."""
+"""The choice of a token."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from meshtwin.ops._define.builder import Builder, Finding, call_of
 from meshtwin.ops._define.core_lists import corerange_to_cores
 from meshtwin.ops._define.declaration import Like, applied, example, op
 from meshtwin.ops.normalization.programs.softmax import softmax
+from meshtwin.ops.reduction import draws
 from meshtwin.ops.reduction.ranking import ranked
 from meshtwin.ops.reduction.rules import CANDIDATES, check_seeds, sampled_spec
 from meshtwin.programs.kernel import Kernel, pack
@@ -36,7 +37,7 @@ from meshtwin.programs.values import (
     smaller,
     within,
 )
-from meshtwin.programs.words import INFINITY, SIGN, order, plus, times, to_float
+from meshtwin.programs.words import INFINITY, SIGN, order, plus, times
 from meshtwin.runtime.calls import Call, OnHost, result_of
 from meshtwin.runtime.facts import Facts
 from meshtwin.runtime.generators import generators, state_spec
@@ -49,7 +50,10 @@ from meshtwin.spec.cores import rectangle
 from meshtwin.spec.value import integer
 
 _WORD = 2**32 - 1  # as a seed, it leaves the generator as it is
-_STRIDE = 0x9E3779B9  # of a generator's counter
+_DRAWS = (
+    "the random numbers, and so every choice among several tokens: the first after a seed follow TTNN's source, and "
+    "later ones depend on every op that ran on the core since"
+)
 
 
 def _cores(x: Operand, sub_core_grids: CoreRangeSet | None) -> list[int]:
@@ -70,7 +74,7 @@ def manual_seed(
     user_ids: int | Tensor | None = None,
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Tensor:
-    """Seed the generators of all cores, or of these users' cores. The result is empty."""
+    """Seed the generators of all cores, or of these users' cores. The result is one uint32 that means nothing."""
     if device is None and not isinstance(seeds, Tensor):
         raise Refusal("seeds is a number, so manual_seed cannot tell the mesh; pass device=")
     mesh = on_device("seeds", seeds) if device is None else open_mesh("device", device)
@@ -83,7 +87,7 @@ def _seed(
 ) -> Call:
     tensors = [each for each in (seeds, user_ids) if isinstance(each, Operand)]
     check_seeds(*(each.spec if isinstance(each, Operand) else each for each in (seeds, user_ids)))
-    specs = state.spec.replace(shape=[0]), state.spec
+    specs = state.spec.replace(shape=[1]), state.spec
     builder = Builder.of([state, *tensors], *specs)
     words, *given = builder.inputs
     user = _user_of(words, _cores(state, sub_core_grids))
@@ -99,7 +103,8 @@ def _seed(
         seed = fold(given[-1].shape[0], _WORD, words.shape, entry)
     else:
         seed = select(-1 if user_ids is None else equal(user, cast(int, user_ids)), cast(int, seeds), _WORD)
-    builder.run(Write(builder.results[1], select(equal(seed, _WORD) | less(user, 0), words, _mixed(seed))))
+    seeded = select(equal(seed, _WORD) | less(user, 0), words, seed)
+    builder.run(Write(builder.results[0], constant(0)), Write(builder.results[1], seeded))
     return call_of("manual_seed", [state, *tensors], specs, builder.launches, [None, state])
 
 
@@ -108,13 +113,6 @@ def _user_of(words: Value, cores: Sequence[int]) -> Value:
     users = np.full(1 << words.shape[0].bit_length(), _WORD, np.uint32)
     users[cores] = range(len(cores))
     return look_up(users, words.position(0)).padded(0, -1)
-
-
-def _mixed(word: Any) -> Any:
-    """A permutation of the 32-bit words, in which each bit of the result depends on all."""
-    for _ in range(3):
-        word = (word ^ word >> 16) * 0x45D9F3B & _WORD
-    return word ^ word >> 16
 
 
 def _greedy(values: torch.Tensor, indices: torch.Tensor, *_: Any) -> torch.Tensor:
@@ -142,7 +140,8 @@ def sampling(
     output_tensor: Operand | None = None,
 ) -> Call:
     """For each user, one of the `k` best indices, by the softmax of values * `temp`, cut where its sum passes `p`.
-    The draws repeat with the seed, but are not the chip's."""
+    A core's first draw after it is seeded, here or by `manual_seed`, follows TTNN's source. Later draws repeat with the
+    seed, but are not the chip's."""
     x, machine = input_values_tensor, input_values_tensor.mesh_spec.machine
     reads, state = (
         [x, input_indices_tensor, k, p, temp],
@@ -160,14 +159,13 @@ def sampling(
     counted = less(places.position(-1), larger(upright(counts), 1).resized(1))
     scores = keep(select(counted, t.fmul(along(values, -1, places), upright(scales)), SIGN | INFINITY))
     weights = pack(softmax(t, scores, None, 1.0, Format.BF16, stable=True, long=False), Format.BF16) & counted
-    following = keep(
-        select(less(_user_of(words, cores[:users]), 0), words, (constant(_mixed(seed)) if seed else words) + _STRIDE)
-    )
-    own = along(following, 0, look_up(np.resize(np.array(cores[:users], np.uint32), CANDIDATES), counts.position(0)))
-    picks = _picked(keep(weights), upright(masses), upright(keep(times(to_float(_mixed(own) >> 16), 2.0**-16))))
+    # All ones would never change, so the chip takes the seed below.
+    seeded = keep(constant(min(seed, _WORD - 1)).expand(words.shape), Format.INTEGER) if seed else words
+    following = keep(select(less(_user_of(words, cores[:users]), 0), words, draws.after_a_draw(seeded)))
+    own = along(seeded, 0, look_up(np.resize(np.array(cores[:users], np.uint32), CANDIDATES), counts.position(0)))
+    picks = _picked(keep(weights), upright(masses), upright(keep(draws.draw(own))))
     winners = keep(along(tokens, -1, along(places, -1, picks)))
     builder.run(Write(chosen, winners.reshape(chosen.shape).padded(-1, 0)), Write(advanced, following))
-    guesses = ["the random numbers, and so every choice among several tokens"]
     return call_of(
         "sampling",
         [*reads, state],
@@ -175,7 +173,7 @@ def sampling(
         builder.launches,
         [output_tensor, state],
         t,
-        guesses=guesses,
+        guesses=[_DRAWS],
         facts=Facts(users),
         returned=itemgetter(0),
     )
@@ -185,7 +183,7 @@ def _generators_beside(x: Tensor) -> Tensor:
     return generators(on_device("input_values_tensor", x))
 
 
-def _picked(weights: Stored, mass: Value, draws: Value) -> Value:
+def _picked(weights: Stored, mass: Value, drawn: Value) -> Value:
     """Of the candidates up to the one that passes `mass`, the first whose share passes the draw; else the best."""
     lane = weights.position(-1)
 
@@ -199,5 +197,5 @@ def _picked(weights: Stored, mass: Value, draws: Value) -> Value:
 
     is_cut = less(order(mass.expand(weights.shape)), order(running(weights, 0))) & less(0, lane)
     sums = running(keep(weights & ~is_cut), 1)
-    passes = less(order(times(sums.window(-1, CANDIDATES - 1).expand(sums.shape), draws)), order(sums))
+    passes = less(order(times(sums.window(-1, CANDIDATES - 1).expand(sums.shape), drawn)), order(sums))
     return combined(select(passes, lane, CANDIDATES), -1, CANDIDATES, smaller) & CANDIDATES - 1
