@@ -3,6 +3,7 @@
 
 from typing import Any
 from collections.abc import Sequence
+from typing import overload
 
 from meshtwin.spec.memory import MemoryConfig
 from meshtwin.spec.configs import PagedCacheGeometryOverride
@@ -16,8 +17,12 @@ from meshtwin.spec.configs import WormholeComputeKernelConfig
 __all__ = [
     "attention_softmax",
     "attention_softmax_",
+    "chunked_flash_mla_prefill",
     "chunked_scaled_dot_product_attention",
     "concatenate_heads",
+    "flash_mla_prefill",
+    "flash_multi_latent_attention_decode",
+    "paged_flash_multi_latent_attention_decode",
     "paged_scaled_dot_product_attention_decode",
     "scaled_dot_product_attention",
     "scaled_dot_product_attention_decode",
@@ -52,6 +57,22 @@ def attention_softmax_(
 ) -> Tensor:
     """`attention_softmax`, written into `tensor`. It needs a mask, and `memory_config` has no effect."""
 
+def chunked_flash_mla_prefill(
+    input_tensor_q: Tensor,
+    input_tensor_k: Tensor,
+    head_dim_v: int,
+    page_table_tensor: Tensor,
+    chunk_start_idx: int,
+    *,
+    scale: float | None = None,
+    memory_config: MemoryConfig | None = None,
+    program_config: SDPAProgramConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Causal latent attention of the rows from a start on, against a paged cache of keys."""
+
 def chunked_scaled_dot_product_attention(
     input_tensor_q: Tensor,
     input_tensor_k: Tensor,
@@ -82,6 +103,89 @@ def concatenate_heads(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """`nlp_concat_heads`, as [B, S, H * D]."""
+
+@overload
+def flash_mla_prefill(
+    input_tensor_q: Tensor,
+    input_tensor_k: Tensor,
+    head_dim_v: int,
+    *,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = True,
+    scale: float | None = None,
+    memory_config: MemoryConfig | None = None,
+    program_config: SDPAProgramConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Latent attention over a whole prompt. V is the first `head_dim_v` columns of K, or a tensor in that argument's
+    place, and the result has its width.
+    """
+@overload
+def flash_mla_prefill(
+    input_tensor_q: Tensor,
+    input_tensor_k: Tensor,
+    input_tensor_v: Tensor,
+    *,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = True,
+    scale: float | None = None,
+    memory_config: MemoryConfig | None = None,
+    program_config: SDPAProgramConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Latent attention over a whole prompt. V is the first `head_dim_v` columns of K, or a tensor in that argument's
+    place, and the result has its width.
+    """
+
+def flash_multi_latent_attention_decode(
+    input_tensor_q: Tensor,
+    input_tensor_k: Tensor,
+    input_tensor_v: Tensor | None = None,
+    head_dim_v: int | None = None,
+    *,
+    cur_pos: Sequence[int] = ...,
+    cur_pos_tensor: Tensor | None = None,
+    attention_sink: Tensor | None = None,
+    sliding_window_size: int | None = None,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = True,
+    scale: float | None = None,
+    memory_config: MemoryConfig | None = None,
+    program_config: SDPAProgramConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Latent attention of each user's next token. Without `input_tensor_v`, V is the first `head_dim_v` columns of K.
+    A sharded Q may spread a user's heads over several cores, which leaves fewer for its keys, and changes the bits.
+    """
+
+def paged_flash_multi_latent_attention_decode(
+    input_tensor_q: Tensor,
+    input_tensor_k: Tensor,
+    input_tensor_v: Tensor | None = None,
+    head_dim_v: int | None = None,
+    page_table_tensor: Tensor | None = None,
+    *,
+    cur_pos_tensor: Tensor | None = None,
+    attention_sink: Tensor | None = None,
+    sliding_window_size: int | None = None,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = True,
+    scale: float | None = None,
+    memory_config: MemoryConfig | None = None,
+    program_config: SDPAProgramConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Latent attention of each user's next token over a paged cache. Unlike the plain op, it spreads the keys over all
+    cores by default.
+    """
 
 def paged_scaled_dot_product_attention_decode(
     input_tensor_q: Tensor,
@@ -145,6 +249,7 @@ def scaled_dot_product_attention(
         sliding_window_size: How many keys a query sees.
         program_config: The cores, and the sizes of the chunks.
         compute_kernel_config: The fidelity, HiFi2 by default, and the register's width.
+        attention_sink: Tiles of [1, heads, 1, 1]: one more score for each head, without a value. It is scaled too.
 
     Returns:
         A tensor of Q's shape and dtype, in DRAM by default.
@@ -184,6 +289,7 @@ def scaled_dot_product_attention_decode(
         input_tensor_v: The cache of values, in that shape.
         cur_pos: For each user, the last position that it sees.
         cur_pos_tensor: The same as int32 rows on the mesh, which a trace reads at each replay.
+        attention_sink: bfloat16 tiles of [heads, 32]. Column 0 is one more score for each head, without a value.
         scale: What the scores are multiplied by; by default 1 / sqrt(width).
         sliding_window_size: How many keys a query sees.
         program_config: The cores, and the sizes of the chunks.

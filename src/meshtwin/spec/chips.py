@@ -22,6 +22,7 @@ class Topic(Enum):
     FUNCTIONS = "a function that no table holds"
     TIES = "the order of equal values"
     OTHER_SOFTMAXES = "a sharded program_config, another dim than the last, or more than 4 dims"
+    EXPERTS = "attention sinks, latent attention and the sums over experts"
     PREFILL_BUFFERS = "circular buffers that nearly fill L1, which TTNN may refuse"
 
 
@@ -49,7 +50,6 @@ class Chip:
     ends_column_sums_in_pairs: bool  # the vector unit's last four sums down a column; or else in turn
     fp32_dest_cache_updates_round_once: bool  # into bfloat8_b, as typecast does
     norms_take_whole_columns: bool  # width shards in COL_MAJOR order, on a grid as high as the chip's
-    most_decode_cores: int | None  # for one user and head of K
     unrecorded: frozenset[Topic]  # these run by Wormhole's rule, as guesses
 
     @property
@@ -90,7 +90,6 @@ WORMHOLE = Chip(
     ends_column_sums_in_pairs=True,
     fp32_dest_cache_updates_round_once=False,
     norms_take_whole_columns=True,
-    most_decode_cores=None,
     unrecorded=frozenset(),
 )
 BLACKHOLE = Chip(
@@ -114,7 +113,6 @@ BLACKHOLE = Chip(
     ends_column_sums_in_pairs=False,
     fp32_dest_cache_updates_round_once=True,
     norms_take_whole_columns=False,
-    most_decode_cores=64,
     unrecorded=frozenset(Topic),
 )
 CHIPS = {each.arch: each for each in (WORMHOLE, BLACKHOLE)}

@@ -20,7 +20,15 @@ from meshtwin.ops.transformer import sdpa_ideals as ideals
 from meshtwin.ops.transformer.programs.attention import Attention, State
 from meshtwin.ops.transformer.programs.spans import Seen, of_decode
 from meshtwin.ops.transformer.rules.sdpa_decode import IDLE, Decode
-from meshtwin.ops.transformer.sdpa_common import Settings, buffers, missing_pages, states_by_table, tasks_of
+from meshtwin.ops.transformer.sdpa_common import (
+    Settings,
+    buffers,
+    missing_pages,
+    sink_by_table,
+    states_by_table,
+    tasks_of,
+    widened_values,
+)
 from meshtwin.ops.transformer.sdpa_kernel import Attend
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.lowering import InTurn, Write, lower
@@ -56,6 +64,7 @@ _POSITIONS, _TABLE = (
 @op(
     example(_Q, _CACHE, _CACHE, cur_pos=[5, 80]),
     example(_Q, _CACHE, _CACHE, cur_pos_tensor=_POSITIONS, sliding_window_size=40),
+    example(_Q, _CACHE, _CACHE, cur_pos=[5, 80], attention_sink=Like((6, 32), 0, 20, DataType.BFLOAT16)),
     ideal=ideals.decode,
     error=ideals.ERROR,
     verified="attention",
@@ -87,6 +96,7 @@ def scaled_dot_product_attention_decode(
         input_tensor_v: The cache of values, in that shape.
         cur_pos: For each user, the last position that it sees.
         cur_pos_tensor: The same as int32 rows on the mesh, which a trace reads at each replay.
+        attention_sink: bfloat16 tiles of [heads, 32]. Column 0 is one more score for each head, without a value.
         scale: What the scores are multiplied by; by default 1 / sqrt(width).
         sliding_window_size: How many keys a query sees.
         program_config: The cores, and the sizes of the chunks.
@@ -102,14 +112,10 @@ def scaled_dot_product_attention_decode(
         >>> list(ttnn.transformer.scaled_dot_product_attention_decode(q, k, v, cur_pos=[5, 70]).shape)
         [1, 2, 4, 32]
     """
-    arguments.not_implemented(attention_sink=attention_sink)
     tensors = input_tensor_q, input_tensor_k, input_tensor_v
-    given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config)
-    listed = integers("cur_pos", cur_pos, low=-MAX_SIZE)
-    if min(listed, default=0) < 0:
-        raise TypeError(f"cur_pos is {list(listed)}, but a list takes no negative position; use cur_pos_tensor")
-    where = attn_mask, None, cur_pos_tensor, listed
-    return _decode("scaled_dot_product_attention_decode", given, is_causal, memory_config, *where, bool(share_cache))
+    given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config, attention_sink)
+    where = attn_mask, None, cur_pos_tensor, listed_positions(cur_pos)
+    return decode("scaled_dot_product_attention_decode", given, is_causal, memory_config, *where, bool(share_cache))
 
 
 @op(
@@ -145,18 +151,24 @@ def paged_scaled_dot_product_attention_decode(
     int32 of [cores, users], and uint16 of [cores * users, pages of each].
     """
     arguments.not_implemented(
-        attention_sink=attention_sink,
         paged_cache_geometry=paged_cache_geometry,
         cache_position_modulo=cache_position_modulo,
         spec_multi_pos_tiles=bool(integer("spec_multi_pos_tiles", spec_multi_pos_tiles)),
     )
     tensors = input_tensor_q, input_tensor_k, input_tensor_v
-    given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config)
+    given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config, attention_sink)
     where = attn_mask, page_table_tensor, cur_pos_tensor
-    return _decode("paged_scaled_dot_product_attention_decode", given, is_causal, memory_config, *where)
+    return decode("paged_scaled_dot_product_attention_decode", given, is_causal, memory_config, *where)
 
 
-def _decode(
+def listed_positions(cur_pos: Sequence[int]) -> Sequence[int]:
+    listed = integers("cur_pos", cur_pos, low=-MAX_SIZE)
+    if min(listed, default=0) < 0:
+        raise TypeError(f"cur_pos is {list(listed)}, but a list takes no negative position; use cur_pos_tensor")
+    return listed
+
+
+def decode(
     op: str,
     given: Settings,
     causal: bool,
@@ -169,10 +181,11 @@ def _decode(
 ) -> Call:
     specs = given.q.spec, given.k.spec, given.v.spec, spec_of(mask), spec_of(table), spec_of(positions)
     options = causal, given.window, share_cache, memory or DRAM_MEMORY_CONFIG, given.config
-    problem = Decode(*specs, *options, given.t.fp32_dest, given.machine)
+    problem = Decode(*specs, *options, given.t.fp32_dest, given.machine, spec_of(given.sink), given.latent_width)
     problem.check_listed(listed)
     positions, listed = (positions, listed) if causal else (None, [problem.keys - 1] * problem.users)
-    reads, how = present(given.q, given.k, given.v, mask, table, positions), given.arithmetic(True, problem.half_tiles)
+    reads = present(given.q, given.k, given.v, mask, table, given.sink, positions)
+    how, problems = given.arithmetic(True, problem.half_tiles), problem.users * problem.parts * given.k.shape[1]
     builder = _launches(problem, tuple(each.spec for each in reads), how, positions is None)
     return call_of(
         op,
@@ -180,7 +193,7 @@ def _decode(
         [problem.result],
         builder.given([] if positions else listed[: problem.users]),
         t=given.t,
-        facts=Facts(min(problem.users * given.k.shape[1] * problem.cores, given.machine.cores), config=given.config),
+        facts=Facts(min(problems * problem.cores, given.machine.cores), config=given.config),
         hazards=[*problem.hazards()],
         buffers=buffers(
             problem.circular_buffers(), given.machine, "Use a smaller k_chunk_size or max_cores_per_head_batch"
@@ -197,7 +210,7 @@ def _launches(problem: Decode, reads: Sequence[TensorSpec], how: Attention, is_l
         problem.k.shape,
     )
     users, cores, rows, others = problem.users, problem.cores, q_heads // heads, iter(builder.inputs[3:])
-    mask, table = (None if each is None else next(others) for each in (problem.mask, problem.table))
+    mask, table, sink = (None if each is None else next(others) for each in (problem.mask, problem.table, problem.sink))
     positions, spans = builder.listed(users) if is_listed else next(others), builder.scratch((users, cores, PANEL))
     by_core = upright(positions.resized(users), 3)
     builder.run(Write(spans, of_decode(problem, spans, by_core, rows)), findings=_findings(problem, positions, table))
@@ -211,17 +224,23 @@ def _launches(problem: Decode, reads: Sequence[TensorSpec], how: Attention, is_l
         mask_row=masked_user * q_heads + head * rows,
     )
     numbers = every(len(tasks)).reshape(users, cores, heads)
-    shape, format = (users, heads, rows, width), builder.results[0].array.format
-    state = states_by_table(shape, lambda index: index[0].times(heads).plus(index[1]))
-    finish = lower([Write(Stored(Array(shape, format, 1)), pack(how.result(state), format))], 2, how.chip)
+    shape, format = (users, heads, rows, problem.result.shape[-1]), builder.results[0].array.format
+    state = states_by_table(shape, width, lambda index: index[0].times(heads).plus(index[1]))
+    scores = sink and sink_by_table(sink, users * heads).resized(1).split(0, heads, rows)
+    result = pack(how.result(state, scores), format)
+    finish = lower([Write(Stored(Array(shape, format, 1)), result)], 2 + bool(sink), how.chip)
     rounds: dict[int, list[Indices]] = {}
     for number, parent, child in problem.merges():
         rounds.setdefault(number, []).append(np.stack([numbers[:, parent], numbers[:, child]], -1))
     merges = [(_merge(how, rows, width), np.reshape(rounds[number], (-1, 2))) for number in sorted(rounds)]
-    operands = AttentionOperands(*(each and ref(each) for each in (*builder.inputs[:3], mask, spans, table)))
+    operands = AttentionOperands(
+        *(each and ref(each) for each in (*builder.inputs[:2], widened_values(builder), mask, spans, table))
+    )
     pages = heads, page_rows, table.shape[1] if table else 1
     out, chunk, roots = ref(builder.results[0]), problem.chunk_range[1] // PANEL, numbers[:, -1].reshape(-1)
-    builder.launches.append(Attend(how, operands, out, tasks, rows, pages, chunk, finish, roots, merges))
+    builder.launches.append(
+        Attend(how, operands, out, tasks, rows, pages, chunk, finish, roots, sink and ref(sink), merges)
+    )
     return builder
 
 

@@ -23,12 +23,18 @@ def prefill(
     scale: float | None = None,
     sliding_window_size: int | None = None,
     output_concat_heads: bool = False,
+    attention_sink: torch.Tensor | None = None,
 ) -> torch.Tensor:
     back = start + torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
     visible = back >= 0 if is_causal else torch.ones_like(back, dtype=torch.bool)
     if window := sliding_window_size:
         visible &= back < window if is_causal else back.abs() <= window // 2
     mask = visible if attn_mask is None else attn_mask[..., : k.shape[2]].masked_fill(~visible, -torch.inf)
+    if attention_sink is not None:  # a key and a value of zeros, whose score comes from the mask
+        mask = mask if attn_mask is not None else q.new_zeros(()).masked_fill(~visible, -torch.inf)
+        sink = attention_sink * (q.shape[-1] ** -0.5 if scale is None else scale)
+        mask = torch.cat([each.expand(*q.shape[:3], -1).to(q.dtype) for each in (mask, sink)], -1)
+        k, v = (torch.nn.functional.pad(each, (0, 0, 0, 1)) for each in (k, v))
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
     return out.transpose(1, 2).flatten(2)[:, None] if output_concat_heads else out
 
@@ -64,6 +70,7 @@ def decode(
     attn_mask: torch.Tensor | None = None,
     is_causal: bool = True,
     share_cache: bool = False,
+    attention_sink: torch.Tensor | None = None,
     **options: Any,
 ) -> torch.Tensor:
     table = None if page_table_tensor is None else page_table_tensor[: q.shape[1]]  # a sharded one has many copies
@@ -75,5 +82,36 @@ def decode(
     length = max(int(positions.max()), 0) + 1
     k, v = (x[:, :, :length].expand(users, -1, -1, -1) if table is None else _unpaged(x, table, length) for x in (k, v))
     mask = None if attn_mask is None else attn_mask.transpose(1, 2)[:, : q.shape[2]]
+    if attention_sink is not None:
+        missing = q.shape[2] - len(attention_sink)
+        options["attention_sink"] = torch.nn.functional.pad(attention_sink[:, 0], (0, missing))[:, None, None]
     out = prefill(q[0, :users, :, None], k, v, positions[:, None, None, None], attn_mask=mask, **options)
     return out[None, :, :, 0]
+
+
+def latent_prefill(
+    q: torch.Tensor,
+    input_tensor_k: torch.Tensor,
+    head_dim_v: int | None = None,
+    input_tensor_v: torch.Tensor | None = None,
+    **options: Any,
+) -> torch.Tensor:
+    v = input_tensor_k[..., :head_dim_v] if input_tensor_v is None else input_tensor_v
+    return prefill(q, input_tensor_k, v, **options)
+
+
+def latent_chunked(
+    q: torch.Tensor, k: torch.Tensor, head_dim_v: int, table: torch.Tensor, start: int, **options: Any
+) -> torch.Tensor:
+    return chunked(q, k, k[..., :head_dim_v], table, start, **options)
+
+
+def latent_decode(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    input_tensor_v: torch.Tensor | None = None,
+    head_dim_v: int | None = None,
+    page_table_tensor: torch.Tensor | None = None,
+    **options: Any,
+) -> torch.Tensor:
+    return decode(q, k, k[..., :head_dim_v] if input_tensor_v is None else input_tensor_v, page_table_tensor, **options)

@@ -35,8 +35,9 @@ class Attend:
     rows: int  # of a state
     pages: tuple[int, int, int]  # the heads and the rows of each, and how many a user has
     longest_chunk: int  # in tiles
-    finish: Program  # from the states to `out`
-    roots: Indices  # the tasks that it reads, by entry
+    finish: Program  # from the states to `out`. Its third array is the sink
+    roots: Indices  # the tasks that it reads, by entry. The entry after them is the sink's
+    sink: Ref | None
     # For each round, a program and pairs of tasks. It merges the second into the first, if the second's span has rows.
     merges: Sequence[tuple[Program, Indices]] = ()
 
@@ -72,7 +73,10 @@ class Attend:
         for merge, pairs in self.merges:
             pairs = (firsts[..., None] + pairs).reshape(-1, 2)
             resolver.issue(RunProgram(merge, np.column_stack([pairs, tasks["span"][pairs[:, 1]]])), states, spans)
-        resolver.issue(RunProgram(self.finish, firsts + self.roots), states, resolver.write(self.out, work.slots))
+        entries, sinks = firsts + self.roots, [self.sink] if self.sink else []
+        if self.sink:
+            entries = np.column_stack([entries, work.table[:, len(named) + self.sink.number]])
+        resolver.issue(RunProgram(self.finish, entries), states, resolver.write(self.out, work.slots), *sinks)
 
 
 class _RunAttention(NamedTuple):

@@ -22,7 +22,15 @@ from meshtwin.ops.transformer.programs.attention import Attention, scaled_mask
 from meshtwin.ops.transformer.programs.spans import is_bad_start, of_prefill, start_taken
 from meshtwin.ops.transformer.rules.sdpa_common import check_indices, cores_of
 from meshtwin.ops.transformer.rules.sdpa_prefill import Prefill
-from meshtwin.ops.transformer.sdpa_common import Settings, buffers, missing_pages, states_by_table, tasks_of
+from meshtwin.ops.transformer.sdpa_common import (
+    Settings,
+    buffers,
+    missing_pages,
+    sink_by_table,
+    states_by_table,
+    tasks_of,
+    widened_values,
+)
 from meshtwin.ops.transformer.sdpa_kernel import Attend
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.lowering import Write, lower
@@ -51,6 +59,7 @@ _Q, _KV = (Like((2, heads, 40, 32), -1, 1, DataType.BFLOAT16) for heads in (4, 2
 @op(
     example(_Q, _KV, _KV),
     example(_Q, _KV, _KV, is_causal=False, sliding_window_size=9, scale=0.5, output_concat_heads=True),
+    example(_Q, _KV, _KV, attention_sink=Like((1, 4, 1, 1), 0, 20, DataType.BFLOAT16)),
     ideal=ideals.prefill,
     error=ideals.ERROR,
     verified="attention",
@@ -88,6 +97,7 @@ def scaled_dot_product_attention(
         sliding_window_size: How many keys a query sees.
         program_config: The cores, and the sizes of the chunks.
         compute_kernel_config: The fidelity, HiFi2 by default, and the register's width.
+        attention_sink: Tiles of [1, heads, 1, 1]: one more score for each head, without a value. It is scaled too.
 
     Returns:
         A tensor of Q's shape and dtype, in DRAM by default.
@@ -99,15 +109,14 @@ def scaled_dot_product_attention(
         [1, 4, 64, 32]
     """
     arguments.not_implemented(
-        attention_sink=attention_sink,
         cu_window_seqlens=cu_window_seqlens,
         windowed_q_token_offset=bool(integer("windowed_q_token_offset", windowed_q_token_offset)),
         windowed_q_token_offset_tensor=windowed_q_token_offset_tensor,
         attn_mask_block_map=attn_mask_block_map,
     )
     tensors = input_tensor_q, input_tensor_k, input_tensor_v
-    given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config)
-    return _prefill("scaled_dot_product_attention", given, is_causal, memory_config, output_concat_heads, attn_mask)
+    given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config, attention_sink)
+    return prefill("scaled_dot_product_attention", given, is_causal, memory_config, output_concat_heads, attn_mask)
 
 
 _PAGES = Like((4, 2, 32, 32), -1, 1, DataType.BFLOAT16)
@@ -138,17 +147,17 @@ def chunked_scaled_dot_product_attention(
 ) -> Call:
     """Causal attention of the rows from a start on, against a paged cache that holds their keys and the earlier ones.
     `scale` must be exactly a float32."""
-    arguments.not_implemented(attention_sink=attention_sink, paged_cache_geometry=paged_cache_geometry)
+    arguments.not_implemented(paged_cache_geometry=paged_cache_geometry)
     if scale is not None:
         _check_exact(scale)
     tensors = input_tensor_q, input_tensor_k, input_tensor_v
-    given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config)
+    given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config, attention_sink)
     starts = chunk_start_idx_tensor
     if (starts is None) == (chunk_start_idx is None):
         raise Refusal("the rows need one start; give either chunk_start_idx or chunk_start_idx_tensor")
     start = 0 if chunk_start_idx is None else integer("chunk_start_idx", chunk_start_idx)
     where = None, page_table_tensor, starts, start
-    return _prefill("chunked_scaled_dot_product_attention", given, True, memory_config, False, *where)
+    return prefill("chunked_scaled_dot_product_attention", given, True, memory_config, False, *where)
 
 
 def _check_exact(scale: Any) -> None:
@@ -161,7 +170,7 @@ def _check_exact(scale: Any) -> None:
         )
 
 
-def _prefill(
+def prefill(
     op: str,
     given: Settings,
     causal: bool,
@@ -173,13 +182,15 @@ def _prefill(
     start: int = 0,
 ) -> Call:
     specs = given.q.spec, given.k.spec, given.v.spec, spec_of(mask), spec_of(table)
-    problem = Prefill(*specs, causal, given.window, given.config, given.t.fp32_dest, given.machine)
+    options = causal, given.window, given.config, given.t.fp32_dest, given.machine
+    problem = Prefill(*specs, *options, spec_of(given.sink), given.latent_width)
     if starts is not None:
         check_indices("chunk_start_idx_tensor", starts.spec)
     if table and (wrong := problem.start_problem("chunk_start_idx" if starts is None else "the earliest start", start)):
         raise Refusal(wrong)
-    reads, (users, heads, rows, width) = present(given.q, given.k, given.v, mask, table, starts), given.q.shape
-    shape = [users, 1, rows, heads * width] if joins_heads else given.q.shape
+    reads = present(given.q, given.k, given.v, mask, table, given.sink, starts)
+    users, heads, rows, width = problem.result_shape
+    shape = [users, 1, rows, heads * width] if joins_heads else problem.result_shape
     spec = given.q.spec.replace(shape=shape, memory_config=memory or DRAM_MEMORY_CONFIG)
     builder = _launches(
         problem, tuple(each.spec for each in reads), spec, given.arithmetic(decode=False), starts is None
@@ -209,7 +220,7 @@ def _launches(
         problem.k.shape,
     )
     others, spans, findings = iter(builder.inputs[3:]), builder.scratch((tiles(rows), PANEL)), []
-    mask, table = (None if each is None else next(others) for each in (problem.mask, problem.table))
+    mask, table, sink = (None if each is None else next(others) for each in (problem.mask, problem.table, problem.sink))
     asked = builder.listed(1) if is_listed else next(others)
     start = asked.view((1, 1), lambda _: (ZERO,) * len(asked.shape))
     if not is_listed:
@@ -240,30 +251,36 @@ def _launches(
     if mask and how.scale != 1:
         given, mask = mask, builder.scratch(mask.shape, mask.array.format)
         builder.run(Write(mask, scaled_mask(how.chip, given, mask.array.format, how.scale)))
-    operands = AttentionOperands(*(each and ref(each) for each in (*builder.inputs[:3], mask, spans, table)))
+    operands = AttentionOperands(
+        *(each and ref(each) for each in (*builder.inputs[:2], widened_values(builder), mask, spans, table))
+    )
     pages, finish = (
         (kv_heads, page_rows, table.shape[1] if table else 1),
-        _finish(how, problem.q, result.shape != problem.q.shape),
+        _finish(how, problem, result.shape != problem.result_shape, sink and sink_by_table(sink, len(tasks))),
     )
     out, chunk = ref(builder.results[0]), problem.chunk_tiles[1]
-    builder.launches.append(Attend(how, operands, out, tasks, PANEL, pages, chunk, finish, every(len(tasks))))
+    builder.launches.append(
+        Attend(how, operands, out, tasks, PANEL, pages, chunk, finish, every(len(tasks)), sink and ref(sink))
+    )
     return builder
 
 
-def _finish(how: Attention, q: TensorSpec, joins_heads: bool) -> Program:
+def _finish(how: Attention, problem: Prefill, joins_heads: bool, sink: Stored | None) -> Program:
     """From the states to the result. A head's last task may have fewer rows than the others."""
-    (users, heads, rows, width), format = q.shape, format_of(q.dtype)
-    place: Value = Stored(Array(q.shape, format, 1))
+    users, heads, rows, width = shape = problem.result_shape
+    format, scores = format_of(problem.q.dtype), sink and sink.split(2, 1, 1)
+    place: Value = Stored(Array(shape, format, 1))
     if joins_heads:
         joined = Stored(Array((users, rows, heads * width), format, 1))
-        place = joined.view(q.shape, lambda i: (i[0], i[2], i[1].times(width).plus(i[3])))
+        place = joined.view(shape, lambda i: (i[0], i[2], i[1].times(width).plus(i[3])))
     count, writes = tiles(rows), []
     for first, tasks, height in ((0, rows // PANEL, PANEL), (rows // PANEL, 1, rows % PANEL)):
         if tasks and height:
             state = states_by_table(
                 (users, heads, tasks, height, width),
+                problem.q.shape[-1],
                 lambda i, first=first: i[0].times(heads).plus(i[1]).times(count).plus(i[2]).plus(first),  # type: ignore[misc]
             )
             part = place.window(2, first * PANEL, tasks * height).split(2, tasks, height)
-            writes.append(Write(part, pack(how.result(state), format)))
-    return lower(writes, 2, how.chip)
+            writes.append(Write(part, pack(how.result(state, scores), format)))
+    return lower(writes, 2 + bool(sink), how.chip)

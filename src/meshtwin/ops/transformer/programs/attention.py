@@ -159,12 +159,27 @@ class Attention:
         parts = [near(t.fmul(x.out, near(a))) for x, a in ((parent, ours), (child, theirs))]
         return State(near(t.fadd(*parts)), sums, top)
 
-    def result(self, state: State) -> Value:
-        """The register before the last pack."""
+    def result(self, state: State, sink: Value | None = None) -> Value:
+        """The register before the last pack. `sink` has one more score for each row, which has no value."""
+        t, out = self.t, state.out
+        total = state.sums.resized(1) if self.decode else row_sum(t, state.sums)
+        if sink is not None:
+            out, total = self._with_sink(out, total, state.maximum.resized(1), sink)
+        if self.decode:
+            return near(t.fmul(out, near(self._inverse(total))))
+        return t.fmul(out, keep(self._inverse(cut(total))))
+
+    def _with_sink(self, out: Value, total: Value, old: Value, sink: Value) -> tuple[Value, Value]:
         t = self.t
-        if not self.decode:
-            return t.fmul(state.out, keep(self._inverse(cut(row_sum(t, state.sums)))))
-        return near(t.fmul(state.out, near(self._inverse(state.sums.resized(1)))))
+        if not (self.decode or self.fp32_dest):  # the maximum stays, so this factor can exceed 1
+            return out, t.store(plus(total, self.factor(t.fadd(sink, negated(old)))))
+        below = negated(maximum(old, sink))
+        factor, gap = keep(self.factor(t.fadd(old, below))), t.fadd(sink, below)
+        if self.decode:
+            total = near(t.fadd(near(t.fmul(total, factor)), self.factor(gap)))
+        else:
+            total = t.fadd(self.weight(gap), t.fmul(cut(total), factor))
+        return near(t.fmul(out, factor)), total
 
     def _inverse(self, x: Value) -> Value:
         if self.approximate:

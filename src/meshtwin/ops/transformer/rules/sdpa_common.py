@@ -2,33 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from meshtwin.rules.memory import room_for_buffers
-from meshtwin.spec import TILE_SIZE, DataType, Layout, Machine, Refusal, SDPAProgramConfig, TensorSpec
+from meshtwin.spec import TILE_SIZE, BufferType, DataType, Layout, Machine, Refusal, SDPAProgramConfig, TensorSpec
 from meshtwin.spec.cores import core_coord
 
-_DTYPES = (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.BFLOAT4_B)
+DTYPES = (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.BFLOAT4_B)
 
 
-def check_operands(q: TensorSpec, k: TensorSpec, v: TensorSpec, mask: TensorSpec | None, heads: int) -> None:
+def check_operands(
+    q: TensorSpec, k: TensorSpec, v: TensorSpec, mask: TensorSpec | None, heads: int, latent_width: int | None
+) -> None:
     named = {"input_tensor_q": q, "input_tensor_k": k, "input_tensor_v": v, "attn_mask": mask}
     for name, x in named.items():
         if x is not None and (
-            len(x.shape) != 4 or 0 in x.shape or x.dtype not in _DTYPES or x.layout is not Layout.TILE
+            len(x.shape) != 4 or 0 in x.shape or x.dtype not in DTYPES or x.layout is not Layout.TILE
         ):
             raise Refusal(
                 f"{name} is {x}; attention takes tiles of bfloat16, bfloat8_b or bfloat4_b, in 4 dims, none empty"
             )
-    if k.shape != v.shape or q.shape[-1] != k.shape[-1]:
+    if latent_width is not None and not 0 < latent_width <= q.shape[-1]:
+        raise Refusal(f"head_dim_v is {latent_width}; make it from 1 to the width of Q, which is {q.shape[-1]}")
+    widths = k.shape[-1], latent_width
+    if k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1] or v.shape[-1] not in widths:
         raise Refusal(
             f"input_tensor_q is {list(q.shape)}, input_tensor_k {list(k.shape)} and input_tensor_v {list(v.shape)}; "
-            "give K and V one shape, and Q their last dim"
+            + ("give V the shape of K, but for its width" if latent_width else "give K and V one shape")
+            + ", and Q the last dim of K"
         )
     if heads % k.shape[1]:
         raise Refusal(
             f"input_tensor_q has {heads} heads and input_tensor_k {k.shape[1]}; make the first a multiple of the second"
         )
+
+
+def check_sink(sink: TensorSpec, dtypes: Sequence[DataType], has_its_shape: bool, shape: str) -> None:
+    if sink.layout is not Layout.TILE or sink.dtype not in dtypes or not has_its_shape:
+        names = " or ".join(each.name.lower() for each in dtypes)
+        raise Refusal(f"attention_sink is {sink}; make it {shape}, in tiles of {names}")
+    if sink.memory_config.buffer_type is not BufferType.DRAM:
+        raise Refusal(f"attention_sink is in {sink.memory_config}; move it to DRAM")
 
 
 def check_mask_alone(mask: TensorSpec | None, causal: bool) -> None:

@@ -12,6 +12,7 @@ from meshtwin.ops.transformer.rules.sdpa_common import (
     check_indices,
     check_mask_alone,
     check_operands,
+    check_sink,
     cores_of,
     paged_keys,
     row_bytes,
@@ -33,10 +34,11 @@ from meshtwin.spec import (
     TensorSpec,
 )
 from meshtwin.spec.cores import core_coord, rectangle
-from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, tiles
+from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, ceil_div, tiles
 
 IDLE = -1  # the position of a user who is skipped
 _LONGEST_CHUNK, _MOST_HALF_TILE_HEADS = 512, 16
+_MOST_CORES = 64  # for one user and head of K
 
 
 class Merge(NamedTuple):
@@ -60,10 +62,13 @@ class Decode:
     config: SDPAProgramConfig | None
     fp32_dest: bool
     machine: Machine
+    sink: TensorSpec | None = None
+    latent_width: int | None = None  # head_dim_v
 
     def __post_init__(self) -> None:
         q, k = self.q, self.k
-        check_operands(q, k, self.v, self.mask, q.shape[2] if len(q.shape) == 4 else 0)
+        check_operands(q, k, self.v, self.mask, q.shape[2] if len(q.shape) == 4 else 0, self.latent_width)
+        self._check_latent()
         check_mask_alone(self.mask, self.causal)
         self._check_memories()
         self._check_table()
@@ -79,6 +84,18 @@ class Decode:
             raise Refusal(f"attn_mask is {list(mask.shape)}; make it [{self.users} or 1, 1, {q.shape[2]}, {self.keys}]")
         if mask and 1 < mask.shape[0] < self.users:
             raise Refusal(f"attn_mask is {list(mask.shape)}, for {self.users} users; make its dim 0 that, or 1")
+        if self.sink is not None:
+            has_its_shape = self.sink.padded_shape == (q.padded_shape[2], TILE_SIZE) and len(self.sink.shape) == 2
+            check_sink(self.sink, [DataType.BFLOAT16], has_its_shape, f"[{q.shape[2]}, {TILE_SIZE}]")
+
+    def _check_latent(self) -> None:
+        if self.latent_width is not None and not self.causal:
+            raise Refusal("is_causal is false, but latent decode is always causal; leave it out")
+        if self.parts > 1 and self.k.shape[1] > 1:
+            raise Refusal(
+                f"input_tensor_q spreads each user's heads over {self.parts} shards, but K has {self.k.shape[1]} "
+                f"heads; with more than one, give it shards of {self.q.padded_shape[2]} rows"
+            )
 
     def _check_memories(self) -> None:
         q = self.q.memory_config
@@ -123,10 +140,13 @@ class Decode:
 
     def _check_cores(self) -> None:
         cores, grids = cores_of(self.config, self.machine), self.config and self.config.sub_core_grids
-        if cores < self.users:
-            raise Refusal(f"there are {self.users} users and {cores} cores; give compute_with_storage_grid_size more")
-        most, sharers = self.machine.chip.most_decode_cores, self.q.shape[1] if self.share_cache else 1
-        if most is not None and self.cores // sharers > most:
+        if cores < self.users * self.parts:
+            each = f" of {self.parts} shards each," if self.parts > 1 else ""
+            raise Refusal(
+                f"there are {self.users} users{each} and {cores} cores; give compute_with_storage_grid_size more"
+            )
+        most, sharers = _MOST_CORES, self.q.shape[1] if self.share_cache else 1
+        if self.cores // sharers > most:
             raise Refusal(
                 f"{self.cores} cores would share the keys of one user and head, but at most {most} can; pass a "
                 f"program_config whose max_cores_per_head_batch is {most} or less"
@@ -165,6 +185,12 @@ class Decode:
         return self.table.shape[0] // copies(self.table) if self.table else 1 if self.share_cache else self.q.shape[1]
 
     @cached_property
+    def parts(self) -> int:
+        """In latent attention, each shard of a user's heads is a problem of its own."""
+        shards = self.q.memory_config.shard_spec
+        return ceil_div(self.q.shape[2], shards.shape[0]) if shards and self.latent_width else 1
+
+    @cached_property
     def keys(self) -> int:
         return paged_keys(self.k, self.table) if self.table else self.k.shape[2]
 
@@ -174,11 +200,17 @@ class Decode:
 
     @property
     def result(self) -> TensorSpec:
-        return self.q.replace(shape=[1, self.users, *self.q.shape[2:]], memory_config=self.memory)
+        _, _, heads, width = self.q.shape
+        return self.q.replace(shape=[1, self.users, heads, self.latent_width or width], memory_config=self.memory)
+
+    @property
+    def _has_paged_defaults(self) -> bool:
+        """Short chunks on one core, which latent attention does not take without a config."""
+        return bool(self.table) and self.latent_width is None
 
     @property
     def _asked_chunk(self) -> int:
-        return self.config.k_chunk_size if self.config else TILE_SIZE * bool(self.table)
+        return self.config.k_chunk_size if self.config else TILE_SIZE * self._has_paged_defaults
 
     @property
     def chunk_range(self) -> tuple[int, int]:
@@ -190,8 +222,9 @@ class Decode:
     @cached_property
     def cores(self) -> int:
         """For each user and head of K."""
-        spare = cores_of(self.config, self.machine) // (self.users * self.k.shape[1])
-        return max(1, min(spare, self.config.max_cores_per_head_batch if self.config else 1 if self.table else spare))
+        spare = cores_of(self.config, self.machine) // (self.users * self.parts * self.k.shape[1])
+        most = self.config.max_cores_per_head_batch if self.config else 1 if self._has_paged_defaults else spare
+        return max(1, min(spare, most))
 
     def merges(self) -> list[Merge]:
         """How the cores' states end up in the last one. A child that has no keys is left out when it runs."""
@@ -239,33 +272,34 @@ class Decode:
         return (self.config and self.config.sub_core_grids) or rectangle(*core_coord("the grid", size)._xy)
 
     def _working_cores(self) -> Iterator[Core]:
-        yield from cores_in_order(self._grid)[: self.users * self.k.shape[1] * self.cores]
+        yield from cores_in_order(self._grid)[: self.users * self.parts * self.k.shape[1] * self.cores]
 
     def _stray_queries(self, shards: ShardSpec) -> Iterator[str]:
         grid = self._grid
         held, read = cores_in_order(shards.grid, shards.orientation), cores_in_order(grid)
-        height = self.q.padded_shape[2]
-        one_each = shards.shape[0] == height or (self.users == 1 and shards.shape[0] > height)
-        if held[: self.users] != read[: self.users] or not one_each:
+        height, count = self.q.padded_shape[2] // self.parts, self.users * self.parts
+        one_each = shards.shape[0] == height or (count == 1 and shards.shape[0] > height)
+        if held[:count] != read[:count] or not one_each:
             yield (
                 f"input_tensor_q is in {self.q.memory_config}, but the chip reads one user from each of the first "
-                f"{self.users} cores of {grid}, row by row, and returns garbage. Put ROW_MAJOR shards of {height} rows "
+                f"{count} cores of {grid}, row by row, and returns garbage. Put ROW_MAJOR shards of {height} rows "
                 "there, or name its cores in sub_core_grids"
             )
 
     def circular_buffers(self) -> dict[str, int]:
-        d, r, whole = tiles(self.q.shape[3]), tiles(self.q.shape[2]), TILE_BYTES[DataType.BFLOAT16]
-        c = self.chunk_range[1] // TILE_SIZE
+        d, out, whole = tiles(self.q.shape[3]), tiles(self.result.shape[3]), TILE_BYTES[DataType.BFLOAT16]
+        r, c = ceil_div(tiles(self.q.shape[2]), self.parts), self.chunk_range[1] // TILE_SIZE
         t, q_bytes = (whole // 2, whole // 2) if self.half_tiles else (whole, TILE_BYTES[self.q.dtype])
         # Sharded ones are read where they lie.
         positions, table = (None if x and x.memory_config.is_sharded() else x for x in (self.positions, self.table))
         return {
             "Q": 2 * r * d * q_bytes,
-            "K and V": 2 * c * d * (TILE_BYTES[self.k.dtype] + TILE_BYTES[self.v.dtype]),
+            "K and V": 2 * c * (d * TILE_BYTES[self.k.dtype] + out * TILE_BYTES[self.v.dtype]),
             "scores": r * c * t,
             "masks": r * c * ((TILE_BYTES[self.mask.dtype] if self.mask else t) + t * bool(self.window)),
-            "running sums": t * (4 * r * d + 11 * r + 2) + whole,
-            "other cores' sums": t * (self.cores - 1) * r * (d + 2),
-            "result": r * d * TILE_BYTES[self.q.dtype] * (not self.memory.is_sharded()),
+            "running sums": t * (4 * r * out + 11 * r + 2) + whole,
+            "other cores' sums": t * (self.cores - 1) * r * (out + 2),
+            "sink": r * t * bool(self.sink),
+            "result": r * out * TILE_BYTES[self.q.dtype] * (not self.memory.is_sharded()),
             "indices": 2 * row_bytes(positions, self.machine) + row_bytes(table, self.machine),
         }

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meshtwin.ops.transformer.rules.sdpa_common import (
+    DTYPES,
     check_indices,
     check_mask_alone,
     check_operands,
+    check_sink,
     cores_of,
     paged_keys,
     row_bytes,
@@ -39,10 +41,12 @@ class Prefill:
     config: SDPAProgramConfig | None
     fp32_dest: bool
     machine: Machine
+    sink: TensorSpec | None = None
+    latent_width: int | None = None  # head_dim_v
 
     def __post_init__(self) -> None:
         q, k, mask = self.q, self.k, self.mask
-        check_operands(q, k, self.v, mask, q.shape[1] if len(q.shape) == 4 else 0)
+        check_operands(q, k, self.v, mask, q.shape[1] if len(q.shape) == 4 else 0, self.latent_width)
         check_mask_alone(mask, self.causal)
         cores_of(self.config, self.machine)
         for name, x in {"input_tensor_q": q, "input_tensor_k": k, "input_tensor_v": self.v}.items():
@@ -67,6 +71,8 @@ class Prefill:
             )
         if mask is not None:
             self._check_mask(mask)
+        if self.sink is not None:
+            check_sink(self.sink, DTYPES, self.sink.shape == (1, q.shape[1], 1, 1), f"[1, {q.shape[1]}, 1, 1]")
 
     def _check_mask(self, mask: TensorSpec) -> None:
         (users, heads, rows, _), keys = self.q.shape, self.k.shape[2]
@@ -76,6 +82,11 @@ class Prefill:
             raise Refusal(f"attn_mask is in {mask.memory_config}; move it to DRAM")
         if self.window:
             raise Refusal(f"attn_mask is given with sliding_window_size={self.window}; put the window into the mask")
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        """Before any heads are joined."""
+        return *self.q.shape[:-1], self.latent_width or self.q.shape[-1]
 
     @property
     def chunk_sizes(self) -> tuple[int, int]:
@@ -90,7 +101,7 @@ class Prefill:
     def leading_tiles(self) -> int:
         """The first rows of tiles of each chunk of Q, whose product with V the narrow kernel takes in pieces."""
         q = self.chunk_tiles[0]
-        h, w = _subblock(q, tiles(self.q.shape[-1]), tallest=2)
+        h, w = _subblock(q, tiles(self.result_shape[-1]), tallest=2)
         return 2 if h == 1 and w <= 4 and q > 1 else h
 
     @property
@@ -119,6 +130,8 @@ class Prefill:
                 f"with a mask, attention also sees the {-keys % TILE_SIZE} zero keys that pad K's last tile, as on the "
                 f"chip. Pad K, V and the mask to {whole_tiles(keys)} keys, and hide the new ones in the mask"
             )
+        if self.sink is not None and self.fp32_dest and self.sink.dtype is not DataType.BFLOAT16:
+            yield f"with fp32_dest_acc_en, the chip misreads an attention_sink of {self.sink.dtype}. Make it bfloat16"
         if self.sees_padded_chunk and keys % chunk and self.q.shape[2] + self.window // 2 > keys:
             yield (
                 f"with fp32_dest_acc_en, a centred window also sees the zero keys that pad K's last chunk, as on the "
@@ -132,14 +145,16 @@ class Prefill:
     def circular_buffers(self) -> dict[str, int]:
         (users, heads, length, width), (q, k) = self.q.shape, self.chunk_tiles
         d, chunks, q_bytes = tiles(width), ceil_div(tiles(length), q), TILE_BYTES[self.q.dtype]
+        out = tiles(self.result_shape[-1])
         doubled = users * heads * chunks > cores_of(self.config, self.machine) or (self.causal and chunks % 2 == 0)
         return {
             "Q": (1 + doubled) * q * d * q_bytes,
-            "K and V": 2 * k * d * (TILE_BYTES[self.k.dtype] + TILE_BYTES[self.v.dtype]),
+            "K and V": 2 * k * (d * TILE_BYTES[self.k.dtype] + out * TILE_BYTES[self.v.dtype]),
             "scores": _F32 * (q * k + 2 * q) if self.fp32_dest else _BF16 * (q * k + 2 * q + 1),
-            "running sums": _BF16 * (2 * q * d + 3 * q + 2),
-            "result": (q if self.fp32_dest else 2 * self.leading_tiles) * d * q_bytes,
+            "running sums": _BF16 * (2 * q * out + 3 * q + 2),
+            "result": (q if self.fp32_dest else 2 * self.leading_tiles) * out * q_bytes,
             "mask": self._mask_bytes(),
+            "sink": q * TILE_BYTES[self.sink.dtype] if self.sink else 0,
             "page table": row_bytes(self.table, self.machine),
         }
 
