@@ -68,6 +68,8 @@ struct MatmulCall {
   const int32_t* panels;   // those to compute, or null for all
   int64_t panel_count;
   bool accumulator_bug, w_transposed;
+  const int32_t* turns = nullptr;  // for each panel, or null
+  bool spills = true;
 };
 
 // A row's steps wait for each other, so a task of one row takes those of so many panels together.

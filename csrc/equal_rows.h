@@ -83,7 +83,11 @@ struct OwnedArray : Packed {
 inline bool run_distinct_rows(const Team& team, const Kernels& kernels, const MatmulCall& call) {
   const int64_t batches = std::max(call.a_batches, call.w_batches), rows = call.out.rows / batches;
   const int64_t worthwhile = rows * 3 / 4;
-  if (rows < 2 || call.job_count == 0 || call.order || call.panels || call.bias.rows > 1) {
+  bool whole = !call.panels;
+  for (int64_t job = 0; call.spans && job < call.job_count; ++job) {
+    whole &= call.spans[2 * job + 1] - call.spans[2 * job] == call.slices;
+  }
+  if (rows < 2 || call.job_count == 0 || !whole || call.bias.rows > 1) {
     return run_matmul(team, kernels, call);
   }
 

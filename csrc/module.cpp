@@ -127,7 +127,7 @@ struct Core {
               int32_t k, int32_t block_tiles, int fidelity_phases, bool fp32_dest, bool accumulator_bug, bool l1_acc,
               int32_t a_batches, int32_t w_batches, const CheckedProgram* activation, bool fast,
               std::optional<Indices> order, std::optional<Indices> spans, std::optional<Output> carry, int threads,
-              std::optional<Indices> panels, bool w_transposed) const {
+              std::optional<Indices> panels, bool w_transposed, std::optional<Indices> turns, bool spills) const {
     require(jobs.ndim() == 2 && jobs.shape(1) == 4 && order.has_value() == spans.has_value() &&
                 (!order || order->ndim() == 2),
             "four slots per job");
@@ -153,7 +153,9 @@ struct Core {
                           panels ? panels->data() : nullptr,
                           int64_t(panels ? panels->size() : out.shape(1)),
                           accumulator_bug,
-                          w_transposed};
+                          w_transposed,
+                          turns ? turns->data() : nullptr,
+                          spills};
     check_sizes(call, bias.has_value());
     require_within(jobs, 0, call.out.slots, 0, 4);
     require_within(jobs, 0, call.a.slots, 1, 4);
@@ -161,6 +163,7 @@ struct Core {
     require_within(jobs, kNone, call.bias.slots, 3, 4);
     if (panels) require_within(*panels, 0, call.out.panels);
     if (order) check_partial_products(call, *order, *spans, carry.has_value());
+    if (turns) require_size(*turns, call.out.panels), require_within(*turns, 0, call.slices);
     without_gil(threads, [&](const Team& team) { return run_distinct_rows(team, *kernels, call); });
   }
 
@@ -219,8 +222,7 @@ struct Core {
     require(
         call.k > 0 && call.block_tiles > 0 && call.slices > 0 && 1 <= call.fidelity_phases && call.fidelity_phases <= 4,
         "a positive K, block and fidelity");
-    require(call.a.panels == ceil_div(call.k, kTile) && ceil_div(call.a.panels, call.block_tiles) % call.slices == 0,
-            "K in slices of equally many blocks");
+    require(call.a.panels == ceil_div(call.k, kTile), "a panel of A for each tile of K");
     const int64_t fewer = std::min(call.a_batches, call.w_batches), batches = std::max(call.a_batches, call.w_batches);
     require(fewer > 0 && (fewer == 1 || fewer == batches) && call.out.rows % batches == 0, "batches that broadcast");
     const int64_t w_rows = call.w.rows / call.w_batches;
@@ -293,7 +295,8 @@ NB_MODULE(_native, module) {
       .def("run", keepable(&Core::run))
       .def("matmul", keepable(&Core::matmul), array, array, array, maybe, value, array, value, value, value, value,
            value, value, value, value, maybe, value, maybe, maybe, maybe, value,
-           nb::arg("panels").noconvert() = nb::none(), nb::arg("w_transposed") = false)
+           nb::arg("panels").noconvert() = nb::none(), nb::arg("w_transposed") = false,
+           nb::arg("turns").noconvert() = nb::none(), nb::arg("spills") = true)
       .def("attend", keepable(&Core::attend), array, array, array, array, maybe, array, maybe, value, array, value,
            value, value, value, value, value, value, value, value, array, array, value)
       .def("copy", keepable(&Core::copy), array, array, array, value)

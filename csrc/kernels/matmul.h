@@ -11,6 +11,12 @@ namespace {
 
 INLINE int64_t depth_tiles(const MatmulCall& call) { return (call.k + kTile - 1) / kTile; }
 
+INLINE int64_t panel_at(const MatmulCall& call, int64_t place) { return call.panels ? call.panels[place] : place; }
+
+INLINE int64_t turn_at(const MatmulCall& call, int64_t place) {
+  return call.turns ? call.turns[panel_at(call, place)] : 0;
+}
+
 INLINE Arithmetic arithmetic_of(const MatmulCall& call) {
   return {call.fidelity_phases, call.fp32_dest, call.fast, call.accumulator_bug};
 }
@@ -44,10 +50,10 @@ class Product {
         job_(call.jobs[task.job]),
         rows_(int(task.rows)),
         cut_(cut_of(call.a.format, arithmetic_of(call))),
-        per_slice_((depth_tiles(call) + call.block_tiles - 1) / call.block_tiles / call.slices),
-        partial_format_(call.fp32_dest ? Format::F32
-                        : call.l1_acc  ? Format::BF16
-                                       : call.out.format),
+        per_slice_((depth_tiles(call) - 1) / (call.block_tiles * call.slices) + 1),
+        partial_format_(call.fp32_dest                ? Format::F32
+                        : call.l1_acc || !call.spills ? Format::BF16
+                                                      : call.out.format),
         unpacked_(*reinterpret_cast<Unpacked*>(scratch)),
         registers_(reinterpret_cast<Segment*>(scratch + sizeof(Unpacked))),
         partials_(registers_ + most_lines(rows_)),
@@ -64,14 +70,15 @@ class Product {
     const int64_t end = call_.spans ? call_.spans[2 * task_.job + 1] : 1;
     Segment* const kept = call_.l1_acc ? partials_ : registers_;
     lines_ = rows_ * panels, ordinary_ = true;
-    for (int i = 0; i < panels; ++i) panels_[i] = call_.panels ? call_.panels[first_panel + i] : first_panel + i;
+    for (int i = 0; i < panels; ++i) panels_[i] = panel_at(call_, first_panel + i);
     std::memset(registers_, 0, 2 * most_lines(rows_) * sizeof(Segment));
     if (first > 0) {
       for (int line = 0; line < lines_; ++line) kept[line] = load<Segment>(at(call_.carry, line));
       ordinary_ = call_.fast || are_ordinary(kept, lines_);
     }
+    const int64_t turn = turn_at(call_, first_panel);
     for (int64_t position = first; position < end; ++position) {
-      const int64_t slice = call_.order ? call_.order[task_.job * call_.slices + position] : 0;
+      const int64_t slice = call_.order ? call_.order[task_.job * call_.slices + (position + turn) % call_.slices] : 0;
       for (int64_t block = 0; block < per_slice_; ++block) {
         const bool packs_out = position == call_.slices - 1 && block == per_slice_ - 1 && job_.bias == kNone;
         if (packs_out && call_.l1_acc) std::memcpy(registers_, partials_, lines_ * sizeof(Segment));
@@ -222,8 +229,11 @@ template <Format format>
 void matmul_as(const MatmulCall& call, const MatmulTask& task, uint8_t* scratch) {
   Product<format> product(call, task, scratch);
   const int64_t at_once = task.rows == 1 && !call.fast ? kRowPanels : 1;
-  for (int64_t i = task.first_panel; i < task.end_panel; i += at_once)
-    product.run(i, int(min(at_once, task.end_panel - i)));
+  for (int64_t first = task.first_panel, end; first < task.end_panel; first = end) {
+    const int64_t limit = min(first + at_once, task.end_panel);
+    for (end = first + 1; end < limit && turn_at(call, end) == turn_at(call, first);) ++end;
+    product.run(first, int(end - first));
+  }
 }
 
 void matmul(const MatmulCall& call, const MatmulTask& task, uint8_t* scratch) {

@@ -17,7 +17,7 @@ import torch
 
 from meshtwin.backends.attention import AttentionKernel
 from meshtwin.backends.denormals import as_float32
-from meshtwin.backends.formats import Format, Geometry, Packed
+from meshtwin.backends.formats import PANEL, Format, Geometry, Packed
 from meshtwin.backends.program import Program
 
 Indices: TypeAlias = npt.NDArray[np.int32]
@@ -60,23 +60,34 @@ class MatmulPlan:
     activation: Program | None = None  # one pass from ARGUMENT to RESULT, after the bias and before the last pack
     fast: bool = False  # sum each block's truncated products in float32, then round to the register; the rest stays
     w_transposed: bool = False  # `w` holds each matrix transposed, with `k` columns
+    spills: bool = True  # if not, the sums stay in the register between blocks, and `l1_acc` must be off
     accumulator_bug: bool = field(kw_only=True)  # as in an Accumulation
+
+    @property
+    def partial_format(self) -> Format:
+        """In which the sums rest between blocks."""
+        return Format.F32 if self.fp32_dest else self.formats.out if self.spills and not self.l1_acc else Format.BF16
+
+    def blocks_per_slice(self, slices: int) -> int:
+        return -(-self.k // (PANEL * self.block_tiles * slices))
 
 
 @dataclass(frozen=True, eq=False)
 class Slices:
-    """A product taken as partial products, over K cut into equal slices of whole blocks.
+    """A product taken as partial products, over K cut into equal slices of whole blocks. Those past K's end are empty.
 
     Job i meets the slices in the order `order[i]`. One call takes it from position `spans[i, 0]` up to `spans[i, 1]`,
     and reads no other slice of `a`. It resumes from `carry` unless it starts at 0, and leaves its partial sums there
     unless it reaches the end, where it writes the result. `carry` is indexed like `out`, and may be None if every
     span is whole. With `panels`, a call computes only those, and leaves the rest of `out` and `carry` as they are.
+    With `turns`, panel p starts `turns[p]` positions further on in the order, and goes round. Spans must then be whole.
     """
 
     order: Indices  # [jobs, slices]
     spans: Indices  # [jobs, 2]
     carry: Packed | None  # F32
     panels: Indices | None = None  # each at most once
+    turns: Indices | None = None  # for every panel of the result
 
 
 @lru_cache(maxsize=256)

@@ -53,6 +53,7 @@ class Multiply:
     by_panel: bool = False  # each panel of `a` is a matrix of its own. So small a product is always exact
     order: Indices | None = None  # of K's blocks, if not first to last
     panels: Indices | None = None  # of the result, if not all
+    turns: Indices | None = None  # how far on in `order` each panel starts
 
     def resolve(self, resolver: Resolver) -> None:
         if self.plan.w_transposed and not resolver.backend.reads_transposed:
@@ -68,7 +69,7 @@ class Multiply:
             table = (table[:, None] * (panels, panels, 1, 1) + every(panels)[:, None] * (1, 1, 0, 0)).reshape(-1, 4)
             out, a = (resolver.reshaped(each, (resolver.size(each) * panels, 1, rows)) for each in (out, a))
         if self.order is not None:
-            slices = whole_spans(np.tile(self.order, (work.size, 1)), self.panels)
+            slices = whole_spans(np.tile(self.order, (work.size, 1)), self.panels, self.turns)
         plans = dict.fromkeys(("exact", "fast"), self.plan) if self.by_panel else by_numerics(self.plan)
         resolver.issue(RunMatmul(plans, table.astype(np.int32), slices), out, a, self.w, self.bias)
 
@@ -80,8 +81,8 @@ def product_jobs(operands: Indices) -> Indices:
     )
 
 
-def whole_spans(order: Indices, panels: Indices | None = None) -> Slices:
-    return Slices(order, np.tile(np.array([0, order.shape[1]], np.int32), (len(order), 1)), None, panels)
+def whole_spans(order: Indices, panels: Indices | None = None, turns: Indices | None = None) -> Slices:
+    return Slices(order, np.tile(np.array([0, order.shape[1]], np.int32), (len(order), 1)), None, panels, turns)
 
 
 def by_numerics(plan: MatmulPlan) -> Mapping[str, MatmulPlan]:

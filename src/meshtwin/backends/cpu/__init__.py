@@ -78,6 +78,8 @@ class Cpu:
             torch.get_num_threads(),
             None if slices is None else slices.panels,
             plan.w_transposed,
+            None if slices is None else slices.turns,
+            plan.spills,
         )
 
     def attend(self, states: Packed, operands: AttentionOperands, plan: AttentionPlan) -> None:

@@ -56,6 +56,7 @@ class Tables(NamedTuple):
     order: Block
     spans: Block
     panels: Block
+    turns: Block
     numbers: Block  # the activation's
 
 
@@ -96,6 +97,8 @@ class Recipe:
     ragged: bool  # K ends within a tile
     short_block: bool  # K ends before a block's last tile
     some_panels: bool  # those of a table
+    turns: bool  # each panel starts at its own place in the order, so a program has only one
+    spills: bool
 
 
 @dataclass(frozen=True)
@@ -247,7 +250,10 @@ def matmul(
     stray_sums = (kept != 0) & ((exponent_of(kept) < BIAS - 89) | (exponent_of(kept) >= BIAS + 100))
     stray_weights = tl.zeros((job + panel + column).shape, tl.int1)
     while position < end:
-        index = tl.load(tables.order + job * slices + position // per_slice) * per_slice + position % per_slice
+        at = position // per_slice
+        if RECIPE.turns:
+            at = (at + tl.load(tables.turns + tl.max(panel))) % slices
+        index = tl.load(tables.order + job * slices + at) * per_slice + position % per_slice
         packs_out = position == slices * per_slice - (RECIPE.bias is None)
         d, count = tl.where(packs_out, kept, 0) if RECIPE.l1_acc else kept, 0
         length = block_tiles
@@ -279,8 +285,8 @@ def matmul(
             kept = d
         elif RECIPE.l1_acc:
             kept = _accumulated(kept, d, RECIPE.fp32_dest, MODE)
-        elif RECIPE.fp32_dest:
-            kept = _in_register(d, True)
+        elif RECIPE.fp32_dest or not RECIPE.spills:
+            kept = _in_register(d, RECIPE.fp32_dest)
         else:
             kept = repacked(_in_register(d, False), OUT)
         position += 1

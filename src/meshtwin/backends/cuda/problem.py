@@ -27,7 +27,7 @@ def array_of(packed: torch.Tensor) -> Array:
     return Array(packed.data_ptr(), *packed.stride()[:3])
 
 
-_TABLES = "sums", "jobs", "order", "spans", "panels", "met", "fragments", "row_exponents", "w_tops", "identity"
+_TABLES = "sums", "jobs", "order", "spans", "panels", "turns", "met", "fragments", "row_exponents", "w_tops", "identity"
 _SIZES = "job_count", "a_batches", "w_batches", "rows", "panel_count", "k", "w_rows"
 _BLOCKS = "block_tiles", "slices", "slice_blocks", "l1_acc", "has_bias", "accumulator_bug", "partial_bits", "knows_w"
 

@@ -6,6 +6,7 @@ out the marked ones, and finishes all. So the host never looks at a value, and a
 
 from __future__ import annotations
 
+from dataclasses import replace
 from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
@@ -126,6 +127,7 @@ class Products:
             "order": call.slices.order,
             "spans": call.slices.spans,
             "panels": call.slices.panels,
+            "turns": call.slices.turns,
         }
         problem = Problem(
             *map(array_of, (call.a, call.w, call.carry)),
@@ -144,7 +146,7 @@ class Products:
             l1_acc=plan.l1_acc,
             has_bias=call.has_bias,
             accumulator_bug=plan.accumulator_bug,
-            partial_bits=0 if plan.l1_acc or plan.fp32_dest else plan.formats.out.block_bits,
+            partial_bits=plan.partial_format.block_bits,
         )
         defines = {
             "FIDELITY_PHASES": plan.fidelity_phases,
@@ -204,12 +206,14 @@ class Products:
     def _in_triton(self, call: _Call, sums: torch.Tensor | None) -> None:
         """All of the product, or with `sums`, what is left."""
         plan, counts, slices, backend = call.plan, call.counts, call.slices, self._backend
-        shared = (slices.spans, slices.order) if _has_short_block(plan) else (slices.spans,)
+        shared = (slices.spans, slices.order) if _has_short_block(call) else (slices.spans,)
         together = counts.job_count if all((each == each[0]).all() for each in shared) else 1
         if sums is None or backend.interpreted:
             patch = heuristics.triton_patch(together, counts.rows, counts.panels, plan, backend.interpreted)
         else:
             patch = heuristics.finishing_patch(counts.rows)
+        if slices.turns is not None:
+            patch = replace(patch, panels=1)
         programs = cdiv(counts.job_count, patch.jobs) * call.batches
         programs *= cdiv(counts.rows, patch.rows) * cdiv(counts.panels, patch.panels)
 
@@ -224,8 +228,8 @@ class Products:
         activation, numbers = None, unused
         if plan.activation is not None:
             activation, numbers, *_ = backend._prepared(plan.activation, passes.activation_for)[0]
-        chosen = unused if slices.panels is None else backend._indices(slices.panels)
-        tables = matmul.Tables(jobs, backend._indices(slices.order), backend._indices(slices.spans), chosen, numbers)
+        listed = slices.order, slices.spans, slices.panels, slices.turns
+        tables = matmul.Tables._make([jobs, *(unused if x is None else backend._indices(x) for x in listed), numbers])
         out, carry, a, w, bias = map(buffer_of, (call.out, call.carry, call.a, call.w, call.bias))
         for mode in modes:
             backend.launch(
@@ -278,7 +282,7 @@ def _call(
         w_rows=w.shape[2] // plan.w_batches,
         bias_rows=1 if bias is None else bias.shape[2],
         slices=slices.order.shape[1],
-        per_slice=cdiv(plan.k, PANEL * plan.block_tiles) // slices.order.shape[1],
+        per_slice=plan.blocks_per_slice(slices.order.shape[1]),
         block_tiles=plan.block_tiles,
     )
     optional = (out if each is None else as_torch(each) for each in (bias, slices.carry))
@@ -302,8 +306,9 @@ def _slices_met(slices: Slices) -> Indices:
     return met
 
 
-def _has_short_block(plan: MatmulPlan) -> bool:
-    return cdiv(plan.k, PANEL) % plan.block_tiles != 0
+def _has_short_block(call: _Call) -> bool:
+    counts = call.counts
+    return cdiv(counts.k, PANEL) != counts.slices * counts.per_slice * counts.block_tiles
 
 
 def _recipe(call: _Call, mode: int) -> matmul.Recipe:
@@ -319,6 +324,8 @@ def _recipe(call: _Call, mode: int) -> matmul.Recipe:
         accumulator_bug=plan.accumulator_bug and plan.fp32_dest,
         l1_acc=plan.l1_acc,
         ragged=plan.k % PANEL != 0,
-        short_block=_has_short_block(plan),
+        short_block=_has_short_block(call),
         some_panels=call.slices.panels is not None,
+        turns=call.slices.turns is not None,
+        spills=plan.spills,
     )

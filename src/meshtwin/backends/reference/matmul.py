@@ -22,13 +22,20 @@ def matmul(
     plan: MatmulPlan,
     slices: Slices | None = None,
 ) -> None:
+    if slices is not None and slices.turns is not None:
+        panels = np.arange(out.shape[1]) if slices.panels is None else slices.panels
+        for turn in np.unique(turns := slices.turns[panels]):
+            turned = Slices(np.roll(slices.order, -turn, 1), slices.spans, None, panels[turns == turn])
+            _some_panels(out, a, w, bias, jobs, plan, turned)
+        return
     if slices is not None and slices.panels is not None:
         _some_panels(out, a, w, bias, jobs, plan, slices)
         return
-    blocks, formats = -(-plan.k // (PANEL * plan.block_tiles)), plan.formats
+    formats = plan.formats
     for job, (out_slot, a_slot, w_slot, bias_slot) in enumerate(jobs.tolist()):
         order, (start, stop) = ([0], (0, 1)) if slices is None else (slices.order[job], slices.spans[job])
-        per_slice = blocks // len(order)
+        per_slice = plan.blocks_per_slice(len(order))
+        blocks = per_slice * len(order)
         sequence = np.arange(blocks).reshape(len(order), per_slice)[order].ravel().tolist()
         steps = list(enumerate(sequence))[start * per_slice : stop * per_slice]
         if not steps:
@@ -92,12 +99,11 @@ def _block(
     arithmetic = plan.fidelity_phases, plan.fp32_dest, plan.accumulator_bug, plan.fast
     if last and bias is None:
         return _finished(multiply_block(partial, a, w, *arithmetic), plan)
-    partial_format = Format.F32 if plan.fp32_dest else Format.BF16 if l1_acc else plan.formats.out
     if l1_acc:
-        stored = pack(multiply_block(np.zeros_like(partial), a, w, *arithmetic), partial_format)
+        stored = pack(multiply_block(np.zeros_like(partial), a, w, *arithmetic), plan.partial_format)
         partial = fit(rounded_even(partial + stored, 24 if plan.fp32_dest else 8))
     else:
-        partial = pack(multiply_block(partial, a, w, *arithmetic), partial_format)
+        partial = pack(multiply_block(partial, a, w, *arithmetic), plan.partial_format)
     return _finished(add(partial, bias, plan.fp32_dest), plan) if last and bias is not None else partial
 
 

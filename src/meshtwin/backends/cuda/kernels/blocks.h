@@ -7,6 +7,7 @@
 struct Task {
   int job, batch, band, place, panel;
   int first, end;  // positions among the blocks, in the job's order
+  int turn;        // by which the panel shifts that order
   const int* slots;
 
   // Neighbours share their rows of A. False if there is nothing to do.
@@ -17,6 +18,7 @@ struct Task {
     batch = number % p.batches(), job = number / p.batches();
     if (job >= p.job_count) return false;
     panel = p.panels ? p.panels[place] : place, slots = p.jobs + 4 * job;
+    turn = p.turns ? p.turns[panel] : 0;
     first = p.spans[2 * job] * p.slice_blocks, end = p.spans[2 * job + 1] * p.slice_blocks;
     return first < end;
   }
@@ -78,12 +80,14 @@ INLINE void take_blocks(const Problem& p, const Task& task, Sums& partial, Multi
     const bool independent = position < independent_end;
     const int count = independent ? min(TEAM, independent_end - position) : 1;
     if (member() < count) {
-      const int own = position + member(), slice = p.order[task.job * p.slices + own / p.slice_blocks];
+      const int own = position + member(), place = own / p.slice_blocks + task.turn;
+      const int slice = p.order[task.job * p.slices + (place < p.slices ? place : place - p.slices)];
       const int tile = (slice * p.slice_blocks + own % p.slice_blocks) * p.block_tiles;
       if (independent) {
         UNROLL for (int i = 0; i < Sums::kCount; ++i) registers[member()].own(i) = {};
       }
-      multiply(independent ? registers[member()] : partial, tile, min(tile + p.block_tiles, p.k_tiles()));
+      const int end = min(tile + p.block_tiles, p.k_tiles());
+      if (tile < end) multiply(independent ? registers[member()] : partial, tile, end);
     }
     if (independent) {
       team_sync();

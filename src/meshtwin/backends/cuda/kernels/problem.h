@@ -31,6 +31,7 @@ struct Problem {
   const int* order;     // [job, slices]
   const int* spans;     // [job, 2]
   const int* panels;    // those to compute, or null for all
+  const int* turns;     // for each panel, how far on in the order it starts; or null
   const int* met;       // [slices]: whether any job meets it
   u32* fragments;       // A, as the tensor cores take it
   int* row_exponents;   // [slot and batch of A, row with padding, 2]: the largest and the smallest
