@@ -43,7 +43,7 @@ from meshtwin.host.device import GetDefaultDevice as GetDefaultDevice
 from meshtwin.host.device import get_num_devices as GetNumAvailableDevices
 from meshtwin.compat.system import get_num_pcie_devices as GetNumPCIeDevices
 from meshtwin.compat.system import GetPCIeDeviceID as GetPCIeDeviceID
-from meshtwin.compat.prefetcher import GlobalCircularBuffer as GlobalCircularBuffer
+from meshtwin.runtime.weight_queue import GlobalCircularBuffer as GlobalCircularBuffer
 from meshtwin.spec.errors import HazardWarning as HazardWarning
 from meshtwin.spec import L1_BLOCK_SHARDED_MEMORY_CONFIG as L1_BLOCK_SHARDED_MEMORY_CONFIG
 from meshtwin.spec import L1_HEIGHT_SHARDED_MEMORY_CONFIG as L1_HEIGHT_SHARDED_MEMORY_CONFIG
@@ -129,7 +129,7 @@ from meshtwin.reports.comparison import compare as compare
 from meshtwin.host.placement import ConcatMeshToTensor as concat_mesh_to_tensor_composer
 from meshtwin.host.upload import copy_host_to_device_tensor as copy_host_to_device_tensor
 from meshtwin.ops._define.core_lists import corerange_to_cores as corerange_to_cores
-from meshtwin.compat.prefetcher import create_global_circular_buffer as create_global_circular_buffer
+from meshtwin.ops.prefetcher.prefetcher import create_global_circular_buffer as create_global_circular_buffer
 from meshtwin.host.device import create_global_semaphore as create_global_semaphore
 from meshtwin.host.reciprocals import create_layer_norm_reciprocals as create_layer_norm_reciprocals
 from meshtwin.host.placement import create_mesh_composer as create_mesh_composer
@@ -139,7 +139,7 @@ from meshtwin.spec.memory import create_sharded_memory_config as create_sharded_
 from meshtwin.spec.memory import create_sharded_memory_config_ as create_sharded_memory_config_
 from meshtwin.ops.creation.creation import deallocate as deallocate
 from meshtwin.host.parts import distribute_tensor as distribute_tensor
-from meshtwin.compat.prefetcher import dram_prefetcher as dram_prefetcher
+from meshtwin.ops.prefetcher.prefetcher import dram_prefetcher as dram_prefetcher
 from meshtwin.runtime.dry import dry_run as dry_run
 from meshtwin.host.files import dump_tensor as dump_tensor
 from meshtwin.ops.creation.creation import empty as empty
@@ -1451,7 +1451,7 @@ def linear(
     core_grid: CoreGrid | None = None,
     output_tile: Tile | None = None,
     optional_output_tensor: Tensor | None = None,
-    global_cb: None = None,
+    global_cb: GlobalCircularBuffer | None = None,
     sub_device_id: SubDeviceId | None = None,
     prefetcher_pipes: Sequence[Any] = ...,
     in0_column_offset: None = None,
@@ -1684,7 +1684,7 @@ def matmul(
     core_grid: CoreGrid | None = None,
     output_tile: Tile | None = None,
     optional_output_tensor: Tensor | None = None,
-    global_cb: None = None,
+    global_cb: GlobalCircularBuffer | None = None,
     sub_device_id: SubDeviceId | None = None,
     prefetcher_pipes: Sequence[Any] = ...,
     queue_id: QueueId | int | None = None,
@@ -1704,6 +1704,7 @@ def matmul(
         activation: Applied to the product, such as "silu".
         compute_kernel_config: The fidelity of the products, and the width of the sums.
         core_grid: The cores for which to choose a program config.
+        global_cb: With `gather_in0`, the weights are the next that `dram_prefetcher` sends through this buffer.
 
     Returns:
         [..., M, N].

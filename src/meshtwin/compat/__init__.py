@@ -13,7 +13,6 @@ from meshtwin.compat.config import (
 from meshtwin.compat.events import MeshEvent, event_synchronize, record_event, wait_for_event
 from meshtwin.compat.golden import get_fallback_function, get_golden_function
 from meshtwin.compat.inert import ReadDeviceProfiler
-from meshtwin.compat.prefetcher import GlobalCircularBuffer, create_global_circular_buffer, dram_prefetcher
 from meshtwin.compat.system import (
     CreateDevice,
     GetPCIeDeviceID,
@@ -30,6 +29,8 @@ from meshtwin.compat.system import (
     using_distributed_env,
 )
 from meshtwin.host.device import close_device, get_num_devices
+from meshtwin.ops.prefetcher.prefetcher import create_global_circular_buffer, dram_prefetcher
+from meshtwin.runtime.weight_queue import GlobalCircularBuffer
 
 CloseDevice, GetNumAvailableDevices, GetNumPCIeDevices = close_device, get_num_devices, get_num_pcie_devices
 

@@ -131,6 +131,13 @@ class Allocator:
         """The line that allocated what lies there."""
         return lease.held[2] if (lease := self._leases.get(address)) else None
 
+    def owner_at(self, address: int) -> Any:
+        """Of what starts there, or None."""
+        with self._lock:
+            self._settle()
+            lease = self._leases.get(address)
+        return lease and lease()
+
     def owners(self) -> list[Any]:
         return [each() for each in list(self._leases.values())]
 

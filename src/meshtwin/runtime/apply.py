@@ -9,7 +9,7 @@ from weakref import ref
 from meshtwin import fabric
 from meshtwin.runtime import observers, results
 from meshtwin.runtime.buffer import UNWRITTEN
-from meshtwin.runtime.calls import Alias, Call, Signals
+from meshtwin.runtime.calls import Alias, Call, Prefetch, Signals
 from meshtwin.runtime.executor import execute
 from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.hazards import Collective
@@ -21,6 +21,7 @@ from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.source import Line, user_line, warn
 from meshtwin.runtime.tensor import Tensor, readable, view
 from meshtwin.runtime.transfers import host_name
+from meshtwin.runtime.weight_queue import Named, QueueUse
 from meshtwin.spec import HazardWarning, Refusal, Topic, UnverifiedWarning
 
 
@@ -96,9 +97,12 @@ def _issue(call: Call, tensors: Sequence[Tensor], resources: Sequence[Any], argu
                 run.collective = _collective(call.op, call.signals, line, tensors, resources, writes[0])
             run.announce(writes)
         mesh.hazards.last_op = line
+        use = call.prefetch and _queue_use(call.prefetch, resources, reads, line)
         if trace is not None:
-            trace.add(call, run, reads, writes, 0 if staged is None else staged.address)
+            trace.add(call, run, reads, writes, 0 if staged is None else staged.address, use)
             return writes
+        if use is not None and (weight := use.carry_out(sources)) is not None:
+            sources[1] = weight.store
         if mesh.programs is not None:
             mesh.programs[call.program] = call.family
         backend = current_backend()
@@ -114,6 +118,11 @@ def _issue(call: Call, tensors: Sequence[Tensor], resources: Sequence[Any], argu
     finally:
         if staged is not None and staging is not None:
             mesh.memories[staging.buffer_type].release(staged)
+
+
+def _queue_use(prefetch: Prefetch, resources: Sequence[Any], reads: Sequence[Tensor], line: Line) -> QueueUse:
+    operands = [Named(each._spec, each.buffer.address) for each in reads]
+    return QueueUse(resources[prefetch.global_cb.number].queue, prefetch.layers, operands, line)
 
 
 def _is_output(call: Call, operand: Operand) -> bool:

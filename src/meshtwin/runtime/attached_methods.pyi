@@ -67,6 +67,7 @@ class AttachedMethods:
             activation: Applied to the product, such as "silu".
             compute_kernel_config: The fidelity of the products, and the width of the sums.
             core_grid: The cores for which to choose a program config.
+            global_cb: With `gather_in0`, the weights are the next that `dram_prefetcher` sends through this buffer.
 
         Returns:
             [..., M, N].

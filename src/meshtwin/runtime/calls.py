@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from meshtwin.rules.placement import MeshTopology
 from meshtwin.runtime.facts import Facts
-from meshtwin.runtime.operands import Operand, Semaphore
+from meshtwin.runtime.operands import GlobalCb, Operand, Semaphore
 from meshtwin.runtime.padding import ragged_height
 from meshtwin.runtime.resolver import Launch, Resolved
 from meshtwin.runtime.results import Footprint, footprint
@@ -60,6 +60,13 @@ class Signals(NamedTuple):
     rereads_result: bool = False
 
 
+class Prefetch(NamedTuple):
+    """A call's use of a global circular buffer. It sends so many `layers`, or else takes its second operand from it."""
+
+    global_cb: GlobalCb
+    layers: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
     """One op on the chip, which has passed every check that needs no state."""
@@ -76,6 +83,7 @@ class Call:
     buffers: Buffers | None = None
     staging: Staging | None = None
     signals: Signals | None = None
+    prefetch: Prefetch | None = None
     returned: Callable[[Any], Any] = list  # of several results
     edits: bool = False  # it writes a part of its destinations, and the rest may hold anything
     reads_values: bool = True  # if not, its operands lend only their specs

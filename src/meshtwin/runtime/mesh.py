@@ -19,6 +19,7 @@ from meshtwin.spec import (
     BufferType,
     CoreCoord,
     CoreGrid,
+    CoreRangeSet,
     FabricConfig,
     Machine,
     MeshCoordinate,
@@ -43,7 +44,7 @@ class MeshSpec:
     shape: MeshShape
     fabric_config: FabricConfig
     owners: tuple[int, ...]
-    sub_devices: int  # how many are loaded
+    sub_devices: tuple[CoreRangeSet, ...]  # the cores of those that are loaded
     queues: int
 
 
@@ -62,6 +63,7 @@ class MeshDevice:
         l1_small_size: int = 0,
         trace_region_size: int = 0,
         num_command_queues: int = 1,
+        worker_l1_size: int = 0,
     ) -> None:
         self.shape, self.machine, self.fabric_config = shape, machine, fabric_config
         self.devices = tuple(range(shape.mesh_size()))
@@ -77,7 +79,7 @@ class MeshDevice:
         self.capture: Any = None
         self.sub_devices = SubDevices(machine)
         self._id, self._device_ids = next(_ids), list(device_ids)
-        self._options = l1_small_size, trace_region_size, num_command_queues
+        self._options = l1_small_size, trace_region_size, num_command_queues, worker_l1_size
         self._submeshes: list[MeshDevice] = []
         self._parent: MeshDevice | None = None
         self._survey()
@@ -87,9 +89,8 @@ class MeshDevice:
         top = chip.l1_size - ceil_div(l1_small_size, step) * step
         dram_end = chip.dram_reserved + chip.dram_bank_size
         dram = dram_end - ceil_div(trace_region_size, chip.dram_banks * step) * step
-        self.l1 = Allocator(
-            "L1", chip.l1_reserved, top, True, "Deallocate L1 tensors, shard over more cores or use DRAM."
-        )
+        base = chip.l1_size - worker_l1_size // step * step if worker_l1_size else chip.l1_reserved
+        self.l1 = Allocator("L1", base, top, True, "Deallocate L1 tensors, shard over more cores or use DRAM.")
         self.memories = {
             BufferType.L1: self.l1,
             BufferType.L1_SMALL: Allocator(
@@ -224,11 +225,12 @@ class MeshDevice:
         self.sub_devices.remove(sub_device_manager_id)
 
     def set_sub_device_stall_group(self, sub_device_ids: Sequence[SubDeviceId]) -> None:
-        """Ops finish before they return here, so this only checks the ids."""
-        self.sub_devices.check_all("sub_device_ids", sub_device_ids)
+        """Have transfers and `synchronize_device` wait for only these, so that a prefetcher can run beside them."""
+        self.sub_devices.stall_group = self.sub_devices.numbers("sub_device_ids", sub_device_ids)
 
     def reset_sub_device_stall_group(self) -> None:
-        """Ops finish before they return here, so there is nothing to stall on."""
+        """Have transfers and `synchronize_device` wait for every sub-device again."""
+        self.sub_devices.stall_group = None
 
     def _family(self) -> list[MeshDevice]:
         return [self, *(each for submesh in self._submeshes for each in submesh._family())]
@@ -255,7 +257,7 @@ class MeshDevice:
 
     def _survey(self) -> None:
         self.mesh_spec = _mesh_spec(
-            self.machine, self.shape, self.fabric_config, self.owners, self.sub_devices.count, self.queues
+            self.machine, self.shape, self.fabric_config, self.owners, self.sub_devices.workers, self.queues
         )
 
     def _block(self, name: str, corner: MeshCoordinate, shape: MeshShape) -> list[int]:

@@ -10,6 +10,7 @@ from meshtwin.runtime.mesh import MeshDevice, MeshSpec
 from meshtwin.runtime.store import Devices
 from meshtwin.runtime.tensor import Tensor, on_the_host
 from meshtwin.spec import Refusal, TensorSpec
+from meshtwin.spec.global_cb import GlobalCbSpec
 from meshtwin.spec.tensor import FULL_TILE
 
 
@@ -92,6 +93,16 @@ class Mesh(Resource):
 
 class Semaphore(Resource):
     shown_as = in_words = "GlobalSemaphore"
+    noun = "semaphore"
+
+
+class GlobalCb(Resource):
+    shown_as = in_words = "GlobalCircularBuffer"
+    noun = "circular buffer"
+
+    def __init__(self, number: int, mesh: MeshDevice, layout: GlobalCbSpec) -> None:
+        super().__init__(number, mesh)
+        self.layout = layout
 
 
 def on_mesh(x: Operand) -> Operand:

@@ -14,7 +14,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from meshtwin.runtime import queues
-from meshtwin.runtime.operands import AnyOperand, Operand, Semaphore
+from meshtwin.runtime.operands import AnyOperand, GlobalCb, Operand, Semaphore
 from meshtwin.runtime.subdevices import check_id
 from meshtwin.runtime.tensor import not_a_tensor, on_the_host
 from meshtwin.spec import DataType, Refusal, SubDeviceId
@@ -109,10 +109,10 @@ def check_on_mesh(x: Operand, arguments: Mapping[str, Any]) -> None:
         if name in queues.NAMES:
             queues.check_queue(name, value, None if x.on_host else x.mesh_spec.queues)
         elif type(value) is SubDeviceId:
-            check_id(name, value, x.mesh_spec.sub_devices)
+            check_id(name, value, len(x.mesh_spec.sub_devices))
         for each in value if type(value) in (list, tuple) else [value]:
-            if type(each) is Semaphore and each.place != x.place:
-                raise Refusal(f"a semaphore of {name} belongs to another mesh; create it on the mesh of {x.name}")
+            if type(each) in (Semaphore, GlobalCb) and each.place != x.place:
+                raise Refusal(f"a {each.noun} of {name} belongs to another mesh; create it on the mesh of {x.name}")
 
 
 def _checked(name: str, value: Any, kind: Any) -> Any:

@@ -16,10 +16,11 @@ from meshtwin.runtime import queues
 from meshtwin.runtime.agreement import in_words
 from meshtwin.runtime.calls import Alias, Call, result_of
 from meshtwin.runtime.mesh import MeshDevice
-from meshtwin.runtime.operands import Mesh, Operand, Scope, Semaphore, check_full_tile
+from meshtwin.runtime.operands import GlobalCb, Mesh, Operand, Scope, Semaphore, check_full_tile
 from meshtwin.runtime.parameters import Rule, check_on_mesh
 from meshtwin.runtime.semaphore import GlobalSemaphore
 from meshtwin.runtime.tensor import Tensor, allocated
+from meshtwin.runtime.weight_queue import GlobalCircularBuffer
 from meshtwin.spec import Shape
 from meshtwin.spec.configs import Config
 from meshtwin.spec.shapes import Sizes
@@ -91,6 +92,9 @@ def _describe(arguments: Any, key: list[Any], tensors: list[Tensor], resources: 
         elif kind is GlobalSemaphore or kind is MeshDevice:
             resources.append(each)
             key.append(kind)
+        elif kind is GlobalCircularBuffer:
+            resources.append(each)
+            key.append(each.layout)
         elif kind not in _LISTS:
             key += _describe_rare(each)
         elif _ONLY_INTEGERS.issuperset(map(type, each)):
@@ -128,6 +132,8 @@ def _prepare(
             return Sizes(argument)
         if type(argument) is MeshDevice:
             return Mesh(next(numbers), argument)
+        if type(argument) is GlobalCircularBuffer:
+            return GlobalCb(next(numbers), argument.mesh, argument.layout)
         return Semaphore(next(numbers), argument.mesh) if type(argument) is GlobalSemaphore else argument
 
     args, values = each_leaf([list(args), list(kwargs.values())], without_state)

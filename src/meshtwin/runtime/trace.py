@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from meshtwin.backends.dry import DRY
 from meshtwin.backends.protocol import Backend
 from meshtwin.runtime import observers
 from meshtwin.runtime.addresses import Addresses, Region
+from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.executor import execute
 from meshtwin.runtime.mesh import MeshDevice
@@ -20,6 +21,7 @@ from meshtwin.runtime.settings import current_backend, get_numerics
 from meshtwin.runtime.source import user_line, warn
 from meshtwin.runtime.store import Store, replicas
 from meshtwin.runtime.tensor import Tensor
+from meshtwin.runtime.weight_queue import QueueUse
 from meshtwin.spec import HazardWarning
 from meshtwin.spec.dtypes import ceil_div
 
@@ -30,7 +32,7 @@ _PROGRAM_BYTES, _PAGE_BYTES = 192, 1024
 class _Captured(NamedTuple):
     call: Call
     run: OpRun
-    sources: Sequence[Store]
+    sources: list[Store]
     targets: Sequence[Store]
     asides: Sequence[Callable[[], None]]  # what observers do before it
 
@@ -43,6 +45,7 @@ class Trace:
         self._built = set((mesh.programs or {}).values())
         self._calls: list[_Captured] = []
         self._asides: list[Callable[[], None]] = []  # after the last call
+        self._queue_uses: list[tuple[QueueUse, list[Store]]] = []  # each with its call's sources
         self._last_uses: dict[Region, int] = {}
         self._new: list[Region] = []  # the results that the capture allocated
         self._blank: list[Region] = []  # from `empty`, and first used by an op that writes a part of them
@@ -64,7 +67,15 @@ class Trace:
             )
             self._built.add(call.family)
 
-    def add(self, call: Call, run: OpRun, reads: Sequence[Tensor], writes: Sequence[Tensor], staged_at: int) -> None:
+    def add(
+        self,
+        call: Call,
+        run: OpRun,
+        reads: Sequence[Tensor],
+        writes: Sequence[Tensor],
+        staged_at: int,
+        use: QueueUse | None,
+    ) -> None:
         mesh, addresses, line = self._mesh, self.addresses, run.line
         if call.buffers is not None:
             addresses.overwrite(mesh.l1, mesh.l1.base, call.buffers.size, line, "its circular buffers")
@@ -84,6 +95,8 @@ class Trace:
                 self._blank.append(region)
         self._calls.append(_Captured(call, run, [x.store for x in reads], [x.store for x in writes], self._asides))
         self._asides = []
+        if use is not None:
+            self._queue_uses.append((use, self._calls[-1].sources))
 
     def aside(self, action: Callable[[], None]) -> None:
         """Have each observed replay do this between the calls before and after."""
@@ -117,6 +130,7 @@ class Trace:
         if self._settings is None:
             addresses.kept |= {each: None for each in addresses.regions.values() if each.live_holder() is not None}
         stand_ins = addresses.settle()
+        self._prefetch(stand_ins)
         if (settings := (backend, get_numerics(), torch.get_num_threads(), len(addresses.kept))) != self._settings:
             self._settings = settings
             self._pin()
@@ -142,6 +156,16 @@ class Trace:
                     mesh._tell_traces(holder)
         while addresses.spoils:
             buffer, buffer.spoiled = addresses.spoils.popitem()
+
+    def _prefetch(self, stand_ins: Mapping[Region, Buffer]) -> None:
+        """Which weight a ring matmul gets is known only now. If it is another than before, the recording is void."""
+        addresses = self.addresses
+        for use, sources in self._queue_uses:
+            table = stand_ins.get(addresses.regions[sources[-1]]) if use.layers else None
+            weight = use.carry_out(sources if table is None else [table.store])
+            if weight is not None and weight.store is not sources[1]:
+                addresses.use(weight, weight.store, use.line, writes=False)
+                sources[1], self._settings = weight.store, ()
 
     def _pin(self) -> None:
         self.release()

@@ -31,6 +31,8 @@ def transfer(
     op: str, mesh: MeshDevice | None, tensor: Tensor, host: Tensor | None = None
 ) -> AbstractContextManager[None]:
     """Inside, `tensor` moves to the host, or from it, as `host`. Without a mesh, that is the host's own work."""
+    if mesh is not None and mesh.sub_devices.busy:
+        mesh.sub_devices.check_wait(op)
     return _seen(op, mesh, tensor, host) if mesh is not None and (observers.active or mesh.fabric.size > 1) else _UNSEEN
 
 

@@ -16,7 +16,7 @@ import torch
 
 from meshtwin.runtime import observers
 from meshtwin.runtime.apply import apply
-from meshtwin.runtime.operands import Mesh, Operand, Semaphore
+from meshtwin.runtime.operands import GlobalCb, Mesh, Operand, Semaphore
 from meshtwin.runtime.parameters import Form, Rule
 from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig
 
@@ -169,6 +169,7 @@ def public_parameters(form: Form) -> list[Parameter]:
 
 
 _FOR_CALLERS = {Operand: "Tensor", Mesh: "MeshDevice", Semaphore: "global_semaphore", types.NoneType: "None"}
+_FOR_CALLERS[GlobalCb] = "GlobalCircularBuffer"
 
 
 def type_name(kind: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from meshtwin.ops._define.builder import Builder, call_of
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.matmul.products import Multiplier, buffers_of, finish, request
 from meshtwin.ops.matmul.rules.plan import DESTINATION, plan_matmul
+from meshtwin.ops.matmul.rules.ring import Ring
 from meshtwin.rules.activations import Activation
 from meshtwin.rules.placement import propagate
-from meshtwin.runtime.calls import result_of
-from meshtwin.runtime.operands import Operand, common_devices, destination, present, spec_of
+from meshtwin.runtime.calls import Prefetch, result_of
+from meshtwin.runtime.operands import GlobalCb, Operand, common_devices, destination, present, spec_of
 from meshtwin.spec import (
     CoreGrid,
     DataType,
@@ -40,7 +42,7 @@ def _ideal(
     example(_A, _A, transpose_a=True),
     example(_A, _A, transpose_b=True),
     ideal=_ideal,
-    verified="matmul, matmul_variants",
+    verified="matmul, matmul_variants, galaxy_chip",
     error=0.005,
     any_tile=True,
 )
@@ -58,7 +60,7 @@ def matmul(
     core_grid: CoreGrid | None = None,
     output_tile: Tile | None = None,
     optional_output_tensor: Operand | None = None,
-    global_cb: None = None,
+    global_cb: GlobalCb | None = None,
     sub_device_id: SubDeviceId | None = None,
     prefetcher_pipes: Sequence[Any] = (),
     free_l1: int,
@@ -77,6 +79,7 @@ def matmul(
         activation: Applied to the product, such as "silu".
         compute_kernel_config: The fidelity of the products, and the width of the sums.
         core_grid: The cores for which to choose a program config.
+        global_cb: With `gather_in0`, the weights are the next that `dram_prefetcher` sends through this buffer.
 
     Returns:
         [..., M, N].
@@ -87,7 +90,7 @@ def matmul(
         >>> product.shape, ttnn.to_torch(product)[0, 0].item()
         (Shape([32, 32]), 64.0)
     """
-    return _multiply("matmul", **locals())
+    return multiply("matmul", **locals())
 
 
 @op(
@@ -113,7 +116,7 @@ def linear(
     core_grid: CoreGrid | None = None,
     output_tile: Tile | None = None,
     optional_output_tensor: Operand | None = None,
-    global_cb: None = None,
+    global_cb: GlobalCb | None = None,
     sub_device_id: SubDeviceId | None = None,
     prefetcher_pipes: Sequence[Any] = (),
     in0_column_offset: None = None,
@@ -137,10 +140,10 @@ def linear(
         >>> result.shape, ttnn.to_torch(result)[0, 0].item()
         (Shape([32, 96]), 65.0)
     """
-    return _multiply("linear", **locals())
+    return multiply("linear", **locals())
 
 
-def _multiply(
+def multiply(
     op: str,
     input_tensor_a: Operand,
     input_tensor_b: Operand,
@@ -150,11 +153,18 @@ def _multiply(
     bias: Operand | None = None,
     **options: Any,
 ) -> Operand:
+    """The rule of an op that is, or begins with, a `matmul` or a `linear`."""
     a, b, into = input_tensor_a, input_tensor_b, optional_output_tensor
     operands = present(a, b, bias)
     asked = request(
         a.spec, b.spec, spec_of(bias), destination(DESTINATION, into, a, common_devices(*operands)), **options
     )
+    prefetch = None
+    if isinstance(ring := asked.blocking, Ring):
+        workers = a.mesh_spec.sub_devices[0 if sub_device_id is None else sub_device_id.id]
+        ring = replace(ring, untilize_out=False) if op == "linear" else ring  # which ignores it, in TTNN too
+        asked, global_cb = asked._replace(blocking=ring, sub_device=workers), options.get("global_cb")
+        prefetch = global_cb and Prefetch(global_cb)
     plan = plan_matmul(asked, a.mesh_spec.machine, free_l1)
     multiplier, reads = Multiplier(asked, plan), operands if plan.fused_bias else operands[:2]
     multiplier.launch(builder := Builder.of(reads, plan.product))
@@ -168,6 +178,8 @@ def _multiply(
         guesses=multiplier.guesses,
         facts=multiplier.facts,
         apart=[(into, each) for each in operands] if into else (),
+        hazards=plan.blocking.hazards(plan.problem),
         buffers=buffers_of(plan),
+        prefetch=prefetch,
     )
     return finish(plan, result_of(call), bias, into)

@@ -8,9 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from meshtwin.backends.formats import Format, format_of, stored_format
-from meshtwin.backends.program import Program
-from meshtwin.backends.protocol import MatmulFormats, MatmulPlan
+from meshtwin.backends.program import Affine, Program
+from meshtwin.backends.protocol import MatmulFormats, MatmulPlan, every
 from meshtwin.ops._define import arguments
 from meshtwin.ops._define.builder import Builder, ref
 from meshtwin.ops.eltwise.activations import activated, activation_call
@@ -18,7 +20,9 @@ from meshtwin.ops.eltwise.binary import add
 from meshtwin.ops.matmul.rules.buffers import overflow
 from meshtwin.ops.matmul.rules.kinds import blocking_of
 from meshtwin.ops.matmul.rules.plan import DESTINATION, Product
+from meshtwin.ops.matmul.rules.problem import Problem
 from meshtwin.ops.matmul.rules.request import Compute, Request
+from meshtwin.ops.matmul.rules.ring import Ring
 from meshtwin.programs.kernel import FIDELITY_PHASES, Kernel, pack
 from meshtwin.programs.lowering import Write, lower_activation
 from meshtwin.programs.moves import with_dim_at
@@ -28,7 +32,7 @@ from meshtwin.rules.activations import Activation, activation_of
 from meshtwin.runtime.calls import Buffers, result_of
 from meshtwin.runtime.facts import Facts
 from meshtwin.runtime.launches import Multiply
-from meshtwin.runtime.operands import Operand
+from meshtwin.runtime.operands import GlobalCb, Operand
 from meshtwin.spec import (
     Chip,
     CoreGrid,
@@ -65,15 +69,13 @@ def request(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     core_grid: CoreGrid | None = None,
     output_tile: Tile | None = None,
-    global_cb: None = None,
+    global_cb: GlobalCb | None = None,
     prefetcher_pipes: Sequence[Any] = (),
     in0_column_offset: None = None,
 ) -> Request:
     """Checked arguments as values, which later changes to the caller's configs cannot reach."""
     arguments.output_options(dtype, memory_config)
-    arguments.not_implemented(
-        global_cb=global_cb, prefetcher_pipes=prefetcher_pipes, in0_column_offset=in0_column_offset
-    )
+    arguments.not_implemented(prefetcher_pipes=prefetcher_pipes, in0_column_offset=in0_column_offset)
     if optional("output_tile", output_tile, Tile) is not None and destination is not None:
         raise Refusal(f"output_tile is {output_tile}, but {DESTINATION} sets the tile; leave out output_tile")
     return Request(
@@ -90,6 +92,7 @@ def request(
         optional("core_grid", core_grid, CoreGrid),
         destination,
         output_tile,
+        None if global_cb is None else global_cb.layout,
     )
 
 
@@ -106,10 +109,11 @@ class Multiplier:
         self.plan = MatmulPlan(
             MatmulFormats(out, a, w, format_of(asked.bias.dtype) if asked.bias and product.fused_bias else None),
             k=product.k,
-            block_tiles=blocking.in0_block_w,
+            block_tiles=blocking.block_tiles(problem),
             fidelity_phases=FIDELITY_PHASES[product.fidelity],
             fp32_dest=fp32_dest,
-            l1_acc=problem.l1_acc(blocking),
+            l1_acc=problem.l1_acc(blocking) and blocking.spills,
+            spills=blocking.spills,
             accumulator_bug=problem.machine.chip.accumulator_bug,
             a_batches=problem.a_batch if problem.b_batch > 1 else 1,
             w_batches=problem.b_batch,
@@ -130,6 +134,9 @@ class Multiplier:
         if not self._product.k or 0 in result.shape:
             builder.run(Write(result, constant(0)))
             return
+        if isinstance(ring := self._product.blocking, Ring):
+            builder.launches.append(_round_the_ring(builder, plan, ring, self._product.problem))
+            return
         if asked.transpose_a:
             a = _repacked(builder, a, plan.formats.a, plan.fp32_dest or self._product.blocking.transposes_first)
         is_vector, first = len(asked.b.shape) == 1, len(builder.launches)
@@ -141,6 +148,18 @@ class Multiplier:
         elif self._turns_exactly:
             in_place = replace(plan, formats=plan.formats._replace(w=b.array.format), w_transposed=True)
             builder.launches[first:] = [replace(product, plan=in_place, w=ref(b), otherwise=builder.launches[first:])]
+
+
+def _round_the_ring(builder: Builder, plan: MatmulPlan, ring: Ring, problem: Problem) -> Multiply:
+    """The weights are copied only where the cores read other slices than they store, which is a hazard."""
+    (a, w), (result,), columns = builder.inputs, builder.results, ring.columns(problem)
+    if any(each.source != at for at, each in enumerate(columns)):
+        read = builder.scratch(w.shape, w.array.format)
+        sources = (constant(0) if x.source is None else w.panel(Affine(x.source)) for x in columns)
+        builder.run(*(Write(read.panel(Affine(at)), source) for at, source in enumerate(sources)))
+        w = read
+    turns = np.array([each.turn for each in columns], np.int32)
+    return Multiply(plan, ref(result), ref(a), ref(w), order=every(ring.block_count(problem)), turns=turns)
 
 
 def _transposed(builder: Builder, x: Stored, format: Format, finish: Callable[[Value], Value]) -> Stored:

@@ -12,6 +12,7 @@ from meshtwin.spec import (
     BufferType,
     CoreCoord,
     CoreRangeSet,
+    Layout,
     MemoryConfig,
     Refusal,
     ShardOrientation,
@@ -55,6 +56,21 @@ class Blocking:
     def order(self) -> ShardOrientation:
         return ShardOrientation.ROW_MAJOR
 
+    @property
+    def spills(self) -> bool:
+        """Whether the sums leave the register between blocks of K."""
+        return True
+
+    @property
+    def output_layout(self) -> Layout:
+        return Layout.TILE
+
+    def block_tiles(self, problem: Problem) -> int:
+        return self.in0_block_w
+
+    def block_count(self, problem: Problem) -> int:
+        return ceil_div(problem.depth, self.in0_block_w or 1)
+
     def rows(self, problem: Problem) -> int:
         """The rows of tiles that the cores share out."""
         return problem.rows * problem.a_batch if self.fuse_batch else problem.rows
@@ -88,6 +104,12 @@ class Blocking:
 
     def guesses(self, problem: Problem) -> list[str]:
         return []
+
+    def hazards(self, problem: Problem) -> list[str]:
+        """Of a call that TTNN accepts, and the chip gets wrong."""
+        if problem.global_cb is None:
+            return []
+        return ["only a program_config with gather_in0 takes weights from global_cb, so its prefetcher will hang"]
 
     def circular_buffers(self, problem: Problem) -> dict[str, int]:
         """Bytes per core, by what they hold. A shard in L1 serves as the buffer, where a core needs only its own."""

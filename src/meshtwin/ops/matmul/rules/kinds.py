@@ -9,6 +9,7 @@ from meshtwin import spec
 from meshtwin.ops.matmul.rules.blocking import Blocking
 from meshtwin.ops.matmul.rules.dram_sharded import DramSharded
 from meshtwin.ops.matmul.rules.problem import Pair, Problem
+from meshtwin.ops.matmul.rules.ring import Ring
 from meshtwin.rules.activations import activation_of
 from meshtwin.rules.memory import BLOCK, HEIGHT, WIDTH
 from meshtwin.spec import BufferType, CoreCoord, CoreRangeSet, MemoryConfig, Refusal, ShardOrientation, ShardSpec, Topic
@@ -188,8 +189,8 @@ class Plain(Blocking):
                 raise Refusal(f"{name} is {memory}, but the plain kernel takes no shards; use interleaved memory")
 
 
-_KINDS = Wide, Tall, TwoD, Reuse, DramSharded
-_NOT_IMPLEMENTED = "gather_in0", "untilize_out", "stream_in1", "allowed_worker_cores"
+_KINDS = Ring, Wide, Tall, TwoD, Reuse, DramSharded
+_NOT_IMPLEMENTED = "untilize_out", "stream_in1", "allowed_worker_cores"
 
 
 def blocking_of(config: Any) -> Blocking:
@@ -198,10 +199,11 @@ def blocking_of(config: Any) -> Blocking:
         raise TypeError(f"program_config must be one of the Matmul...ProgramConfig classes, not {shown(config)}")
     given = {"fuse_batch": True, **vars(config)}
     kind = next(each for each in kinds if each.config_flags.items() <= given.items())
+    own = {each.name for each in fields(kind)}
     for name in _NOT_IMPLEMENTED:
-        if given.get(name):
+        if given.get(name) and name not in own:
             raise NotImplementedError(f"program_config.{name} is not implemented; leave it at its default")
-    if (hop_cores := given.get("hop_cores")) is not None and not hop_cores.empty():
+    if (hop_cores := given.get("hop_cores")) is not None and not hop_cores.empty() and "hop_cores" not in own:
         raise Refusal(f"program_config.hop_cores is {hop_cores}, but they serve only gather_in0; leave them out")
     m, n = config.per_core_M, config.per_core_N
     height, width, activation = given.get("out_block_h"), given.get("out_block_w"), given.get("fused_activation")
@@ -211,7 +213,7 @@ def blocking_of(config: Any) -> Blocking:
         block=(m if height is None else height, n if width is None else width),
         subblock=(given.get("out_subblock_h", 1), given.get("out_subblock_w", 1)),
         activation=activation and activation_of("program_config.fused_activation", activation),
-        **{each.name: given[each.name] for each in fields(kind) if each.name in given},
+        **{name: given[name] for name in own & given.keys()},
     )
 
 

@@ -11,6 +11,7 @@ from meshtwin.ops.matmul.rules.defaults import default_blocking
 from meshtwin.ops.matmul.rules.fusion import check_fused_activation, fuses_bias
 from meshtwin.ops.matmul.rules.problem import Problem
 from meshtwin.ops.matmul.rules.request import Request, check_float_result, check_operands, compute_of, shapes_of
+from meshtwin.ops.matmul.rules.ring import Ring
 from meshtwin.ops.matmul.rules.tiles import check_later_ops, check_tiles, output_tile, product_tile
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.eltwise import broadcast, elementwise_spec
@@ -19,7 +20,6 @@ from meshtwin.rules.shard_cores import cores_in_order
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     BufferType,
-    Layout,
     Machine,
     MathFidelity,
     Refusal,
@@ -75,6 +75,8 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
         request.transpose_a,
         tile,
         output_tile(request, tile, memory),
+        request.global_cb,
+        request.sub_device,
     )
     fused = request.bias if k > 0 and fuses_bias(request, problem, (m, n), guesses) else None
     if fused is not None:
@@ -92,6 +94,7 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
     same_size = math.prod(whole) == math.prod(shape)
     try:
         check_tiles(request, problem, blocking, fused)
+        _check_ring(request, blocking)
         blocking.check(problem)
         _check_transposes(request, problem, blocking, guesses)
         if fused is not None:
@@ -99,7 +102,7 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
         product = TensorSpec(
             whole if same_size else shape,
             dtype,
-            Layout.TILE,
+            blocking.output_layout,
             blocking.output_memory(problem),
             tile=problem.output_tile,
         )
@@ -146,6 +149,13 @@ def _blocking(
         blocking, later = replace(blocking, activation=later), None
     check_fused_activation(blocking.activation)
     return blocking, later
+
+
+def _check_ring(request: Request, blocking: Blocking) -> None:
+    extras = {"bias": request.bias, "transpose_a": request.transpose_a, "transpose_b": request.transpose_b}
+    for name, value in extras.items():
+        if value and isinstance(blocking, Ring):
+            raise Refusal(f"a program_config with gather_in0 takes no {name}; apply that as an op of its own")
 
 
 def _in_ranges_of(destination: TensorSpec, output: TensorSpec) -> TensorSpec:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from meshtwin.spec import DRAM_MEMORY_CONFIG, TILE_SIZE, DataType, Machine, MemoryConfig, ShardSpec, Tile
+from meshtwin.spec import DRAM_MEMORY_CONFIG, TILE_SIZE, CoreRangeSet, DataType, Machine, MemoryConfig, ShardSpec, Tile
+from meshtwin.spec.global_cb import GlobalCbSpec
 
 if TYPE_CHECKING:
     from meshtwin.ops.matmul.rules.blocking import Blocking
@@ -33,6 +34,8 @@ class Problem(NamedTuple):
     transpose_a: bool
     tile: Tile  # that the kernel makes. It gives the height of A's, and the width of B's.
     output_tile: Tile
+    global_cb: GlobalCbSpec | None = None
+    sub_device: CoreRangeSet | None = None  # the cores that it may use
 
     @property
     def all_dram(self) -> bool:
@@ -52,7 +55,7 @@ class Problem(NamedTuple):
 
     def l1_acc(self, blocking: Blocking) -> bool:
         """Whether packer_l1_acc has effect."""
-        return self.packer_l1_acc and self.depth > blocking.in0_block_w
+        return self.packer_l1_acc and blocking.block_count(self) > 1
 
     def partial_tile(self, blocking: Blocking) -> int:
         """The bytes of a tile of partial sums."""

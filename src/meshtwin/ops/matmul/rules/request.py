@@ -9,6 +9,7 @@ from meshtwin.ops.matmul.rules.blocking import Blocking
 from meshtwin.spec import (
     Chip,
     CoreGrid,
+    CoreRangeSet,
     DataType,
     Layout,
     MathFidelity,
@@ -20,6 +21,7 @@ from meshtwin.spec import (
     WormholeComputeKernelConfig,
 )
 from meshtwin.spec.dtypes import BLOCK_FLOATS, FLOATS
+from meshtwin.spec.global_cb import GlobalCbSpec
 from meshtwin.spec.value import optional
 
 NO_FIDELITY = "compute_kernel_config has no math_fidelity, so the default is used; set one"
@@ -56,6 +58,8 @@ class Request(NamedTuple):
     core_grid: CoreGrid | None
     destination: TensorSpec | None
     output_tile: Tile | None
+    global_cb: GlobalCbSpec | None = None
+    sub_device: CoreRangeSet | None = None
 
 
 def check_operands(request: Request) -> None:

@@ -1,0 +1,1 @@
+"""The DRAM prefetcher, which feeds ring matmuls."""
