@@ -133,6 +133,7 @@ def test_tables_and_plots_say_what_ran_where(folder, tmp_path, options):
         assert ("Only the MLPs" if "mlp" in options else "The whole model") in shown
         assert ("share of the KL" in shown) == (not options)
     assert 'id="legend_1"' in plot.read_text() and "±" in out and "phases" in out
+    assert out.index("perplexity") < (out + "each layer").index("each layer")
 
 
 def test_machines_stand_side_by_side(folder):

@@ -109,12 +109,12 @@ def command(
             {"version": 1, **how, "presets": presets, "on_mesh": on_mesh, "scope": SCOPES[on_mesh], **asdict(result)}
         )
     else:
-        if by_part:
-            scores.print_parts(result)
         say(title, "")
         scores.print_scores(result, on_mesh)
         say("", scores.MARGINS, *["A stand-in has the mesh's rounded weights, and computes in float32."] * stand_in)
         say(*preset_lines(*presets.values()), SCOPES[on_mesh], *filter(None, [result.notice]))
+        if by_part:
+            scores.print_parts(result)
     if plot is not None and all_ranks.rank() == 0:
         plots.plot(result.results, "\n".join([title, *preset_lines(*presets.values()), SCOPES[on_mesh]]), plot)
 

@@ -47,24 +47,22 @@ def print_parts(evaluation: Evaluation) -> None:
         return _spread(part.kl_share, part.kl_share_margin, ".1%")
 
     def by_part(title: str, show: Callable[[PartScore], str]) -> None:
-        say(title, "")
+        say("", title, "")
         print_table(
             ["part", *labels], ([part, *(show(each.parts[part]) for each in scores)] for part in scores[0].parts)
         )
-        say("")
 
+    if len(scores[0].parts) > 1:
+        by_part("The share of the KL that each part causes", share)
+        by_part("Relative error of each part. Attention includes the KV cache, and residual is the sums.", error)
     rows = (
         [str(layer), part, *(error(each.layers[layer][part]) for each in scores)]
         for part in _BY_LAYER
         for layer in range(len(scores[0].layers))
         if part in scores[0].parts
     )
-    say("Relative error of each layer's parts, against float32 on the same input", "")
+    say("", "Relative error of each layer's parts, against float32 on the same input", "")
     print_table(["layer", "part", *labels], rows, text_columns=2)
-    say("")
-    if len(scores[0].parts) > 1:
-        by_part("The same over all layers. Attention includes the KV cache, and residual is the sums.", error)
-        by_part("The share of the KL that each part causes", share)
 
 
 def _where(score: Score) -> str:
