@@ -10,6 +10,7 @@
 #include "dispatch.h"
 #include "equal_rows.h"
 #include "moves.h"
+#include "routed.h"
 #include "sequence.h"
 
 namespace meshtwin {
@@ -167,6 +168,36 @@ struct Core {
     without_gil(threads, [&](const Team& team) { return run_distinct_rows(team, *kernels, call); });
   }
 
+  void routed_matmul(Output out, Input a, Input w, std::optional<Input> bias, Input table, std::array<int, 4> formats,
+                     Indices jobs, int32_t k, int32_t block_tiles, int fidelity_phases, bool fp32_dest,
+                     bool accumulator_bug, bool l1_acc, int32_t a_batches, int32_t w_batches, bool fast,
+                     int threads) const {
+    MatmulCall call{};
+    call.out = packed(out, float_format(formats[0])), call.a = packed(a, float_format(formats[1]));
+    call.w = packed(w, float_format(formats[2]));
+    if (bias) call.bias = packed(*bias, float_format(formats[3]));
+    call.slices = 1, call.k = k, call.block_tiles = block_tiles, call.panel_count = call.out.panels;
+    call.a_batches = within(a_batches, 1, INT32_MAX), call.w_batches = within(w_batches, 1, INT32_MAX);
+    call.fidelity_phases = fidelity_phases, call.fp32_dest = fp32_dest, call.accumulator_bug = accumulator_bug;
+    call.l1_acc = l1_acc, call.fast = fast;
+    const Packed routes = packed(table, Format::Integer);
+    require(jobs.ndim() == 2 && jobs.shape(1) == 5, "five slots per job");
+    require(routes.panels == 1 && 0 < routes.rows && routes.rows <= kMaxJobs && call.out.rows % routes.rows == 0 &&
+                call.a.rows % a_batches == 0 && call.w.rows % w_batches == 0 && (!bias || call.bias.rows == w_batches),
+            "a route for each matrix of the result");
+    require_within(jobs, 0, call.out.slots, 0, 5);
+    require_within(jobs, 0, call.a.slots, 1, 5);
+    require_within(jobs, 0, call.w.slots, 2, 5);
+    require_within(jobs, kNone, call.bias.slots, 3, 5);
+    require_within(jobs, 0, routes.slots, 4, 5);
+    const RoutedJob* const first = reinterpret_cast<const RoutedJob*>(jobs.data());
+    check_sizes(one_matrix(call, {0, 0, 0, bias ? 0 : kNone, 0}, routes.rows), bias.has_value());
+    without_gil(threads, [&](const Team& team) {
+      return std::all_of(first, first + jobs.shape(0),
+                         [&](const RoutedJob& job) { return run_routed(team, *kernels, call, job, routes); });
+    });
+  }
+
   void attend(Output state, Input q, Input k, Input v, std::optional<Input> mask, Input spans,
               std::optional<Input> table, std::array<int, 4> formats, Indices listed, int32_t heads, int32_t page_rows,
               int32_t pages_per_user, int fidelity_phases, bool fp32_dest, bool accumulator_bug, bool fast, bool decode,
@@ -297,6 +328,8 @@ NB_MODULE(_native, module) {
            value, value, value, value, maybe, value, maybe, maybe, maybe, value,
            nb::arg("panels").noconvert() = nb::none(), nb::arg("w_transposed") = false,
            nb::arg("turns").noconvert() = nb::none(), nb::arg("spills") = true)
+      .def("routed_matmul", keepable(&Core::routed_matmul), array, array, array, maybe, array, value, array, value,
+           value, value, value, value, value, value, value, value, value)
       .def("attend", keepable(&Core::attend), array, array, array, array, maybe, array, maybe, value, array, value,
            value, value, value, value, value, value, value, value, array, array, value)
       .def("copy", keepable(&Core::copy), array, array, array, value)

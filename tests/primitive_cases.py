@@ -351,6 +351,22 @@ def some_panels(backend, rng, fast=False):
     return [out]
 
 
+def routed(rows, backend, rng):
+    """Two jobs, of which each repeats a matrix of A and one of W, and has routes that lead nowhere."""
+    formats = MatmulFormats(Format.BF8, Format.BF16, Format.BF8, Format.BF16)
+    a, w, bias = (
+        packed(backend, rng.standard_normal(shape, np.float32).view(np.uint32), format)
+        for shape, format in zip([(2, 2 * rows, 40), (2, 3 * 40, 50), (2, 3, 50)], formats[1:], strict=True)
+    )
+    pairs = np.array([[[1, 2], [NONE, 0], [1, 0]], [[0, 3], [0, 1], [2, 1]]], np.int32)
+    out, plan = (
+        blank(backend, 3, 2, 3 * rows, Format.BF8),
+        MatmulPlan(formats, 40, 1, 2, False, True, 2, 3, accumulator_bug=True),
+    )
+    backend.routed_matmul(out, a, w, bias, packed(backend, pairs), table([2, 0, 1, 0, 0], [0, 1, 0, 1, 1]), plan)
+    return [out]
+
+
 def minus_one_unit(backend, rng):
     """A step that totals minus one last place, with the quirk and without. The second scale is not an ordinary one."""
     formats, outs = MatmulFormats(Format.F32, Format.BF16, Format.BF16), []
@@ -387,6 +403,7 @@ CASES = {
     },
     **{case.__name__: case for case in (conditional, copies, selections)},
     **{case.__name__: case for case in (together, loops, scratch, nothing, activation, some_panels, minus_one_unit)},
+    **{f"routed-{rows}": partial(routed, rows) for rows in (1, 5)},
     "activation-fast": partial(activation, fast=True),
     "some_panels-fast": partial(some_panels, fast=True),
 }

@@ -560,6 +560,7 @@ __all__ = [
     "softmax_in_place",
     "softplus",
     "sort",
+    "sparse_matmul",
     "split",
     "split_work_to_cores",
     "sqrt",
@@ -2634,6 +2635,58 @@ def sort(
     cq_id: QueueId | int | None = None,
 ) -> list[Tensor]:
     """The values in order along `dim`, and their indices. Unless `stable`, equal values come as on the chip."""
+
+def sparse_matmul(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    sparsity: Tensor,
+    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig,
+    nnz: int | None = None,
+    is_input_a_sparse: bool = False,
+    is_input_b_sparse: bool = True,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    core_grid: CoreGrid | None = None,
+    output_tile: Tile | None = None,
+    optional_output_tensor: Tensor | None = None,
+    global_cb: None = None,
+    sub_device_id: SubDeviceId | None = None,
+    indices: Tensor | None = None,
+    bias: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The products of those matrices whose entry in `sparsity` has any bit set, by default in LoFi. The other matrices
+    of the result are zeros: they take no work, and their weights are not read. As in TTNN, `core_grid` has no effect.
+    A fused activation is not implemented.
+
+    Args:
+        input_tensor_a: [a..., M, K], in tiles.
+        input_tensor_b: [b..., K, N], in tiles, with E matrices.
+        sparsity: Row-major bfloat16, with an entry for each matrix of the result, in rows of E.
+        program_config: A MatmulMultiCoreReuseMultiCast1DProgramConfig with `mcast_in0`.
+        nnz: The number of set entries on each device. Any other is refused, because the chip would hang.
+        is_input_a_sparse: Whether A has a matrix for each product. Otherwise each of its matrices meets all of B's.
+        is_input_b_sparse: Whether B has a matrix for each product, if A has. Otherwise its matrices repeat.
+        optional_output_tensor: With `nnz`, it may be [1, nnz, M, N], and then gets only the products.
+        indices: One row-major row of uint16. B[indices] takes the place of B, and `sparsity` is not read.
+        bias: With `indices`, [E, 1, N]: a row to add for each matrix of B.
+
+    Returns:
+        [a..., b..., M, N]; if both are sparse, [b..., M, N]; and if only A is, [a..., M, N].
+
+    Example:
+        >>> a = ttnn.ones([1, 32], ttnn.bfloat16, ttnn.TILE_LAYOUT, device)
+        >>> experts = ttnn.ones([3, 32, 32], ttnn.bfloat16, ttnn.TILE_LAYOUT, device)
+        >>> chosen = ttnn.from_torch(torch.tensor([[0.5, 0.0, 2.0]]), ttnn.bfloat16, device=device)
+        >>> config = ttnn.MatmulMultiCoreReuseMultiCast1DProgramConfig(
+        ...     compute_with_storage_grid_size=(1, 1), in0_block_w=1, out_subblock_h=1, out_subblock_w=1,
+        ...     per_core_M=1, per_core_N=1, fuse_batch=False, mcast_in0=True)
+        >>> ttnn.to_torch(ttnn.sparse_matmul(a, experts, sparsity=chosen, program_config=config))[:, 0, 0].tolist()
+        [32.0, 0.0, 32.0]
+    """
 
 def split(
     input_tensor: Tensor,

@@ -44,9 +44,8 @@ class CoreCalls:
 
     def call(self):
         """Only a TypeError, a ValueError or a BufferError may come of it."""
-        pick([self._transfer, self._matmul, self._attend, self._move, *[self._run] * 3 * bool(self.runs)])(
-            pick(self.cores), pick([1, 2, 3, 0, -5])
-        )
+        calls = self._transfer, self._matmul, self._routed, self._attend, self._move
+        pick([*calls, *[self._run] * 3 * bool(self.runs)])(pick(self.cores), pick([1, 2, 3, 0, -5]))
 
     def _transfer(self, core, threads):
         rows, panels, format = pick([1, 5, 40]), pick([1, 2]), random.randrange(5)
@@ -78,6 +77,14 @@ class CoreCalls:
         )
         plan, some_panels = (*plan, random.random() < 0.3), pick([None, None, _indices(pick([0, 1, 2]))])
         core.matmul(*arrays, [*map(_count, formats)], _indices(2, 4), *plan, *partial_products, threads, some_panels)
+
+    def _routed(self, core, threads):
+        rows, panels, formats = pick([1, 5, 40]), pick([1, 2]), [random.randrange(4) for _ in range(4)]
+        sizes = (panels, 3 * rows), (2, 2 * rows), (panels, 2 * 64), (panels, 2)
+        arrays = [_packed(2, *size, _SEGMENT_BYTES[each]) for size, each in zip(sizes, formats, strict=True)]
+        routes = pick([_packed(2, 1, 3, 128), (_indices(2, 1, 3, 32) * pick([1, 1, 2, -1])).view(np.uint8)])
+        plan = *map(_count, (64, 1, 2)), *random.choices([False, True], k=3), _count(2), _count(2), pick([False, True])
+        core.routed_matmul(*arrays, routes, [*map(_count, formats)], _indices(2, 5), *plan, threads)
 
     def _attend(self, core, threads):
         rows, panels, formats = pick([1, 5, 32]), pick([1, 2]), [random.randrange(4) for _ in range(4)]

@@ -26,7 +26,7 @@ class Dry:
     def copy(self, *args: Any, **kwargs: Any) -> None:
         """No kernel has anything to do."""
 
-    select = encode = decode = run = matmul = copy
+    select = encode = decode = run = matmul = routed_matmul = copy
 
 
 DRY = Dry()

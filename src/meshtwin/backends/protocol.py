@@ -179,6 +179,15 @@ class Backend(Memory, Protocol):
         The bias's rows repeat down each matrix of the result, whose rows they divide.
         """
 
+    def routed_matmul(
+        self, out: Packed, a: Packed, w: Packed, bias: Packed | None, routes: Packed, jobs: Indices, plan: MatmulPlan
+    ) -> None:
+        """A matmul of the pairs of matrices that `routes` names, whose slot is a fifth column of `jobs`.
+
+        `routes` has a row of words for each matrix of the contiguous `out`. The first two are the numbers of a matrix
+        of `a` and of one of `w`, for which the bias has a row. If either is out of range, that result is zeros.
+        """
+
 
 class KernelSequence(Backend, Protocol):
     """A back end that keeps its calls of kernels, with the very arrays that they take, and makes them when played."""

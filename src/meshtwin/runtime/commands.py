@@ -44,6 +44,15 @@ class RunMatmul(NamedTuple):
         backend.matmul(out, a, w, bias, self.jobs, self.plans[get_numerics()], self.slices)
 
 
+class RunRoutedMatmul(NamedTuple):
+    plans: Mapping[str, MatmulPlan]  # by numerics
+    jobs: Indices
+
+    def run(self, backend: Backend, fabric: Fabric, arrays: Sequence[Packed]) -> None:
+        out, a, w, bias, routes = arrays
+        backend.routed_matmul(out, a, w, bias, routes, self.jobs, self.plans[get_numerics()])
+
+
 class RunCopy(NamedTuple):
     picks: Indices
 

@@ -82,6 +82,16 @@ class Cpu:
             plan.spills,
         )
 
+    def routed_matmul(
+        self, out: Packed, a: Packed, w: Packed, bias: Packed | None, routes: Packed, jobs: Indices, plan: MatmulPlan
+    ) -> None:
+        formats = [(each or Format.F32).code for each in plan.formats]
+        self.core.routed_matmul(
+            *(as_numpy(out), as_numpy(a), as_numpy(w), _optional(bias), as_numpy(routes), formats, jobs),
+            *(plan.k, plan.block_tiles, plan.fidelity_phases, plan.fp32_dest, plan.accumulator_bug, plan.l1_acc),
+            *(plan.a_batches, plan.w_batches, plan.fast, torch.get_num_threads()),
+        )
+
     def attend(self, states: Packed, operands: AttentionOperands, plan: AttentionPlan) -> None:
         tasks, formats = plan.tasks.view(np.int32).reshape(-1, TASK.itemsize // 4), [each.code for each in plan.formats]
         arrays, tables = map(_optional, (states, *operands)), (each.view(np.int32) for each in plan[-3:-1])

@@ -15,7 +15,7 @@ from triton import cdiv, next_power_of_2
 
 from meshtwin.backends import selection
 from meshtwin.backends.attention import AttentionKernel
-from meshtwin.backends.cuda import graphs, passes, transfers
+from meshtwin.backends.cuda import graphs, passes, routed, transfers
 from meshtwin.backends.cuda.formats import Traits, buffer_of, traits_of
 from meshtwin.backends.cuda.heuristics import INTERPRETED_BLOCK
 from meshtwin.backends.cuda.passes import PassCall
@@ -134,6 +134,11 @@ class Cuda:
         slices: Slices | None = None,
     ) -> None:
         self.products.multiply(out, a, w, bias, jobs, plan, slices)
+
+    def routed_matmul(
+        self, out: Packed, a: Packed, w: Packed, bias: Packed | None, routes: Packed, jobs: Indices, plan: MatmulPlan
+    ) -> None:
+        routed.routed_matmul(self, out, a, w, bias, routes, jobs, plan)
 
     def launch(self, kernel: Any, programs: int, warps: int, /, *arguments: Any, **kwargs: Any) -> None:
         """Every rounding is deliberate, so the compiler may fuse nothing."""

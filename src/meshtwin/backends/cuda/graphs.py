@@ -22,7 +22,7 @@ from meshtwin.backends.protocol import Indices
 if TYPE_CHECKING:
     from meshtwin.backends.cuda.backend import Cuda
 
-_KEPT = "matmul", "attend", "select"
+_KEPT = "matmul", "routed_matmul", "attend", "select"
 
 
 class Graphs:

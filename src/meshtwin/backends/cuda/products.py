@@ -65,6 +65,7 @@ class _Call(NamedTuple):
     slices: Slices
     has_bias: bool
     counts: matmul.Counts
+    on_device: tuple[torch.Tensor, torch.Tensor] | None = None  # jobs and spans, in place of the host's
 
     @property
     def batches(self) -> int:
@@ -103,9 +104,10 @@ class Products:
         jobs: Indices,
         plan: MatmulPlan,
         slices: Slices | None = None,
+        on_device: tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> torch.Tensor | None:
         """As `Backend.matmul`. Returns the sums that a CUDA C++ kernel left, which show what it did itself."""
-        call = _call(out, a, w, bias, jobs, plan, slices)
+        call = _call(out, a, w, bias, jobs, plan, slices)._replace(on_device=on_device)
         if 0 in out.shape or not call.all_panels:
             return None
         method = self.choice.few_rows if call.counts.rows <= heuristics.FEW_ROWS else self.choice.many_rows
@@ -117,21 +119,21 @@ class Products:
         self._in_triton(call, sums)
         return sums
 
+    def _jobs_and_spans(self, call: _Call) -> tuple[torch.Tensor, torch.Tensor]:
+        return call.on_device or (self._backend._indices(call.jobs), self._backend._indices(call.slices.spans))
+
     def _sums(self, call: _Call, method: Method, runner: Runner) -> torch.Tensor:
         plan, counts, backend = call.plan, call.counts, self._backend
         for each in (call.a, call.w, call.carry):
             backend._fields(each)  # refuses an array on another device
         sums = backend._allocate((call.all_panels, counts.rows, PANEL), torch.int32)
-        tables = {
-            "jobs": call.jobs,
-            "order": call.slices.order,
-            "spans": call.slices.spans,
-            "panels": call.slices.panels,
-            "turns": call.slices.turns,
-        }
+        tables = {"order": call.slices.order, "panels": call.slices.panels, "turns": call.slices.turns}
+        jobs, spans = self._jobs_and_spans(call)
         problem = Problem(
             *map(array_of, (call.a, call.w, call.carry)),
             sums=sums.data_ptr(),
+            jobs=jobs.data_ptr(),
+            spans=spans.data_ptr(),
             **{name: backend._indices(table).data_ptr() for name, table in tables.items() if table is not None},
             job_count=counts.job_count,
             a_batches=plan.a_batches,
@@ -207,7 +209,7 @@ class Products:
         """All of the product, or with `sums`, what is left."""
         plan, counts, slices, backend = call.plan, call.counts, call.slices, self._backend
         shared = (slices.spans, slices.order) if _has_short_block(call) else (slices.spans,)
-        together = counts.job_count if all((each == each[0]).all() for each in shared) else 1
+        together = counts.job_count if not call.on_device and all((each == each[0]).all() for each in shared) else 1
         if sums is None or backend.interpreted:
             patch = heuristics.triton_patch(together, counts.rows, counts.panels, plan, backend.interpreted)
         else:
@@ -217,7 +219,8 @@ class Products:
         programs = cdiv(counts.job_count, patch.jobs) * call.batches
         programs *= cdiv(counts.rows, patch.rows) * cdiv(counts.panels, patch.panels)
 
-        jobs = unused = backend._indices(call.jobs)  # any pointer will do where nothing reads it
+        jobs, spans = self._jobs_and_spans(call)
+        unused = jobs  # any pointer will do where nothing reads it
         if sums is None:
             modes = [matmul.FAST] if plan.fast else [matmul.FLOATS, matmul.INTEGERS]
             flags = torch.zeros(len(call.a) + programs, dtype=torch.int32, device=backend.device)
@@ -228,8 +231,10 @@ class Products:
         activation, numbers = None, unused
         if plan.activation is not None:
             activation, numbers, *_ = backend._prepared(plan.activation, passes.activation_for)[0]
-        listed = slices.order, slices.spans, slices.panels, slices.turns
-        tables = matmul.Tables._make([jobs, *(unused if x is None else backend._indices(x) for x in listed), numbers])
+        order, panels, turns = (
+            unused if x is None else backend._indices(x) for x in (slices.order, slices.panels, slices.turns)
+        )
+        tables = matmul.Tables(jobs, order, spans, panels, turns, numbers)
         out, carry, a, w, bias = map(buffer_of, (call.out, call.carry, call.a, call.w, call.bias))
         for mode in modes:
             backend.launch(

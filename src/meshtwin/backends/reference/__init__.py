@@ -22,6 +22,7 @@ class Reference:
     attend = sequence = None
     matmul_kernel: str | None = None
     select = staticmethod(selection.select)
+    routed_matmul = staticmethod(matmul.routed_matmul)
     matmul = staticmethod(matmul.matmul)
 
     def empty(self, slots: int, geometry: Geometry) -> Packed:

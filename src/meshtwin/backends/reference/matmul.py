@@ -1,8 +1,10 @@
 """A product block by block: where partial sums rest between blocks, the bias, and partial products."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from meshtwin.backends.formats import PANEL, Format, Packed
+from meshtwin.backends.formats import PANEL, Format, Packed, as_numpy
 from meshtwin.backends.protocol import NONE, Indices, MatmulPlan, Slices
 from meshtwin.backends.reference import passes
 from meshtwin.backends.reference.conversion import pack
@@ -46,6 +48,24 @@ def matmul(
         _advance(partial, read(a[a_slot], formats.a), read(w[w_slot], formats.w), row, steps, blocks, plan)
         target, format = (out, formats.out) if stop == len(order) else (carry, Format.F32)
         write(target[out_slot], format, partial)
+
+
+def routed_matmul(
+    out: Packed, a: Packed, w: Packed, bias: Packed | None, routes: Packed, jobs: Indices, plan: MatmulPlan
+) -> None:
+    def matrices(x: Packed, slot: int, count: int) -> list[np.ndarray]:
+        return np.split(as_numpy(x)[slot : slot + 1], count, axis=2)
+
+    single, job = replace(plan, a_batches=1, w_batches=1), np.zeros((1, 4), np.int32)
+    for out_slot, a_slot, w_slot, bias_slot, routes_slot in jobs.tolist():
+        pairs = as_numpy(routes)[routes_slot, 0].view(np.int32)[:, :2].tolist()
+        left, right = matrices(a, a_slot, plan.a_batches), matrices(w, w_slot, plan.w_batches)
+        rows = [None] * len(right) if bias is None else matrices(bias, bias_slot, plan.w_batches)
+        for result, (of_a, of_w) in zip(matrices(out, out_slot, len(pairs)), pairs, strict=True):
+            if 0 <= of_a < len(left) and 0 <= of_w < len(right):
+                matmul(result, left[of_a], right[of_w], rows[of_w], job, single)
+            else:
+                result[...] = 0
 
 
 def _some_panels(
