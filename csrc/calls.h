@@ -104,7 +104,7 @@ struct AttentionCall {
   const AttentionTask* tasks;
   int64_t task_count, heads, page_rows, pages_per_user, longest_chunk;
   Arithmetic how;
-  bool decode, half_tiles;
+  bool decode, half_tiles, bfloat16_sums;
   const uint32_t *weights, *factors;
   int table_shift;
 };

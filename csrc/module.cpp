@@ -201,7 +201,7 @@ struct Core {
   void attend(Output state, Input q, Input k, Input v, std::optional<Input> mask, Input spans,
               std::optional<Input> table, std::array<int, 4> formats, Indices listed, int32_t heads, int32_t page_rows,
               int32_t pages_per_user, int fidelity_phases, bool fp32_dest, bool accumulator_bug, bool fast, bool decode,
-              bool half_tiles, Indices weights, Indices factors, int threads) const {
+              bool half_tiles, bool bfloat16_sums, Indices weights, Indices factors, int threads) const {
     require(listed.ndim() == 2 && listed.shape(1) == sizeof(ListedTask) / sizeof(int32_t), "a table of tasks");
     const int table_shift = fp32_dest ? 12 : 16;
     require(weights.size() == size_t{1} << (32 - table_shift) && factors.size() == weights.size(),
@@ -221,6 +221,7 @@ struct Core {
                        {int(within(fidelity_phases, 1, 4)), fp32_dest, fast, accumulator_bug},
                        decode,
                        half_tiles,
+                       bfloat16_sums,
                        reinterpret_cast<const uint32_t*>(weights.data()),
                        reinterpret_cast<const uint32_t*>(factors.data()),
                        table_shift};
@@ -331,7 +332,7 @@ NB_MODULE(_native, module) {
       .def("routed_matmul", keepable(&Core::routed_matmul), array, array, array, maybe, array, value, array, value,
            value, value, value, value, value, value, value, value, value)
       .def("attend", keepable(&Core::attend), array, array, array, array, maybe, array, maybe, value, array, value,
-           value, value, value, value, value, value, value, value, array, array, value)
+           value, value, value, value, value, value, value, value, value, array, array, value)
       .def("copy", keepable(&Core::copy), array, array, array, value)
       .def("select", keepable(&Core::select), array, array, value, value, value)
       .def("keep_calls", [](Core& core) { core.sequence.is_open = true; })

@@ -41,6 +41,7 @@ class AttentionKernel {
         rows_(task_.rows),
         panels_(int(call.q.panels)),
         fp32_dest_(call.how.fp32_dest),
+        float32_sums_(fp32_dest_ && !call.decode && !call.bfloat16_sums),
         q_cut_(cut_of(call.q.format, call.how)),
         p_cut_(cut_of(Format::F32, call.how)),
         w_tile_(*reinterpret_cast<WTile*>(scratch)),
@@ -104,11 +105,11 @@ class AttentionKernel {
       transpose_tile(call_.k.format, from, call_.k.row_stride, keys.count, reinterpret_cast<Segment*>(tile_));
       ordinary = product<Format::F32>(queries(panel), q_cut_, panel, tile_, scores, ordinary);
     }
-    const bool masked = task_.mask != kNone && tile < call_.mask.panels, narrowed = call_.decode || !fp32_dest_;
+    const bool masked = task_.mask != kNone && tile < call_.mask.panels;
     for (int row = 0; row < rows_; ++row) {
       Segment& s = scores[row];
       if (call_.how.fast) s = in_register(s, fp32_dest_);
-      if (narrowed && fp32_dest_) s = map([&](int i) { return to_bf16(s.v[i]); });
+      if (fp32_dest_ && !float32_sums_) s = map([&](int i) { return to_bf16(s.v[i]); });
       if (masked)
         add_mask(s, load_segment(call_.mask.format, segment_at(call_.mask, task_.mask, tile, task_.mask_row + row)));
       const int64_t left = tile * kTile, from = task_.lowest + int64_t{call_.decode ? 0 : row} - left;
@@ -149,7 +150,7 @@ class AttentionKernel {
       UNROLL for (uint32_t& each : words) each = call_.weights[each];
       s = load<Segment>(words);
       if (call_.decode) continue;
-      total = i == begin ? s : map([&](int v) { return packer_sum(total.v[v], s.v[v], fp32_dest_); });
+      total = i == begin ? s : map([&](int v) { return packer_sum(total.v[v], s.v[v], float32_sums_); });
     }
     fresh_sums_[row] = total;
   }
@@ -222,16 +223,17 @@ class AttentionKernel {
   NOINLINE void rescale(int row) {
     const U factor = factors_[row].v[0];
     const int fidelity_phases = call_.how.fidelity_phases;
-    const bool only_adds = factor[0] == kOne && fidelity_phases > 1 && !call_.decode;
+    const bool only_adds = factor[0] == kOne && fidelity_phases > 1;
     for (int panel = 0; panel <= panels_; ++panel) {
       Segment& old = out_[panel * rows_ + row];
       const Segment& fresh = fresh_out_[panel * rows_ + row];
-      const bool is_float32 = fp32_dest_ && panel == panels_ && !call_.decode;
-      if (only_adds && !is_float32 && add_ordinary(old, fresh)) continue;
+      const bool is_float32 = float32_sums_ && panel == panels_;
+      const bool by_matrix_unit = call_.decode || (call_.bfloat16_sums && panel == panels_);
+      if (only_adds && !is_float32 && !by_matrix_unit && add_ordinary(old, fresh)) continue;
       old = map([&](int v) ALWAYS_INLINE {
         const U scaled = multiply(old.v[v], factor, fidelity_phases, fp32_dest_);
         if (is_float32) return add(fresh.v[v], scaled, true);
-        if (call_.decode) return to_bf16(add(fresh.v[v], to_bf16(scaled), fp32_dest_));
+        if (by_matrix_unit) return to_bf16(add(fresh.v[v], to_bf16(scaled), fp32_dest_));
         return packer_sum(fresh.v[v], to_bf16(scaled), false);
       });
     }
@@ -289,7 +291,7 @@ class AttentionKernel {
   const AttentionCall& call_;
   const AttentionTask task_;
   const int rows_, panels_;
-  const bool fp32_dest_;
+  const bool fp32_dest_, float32_sums_;  // the second holds for the scores too
   const ACut q_cut_, p_cut_;
   WTile& w_tile_;
   // The first three lie in the order of a state's panels.

@@ -24,6 +24,7 @@ __all__ = [
     "flash_multi_latent_attention_decode",
     "paged_flash_multi_latent_attention_decode",
     "paged_scaled_dot_product_attention_decode",
+    "ring_distributed_scaled_dot_product_attention",
     "scaled_dot_product_attention",
     "scaled_dot_product_attention_decode",
     "split_query_key_value_and_split_heads",
@@ -213,6 +214,44 @@ def paged_scaled_dot_product_attention_decode(
 
     The positions and the page table may be in HEIGHT shards in L1, with a whole copy on each core that the op uses:
     int32 of [cores, users], and uint16 of [cores * users, pages of each].
+    """
+
+def ring_distributed_scaled_dot_product_attention(
+    input_tensor_q: Tensor,
+    input_tensor_k: Tensor,
+    input_tensor_v: Tensor,
+    ring_size: int,
+    ring_id: int | None = None,
+    *,
+    scale: float | None = None,
+    memory_config: MemoryConfig | None = None,
+    program_config: SDPAProgramConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    page_table: Tensor | None = None,
+    chunk_start_idx: int | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Causal attention for one device's share of a prompt's rows. No data moves between chips. It stores scores and
+    sums as bfloat16, so its bits are not those of `scaled_dot_product_attention`.
+
+    Args:
+        input_tensor_q: Tiles of [users, heads, rows, width] in DRAM. The rows are cut into 2 * `ring_size` parts.
+        input_tensor_k: [users, KV heads, rows, width] in Q's dtype, or with `page_table`, a paged cache.
+        input_tensor_v: In the shape of K.
+        ring_size: How many devices share the rows; an even number.
+        ring_id: The device's number r; by default its index along the first mesh axis of that length.
+        page_table: Int32 rows of [users, pages of each].
+        chunk_start_idx: With `page_table`, the position of Q's first row.
+
+    Returns:
+        The rows of part r, and then those of part 2 * `ring_size` - 1 - r.
+
+    Example:
+        >>> on = {"dtype": ttnn.bfloat16, "layout": ttnn.TILE_LAYOUT, "device": mesh}
+        >>> q, k, v = (ttnn.from_torch(torch.randn(1, 1, 512, 32), **on) for _ in "qkv")
+        >>> list(ttnn.transformer.ring_distributed_scaled_dot_product_attention(q, k, v, ring_size=8).shape)
+        [1, 1, 64, 32]
     """
 
 def scaled_dot_product_attention(

@@ -96,7 +96,7 @@ class CoreCalls:
         tasks, spans = (np.array([[min(_count(each), 2**31 - 1) for each in row]], np.int32) for row in (task, span))
         spans[:, 2] %= 1000  # a later end may be right, but takes long
         pages = pick([None, _packed(2, 1, 2, 128), *[(_indices(2, 1, 2, 32) * pick([1, 69, -1])).view(np.uint8)] * 3])
-        flags = [random.random() < 0.5 for _ in range(5)]
+        flags = [random.random() < 0.5 for _ in range(6)]
         tables = [np.random.randint(-(2**31), 2**31, _count(2**20 if flags[0] else 2**16) % 2**21, np.int32)] * 2
         arrays += spans.view(np.uint8).reshape(1, 1, 1, -1), pages
         work = tasks, _count(2), _count(pick([32, 40])), _count(1 if pages is None else 3), _count(2), *flags, *tables

@@ -182,7 +182,7 @@ void attend(const Packed& state) {
   const AttentionTask task{{0, 0, 0, 0, masked, 0, kNone}, {rows, 0, 4, chunk, piece, 0, -rows, highest, keys, keys}};
   AttentionCall call{state, q.packed, k.packed, v.packed, mask.packed, {}, &task, 1, 1, keys, 1, chunk};
   call.how.fidelity_phases = 1 + below(4), call.how.fp32_dest = below(2), call.decode = below(2),
-  call.half_tiles = below(2);
+  call.half_tiles = below(2), call.bfloat16_sums = below(2);
   call.weights = call.factors = table.data(), call.table_shift = call.how.fp32_dest ? 12 : 16;
   alignas(64) static uint8_t scratch[1 << 20];
   kernels.attend(call, 0, scratch);

@@ -68,6 +68,7 @@ class AttentionPlan(NamedTuple):
     fast: bool  # as in a matmul's plan, for the two products
     decode: bool
     half_tiles: bool
+    bfloat16_sums: bool  # a prefill that stores scores and sums as bfloat16, and adds sums on the matrix unit
     # One F32 panel each, with `weight` and `factor` of every difference of two scores: by its top 20 bits with
     # fp32_dest, and otherwise by its top 16.
     weights: Packed

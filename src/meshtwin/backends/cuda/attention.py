@@ -27,6 +27,7 @@ _BLOCKS_PER_PROCESSOR = 12
 _SIZES = "task_count", "blocks", "stretch", "state_rows", "panels", "mask_panels"
 _FORMATS = "q_format", "k_format", "v_format", "mask_format"
 _PAGES = "key_rows", "pages", "heads", "page_rows", "pages_per_user"
+_FLAGS = "accumulator_bug", "decode", "half_tiles", "bfloat16_sums"
 
 
 class _Problem(ctypes.Structure):
@@ -35,7 +36,7 @@ class _Problem(ctypes.Structure):
     _fields_ = (
         *((name, Array) for name in ("states", *AttentionOperands._fields)),
         *((name, ctypes.c_void_p) for name in ("tasks", "weights", "factors", "identity", "scratch", "strays")),
-        *((name, ctypes.c_int) for name in (*_SIZES, *_FORMATS, *_PAGES, "accumulator_bug", "decode", "half_tiles")),
+        *((name, ctypes.c_int) for name in (*_SIZES, *_FORMATS, *_PAGES, *_FLAGS)),
     )
 
 
@@ -81,6 +82,7 @@ class Attention:
             accumulator_bug=plan.accumulator_bug,
             decode=plan.decode,
             half_tiles=plan.half_tiles,
+            bfloat16_sums=plan.bfloat16_sums,
         )
         runner.launch(kernel_for(self.method, plan.fidelity_phases, plan.fp32_dest), blocks, problem)
         return strays

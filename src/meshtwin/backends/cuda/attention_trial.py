@@ -88,6 +88,7 @@ def made_up(seed: int, fidelity_phases: int, fp32_dest: bool, is_tame: bool) -> 
         fast=False,
         decode=decode,
         half_tiles=decode and random.random() < 0.5,
+        bfloat16_sums=seed % 6 == 2,
         weights=_exponentials(fp32_dest, 1),
         factors=_exponentials(fp32_dest, 0.9),
         longest_chunk=_LONGEST_CHUNK,

@@ -87,6 +87,8 @@ class Meaning:
         for place in self._lists:
             arguments: Any = named if isinstance(place, str) else given
             arguments[place] = mapped(arguments[place], kind, values)
+        if "mesh_shape" in _parameters(self._declaration.ideal)[1]:  # it depends on where each device lies
+            named["mesh_shape"] = mesh
         if self._axis is None or mesh is None or not self._declaration.across_devices:
             return self._result(given, named)
         members = [list(line) for line in lines(mesh[0], mesh[1], self._axis % 2)]

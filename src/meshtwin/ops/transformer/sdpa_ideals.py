@@ -59,6 +59,24 @@ def chunked(
     return prefill(q, k, v, start, **options)
 
 
+def ring_distributed(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    ring_size: int,
+    place: int,
+    page_table: torch.Tensor | None = None,
+    chunk_start_idx: int | None = None,
+    scale: float | None = None,
+) -> torch.Tensor:
+    """Of one device."""
+    if chunk_start_idx is not None and page_table is not None:
+        k, v = (_unpaged(each, page_table, chunk_start_idx + q.shape[2]) for each in (k, v))
+    parts, first = q.chunk(2 * ring_size, 2), chunk_start_idx or 0
+    own = place, 2 * ring_size - 1 - place
+    return torch.cat([prefill(parts[n], k, v, first + n * parts[n].shape[2], scale=scale) for n in own], 2)
+
+
 def decode(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -62,6 +62,7 @@ class Attend:
             False,
             how.decode,
             how.half_tiles,
+            how.bfloat16_sums,
             weights,
             factors,
             self.longest_chunk,

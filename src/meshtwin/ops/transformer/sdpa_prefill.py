@@ -213,12 +213,7 @@ def prefill(
 def _launches(
     problem: Prefill, reads: Sequence[TensorSpec], result: TensorSpec, how: Attention, is_listed: bool
 ) -> Builder:
-    """A task for each user, head and row of tiles, in that order."""
-    builder, (users, heads, rows, _), (_, kv_heads, page_rows, _) = (
-        Builder(reads, [result], how.chip),
-        problem.q.shape,
-        problem.k.shape,
-    )
+    builder, rows = Builder(reads, [result], how.chip), problem.q.shape[2]
     others, spans, findings = iter(builder.inputs[3:]), builder.scratch((tiles(rows), PANEL)), []
     mask, table, sink = (None if each is None else next(others) for each in (problem.mask, problem.table, problem.sink))
     asked = builder.listed(1) if is_listed else next(others)
@@ -239,6 +234,22 @@ def _launches(
             )
         )
     builder.run(Write(spans, of_prefill(problem, spans, start)), findings=findings)
+    attend(builder, problem, how, builder.inputs[0], spans, table, mask, sink)
+    return builder
+
+
+def attend(
+    builder: Builder,
+    problem: Prefill,
+    how: Attention,
+    q: Stored,
+    spans: Stored,
+    table: Stored | None,
+    mask: Stored | None = None,
+    sink: Stored | None = None,
+) -> None:
+    """A task for each user, head and row of tiles of `q`, in that order. K and V are the builder's inputs 1 and 2."""
+    (users, heads, rows, _), (_, kv_heads, page_rows, _), (result,) = q.shape, problem.k.shape, builder.results
     user, head, tile = np.indices((users, heads, tiles(rows)), sparse=True)
     count, each = mask.shape[:2] if mask else (1, 1)
     tasks = tasks_of(
@@ -252,17 +263,16 @@ def _launches(
         given, mask = mask, builder.scratch(mask.shape, mask.array.format)
         builder.run(Write(mask, scaled_mask(how.chip, given, mask.array.format, how.scale)))
     operands = AttentionOperands(
-        *(each and ref(each) for each in (*builder.inputs[:2], widened_values(builder), mask, spans, table))
+        *(each and ref(each) for each in (q, builder.inputs[1], widened_values(builder), mask, spans, table))
     )
     pages, finish = (
         (kv_heads, page_rows, table.shape[1] if table else 1),
         _finish(how, problem, result.shape != problem.result_shape, sink and sink_by_table(sink, len(tasks))),
     )
-    out, chunk = ref(builder.results[0]), problem.chunk_tiles[1]
+    out, chunk = ref(result), problem.chunk_tiles[1]
     builder.launches.append(
         Attend(how, operands, out, tasks, PANEL, pages, chunk, finish, every(len(tasks)), sink and ref(sink))
     )
-    return builder
 
 
 def _finish(how: Attention, problem: Prefill, joins_heads: bool, sink: Stored | None) -> Program:

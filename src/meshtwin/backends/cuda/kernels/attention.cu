@@ -35,7 +35,7 @@ struct Problem {
   int task_count, blocks, stretch, state_rows, panels, mask_panels;
   int q_format, k_format, v_format, mask_format;
   int key_rows, pages, heads, page_rows, pages_per_user;
-  int accumulator_bug, decode, half_tiles;
+  int accumulator_bug, decode, half_tiles, bfloat16_sums;
 };
 
 // What the warps of a team have in shared memory.
@@ -117,6 +117,9 @@ struct Band {
     block_sync();
   }
 
+  // That holds for the scores too.
+  INLINE bool float32_sums() const { return FP32_DEST && !p.decode && !p.bfloat16_sums; }
+
   // These two count rows from the task's first.
   INLINE Offset first_key(int row) const { return Offset(span.lowest) + (p.decode ? 0 : row); }
   INLINE Offset last_key(int row) const {
@@ -150,7 +153,7 @@ struct Band {
     const Offset key = 32 * Offset(tile) + lane();
     ROLLED for (int row = 0; row < rows; ++row) {
       u32 s = multiplier.sums.rows[row][lane()];
-      if (FP32_DEST && p.decode) s = near(s);
+      if (FP32_DEST && !float32_sums()) s = near(s);
       if (task.mask != kNone && tile < p.mask_panels) {
         const Byte* const segment = p.mask.segment(task.mask, tile, Offset(task.mask_row) + first_row + row);
         const u32 mask = word_at(p.mask_format, segment, lane());
@@ -173,11 +176,13 @@ struct Band {
     ROLLED for (int i = chunk.begin; i < chunk.end; ++i) {
       u32(&values)[32] = chunk.tiles[i].values[row];
       const u32 weight = values[lane()] = p.weights[unit_sum(values[lane()], below) >> kTableShift];
-      total = p.decode ? plus_row(total, values) : i == chunk.begin ? weight : packer_sum(total, weight, FP32_DEST);
+      total = p.decode           ? plus_row(total, values)
+              : i == chunk.begin ? weight
+                                 : packer_sum(total, weight, float32_sums());
     }
     if (p.decode) total = near(total);
     u32& sums = state(p.panels, row);
-    sums = chunk.rescales ? continued(sums, factor, total, FP32_DEST) : total;
+    sums = chunk.rescales ? continued(sums, factor, total, true) : total;
     state(p.panels + 1, row) = maximum;
     if (lane() == 0) shared.factors[row] = factor;
   }
@@ -223,10 +228,10 @@ struct Band {
   }
 
   // After any chunk but the first.
-  INLINE u32 continued(u32 old, u32 factor, u32 fresh, bool is_float32) const {
+  INLINE u32 continued(u32 old, u32 factor, u32 fresh, bool of_sums) const {
     const u32 rescaled = unit_product(old, factor);
-    if (p.decode) return near(unit_sum(fresh, near(rescaled)));
-    return is_float32 ? unit_sum(fresh, rescaled) : packer_sum(fresh, near(rescaled), false);
+    if (p.decode || (of_sums && p.bfloat16_sums)) return near(unit_sum(fresh, near(rescaled)));
+    return of_sums && FP32_DEST ? unit_sum(fresh, rescaled) : packer_sum(fresh, near(rescaled), false);
   }
 };
 

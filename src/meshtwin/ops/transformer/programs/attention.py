@@ -80,22 +80,28 @@ class Attention:
     scale: float  # a float32. Scores are never scaled: the exponentials apply it
     decode: bool
     half_tiles: bool = False
+    bfloat16_sums: bool = False  # the 32-bit register's prefill, in either register, storing only bfloat16
 
     @cached_property
     def t(self) -> Kernel:
         return Kernel(self.chip, self.fp32_dest, self.fidelity, self.approximate)
 
+    @property
+    def _stores_bfloat16(self) -> bool:
+        """Scores, weights and sums, whatever the register."""
+        return self.decode or self.bfloat16_sums
+
     def weight(self, x: Value) -> Value:
         """The softmax's numerator, of a score less the maximum."""
         t = self.t
-        if self.approximate_exp or self.half_tiles or not (self.fp32_dest or self.decode):
+        if self.approximate_exp or self.half_tiles or not (self.fp32_dest or self._stores_bfloat16):
             line = mad(float(np.float32(functions.FAST_SLOPE) * np.float32(self.scale)), x, functions.FAST_OFFSET)
             weight = t.store(nearest_integer(larger(line, 0), most=32767) << 15)
         elif self.fp32_dest:
             weight = functions.full_exponential(times(x, self.scale))
         else:
             weight = functions.bfloat16_exponential(t.store(times(x, self.scale)))
-        return near(weight) if self.decode else weight
+        return near(weight) if self._stores_bfloat16 else weight
 
     def _decay(self, x: Value) -> Value:
         x = times(x, bfloat16_bits(self.scale, nearest=False))
@@ -113,7 +119,7 @@ class Attention:
 
     def scores(self, products: Value, mask: Value | None, lowest: Value, highest: Value) -> Value:
         """Each row sees the columns from its `lowest` to its `highest`."""
-        s = near(products) if self.decode else products
+        s = near(products) if self._stores_bfloat16 else products
         if mask is not None:
             s = self.t.fadd(s, mask) if self.fp32_dest or self.decode else packer_sum(s, mask, fp32_dest=False)
             s = near(s) if self.decode else s
@@ -128,7 +134,8 @@ class Attention:
 
     def sums(self, weights: Value) -> Value:
         if not self.decode:
-            return over_panels(weights, 0, 0, lambda total, panel: packer_sum(total, panel, self.fp32_dest))
+            in_float32 = self.fp32_dest and not self.bfloat16_sums
+            return over_panels(weights, 0, 0, lambda total, panel: packer_sum(total, panel, in_float32))
         if not self.half_tiles:
             return near(row_sum(self.t, weights))
 
@@ -143,10 +150,12 @@ class Attention:
         t = self.t
         factor = keep(self.factor(t.fadd(old.maximum, negated(kv_chunk.maximum))))
         out, sums = near(t.fmul(old.out, _across(factor, old.out))), t.fmul(old.sums, factor)
-        if self.decode:
-            return State(near(t.fadd(kv_chunk.out, out)), near(t.fadd(kv_chunk.sums, near(sums))), kv_chunk.maximum)
-        sums = t.fadd(kv_chunk.sums, sums) if self.fp32_dest else packer_sum(kv_chunk.sums, sums, fp32_dest=False)
-        return State(packer_sum(kv_chunk.out, out, fp32_dest=False), sums, kv_chunk.maximum)
+        if self._stores_bfloat16:
+            sums = near(t.fadd(kv_chunk.sums, near(sums)))
+        else:
+            sums = t.fadd(kv_chunk.sums, sums) if self.fp32_dest else packer_sum(kv_chunk.sums, sums, fp32_dest=False)
+        out = near(t.fadd(kv_chunk.out, out)) if self.decode else packer_sum(kv_chunk.out, out, fp32_dest=False)
+        return State(out, sums, kv_chunk.maximum)
 
     def merged(self, parent: State, child: State) -> State:
         """The states of two cores, with one panel of their outputs. No lane reads another."""
@@ -167,7 +176,7 @@ class Attention:
             out, total = self._with_sink(out, total, state.maximum.resized(1), sink)
         if self.decode:
             return near(t.fmul(out, near(self._inverse(total))))
-        return t.fmul(out, keep(self._inverse(cut(total))))
+        return t.fmul(out, keep(near(self._inverse(near(total))) if self.bfloat16_sums else self._inverse(cut(total))))
 
     def _with_sink(self, out: Value, total: Value, old: Value, sink: Value) -> tuple[Value, Value]:
         t = self.t
