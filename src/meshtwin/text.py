@@ -1,5 +1,6 @@
 """Sizes as users type them, and figures and text that are safe to show them. Every room may import this."""
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -33,6 +34,18 @@ def percent(error: float) -> str:
     if not value or 0.001 <= value < 9.95:
         return f"{value:#.2g}%" if value else "0%"
     return f"{value:,.0f}%" if 9.95 <= value < 1e6 else f"{value:.0e}%"
+
+
+def two_digits(value: float) -> str:
+    """As much as an estimate may claim, without an exponent."""
+    rounded = float(f"{value:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 or not rounded else f"{rounded:.{1 - math.floor(math.log10(rounded))}f}"
+
+
+def duration(seconds: float) -> str:
+    """An estimated time, in two digits."""
+    unit, size = next(((u, s) for u, s in (("s", 1), ("ms", 1e-3)) if seconds >= 0.995 * s), ("µs", 1e-6))
+    return f"{two_digits(seconds / size)} {unit}"
 
 
 def columns(rows: Sequence[Sequence[str]], sides: str) -> list[str]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from meshtwin.ops._define import arguments
+from meshtwin.runtime import observers
 from meshtwin.runtime.allocator import Allocator
 from meshtwin.runtime.commands import report_findings
 from meshtwin.runtime.guesses import admit
@@ -173,6 +174,8 @@ def synchronize_device(
     wait_for(current_backend())
     report_findings()
     mesh.hazards.synchronize()
+    for observer in observers.active:
+        observer._waited_for(mesh)
 
 
 def SetDefaultDevice(device: MeshDevice | None = None) -> None:

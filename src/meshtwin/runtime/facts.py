@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from meshtwin.rules.costs import Work
 from meshtwin.spec import MathFidelity
 
 
@@ -19,6 +20,7 @@ class Facts(NamedTuple):
     config: object = None  # how the work is cut into blocks
     route: object = None  # of a collective
     link_bytes: int = 0  # on the busiest link, in one direction
+    work: Work | None = None  # with its cost rule. A transfer has none
 
 
 NO_FACTS = Facts()

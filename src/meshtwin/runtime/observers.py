@@ -21,6 +21,8 @@ class OpRun:
 
     l1_bytes = 0  # in use on each core, with its circular buffers
     collective: Any = None  # a hazards.Collective
+    positions: Any = None  # the store of the positions on which its time depends, and their width
+    is_replayed = False
     _note = ""  # what other ranks must agree on
 
     def __init__(
@@ -39,6 +41,8 @@ class OpRun:
         if active or mesh.capture is not None or mesh.fabric.size > 1:
             self.operands, self.results = (describe(*(each._spec for each in side)) for side in (reads, writes))
             self.l1_bytes = mesh.l1.used() + circular_bytes
+            if facts.work is not None and (number := facts.work.positions_in) is not None:
+                self.positions = reads[number].store, (1, *facts.work.reads[number].shape)[-1]
         if mesh.fabric.size > 1:
             numbers = " ".join(f"#{each.buffer.number}" for each in (*reads, *writes))
             note = f"{op}({self.operands}) -> {self.results}, on tensors {numbers} of {mesh} {facts.config or ''}"
@@ -61,7 +65,7 @@ class OpRun:
 
     def renew(self) -> None:
         """A replay is shown to the observers of its own time."""
-        self._observers = self.mesh.hazards, *active
+        self._observers, self.is_replayed = (self.mesh.hazards, *active), True
 
 
 class Observer:
@@ -78,6 +82,9 @@ class Observer:
         """It runs: at once, or in a replay."""
 
     def _finished(self, run: OpRun) -> None: ...
+
+    def _waited_for(self, mesh: Any) -> None:
+        """The host has waited for the mesh."""
 
     def _uploaded(self, source: Any, how: Any, result: Any) -> None:
         """A PyTorch tensor has been converted."""

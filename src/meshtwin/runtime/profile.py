@@ -1,4 +1,4 @@
-"""What each op cost: its source line, program config, peak L1, link traffic and time on this host."""
+"""What each op cost: its source line, program config, peak L1, link traffic and time, here and on silicon."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ from meshtwin.runtime import observers
 from meshtwin.runtime.files import replacing
 from meshtwin.runtime.observers import Observer, OpRun
 from meshtwin.runtime.settings import current_backend, wait_for
-from meshtwin.text import columns, printable
+from meshtwin.runtime.timing import Schedule, Timed
+from meshtwin.text import columns, duration, printable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,14 @@ class ProfiledOp:
     peak_l1_bytes: int  # per core: tensors, semaphores and the op's circular buffers
     link_bytes: int  # on the busiest link, in one direction
     start: float  # seconds since the profile began
-    seconds: float  # of the host that simulates; no estimate of hardware
+    seconds: float  # of the host that simulates
     cores: int = 0  # of each chip, that TTNN gives work
     math_fidelity: str = ""  # of an op that has a compute kernel
     fp32_dest_acc_en: bool = False
     kernel: str = ""  # that its last matmul took, on a back end that has a choice
+    device_seconds: float | None = None  # an estimate of its time on silicon. None for a transfer, or without a rule
+    bound: str = ""  # what that time depends on most: math, DRAM, NoC, link or host; or else unknown
+    gap_seconds: float = 0.0  # an estimate of how long the chip waits before it
 
 
 class Profile(Observer):
@@ -48,7 +52,8 @@ class Profile(Observer):
         self.ops: list[ProfiledOp] = []
         self._began = time.perf_counter()
         self._spans: list[tuple[str, str, float, float, dict[str, Any]]] = []  # lane, name, start, end, details
-        self._starts: dict[OpRun, float] = {}
+        self._starts: dict[OpRun, tuple[Timed, float]] = {}
+        self._schedule = Schedule()
         self._ranks: list[tuple[float, Any]] | None = None  # each rank's clock offset and spans
 
     def table(self) -> str:
@@ -57,13 +62,13 @@ class Profile(Observer):
         for each in self.ops:
             name = f"{each.op} ({each.kernel})" if each.kernel else each.op
             groups.setdefault((name, each.line, each.results, each.program_config), []).append(each)
-        rows = [("op", "line", "calls", "host ms", "peak L1", "bytes/link", "result", "program config")]
+        rows = [("op", "line", "calls", "host ms", "estimate", "peak L1", "bytes/link", "result", "program config")]
         for (op, line, results, config), calls in groups.items():
             milliseconds = 1000 * sum(each.seconds for each in calls)
             peak, traffic = max(each.peak_l1_bytes for each in calls), max(each.link_bytes for each in calls)
-            figures = str(len(calls)), f"{milliseconds:.2f}", f"{peak:,}", f"{traffic:,}"
+            figures = str(len(calls)), f"{milliseconds:.2f}", _estimate(calls), f"{peak:,}", f"{traffic:,}"
             rows.append((op, printable(os.path.basename(line)), *figures, printable(results), printable(config)))
-        return "\n".join(columns(rows, "<<>>>><<"))
+        return "\n".join(columns(rows, "<<>>>>><<"))
 
     def write_csv(self, path: str | os.PathLike[str]) -> None:
         """One row per op. Among several ranks, only the first writes."""
@@ -81,10 +86,13 @@ class Profile(Observer):
                 draft.write_text(json.dumps(trace), encoding="utf-8")
 
     def _starting(self, run: OpRun) -> None:
-        self._starts[run], current_backend().matmul_kernel = _now(), None
+        self._starts[run], current_backend().matmul_kernel = (self._schedule.add(run), _now()), None
+
+    def _waited_for(self, mesh: Any) -> None:
+        self._schedule.synchronize(mesh)
 
     def _finished(self, run: OpRun) -> None:
-        end, start, facts = _now(), self._starts.pop(run), run.facts
+        end, (timed, start), facts = _now(), self._starts.pop(run), run.facts
         details: dict[str, Any] = {
             "line": str(run.line),
             "operands": run.operands,
@@ -96,6 +104,9 @@ class Profile(Observer):
             "math_fidelity": facts.fidelity.name if facts.fidelity else "",
             "fp32_dest_acc_en": facts.fp32_dest,
             "kernel": current_backend().matmul_kernel or "",
+            "device_seconds": timed.seconds,
+            "bound": timed.bound,
+            "gap_seconds": timed.gap,
         }
         self.ops.append(ProfiledOp(run.op, start=start - self._began, seconds=end - start, **details))
         self._spans.append(("ops", run.op, start, end, details))
@@ -134,6 +145,10 @@ def profile() -> Iterator[Profile]:
 
 def profiles() -> list[Profile]:
     return [each for each in observers.active if isinstance(each, Profile)]
+
+
+def _estimate(calls: list[ProfiledOp]) -> str:
+    return calls[0].bound if calls[0].device_seconds is None else duration(sum(x.device_seconds or 0 for x in calls))
 
 
 def _now() -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from meshtwin.spec.enums import Arch, MathFidelity
+from meshtwin.spec.rates import BLACKHOLE_RATES, WORMHOLE_RATES, Rates
 
 
 class Topic(Enum):
@@ -52,6 +53,7 @@ class Chip:
     fp32_dest_cache_updates_round_once: bool  # into bfloat8_b, as typecast does
     norms_take_whole_columns: bool  # width shards in COL_MAJOR order, on a grid as high as the chip's
     unrecorded: frozenset[Topic]  # these run by Wormhole's rule, as guesses
+    rates: Rates
 
     @property
     def name(self) -> str:
@@ -92,6 +94,7 @@ WORMHOLE = Chip(
     fp32_dest_cache_updates_round_once=False,
     norms_take_whole_columns=True,
     unrecorded=frozenset(),
+    rates=WORMHOLE_RATES,
 )
 BLACKHOLE = Chip(
     arch=Arch.BLACKHOLE,
@@ -115,5 +118,6 @@ BLACKHOLE = Chip(
     fp32_dest_cache_updates_round_once=True,
     norms_take_whole_columns=False,
     unrecorded=frozenset(Topic),
+    rates=BLACKHOLE_RATES,
 )
 CHIPS = {each.arch: each for each in (WORMHOLE, BLACKHOLE)}

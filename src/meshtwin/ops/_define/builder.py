@@ -15,6 +15,7 @@ from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.lowering import InTurn, Write, lower
 from meshtwin.programs.moves import Tiles
 from meshtwin.programs.values import Array, Stored, Value, select
+from meshtwin.rules.costs import CostRule, Work
 from meshtwin.rules.placement import MeshTopology, propagate
 from meshtwin.runtime.calls import Call, Output
 from meshtwin.runtime.commands import Inspect
@@ -149,9 +150,14 @@ def call_of(
     *,
     guesses: Sequence[str] = (),
     facts: Facts = NO_FACTS,
+    cost: CostRule | None = None,
+    positions: Operand | None = None,
     **more: Any,
 ) -> Call:
-    """`t` brings its guesses and settings, and the specs fill in the other `facts`. `more` are fields of the Call."""
+    """`t` brings its guesses and settings, and the specs fill in the other `facts`. `more` are fields of the Call.
+
+    Without a `cost` rule the op's time is unknown. The rule is told the values of `positions`, which is among `reads`.
+    """
     topologies = topologies or [propagate(*(each.topology for each in reads))] * len(specs)
     outputs = list(map(Output, specs, topologies, into or [None] * len(specs)))
     tiles, (read, written) = sum(map(_tiles, specs)), (sum(map(_bytes, x)) for x in ([x.spec for x in reads], specs))
@@ -160,6 +166,10 @@ def call_of(
     )
     if t is not None:
         facts, guesses = facts._replace(fidelity=t.fidelity, fp32_dest=t.fp32_dest), [*t.guesses, *guesses]
+    if not reads[0].on_host:
+        place, compute = None if positions is None else reads.index(positions), (facts.fidelity, facts.fp32_dest)
+        work = Work(op, reads[0].mesh_spec.machine, [x.spec for x in reads], specs, cost, *compute, place)
+        facts = facts._replace(work=work)
     return Call(op, reads, outputs, common_devices(*reads), launches, facts, guesses, **more)
 
 
@@ -176,6 +186,14 @@ def programmed(
     builder = Builder.of(reads, spec)
     builder.run(Write(builder.results[0], result(*builder.inputs)))
     return call_of(op, reads, [spec], builder.launches, [into], t, **more)
+
+
+def costed(result: Operand, cost: CostRule) -> Operand:
+    """The result of another op, whose last call TTNN carries out with a kernel of this cost."""
+    steps = result.scope.steps
+    if isinstance(call := steps[-1], Call) and call.facts.work is not None:
+        steps[-1] = replace(call, facts=call.facts._replace(work=replace(call.facts.work, rule=cost)))
+    return result
 
 
 def cores_for(x: Operand, result: TensorSpec, units: int) -> int:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 
 from meshtwin.ops._define.declaration import Like, Semaphores, example, op
 from meshtwin.ops.ccl.call import COUNTERS, Counters, check_tuning, collective, route_of, signals_of
 from meshtwin.ops.ccl.joins import joined
+from meshtwin.ops.ccl.rules import costs
 from meshtwin.ops.ccl.rules.algorithms import gather_link_bytes
 from meshtwin.ops.ccl.rules.ccl_args import CclArgs, Route
 from meshtwin.ops.ccl.rules.verdicts import plan_gather, topology_after
@@ -141,6 +144,7 @@ def gather(
         [joined(op, x, plan)],
         [into],
         plan=plan,
+        cost=partial(costs.gather, route),
         link_bytes=gather_link_bytes(x.spec, route),
         topologies=[topology_after(x.topology, route, len(x.shape), None)],
         signals=signals_of(op, plan, counters, barrier, 2, persistent=present(into)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +13,14 @@ from meshtwin.ops._define.declaration import Like, Semaphores, example, op
 from meshtwin.ops.ccl.all_gather import ideal_gather
 from meshtwin.ops.ccl.call import COUNTERS, Counters, check_tuning, collective, counted, route_of, signals_of
 from meshtwin.ops.ccl.pipeline import GatherMatmul
+from meshtwin.ops.ccl.rules import costs
 from meshtwin.ops.ccl.rules import fused as rules
 from meshtwin.ops.ccl.rules.algorithms import gather_link_bytes
 from meshtwin.ops.ccl.rules.ccl_args import CclArgs
 from meshtwin.ops.ccl.rules.verdicts import plan_gather, topology_after
 from meshtwin.ops.eltwise.activations import ideal_activated
 from meshtwin.ops.matmul import products
+from meshtwin.ops.matmul.rules.costs import MatmulCost
 from meshtwin.ops.matmul.rules.plan import plan_matmul
 from meshtwin.rules.activations import Activation, activation_of
 from meshtwin.rules.placement import propagate
@@ -152,6 +155,7 @@ def all_gather_matmul_async(
         topologies=[joined, propagate(joined, weight.topology)],
         guesses=[*multiplier.guesses, *rules.unrecorded_order(route)],
         facts=multiplier.facts,
+        cost=partial(costs.gather_matmul, route, MatmulCost(plan)),
         hazards=() if activation is None else [_ignored(activation)],
         apart=[(into, each) for each in operands] if into else (),
         buffers=products.buffers_of(plan),

@@ -16,6 +16,7 @@ from meshtwin.ops.ccl.call import COUNTERS, Counters, collective, counted, route
 from meshtwin.ops.ccl.joins import summed_copies
 from meshtwin.ops.ccl.programs.copies import in_pairs, in_turn
 from meshtwin.ops.ccl.reduce_scatter import scatter
+from meshtwin.ops.ccl.rules import costs
 from meshtwin.ops.ccl.rules.algorithms import BOTH_AXES, gather_link_bytes, is_small, reduced_dim
 from meshtwin.ops.ccl.rules.ccl_args import CclArgs
 from meshtwin.ops.ccl.rules.verdicts import Transfer, check_reduction_buffer, plan_copies, topology_after
@@ -223,5 +224,15 @@ def _copies(op: str, x: Operand, plan: Transfer, total: Callable[[Value], Value]
     launch, link_bytes = summed_copies(op, x, plan, total), gather_link_bytes(x.spec, plan.route)
     topologies = [topology_after(x.topology, plan.route, len(x.shape), None)]
     return result_of(
-        collective(op, [x], [plan.output], [launch], plan=plan, link_bytes=link_bytes, topologies=topologies, **more)
+        collective(
+            op,
+            [x],
+            [plan.output],
+            [launch],
+            plan=plan,
+            link_bytes=link_bytes,
+            topologies=topologies,
+            cost=partial(costs.gather, plan.route),
+            **more,
+        )
     )

@@ -8,6 +8,7 @@ import torch
 
 from meshtwin.ops._define.builder import Builder, call_of, ref
 from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops.data_movement.rules.costs import whole_tiles
 from meshtwin.programs.lowering import Write
 from meshtwin.programs.values import ZERO, indexed
 from meshtwin.rules.dims import dim_of
@@ -55,4 +56,4 @@ def mesh_partition(
     builder.launches.append(Listed(ref(place), [[each * step] for each in range(count)], places))
     first, offset = builder.inputs[0].window(dim, 0, size), place.view((1,), lambda _: (ZERO,))
     builder.run(Write(builder.results[0], indexed(first, *((0, offset) if dim == len(x.shape) - 1 else (offset,)))))
-    return call_of("mesh_partition", [x], [spec], builder.launches, topologies=[x.topology])
+    return call_of("mesh_partition", [x], [spec], builder.launches, topologies=[x.topology], cost=whole_tiles)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from meshtwin.ops._define.declaration import Like, Semaphores, example, op
 from meshtwin.ops.ccl.call import COUNTERS, Counters, check_tuning, collective, route_of, signals_of
+from meshtwin.ops.ccl.rules import costs
 from meshtwin.ops.ccl.rules.algorithms import BOTH_AXES, Asked, scatter_algorithm
 from meshtwin.ops.ccl.rules.ccl_args import CclArgs
 from meshtwin.ops.ccl.rules.orders import Order
@@ -188,6 +190,7 @@ def scatter(
         [into],
         plan=plan._replace(label=f"{plan}, direct") if algorithm.order is Order.DIRECT else plan,
         link_bytes=algorithm.link_bytes,
+        cost=partial(costs.scatter, route),
         topologies=[topology_after(x.topology, route, len(x.shape), plan.dim)],
         guesses=[*guesses, *algorithm.guesses],
         facts=Facts(fp32_dest=algorithm.fp32_dest),

@@ -9,9 +9,11 @@ from typing import Any, TypeAlias
 from meshtwin.backends.formats import PANEL, format_of
 from meshtwin.backends.program import Access
 from meshtwin.ops._define.builder import Builder, call_of, chip_of
+from meshtwin.ops.data_movement.rules import costs
 from meshtwin.programs.lowering import Write, lower
 from meshtwin.programs.moves import with_padding_rows
 from meshtwin.programs.values import Stored, Value
+from meshtwin.rules.costs import CostRule
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand
 from meshtwin.runtime.padding import ragged_height
@@ -40,6 +42,7 @@ def rearranged(
     into: Operand | None = None,
     padding: Padding = Padding.UNKNOWN,
     guesses: Sequence[str] = (),
+    cost: CostRule | None = costs.whole_tiles,
     **more: Any,
 ) -> Call:
     rows = [each for each in (spec, *(x.spec for x in reads)) if each.layout is Layout.ROW_MAJOR]
@@ -53,7 +56,7 @@ def rearranged(
     elif padding is Padding.CARRIED and ragged_height(spec):
         with builder.carrying(builder.results, builder.inputs):
             builder.run(*writes(*map(builder.padding, arrays)))
-    return call_of(op, reads, [spec], builder.launches, [into], guesses=guesses, **more)
+    return call_of(op, reads, [spec], builder.launches, [into], guesses=guesses, cost=cost, **more)
 
 
 def is_unaligned(rows: TensorSpec, chip: Chip) -> bool:
@@ -68,6 +71,7 @@ def tile_by_tile(
     into: Operand | None = None,
     shows_padding: bool = False,
     reads_padding: bool = True,
+    cost: CostRule | None = costs.whole_tiles,
     **more: Any,
 ) -> Call:
     """`result(x, x with its padding rows)` has padding rows too. With `shows_padding`, x's reach the result's values.
@@ -86,7 +90,7 @@ def tile_by_tile(
     ]
     follows = reads_padding and any(each.array == below.array.number for each in accesses)
     builder.pad(builder.results, builder.inputs if follows else ())
-    return call_of(op, [x], [spec], builder.launches, [into], **more)
+    return call_of(op, [x], [spec], builder.launches, [into], cost=cost, **more)
 
 
 def _matrices(x: Stored) -> Stored:

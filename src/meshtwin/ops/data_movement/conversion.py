@@ -15,6 +15,8 @@ from meshtwin.ops._define import arguments, dense
 from meshtwin.ops._define.builder import Builder, call_of, ref
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.calls import Padding, rearranged, whole
+from meshtwin.ops.data_movement.rules import costs
+from meshtwin.ops.eltwise.costs import unary
 from meshtwin.ops.eltwise.operands import NARROW_INTEGERS
 from meshtwin.programs import conversions
 from meshtwin.rules.destination import check_destination, requested, side_by_side
@@ -57,7 +59,7 @@ def _ideal_cast(x: torch.Tensor, *dtypes: DataType, dtype: Any = None, output_dt
 
 def copied(op: str, x: Operand, spec: TensorSpec, into: Operand | None = None) -> Call:
     """`x`'s bytes under another spec. They are shared until either side is written."""
-    return call_of(op, [x], [spec], [Copy()], [into], topologies=[x.topology])
+    return call_of(op, [x], [spec], [Copy()], [into], topologies=[x.topology], cost=costs.to_other_memory)
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,9 @@ def typecast(
     is_guess = not NARROW_INTEGERS.isdisjoint((x.dtype, wanted)) or (x.dtype in INTEGERS and wanted in BLOCK_FLOATS)
     guesses = [f"from {x.dtype} to {wanted}"] if is_guess and wanted is not x.dtype else []
     writes = whole(lambda value: conversions.typecast(value, x.dtype, wanted))
-    return rearranged("typecast", [x], spec, writes, output_tensor, padding=Padding.CARRIED, guesses=guesses)
+    return rearranged(
+        "typecast", [x], spec, writes, output_tensor, padding=Padding.CARRIED, guesses=guesses, cost=unary
+    )
 
 
 @op(example(_X, L1_MEMORY_CONFIG, DataType.BFLOAT8_B), ideal=unchanged, verified="formats")
@@ -231,6 +235,7 @@ def moved(
         whole(lambda value: conversions.moved(value, x.format, format_of(dtype))),
         into,
         padding=Padding.CARRIED,
+        cost=costs.to_other_memory,
     )
 
 

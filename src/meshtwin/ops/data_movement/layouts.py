@@ -7,7 +7,7 @@ from meshtwin.ops._define import dense
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.calls import Padding, rearranged, tile_by_tile, whole
 from meshtwin.ops.data_movement.conversion import check_floats, converted_on_host, ignoring_dtype, unchanged
-from meshtwin.ops.data_movement.rules import shards
+from meshtwin.ops.data_movement.rules import costs, shards
 from meshtwin.ops.data_movement.rules.movement import in_rows, is_ragged
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.moves import through_register
@@ -79,7 +79,7 @@ def _to_rows(op: str, x: Operand, dtype: DataType | None, memory: MemoryConfig |
         raise Refusal(f"dtype is {dtype}, but rows of {x.dtype} are {own}; leave dtype out, and typecast the result")
     spec = x.spec.replace(dtype=own, layout=Layout.ROW_MAJOR)
     spec = spec.replace(memory_config=shards.in_rows(x.spec, memory))
-    return rearranged(op, [x], spec, whole(lambda value: through_register(value, x.format)))
+    return rearranged(op, [x], spec, whole(lambda value: through_register(value, x.format)), cost=costs.to_other_layout)
 
 
 def _to_tiles(op: str, x: Operand, dtype: DataType | None, memory: MemoryConfig | None, fill: float = 0.0) -> Call:
@@ -91,9 +91,9 @@ def _to_tiles(op: str, x: Operand, dtype: DataType | None, memory: MemoryConfig 
         padded = value.padded(-1, word).padded(-2, word) if word else value.padded(-1, 0)
         return pack(through_register(padded, x.format), format_of(spec.dtype))
 
-    return (
-        tile_by_tile(op, x, spec, result) if word else rearranged(op, [x], spec, whole(result), padding=Padding.ZEROS)
-    )
+    if word:
+        return tile_by_tile(op, x, spec, result, cost=costs.to_other_layout)
+    return rearranged(op, [x], spec, whole(result), padding=Padding.ZEROS, cost=costs.to_other_layout)
 
 
 def _in_layout(layout: Layout, x: Operand) -> Operand:

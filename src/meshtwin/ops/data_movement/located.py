@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshtwin.ops._define.builder import Builder, Finding, call_of
+from meshtwin.ops.data_movement.rules import costs
 from meshtwin.programs.lowering import Write
 from meshtwin.programs.values import ZERO, constant, equal, indexed, larger, smaller
 from meshtwin.rules.destination import check_destination, requested
@@ -54,4 +55,4 @@ def located_slice(
     )
     builder.run(findings=[Finding(is_off.expand((1, len(shape))), starts, message, HazardWarning)])
     builder.run(Write(builder.results[0], indexed(values.view(shape, tuple), rows, first).padded(-1, 0)))
-    return call_of("slice", [x, start, end], [spec], builder.launches, [into])
+    return call_of("slice", [x, start, end], [spec], builder.launches, [into], cost=costs.whole_tiles)

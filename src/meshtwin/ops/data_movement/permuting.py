@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -11,7 +12,7 @@ from meshtwin.ops._define import dense
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.calls import Padding, rearranged, tile_by_tile, whole
 from meshtwin.ops.data_movement.conversion import cloned, itself_or_moved
-from meshtwin.ops.data_movement.rules import shards
+from meshtwin.ops.data_movement.rules import costs, shards
 from meshtwin.ops.data_movement.rules.movement import KERNEL_RANK
 from meshtwin.programs.kernel import pack, share
 from meshtwin.programs.moves import through_register
@@ -108,20 +109,20 @@ def repacked(value: Value, x: Operand) -> Value:
 
 
 def _permuted(op: str, x: Operand, spec: TensorSpec, order: list[int], fill: float) -> Call:
-    last, word = len(order) - 1, dense.word_of(fill, x.dtype)
+    last, word, cost = len(order) - 1, dense.word_of(fill, x.dtype), partial(costs.permutation, order)
 
     def moved(value: Stored) -> Value:
         return value.permute(order) if order[-1] == last else repacked(value.permute(order).padded(-1, word), x)
 
     if x.layout is not Layout.TILE:
-        return rearranged(op, [x], spec, whole(moved))
+        return rearranged(op, [x], spec, whole(moved), cost=cost)
     if order[-2:] == [last - 1, last]:
         return rearranged(op, [x], spec, whole(moved), padding=Padding.CARRIED)
     if order[-2:] == [last, last - 1]:
         return _transposed(op, x, spec, order)
     if not word:
-        return rearranged(op, [x], spec, whole(moved), padding=Padding.ZEROS)
-    return tile_by_tile(op, x, spec, lambda own, _: share(moved(own).padded(-2, word), x.format))
+        return rearranged(op, [x], spec, whole(moved), padding=Padding.ZEROS, cost=cost)
+    return tile_by_tile(op, x, spec, lambda own, _: share(moved(own).padded(-2, word), x.format), cost=cost)
 
 
 def _transposed(op: str, x: Operand, spec: TensorSpec, order: list[int]) -> Call:

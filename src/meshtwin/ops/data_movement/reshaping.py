@@ -12,6 +12,7 @@ from meshtwin.ops._define.builder import chip_of
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.calls import Padding, rearranged, tile_by_tile, whole
 from meshtwin.ops.data_movement.padding import filled
+from meshtwin.ops.data_movement.rules import costs
 from meshtwin.ops.data_movement.rules.movement import is_ragged
 from meshtwin.ops.data_movement.rules.reshape import plan_reshape, same_tiles
 from meshtwin.ops.data_movement.rules.shards import check_aligned
@@ -93,9 +94,11 @@ def _reshaped(
 
     guesses = ["tiles on the host, which TTNN does not rearrange"] * (x.on_host and x.layout is Layout.TILE)
     if fill is not None and is_ragged(spec):
-        return tile_by_tile(op, x, spec, lambda *values: filled(result(*values), spec, fill), guesses=guesses)
+        return tile_by_tile(
+            op, x, spec, lambda *values: filled(result(*values), spec, fill), guesses=guesses, cost=costs.reshape
+        )
     padding = Padding.ZEROS if x.format.block_bits else Padding.UNKNOWN
-    return rearranged(op, [x], spec, whole(result), padding=padding, guesses=guesses)
+    return rearranged(op, [x], spec, whole(result), padding=padding, guesses=guesses, cost=costs.reshape)
 
 
 @op(example(_X, 1), example(_X, -1), ideal=torch.unsqueeze, verified=_VERIFIED)

@@ -11,6 +11,7 @@ import torch
 from meshtwin.backends.formats import format_of
 from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, WHOLE_BLOCKS, Like, example, op
+from meshtwin.ops.eltwise import costs
 from meshtwin.programs.approximation import approximate
 from meshtwin.programs.conversions import wrapped
 from meshtwin.programs.kernel import Kernel, pack
@@ -166,7 +167,9 @@ def elementwise(name: str, x: Operand, formula: Formula, memory_config: Any, int
     t = Kernel(x.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in (x.dtype, spec.dtype))
     if spec.dtype is not x.dtype:
         t.guess("an output_tensor of another dtype")
-    return programmed(name, [x], spec, lambda value: pack(formula(t, value), format_of(spec.dtype)), into, t)
+    return programmed(
+        name, [x], spec, lambda value: pack(formula(t, value), format_of(spec.dtype)), into, t, cost=costs.unary
+    )
 
 
 def _kind(parameter: inspect.Parameter) -> Any:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from meshtwin.backends.formats import Format, format_of
 from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import keyword
+from meshtwin.ops.eltwise import costs
 from meshtwin.ops.eltwise.activations import activated
 from meshtwin.ops.eltwise.programs import Pair
 from meshtwin.programs import conversions
@@ -146,7 +148,18 @@ def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: st
         return finished(t, activated(t, after, register, dtype), dtype, spec.dtype)
 
     hazards = far_broadcasts(how.name, tensors)
-    return programmed(how.name, tensors, spec, result, options["output_tensor"], t, hazards=hazards)
+    activations = [each.op_type.name for listed in (after, *before) for each in listed]
+    cost = partial(costs.binary, _takes_matrix_unit(how.name, tensors, fast), activations)
+    return programmed(how.name, tensors, spec, result, options["output_tensor"], t, hazards=hazards, cost=cost)
+
+
+def _takes_matrix_unit(name: str, tensors: Sequence[Operand], fast: bool) -> bool:
+    """For its time. Measured comparisons and logical ops are as quick as a sum there."""
+    if all(each.format.is_32_bit for each in tensors):
+        return False
+    if name in ("add", "subtract", "mul"):
+        return fast or (name == "mul" and any(each.format.block_bits for each in tensors))
+    return name in ("eq", "ne", "lt", "le", "gt", "ge") or name.startswith("logical")
 
 
 def finished(t: Kernel, register: Value, held: DataType, wanted: DataType) -> Value:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from meshtwin.backends.formats import Format
-from meshtwin.ops._define.builder import programmed
+from meshtwin.ops._define.builder import costed, programmed
 from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, Like, example, op
-from meshtwin.ops.eltwise import binary
+from meshtwin.ops.eltwise import binary, costs
 from meshtwin.ops.eltwise.activations import unary
 from meshtwin.ops.eltwise.programs import Pair, multiply
 from meshtwin.programs.kernel import Kernel, pack
@@ -33,7 +33,7 @@ def _against_zero(name: str, comparison: Callable[..., Any], doc: str) -> None:
         x = input_tensor
         if comparison not in (binary.eq, binary.ne) and x.dtype in INTEGERS - {DataType.INT32}:
             raise Refusal(f"input_tensor is {x.dtype}, but {name} takes floats or int32; use eqz or nez")
-        return comparison(x, 0, **options)
+        return costed(comparison(x, 0, **options), costs.unary)
 
     ideal = getattr(torch, comparison.__name__)
     how: dict[str, Any] = {"name": name, "doc": doc, "options": [*OUTPUT, SUB_CORE_GRIDS]}
@@ -82,7 +82,13 @@ def _triangle(name: str, side: str, inside: Callable[[Value, int], Value]) -> No
             return pack(multiply(t, Pair(value, mask & ONE, (x.format, Format.BF16), fast=False)), x.format)
 
         return programmed(
-            name, [x], elementwise_spec((x.spec.replace(layout=Layout.TILE),), None, memory_config), result, None, t
+            name,
+            [x],
+            elementwise_spec((x.spec.replace(layout=Layout.TILE),), None, memory_config),
+            result,
+            None,
+            t,
+            cost=costs.unary,
         )
 
     examples = example(Like()), example(Like(), diagonal=-2)

@@ -8,6 +8,7 @@ import torch
 
 from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops.eltwise import costs
 from meshtwin.ops.eltwise.operands import (
     NARROW_INTEGERS,
     Side,
@@ -117,7 +118,7 @@ def where(
         chosen = select(*_values(t, sides, stored, dtype, spec))
         return finished(t, chosen if dtype in INTEGERS else t.store(chosen), dtype, spec.dtype)
 
-    return programmed("where", tensors, spec, result, output_tensor, t, hazards=hazards)
+    return programmed("where", tensors, spec, result, output_tensor, t, hazards=hazards, cost=costs.unary)
 
 
 @op(
@@ -165,7 +166,7 @@ def clamp(
         value = conversions.integer_to_float(value, x.dtype) if x.dtype in INTEGERS else value
         return finished(t, t.store(words.minimum(words.maximum(value, low), high)), dtype, spec.dtype)
 
-    return programmed("clamp", tensors, spec, result, output_tensor, t)
+    return programmed("clamp", tensors, spec, result, output_tensor, t, cost=costs.unary)
 
 
 @op(
@@ -181,4 +182,6 @@ def plus_one(
     check_dtype("plus_one", x.spec, (DataType.INT32, DataType.UINT32))
     if x.layout is not Layout.ROW_MAJOR or not 1 <= len(x.shape) <= 4:
         raise Refusal(f"input_tensor is {x.spec}, but plus_one takes ROW_MAJOR_LAYOUT and 1 to 4 dims")
-    return programmed("plus_one", [x], x.spec, lambda n: select(less(n | n + 1, 0), n, n + 1) if skip else n + 1, x)
+    return programmed(
+        "plus_one", [x], x.spec, lambda n: select(less(n | n + 1, 0), n, n + 1) if skip else n + 1, x, cost=costs.unary
+    )

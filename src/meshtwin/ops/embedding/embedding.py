@@ -7,6 +7,7 @@ import math
 from meshtwin.ops._define.builder import Builder, Finding, call_of
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops._define.examples import indices
+from meshtwin.ops.embedding import costs
 from meshtwin.ops.embedding.rules import looked_up
 from meshtwin.programs.conversions import typecast
 from meshtwin.programs.lowering import Write
@@ -100,5 +101,6 @@ def embedding(
         guesses=["indices in tile layout"]
         * (tokens.layout is Layout.TILE and (count > 1 or tokens.dtype is DataType.BFLOAT16)),
         hazards=hazards,
+        cost=costs.embedding,
         apart=[] if output_tensor is None else [(output_tensor, each) for each in reads],
     )

@@ -6,14 +6,14 @@ A *move* takes one tile of a fill, or one user's row of an update, to its place 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from meshtwin.backends.formats import Format
 from meshtwin.backends.program import Affine
 from meshtwin.ops._define.builder import Builder, Finding, call_of
 from meshtwin.ops._define.index_copies import first_copy, unequal_copies
-from meshtwin.ops.kv_cache import rules
+from meshtwin.ops.kv_cache import costs, rules
 from meshtwin.programs.kernel import pack, share
 from meshtwin.programs.lowering import Write
 from meshtwin.programs.moves import Tiles, upright
@@ -93,6 +93,7 @@ def cache_call(
         apart=[(cache, other) for at, cache in enumerate(caches) for other in (*inputs, *caches[:at])],
         returned=tuple,
         edits=True,
+        cost=costs.fill if update is None else partial(costs.update, update.users),
     )
 
 

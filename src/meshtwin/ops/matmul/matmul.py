@@ -11,6 +11,7 @@ import torch
 from meshtwin.ops._define.builder import Builder, call_of
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.matmul.products import Multiplier, buffers_of, finish, request
+from meshtwin.ops.matmul.rules.costs import MatmulCost
 from meshtwin.ops.matmul.rules.plan import DESTINATION, plan_matmul
 from meshtwin.ops.matmul.rules.ring import Ring
 from meshtwin.rules.activations import Activation
@@ -177,6 +178,7 @@ def multiply(
         topologies=[propagate(a.topology, b.topology)],
         guesses=multiplier.guesses,
         facts=multiplier.facts,
+        cost=MatmulCost(plan),
         apart=[(into, each) for each in operands] if into else (),
         hazards=plan.blocking.hazards(plan.problem),
         buffers=buffers_of(plan),

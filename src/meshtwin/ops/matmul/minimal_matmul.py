@@ -15,7 +15,7 @@ from meshtwin.ops._define import arguments
 from meshtwin.ops._define.builder import Builder, call_of, ref
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.matmul.products import fused_activation_program
-from meshtwin.ops.matmul.rules import minimal
+from meshtwin.ops.matmul.rules import costs, minimal
 from meshtwin.ops.matmul.rules.request import Compute, or_default
 from meshtwin.programs.kernel import FIDELITY_PHASES
 from meshtwin.programs.lowering import Write
@@ -99,6 +99,7 @@ def minimal_matmul(
         topologies=[propagate(a.topology, b.topology)],
         guesses=guesses,
         facts=Facts(blocks.grid.x * blocks.grid.y, compute.fidelity, compute.fp32_dest, config=blocks),
+        cost=partial(costs.minimal, blocks, (config.subblock_h, config.subblock_w) if config else (2, 2), activation),
         buffers=Buffers(sum(sizes.values()), partial(minimal.overflow, sizes, blocks, machine)),
     )
 

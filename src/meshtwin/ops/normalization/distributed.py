@@ -14,7 +14,7 @@ from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.normalization.call import NormCall, ideal_finish
 from meshtwin.ops.normalization.programs import norms as program
 from meshtwin.ops.normalization.programs.sharded_mean import sharded_mean
-from meshtwin.ops.normalization.rules import buffers
+from meshtwin.ops.normalization.rules import buffers, costs
 from meshtwin.ops.normalization.rules.checks import ACTIVATIONS, check_interleaved_half, check_sharded_stats, stats_spec
 from meshtwin.ops.normalization.rules.shards import check_sharded_half
 from meshtwin.programs.kernel import pack
@@ -95,14 +95,14 @@ def rms_norm_pre_all_gather(
             return stored(program.sum_of_squares(t, program.read(t, tensors[0]), residual, on_vector_unit=exact))
 
         needs = call.buffers(buffers.first_half(call.norm, spec, t.chip, t.fp32_dest), _NARROWER)
-        return programmed(name, call.reads, spec, total, t=t, buffers=needs, facts=call.facts)
+        return programmed(name, call.reads, spec, total, t=t, buffers=needs, cost=costs.norm, facts=call.facts)
 
     def mean(rows: Stored) -> Value:
         values = program.read(t, rows)
         return stored(sharded_mean(t, shared, t.fmul(values, values)))
 
     if residual_input_tensor is None:
-        return programmed(name, call.reads, spec, mean, t=t)
+        return programmed(name, call.reads, spec, mean, t=t, cost=costs.norm)
     return _adding_in_place(call, spec, mean)
 
 
@@ -112,7 +112,16 @@ def _adding_in_place(call: NormCall, spec: TensorSpec, statistic: Callable[[Stor
     result, total = builder.results
     added = pack(t.fadd(*(program.read(t, each) for each in builder.inputs)), x.format)
     builder.run(Write(total, added), Write(result, statistic(total)))
-    return call_of(call.norm.op, call.reads, [spec, x.spec], builder.launches, [None, x], t, returned=itemgetter(0))
+    return call_of(
+        call.norm.op,
+        call.reads,
+        [spec, x.spec],
+        builder.launches,
+        [None, x],
+        t,
+        returned=itemgetter(0),
+        cost=costs.norm,
+    )
 
 
 @op(
@@ -159,7 +168,16 @@ def rms_norm_post_all_gather(
         return call.finished(rows, epsilon, (x, gathered, *vectors), spec, biased)
 
     return programmed(
-        name, call.reads, spec, result, call.into, t, hazards=call.hazards, buffers=needs, facts=call.facts
+        name,
+        call.reads,
+        spec,
+        result,
+        call.into,
+        t,
+        hazards=call.hazards,
+        buffers=needs,
+        facts=call.facts,
+        cost=costs.norm,
     )
 
 

@@ -12,7 +12,7 @@ from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.normalization.call import NormCall, ideal_finish
 from meshtwin.ops.normalization.programs import norms as program
 from meshtwin.ops.normalization.programs.sharded_mean import sharded_mean
-from meshtwin.ops.normalization.rules import buffers
+from meshtwin.ops.normalization.rules import buffers, costs
 from meshtwin.ops.normalization.rules.shards import Sharing
 from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.memory import bank_bytes
@@ -161,7 +161,16 @@ def _normalised(
         return call.finished(program.resident(t, x, residual, norm.is_centred, mean), epsilon, tensors, spec)
 
     return programmed(
-        norm.op, call.reads, spec, result, call.into, t, hazards=call.hazards, buffers=needs, facts=call.facts
+        norm.op,
+        call.reads,
+        spec,
+        result,
+        call.into,
+        t,
+        hazards=call.hazards,
+        buffers=needs,
+        facts=call.facts,
+        cost=costs.norm,
     )
 
 

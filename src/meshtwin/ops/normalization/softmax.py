@@ -12,6 +12,7 @@ from meshtwin.backends.formats import format_of
 from meshtwin.ops._define.builder import configured, cores_for, programmed
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.normalization.programs import softmax as program
+from meshtwin.ops.normalization.rules import costs
 from meshtwin.ops.normalization.rules.softmax import (
     check_blocks,
     check_mask,
@@ -200,5 +201,6 @@ def _softmax(
         result,
         None if in_place is None else x,
         t,
+        cost=costs.softmax,
         facts=Facts(cores_for(x, spec, tiles(math.prod(x.spec.padded_shape[:-1])))),
     )

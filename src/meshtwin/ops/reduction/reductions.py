@@ -12,6 +12,7 @@ import torch
 from meshtwin.backends.formats import Format
 from meshtwin.ops._define.builder import Builder, call_of, configured, programmed
 from meshtwin.ops._define.declaration import SUB_CORE_GRIDS, Like, example, keyword, op
+from meshtwin.ops.reduction import costs
 from meshtwin.ops.reduction import programs as totals
 from meshtwin.programs.conversions import integer_to_float, typecast
 from meshtwin.programs.kernel import Kernel
@@ -111,7 +112,7 @@ def _reduce(
             return packed(keep(value, format).reshape(spec.shape), format)
         return _without(value, () if keepdim else dims) if x.shape else value
 
-    return programmed(name, [x], spec, result, None, t)
+    return programmed(name, [x], spec, result, None, t, cost=costs.reduction)
 
 
 def _without(x: Value, dims: Sequence[int]) -> Value:
@@ -187,4 +188,4 @@ def fast_reduce_nc(
         value = packed(over_runs(value, dim, 1, 0, 0, t.accumulate), x.format)
         value = value if dim == order[-1] else keep(value, x.format)
     builder.run(Write(builder.results[0], value), shows_padding=True)
-    return call_of("fast_reduce_nc", [x], [spec], builder.launches, [output], t)
+    return call_of("fast_reduce_nc", [x], [spec], builder.launches, [output], t, cost=costs.reduction)

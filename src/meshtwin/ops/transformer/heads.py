@@ -13,6 +13,7 @@ from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops._define.examples import per_user
 from meshtwin.ops.transformer.programs import heads as programs
+from meshtwin.ops.transformer.rules import costs
 from meshtwin.ops.transformer.rules import heads as rules
 from meshtwin.ops.transformer.tiled import Recipe, tiled
 from meshtwin.runtime.calls import Call
@@ -57,7 +58,15 @@ def nlp_create_qkv_heads(
     specs, width = rules.split(x, kv, *_counts(num_heads, num_kv_heads, int(kv is not None)), transposed, memory_config)
     shows = bool(x.format.block_bits and x.shape[2] % BLOCK)
     recipe = Recipe((programs.split, width, transposed), carried=len(reads), shows_padding=shows)
-    return tiled("nlp_create_qkv_heads", reads, specs, recipe, into=_three(output_tensors), **_ragged_heads(x, width))
+    return tiled(
+        "nlp_create_qkv_heads",
+        reads,
+        specs,
+        recipe,
+        into=_three(output_tensors),
+        cost=costs.split_heads,
+        **_ragged_heads(x, width),
+    )
 
 
 @op(
@@ -86,7 +95,12 @@ def nlp_create_qkv_heads_decode(
         x, *_counts(num_heads, num_kv_heads, 1), overlap, memory_config, x.mesh_spec.machine.grid
     )
     return tiled(
-        "nlp_create_qkv_heads_decode", [x], specs, Recipe((programs.split_by_user,)), into=_three(output_tensors)
+        "nlp_create_qkv_heads_decode",
+        [x],
+        specs,
+        Recipe((programs.split_by_user,)),
+        cost=costs.split_by_user,
+        into=_three(output_tensors),
     )
 
 
@@ -98,7 +112,9 @@ def nlp_concat_heads(input_tensor: Operand, *, memory_config: MemoryConfig | Non
     facts = _ragged_heads(x, x.shape[-1]) if x.shape[1] > 1 else {}
     if x.memory_config.is_sharded():
         facts["guesses"] = ["a sharded input"]
-    return tiled("nlp_concat_heads", [x], [spec], Recipe((programs.joined,), carried=1), **facts)
+    return tiled(
+        "nlp_concat_heads", [x], [spec], Recipe((programs.joined,), carried=1), cost=costs.joined_heads, **facts
+    )
 
 
 @op(
@@ -121,7 +137,9 @@ def nlp_concat_heads_decode(
     kept = output_tensor is not None and x.shape[1] < TILE_SIZE
     guesses = ["the rows of output_tensor that belong to no user"] if kept else []
     recipe = Recipe((programs.joined_by_user, heads), shows_padding=True)
-    return tiled("nlp_concat_heads_decode", [x], [spec], recipe, into=[output_tensor], guesses=guesses)
+    return tiled(
+        "nlp_concat_heads_decode", [x], [spec], recipe, into=[output_tensor], guesses=guesses, cost=costs.joined_by_user
+    )
 
 
 def _counts(num_heads: int, num_kv_heads: int | None, fewest_kv: int) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from meshtwin.ops._define.builder import Builder, configured, ref
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops._define.examples import per_user, tile_per_user
 from meshtwin.ops.transformer.programs import rotary as programs
+from meshtwin.ops.transformer.rules import costs
 from meshtwin.ops.transformer.rules import rotary as rules
 from meshtwin.ops.transformer.tiled import Recipe, tiled
 from meshtwin.programs.kernel import FIDELITY_PHASES, Kernel
@@ -63,7 +64,7 @@ def rotary_embedding_llama(
     t = configured(Kernel(x.mesh_spec.machine.chip), compute_kernel_config)
     if is_decode_mode:
         spec, recipe, hazards = _decode(x, tables, t, memory_config, sharers=1)
-        return tiled(name, [x, *tables], [spec], recipe, t=t, hazards=hazards)
+        return tiled(name, [x, *tables], [spec], recipe, t=t, cost=costs.rotary, hazards=hazards)
     rules.check_prefill(x, cos, sin, turn, t.fp32_dest)
     short = (
         f"cos_cache has {cos.shape[2]} rows and input_tensor has {x.shape[2]}; the others meet padding or come out "
@@ -71,7 +72,7 @@ def rotary_embedding_llama(
     )
     recipe = Recipe((programs.by_position, _setting(t)), (_turned, _setting(t), (0,)), carried=1, shows_padding=True)
     spec, hazards = rules.llama_result(x, memory_config), [short] if cos.shape[2] < x.shape[2] else []
-    return tiled(name, [x, *tables], [spec], recipe, t=t, hazards=hazards)
+    return tiled(name, [x, *tables], [spec], recipe, t=t, cost=costs.rotary, hazards=hazards)
 
 
 def _fused_ideal(q: torch.Tensor, k: torch.Tensor, *tables: torch.Tensor) -> list[torch.Tensor]:
@@ -111,6 +112,7 @@ def rotary_embedding_llama_fused_qk(
         specs,
         *(each._replace(operands=(number, 2, 3, 4)) for number, each in enumerate(recipes)),
         t=t,
+        cost=costs.rotary,
         topologies=[propagate(*(each.topology for each in (x, *tables))) for x in pair],
         hazards=[*hazards[0], *hazards[1]],
     )
@@ -160,7 +162,7 @@ def rotary_embedding(
         (programs.by_halves, _setting(asked), obeyed_from, token is not None), () if token is None else (_of_token,)
     )
     guesses, listed = () if obeyed_from is None else asked.guesses, () if token is None else [token]
-    return tiled("rotary_embedding", reads, [spec], recipe, listed=listed, t=t, guesses=guesses)
+    return tiled("rotary_embedding", reads, [spec], recipe, listed=listed, t=t, cost=costs.rotary, guesses=guesses)
 
 
 def _of_token(builder: Builder, inputs: Sequence[Tiles]) -> list[Tiles]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from meshtwin.ops._define.index_copies import first_copy, unequal_copies
 from meshtwin.ops.transformer import sdpa_ideals as ideals
 from meshtwin.ops.transformer.programs.attention import Attention, State
 from meshtwin.ops.transformer.programs.spans import Seen, of_decode
+from meshtwin.ops.transformer.rules import costs
 from meshtwin.ops.transformer.rules.sdpa_decode import IDLE, Decode
 from meshtwin.ops.transformer.sdpa_common import (
     Settings,
@@ -194,6 +195,8 @@ def decode(
         builder.given([] if positions else listed[: problem.users]),
         t=given.t,
         facts=Facts(min(problems * problem.cores, given.machine.cores), config=given.config),
+        cost=partial(costs.decode, problem, () if positions else tuple(listed[: problem.users])),
+        positions=positions,
         hazards=[*problem.hazards()],
         buffers=buffers(
             problem.circular_buffers(), given.machine, "Use a smaller k_chunk_size or max_cores_per_head_batch"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.transformer import sdpa_ideals as ideals
 from meshtwin.ops.transformer.programs.attention import Attention, scaled_mask
 from meshtwin.ops.transformer.programs.spans import is_bad_start, of_prefill, start_taken
+from meshtwin.ops.transformer.rules import costs
 from meshtwin.ops.transformer.rules.sdpa_common import check_indices, cores_of
 from meshtwin.ops.transformer.rules.sdpa_prefill import Prefill
 from meshtwin.ops.transformer.sdpa_common import (
@@ -203,6 +204,8 @@ def prefill(
         [spec],
         builder.given([] if starts else [start]),
         t=given.t,
+        cost=partial(costs.prefill, problem, start),
+        positions=starts,
         facts=Facts(cores, config=given.config),
         hazards=[*problem.hazards()],
         buffers=needs._replace(doubt=problem.doubtful_bytes()),
