@@ -6,7 +6,7 @@ import re
 import torch
 
 import meshtwin as ttnn
-from meshtwin.ops._define.declaration import DECLARED, Example, Like, Semaphores
+from meshtwin.ops._define.declaration import DECLARED, Example, ItsMesh, Like, Semaphores
 
 INTEGERS = ttnn.int32, ttnn.uint32, ttnn.uint16, ttnn.uint8
 DEVICES = 4  # of the ring that examples are written for
@@ -44,6 +44,7 @@ def instantiated(example, tensor, semaphores):
     def take(wanted):
         return next(unused) if wanted.size is None else [next(unused) for _ in range(wanted.size)]
 
+    example = mapped(example, ItsMesh, lambda _: semaphores[0].mesh)
     return mapped(mapped(example, Like, tensor), Semaphores, take)
 
 

@@ -44,6 +44,7 @@ class Trial:
 
     def refill(self, seed):
         torch.manual_seed(seed)
+        ttnn.synchronize_device(self.mesh)  # a collective without a barrier may then use its buffer again
         for like, tensor in self.inputs:
             ttnn.copy_host_to_device_tensor(self._random(like), tensor)
 

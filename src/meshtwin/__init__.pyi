@@ -419,6 +419,7 @@ __all__ = [
     "from_torch",
     "full",
     "full_like",
+    "fused_rms_minimal",
     "gather",
     "ge",
     "ge_",
@@ -1130,6 +1131,41 @@ def full_like(
 ) -> Tensor:
     """A tensor like this one, with `fill_value` everywhere. What is not given is the tensor's. Tiles in their own dtype
     are filled on the device, which chops the value.
+    """
+
+def fused_rms_minimal(
+    input_tensor: Tensor,
+    program_config: LayerNormDefaultProgramConfig | LayerNormShardedMultiCoreProgramConfig,
+    cluster_axis: int,
+    mesh_device: MeshDevice,
+    global_semaphore: global_semaphore,
+    *,
+    persistent_output_tensor: Tensor | None = None,
+    num_links: int | None = None,
+    topology: Topology = Topology.Linear,
+    subdevice_id: SubDeviceId | None = None,
+    dtype: DataType | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    memory_config: MemoryConfig | None = None,
+    residual_input_tensor: Tensor | None = None,
+    epsilon: float = 1e-12,
+    weight: Tensor | None = None,
+    stats: Tensor | None = None,
+    use_noc1_only: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`rms_norm` of up to 32 rows that are split over a line of devices, and on each over a rectangle of cores.
+
+    Args:
+        input_tensor: Tiles of [1, 1, M, W], in WIDTH shards.
+        residual_input_tensor: Added to the input first. The sum is written over it.
+        weight: Row-major, with W / 32 rows of 32.
+        stats: Where the devices' means meet: a tile for each, on the input's first core.
+        memory_config: Any WIDTH shards; by default the input's.
+
+    Returns:
+        A tensor of the input's shape.
     """
 
 def gather(

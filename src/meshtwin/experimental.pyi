@@ -10,6 +10,7 @@ from meshtwin.spec.cores import CoreCoord
 from meshtwin.spec.cores import CoreGrid
 from meshtwin.spec.cores import CoreRangeSet
 from meshtwin.spec.enums import DataType
+from meshtwin.runtime.weight_queue import GlobalCircularBuffer
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCast1DProgramConfig
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCastProgramConfig
@@ -22,6 +23,7 @@ from meshtwin.spec.device import QueueId
 from meshtwin.spec.enums import ReduceType
 from meshtwin.spec.device import SubDeviceId
 from meshtwin.runtime.tensor import Tensor
+from meshtwin.spec.tensor import Tile
 from meshtwin.spec.enums import Topology
 from meshtwin.spec.enums import UnaryOpType
 from meshtwin.spec.configs import UnaryWithParam
@@ -30,9 +32,14 @@ from meshtwin.runtime.semaphore import GlobalSemaphore as global_semaphore
 
 __all__ = [
     "all_gather_async",
+    "all_gather_concat",
     "all_gather_matmul_async",
     "all_reduce_async",
+    "all_reduce_create_qkv_heads",
     "fast_reduce_nc",
+    "llama_reduce_scatter",
+    "llama_rs_create_heads",
+    "llama_rs_matmul",
     "minimal_matmul",
     "nlp_concat_heads",
     "nlp_concat_heads_decode",
@@ -79,6 +86,8 @@ def all_gather_async(
     - `dim, multi_device_global_semaphore`
     - `persistent_output_buffer, dim, multi_device_global_semaphore`
     - `dim, cluster_axis, mesh_device, topology, multi_device_global_semaphore`
+
+    A persistent buffer of one row of tiles may be too narrow, if the rest fits into the overhang of its WIDTH shards.
     """
 @overload
 def all_gather_async(
@@ -111,6 +120,8 @@ def all_gather_async(
     - `dim, multi_device_global_semaphore`
     - `persistent_output_buffer, dim, multi_device_global_semaphore`
     - `dim, cluster_axis, mesh_device, topology, multi_device_global_semaphore`
+
+    A persistent buffer of one row of tiles may be too narrow, if the rest fits into the overhang of its WIDTH shards.
     """
 @overload
 def all_gather_async(
@@ -143,6 +154,31 @@ def all_gather_async(
     - `dim, multi_device_global_semaphore`
     - `persistent_output_buffer, dim, multi_device_global_semaphore`
     - `dim, cluster_axis, mesh_device, topology, multi_device_global_semaphore`
+
+    A persistent buffer of one row of tiles may be too narrow, if the rest fits into the overhang of its WIDTH shards.
+    """
+
+def all_gather_concat(
+    input_tensor: Tensor,
+    buffer_tensor: Tensor,
+    dim: int,
+    cluster_axis: int,
+    mesh_device: MeshDevice,
+    multi_device_global_semaphore: global_semaphore,
+    num_heads: int,
+    memory_config: MemoryConfig,
+    *,
+    use_noc1_only: bool = False,
+    num_links: int | None = 1,
+    topology: Topology = Topology.Linear,
+    subdevice_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Gathers 8 users of 8 heads from each of 4 devices, as tiles of [1, 1, 32, 1024] with a row for each user.
+
+    It reads user u from the start of the input's shard u, where decode attention of a row-major Q has put it. The
+    values are copies; no recording holds them, since the simulator lacks a row of the cores that are built in.
     """
 
 def all_gather_matmul_async(
@@ -255,6 +291,31 @@ def all_reduce_async(
     - `buffer_tensor, cluster_axis, mesh_device, multi_device_global_semaphore`, for WIDTH shards, added in pairs
     """
 
+def all_reduce_create_qkv_heads(
+    input_tensor: Tensor,
+    buffer_tensor: Tensor,
+    batch_offset: Tensor,
+    cluster_axis: int,
+    mesh_device: MeshDevice,
+    multi_device_global_semaphore: global_semaphore,
+    num_heads: int,
+    *,
+    memory_config: MemoryConfig | None = None,
+    topology: Topology = Topology.Linear,
+    num_links: int | None = None,
+    subdevice_id: SubDeviceId | None = None,
+    num_kv_heads: int | None = None,
+    slice_size: int | None = None,
+    final_memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    use_noc1_only: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`all_reduce_async` into a buffer, and then `nlp_create_qkv_heads_decode` of `slice_size` users, from the one that
+    each device's `batch_offset` names. Returns (the sum, q, k, v).
+    """
+
 def fast_reduce_nc(
     input: Tensor,
     *,
@@ -268,6 +329,90 @@ def fast_reduce_nc(
 ) -> Tensor:
     """Sums tiles along batch dims, which stay with size 1; the result includes the tiles' padding. By default it
     adds in the 16-bit register.
+    """
+
+def llama_reduce_scatter(
+    input_tensor: Tensor,
+    intermediate_packet_buffer: Tensor,
+    dim: int,
+    cross_device_semaphore: global_semaphore,
+    subdevice_id: SubDeviceId,
+    cluster_axis: int,
+    mesh_device: MeshDevice,
+    *,
+    num_links: int | None = None,
+    memory_config: MemoryConfig | None = None,
+    topology: Topology = Topology.Linear,
+    use_noc1_only: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Gives device j of a line of 2 or 4 slice j of the sum of [1, 1, M, W], which is in WIDTH shards.
+
+    Slices are whole shards. So 3584 columns on 24 cores give slices of 960, and the last 256 columns are the sum of
+    the shards' overhang: garbage on the chip, and zeros here.
+    """
+
+def llama_rs_create_heads(
+    input_tensor: Tensor,
+    intermediate_packet_buffer: Tensor,
+    dim: int,
+    cross_device_semaphore: global_semaphore,
+    subdevice_id: SubDeviceId,
+    cluster_axis: int,
+    mesh_device: MeshDevice,
+    topology: Topology,
+    *,
+    num_links: int | None = None,
+    num_heads: int,
+    num_kv_heads: int,
+    memory_config: MemoryConfig | None = None,
+    qkv_memory_config: MemoryConfig | None = None,
+    use_noc1_only: bool = False,
+    use_optimal_ccl_for_llama: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sums a row-major projection [1, 1, 32, 1280] over a line of 4, and gives each device (q, k, v) of 8 users.
+
+    All three are row-major [1, 8, 8, 128]. k and v are in head 0; the chip never writes their other heads, which are
+    zeros here. As in TTNN, `memory_config` has no effect.
+    """
+
+def llama_rs_matmul(
+    input_tensor: Tensor,
+    weight_tensor: Tensor,
+    intermediate_packet_buffer: Tensor,
+    dim: int,
+    cross_device_semaphore: global_semaphore,
+    cluster_axis: int,
+    mesh_device: MeshDevice,
+    num_links: int | None,
+    subdevice_id: SubDeviceId,
+    *,
+    second_weight_tensor: Tensor | None = None,
+    rs_tensor: Tensor | None = None,
+    topology: Topology = Topology.Linear,
+    memory_config_rs: MemoryConfig | None = None,
+    memory_config_mm: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    global_cb: GlobalCircularBuffer | None = None,
+    core_grid: CoreGrid | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    dtype: DataType | None = None,
+    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig | None = None,
+    activation: str | UnaryOpType | UnaryWithParam | Sequence[Any] | None = None,
+    output_tile: Tile | None = None,
+    optional_output_tensor: Tensor | None = None,
+    use_noc1_only: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> list[Tensor]:
+    """A ring matmul and a `llama_reduce_scatter`, with the bits of each.
+
+    With `rs_tensor`, it returns the product and the scatter of that tensor. With `second_weight_tensor`, which needs a
+    `global_cb`, it returns both products and the scatter of the first.
     """
 
 def minimal_matmul(
@@ -343,7 +488,7 @@ def nlp_create_qkv_heads_decode(
     cq_id: QueueId | int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Splits a projection [1, 1, B, W] into (q, k, v), each [1, B, heads, D] with one user on each core. Only the cores
-    of `memory_config` count.
+    of `memory_config` count. With `batch_offset`, each device takes only `slice_size` users, from the one it names.
     """
 
 def paged_fill_cache(

@@ -1,6 +1,7 @@
 """Every declared op, on each of its examples: against its ideal, and by every other route to the same bits."""
 
 import dataclasses
+import inspect
 import typing
 
 import pytest
@@ -65,7 +66,8 @@ def test_example(mesh, declaration, example, dtype):
 
     if name := destination_of(declaration.function):
         places = [junk_like(each, mesh) for each in found(result, ttnn.Tensor)]
-        places = places if "tensor" in name else places[:1]  # a collective's buffer is for what it gathers
+        takes_all = "[Tensor" in inspect.signature(declaration.function).parameters[name].annotation
+        places = places if takes_all else places[:1]  # one destination is for the first result
         trial.refill(1)
         returned = found(trial.run(**{name: places if len(places) > 1 else places[0]}), ttnn.Tensor)
         assert all(each is place for each, place in zip(returned, places, strict=False))

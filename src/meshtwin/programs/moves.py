@@ -29,6 +29,29 @@ class Tiles(NamedTuple):
         return x.window(-2, start, count)
 
 
+class Shards(NamedTuple):
+    """A sharded tensor and its overhang, both as matrices. Side by side or one below the other, they are its shards."""
+
+    own: Stored
+    overhang: Stored
+    dim: int  # along which the overhang follows
+
+    @property
+    def _start(self) -> int:
+        return -(-self.own.shape[1] // PANEL) * PANEL if self.dim else self.own.shape[0]
+
+    def whole(self) -> Value:
+        if 0 in self.overhang.shape:
+            return self.own
+        dim, size = self.dim, self._start + self.overhang.shape[self.dim]
+        own = self.own.window(dim, 0, size)
+        return select(less(own.position(dim), self._start), own, self.overhang.window(dim, -self._start, size))
+
+    def filled(self, whole: Value) -> list[Write]:
+        places = (self.own, 0), (self.overhang, self._start)
+        return [Write(x, whole.window(self.dim, at, x.shape[self.dim])) for x, at in places if 0 not in x.shape]
+
+
 def through_register(x: Value, format: Format) -> Value:
     """Only 32-bit values pass it unharmed."""
     return x if format.is_32_bit else fit(x)

@@ -17,16 +17,17 @@ from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.semaphore import GlobalSemaphore
 from meshtwin.runtime.store import Devices, Store
 from meshtwin.runtime.tensor import Tensor
+from meshtwin.runtime.weight_queue import GlobalCircularBuffer
 from meshtwin.spec.configs import Config, snapshot
 from meshtwin.spec.dtypes import INTEGERS
 
 Values = dict[Handle, Parts]
 _CALLS_IN_FULL = 100
-_KINDS = Tensor, Config, GlobalSemaphore
+_KINDS = Tensor, Config, GlobalSemaphore, GlobalCircularBuffer
 
 
 class Signal:
-    """In the place of a semaphore, whose L1 a trace must not keep."""
+    """In the place of a semaphore or a global circular buffer, whose L1 a trace must not keep."""
 
 
 class Outcome(NamedTuple):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from meshtwin.runtime.allocator import Allocator
 from meshtwin.runtime.buffer import UNWRITTEN, Buffer
+from meshtwin.runtime.overhang import MISPLACED
 from meshtwin.runtime.padding import ragged_height
 from meshtwin.runtime.source import Line, warn
 from meshtwin.runtime.store import Store
@@ -93,7 +94,7 @@ class Addresses:
                 problem = holder.spoiled
                 if holder.store is not region.store:
                     stand_ins[region] = holder
-            if problem is not None and region.is_input and not region.is_temporary:
+            if problem is not None and problem is not MISPLACED and region.is_input and not region.is_temporary:
                 warn(f"the op traced at {region.line} reads a tensor that {problem}", HazardWarning)
         return stand_ins
 

@@ -15,6 +15,7 @@ from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.hazards import Collective
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.operands import Operand, Resource
+from meshtwin.runtime.overhang import MISPLACED
 from meshtwin.runtime.parameters import Rule
 from meshtwin.runtime.prepared import each_leaf, look_up
 from meshtwin.runtime.settings import current_backend
@@ -70,6 +71,7 @@ def _issue(call: Call, tensors: Sequence[Tensor], resources: Sequence[Any], argu
         if (
             buffer.spoiled is not None
             and call.reads_values
+            and not (call.overhung and buffer.spoiled is MISPLACED)
             and not (call.edits and buffer.spoiled is UNWRITTEN and _is_output(call, operand))
         ):
             readable(operand.name, tensor)
@@ -114,6 +116,8 @@ def _issue(call: Call, tensors: Sequence[Tensor], resources: Sequence[Any], argu
         execute(call, backend, mesh.fabric, sources, targets)
         if run is not None:
             run.finish()
+        if call.misplaces:
+            writes[0].buffer.spoiled = MISPLACED
         return writes
     finally:
         if staged is not None and staging is not None:

@@ -86,6 +86,8 @@ class Call:
     prefetch: Prefetch | None = None
     returned: Callable[[Any], Any] = list  # of several results
     edits: bool = False  # it writes a part of its destinations, and the rest may hold anything
+    overhung: Sequence[int] = ()  # the operands whose whole shards it reads
+    misplaces: bool = False  # its result lies in whole shards, and not where its shape says
     reads_values: bool = True  # if not, its operands lend only their specs
     resolved: dict[tuple[Any, ...], Resolved] = field(default_factory=dict, init=False, repr=False)
 

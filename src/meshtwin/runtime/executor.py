@@ -1,4 +1,4 @@
-"""The one place where a call's work is done: slots are resolved, stores claimed, and padding rows carried."""
+"""The one place where a call's work is done: slots are resolved, stores claimed, and margins carried."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from meshtwin.backends.protocol import Backend, every
 from meshtwin.fabric import Fabric
 from meshtwin.runtime import dry
 from meshtwin.runtime.calls import Call
+from meshtwin.runtime.overhang import is_overhang, owner_of
 from meshtwin.runtime.padding import ZEROS
 from meshtwin.runtime.recording import Recording
 from meshtwin.runtime.resolver import Issued, Resolved, Resolver
@@ -37,6 +38,8 @@ def execute(
         key.append(each.slots)
     for number in call.ragged:  # launches depend on whether the padding rows are unknown, an array or zeros
         key.append((padding := sources[number].padding) is not None and 1 + (padding is ZEROS))
+    for number in call.overhung:
+        key.append(sources[number].overhang is None)
     resolved = call.resolved.get(whole := tuple(key)) or _resolve(call, whole, backend, fabric, sources)
     if recording is None and resolved.only is not None:
         command, slots, size = resolved.only
@@ -49,8 +52,9 @@ def execute(
         if sources[number] in targets:
             arrays[number] = copy_of(memory, arrays[number], every(len(arrays[number])), sources[number].geometry)
     arrays += resolved.constants
-    for number in resolved.paddings:
-        arrays.append(sources[number].padding)
+    for number in resolved.margins:
+        owner = sources[owner_of(number)]
+        arrays.append(owner.overhang if is_overhang(number) else owner.padding)
     for size, geometry in resolved.scratch:
         arrays.append(memory.empty(size, geometry))
     if resolved.first_commands:
@@ -61,6 +65,9 @@ def execute(
     _run(resolved.commands, backend, fabric, arrays, recording)
     for number, place in resolved.result_paddings:
         targets[number].pad(ZEROS if place is None else arrays[place], resolved.claims[number].slots)
+    for number, place in resolved.result_overhangs:
+        if targets[number].slots == resolved.claims[number].slots:
+            targets[number].overhang = arrays[place]
     return None
 
 

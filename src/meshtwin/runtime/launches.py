@@ -14,7 +14,7 @@ from meshtwin.runtime.commands import Inspect, RunMatmul, RunProgram, RunSelect,
 from meshtwin.runtime.padding import UNKNOWN, ZEROS
 from meshtwin.runtime.resolver import Launch, Ref, Resolver
 from meshtwin.runtime.store import Slots
-from meshtwin.spec import UnverifiedWarning
+from meshtwin.spec import HazardWarning, UnverifiedWarning
 
 
 @dataclass(frozen=True)
@@ -134,6 +134,18 @@ class Check:
 
     def resolve(self, resolver: Resolver) -> None:
         resolver.issue(self.inspection, self.findings)
+
+
+@dataclass(frozen=True)
+class NeedOverhang:
+    """An operand's overhang becomes values, which is a hazard unless an op has written it."""
+
+    operand: int
+    hazard: str
+
+    def resolve(self, resolver: Resolver) -> None:
+        if not resolver.knows_overhang(self.operand):
+            resolver.issue(Warn(self.hazard, HazardWarning))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from meshtwin.rules.placement import MeshTopology
 from meshtwin.runtime.mesh import MeshDevice, MeshSpec
 from meshtwin.runtime.store import Devices
 from meshtwin.runtime.tensor import Tensor, on_the_host
-from meshtwin.spec import Refusal, TensorSpec
+from meshtwin.spec import CoreRangeSet, Refusal, TensorSpec
 from meshtwin.spec.global_cb import GlobalCbSpec
 from meshtwin.spec.tensor import FULL_TILE
 
@@ -94,6 +94,10 @@ class Mesh(Resource):
 class Semaphore(Resource):
     shown_as = in_words = "GlobalSemaphore"
     noun = "semaphore"
+
+    def __init__(self, number: int, mesh: MeshDevice, cores: CoreRangeSet) -> None:
+        super().__init__(number, mesh)
+        self.cores = cores
 
 
 class GlobalCb(Resource):

@@ -91,7 +91,7 @@ def _describe(arguments: Any, key: list[Any], tensors: list[Tensor], resources: 
             key += kind, each
         elif kind is GlobalSemaphore or kind is MeshDevice:
             resources.append(each)
-            key.append(kind)
+            key += kind, kind is GlobalSemaphore and each.cores
         elif kind is GlobalCircularBuffer:
             resources.append(each)
             key.append(each.layout)
@@ -134,7 +134,9 @@ def _prepare(
             return Mesh(next(numbers), argument)
         if type(argument) is GlobalCircularBuffer:
             return GlobalCb(next(numbers), argument.mesh, argument.layout)
-        return Semaphore(next(numbers), argument.mesh) if type(argument) is GlobalSemaphore else argument
+        return (
+            Semaphore(next(numbers), argument.mesh, argument.cores) if type(argument) is GlobalSemaphore else argument
+        )
 
     args, values = each_leaf([list(args), list(kwargs.values())], without_state)
     answer, arguments = _answer(rule, args, dict(zip(kwargs, values, strict=True)), tensors, free_l1)

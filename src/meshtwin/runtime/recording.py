@@ -15,7 +15,7 @@ from meshtwin.fabric import Fabric
 from meshtwin.runtime.commands import Command, Inspect, RunCopy, report_later
 from meshtwin.runtime.store import Store
 
-_DATA, _SLOTS, _PADDING = map(attrgetter, ("data", "slots", "padding"))
+_DATA, _SLOTS, _PADDING, _OVERHANG = map(attrgetter, ("data", "slots", "padding", "overhang"))
 _SEGMENT = Format.F32.segment_bytes
 
 
@@ -23,14 +23,18 @@ class Recording:
     """While it is made, it lends the arrays. One that no store holds is lent again, so temporaries share memory.
 
     It stands for the trace whenever the `pinned` stores have the arrays and slots with which it began, and the
-    `inputs` among them the same padding rows.
+    `inputs` among them the same padding rows and overhang.
     """
 
     def __init__(self, backend: Backend, fabric: Fabric, pinned: Sequence[Store], inputs: Sequence[Store]) -> None:
         self.device, self._backend, self._fabric = backend.device, backend, fabric
         self._pinned, self._inputs = pinned, inputs
         self._beginning = self._state()
-        self._held = [*map(_DATA, pinned), *map(_PADDING, inputs)]  # so that their ids stay theirs
+        self._held = [
+            *map(_DATA, pinned),
+            *map(_PADDING, inputs),
+            *map(_OVERHANG, inputs),
+        ]  # so that their ids stay theirs
         self._commands: list[tuple[Command, Sequence[Packed]]] = []
         self._free: defaultdict[int, list[Packed]] = defaultdict(list)  # by their bytes
         self._loans: list[weakref.ref[Packed]] = []
@@ -60,7 +64,7 @@ class Recording:
         self._commands.append((command, [None if each is None else each[...] for each in arrays]))
 
     def end(self, outputs: Sequence[Store]) -> None:
-        self._ending = [(each, each.slots, each.padding) for each in outputs]
+        self._ending = [(each, each.slots, each.padding, each.overhang) for each in outputs]
         self._loans.clear()
         self._free.clear()
 
@@ -79,10 +83,11 @@ class Recording:
                 command.run(backend, fabric, arrays)
         if self._inspections:
             report_later(fabric, self._inspections, self._findings)
-        for store, slots, padding in self._ending:
+        for store, slots, padding, overhang in self._ending:
             store.slots, store.padding = slots, padding
             if store.peers is not None:
                 store.take(store.data, slots, padding)
+            store.overhang = overhang
 
     def _filled(self, sequence: KernelSequence) -> KernelSequence:
         for command, arrays in self._commands:
@@ -93,5 +98,5 @@ class Recording:
         return sequence
 
     def _state(self) -> list[Any]:
-        pinned = self._pinned
-        return [*map(id, map(_DATA, pinned)), *map(_SLOTS, pinned), *map(id, map(_PADDING, self._inputs))]
+        pinned, inputs = self._pinned, self._inputs
+        return [*map(id, (*map(_DATA, pinned), *map(_PADDING, inputs), *map(_OVERHANG, inputs))), *map(_SLOTS, pinned)]

@@ -13,12 +13,14 @@ from meshtwin.backends.formats import Geometry, Packed
 from meshtwin.backends.protocol import HOST, Backend, Indices, every
 from meshtwin.fabric import Fabric
 from meshtwin.runtime.commands import Command
+from meshtwin.runtime.overhang import overhang_of, owner_of
 from meshtwin.runtime.padding import ZEROS
 from meshtwin.runtime.store import Devices, Jobs, Slots, Store, jobs
 
 
 class Ref(NamedTuple):
-    """An array of a call, by number: the operands, then the results, then scratch. `~n` is the padding rows of n."""
+    """An array of a call, by number: the operands, then the results, then scratch. `~n` is the padding rows of n,
+    and `overhang_of(n)` its overhang."""
 
     number: int
     geometry: Geometry
@@ -41,22 +43,23 @@ Issued = tuple[Command, Sequence[tuple[int | None, Any]] | None]  # with the pla
 
 
 class Resolved(NamedTuple):
-    """Commands on a list of arrays: the operands, `constants`, `paddings`, `scratch`, and last the results."""
+    """Commands on a list of arrays: the operands, `constants`, `margins`, `scratch`, and last the results."""
 
     claims: Sequence[Claim]
     commands: Sequence[Issued]
     only: tuple[Command, Slots, int] | None  # of the usual call: which is no more than a command and a claim
     first_commands: Sequence[Issued]  # they touch no result, so a refusal among them leaves a destination whole
     constants: Sequence[Packed]
-    paddings: Sequence[int]  # of these operands
+    margins: Sequence[int]  # the numbers of the operands' padding rows and overhangs that are read
     scratch: Sequence[tuple[int, Geometry]]
     result_paddings: Sequence[tuple[int, int | None]]  # a result, and the place of its padding rows, or None for ZEROS
+    result_overhangs: Sequence[tuple[int, int]]  # the same for an overhang
     still_read: Sequence[int]  # the operands that a result may not overwrite
     shared: tuple[Slots, Any] | None  # if the one result is only a view of the first operand: its slots, and the view
 
 
 class Resolver:
-    """What a launch may ask and do. It alone knows slots, and whether padding rows are known."""
+    """What a launch may ask and do. It alone knows slots, and whether padding rows and overhangs are known."""
 
     def __init__(
         self,
@@ -71,7 +74,8 @@ class Resolver:
         self.operands, self._results = range(len(sources)), range(len(sources), len(sources) + results)
         self._slots = {number: each.slots for number, each in enumerate(sources)}
         self._present = tuple(min(slot, 0) for slot in sources[0].slots)
-        self._padding = {n: each.padding if n in ragged else ZEROS for n, each in enumerate(sources)}
+        self._margins = {~n: each.padding if n in ragged else ZEROS for n, each in enumerate(sources)}
+        self._margins |= {overhang_of(n): each.overhang for n, each in enumerate(sources)}
         self._claims: dict[int, Claim] = {}
         self._scratch: dict[int, tuple[int, Geometry]] = {}
         self._constants: dict[int, Packed] = {}
@@ -83,7 +87,7 @@ class Resolver:
         self._numbers = itertools.count(1 << 16)
 
     def slots(self, number: int) -> Slots:
-        return self._slots[number if number >= 0 else ~number]
+        return self._slots[owner_of(number)]
 
     def size(self, ref: Ref) -> int:
         """The slots of an array that are in use."""
@@ -143,7 +147,10 @@ class Resolver:
         return ref._replace(view=(stop, ref.geometry.shape(stop), slice(start, None)))
 
     def padding_of(self, operand: int) -> Packed | None:
-        return self._padding[operand]
+        return self._margins[~operand]
+
+    def knows_overhang(self, operand: int) -> bool:
+        return self._margins[overhang_of(operand)] is not None
 
     def issue(self, command: Command, *arrays: Ref | None, in_place: bool = False) -> None:
         """With `in_place`, the command reads no element of an operand after it has written that of a result."""
@@ -154,14 +161,14 @@ class Resolver:
         if self._first_write is not None and not (is_first_write and in_place):
             self._still_read |= numbers.intersection(self.operands)
         for each in arrays:
-            if each is not None and ~each.number in self.operands and not _is_array(self._padding[~each.number]):
+            if each is not None and each.number in self._margins and not _is_array(self._margins[each.number]):
                 self.constant(each, np.empty(each.geometry._replace(rows=0).shape(0), np.uint8))  # it reads as zeros
         self._commands.append((command, arrays))
 
     def finish(self, has_destination: bool) -> Resolved:
         used = {each.number for _, arrays in self._commands for each in arrays if each is not None}
-        paddings = [number for number in self.operands if ~number in used and ~number not in self._constants]
-        order = [*self.operands, *self._constants, *(~each for each in paddings), *self._scratch, *self._results]
+        margins = [number for number in self._margins if number in used and number not in self._constants]
+        order = [*self.operands, *self._constants, *margins, *self._scratch, *self._results]
         places = {number: place for place, number in enumerate(order)}
         commands: list[Issued] = []
         for command, arrays in self._commands:
@@ -170,12 +177,13 @@ class Resolver:
         unwritten, first = self.jobs(*self.operands), self._first_write or 0
         claims = [self._claims.get(number, Claim(unwritten.slots, unwritten.size)) for number in self._results]
         result_paddings = [(n - len(self.operands), places.get(~n)) for n in self._results if n in self.padded]
-        extras = commands[:first], [*self._constants.values()], paddings, [*self._scratch.values()]
+        overhangs = [(n - len(self.operands), places[at]) for n in self._results if (at := overhang_of(n)) in places]
+        extras = commands[:first], [*self._constants.values()], margins, [*self._scratch.values()]
         still_read = sorted(self._still_read) if has_destination else []
         is_usual = len(claims) == len(commands) == 1 and claims[0].picks is commands[0][1] is None
         is_usual = is_usual and not (any(extras) or result_paddings or still_read or self._shared)
         only = (commands[0][0], claims[0].slots, claims[0].size) if is_usual else None
-        return Resolved(claims, commands[first:], only, *extras, result_paddings, still_read, self._shared)
+        return Resolved(claims, commands[first:], only, *extras, result_paddings, overhangs, still_read, self._shared)
 
 
 def _is_array(padding: Packed | None) -> bool:

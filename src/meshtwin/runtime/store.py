@@ -70,7 +70,7 @@ class Store:
     """`owners` gives each device's rank, or is None if every rank holds everything.
 
     `data` and `slots` exist from the first `claim` or `assign` on. `padding` holds the padding rows in the same slots:
-    an array, ZEROS, or None if no rule gives them.
+    an array, ZEROS, or None if no rule gives them. `overhang` holds the rest of its shards, or is None.
 
     A copy that changes no value shares the array until either side is written. A store that a trace has *pinned*
     shares with none, so that it keeps its array.
@@ -87,6 +87,7 @@ class Store:
         "device",
         "geometry",
         "newer",
+        "overhang",
         "owners",
         "padding",
         "peers",
@@ -102,6 +103,7 @@ class Store:
         self.device: torch.device | None = None  # where `data` lies, unless it is stale
         self.slots: Slots = ()
         self.padding: Packed | None = None
+        self.overhang: Packed | None = None
         self._sharers: Alive | None = None
         self._whole: Packed = None  # of which a shared `data` may be a view. A trace lends it again once none holds it
         self.peers: weakref.WeakKeyDictionary[Store, int] | None = None  # each with its ragged height
@@ -133,12 +135,12 @@ class Store:
         """Hold this array from now on, as the newest among the peers."""
         if data is not self.data:
             self._leave_sharers()
-        self.data, self.slots, self.padding = data, slots, padding
+        self.data, self.slots, self.padding, self.overhang = data, slots, padding, None
         self.device = HOST if type(data) is np.ndarray or data.is_cpu else data.device
         if self.peers is not None:
             for each in self.peers:
                 if each is not self:
-                    each.newer, each.device = self, None
+                    each.newer, each.device, each.overhang = self, None, None
             self.newer = None
         return data
 
@@ -197,8 +199,9 @@ class Store:
             data, padding = as_torch(self.data).to(memory.device), self.padding  # which may run out of memory
             if padding is not None and padding is not ZEROS:
                 padding = as_torch(padding).to(memory.device)
+            overhang = None if self.overhang is None else as_torch(self.overhang).to(memory.device)
             self._leave_sharers()
-            self.data, self.padding = data, padding
+            self.data, self.padding, self.overhang = data, padding, overhang
         self.device = memory.device
 
     def peer(self, height: int, geometry: Geometry, peer_height: int) -> Store:
@@ -214,7 +217,7 @@ class Store:
         """Give up the values, with those of the peers."""
         for each in list(self.peers or (self,)):
             each._leave_sharers()
-            each.data = each.padding = each.newer = None
+            each.data = each.padding = each.overhang = each.newer = None
             each.slots = ()
 
     def _refresh(self, memory: Memory, heights: weakref.WeakKeyDictionary[Store, int], newer: Store) -> None:

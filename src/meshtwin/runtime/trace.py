@@ -16,6 +16,7 @@ from meshtwin.runtime.calls import Call
 from meshtwin.runtime.executor import execute
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.observers import OpRun
+from meshtwin.runtime.overhang import MISPLACED
 from meshtwin.runtime.recording import Recording
 from meshtwin.runtime.settings import current_backend, get_numerics
 from meshtwin.runtime.source import user_line, warn
@@ -48,6 +49,7 @@ class Trace:
         self._queue_uses: list[tuple[QueueUse, list[Store]]] = []  # each with its call's sources
         self._last_uses: dict[Region, int] = {}
         self._new: list[Region] = []  # the results that the capture allocated
+        self._misplaced: list[Region] = []  # results that lie in whole shards
         self._blank: list[Region] = []  # from `empty`, and first used by an op that writes a part of them
         self._runs: list[OpRun] = []
         self._pinned: list[Store] = []  # of the regions that are kept
@@ -95,6 +97,8 @@ class Trace:
                 self._blank.append(region)
         self._calls.append(_Captured(call, run, [x.store for x in reads], [x.store for x in writes], self._asides))
         self._asides = []
+        if call.misplaces:
+            self._misplaced.append(addresses.regions[writes[0].buffer.store])
         if use is not None:
             self._queue_uses.append((use, self._calls[-1].sources))
 
@@ -154,6 +158,9 @@ class Trace:
                     _copy(backend, region.store, holder.store)
                 if holder.spoiled is not None and not region.is_temporary:
                     mesh._tell_traces(holder)
+        for region in self._misplaced:
+            if (holder := region.live_holder()) is not None:
+                holder.spoiled = MISPLACED
         while addresses.spoils:
             buffer, buffer.spoiled = addresses.spoils.popitem()
 

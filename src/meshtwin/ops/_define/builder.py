@@ -13,7 +13,7 @@ from meshtwin.backends.program import Access, Affine, Primitive, Step
 from meshtwin.ops.matmul.rules.request import NO_FIDELITY
 from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.lowering import InTurn, Write, lower
-from meshtwin.programs.moves import Tiles
+from meshtwin.programs.moves import Shards, Tiles
 from meshtwin.programs.values import Array, Stored, Value, select
 from meshtwin.rules.costs import CostRule, Work
 from meshtwin.rules.placement import MeshTopology, propagate
@@ -22,9 +22,10 @@ from meshtwin.runtime.commands import Inspect
 from meshtwin.runtime.facts import NO_FACTS, Facts
 from meshtwin.runtime.launches import Check, Listed, Pad, Run
 from meshtwin.runtime.operands import Operand, common_devices
+from meshtwin.runtime.overhang import overhang_of, overhang_shape
 from meshtwin.runtime.padding import padding_shape
 from meshtwin.runtime.resolver import Launch, Ref
-from meshtwin.spec import TILE_SIZE, Chip, MathFidelity, TensorSpec, WormholeComputeKernelConfig
+from meshtwin.spec import TILE_SIZE, Chip, MathFidelity, TensorMemoryLayout, TensorSpec, WormholeComputeKernelConfig
 from meshtwin.spec.dtypes import TILE_BYTES, ceil_div
 
 
@@ -72,6 +73,13 @@ class Builder:
 
     def tiles(self, x: Stored) -> Tiles:
         return Tiles(x, self.padding(x))
+
+    def shards(self, x: Stored) -> Shards:
+        """An operand or a result, with its overhang. A call lists such operands as `overhung`."""
+        spec, number = self._specs[x.array.number], overhang_of(x.array.number)
+        overhang = self._arrays.setdefault(number, Stored(Array(overhang_shape(spec), x.array.format, number)))
+        own = x.reshape((math.prod(x.shape[:-1]), x.shape[-1]))
+        return Shards(own, overhang, int(spec.memory_config.memory_layout is TensorMemoryLayout.WIDTH_SHARDED))
 
     def listed(self, count: int) -> Stored:
         """So many integers, which `given` supplies."""

@@ -53,6 +53,10 @@ class Semaphores(NamedTuple):
     size: int | None = None
 
 
+class ItsMesh:
+    """In an example, the mesh on which it runs."""
+
+
 class Example(NamedTuple):
     given: tuple[Any, ...]
     named: dict[str, Any]

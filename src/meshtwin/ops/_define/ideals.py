@@ -29,12 +29,14 @@ _NO_MEANING = frozenset(
     config core_grid sub_core_grids sub_device_id subdevice_id all_gather_core_grid_offset overlap_qk_coregrid
     fast_and_approximate_mode numeric_stable recip_tensor pad_value skip_padding_fill reshape_tile_mode
     keep_l1_aligned enable_secondary_dm fp32_dest_acc global_cb prefetcher_pipes
+    intermediate_packet_buffer
     topology num_links chunks_per_sync num_workers_per_link num_buffers_per_channel
     """.split()  # noqa: SIM905
 )
 _BEFORE = "input_tensor_a_activations", "input_tensor_b_activations"
 _AFTER = "fused_activation", "activation", "activations"
 _SHARED = frozenset([*_BEFORE, *_AFTER, "cluster_axis"])
+_SPEC = "_spec"  # An ideal's parameter `x_spec` gets the spec of the argument `x`, where that is known.
 _EMPTY = inspect.Parameter.empty
 
 
@@ -65,6 +67,9 @@ class Meaning:
         for name in _parameters(declaration.ideal)[0][len(self._given) :]:
             if taken[name] is _EMPTY and defaults.get(name, _EMPTY) is not _EMPTY:
                 self._named.setdefault(name, defaults[name])
+        for name in taken:
+            if name.endswith(_SPEC) and (spec := getattr(everything.get(name.removesuffix(_SPEC)), "spec", None)):
+                self._named[name] = spec
         shared = {name: everything.get(name) for name in _SHARED if name not in taken}
         fused = None if "program_config" in taken else everything.get("program_config")
         self._before = [(at, _activations(name, shared[name])) for at, name in enumerate(_BEFORE) if shared.get(name)]

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 
+from meshtwin.ops._define.builder import Builder
 from meshtwin.ops._define.declaration import Like, Semaphores, example, op
-from meshtwin.ops.ccl.call import COUNTERS, Counters, check_tuning, collective, route_of, signals_of
-from meshtwin.ops.ccl.joins import joined
+from meshtwin.ops.ccl.call import COUNTERS, Counters, check_tuning, collective, counted, route_of, signals_of
+from meshtwin.ops.ccl.joins import joined, joined_arrays
 from meshtwin.ops.ccl.rules import costs
 from meshtwin.ops.ccl.rules.algorithms import gather_link_bytes
 from meshtwin.ops.ccl.rules.ccl_args import CclArgs, Route
-from meshtwin.ops.ccl.rules.verdicts import plan_gather, topology_after
+from meshtwin.ops.ccl.rules.llama import is_llamas_gather
+from meshtwin.ops.ccl.rules.verdicts import Transfer, plan_gather, topology_after
 from meshtwin.rules.dims import dim_of
 from meshtwin.runtime.calls import result_of
 from meshtwin.runtime.operands import Mesh, Operand, Semaphore, destination, present
+from meshtwin.runtime.resolver import Launch
 from meshtwin.spec import CoreRangeSet, MemoryConfig, SubDeviceId, Topology
 
 _POSITIONAL = (
@@ -25,8 +29,11 @@ _POSITIONAL = (
 )
 
 
-def ideal_gather(parts: torch.Tensor, dim: int) -> torch.Tensor:
-    joined = torch.cat(list(parts), dim)
+def ideal_gather(
+    parts: torch.Tensor, dim: int, persistent_output_tensor_spec: Any = None, persistent_output_buffer_spec: Any = None
+) -> torch.Tensor:
+    buffer = persistent_output_tensor_spec or persistent_output_buffer_spec
+    joined = torch.cat(list(parts), dim)[..., : buffer and buffer.shape[-1]]
     return joined.expand(len(parts), *joined.shape)
 
 
@@ -66,6 +73,8 @@ def all_gather_async(
     - `dim, multi_device_global_semaphore`
     - `persistent_output_buffer, dim, multi_device_global_semaphore`
     - `dim, cluster_axis, mesh_device, topology, multi_device_global_semaphore`
+
+    A persistent buffer of one row of tiles may be too narrow, if the rest fits into the overhang of its WIDTH shards.
     """
     route = route_of(input_tensor, CclArgs(cluster_axis, topology, num_links), mesh_device)
     check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
@@ -137,16 +146,30 @@ def gather(
 ) -> Operand:
     name = into.name if into else ""
     plan = plan_gather(x.spec, dim_of("dim", dim, x.shape), route, memory, name, destination(name, into, x, x.devices))
+    count = 2
+    if counters and is_llamas_gather(x.spec, plan.output):
+        counters, count = counted(COUNTERS, counters)[:1], 1
     call = collective(
         op,
         [x],
         [plan.output],
-        [joined(op, x, plan)],
+        _launches(op, x, plan),
         [into],
         plan=plan,
         cost=partial(costs.gather, route),
         link_bytes=gather_link_bytes(x.spec, route),
         topologies=[topology_after(x.topology, route, len(x.shape), None)],
-        signals=signals_of(op, plan, counters, barrier, 2, persistent=present(into)),
+        signals=signals_of(op, plan, counters, barrier, count, persistent=present(into)),
     )
     return result_of(call)
+
+
+def _launches(op: str, x: Operand, plan: Transfer) -> list[Launch]:
+    if plan.output.shape[plan.dim] == (size := x.shape[plan.dim] * plan.route.size):
+        return [joined(op, x, plan)]
+    builder = Builder.of([x], plan.output)
+    shards = builder.shards(builder.results[0])
+    whole = builder.scratch((shards.own.shape[0], size), x.format)
+    builder.launches.append(joined_arrays(op, plan.route, x.mesh_spec.owners, builder.inputs[0], whole))
+    builder.run(*shards.filled(whole))
+    return builder.launches

@@ -12,19 +12,19 @@ import torch
 from meshtwin.backends.formats import format_of
 from meshtwin.ops._define.declaration import Like, Semaphores, example, op
 from meshtwin.ops.ccl.all_gather import gather
-from meshtwin.ops.ccl.call import COUNTERS, Counters, collective, counted, route_of
+from meshtwin.ops.ccl.call import COUNTERS, Counters, collective, counted, route_of, through_buffer
 from meshtwin.ops.ccl.joins import summed_copies
 from meshtwin.ops.ccl.programs.copies import in_pairs, in_turn
 from meshtwin.ops.ccl.reduce_scatter import scatter
 from meshtwin.ops.ccl.rules import costs
 from meshtwin.ops.ccl.rules.algorithms import BOTH_AXES, gather_link_bytes, is_small, reduced_dim
-from meshtwin.ops.ccl.rules.ccl_args import CclArgs
+from meshtwin.ops.ccl.rules.ccl_args import CclArgs, Route
 from meshtwin.ops.ccl.rules.verdicts import Transfer, check_reduction_buffer, plan_copies, topology_after
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value
 from meshtwin.rules.memory import bank_bytes
 from meshtwin.runtime.calls import Alias, Signals, Staging, result_of
-from meshtwin.runtime.operands import Mesh, Operand, Semaphore, check_place
+from meshtwin.runtime.operands import Mesh, Operand, Semaphore
 from meshtwin.spec import DataType, MemoryConfig, ReduceType, Refusal, SubDeviceId, Topology
 
 _ASYNC = "all_reduce_async"
@@ -119,23 +119,28 @@ def _into_buffer(
     use_optimal_ccl_for_llama: bool = False,
     fp32_dest_acc: bool = False,
 ) -> Operand:
-    x, route = (
-        input_tensor,
-        route_of(input_tensor, CclArgs(cluster_axis, topology, 1 if num_links is None else num_links), mesh_device),
-    )
-    counters = counted(COUNTERS, multi_device_global_semaphore, 1)
-    check_place("buffer_tensor", buffer_tensor, x.place, x.devices)
-    plan = plan_copies(x.spec, route, memory_config, dtype)._replace(whole_tiles=True)
-    check_reduction_buffer(x.spec, buffer_tensor.spec, plan.output, route)
-    return _copies(
-        _ASYNC,
-        x,
-        plan,
-        lambda copies: pack(in_pairs(Kernel(route.machine.chip, fp32_dest_acc), copies), format_of(plan.output.dtype)),
-        guesses=["a buffer_tensor, whose copies are taken to be added in pairs, in device order"],
-        apart=[(buffer_tensor, x)],
-        signals=Signals(route.axis, counters, None, [buffer_tensor], [buffer_tensor]),
-    )
+    route = route_of(input_tensor, CclArgs(cluster_axis, topology, 1 if num_links is None else num_links), mesh_device)
+    (semaphore,) = counted(COUNTERS, multi_device_global_semaphore, 1)
+    return reduce_in_buffer(_ASYNC, input_tensor, buffer_tensor, semaphore, route, memory_config, dtype, fp32_dest_acc)
+
+
+def reduce_in_buffer(
+    op: str,
+    x: Operand,
+    buffer: Operand,
+    semaphore: Semaphore,
+    route: Route,
+    memory: MemoryConfig | None,
+    dtype: DataType | None,
+    fp32_dest: bool = False,
+) -> Operand:
+    """Every device adds up the copies in pairs, in the order of the line."""
+    fields = through_buffer(x, buffer, semaphore, route)
+    plan = plan_copies(x.spec, route, memory, dtype)._replace(whole_tiles=True)
+    check_reduction_buffer(x.spec, buffer.spec, plan.output, route)
+    t, format = Kernel(route.machine.chip, fp32_dest), format_of(plan.output.dtype)
+    guesses = ["a buffer_tensor and a float32 input"] * (x.dtype is DataType.FLOAT32)
+    return _copies(op, x, plan, lambda copies: pack(in_pairs(t, copies), format), guesses=guesses, **fields)
 
 
 @op(

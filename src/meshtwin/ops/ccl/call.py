@@ -10,7 +10,7 @@ from meshtwin.ops.ccl.rules.ccl_args import CclArgs, Route, route_on
 from meshtwin.ops.ccl.rules.verdicts import Transfer
 from meshtwin.runtime.calls import Call, Signals
 from meshtwin.runtime.facts import NO_FACTS, Facts
-from meshtwin.runtime.operands import Mesh, Operand, Semaphore
+from meshtwin.runtime.operands import Mesh, Operand, Semaphore, check_place
 from meshtwin.spec import Refusal, Topic
 from meshtwin.spec.value import integer
 
@@ -50,6 +50,12 @@ def signals_of(
     if len(counters := counted(COUNTERS, counters)) != count:
         raise Refusal(f"{COUNTERS} has {len(counters)} semaphores; {op} takes exactly {count}")
     return Signals(plan.route.axis, counters, barrier, **buffers)
+
+
+def through_buffer(x: Operand, buffer: Operand, semaphore: Semaphore, route: Route) -> dict[str, Any]:
+    """The fields of a Call whose copies land in the caller's buffer, under one semaphore and no barrier."""
+    check_place(buffer.name, buffer, x.place, x.devices)
+    return {"apart": [(buffer, x)], "signals": Signals(route.axis, [semaphore], None, [buffer], [buffer])}
 
 
 def collective(

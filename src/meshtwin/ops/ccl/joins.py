@@ -12,7 +12,9 @@ import numpy as np
 from meshtwin.backends.formats import PANEL, format_of
 from meshtwin.backends.program import Affine, Program
 from meshtwin.backends.protocol import NONE, Indices, every
+from meshtwin.ops._define.builder import ref
 from meshtwin.ops.ccl.programs.copies import listed
+from meshtwin.ops.ccl.rules.ccl_args import Route
 from meshtwin.ops.ccl.rules.orders import Chain
 from meshtwin.ops.ccl.rules.routes import crosses, gather_route
 from meshtwin.ops.ccl.rules.verdicts import Transfer
@@ -38,11 +40,12 @@ class Join:
     out: Ref
     program: Program | None = None  # its table names the line's slots
     matrices: int | None = None  # how many runs of rows a part has, or None to join whole panels
+    is_whole_call: bool = True  # from the operand to the result, which may then be a view
 
     def resolve(self, resolver: Resolver) -> None:
         (pool, slots), size, (panels, rows, _) = self._pool(resolver), len(self.lines[0]), self.x.geometry
-        joins, picks = _joins(self.lines, slots, resolver.slots(0))
-        is_in_order = pool is self.x and np.array_equal(picks.reshape(-1), every(picks.size))
+        joins, picks = _joins(self.lines, slots, resolver.slots(self.x.number))
+        is_in_order = self.is_whole_call and pool is self.x and np.array_equal(picks.reshape(-1), every(picks.size))
         if self.program is None and self.matrices is None and is_in_order:
             resolver.share(joins, (picks.size, self.out.geometry.shape(len(picks)), ...))
             return
@@ -62,7 +65,7 @@ class Join:
 
     def _pool(self, resolver: Resolver) -> tuple[Ref, Slots]:
         """An array with the parts of all the lines in which this rank has a device."""
-        own, x = resolver.slots(0), self.x
+        own, x = resolver.slots(self.x.number), self.x
         if not crosses(self.lines, self.owners):
             return x, own
         traffic, slots, held = gather_route(self.lines, self.owners, resolver.fabric.rank), list(own), resolver.size(x)
@@ -88,6 +91,12 @@ def joined(op: str, x: Operand, plan: Transfer) -> Join:
     if x.format.block_bits:
         writes = [each._replace(value=pack(each.value, x.format)) for each in writes]
     return _join(op, x, plan, program=lower(writes, arrays=2))
+
+
+def joined_arrays(op: str, route: Route, owners: tuple[int, ...], x: Stored, out: Stored) -> Join:
+    """A step of a call: the line's matrices `x`, side by side in whole panels, or else one below the other."""
+    matrices = 1 if x.shape[-1] == out.shape[-1] else None
+    return Join(op, route.lines, owners, ref(x), ref(out), matrices=matrices, is_whole_call=False)
 
 
 def summed_copies(op: str, x: Operand, plan: Transfer, total: Callable[[Value], Value]) -> Join:

@@ -13,8 +13,10 @@ import numpy as np
 from meshtwin.backends.formats import Geometry, format_of
 from meshtwin.backends.program import Affine, Program
 from meshtwin.backends.protocol import NONE, Indices, every
+from meshtwin.ops._define.builder import ref
 from meshtwin.ops.ccl.programs.chains import Form, Terms, chain_sum
 from meshtwin.ops.ccl.rules.algorithms import Algorithm
+from meshtwin.ops.ccl.rules.ccl_args import Route
 from meshtwin.ops.ccl.rules.orders import Chain, Order
 from meshtwin.ops.ccl.rules.routes import Job, Relay, crosses, sum_route
 from meshtwin.ops.ccl.rules.verdicts import Transfer
@@ -54,7 +56,7 @@ class Sum:
     def resolve(self, resolver: Resolver) -> None:
         summing, count, x = self.summing, len(self.summing.lines[0]), self.x
         shape, held = Geometry.of(summing.terms.shape, format_of(summing.terms.dtype)), resolver.size(x)
-        sums = _sums(summing, resolver.fabric.rank, resolver.slots(0), filled := held * count)
+        sums = _sums(summing, resolver.fabric.rank, resolver.slots(x.number), filled := held * count)
         pool = panels = resolver.reshaped(x, (filled, *shape[:2]))
         if self.slicer is not None or self.matrices is not None or sums.arrivals:
             pool = resolver.scratch(filled + sums.arrivals, shape)
@@ -98,6 +100,14 @@ def scattered_sum(op: str, x: Operand, plan: Transfer, algorithm: Algorithm) -> 
     summing = _Summing(plan.route.lines, x.mesh_spec.owners, algorithm.order, terms, x.dtype)
     arrays = Ref(0, geometry(x.spec)), Ref(1, geometry(plan.output))
     return Sum(op, summing, *arrays, slicer, None if dim == len(part) - 1 else math.prod(part[:dim]))
+
+
+def summed_in_pairs(op: str, route: Route, owners: tuple[int, ...], dtype: DataType, x: Stored, out: Stored) -> Sum:
+    """Device j of a line gets slice j of the sum of the line's `x`. They are whole panels, or else runs of rows."""
+    *_, rows, columns = out.shape
+    terms = Terms(route.machine.chip, (1, 1, rows, columns), dtype, dtype is DataType.FLOAT32, 0)
+    summing = _Summing(route.lines, owners, Order.PAIRS, terms, dtype)
+    return Sum(op, summing, ref(x), ref(out), None, 1 if columns == x.shape[-1] else None)
 
 
 class _Sums(NamedTuple):

@@ -10,15 +10,18 @@ import torch.nn.functional as F
 
 from meshtwin.backends.formats import BLOCK
 from meshtwin.ops._define import arguments
+from meshtwin.ops._define.builder import Builder, Finding
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops._define.examples import per_user
 from meshtwin.ops.transformer.programs import heads as programs
 from meshtwin.ops.transformer.rules import costs
 from meshtwin.ops.transformer.rules import heads as rules
 from meshtwin.ops.transformer.tiled import Recipe, tiled
+from meshtwin.programs.moves import Tiles
+from meshtwin.programs.values import within
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, present
-from meshtwin.spec import TILE_SIZE, CoreRangeSet, MemoryConfig, Refusal
+from meshtwin.spec import TILE_SIZE, CoreRangeSet, HazardWarning, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.value import integer
 
 _FACTS: dict[str, Any] = {"verified": "heads", "within": "experimental"}
@@ -69,9 +72,17 @@ def nlp_create_qkv_heads(
     )
 
 
+def by_user_ideal(
+    x: torch.Tensor, batch_offset: Any = None, slice_size: int | None = None, **counts: Any
+) -> list[torch.Tensor]:
+    first = 0 if batch_offset is None else int(batch_offset.flatten()[0])
+    users = x[:, :, first:][:, :, :slice_size]
+    return [each.transpose(1, 2) for each in split_ideal(users, transpose_k_heads=False, **counts)]
+
+
 @op(
     example(Like((1, 1, 5, 512)), num_heads=4, num_kv_heads=2),
-    ideal=lambda x, **counts: [each.transpose(1, 2) for each in split_ideal(x, transpose_k_heads=False, **counts)],
+    ideal=by_user_ideal,
     **_FACTS,
     returns=tuple[Operand, Operand, Operand],
 )
@@ -87,21 +98,35 @@ def nlp_create_qkv_heads_decode(
     memory_config: MemoryConfig | None = None,
 ) -> Call:
     """Splits a projection [1, 1, B, W] into (q, k, v), each [1, B, heads, D] with one user on each core. Only the cores
-    of `memory_config` count."""
+    of `memory_config` count. With `batch_offset`, each device takes only `slice_size` users, from the one it names."""
     x = input_tensor
-    arguments.not_implemented(batch_offset=batch_offset, slice_size=slice_size)
+    if x.memory_config.is_sharded() and (batch_offset is None) != (slice_size is None):
+        raise Refusal("batch_offset and slice_size go together; pass both, or neither")
+    if not x.memory_config.is_sharded():
+        arguments.not_implemented(batch_offset=batch_offset, slice_size=slice_size)
     overlap = overlap_qk_coregrid is not False
     specs, _ = rules.split_by_user(
-        x, *_counts(num_heads, num_kv_heads, 1), overlap, memory_config, x.mesh_spec.machine.grid
+        x, *_counts(num_heads, num_kv_heads, 1), overlap, memory_config, x.mesh_spec.machine.grid, slice_size
     )
-    return tiled(
-        "nlp_create_qkv_heads_decode",
-        [x],
-        specs,
-        Recipe((programs.split_by_user,)),
-        cost=costs.split_by_user,
-        into=_three(output_tensors),
-    )
+    return by_user("nlp_create_qkv_heads_decode", x, batch_offset, specs, _three(output_tensors))
+
+
+def by_user(
+    op: str, x: Operand, batch_offset: Operand | None, specs: Sequence[TensorSpec], into: Sequence[Operand | None] = ()
+) -> Call:
+    """The call that splits some of a projection's users into heads."""
+    recipe = Recipe((programs.split_by_user,))
+    if batch_offset is not None:
+        rules.check_batch_offset(batch_offset)
+        recipe = recipe._replace(before=(_check_offset, x.shape[2] - specs[0].shape[1]))
+    return tiled(op, present(x, batch_offset), specs, recipe, cost=costs.split_by_user, into=into)
+
+
+def _check_offset(builder: Builder, inputs: Sequence[Tiles], most: int) -> Sequence[Tiles]:
+    offset = programs.first_integer(inputs[1].own)
+    message = f"batch_offset is {{value}}, so the chip reads past the last user, and returns garbage; use 0 to {most}"
+    builder.run(findings=[Finding(~within(offset, most + 1), offset, message, HazardWarning)])
+    return inputs
 
 
 @op(example(Like((2, 3, 40, 64))), ideal=lambda x: x.transpose(1, 2).flatten(2)[:, None], **_FACTS)

@@ -18,6 +18,7 @@ from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops._define.index_copies import first_copy, unequal_copies
 from meshtwin.ops.transformer import sdpa_ideals as ideals
 from meshtwin.ops.transformer.programs.attention import Attention, State
+from meshtwin.ops.transformer.programs.heads import a_shard_each
 from meshtwin.ops.transformer.programs.spans import Seen, of_decode
 from meshtwin.ops.transformer.rules import costs
 from meshtwin.ops.transformer.rules.sdpa_decode import IDLE, Decode
@@ -198,6 +199,7 @@ def decode(
         cost=partial(costs.decode, problem, () if positions else tuple(listed[: problem.users])),
         positions=positions,
         hazards=[*problem.hazards()],
+        misplaces=problem.users > 1 and problem.rows_per_user != given.q.shape[2],
         buffers=buffers(
             problem.circular_buffers(), given.machine, "Use a smaller k_chunk_size or max_cores_per_head_batch"
         ),
@@ -240,10 +242,15 @@ def _launches(problem: Decode, reads: Sequence[TensorSpec], how: Attention, is_l
         *(each and ref(each) for each in (*builder.inputs[:2], widened_values(builder), mask, spans, table))
     )
     pages = heads, page_rows, table.shape[1] if table else 1
-    out, chunk, roots = ref(builder.results[0]), problem.chunk_range[1] // PANEL, numbers[:, -1].reshape(-1)
+    is_in_place, (stored,) = problem.rows_per_user == q_heads, builder.results
+    out = stored if is_in_place else builder.scratch(stored.shape[1:], format)
+    chunk, roots = problem.chunk_range[1] // PANEL, numbers[:, -1].reshape(-1)
     builder.launches.append(
-        Attend(how, operands, out, tasks, rows, pages, chunk, finish, roots, sink and ref(sink), merges)
+        Attend(how, operands, ref(out), tasks, rows, pages, chunk, finish, roots, ref(sink) if sink else None, merges)
     )
+    if not is_in_place:
+        shards = builder.shards(stored)
+        builder.run(*shards.filled(a_shard_each(out, problem.rows_per_user, shards.whole().shape[0])))
     return builder
 
 

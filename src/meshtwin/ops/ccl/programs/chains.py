@@ -77,7 +77,7 @@ def chain_sum(terms: Terms, form: Form) -> Program:
             per_matrix = tiles(rows) * tiles(columns)
             forward = _table(goes_forward(matrices * per_matrix, terms.workers, chunk))
             total = select(look_up(forward, own.position(1) * per_matrix + tile), left, right)
-        case Order.DIRECT:
+        case Order.DIRECT | Order.PAIRS:
             total = pack(in_pairs(t, listed(form.left[0], shape, format, first=2)), format)
     if form.result is not terms.dtype:
         total = typecast(total, terms.dtype, form.result)

@@ -99,6 +99,11 @@ def unrecorded_input(x: TensorSpec) -> list[str]:
     return ["bfloat4_b, summed as bfloat16"] if x.dtype is DataType.BFLOAT4_B else []
 
 
+def direct_link_bytes(piece: TensorSpec, route: Route) -> int:
+    """On the busiest link, in one direction, if each device sends each other one such a piece."""
+    return ceil_div(route.size**2 // 4 * _bytes(piece), (1 + route.ring) * route.links)
+
+
 def gather_link_bytes(x: TensorSpec, route: Route) -> int:
     """On the busiest link, in one direction."""
     hops = route.size // 2 if route.ring else route.size - 1

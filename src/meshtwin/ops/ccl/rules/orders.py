@@ -16,6 +16,7 @@ class Order(Enum):
     RING = auto()  # they meet the owner's copy in the register
     ROUND = auto()  # both go all the way round, and each tile takes one of them
     DIRECT = auto()  # there are no hops: the owner adds up the terms on the left, in pairs
+    PAIRS = auto()  # the same, but its own copy does not come first
 
 
 class Sum(NamedTuple):
@@ -42,6 +43,8 @@ def sum_of(order: Order, size: int, owner: int) -> Sum:
         return Sum(((tuple(range(owner + 1)), tuple(range(size - 1, owner, -1))),))
     if order is Order.DIRECT:
         return Sum((((owner, *range(owner), *range(owner + 1, size)), ()),))
+    if order is Order.PAIRS:
+        return Sum(((tuple(range(size)), ()),))
     distances = range(size - 1, -1, -1) if order is Order.ROUND else range(size // 2, 0, -1)
     left, right = (tuple((owner + side * distance) % size for distance in distances) for side in (-1, 1))
     if order is Order.ROUND:

@@ -126,7 +126,7 @@ def sum_route(lines: tuple[Chain, ...], order: Order, owners: Owners, rank: int)
         """Each term travels on its own."""
         return [tuple(cut([(device,)], slice_, home)[0][0] for device in chain) for chain in variants]
 
-    send, results = whole if order is Order.DIRECT else cut, []
+    send, results = whole if order in (Order.DIRECT, Order.PAIRS) else cut, []
     for line in lines:
         if all(owners[device] != rank for device in line):
             continue

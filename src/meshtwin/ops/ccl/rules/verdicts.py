@@ -9,7 +9,7 @@ from typing import NamedTuple
 from meshtwin.ops.ccl.rules.ccl_args import Route
 from meshtwin.rules.destination import check_destination
 from meshtwin.rules.dims import dim_of
-from meshtwin.rules.memory import WIDTH, bank_bytes, check_placeable
+from meshtwin.rules.memory import WIDTH, bank_bytes, check_placeable, matrix
 from meshtwin.rules.placement import MeshTopology
 from meshtwin.spec import (
     TILE_SIZE,
@@ -46,8 +46,18 @@ def plan_gather(
 ) -> Transfer:
     dim = dim_of("dim", dim, x.shape)
     memory = memory or (buffer or x).memory_config
-    output = _output(x, dim, x.shape[dim] * route.size, memory, route, name, buffer)
-    return Transfer(output, dim, _in_whole_tiles(x, dim), route)
+    size = x.shape[dim] * route.size
+    if buffer is not None and _overhang_takes_the_rest(x, dim, size, buffer):
+        size = buffer.shape[-1]
+    return Transfer(_output(x, dim, size, memory, route, name, buffer), dim, _in_whole_tiles(x, dim), route)
+
+
+def _overhang_takes_the_rest(x: TensorSpec, dim: int, size: int, buffer: TensorSpec) -> bool:
+    """A narrower buffer is safe if the chip writes one row of tiles, which runs on into the buffer's own shards."""
+    shards, is_one_row = buffer.memory_config.shard_spec, matrix(x)[0] == TILE_SIZE and _in_whole_tiles(x, dim)
+    if shards is None or buffer.memory_config.memory_layout is not WIDTH or dim != len(x.shape) - 1 or not is_one_row:
+        return False
+    return buffer.shape[-1] < size <= shards.num_cores() * shards.shape[1]
 
 
 @lru_cache(maxsize=4096)

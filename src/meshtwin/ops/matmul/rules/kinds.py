@@ -213,7 +213,7 @@ def blocking_of(config: Any) -> Blocking:
         block=(m if height is None else height, n if width is None else width),
         subblock=(given.get("out_subblock_h", 1), given.get("out_subblock_w", 1)),
         activation=activation and activation_of("program_config.fused_activation", activation),
-        **{name: given[name] for name in own & given.keys()},
+        **{name: given[name] for name in own if given.get(name) is not None},
     )
 
 

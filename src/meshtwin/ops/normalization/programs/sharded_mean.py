@@ -16,13 +16,14 @@ from meshtwin.programs.words import bfloat16_bits
 from meshtwin.spec.dtypes import tiles, whole_tiles
 
 
-def sharded_mean(t: Kernel, shared: Sharing, x: Value) -> Value:
+def sharded_mean(t: Kernel, shared: Sharing, x: Value, nearest: bool = True) -> Value:
+    """Its factors are rounded to the `nearest` bfloat16, or else chopped."""
     *rows, width = x.shape
     cores, line, columns = shared.cores, shared.line, shared.width * PANEL
     whole = (t.fmul(x, 1.0) if width % PANEL else x).padded(-1, 0, cores * columns)
     parts = whole.view((cores, *rows, columns), lambda i: (*i[1:-1], i[0].times(columns).plus(i[-1])))
-    sums = keep(row_sum(t, parts, bfloat16_bits(cores / width)).padded(-1, 0), t.format)
-    first, factor = _first_cores(shared, tuple(rows)), bfloat16_bits(1 / cores)
+    sums = keep(row_sum(t, parts, bfloat16_bits(cores / width, nearest)).padded(-1, 0), t.format)
+    first, factor = _first_cores(shared, tuple(rows)), bfloat16_bits(1 / cores, nearest)
     total = _line_sum(t, sums.window(0, 0, line), first, factor)
     if line == cores:
         return total

@@ -11,6 +11,7 @@ from meshtwin.spec import (
     TILE_SIZE,
     CoreCoord,
     CoreRangeSet,
+    DataType,
     MemoryConfig,
     Refusal,
     ShardOrientation,
@@ -46,10 +47,10 @@ def split(
 
 
 def split_by_user(
-    x: Named, heads: int, kv_heads: int, overlap: bool, asked: MemoryConfig | None, device: CoreCoord
+    x: Named, heads: int, kv_heads: int, overlap: bool, asked: MemoryConfig | None, device: CoreCoord, users: int | None
 ) -> HeadSplit:
     check_tiles(x, "1, 1, B, W", PLAIN_FLOATS)
-    users, shards = _users(x, 2), x.memory_config.shard_spec
+    users, shards = some_users(x, users), x.memory_config.shard_spec
     if kv_heads > heads:
         raise Refusal(f"num_kv_heads is {kv_heads}; use at most num_heads, which is {heads}")
     width = _head_width(x, x.shape[-1], heads + 2 * kv_heads)
@@ -71,6 +72,18 @@ def split_by_user(
         for count, own in places
     ]
     return HeadSplit(specs, width)
+
+
+def some_users(x: Named, slice_size: int | None) -> int:
+    users = _users(x, 2)
+    if slice_size is not None and not 0 < slice_size <= users:
+        raise Refusal(f"slice_size is {slice_size}, but {x.name} {list(x.shape)} has {users} users; use 1 to that")
+    return users if slice_size is None else slice_size
+
+
+def check_batch_offset(offset: Named) -> None:
+    if offset.dtype not in (DataType.INT32, DataType.UINT32) or offset.shape[:1] != (1,):
+        raise Refusal(f"batch_offset is {offset.spec}; give each device one int32, in a shape that starts with 1")
 
 
 def joined(x: Named, asked: MemoryConfig | None) -> TensorSpec:

@@ -26,6 +26,7 @@ from meshtwin.spec import (
     BufferType,
     CoreRangeSet,
     DataType,
+    Layout,
     Machine,
     MemoryConfig,
     Refusal,
@@ -67,7 +68,9 @@ class Decode:
 
     def __post_init__(self) -> None:
         q, k = self.q, self.k
-        check_operands(q, k, self.v, self.mask, q.shape[2] if len(q.shape) == 4 else 0, self.latent_width)
+        self._check_rows()
+        tiled = q.replace(layout=Layout.TILE, memory_config=DRAM_MEMORY_CONFIG)
+        check_operands(tiled, k, self.v, self.mask, q.shape[2] if len(q.shape) == 4 else 0, self.latent_width)
         self._check_latent()
         check_mask_alone(self.mask, self.causal)
         self._check_memories()
@@ -87,6 +90,28 @@ class Decode:
         if self.sink is not None:
             has_its_shape = self.sink.padded_shape == (q.padded_shape[2], TILE_SIZE) and len(self.sink.shape) == 2
             check_sink(self.sink, [DataType.BFLOAT16], has_its_shape, f"[{q.shape[2]}, {TILE_SIZE}]")
+
+    def _check_rows(self) -> None:
+        """A row-major Q gives a row-major result, which the chip writes as whole tiles, a user to a shard."""
+        q, shards = self.q, self.memory.shard_spec
+        if q.layout is Layout.TILE or len(q.shape) != 4:
+            return
+        if q.memory_config.memory_layout is not HEIGHT or self.memory.memory_layout is not HEIGHT or shards is None:
+            raise Refusal(
+                f"input_tensor_q is row-major in {q.memory_config}, and memory_config is {self.memory}; shard both by "
+                "HEIGHT, or make Q tiled"
+            )
+        if shards.shape[0] < (rows := tiles(q.shape[2]) * TILE_SIZE) or shards.num_cores() < q.shape[1]:
+            raise Refusal(
+                f"memory_config is {self.memory}, but with a row-major Q each user writes {rows} rows to a shard of "
+                f"its own; give it {q.shape[1]} shards of that height"
+            )
+
+    @property
+    def rows_per_user(self) -> int:
+        """From one user to the next, in the result's shards."""
+        shards = self.memory.shard_spec
+        return shards.shape[0] if shards and self.q.layout is Layout.ROW_MAJOR else self.q.shape[2]
 
     def _check_latent(self) -> None:
         if self.latent_width is not None and not self.causal:
