@@ -49,7 +49,7 @@ def test_each_family(tmp_path, family, mesh):
     [
         ("llama", {"hidden_act": "mish"}, "activation 'mish'"),
         ("llama", {"mlp_bias": True}, "has a bias"),
-        ("mixtral", {}, "mixture of experts"),
+        ("olmoe", {}, "mixture of experts"),
         ("gpt2", {}, "no gated MLP"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
     ],

@@ -16,8 +16,10 @@ from meshtwin.models.checkpoint.loading import Checkpoint
 from meshtwin.models.evaluate.scores import Place
 from meshtwin.models.families import whole
 from meshtwin.models.families.architecture import Architecture, NotWhole
+from meshtwin.models.families.table import experts_of
 from meshtwin.models.mesh import parse_mesh
 from meshtwin.models.mlps import swap
+from meshtwin.models.mlps.sites import check_dense
 from meshtwin.models.precision.plan import Precision
 
 SCOPES = {"all": whole.SCOPE, "mlp": swap.SCOPE}  # what ran where, for each value of --on-mesh
@@ -71,6 +73,11 @@ def check_on_mesh(on_mesh: str | None) -> None:
 
 def choose_on_mesh(on_mesh: str | None, checkpoint: Checkpoint, context: int, *precisions: Precision) -> str:
     """The value of --on-mesh, for sequences of `context` positions."""
+    if experts_of(checkpoint.config):
+        if on_mesh == "mlp":
+            check_dense(checkpoint.name, checkpoint.config)
+        Architecture.of(checkpoint).context(context)
+        return "all"
     if on_mesh == "mlp":
         return "mlp"
     if on_mesh is None and (narrow := [each.name for each in precisions if not each.covers_whole_models]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from meshtwin.cli.display import megabytes, print_table, say
 from meshtwin.models.evaluate.scores import Evaluation, PartScore, Score
@@ -63,6 +63,23 @@ def print_parts(evaluation: Evaluation) -> None:
     )
     say("", "Relative error of each layer's parts, against float32 on the same input", "")
     print_table(["layer", "part", *labels], rows, text_columns=2)
+    if scores[0].rerouted:
+        _print_routing(scores, labels)
+
+
+def _print_routing(scores: Sequence[Score], labels: Sequence[str]) -> None:
+    def cells(layer: int) -> Iterator[str]:
+        for each in scores:
+            yield _spread(each.rerouted[layer], each.rerouted_margin[layer], ".1%")
+            yield _spread(each.layers[layer]["routing"].kl_share, each.layers[layer]["routing"].kl_share_margin, ".1%")
+
+    say(
+        "",
+        "The tokens that go to other experts than in float32's own run, and the share of the KL that this causes",
+        "",
+    )
+    headings = [heading for each in labels for heading in (each, "KL share")]
+    print_table(["layer", *headings], ([str(layer), *cells(layer)] for layer in scores[0].rerouted))
 
 
 def _where(score: Score) -> str:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
 
 import meshtwin as ttnn
 from meshtwin import nn
+from meshtwin.models.checkpoint.mixture import MixtureWeights
 from meshtwin.models.checkpoint.weights import MLPWeights
 from meshtwin.models.precision.presets import FP32_MLP, LayerPrecision, Setting
 from meshtwin.nn.layer import compute_config, in_turn
@@ -118,6 +120,29 @@ def build_layer(
     return layer
 
 
+@in_turn
+def build_mixture(weights: MixtureWeights, mesh: ttnn.MeshDevice, precision: LayerPrecision, **settings: Any) -> nn.MoE:
+    """`precision` is that of every expert. The router is in bfloat16."""
+    mixture = weights.mixture
+    w1, w3, w2 = (nn.LazyWeight(weights.stacked(at), dtype=dtype_of(each)) for at, each in enumerate(precision))
+    settings |= zip(("w1_bias", "w3_bias", "w2_bias"), map(nn.LazyWeight, weights.biases), strict=False)
+    settings |= zip(("swiglu_limit", "swiglu_alpha"), mixture.swiglu or (), strict=False)
+    for name, each in zip(("ff1", "ff3", "ff2"), precision, strict=True):
+        settings[f"{name}_compute_kernel_cfg"] = compute_config(each.fidelity, fp32_dest_acc_en=False)
+    return nn.MoE(
+        nn.LazyWeight(weights.router),
+        w1,
+        w2,
+        w3,
+        top_k=mixture.top_k,
+        normalize=mixture.normalize,
+        router_bias=None if weights.router_bias is None else nn.LazyWeight(weights.router_bias),
+        activation=getattr(ttnn.UnaryOpType, _ACTIVATION_OPS[mixture.activation]),
+        mesh_device=mesh,
+        **settings,
+    )
+
+
 def placed(
     mlp: MLPWeights, mesh: ttnn.MeshDevice, precision: LayerPrecision
 ) -> AbstractContextManager[nn.MLP1D | nn.MLP2D]:
@@ -140,6 +165,10 @@ def with_rounded_weights(mlp: MLPWeights, precision: LayerPrecision) -> MLPWeigh
     """The usual stand-in for a mesh: the weights as it stores them, to be multiplied in float32."""
     gate, up, down = map(rounded, mlp.matrices, precision)
     return MLPWeights(gate, up, down, mlp.activation)
+
+
+def with_rounded_experts(weights: MixtureWeights, precision: LayerPrecision) -> MixtureWeights:
+    return replace(weights, matrix=lambda at, expert: rounded(weights.matrix(at, expert), precision[at]))
 
 
 def rounded(matrix: torch.Tensor, setting: Setting) -> torch.Tensor:

@@ -7,6 +7,7 @@ from meshtwin.nn.lazy_weight import LazyWeight, resolve_lazy_weight
 from meshtwin.nn.lm_head import LMHead
 from meshtwin.nn.mlp import MLP1D, MLP2D
 from meshtwin.nn.mlp_config import MLP1DConfig, MLP2DConfig
+from meshtwin.nn.moe import MoE
 from meshtwin.nn.norm import RMSNorm
 from meshtwin.nn.pools import (
     CCL_CHUNKS_PER_SYNC,
@@ -36,6 +37,7 @@ __all__ = [
     "LazyWeight",
     "MLP1DConfig",
     "MLP2DConfig",
+    "MoE",
     "Positions",
     "RMSNorm",
     "Rotary",

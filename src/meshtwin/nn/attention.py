@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 import torch
 
+from meshtwin.nn.chip import TILE
 from meshtwin.nn.heads import Heads, paired
 from meshtwin.nn.layer import Layer, check_count, compute_config, find_mesh, matrix_shape, vector_size
-from meshtwin.nn.lazy_weight import LazyWeight, adopt
+from meshtwin.nn.lazy_weight import LazyWeight, adopt, grow
 from meshtwin.nn.norm import norm_compute, padded_norm
 from meshtwin.nn.pages import PAGE
 from meshtwin.nn.projections import IntoHeads, OutOfHeads
@@ -23,6 +25,8 @@ class Attention(Layer):
     `wqkv` is [dim, (n_heads + 2 * n_kv_heads) * head_dim], with all of q, then k, then v, and `wo` is
     [n_heads * head_dim, dim]: the transposes of a Hugging Face checkpoint's weights. `q_norm` and `k_norm` are the
     weights of a norm of each head. A query sees the last `window` positions, its own included, or else all.
+    Scores are multiplied by `scale`, by default 1 / sqrt(head_dim). `sinks`, [n_heads], join them after that, as one
+    more score for each head, which has no value.
     `ccl_dtype` is that of the output, and of the partial sums that devices exchange. A prefill multiplies by `wqkv`
     with `prefill_qkv_compute_kernel_cfg`, if that is given.
     """
@@ -41,6 +45,8 @@ class Attention(Layer):
         norm_epsilon: float = 1e-6,
         rotary_dim: int | None = None,
         window: int | None = None,
+        scale: float | None = None,
+        sinks: LazyWeight | None = None,
         mesh_device: ttnn.MeshDevice | None = None,
         cache_dtype: ttnn.DataType = ttnn.bfloat8_b,
         ccl_dtype: ttnn.DataType = ttnn.bfloat16,
@@ -62,6 +68,8 @@ class Attention(Layer):
             raise ValueError(f"rotary_dim is {self.rotary_dim}; columns turn in pairs, so it must be even")
         if window is not None:
             check_count("window", window)
+        if scale is not None and not (isinstance(scale, int | float) and 0 < scale < math.inf):
+            raise ValueError(f"scale is {scale!r}; it must be a number above 0, or None for 1 / sqrt(head_dim)")
         if cache_dtype not in (ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b):
             raise ValueError(f"cache_dtype is {cache_dtype}; choose bfloat16, bfloat8_b or bfloat4_b")
         qkv_bias, out_bias = (
@@ -74,7 +82,9 @@ class Attention(Layer):
         self._compute = {"prefill": prefill_compute_kernel_cfg or hifi4, "decode": decode_compute_kernel_cfg or hifi2}
         self._window, self._cache_dtype = window, cache_dtype
         # TTNN's chunked attention refuses a scale that a float32 cannot hold exactly.
-        self._scale = torch.tensor(self.head_dim**-0.5, dtype=torch.float32).item()
+        self._scale = torch.tensor(scale or self.head_dim**-0.5, dtype=torch.float32).item()
+        sinks = _vector("sinks", sinks, n_heads)
+        self._sinks = {} if sinks is None else _place_sinks(on, heads, sinks, self._scale)
         self._caches: list[ttnn.Tensor] = []
         self.q_norm, self.k_norm = (
             _HeadNorm(on, heads, self.rotary_dim, each, norm_epsilon) for each in (q_norm, k_norm)
@@ -115,14 +125,14 @@ class Attention(Layer):
 
     def deallocate(self) -> None:
         """Free the weights and the cache for good."""
-        free(*self._caches, self.q_norm.gain, self.k_norm.gain)
+        free(*self._caches, *self._sinks.values(), self.q_norm.gain, self.k_norm.gain)
         self.wqkv.deallocate()
         self.wo.deallocate()
 
     def _past(self, step: ForwardStep) -> Lookup:
         keys, values = self.caches()
         window = self._window if self._window is not None and self._window < step.rotary.context else None
-        return Lookup(keys, values, self._scale, window, self._compute[step.mode])
+        return Lookup(keys, values, self._scale, window, self._compute[step.mode], self._sinks.get(step.mode))
 
 
 class _HeadNorm(Layer):
@@ -137,6 +147,14 @@ class _HeadNorm(Layer):
 
     def forward(self, x: ttnn.Tensor, step: ForwardStep) -> ttnn.Tensor:
         return x if self.gain is None else step.by_head(self._norm, x)
+
+
+def _place_sinks(on: Sharding, heads: Heads, sinks: LazyWeight, scale: float) -> dict[str, ttnn.Tensor]:
+    """In the shape that each mode takes. The chip multiplies a sink by the scale, as it does every score."""
+    column = heads.spread_sinks(sinks.source.float() / scale).reshape(-1, 1)
+    rows = on.place(sinks, grow(column, [TILE]), {on.hidden_axis: -2})
+    prefill = on.place(sinks, column[..., None], {on.hidden_axis: 1})
+    return {"prefill": prefill, "decode": ttnn.reshape(rows, [heads.q, TILE])}
 
 
 def _vector(name: str, weight: LazyWeight | None, size: int) -> LazyWeight | None:

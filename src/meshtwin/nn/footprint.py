@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from meshtwin.nn.chip import TILE, tile_bytes
+from meshtwin.nn.experts import padded_sizes
 from meshtwin.nn.heads import Heads
 from meshtwin.nn.lazy_weight import round_up
 from meshtwin.nn.pages import PAGE, cache_pages
@@ -19,6 +20,7 @@ class Footprint:
 
     def __init__(self, mesh: ttnn.MeshDevice, dim: int, n_heads: int, n_kv_heads: int, head_dim: int) -> None:
         self._on = on = Sharding(mesh)
+        self._dim = dim
         self._heads = Heads(n_heads, n_kv_heads, head_dim, on.hidden_parts)
         self._normed = on.normed_width(dim) // on.dim_parts
         self._terms = on.padded(dim) // on.dim_parts  # of the stream, before they are added up
@@ -44,6 +46,13 @@ class Footprint:
     def mlp(self, hidden_dim: int, w1: ttnn.DataType, w3: ttnn.DataType, w2: ttnn.DataType) -> int:
         hidden = self._share(hidden_dim)
         return _tiled(self._normed, hidden, w1) + _tiled(self._normed, hidden, w3) + _tiled(hidden, self._terms, w2)
+
+    def moe(self, experts: int, hidden_dim: int, w1: ttnn.DataType, w3: ttnn.DataType, w2: ttnn.DataType) -> int:
+        on, dim = self._on, self._dim
+        places, hidden = padded_sizes(on, experts, hidden_dim)
+        hidden //= on.dim_parts
+        one = _tiled(dim, hidden, w1) + _tiled(dim, hidden, w3) + _tiled(hidden, on.padded(dim), w2)
+        return places // on.hidden_parts * one + _tiled(dim, places, ttnn.bfloat16)
 
     def head(self, vocabulary: int, dtype: ttnn.DataType) -> int:
         return _tiled(self._normed, self._share(vocabulary), dtype)

@@ -57,6 +57,10 @@ class Heads:
         """The rows of the output projection, in the order of the devices' query heads."""
         return self._queries(wo.mT.unflatten(-1, (-1, self.head_dim))).flatten(-2).mT
 
+    def spread_sinks(self, sinks: torch.Tensor) -> torch.Tensor:
+        """From one value for each query head to [parts, q]."""
+        return self._queries(sinks.reshape(-1, 1).expand(-1, self.head_dim))[:, :: self.width]
+
     def _queries(self, heads: torch.Tensor) -> torch.Tensor:
         group = self.q // self.kv
         by_kv_head = grow(heads.unflatten(-2, (self.n_kv_heads, -1)), [self._copies * group, self.head_dim])

@@ -14,6 +14,7 @@ from meshtwin.nn.embedding import Embedding
 from meshtwin.nn.layer import Activations
 from meshtwin.nn.lm_head import LMHead
 from meshtwin.nn.mlp import GatedMLP
+from meshtwin.nn.moe import MoE
 from meshtwin.nn.norm import RMSNorm
 from meshtwin.nn.sharding import Sharding
 from meshtwin.nn.stages import Observer, Spread, Stage
@@ -22,20 +23,25 @@ from meshtwin.nn.target import ttnn
 
 
 class _Kind(NamedTuple):
-    layer: type | None  # None for a block
+    layers: tuple[type, ...]  # the classes that it may have. A block has none
     takes: str | None
     gives: str
 
 
-_NORM = _Kind(RMSNorm, "stream", "normed")
-_BLOCK = _Kind(None, "stream", "stream")
+_WHOLE = Spread("", False, "experts")
+_NORM = _Kind((RMSNorm,), "stream", "normed")
+_BLOCK = _Kind((), "stream", "stream")
 _IN_BLOCK = {
     "attention_norm": _NORM,
-    "attention": _Kind(Attention, "normed", "stream"),
+    "attention": _Kind((Attention,), "normed", "stream"),
     "mlp_norm": _NORM,
-    "mlp": _Kind(GatedMLP, "normed", "stream"),
+    "mlp": _Kind((GatedMLP, MoE), "normed", "stream"),
 }
-_IN_MODEL = {"embedding": _Kind(Embedding, None, "stream"), "norm": _NORM, "head": _Kind(LMHead, "normed", "logits")}
+_IN_MODEL = {
+    "embedding": _Kind((Embedding,), None, "stream"),
+    "norm": _NORM,
+    "head": _Kind((LMHead,), "normed", "logits"),
+}
 
 
 @lru_cache
@@ -68,8 +74,11 @@ class Parts:
         if self.observed:
             raise ValueError("the model is being observed already; use one observer at a time")
         parts = {name: self._find(name) for name in self._kinds}
-        patches = [(part, vars(part).get("forward")) for part in parts.values()]  # the caller's own
+        routers = {f"{name}.router": part.router for name, part in parts.items() if isinstance(part, MoE)}
+        patches = [(part, vars(part).get("forward")) for part in (parts | routers).values()]  # the caller's own
         self.observed = True
+        for name, router in routers.items():
+            router.forward = partial(self._watch_router, observer, name, router.experts, router.forward)
         for name, part in parts.items():
             part.forward = partial(self._watch, observer, name, part.forward)
         try:
@@ -88,7 +97,7 @@ class Parts:
         rows = Activations(
             on.mesh, self._model.embedding.dim, on.stream_axis if kind.takes == "stream" else on.dim_axis
         )
-        context = [step.mode] if kind.layer is GatedMLP else [step] if kind.layer in (None, Attention) else []
+        context = [step.mode] if GatedMLP in kind.layers else [step] if kind.layers in ((), (Attention,)) else []
         out = part(rows.from_torch(x, ttnn.bfloat16, ttnn.DRAM_MEMORY_CONFIG), *context)
         return self._stage(name, out, kind.gives).to_torch()
 
@@ -118,10 +127,11 @@ class Parts:
         return found
 
     def _check(self, name: str, part: Any) -> None:
-        if (layer := self._kinds[name].layer) is None:
+        if not (layers := self._kinds[name].layers):
             return
-        if not isinstance(part, layer):
-            raise TypeError(f"{name} must be of the class {layer.__name__}, not {type(part).__name__}")
+        if not isinstance(part, layers):
+            classes = " or ".join(each.__name__ for each in layers)
+            raise TypeError(f"{name} must be of the class {classes}, not {type(part).__name__}")
         facts: Any = getattr(part, "config", part)
         if facts.mesh_device.id() != self._on.mesh.id() or facts.dim != self._model.embedding.dim:
             raise ValueError(f"{name} must be on the embedding's mesh, and have its dim, {self._model.embedding.dim}")
@@ -135,6 +145,11 @@ class Parts:
         out = forward(x, *rest, **kwargs)
         observer(self._stage(f"{name}.out", out, kind.gives))
         return out
+
+    def _watch_router(self, observer: Observer, name: str, experts: int, forward: Any, x: ttnn.Tensor) -> ttnn.Tensor:
+        shares, on = forward(x), self._on
+        observer(Stage(f"{name}.out", shares, _WHOLE, on.mesh, on.hidden_axis, shares.shape[-2], experts))
+        return shares
 
     def _stage(self, name: str, tensor: ttnn.Tensor, form: str) -> Stage:
         spread = self._spreads[form]

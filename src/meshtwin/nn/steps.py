@@ -27,6 +27,7 @@ class Lookup(NamedTuple):
     scale: float
     window: int | None
     compute: ttnn.WormholeComputeKernelConfig
+    sinks: ttnn.Tensor | None = None
 
 
 class Positions:
@@ -102,6 +103,7 @@ class _Shared:
         return {
             "scale": lookup.scale,
             "sliding_window_size": lookup.window,
+            "attention_sink": lookup.sinks,
             "compute_kernel_config": lookup.compute,
             "memory_config": ttnn.DRAM_MEMORY_CONFIG,
             "program_config": ttnn.SDPAProgramConfig(

@@ -13,6 +13,7 @@ from meshtwin.nn.embedding import Embedding
 from meshtwin.nn.layer import Activations, Layer, check_count, in_turn, listed
 from meshtwin.nn.lm_head import LMHead
 from meshtwin.nn.mlp import MLP1D, MLP2D
+from meshtwin.nn.moe import MoE
 from meshtwin.nn.norm import RMSNorm
 from meshtwin.nn.pages import PAGE, PageTable, copy_page, copy_positions
 from meshtwin.nn.parts import Parts
@@ -27,9 +28,11 @@ from meshtwin.nn.target import ttnn
 
 
 class TransformerBlock(Layer):
-    """Attention and an MLP, each after a norm, and each added to the residual stream."""
+    """Attention and an MLP or a mixture of them, each after a norm, and each added to the residual stream."""
 
-    def __init__(self, attention_norm: RMSNorm, attention: Attention, mlp_norm: RMSNorm, mlp: MLP1D | MLP2D) -> None:
+    def __init__(
+        self, attention_norm: RMSNorm, attention: Attention, mlp_norm: RMSNorm, mlp: MLP1D | MLP2D | MoE
+    ) -> None:
         self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
 
     def forward(self, x: ttnn.Tensor, step: ForwardStep) -> ttnn.Tensor:
@@ -167,7 +170,10 @@ class Transformer(Layer):
 
     @contextmanager
     def observe(self, observer: Observer) -> Iterator[None]:
-        """Meanwhile, `observer` gets a Stage for each part's input and output, such as "layers.0.mlp.out"."""
+        """Meanwhile, `observer` gets a Stage for each part's input and output, such as "layers.0.mlp.out".
+
+        A mixture of experts also has "layers.0.mlp.router.out": each expert's share of each row.
+        """
         with self._parts.observed_by(observer):
             yield
 

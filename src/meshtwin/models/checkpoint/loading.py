@@ -5,23 +5,27 @@ from __future__ import annotations
 import copy
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import xxhash
 
+from meshtwin.models.checkpoint import mxfp4
+from meshtwin.models.checkpoint.expert_sites import ExpertSite, find_expert_sites
 from meshtwin.models.checkpoint.source import CONFIG, Source
 from meshtwin.models.checkpoint.weight_file import WeightFile
+from meshtwin.models.families.table import experts_of
 from meshtwin.models.mlps.sites import (
     FLOAT_DTYPES,
     MlpSite,
     StoredMLP,
     check_config,
+    check_dense,
     check_dtype,
     find_sites,
     set_module,
@@ -34,8 +38,11 @@ _GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"
 _OLDER_VOCABULARIES = "tokenizer.model", "vocab.json", "merges.txt", "tekken.json"  # for want of a tokenizer.json
 _STRETCHED_ROPES = "linear", "dynamic", "yarn"
+_LEARNT = ".weight", ".bias", "_proj", "_proj_bias", ".sinks"  # how the names of parameters end
 _CHUNK_BYTES = 2**20
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+Site: TypeAlias = MlpSite | ExpertSite
 
 
 def load_model(name: str | os.PathLike[str], *, revision: str | None = None) -> Any:
@@ -44,7 +51,9 @@ def load_model(name: str | os.PathLike[str], *, revision: str | None = None) -> 
     Its MLPs hold no weights. Each reads its own from the safetensors files when it is called or put on a mesh,
     and refuses if those files have changed. `revision` is a branch, a tag or a commit on Hugging Face.
     """
-    return Checkpoint(name, revision=revision).load_model()
+    checkpoint = Checkpoint(name, revision=revision)
+    check_dense(checkpoint.name, checkpoint.config)
+    return checkpoint.load_model()
 
 
 class Checkpoint:
@@ -62,24 +71,45 @@ class Checkpoint:
         self.config = config
         self.skeleton = skeleton = self._build_skeleton()  # without values
         self._model_class = type(skeleton)
-        self._empty_sites = find_sites(skeleton)
-        self.layers = len(self._empty_sites)
+        experts = experts_of(config)
+        # They tell the sizes, but the MLPs among them have no weights to read.
+        self.empty_sites: Sequence[Site] = (
+            find_expert_sites(self, skeleton, experts) if experts else find_sites(skeleton)
+        )
+        self.layers = len(self.empty_sites)
         self.vocabulary: int = self.config.get_text_config().vocab_size
         self.max_positions: int | None = _max_positions(self.config.get_text_config())
 
     @cached_property
-    def sites(self) -> list[MlpSite]:
-        """The MLPs, as readers of the weight files. Those are downloaded now, if need be."""
-        return [self._on_disk(site) for site in self._empty_sites]
+    def sites(self) -> list[Site]:
+        """The MLPs and the mixtures, as readers of the weight files. Those are downloaded now, if need be."""
+        return [self._on_disk(site) for site in self.empty_sites]
+
+    @property
+    def dense_sites(self) -> list[MlpSite]:
+        """For what takes MLPs alone."""
+        check_dense(self.name, self.config)
+        return [site for site in self.sites if isinstance(site, MlpSite)]
 
     def weight(self, name: str) -> torch.Tensor:
         """The model's parameter of this name, as a view of its file. Of tied parameters, any one may be stored."""
-        if (key := self._key(name) or next(filter(None, map(self._key, self._tied_to(name))), None)) is None:
+        stored = name if self.holds(name) else next(filter(self.holds, self._tied_to(name)), name)
+        return self.tensor(stored, self.skeleton.get_parameter(name).shape)
+
+    def holds(self, name: str) -> bool:
+        return self._key(name) is not None
+
+    def tensor(self, name: str, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+        """What the files hold under this name, which must have this shape, and this dtype or else be floats."""
+        if (key := self._key(name)) is None:
             raise ValueError(f"{self.name} lacks the tensor {name}")
-        weight, expected = self._tensors[key].read(key), self.skeleton.get_parameter(name).shape
-        check_dtype(f"{self.name}: {key}", weight)
-        if weight.shape != expected:
-            raise ValueError(f"{self.name}: {key} is {list(weight.shape)}, but config.json says {list(expected)}")
+        weight = self._tensors[key].read(key)
+        if dtype is None:
+            check_dtype(f"{self.name}: {key}", weight)
+        elif weight.dtype != dtype:
+            raise ValueError(f"{self.name}: {key} is {weight.dtype}, and must be {dtype}; download it again")
+        if list(weight.shape) != list(shape):
+            raise ValueError(f"{self.name}: {key} is {list(weight.shape)}, but config.json says {list(shape)}")
         return weight
 
     def digest(self) -> str:
@@ -96,7 +126,11 @@ class Checkpoint:
         """Refuse weights from which no answer or score would mean anything."""
         for name, file in self._tensors.items():
             weight = file.read(name)
-            if not (name.endswith((".weight", ".bias")) and weight.dtype in FLOAT_DTYPES and weight.numel()):
+            if name.endswith("_scales") and weight.dtype == torch.uint8 and (weight > mxfp4.LARGEST_SCALE).any():
+                raise ValueError(
+                    f"{self.name}: {name} stands for NaN or infinity; use a checkpoint with finite weights"
+                )
+            if not (name.endswith(_LEARNT) and weight.dtype in FLOAT_DTYPES and weight.numel()):
                 continue
             if not torch.stack(weight.aminmax()).isfinite().all():
                 place = (~weight.isfinite()).nonzero()[0].tolist()
@@ -105,7 +139,10 @@ class Checkpoint:
                 )
 
     def load_model(self, layers: int | None = None) -> Any:
-        """The model in float32 with stored MLPs; only its first `layers` layers, if given."""
+        """The model in float32 with stored MLPs; only its first `layers` layers, if given.
+
+        In the place of a mixture of experts it has a module that cannot be called.
+        """
         sites = self.sites[:layers]
         config = copy.deepcopy(self.config)
         if len(self.sites) == config.get_text_config().num_hidden_layers:
@@ -116,7 +153,8 @@ class Checkpoint:
         def without_mlps(model: Any, *args: Any, **kwargs: Any) -> None:
             base.__init__(model, *args, **kwargs)
             for site in sites:
-                set_module(model, site.path, StoredMLP(site, saves_weights=False))
+                stored = StoredMLP(site, saves_weights=False) if isinstance(site, MlpSite) else torch.nn.Module()
+                set_module(model, site.path, stored)
 
         hollow: Any = type(base.__name__, (base,), {"__init__": without_mlps, "__module__": base.__module__})
         generation_config = self.read_generation_config()
@@ -138,7 +176,8 @@ class Checkpoint:
                 weight.data = weight.data.clone()
         self._check_unchanged()
         for site in sites:
-            set_module(model, site.path, StoredMLP(site).eval())
+            if isinstance(site, MlpSite):
+                set_module(model, site.path, StoredMLP(site).eval())
         model.name_or_path = self.name
         return model
 
@@ -182,6 +221,9 @@ class Checkpoint:
             config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
         except Exception as error:  # config validators raise exceptions of their own
             raise ValueError(f"{path} is not a valid {kind} config: {error}") from error
+        experts, quantisation = experts_of(config), getattr(config, "quantization_config", None)
+        if experts and experts.as_gpt_oss and dict(quantisation or {}).get("quant_method") == "mxfp4":
+            del config.quantization_config  # we read those tensors ourselves, and transformers must not try to
         check_config(self.name, config)
         weights = getattr(config, "transformers_weights", None)
         if weights is not None and not str(weights).endswith((".safetensors", ".safetensors.index.json")):
@@ -246,7 +288,9 @@ class Checkpoint:
         for file in self._files:
             file.check_unchanged()
 
-    def _on_disk(self, site: MlpSite) -> MlpSite:
+    def _on_disk(self, site: Site) -> Site:
+        if isinstance(site, ExpertSite):
+            return site
         for projection in site.projections:
             self.weight(f"{site.path}.{projection}.weight")
         return replace(site, read_weight=lambda projection: self.weight(f"{site.path}.{projection}.weight"))
@@ -266,7 +310,9 @@ class Checkpoint:
         """Checkpoints differ in what comes before "layers.N.mlp", or before "embed_tokens"."""
         if name in self._tensors:
             return name
-        tail = ".".join(name.split(".")[-4:]).removeprefix("model.")
+        words = name.split(".")
+        layer = next((at for at, word in enumerate(words) if word.isdigit()), len(words))
+        tail = ".".join(words[min(layer, max(len(words) - 4, 0)) :]).removeprefix("model.")
         similar = [key for key in self._tensors if f".{key}".endswith(f".{tail}")]
         return similar[0] if len(similar) == 1 else None
 

@@ -11,6 +11,7 @@ from meshtwin.models.checkpoint.loading import Checkpoint
 from meshtwin.models.checkpoint.weights import NAMED_SHAPES, MLPWeights
 from meshtwin.models.evaluate.text import check_tokens, check_typed
 from meshtwin.models.mesh import DECODE_ROWS
+from meshtwin.models.mlps.sites import check_dense
 from meshtwin.models.precision.plan import Identity, Precision, chip_of, identify
 from meshtwin.models.precision.presets import LayerPrecision
 from meshtwin.models.progress import Progress
@@ -70,6 +71,7 @@ def _real(
 ) -> Sample:
     check_typed("--text", text)
     checkpoint = Checkpoint(name, progress, revision)
+    check_dense(name, checkpoint.config)
     _check_layer(name, layer, checkpoint.layers)
     tokens = checkpoint.load_tokenizer()(text, verbose=False)["input_ids"]
     check_tokens("--text", tokens, checkpoint)
@@ -80,7 +82,7 @@ def _real(
     x, origin = _layer_input(checkpoint, layer, tokens), f"{len(tokens)} tokens"
     if mode == "decode" and len(x) > DECODE_ROWS:
         x, origin = x[-DECODE_ROWS:], f"the last {DECODE_ROWS} of {origin}"
-    mlp = checkpoint.sites[layer].read()
+    mlp = checkpoint.dense_sites[layer].read()
     if not mlp(x[-1:]).isfinite().all():  # which spares a sound model the reading of all its weights
         checkpoint.check_finite()
     return Sample(mlp, x, precision, mode or _mode_for(len(x)), origin, checkpoint.revision)

@@ -88,6 +88,8 @@ class Score:
     parts: dict[str, PartScore]
     layers: list[dict[str, PartScore]]
     kl_explained: float | None  # what the parts add up to, as a share of the KL, before their shares are scaled to 1
+    rerouted: dict[int, float]  # by layer with experts: the share of tokens that go to others than in float32's own run
+    rerouted_margin: dict[int, float]
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,9 @@ class _Tally:
             add(f"top {best}", (ours[:, :best, None] == theirs[:, None, :best]).sum((1, 2)).double() / best)
         for index, errors in enumerate(outcome.drift):
             add(("drift", index), errors)
-        for layer, part, errors, blame in outcome.findings:
+        for layer, part, errors, blame, rerouted in outcome.findings:
+            if rerouted is not None:
+                add(("rerouted", layer), rerouted.double())
             for scope in {layer, None}:
                 add(("tokens", part, scope), ones)
                 add(("error", part, scope), errors)
@@ -182,6 +186,7 @@ class _Tally:
             [each for each in range(len(variant.plan.layers)) if ("drift", each) in self._sums],
         )
         layers, drift = [self._parts(each) for each in indices], [self.mean(("drift", each)) for each in indices]
+        rerouted = {each: self.mean(("rerouted", each)) for each in indices if ("rerouted", each) in self._sums}
         return Score(
             variant.plan.name,
             variant.mesh,
@@ -199,6 +204,8 @@ class _Tally:
             parts=self._parts(None),
             layers=layers,
             kl_explained=self._sums.ratio("blame", "kl").value if "blame" in self._sums else None,
+            rerouted={layer: each.value for layer, each in rerouted.items()},
+            rerouted_margin={layer: each.margin for layer, each in rerouted.items()},
         )
 
     def _parts(self, layer: int | None) -> dict[str, PartScore]:

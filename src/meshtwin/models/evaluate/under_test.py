@@ -25,6 +25,7 @@ class Finding(NamedTuple):
     part: str
     error: torch.Tensor  # relative, against float32 on the same input
     blame: torch.Tensor | None = None  # the KL that this error causes
+    rerouted: torch.Tensor | None = None  # whether it went to other experts than in float32's own run
 
 
 class Outcome(NamedTuple):
@@ -36,7 +37,7 @@ class Outcome(NamedTuple):
 
 class ModelUnderTest(Protocol):
     checkpoint: Checkpoint
-    sizes: dict[str, int]  # the number of values under each key of a plan
+    sizes: list[dict[str, int]]  # the number of values under each key of a plan: of each layer, and then of any head
     tokens_at_once: int  # that have their references in memory
 
     def plan(self, precision: Precision, chip: str) -> Plan: ...

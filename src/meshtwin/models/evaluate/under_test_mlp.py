@@ -31,9 +31,9 @@ class MLPsAlone:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         checkpoint.check_finite()
-        self.checkpoint, self.sites = checkpoint, checkpoint.sites
+        self.checkpoint, self.sites = checkpoint, checkpoint.dense_sites
         self.identity = identify(checkpoint.name, self.sites)
-        self.sizes = mlp_sizes(self.identity.dim, self.identity.hidden_dim)
+        self.sizes = [mlp_sizes(self.identity.dim, self.identity.hidden_dim)] * len(self.sites)
 
     @cached_property
     def model(self) -> Any:

@@ -21,13 +21,14 @@ from meshtwin.models.families.float32 import Float32, Trace
 from meshtwin.models.precision.costs import whole_sizes
 from meshtwin.models.precision.plan import Plan, Precision
 
-_TRACED = "norm.input", "norm.out", "attention.out", "mlp.out"  # how the names end
+_TRACED = "norm.input", "norm.out", "attention.out", "mlp.out", "router.out"  # how the names end
 
 
 class _Reference(NamedTuple):
     tokens: torch.Tensor
     normed: torch.Tensor  # the head's input, which is far smaller than the logits
     streams: list[torch.Tensor]  # after each layer
+    choices: Trace  # of each mixture of experts
 
 
 class WholeModel:
@@ -64,7 +65,10 @@ class WholeModel:
             self._asked, self._references = None, []
             for window in windows:
                 trace = self.plain.trace(window[:-1], tick)
-                self._references.append(_Reference(window[:-1], trace["norm.out"], self._streams(trace) * by_part))
+                choices = {name: each for name, each in trace.items() if name.endswith("router.out")}
+                self._references.append(
+                    _Reference(window[:-1], trace["norm.out"], self._streams(trace) * by_part, choices)
+                )
                 check_logits(self.plain.model, trace["norm.out"])
             self._asked = asked
         return self._references
@@ -84,7 +88,8 @@ class WholeModel:
             if not by_part:
                 return Outcome(logits, expected)
             drift = list(map(row_errors, self._streams(trace), reference.streams))
-            return Outcome(logits, expected, blame(self.plain, reference.tokens, trace, logits, expected), drift)
+            findings = blame(self.plain, reference.tokens, trace, logits, expected, reference.choices)
+            return Outcome(logits, expected, findings, drift)
 
         with ExitStack() as stack:
             compute: Callable[[torch.Tensor], tuple[torch.Tensor, Trace]] = stand_in

@@ -7,10 +7,12 @@ from typing import Any, NoReturn
 
 import torch
 
+from meshtwin.models.checkpoint.expert_sites import ExpertSite
 from meshtwin.models.checkpoint.loading import Checkpoint, quiet, rope_settings
+from meshtwin.models.checkpoint.mixture import Mixture
+from meshtwin.models.families.table import FAMILIES, Multipliers
 from meshtwin.nn.rotary import MAX_HEAD_DIM
 
-FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen 2", "qwen3": "Qwen 3", "phi3": "Phi-3"}
 DEFAULT_CONTEXT = 4096
 # The last two change their frequencies once a sequence outgrows the length that this setting names.
 _ROPE_LIMITS = {
@@ -39,6 +41,8 @@ class Architecture:
     rope_scale: float
     max_context: int
     limited_by: str  # the setting that gives max_context
+    mixtures: tuple[Mixture | None, ...]  # of each layer. None stands for an MLP of `hidden_dim`
+    multipliers: Multipliers
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Architecture:
@@ -76,6 +80,8 @@ class Architecture:
             float(rotary.attention_scaling),
             max_context,
             limited_by,
+            tuple(each.mixture if isinstance(each, ExpertSite) else None for each in checkpoint.empty_sites),
+            FAMILIES[config.model_type].multipliers(config),
         )
 
     @property
@@ -124,14 +130,14 @@ def _windows(name: str, config: Any) -> tuple[int | None, ...]:
     window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
     if window is not None and (type(window) is not int or window < 1):
         _refuse(name, "sliding_window", window, "a window must hold 1 position or more")
-    if config.model_type in ("qwen2", "qwen3"):
+    if (family := FAMILIES[config.model_type]).has_layer_types:
         known = {"full_attention": None, **({"sliding_attention": window} if window else {})}
         if unknown := [kind for kind in kinds or () if kind not in known]:
             _refuse(name, "layer_types", unknown[0], "the mesh has full_attention, or with a window, sliding_attention")
         return tuple(known[kind] for kind in kinds or ())
     # transformers' cache would obey these, and its masks would not.
     if kinds and set(kinds) != {"sliding_attention" if window else "full_attention"}:
-        _refuse(name, "layer_types", kinds, f"all layers of {FAMILIES[config.model_type]} attend alike")
-    if config.model_type == "llama" and window is not None and window < config.max_position_embeddings:
-        _refuse(name, "sliding_window", window, "Llama has no window")
+        _refuse(name, "layer_types", kinds, f"all layers of {family.title} attend alike")
+    if not family.has_window and window is not None and window < config.max_position_embeddings:
+        _refuse(name, "sliding_window", window, f"{family.title} has no window")
     return (window,) * config.num_hidden_layers

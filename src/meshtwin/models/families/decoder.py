@@ -10,8 +10,9 @@ import torch
 import meshtwin as ttnn
 from meshtwin import nn
 from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.checkpoint.mixture import MixtureWeights
 from meshtwin.models.families.architecture import Architecture
-from meshtwin.models.mesh import build_layer, dtype_of, is_line, mesh_name
+from meshtwin.models.mesh import build_layer, build_mixture, dtype_of, is_line, mesh_name
 from meshtwin.models.precision.presets import (
     FP16_PREFILL,
     AttentionPrecision,
@@ -45,7 +46,11 @@ class Layout:
         weights = size.embedding(model.vocabulary) + size.head(model.vocabulary, dtype_of(precision.head))
         weights += size.rotary(self.context) + (2 * model.layers + 1) * size.norm()
         weights += sum(size.attention(dtype_of(each.wqkv), dtype_of(each.wo)) for each in precision.attention)
-        weights += sum(size.mlp(model.hidden_dim, *map(dtype_of, each)) for each in precision.mlp)
+        for mixture, each in zip(model.mixtures, precision.mlp, strict=True):
+            if mixture is None:
+                weights += size.mlp(model.hidden_dim, *map(dtype_of, each))
+            else:
+                weights += size.moe(mixture.experts, mixture.hidden_dim, *map(dtype_of, each))
         return weights, sum(size.cache(users, self.context, dtype_of(each.cache)) for each in precision.attention)
 
     def check_fit(self, users: int, held: int = 0) -> None:
@@ -96,7 +101,7 @@ class Decoder(Layout):
                 ]
                 blocks.append(nn.TransformerBlock(*parts))
             progress("Placing weights", model.layers, model.layers + 1)
-            embedding = kept(nn.Embedding(nn.LazyWeight(checkpoint.weight(_EMBEDDING)), mesh_device=mesh))
+            embedding = kept(self._embedding())
             rotary = nn.Rotary(
                 model.frequencies, model.head_dim, self.context, scale=model.rope_scale, mesh_device=mesh
             )
@@ -116,6 +121,10 @@ class Decoder(Layout):
             self.transformer.replace("head", self._head(precision.head))
         self.precision = precision
 
+    def _embedding(self) -> nn.Embedding:
+        table = _times(self.checkpoint.weight(_EMBEDDING), self.architecture.multipliers.embedding)
+        return nn.Embedding(nn.LazyWeight(table), mesh_device=self.mesh)
+
     def _norm(self, path: str) -> nn.RMSNorm:
         weight = nn.LazyWeight(self.checkpoint.weight(f"{path}.weight"))
         on_a_galaxy = self.mesh.get_num_devices() == _GALAXY_CHIPS
@@ -128,7 +137,8 @@ class Decoder(Layout):
         present = {name for name, _ in self.checkpoint.skeleton.get_submodule(path).named_parameters()}
 
         def joined(*names: str) -> torch.Tensor:
-            return torch.cat([self.checkpoint.weight(f"{path}.{name}") for name in names if name in present])
+            whole = torch.cat([self.checkpoint.weight(f"{path}.{name}") for name in names if name in present])
+            return _times(whole, model.multipliers.residual) if names[0].startswith("o_proj") else whole
 
         def optional(*names: str) -> nn.LazyWeight | None:
             return nn.LazyWeight(joined(*names)) if present.intersection(names) else None
@@ -147,6 +157,8 @@ class Decoder(Layout):
             norm_epsilon=model.epsilon,
             rotary_dim=2 * len(model.frequencies),
             window=model.windows[index],
+            scale=model.multipliers.scores,
+            sinks=optional("sinks"),
             mesh_device=self.mesh,
             cache_dtype=dtype_of(precision.cache),
             ccl_dtype=self._terms_dtype,
@@ -156,17 +168,25 @@ class Decoder(Layout):
             decode_compute_kernel_cfg=_attention_compute(precision.cache),
         )
 
-    def _mlp(self, index: int, precision: LayerPrecision) -> nn.MLP1D | nn.MLP2D:
+    def _mlp(self, index: int, precision: LayerPrecision) -> nn.MLP1D | nn.MLP2D | nn.MoE:
         dtypes = dict.fromkeys(("ff1_3_out_dtype", "ccl_dtype"), self._terms_dtype)
         weights = self.checkpoint.sites[index].read()
+        if isinstance(weights, MixtureWeights):
+            return build_mixture(weights, self.mesh, precision, ccl_dtype=self._terms_dtype)
         # With all of its tensors in DRAM, a product of one row gets the same blocks whatever its width.
         return build_layer(weights, self.mesh, precision, decode_product_memcfg=ttnn.DRAM_MEMORY_CONFIG, **dtypes)
 
     def _head(self, setting: Setting) -> nn.LMHead:
-        weight = nn.LazyWeight(self.checkpoint.weight(_HEAD).T, dtype=dtype_of(setting))
+        matrix = _times(self.checkpoint.weight(_HEAD), self.architecture.multipliers.logits)
+        weight = nn.LazyWeight(matrix.T, dtype=dtype_of(setting))
         compute = compute_config(setting.fidelity, fp32_dest_acc_en=False)
         logits = ttnn.bfloat16 if setting.dtype == "bfloat16" else ttnn.bfloat8_b
         return nn.LMHead(weight, mesh_device=self.mesh, dtype=logits, compute_kernel_config=compute)
+
+
+def _times(weight: torch.Tensor, multiplier: float) -> torch.Tensor:
+    """A model's multipliers are folded into its weights, before those are rounded."""
+    return weight if multiplier == 1 else weight.to(torch.float32, copy=True).mul_(multiplier)
 
 
 def _attention_compute(setting: Setting) -> ttnn.WormholeComputeKernelConfig:

@@ -10,12 +10,14 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import meshtwin as ttnn
+from meshtwin.models.checkpoint.expert_sites import ExpertSite
 from meshtwin.models.checkpoint.loading import Checkpoint
 from meshtwin.models.checkpoint.weights import MLPWeights
 from meshtwin.models.evaluate.under_test import Tick
-from meshtwin.models.mesh import rounded, with_rounded_weights
-from meshtwin.models.mlps.sites import Forward
-from meshtwin.models.precision.presets import AttentionPrecision, ModelPrecision
+from meshtwin.models.families.table import FAMILIES
+from meshtwin.models.mesh import rounded, with_rounded_experts, with_rounded_weights
+from meshtwin.models.mlps.sites import Forward, MlpSite
+from meshtwin.models.precision.presets import AttentionPrecision, LayerPrecision, ModelPrecision
 
 Trace = dict[str, torch.Tensor]  # a window's [rows, dim], by the name of the stage, such as "layers.0.mlp.out"
 _BYTES_TO_STAY = 7  # of the GPU for each parameter: its own four, the mesh's two, and room to work
@@ -27,11 +29,17 @@ class Branch(NamedTuple):
     layer: int
     part: str
     norm: Forward
-    compute: Forward
+    compute: Callable[..., torch.Tensor]  # a mixture of experts may also be given the choice that it is to follow
+    choose: Forward | None = None  # of a mixture: whether each row goes to each expert
 
     @property
     def name(self) -> str:
         return f"layers.{self.layer}.{self.part}"
+
+    @property
+    def choice(self) -> str:
+        """The name of the stage that is not zero where a row went to an expert."""
+        return f"{self.name}.router.out"
 
 
 class Float32:
@@ -43,16 +51,23 @@ class Float32:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.model, self._sites = checkpoint.load_model().requires_grad_(False), checkpoint.sites
-        self.embed, self.norm = self.model.model.embed_tokens, self.model.model.norm
+        self.norm, self._times = (
+            self.model.model.norm,
+            FAMILIES[checkpoint.config.model_type].multipliers(checkpoint.config),
+        )
         self._rows, self._arguments = 0, list[dict[str, Any]]()
         self._device = torch.device("cuda" if ttnn.get_backend() == "cuda" and torch.cuda.is_available() else "cpu")
         needed = _BYTES_TO_STAY * checkpoint.skeleton.num_parameters()
         self._weights_stay = self._device.type == "cuda" and needed < torch.cuda.mem_get_info()[0]
         self._staying: dict[object, Any] = {}
 
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.model.model.embed_tokens(tokens) * self._times.embedding
+
     def head(self, x: torch.Tensor, rounding: ModelPrecision | None = None) -> torch.Tensor:
         weight = self._weights("head", lambda: self.model.lm_head.weight).T
-        return (x.to(self._device) @ (weight if rounding is None else rounded(weight, rounding.head).float())).cpu()
+        weight = weight if rounding is None else rounded(weight, rounding.head).float()
+        return (x.to(self._device) * self._times.logits @ weight).cpu()
 
     def branches(self, rows: int, rounding: ModelPrecision | None = None) -> list[Branch]:
         return list(self._branches(rows, rounding))
@@ -65,6 +80,8 @@ class Float32:
                 tick()
             trace[f"{branch.name}_norm.input"] = x
             trace[f"{branch.name}_norm.out"] = normed = branch.norm(x)
+            if branch.choose is not None:
+                trace[branch.choice] = branch.choose(normed)
             trace[f"{branch.name}.out"] = out = branch.compute(normed)
             x = x + out
         return trace | {"norm.input": x, "norm.out": self.norm(x)}
@@ -75,12 +92,25 @@ class Float32:
                 self._attend, layer.self_attn, arguments, rounding.attention[index] if rounding else None
             )
             yield Branch(index, "attention", layer.input_layernorm, attention)
-            yield Branch(index, "mlp", layer.post_attention_layernorm, partial(self._mlp, index, rounding))
+            site, norm, precision = self._sites[index], layer.post_attention_layernorm, rounding and rounding.mlp[index]
+            if isinstance(site, ExpertSite):
+                yield Branch(index, "mlp", norm, partial(self._mixture, site, precision), partial(self._choose, site))
+            else:
+                yield Branch(index, "mlp", norm, partial(self._mlp, site, precision))
 
-    def _mlp(self, index: int, rounding: ModelPrecision | None, x: torch.Tensor) -> torch.Tensor:
-        gate, up, down = self._weights(index, lambda: self._sites[index].read().matrices)
-        mlp = MLPWeights(gate, up, down, self._sites[index].activation)
-        return (mlp if rounding is None else with_rounded_weights(mlp, rounding.mlp[index]))(x.to(self._device)).cpu()
+    def _mlp(self, site: MlpSite, rounding: LayerPrecision | None, x: torch.Tensor) -> torch.Tensor:
+        gate, up, down = self._weights(site.path, lambda: site.read().matrices)
+        mlp = MLPWeights(gate, up, down, site.activation)
+        return (mlp if rounding is None else with_rounded_weights(mlp, rounding))(x.to(self._device)).cpu()
+
+    def _mixture(
+        self, site: ExpertSite, rounding: LayerPrecision | None, x: torch.Tensor, chosen: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        mixture = site.read() if rounding is None else with_rounded_experts(site.read(), rounding)
+        return mixture(x.to(self._device), None if chosen is None else chosen.to(self._device) != 0).cpu()
+
+    def _choose(self, site: ExpertSite, x: torch.Tensor) -> torch.Tensor:
+        return site.read().choose(x.to(self._device)).cpu()
 
     def _attend(
         self, module: Any, arguments: dict[str, Any], rounding: AttentionPrecision | None, x: torch.Tensor
@@ -89,7 +119,8 @@ class Float32:
         for name, weight in weights.items():
             if rounding is not None and name.endswith("_proj.weight"):
                 weights[name] = rounded(weight.T, rounding.wo if name.startswith("o_") else rounding.wqkv).float().T
-        return torch.func.functional_call(module, weights, *self._moved(((x[None],), arguments)))[0][0].cpu()
+        out = torch.func.functional_call(module, weights, *self._moved(((x[None],), arguments)))[0][0]
+        return out.cpu() * self._times.residual
 
     def _weights(self, key: object, read: Callable[[], Any]) -> Any:
         if (weights := self._staying.get(key)) is None:

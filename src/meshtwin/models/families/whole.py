@@ -24,8 +24,9 @@ def load_on_mesh(
     trace: bool = True,
     revision: str | None = None,
 ) -> Any:
-    """A Llama, Mistral, Qwen 2, Qwen 3 or Phi-3 model with all of its layers on a mesh, and transformers' `generate`.
+    """A model with all of its layers on a mesh, and transformers' `generate`.
 
+    It may be a Llama, Mistral, Qwen 2, Qwen 3, Phi-3, Mixtral, Qwen3-MoE, Granite MoE or gpt-oss.
     Its `transformer` is the `nn.Transformer`. `close()`, or the end of a `with` block, frees that, and closes the mesh
     if it was opened here.
 

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 
 from meshtwin.models.checkpoint.weights import ACTIVATIONS, MLPWeights
+from meshtwin.models.families.table import FAMILIES, experts_of
 
 Forward: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 ReadWeight: TypeAlias = Callable[[str], torch.Tensor]  # a projection's [out, in] weight, by the projection's name
@@ -110,18 +111,31 @@ def check_config(name: str, config: Any) -> None:
             "use the unquantised checkpoint, whose weights the mesh rounds itself"
         )
     text = config.get_text_config()
-    for key in _EXPERT_COUNTS:
+    for key in () if experts_of(config) else _EXPERT_COUNTS:
         if getattr(text, key, None):
-            raise ValueError(f"{name} is a mixture of experts ({key} = {getattr(text, key)}); use a dense model")
+            known = ", ".join(each.title for each in FAMILIES.values() if each.experts)
+            raise ValueError(
+                f"{name} is a mixture of experts ({key} = {getattr(text, key)}) of the model_type "
+                f"{config.model_type!r}; use a dense model, or one of {known}"
+            )
     activation = getattr(text, "hidden_activation", None) or getattr(text, "hidden_act", None)
     if isinstance(activation, str) and activation not in _ACTIVATION_NAMES:
         raise ValueError(f"{name} has the activation {activation!r}; the mesh computes SiLU, GELU and ReLU only")
+
+
+def check_dense(name: str, config: Any) -> None:
+    if experts_of(config):
+        raise ValueError(
+            f"{name} is a mixture of experts, which runs on a mesh only as a whole; use load_on_mesh, "
+            "or generate, eval or tune with --on-mesh all"
+        )
 
 
 def find_sites(model: torch.nn.Module) -> list[MlpSite]:
     """The model's gated MLPs, in order."""
     name = model_name(model)
     if hasattr(getattr(model, "config", None), "get_text_config"):
+        check_dense(name, model.config)
         check_config(name, model.config)
     sites = []
     for path, module in model.named_modules():

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import meshtwin as ttnn
-from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.checkpoint.loading import Checkpoint, Site
 from meshtwin.models.families.architecture import Architecture
-from meshtwin.models.mlps.sites import MlpSite
 from meshtwin.models.precision import plan_format
 from meshtwin.models.precision.presets import (
     PRESETS,
@@ -38,8 +37,11 @@ class Identity(NamedTuple):
         return f"{self.name} ({self.layers} layers of {self.dim} x {self.hidden_dim})"
 
 
-def identify(name: str, sites: Sequence[MlpSite]) -> Identity:
-    """The fingerprint covers the signs of one row of each matrix, which are the same in every float dtype."""
+def identify(name: str, sites: Sequence[Site]) -> Identity:
+    """The fingerprint covers the signs of one row of each MLP's matrices, or of each first expert's.
+
+    Those are the same in every float dtype.
+    """
     digest = hashlib.sha256()
     for site in sites:
         mlp = site.read()

@@ -108,16 +108,9 @@ class WholeTunables:
         progress: Progress,
     ) -> None:
         self._subject, self._passage, self._progress, sizes = under_test, passage, progress, under_test.sizes
-        self._parts = {
-            "attention": [
-                Tunable(("wqkv",), _ATTENTION, sizes["wqkv"]),
-                Tunable(("wo",), _ATTENTION, sizes["wo"]),
-                Tunable(("cache",), _CACHE, sizes["cache"] * cache_tokens),
-            ],
-            "mlp": [Tunable(("gate", "up"), _MLP, 2 * sizes["gate"]), Tunable(("down",), _MLP, sizes["down"])],
-        }
-        head = Tunable(("head",), {BF8.dtype: (BF8.fidelity,)} if fixed_head else _ATTENTION, sizes["head"])
-        self.groups = [[*self._parts["attention"], *self._parts["mlp"]]] * under_test.checkpoint.layers + [[head]]
+        self._parts = [_parts_of(each, cache_tokens) for each in sizes[:-1]]
+        head = Tunable(("head",), {BF8.dtype: (BF8.fidelity,)} if fixed_head else _ATTENTION, sizes[-1]["head"])
+        self.groups = [*([*each["attention"], *each["mlp"]] for each in self._parts), [head]]
         self.identity = under_test.plan(Precision("accuracy"), place.chip()).model  # as yet without reading any weights
         self._held = ExitStack()
         self._decoder: Decoder | None = None
@@ -149,12 +142,10 @@ class WholeTunables:
             change: dict[str, Any] = {part: (*layers[:group], precision, *layers[group + 1 :])}
             decoder.set_precision(base._replace(**change))
             trials = [each.branches[name] for each in probes]
-            return _mean(
-                [(probe.cost(decoder.transformer.run_part(name, probe.x) - out), out) for probe, out in trials]
-            )
+            return _mean([(probe.cost(self._error(decoder, name, probe.x, out)), out) for probe, out in trials])
 
         costs = {}
-        for part, tunables in self._parts.items():
+        for part, tunables in self._parts[group].items():
             best = getattr(self._smallest.whole, part)[group]
             for tunable in tunables:
                 best = _turned(best, tunable, Setting("bfloat16", tunable.fidelities["bfloat16"][-1]))
@@ -167,12 +158,35 @@ class WholeTunables:
         self._decoder = None
         vars(self).pop("_probes", None)
 
+    def _error(self, decoder: Decoder, name: str, x: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+        """No setting changes a router's choice, whose error would drown theirs, so float32 follows that choice."""
+        branch = next(each for each in self._subject.plain.branches(len(x)) if each.name == name)
+        if branch.choose is None:
+            return decoder.transformer.run_part(name, x) - expected
+        chunks: list[torch.Tensor] = []
+        with decoder.transformer.observe(lambda stage: stage.name == branch.choice and chunks.append(stage.to_torch())):
+            actual = decoder.transformer.run_part(name, x)
+        rerouted = (((taken := torch.cat(chunks)) != 0) != branch.choose(x)).any(-1)
+        return actual - expected.index_put([rerouted], branch.compute(x[rerouted], taken[rerouted]))
+
     def _head_cost(self, decoder: Decoder, setting: Setting) -> float:
         """Nothing follows the head, so its KL is measured."""
         decoder.set_precision(self._smallest.whole._replace(head=setting))
         run, plain = partial(decoder.transformer.run_part, "head"), self._subject.plain
         inputs = [each.normed for each in self._probes]
         return _mean([(float(divergences(run(x), plain.head(x)).mean()), x) for x in inputs])
+
+
+def _parts_of(sizes: dict[str, int], cache_tokens: int) -> dict[str, list[Tunable]]:
+    """Those of one layer of a whole model."""
+    return {
+        "attention": [
+            Tunable(("wqkv",), _ATTENTION, sizes["wqkv"]),
+            Tunable(("wo",), _ATTENTION, sizes["wo"]),
+            Tunable(("cache",), _CACHE, sizes["cache"] * cache_tokens),
+        ],
+        "mlp": [Tunable(("gate", "up"), _MLP, 2 * sizes["gate"]), Tunable(("down",), _MLP, sizes["down"])],
+    }
 
 
 def _turned(precision: Any, tunable: Tunable, setting: Setting) -> Any:
