@@ -23,6 +23,8 @@ class Sizes(NamedTuple):
     head_dim: int
     rotary_dim: int | None = None
     has_extras: bool = False  # biases, norms of the heads and a window
+    experts: int = 0  # with extras, as in gpt-oss
+    top_k: int = 0
 
 
 SMALL = {
@@ -32,12 +34,18 @@ SMALL = {
     "heads-96": Sizes(384, 512, 4, 4, 96),
     "heads-128": Sizes(512, 512, 16, 8, 128, has_extras=True),
     "heads-256": Sizes(256, 512, 4, 1, 256),
+    "experts-5": Sizes(96, 100, 3, 1, 32, experts=5, top_k=2),
+    "experts-70": Sizes(128, 64, 8, 2, 64, has_extras=True, experts=70, top_k=4),
 }
 MODELS = SMALL | {
     "phi-3-mini": Sizes(3072, 8192, 32, 32, 96),
     "llama-8b": Sizes(4096, 14336, 32, 8, 128),
     "qwen-14b": Sizes(5120, 13824, 40, 8, 128, has_extras=True),
     "llama-70b": Sizes(8192, 28672, 64, 8, 128),
+    "granite-1b": Sizes(1024, 512, 16, 8, 64, experts=32, top_k=8),
+    "gpt-oss-20b": Sizes(2880, 2880, 64, 8, 64, has_extras=True, experts=32, top_k=4),
+    "qwen3-30b": Sizes(2048, 768, 32, 4, 128, experts=128, top_k=8),
+    "mixtral-8x7b": Sizes(4096, 14336, 32, 8, 128, experts=8, top_k=2),
 }
 
 
@@ -45,20 +53,31 @@ def weight(*shape):
     return nn.LazyWeight(torch.zeros(shape, dtype=torch.bfloat16), dtype=None)
 
 
+def feed_forward(mesh, sizes):
+    dim, hidden, experts = sizes.dim, sizes.hidden, sizes.experts
+    if not experts:
+        mlp = nn.MLP1D if 1 in list(mesh.shape) else nn.MLP2D
+        return mlp(weight(dim, hidden), weight(hidden, dim), weight(dim, hidden), mesh_device=mesh)
+    extras = {"router_bias": weight(experts), "w1_bias": weight(experts, hidden), "w2_bias": weight(experts, dim)}
+    extras |= {"w3_bias": weight(experts, hidden), "swiglu_limit": 7.0, "normalize": False}
+    weights = weight(experts, dim, hidden), weight(experts, hidden, dim), weight(experts, dim, hidden)
+    options = extras if sizes.has_extras else {}
+    return nn.MoE(weight(dim, experts), *weights, top_k=sizes.top_k, mesh_device=mesh, **options)
+
+
 def one_layer(mesh, sizes):
-    dim, hidden, heads, kv_heads, head_dim, rotary_dim, has_extras = sizes
+    dim, _, heads, kv_heads, head_dim, rotary_dim, has_extras, experts, _ = sizes
     on, width, turned = {"mesh_device": mesh}, (heads + 2 * kv_heads) * head_dim, rotary_dim or head_dim
     extras = {"qkv_bias": weight(width), "out_bias": weight(dim), "window": 48}
-    extras |= {"q_norm": weight(head_dim), "k_norm": weight(head_dim)}
+    extras |= {"q_norm": weight(head_dim), "k_norm": weight(head_dim), "sinks": weight(heads) if experts else None}
     shapes = {"n_heads": heads, "n_kv_heads": kv_heads, "rotary_dim": rotary_dim}
-    mlp = nn.MLP1D if 1 in list(mesh.shape) else nn.MLP2D
     block = nn.TransformerBlock(
         nn.RMSNorm(weight(dim), **on),
         nn.Attention(
             weight(dim, width), weight(heads * head_dim, dim), **shapes, **on, **(extras if has_extras else {})
         ),
         nn.RMSNorm(weight(dim), **on),
-        mlp(weight(dim, hidden), weight(hidden, dim), weight(dim, hidden), **on),
+        feed_forward(mesh, sizes),
     )
     rotary = nn.Rotary(10_000 ** -(torch.arange(0, turned, 2) / turned), head_dim, CONTEXT, **on)
     ending = nn.RMSNorm(weight(dim), **on), nn.LMHead(weight(dim, VOCABULARY), **on)

@@ -72,7 +72,9 @@ class MoE(Layer):
         self.w1 = ExpertLinear(on, w1, w1_bias, [self._places, dim, hidden], -1, ff1_compute_kernel_cfg or hifi2)
         self.w3 = ExpertLinear(on, w3, w3_bias, [self._places, dim, hidden], -1, ff3_compute_kernel_cfg or hifi2)
         self.w2 = ExpertLinear(on, w2, None, [self._places, hidden, width], -2, ff2_compute_kernel_cfg or hifi2)
-        self._bias = w2_bias and on.place(w2_bias, grow(w2_bias.source, [self._places, width]), {on.stream_axis: -1})
+        self._bias = None
+        if w2_bias is not None:
+            self._bias = on.place(w2_bias, grow(w2_bias.source, [self._places, width]), {on.stream_axis: -1})
 
     def forward(self, x: ttnn.Tensor, mode: str | None = None) -> ttnn.Tensor:
         """A prefill and a decode take the same ops, so `mode` is there only for the likeness to an MLP."""

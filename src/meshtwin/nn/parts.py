@@ -74,7 +74,9 @@ class Parts:
         if self.observed:
             raise ValueError("the model is being observed already; use one observer at a time")
         parts = {name: self._find(name) for name in self._kinds}
-        routers = {f"{name}.router": part.router for name, part in parts.items() if isinstance(part, MoE)}
+        routers: dict[str, Any] = {
+            f"{name}.router": part.router for name, part in parts.items() if isinstance(part, MoE)
+        }
         patches = [(part, vars(part).get("forward")) for part in (parts | routers).values()]  # the caller's own
         self.observed = True
         for name, router in routers.items():

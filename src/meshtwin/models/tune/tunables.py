@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 import meshtwin as ttnn
+from meshtwin import nn
 from meshtwin.models.evaluate.scores import Place, Variant, check_fit
 from meshtwin.models.evaluate.text import Passage
 from meshtwin.models.evaluate.under_test import divergences
@@ -164,7 +165,12 @@ class WholeTunables:
         if branch.choose is None:
             return decoder.transformer.run_part(name, x) - expected
         chunks: list[torch.Tensor] = []
-        with decoder.transformer.observe(lambda stage: stage.name == branch.choice and chunks.append(stage.to_torch())):
+
+        def note(stage: nn.Stage) -> None:
+            if stage.name == branch.choice:
+                chunks.append(stage.to_torch())
+
+        with decoder.transformer.observe(note):
             actual = decoder.transformer.run_part(name, x)
         rerouted = (((taken := torch.cat(chunks)) != 0) != branch.choose(x)).any(-1)
         return actual - expected.index_put([rerouted], branch.compute(x[rerouted], taken[rerouted]))

@@ -193,7 +193,7 @@ def sparse_matmul(
     batched = replace(multiplier.plan, a_batches=math.prod(a.shape[:-2]), w_batches=experts)
     arrays = ref(builder.results[0]), ref(left), ref(right), ref(row[0]) if row else None, ref(routes)
     builder.launches.append(MultiplyRouted(batched, *arrays))
-    is_sharded = any(each.memory_config.is_sharded() for each in (*operands, output))
+    is_sharded = any(each.memory_config.is_sharded() for each in (*(x.spec for x in operands), output))
     return call_of(
         "sparse_matmul",
         reads,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshtwin.ops.matmul.rules.kinds import Wide
 from meshtwin.ops.matmul.rules.plan import DESTINATION, Product, plan_matmul
@@ -128,7 +128,7 @@ def plan_sparse(
     if asked.blocking.activation is not None:
         raise NotImplementedError("sparse_matmul's fused_activation is not implemented; apply it as a separate op")
     dtype, memory = requested(DESTINATION, asked.destination, asked.dtype, asked.memory_config)
-    fields = vars(asked.blocking) | {"fuse_batch": False}
+    fields: dict[str, Any] = vars(asked.blocking) | {"fuse_batch": False}
     one = asked._replace(
         a=_one_matrix(asked.a),
         b=_one_matrix(asked.b),
