@@ -12,10 +12,13 @@ INTEGERS = ttnn.int32, ttnn.uint32, ttnn.uint16, ttnn.uint8
 DEVICES = 4  # of the ring that examples are written for
 
 
-def declarations():
-    """By name, without aliases. The order does not depend on that of the imports."""
+def declarations(any_ring=False):
+    """By name, without aliases. The order does not depend on that of the imports.
+
+    Ops whose examples need another ring than the usual one come only with `any_ring`.
+    """
     named = {name: each for name, each in DECLARED.items() if name.rpartition(".")[2] == each.function.__name__}
-    return dict(sorted(named.items()))
+    return {name: each for name, each in sorted(named.items()) if any_ring or each.devices is None}
 
 
 def mapped(argument, kind, function):

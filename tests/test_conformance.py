@@ -37,7 +37,6 @@ NOT_IMPLEMENTED = [
     "rules_galaxy/llama-gather-matmul",
     "field_second/layer-norm-first-half",
     "field_second/paged-decode-pages-of-16",
-    "field_second/reshape-of-nd-shards",
 ]
 
 # A group or a case with one of these in its name has a real model's size, which only `cpu` replays in seconds.

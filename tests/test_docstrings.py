@@ -65,6 +65,6 @@ def test_everything_public_has_a_docstring():
 
 def test_no_two_ops_have_the_same_docstring():
     names = defaultdict(list)
-    for name, declaration in declarations().items():
+    for name, declaration in declarations(any_ring=True).items():
         names[" ".join(own_doc(declaration.function).split())].append(name)
     assert not [each for each in names.values() if len(each) > 1]

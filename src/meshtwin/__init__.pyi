@@ -55,6 +55,7 @@ from meshtwin.spec.enums import Layout as Layout
 from meshtwin.spec.enums import MathFidelity as MathFidelity
 from meshtwin.ops.matmul.explain import MatmulExplanation as MatmulExplanation
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCast1DProgramConfig as MatmulMultiCoreReuseMultiCast1DProgramConfig
+from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig as MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig as MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCastProgramConfig as MatmulMultiCoreReuseMultiCastProgramConfig
 from meshtwin.spec.configs import MatmulMultiCoreReuseProgramConfig as MatmulMultiCoreReuseProgramConfig
@@ -71,6 +72,8 @@ from meshtwin.spec.shapes import MeshShape as MeshShape
 from meshtwin.host.placement import MeshToTensor as MeshToTensor
 from meshtwin.spec.device import MeshTraceId as MeshTraceId
 from meshtwin.spec.configs import MinimalMatmulConfig as MinimalMatmulConfig
+from meshtwin.spec.enums import NOC as NOC
+from meshtwin.spec.memory import NdShardSpec as NdShardSpec
 from meshtwin.spec.configs import PagedCacheGeometryOverride as PagedCacheGeometryOverride
 from meshtwin.spec.placement import PlacementReplicate as PlacementReplicate
 from meshtwin.spec.placement import PlacementShard as PlacementShard
@@ -85,6 +88,7 @@ from meshtwin.host.placement import ReplicateTensorToMesh as ReplicateTensorToMe
 from meshtwin.spec.configs import SDPAProgramConfig as SDPAProgramConfig
 from meshtwin.host.device import SetDefaultDevice as SetDefaultDevice
 from meshtwin.spec.shapes import Shape as Shape
+from meshtwin.spec.enums import ShardDistributionStrategy as ShardDistributionStrategy
 from meshtwin.spec.enums import ShardOrientation as ShardOrientation
 from meshtwin.spec.memory import ShardSpec as ShardSpec
 from meshtwin.spec.enums import ShardStrategy as ShardStrategy
@@ -288,6 +292,7 @@ __all__ = [
     "MathFidelity",
     "MatmulExplanation",
     "MatmulMultiCoreReuseMultiCast1DProgramConfig",
+    "MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig",
     "MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig",
     "MatmulMultiCoreReuseMultiCastProgramConfig",
     "MatmulMultiCoreReuseProgramConfig",
@@ -304,6 +309,8 @@ __all__ = [
     "MeshToTensor",
     "MeshTraceId",
     "MinimalMatmulConfig",
+    "NOC",
+    "NdShardSpec",
     "PagedCacheGeometryOverride",
     "PlacementReplicate",
     "PlacementShard",
@@ -318,6 +325,7 @@ __all__ = [
     "SDPAProgramConfig",
     "SetDefaultDevice",
     "Shape",
+    "ShardDistributionStrategy",
     "ShardOrientation",
     "ShardSpec",
     "ShardStrategy",
@@ -349,8 +357,11 @@ __all__ = [
     "add",
     "add_",
     "aggregate_tensor",
+    "all_broadcast",
     "all_gather",
     "all_reduce",
+    "all_to_all_combine",
+    "all_to_all_dispatch",
     "allocate_tensor_on_device",
     "arange",
     "argmax",
@@ -409,6 +420,7 @@ __all__ = [
     "experimental",
     "explain_matmul",
     "expm1",
+    "fill",
     "fill_cache",
     "fill_implicit_tile_padding",
     "float32",
@@ -499,6 +511,8 @@ __all__ = [
     "minimum",
     "mish",
     "moe",
+    "moe_expert_token_remap",
+    "moe_routing_remap",
     "move",
     "mul",
     "mul_",
@@ -519,6 +533,7 @@ __all__ = [
     "pearson_correlation_coefficient",
     "permute",
     "plus_one",
+    "point_to_point",
     "pow",
     "profile",
     "rand",
@@ -576,6 +591,7 @@ __all__ = [
     "synchronize_device",
     "tanh",
     "tilize",
+    "tilize_with_val_padding",
     "tilize_with_zero_padding",
     "to_device",
     "to_dtype",
@@ -665,6 +681,20 @@ def add_(
 ) -> Tensor:
     """`add`, written into the first operand, whose shape and dtype stay."""
 
+def all_broadcast(
+    input_tensor: Tensor,
+    *,
+    cluster_axis: int | None = None,
+    subdevice_id: SubDeviceId | None = None,
+    memory_config: MemoryConfig | None = None,
+    num_links: int | None = 1,
+    topology: Topology | None = Topology.Linear,
+    use_l1_small_for_semaphores: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> list[Tensor]:
+    """Gives every device of a line a list of tensors, of which the n-th is the part of the line's n-th device."""
+
 def all_gather(
     input_tensor: Tensor,
     dim: int,
@@ -738,6 +768,66 @@ def all_reduce(
         >>> total = ttnn.to_torch(ttnn.get_device_tensors(ttnn.all_reduce(x))[0])
         >>> list(total.shape), total[0, 0].item()
         ([1, 256], 28.0)
+    """
+
+def all_to_all_combine(
+    input_tensor: Tensor,
+    expert_metadata_tensor: Tensor,
+    expert_mapping_tensor: Tensor,
+    *,
+    local_reduce: bool = False,
+    output_shard_dim: int | None = 1,
+    output_tensor: Tensor | None = None,
+    num_links: int | None = None,
+    topology: Topology | None = None,
+    memory_config: MemoryConfig | None = None,
+    subdevice_id: SubDeviceId | None = None,
+    cluster_axis: int | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Sends the experts' answers back to the devices whose tokens they are. The rows of experts on other lines, and
+    of an expert that a token has twice, are zeros, or keep what `output_tensor` held.
+
+    Args:
+        input_tensor: bfloat16 rows, [local experts, users, rows, width], for the tokens of the whole line.
+        expert_metadata_tensor: The second result of `all_to_all_dispatch`.
+        expert_mapping_tensor: As for `all_to_all_dispatch`.
+        local_reduce: Whether the input has one answer for each token, which goes in the place of its lowest expert.
+        output_shard_dim: Which of dims 1 and 2 shrinks.
+        cluster_axis: The axis of the lines, which must be given.
+
+    Returns:
+        [k, users, rows, width], for the device's own tokens.
+    """
+
+def all_to_all_dispatch(
+    input_tensor: Tensor,
+    expert_indices_tensor: Tensor,
+    expert_mapping_tensor: Tensor,
+    *,
+    output_tensors: Sequence[Tensor] | None = None,
+    output_concat_dim: int | None = 1,
+    num_links: int | None = None,
+    topology: Topology | None = None,
+    memory_config: MemoryConfig | None = None,
+    subdevice_id: SubDeviceId | None = None,
+    cluster_axis: int | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> list[Tensor]:
+    """Sends each token to the devices of its line that hold one of its experts. Elsewhere its row is not written: it
+    keeps what `output_tensors` held, and is zeros here without them.
+
+    Args:
+        input_tensor: bfloat16 rows, [users, 1, rows, width].
+        expert_indices_tensor: uint16 rows, [users, 1, rows, k], with each token's experts.
+        expert_mapping_tensor: uint16 rows, [1, 1, experts, devices of the whole mesh], with 1 where a device holds one.
+        output_concat_dim: Which of dims 1 and 2 grows. The rows are in the order of devices either way.
+        cluster_axis: The axis of the lines; without one, the whole mesh is a line.
+
+    Returns:
+        The tokens of the whole line, and their experts, which every device gets.
     """
 
 def argmax(
@@ -1071,6 +1161,18 @@ def expm1(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """exp(x) - 1, without the loss of precision near 0."""
+
+def fill(
+    input_tensor: Tensor,
+    fill_value: float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """A tensor like this one, with `fill_value` everywhere. It is filled on the device, which chops the value."""
 
 def fill_cache(
     cache_tensor: Tensor,
@@ -1482,7 +1584,7 @@ def linear(
     transpose_b: bool = False,
     memory_config: MemoryConfig | None = None,
     dtype: DataType | None = None,
-    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig | None = None,
+    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig | MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig | None = None,
     activation: str | UnaryOpType | UnaryWithParam | Sequence[Any] | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     core_grid: CoreGrid | None = None,
@@ -1715,7 +1817,7 @@ def matmul(
     transpose_b: bool = False,
     memory_config: MemoryConfig | None = None,
     dtype: DataType | None = None,
-    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig | None = None,
+    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig | MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig | None = None,
     activation: str | UnaryOpType | UnaryWithParam | Sequence[Any] | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     core_grid: CoreGrid | None = None,
@@ -1920,6 +2022,37 @@ def moe(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Expert 0's share of the softmax of the `k` best scores. One mask is added before the choice, and one after."""
+
+def moe_expert_token_remap(
+    topk_tensor: Tensor,
+    expert_mapping_tensor: Tensor,
+    expert_metadata_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    optional_output_mapping_tensor: Tensor | None = None,
+    optional_output_reduced_tensor: Tensor | None = None,
+    reduction_size: int = 16,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> list[Tensor]:
+    """From weights of [1, users, rows, experts], those of each device's own experts, with 0 where a token has not
+    chosen one. The second result says which of those experts each run of `reduction_size` tokens needs.
+    """
+
+def moe_routing_remap(
+    routing_weights_tensor: Tensor,
+    non_zero_weight_size: int,
+    expert_parallel_size: int,
+    cluster_axis: int,
+    *,
+    memory_config: MemoryConfig | None = None,
+    optional_output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Shares out the `non_zero_weight_size` weights that are set in one row. The n-th device along the axis keeps the
+    n-th share of them, from the left, and has zeros elsewhere.
+    """
 
 def mul(
     input_tensor_a: Tensor | float,
@@ -2132,6 +2265,21 @@ def plus_one(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Adds 1 to each integer, in place; with `skip_negative_entries`, only to those that are not negative."""
+
+def point_to_point(
+    input_tensor: Tensor,
+    sender_coord: MeshCoordinate,
+    receiver_coord: MeshCoordinate,
+    *,
+    output_tensor: Tensor | None = None,
+    intermediate_tensor: Tensor | None = None,
+    topology: Topology = Topology.Linear,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Sends one device's part to another in its row or column. The other devices' parts of the result are not written:
+    they keep what `output_tensor` held, and are zeros here without one.
+    """
 
 def pow(
     input_tensor: Tensor | float,
@@ -2677,7 +2825,7 @@ def sparse_matmul(
     input_tensor_b: Tensor,
     *,
     sparsity: Tensor,
-    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig,
+    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig | MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig,
     nnz: int | None = None,
     is_input_a_sparse: bool = False,
     is_input_b_sparse: bool = True,
@@ -2887,6 +3035,22 @@ def tilize(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Changes rows to tiles, which they must fill. `to_layout` takes any shape."""
+
+def tilize_with_val_padding(
+    input_tensor: Tensor,
+    output_tensor_shape: Sequence[int],
+    pad_value: float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    use_multicore: bool = True,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Changes rows to tiles, and fills the rest of those with `pad_value`. `output_tensor_shape` is the result's
+    padded shape.
+    """
 
 def tilize_with_zero_padding(
     input_tensor: Tensor,

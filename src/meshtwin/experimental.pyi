@@ -12,6 +12,7 @@ from meshtwin.spec.cores import CoreRangeSet
 from meshtwin.spec.enums import DataType
 from meshtwin.runtime.weight_queue import GlobalCircularBuffer
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCast1DProgramConfig
+from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCastProgramConfig
 from meshtwin.spec.configs import MatmulMultiCoreReuseProgramConfig
@@ -36,6 +37,9 @@ __all__ = [
     "all_gather_matmul_async",
     "all_reduce_async",
     "all_reduce_create_qkv_heads",
+    "all_to_all_async_generic",
+    "deepseek_moe_fast_reduce_nc",
+    "deepseek_moe_reduce_scatter",
     "fast_reduce_nc",
     "llama_reduce_scatter",
     "llama_rs_create_heads",
@@ -53,6 +57,7 @@ __all__ = [
     "rotary_embedding_llama",
     "rotary_embedding_llama_fused_qk",
     "typecast",
+    "view",
 ]
 
 @overload
@@ -199,7 +204,7 @@ def all_gather_matmul_async(
     transpose_a: bool = False,
     transpose_b: bool = False,
     dtype: DataType | None = None,
-    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig | None = None,
+    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig | MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig | None = None,
     activation: str | UnaryOpType | UnaryWithParam | Sequence[Any] | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     core_grid: CoreGrid | None = None,
@@ -316,6 +321,51 @@ def all_reduce_create_qkv_heads(
     each device's `batch_offset` names. Returns (the sum, q, k, v).
     """
 
+def all_to_all_async_generic(
+    input_tensor: Tensor,
+    in_dim: int,
+    out_dim: int,
+    *,
+    persistent_output_buffer: Tensor | None = None,
+    num_links: int | None = None,
+    topology: Topology | None = None,
+    memory_config: MemoryConfig | None = None,
+    subdevice_id: SubDeviceId | None = None,
+    cluster_axis: int | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The n-th device of a line gets everyone's n-th slice along `out_dim`, joined along `in_dim`."""
+
+def deepseek_moe_fast_reduce_nc(
+    input_tensor: Tensor,
+    dim: int,
+    *,
+    split_size: int,
+    output_memory_config: MemoryConfig = ...,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> list[Tensor]:
+    """Sums tiles along a batch dim, which stays with size 1, and returns the sum in slices of `split_size` columns. By
+    default it adds in the 32-bit register.
+    """
+
+def deepseek_moe_reduce_scatter(
+    input_tensors: Sequence[Tensor],
+    output_memory_config: MemoryConfig,
+    dim: int,
+    *,
+    num_links: int | None = None,
+    topology: Topology | None = Topology.Ring,
+    cluster_axis: int | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """On a ring of 8, the n-th device gets the sum of everyone's n-th slice. Shards go round it in the two directions
+    in turn.
+    """
+
 def fast_reduce_nc(
     input: Tensor,
     *,
@@ -401,7 +451,7 @@ def llama_rs_matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
     dtype: DataType | None = None,
-    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig | None = None,
+    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig | MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig | None = None,
     activation: str | UnaryOpType | UnaryWithParam | Sequence[Any] | None = None,
     output_tile: Tile | None = None,
     optional_output_tensor: Tensor | None = None,
@@ -657,3 +707,29 @@ def typecast(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """The values in another dtype. Floats are converted as `copy` does, and integers as `ttnn.typecast` does."""
+
+@overload
+def view(
+    input_tensor: Tensor,
+    shape: Sequence[int],
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The same buffer in another shape, given as a list or as four sizes. Unlike `ttnn.view`, it can change the last
+    dim of rows that are sharded at their full width.
+    """
+@overload
+def view(
+    input_tensor: Tensor,
+    N: int,
+    C: int,
+    H: int,
+    W: int,
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The same buffer in another shape, given as a list or as four sizes. Unlike `ttnn.view`, it can change the last
+    dim of rows that are sharded at their full width.
+    """

@@ -197,7 +197,7 @@ def test_format_version_2_opens():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 5}, "version 5.*upgrade"),
+        ({"version": 6}, "version 6.*upgrade"),
         ({"version": 2}, "checksum"),
         ({"shape": [3, 99]}, "damaged"),
         ({"slots": [0, 7]}, "damaged"),

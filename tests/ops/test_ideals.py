@@ -15,7 +15,8 @@ from ideals import Trial, all_values, same
 from meshtwin.ops._define.declaration import Like
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
-OPS = declarations()
+OPS = declarations(any_ring=True)
+WRITE_A_PART = ttnn.all_to_all_dispatch, ttnn.all_to_all_combine, ttnn.point_to_point
 
 
 def dtypes_of(example):
@@ -47,7 +48,8 @@ def test_the_declaration_is_whole(name):
 
 
 @pytest.mark.parametrize(("declaration", "example", "dtype"), CASES)
-def test_example(mesh, declaration, example, dtype):
+def test_example(open_mesh, declaration, example, dtype):
+    mesh = open_mesh(1, declaration.devices or DEVICES, "FABRIC_1D_RING", trace_region_size=1 << 20)
     trial = Trial(declaration, example, mesh, dtype)
     trial.refill(1)
     try:
@@ -65,7 +67,8 @@ def test_example(mesh, declaration, example, dtype):
         assert same(all_values(trial.run()), expected), "reference differs from cpu"
 
     if name := destination_of(declaration.function):
-        places = [junk_like(each, mesh) for each in found(result, ttnn.Tensor)]
+        junk = 0 if declaration.function in WRITE_A_PART else 77
+        places = [junk_like(each, mesh, junk) for each in found(result, ttnn.Tensor)]
         takes_all = "[Tensor" in inspect.signature(declaration.function).parameters[name].annotation
         places = places if takes_all else places[:1]  # one destination is for the first result
         trial.refill(1)
@@ -82,8 +85,8 @@ def test_example(mesh, declaration, example, dtype):
     assert same(all_values(traced), expected), "a trace differs from the call"
 
 
-def junk_like(tensor, mesh):
-    return ttnn.full(tensor.shape, 77, tensor.dtype, tensor.layout, mesh, tensor.memory_config())
+def junk_like(tensor, mesh, value):
+    return ttnn.full(tensor.shape, value, tensor.dtype, tensor.layout, mesh, tensor.memory_config())
 
 
 def one_value_off(x):

@@ -11,7 +11,6 @@ from helpers import L1, TILE, parts, put, semaphores, width_sharded
 from signatures import FORMS, forms_of
 
 DIFFERENCES = {
-    "MemoryConfig-1": "there is no nd_shard_spec",
     "MatmulMultiCoreReuseMultiCast1DProgramConfig-0": "hop_cores defaults to None, not an empty set",
 }
 

@@ -11,6 +11,7 @@ from meshtwin import spec
 
 _MATMULS = [getattr(spec, name) for name in spec.__all__ if name.startswith("MatmulMultiCore")]
 _KINDS: list[Any] = [spec.CoreCoord, spec.CoreRange, spec.CoreRangeSet, spec.ShardSpec, spec.MemoryConfig, *_MATMULS]
+_KINDS.append(spec.NdShardSpec)
 # The values that these fields hold, unless they are plain.
 _FIELDS: dict[str, Any] = {
     **dict.fromkeys(("start", "end", "compute_with_storage_grid_size"), spec.CoreCoord),
@@ -19,6 +20,8 @@ _FIELDS: dict[str, Any] = {
     "memory_layout": spec.TensorMemoryLayout,
     "buffer_type": spec.BufferType,
     "shard_spec": spec.ShardSpec,
+    "nd_shard_spec": spec.NdShardSpec,
+    "shard_distribution_strategy": spec.ShardDistributionStrategy,
     "fused_activation": spec.UnaryWithParam,
 }
 _MEMORY_FLAGS = {"created_with_nd_shard_spec": False, "per_core_allocation": False}
@@ -26,6 +29,7 @@ _NAMES = {
     spec.CoreCoord: ("x", "y"),
     spec.CoreRange: ("start", "end"),
     spec.ShardSpec: ("grid", "shape", "orientation"),
+    spec.NdShardSpec: ("shard_shape", "grid", "orientation", "shard_distribution_strategy"),
     spec.MemoryConfig: ("memory_layout", "buffer_type", "shard_spec"),
     **{kind: tuple(inspect.signature(kind).parameters) for kind in _MATMULS},
 }
@@ -36,13 +40,18 @@ def _plain(value: Any) -> Any:
         return value.value
     if isinstance(value, spec.CoreRangeSet):
         return list(map(_plain, value.ranges()))
-    if getattr(value, "nd_shard_spec", None) is not None and value.shard_spec is None:
-        raise NotImplementedError("to_json of an NdShardSpec is not implemented; use repr")
+    if isinstance(value, spec.Shape):
+        return list(value)
     if isinstance(value, spec.UnaryWithParam):
         return {"op_type": value.op_type.value, "param": value.params}
     if type(value) not in _NAMES:
         return value
     fields = {name: _plain(getattr(value, name)) for name in _NAMES[type(value)]}
+    if isinstance(value, spec.MemoryConfig) and value.nd_shard_spec is not None:
+        del fields["shard_spec"]
+        return (
+            fields | _MEMORY_FLAGS | {"created_with_nd_shard_spec": True, "nd_shard_spec": _plain(value.nd_shard_spec)}
+        )
     if isinstance(value, spec.MemoryConfig):
         return {name: each for name, each in fields.items() if each is not None} | _MEMORY_FLAGS
     return fields
@@ -67,6 +76,8 @@ def _restored(kind: Any, plain: Any) -> Any:
     plain = _renumbered(kind, plain)
     if kind is spec.UnaryWithParam:
         return kind(spec.UnaryOpType(plain["op_type"]), *plain["param"])
+    if plain.get("created_with_nd_shard_spec") and not plain.get("per_core_allocation"):
+        return kind(*(_restored(_FIELDS[name], plain[name]) for name in ("buffer_type", "nd_shard_spec")))
     for name in _MEMORY_FLAGS:
         if plain.get(name):
             raise NotImplementedError(f"from_json of a memory config with {name} is not implemented; construct it")

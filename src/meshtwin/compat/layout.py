@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from meshtwin.compat import golden, graph, inert, json_forms, model_preprocessing, system, tracer
+from meshtwin.host.device import MemoryView
 from meshtwin.ops._define.missing import missing
 from meshtwin.spec import enums
 from meshtwin.spec.dtypes import ceil_div
@@ -21,7 +22,7 @@ _DEVICE = """
 """
 _TENSOR = """
     Tensor TensorSpec Tile DataType Layout StorageType MathFidelity MemoryConfig BufferType TensorMemoryLayout
-    ShardSpec ShardOrientation CoreCoord CoreRange CoreRangeSet
+    ShardSpec NdShardSpec ShardDistributionStrategy ShardOrientation CoreCoord CoreRange CoreRangeSet
 """
 _MESH = "MeshDevice open_mesh_device close_mesh_device"
 _DISTRIBUTED = f"""
@@ -58,6 +59,7 @@ SPACES = {
     "operations.matmul": """
         MatmulMultiCoreReuseProgramConfig MatmulMultiCoreReuseMultiCastProgramConfig
         MatmulMultiCoreReuseMultiCast1DProgramConfig MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig
+        MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig
     """,
     "operations.normalization": """
         LayerNormDefaultProgramConfig LayerNormShardedMultiCoreProgramConfig SoftmaxDefaultProgramConfig
@@ -75,13 +77,15 @@ SPACES = {
     "_ttnn": "",
     "_ttnn.activation": "UnaryOpType UnaryWithParam",
     "_ttnn.cluster": "ClusterType get_cluster_type",
-    "_ttnn.device": f"{_DEVICE} DEFAULT_WORKER_L1_SIZE get_arch_name",
+    "_ttnn.device": f"{_DEVICE} DEFAULT_WORKER_L1_SIZE get_arch_name MemoryView",
     "_ttnn.events": "MeshEvent record_event wait_for_event event_synchronize",
     "_ttnn.fabric": "FabricConfig FabricRouterConfig set_fabric_config get_fabric_config",
     "_ttnn.global_semaphore": "global_semaphore create_global_semaphore get_global_semaphore_address",
     "_ttnn.multi_device": f"{_MESH} MeshShape MeshCoordinate SystemMeshDescriptor get_device_tensors",
     "_ttnn.operations": "",
     "_ttnn.operations.ccl": "Topology",
+    "_ttnn.operations.experimental": "",
+    "_ttnn.operations.experimental.ccl_experimental": "GlobalSemaphoreArg",
     "_ttnn.tensor": f"{_TENSOR} dump_tensor_flatbuffer load_tensor_flatbuffer",
     "_ttnn.types": "Shape CoreGrid QueueId",
 }
@@ -108,6 +112,8 @@ def lay_out(package: dict[str, Any]) -> None:
     json_forms.attach()
     renamed = {
         "BlackholeComputeKernelConfig": package["WormholeComputeKernelConfig"],
+        "GlobalSemaphoreArg": package["global_semaphore"],
+        "MemoryView": MemoryView,
         "divup": ceil_div,
         "roundup": roundup,
         "dump_tensor_flatbuffer": package["dump_tensor"],

@@ -198,7 +198,9 @@ def get_arch_name() -> str:
     return current_product().chip.name
 
 
-class _MemoryView(NamedTuple):
+class MemoryView(NamedTuple):
+    """How much of one memory is in use, as `get_memory_view` gives it."""
+
     num_banks: int
     total_bytes_per_bank: int
     total_bytes_allocated_per_bank: int
@@ -207,13 +209,13 @@ class _MemoryView(NamedTuple):
     block_table: list[dict[str, str]]
 
 
-def get_memory_view(device: MeshDevice, buffer_type: BufferType) -> _MemoryView:
+def get_memory_view(device: MeshDevice, buffer_type: BufferType) -> MemoryView:
     """The size of one of a chip's memories, and how much of it is in use now."""
     mesh = open_mesh("device", device)
     memory = mesh.memories[instance("buffer_type", buffer_type, BufferType)]
     in_l1 = buffer_type in (BufferType.L1, BufferType.L1_SMALL)
     banks, total, used = mesh.machine.cores if in_l1 else mesh.machine.chip.dram_banks, memory.capacity(), memory.used()
-    return _MemoryView(banks, total, used, total - used, memory.largest_gap(), _block_table(memory))
+    return MemoryView(banks, total, used, total - used, memory.largest_gap(), _block_table(memory))
 
 
 def _block_table(memory: Allocator) -> list[dict[str, str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 from meshtwin.spec import (
@@ -12,13 +13,16 @@ from meshtwin.spec import (
     Layout,
     Machine,
     MemoryConfig,
+    NdShardSpec,
     Refusal,
+    ShardDistributionStrategy,
     ShardOrientation,
     ShardSpec,
     TensorMemoryLayout,
     TensorSpec,
 )
 from meshtwin.spec.dtypes import TILE_BYTES, ceil_div
+from meshtwin.spec.nd_shards import shard_counts
 from meshtwin.spec.tensor import in_whole_tiles
 
 WIDTH = TensorMemoryLayout.WIDTH_SHARDED
@@ -37,6 +41,10 @@ def check_shards(spec: TensorSpec, name: str = "memory_config") -> None:
     memory, (height, width) = spec.memory_config, matrix(spec)
     if not memory.is_sharded():
         return
+    if memory.nd_shard_spec is not None:
+        _check_nd_shards(spec, memory.nd_shard_spec, name)
+        if memory.shard_spec is None:
+            return
     if (shards := memory.shard_spec) is None:
         raise Refusal(
             f"{name} is {memory}, which has no shard spec, and this call cannot choose one; "
@@ -67,16 +75,47 @@ def check_shards(spec: TensorSpec, name: str = "memory_config") -> None:
             )
 
 
+def _check_nd_shards(spec: TensorSpec, nd: NdShardSpec, name: str) -> None:
+    problem, shard = f"{name} {spec.memory_config} does not suit a tensor of {list(spec.shape)}", [*nd.shard_shape]
+    if len(shard) > len(spec.padded_shape):
+        raise Refusal(f"{problem}: its shards have more dims; give them at most {len(spec.padded_shape)}")
+    if spec.layout is Layout.TILE and (rounded := in_whole_tiles([1, *shard][-2:], spec.tile)) != shard[-2:]:
+        raise Refusal(f"{problem}: shards must be whole tiles, such as {shard[:-2] + rounded}")
+    if nd.grid.empty():
+        raise Refusal(f"{problem}: its grid is empty; add cores")
+    strategy, count = nd.shard_distribution_strategy, _nd_shard_count(spec, nd)
+    if strategy is ShardDistributionStrategy.GRID_2D and (len(shard) > 2 or spec.memory_config.shard_spec is None):
+        raise Refusal(f"{problem}: GRID_2D needs shards of 2 dims, and one rectangle that has a core for each")
+    if strategy is ShardDistributionStrategy.CONTIGUOUS_1D and count % nd.num_cores():
+        raise Refusal(f"{problem}: CONTIGUOUS_1D needs a number of cores that divides its {count} shards")
+
+
+def _nd_shard_count(spec: TensorSpec, nd: NdShardSpec) -> int:
+    shard = tuple(nd.shard_shape)
+    return math.prod(shard_counts(spec.padded_shape, (1, *shard) if len(shard) == 1 < len(spec.shape) else shard))
+
+
+def _on_fullest_core(spec: TensorSpec) -> Sequence[int]:
+    """The rows and columns that one core holds; or of an interleaved tensor, all."""
+    memory = spec.memory_config
+    if memory.shard_spec is not None:
+        return memory.shard_spec.shape
+    if (nd := memory.nd_shard_spec) is None:
+        return matrix(spec)
+    *leading, width = nd.shard_shape
+    return ceil_div(_nd_shard_count(spec, nd), nd.num_cores()) * math.prod(leading), width
+
+
 @lru_cache(maxsize=4096)
 def check_placeable(spec: TensorSpec, machine: Machine, name: str = "memory_config") -> None:
     """Refuse a spec that no tensor on `machine` can have, however much memory is free."""
     check_shards(spec, name)
     memory = spec.memory_config
-    if memory.shard_spec is None:
+    if (shards := memory.shard_spec or memory.nd_shard_spec) is None:
         return
     in_dram = memory.buffer_type in (BufferType.DRAM, BufferType.TRACE)
     columns, rows = (machine.chip.dram_banks, 1) if in_dram else machine.grid._xy
-    end = memory.shard_spec.grid.bounding_box().end
+    end = shards.grid.bounding_box().end
     if end.x >= columns or end.y >= rows:
         raise Refusal(
             f"{name} {memory} reaches ({end.x},{end.y}), but the {memory.buffer_type.name} banks of a {machine.name} "
@@ -90,7 +129,7 @@ def bank_bytes(spec: TensorSpec, machine: Machine) -> int:
     check_placeable(spec, machine)
     memory = spec.memory_config
     in_dram = memory.buffer_type in (BufferType.DRAM, BufferType.TRACE)
-    height, width = memory.shard_spec.shape if memory.shard_spec else matrix(spec)
+    height, width = _on_fullest_core(spec)
     if 0 in spec.shape:
         return 0
     if spec.layout is Layout.TILE:

@@ -48,7 +48,7 @@ class Buffer:
     ) -> None:
         self.memory: Allocator | None = None
         self.store, self.spec = store, spec  # as it was allocated, on a mesh
-        self.cuts: dict[int, Store] | None = None  # by ragged height, once a view hides or shows rows
+        self.cuts: dict[int, Store] | None = None  # by `cut_of`, once a view needs a store of its own
         self.number = number  # by which ranks tell tensors apart
         self.mesh_shape = mesh_shape  # of a host tensor, unless it belongs to no device in particular
         self.home = HOST  # where to_torch puts the values: where the first operand's came from

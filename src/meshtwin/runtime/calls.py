@@ -19,7 +19,8 @@ from meshtwin.spec import BufferType, Refusal, TensorSpec
 # Ops for which TTNN launches one and the same program; and those whose programs were seen to depend on the shapes.
 _SAME_PROGRAM = {"linear": "matmul", "transpose": "permute", "scatter_add": "scatter"}
 _SAME_PROGRAM |= dict.fromkeys(
-    ("tilize", "tilize_with_zero_padding", "untilize", "untilize_with_unpadding"), "to_layout"
+    ("tilize", "tilize_with_zero_padding", "tilize_with_val_padding", "untilize", "untilize_with_unpadding"),
+    "to_layout",
 )
 _SAME_PROGRAM |= dict.fromkeys(
     ("clone", "to_memory_config", "interleaved_to_sharded", "sharded_to_interleaved", "reshard"), "copy"

@@ -15,6 +15,7 @@ from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.hazards import Tracker
 from meshtwin.runtime.subdevices import SubDevices
 from meshtwin.spec import (
+    NOC,
     Arch,
     BufferType,
     CoreCoord,
@@ -30,6 +31,7 @@ from meshtwin.spec import (
     SubDeviceId,
     SubDeviceManagerId,
 )
+from meshtwin.spec.bank_workers import bank_workers
 from meshtwin.spec.dtypes import ceil_div
 from meshtwin.spec.value import instance, optional
 
@@ -143,6 +145,11 @@ class MeshDevice:
     def dram_grid_size(self) -> CoreCoord:
         """Each chip's DRAM banks, as one row: x is their number."""
         return CoreCoord(self.machine.chip.dram_banks, 1)
+
+    def get_optimal_dram_bank_to_logical_worker_assignment(self, noc: NOC) -> list[CoreCoord]:
+        """The core beside each DRAM bank, which is the same for both networks."""
+        instance("noc", noc, NOC)
+        return bank_workers(self.machine)
 
     def enable_program_cache(self) -> None:
         """Count the programs that ops build, as a new mesh does. A trace can capture only those."""

@@ -78,6 +78,7 @@ class Resolver:
         self._margins |= {overhang_of(n): each.overhang for n, each in enumerate(sources)}
         self._claims: dict[int, Claim] = {}
         self._scratch: dict[int, tuple[int, Geometry]] = {}
+        self._aliases: dict[int, Ref] = {}
         self._constants: dict[int, Packed] = {}
         self.padded: set[int] = set()  # the results whose padding rows are known: zeros, unless a launch wrote them
         self._commands: list[tuple[Command, Sequence[Ref | None]]] = []
@@ -128,6 +129,10 @@ class Resolver:
         self._scratch[number := next(self._numbers)] = size, geometry
         return Ref(number, geometry)
 
+    def alias(self, ref: Ref, of: Ref, slots: Slots) -> None:
+        """Let `ref` stand for another array, of which the devices read these slots."""
+        self._aliases[ref.number], self._slots[ref.number] = of, slots
+
     def constant(self, ref: Ref, array: np.ndarray, slots: Slots | None = None) -> None:
         """Without `slots`, every device has the array's only one."""
         self._constants[ref.number] = (
@@ -154,6 +159,8 @@ class Resolver:
 
     def issue(self, command: Command, *arrays: Ref | None, in_place: bool = False) -> None:
         """With `in_place`, the command reads no element of an operand after it has written that of a result."""
+        if any(each is not None and each.number in self._aliases for each in arrays):
+            arrays, in_place = tuple(each and self._aliases.get(each.number, each) for each in arrays), False
         numbers = {each.number for each in arrays if each is not None}
         is_first_write = self._first_write is None and not numbers.isdisjoint(self._results)
         if is_first_write:

@@ -14,7 +14,7 @@ from meshtwin.backends.dry import DRY, NOWHERE, is_blank
 from meshtwin.backends.formats import Geometry, Packed, as_torch
 from meshtwin.backends.protocol import HOST, NONE, Indices, Memory
 from meshtwin.runtime.alive import Alive, joined
-from meshtwin.runtime.padding import UNKNOWN, ZEROS, recut
+from meshtwin.runtime.padding import UNKNOWN, ZEROS, recut, rewrap
 from meshtwin.runtime.source import warn
 from meshtwin.spec import UnverifiedWarning
 
@@ -75,8 +75,8 @@ class Store:
     A copy that changes no value shares the array until either side is written. A store that a trace has *pinned*
     shares with none, so that it keeps its array.
 
-    Views that hide or show rows have a store each. These are *peers*: after a write to one, the others are *stale*,
-    and take their values from it when they are next read.
+    Views that hide or show rows, or change their width, have a store each. These are *peers*: after a write to one,
+    the others are *stale*, and take their values from it when they are next read.
     """
 
     __slots__ = (
@@ -205,7 +205,7 @@ class Store:
         self.device = memory.device
 
     def peer(self, height: int, geometry: Geometry, peer_height: int) -> Store:
-        """A new store for the same tiles. The heights are ragged heights: this store's, and the new one's."""
+        """A new store for the same tiles. The heights are those of `cut_of`: this store's, and the new one's."""
         if self.peers is None:
             self.peers, self.newer = weakref.WeakKeyDictionary({self: height}), None
         peer = Store(geometry, self.owners)
@@ -222,11 +222,17 @@ class Store:
 
     def _refresh(self, memory: Memory, heights: weakref.WeakKeyDictionary[Store, int], newer: Store) -> None:
         newer.bring(memory)
-        unknown, size = heights[newer] and newer.padding is None, len(newer.data)
+        unknown, size = heights[newer] > 0 and newer.padding is None, len(newer.data)
         if unknown and self.geometry.rows > newer.geometry.rows:
             warn(UNKNOWN, UnverifiedWarning)
         data = self.data if self._is_private(memory) and len(self.data) == size else memory.empty(size, self.geometry)
-        padding = recut(memory, self.geometry.format, newer.data, newer.padding, heights[newer], data, heights[self])
+        if heights[self] < 0:
+            rewrap(memory, newer.data, data)
+            padding = ZEROS
+        else:
+            padding = recut(
+                memory, self.geometry.format, newer.data, newer.padding, heights[newer], data, heights[self]
+            )
         if data is not self.data:
             self._leave_sharers()
         self.data, self.padding, self.slots, self.newer = data, None if unknown else padding, newer.slots, None

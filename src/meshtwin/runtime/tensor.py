@@ -10,7 +10,7 @@ from meshtwin.runtime.alive import joined
 from meshtwin.runtime.attached_methods import AttachedMethods
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.mesh import MeshDevice
-from meshtwin.runtime.padding import ragged_height
+from meshtwin.runtime.padding import cut_of
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.source import user_line, warn
 from meshtwin.runtime.store import Devices, Store
@@ -77,7 +77,7 @@ class Tensor(AttachedMethods):
     def store(self) -> Store:
         """Internal: the packed values."""
         buffer = self.buffer
-        return buffer.store if buffer.cuts is None else buffer.cuts[ragged_height(self._spec)]
+        return buffer.store if buffer.cuts is None else buffer.cuts[cut_of(self._spec)]
 
     @property
     def spec(self) -> public.TensorSpec:
@@ -187,7 +187,7 @@ def new_tensor(
 def view(of: Tensor, spec: TensorSpec, devices: Devices) -> Tensor:
     """Another tensor on the same buffer, which sees its later writes and its deallocation."""
     buffer = of.buffer
-    if (height := ragged_height(spec)) != (old_height := ragged_height(of._spec)):
+    if (height := cut_of(spec)) != (old_height := cut_of(of._spec)):
         store = of.store
         cuts = buffer.cuts = buffer.cuts or {old_height: store}
         if height not in cuts:

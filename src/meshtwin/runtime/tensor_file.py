@@ -31,6 +31,8 @@ from meshtwin.spec import (
     Layout,
     MemoryConfig,
     MeshShape,
+    NdShardSpec,
+    ShardDistributionStrategy,
     ShardOrientation,
     ShardSpec,
     TensorMemoryLayout,
@@ -40,7 +42,7 @@ from meshtwin.spec import (
 from meshtwin.spec.placement import placement_of
 from meshtwin.spec.value import integers
 
-VERSION = 4
+VERSION = 5
 _KEY = "meshtwin.tensor"
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
@@ -57,9 +59,17 @@ class Contents(NamedTuple):
     verified: bool = False  # read from a file with a checksum, which version 1 lacks
 
 
+def _corners(cores: CoreRangeSet) -> list[list[tuple[int, int]]]:
+    return [[each.start._xy, each.end._xy] for each in cores.ranges()]
+
+
+def _cores(shards: dict[str, Any]) -> CoreRangeSet:
+    return CoreRangeSet([CoreRange(*corners) for corners in shards["cores"]])
+
+
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
     spec, memory = contents.spec, contents.spec.memory_config
-    shards = memory.shard_spec
+    shards, nd = memory.shard_spec, memory.nd_shard_spec
     description = {
         "version": VERSION,
         "shape": spec.shape,
@@ -70,9 +80,16 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "buffer_type": memory.buffer_type.name,
         "shards": shards
         and {
-            "cores": [[each.start._xy, each.end._xy] for each in shards.grid.ranges()],
+            "cores": _corners(shards.grid),
             "shape": shards.shape,
             "orientation": shards.orientation.name,
+        },
+        "nd_shards": nd
+        and {
+            "cores": _corners(nd.grid),
+            "shape": list(nd.shard_shape),
+            "orientation": nd.orientation.name,
+            "strategy": nd.shard_distribution_strategy.name,
         },
         "distribution": list(contents.topology.shape),
         "placements": [getattr(each, "dim", None) for each in contents.topology.placements],
@@ -161,9 +178,11 @@ def _checksum(description: dict[str, Any], arrays: dict[str, torch.Tensor]) -> s
 def _checked(given: dict[str, Any], arrays: dict[str, torch.Tensor]) -> Contents:
     data, shards = arrays["packed"], given["shards"]
     if shards is not None:
-        cores = CoreRangeSet([CoreRange(*corners) for corners in shards["cores"]])
-        shards = ShardSpec(cores, shards["shape"], ShardOrientation[shards["orientation"]])
+        shards = ShardSpec(_cores(shards), shards["shape"], ShardOrientation[shards["orientation"]])
     memory = MemoryConfig(TensorMemoryLayout[given["memory_layout"]], BufferType[given["buffer_type"]], shards)
+    if (nd := given.get("nd_shards")) is not None:  # since version 5
+        choices = ShardOrientation[nd["orientation"]], ShardDistributionStrategy[nd["strategy"]]
+        memory = MemoryConfig(memory.buffer_type, NdShardSpec(nd["shape"], _cores(nd), *choices))
     tile = Tile(given["tile"]["shape"], given["tile"]["transposed"]) if "tile" in given else None  # since version 3
     spec = TensorSpec(given["shape"], DataType[given["dtype"]], Layout[given["layout"]], memory, tile=tile)
     topology = MeshTopology(MeshShape(given["distribution"]), tuple(map(placement_of, given["placements"])))

@@ -5,6 +5,7 @@ from meshtwin.spec.chips import Topic as Topic
 from meshtwin.spec.configs import (
     DeviceComputeKernelConfig,
     MatmulMultiCoreReuseMultiCast1DProgramConfig,
+    MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig,
     MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig,
     MatmulMultiCoreReuseMultiCastProgramConfig,
     MatmulMultiCoreReuseProgramConfig,
@@ -30,6 +31,7 @@ from meshtwin.spec.device import (
 )
 from meshtwin.spec.dtypes import TILE_SIZE
 from meshtwin.spec.enums import (
+    NOC,
     ROW_MAJOR_LAYOUT,
     TILE_LAYOUT,
     Arch,
@@ -48,6 +50,7 @@ from meshtwin.spec.enums import (
     Layout,
     MathFidelity,
     ReduceType,
+    ShardDistributionStrategy,
     ShardOrientation,
     ShardStrategy,
     SigmoidMode,
@@ -75,6 +78,7 @@ from meshtwin.spec.memory import (
     L1_MEMORY_CONFIG,
     L1_WIDTH_SHARDED_MEMORY_CONFIG,
     MemoryConfig,
+    NdShardSpec,
     ShardSpec,
     create_sharded_memory_config,
     create_sharded_memory_config_,
@@ -91,6 +95,7 @@ __all__ = [
     "L1_HEIGHT_SHARDED_MEMORY_CONFIG",
     "L1_MEMORY_CONFIG",
     "L1_WIDTH_SHARDED_MEMORY_CONFIG",
+    "NOC",
     "ROW_MAJOR_LAYOUT",
     "TILE_LAYOUT",
     "TILE_SIZE",
@@ -120,6 +125,7 @@ __all__ = [
     "Layout",
     "MathFidelity",
     "MatmulMultiCoreReuseMultiCast1DProgramConfig",
+    "MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig",
     "MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig",
     "MatmulMultiCoreReuseMultiCastProgramConfig",
     "MatmulMultiCoreReuseProgramConfig",
@@ -132,6 +138,7 @@ __all__ = [
     "MeshShape",
     "MeshTraceId",
     "MinimalMatmulConfig",
+    "NdShardSpec",
     "PagedCacheGeometryOverride",
     "PlacementReplicate",
     "PlacementShard",
@@ -140,6 +147,7 @@ __all__ = [
     "Refusal",
     "SDPAProgramConfig",
     "Shape",
+    "ShardDistributionStrategy",
     "ShardOrientation",
     "ShardSpec",
     "ShardStrategy",

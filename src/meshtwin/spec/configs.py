@@ -240,6 +240,16 @@ class MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig(Config):
 
 
 @dataclass(kw_only=True, eq=False)
+class MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig(Config):
+    """A batch of products, with each DRAM bank's matrices multiplied by the core beside it. Sizes are in tiles."""
+
+    in0_block_w: int
+    per_core_M: int
+    per_core_N: int
+    fused_activation: UnaryWithParam | None = None
+
+
+@dataclass(kw_only=True, eq=False)
 class MinimalMatmulConfig(Config):
     """The blocks of `minimal_matmul`, in tiles, and its cores."""
 
@@ -271,4 +281,5 @@ ProgramConfig: TypeAlias = (
     | MatmulMultiCoreReuseMultiCastProgramConfig
     | MatmulMultiCoreReuseProgramConfig
     | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig
+    | MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig
 )

@@ -91,6 +91,23 @@ class ShardOrientation(_Choice):
     COL_MAJOR = 1
 
 
+class ShardDistributionStrategy(_Choice):
+    """Whether cores get shards of any rank in turn, as a grid, or in consecutive runs."""
+
+    ROUND_ROBIN_1D = 0
+    GRID_2D = 1
+    CONTIGUOUS_1D = 2
+
+
+class NOC(_Choice):
+    """One of a chip's two networks."""
+
+    NOC_0 = 0
+    NOC_1 = 1
+    RISCV_0_default = 0
+    RISCV_1_default = 1
+
+
 class ShardStrategy(_Choice):
     """Whether shards cut a tensor's height, its width or both."""
 

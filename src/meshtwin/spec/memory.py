@@ -8,10 +8,18 @@ from typing import TYPE_CHECKING
 
 from meshtwin.spec.cores import CoreGrid, CoreRangeSet, rectangle
 from meshtwin.spec.dtypes import TILE_SIZE, ceil_div
-from meshtwin.spec.enums import BufferType, ShardOrientation, ShardStrategy, TensorMemoryLayout
+from meshtwin.spec.enums import (
+    BufferType,
+    ShardDistributionStrategy,
+    ShardOrientation,
+    ShardStrategy,
+    TensorMemoryLayout,
+)
 from meshtwin.spec.errors import Refusal
-from meshtwin.spec.shapes import Sizes
+from meshtwin.spec.shapes import Shape, Sizes
 from meshtwin.spec.value import Frozen, flag, instance, integers, lacking, optional
+
+ND, _INTERLEAVED = TensorMemoryLayout.ND_SHARDED, TensorMemoryLayout.INTERLEAVED
 
 
 class ShardSpec(Frozen):
@@ -39,25 +47,77 @@ class ShardSpec(Frozen):
         return f"ShardSpec({self.grid}, {list(self.shape)}, {self.orientation.name})"
 
 
+class NdShardSpec(Frozen):
+    """Shards of any rank, and the cores that get them. A core may hold several."""
+
+    shard_shape: Shape
+    grid: CoreRangeSet
+    orientation: ShardOrientation
+    shard_distribution_strategy: ShardDistributionStrategy
+
+    def __init__(
+        self,
+        shard_shape: Shape | Sequence[int],
+        grid: CoreRangeSet,
+        orientation: ShardOrientation = ShardOrientation.ROW_MAJOR,
+        shard_distribution_strategy: ShardDistributionStrategy = ShardDistributionStrategy.ROUND_ROBIN_1D,
+    ) -> None:
+        if not (sizes := integers("shard_shape", shard_shape, low=1)):
+            raise ValueError("shard_shape is empty; give it a size for at least the last dim")
+        strategy = instance("shard_distribution_strategy", shard_distribution_strategy, ShardDistributionStrategy)
+        self._freeze(
+            shard_shape=Shape(sizes),
+            grid=instance("grid", grid, CoreRangeSet),
+            orientation=instance("orientation", orientation, ShardOrientation),
+            shard_distribution_strategy=strategy,
+        )
+
+    def num_cores(self) -> int:
+        """How many cores its grid has."""
+        return self.grid.num_cores()
+
+    def __repr__(self) -> str:
+        choices = f"{self.orientation.name}, {self.shard_distribution_strategy.name}"
+        return f"NdShardSpec({list(self.shard_shape)}, {self.grid}, {choices})"
+
+
 class MemoryConfig(Frozen):
-    """Where on a chip a tensor lies: in DRAM or L1, and interleaved over all banks or in shards on some cores."""
+    """Where on a chip a tensor lies: in DRAM or L1, and interleaved over all banks or in shards on some cores.
+
+    It takes `(memory_layout, buffer_type, shard_spec)`, or `(buffer_type, nd_shard_spec)`. A tensor whose ND shards are
+    ordinary ones reports their layout and `shard_spec` too.
+    """
 
     memory_layout: TensorMemoryLayout
     buffer_type: BufferType
     shard_spec: ShardSpec | None
+    nd_shard_spec: NdShardSpec | None = None  # if it was made with one
 
     def __init__(
         self,
-        memory_layout: TensorMemoryLayout = TensorMemoryLayout.INTERLEAVED,
-        buffer_type: BufferType = BufferType.DRAM,
+        memory_layout: TensorMemoryLayout | BufferType = TensorMemoryLayout.INTERLEAVED,
+        buffer_type: BufferType | NdShardSpec = BufferType.DRAM,
         shard_spec: ShardSpec | None = None,
+        *,
+        nd_shard_spec: NdShardSpec | None = None,
     ) -> None:
-        if memory_layout is TensorMemoryLayout.ND_SHARDED:
-            raise NotImplementedError("ND_SHARDED memory is not implemented; shard by WIDTH, HEIGHT or BLOCK")
+        if isinstance(memory_layout, BufferType) and nd_shard_spec is None and isinstance(buffer_type, NdShardSpec):
+            nd_shard_spec = buffer_type
+        if optional("nd_shard_spec", nd_shard_spec, NdShardSpec) is not None:
+            if shard_spec is not None or not (memory_layout is _INTERLEAVED or isinstance(memory_layout, BufferType)):
+                raise TypeError("with an nd_shard_spec, a MemoryConfig takes only a buffer_type")
+            place = memory_layout if isinstance(memory_layout, BufferType) else buffer_type
+            place = instance("buffer_type", place, BufferType)
+            self._freeze(memory_layout=ND, buffer_type=place, shard_spec=None, nd_shard_spec=nd_shard_spec)
+            return
         instance("memory_layout", memory_layout, TensorMemoryLayout)
         optional("shard_spec", shard_spec, ShardSpec)
         if shard_spec is not None and memory_layout is TensorMemoryLayout.INTERLEAVED:
             raise Refusal(f"INTERLEAVED memory has no shards, so it cannot use {shard_spec}; choose a sharded layout")
+        if shard_spec is not None and memory_layout is ND:
+            raise Refusal(
+                f"ND_SHARDED memory cannot use {shard_spec}; write MemoryConfig(buffer_type, NdShardSpec(...))"
+            )
         instance("buffer_type", buffer_type, BufferType)
         self._freeze(memory_layout=memory_layout, buffer_type=buffer_type, shard_spec=shard_spec)
 
@@ -74,10 +134,18 @@ class MemoryConfig(Frozen):
         with_shard_spec = property(lacking("with_shard_spec", "make a new MemoryConfig", AttributeError))
 
     def _with_shards(self, shard_spec: ShardSpec | None) -> MemoryConfig:
+        """ND shards that are no ordinary ones stay, since nothing else could take their place."""
+        if self.memory_layout is ND:
+            return self
         return MemoryConfig(self.memory_layout, self.buffer_type, shard_spec)
 
+    def _given_as(self, nd_shard_spec: NdShardSpec) -> MemoryConfig:
+        both = object.__new__(MemoryConfig)
+        both._freeze(**self._fields, nd_shard_spec=nd_shard_spec)
+        return both
+
     def __repr__(self) -> str:
-        shards = "" if self.shard_spec is None else f", {self.shard_spec}"
+        shards = "".join(f", {each}" for each in (self.shard_spec, self.nd_shard_spec) if each is not None)
         return f"MemoryConfig({self.memory_layout.name}, {self.buffer_type.name}{shards})"
 
 

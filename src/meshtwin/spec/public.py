@@ -13,18 +13,20 @@ from meshtwin.spec.shapes import Shape
 class TensorSpec(tensor.TensorSpec):
     """The shape, dtype, layout, memory config and tile of one device's part of a tensor.
 
-    It takes TTNN's forms, `(shape, dtype, layout, buffer_type)` and `(shape, dtype, layout, memory_layout, shard_spec,
-    buffer_type)`, and also a whole `MemoryConfig` after the layout.
+    It takes TTNN's forms, `(shape, dtype, layout, buffer_type)`, `(shape, dtype, layout, memory_layout, shard_spec,
+    buffer_type)` and `(shape, dtype, layout, nd_shard_spec, buffer_type)`, and also
+    a whole `MemoryConfig` after the layout.
     """
 
     shape: Shape  # type: ignore[assignment]
     padded_shape: Shape  # type: ignore[assignment]
 
     def _freeze(self, **fields: Any) -> None:
-        shards = fields["memory_config"].shard_spec
-        if shards is not None and fields["layout"] is Layout.ROW_MAJOR:  # TTNN counts the last shard's spare columns
+        shards, nd = fields["memory_config"].shard_spec, fields["memory_config"].nd_shard_spec
+        step = shards.shape[1] if shards else nd.shard_shape[-1] if nd else 0
+        if step and fields["layout"] is Layout.ROW_MAJOR:  # TTNN counts the last shard's spare columns
             *leading, width = fields["padded_shape"]
-            fields["padded_shape"] = *leading, width + -width % shards.shape[1]
+            fields["padded_shape"] = *leading, width + -width % step
         super()._freeze(**fields | {name: Shape(fields[name]) for name in ("shape", "padded_shape")})
 
     def replace(self, **changes: Any) -> TensorSpec:

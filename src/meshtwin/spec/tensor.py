@@ -10,7 +10,8 @@ from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, TILE_SIZE, whole_tile
 from meshtwin.spec.enums import BufferType, DataType, Layout, TensorMemoryLayout
 from meshtwin.spec.errors import Refusal
 from meshtwin.spec.limits import MAX_ELEMENTS, MAX_SIZE
-from meshtwin.spec.memory import DRAM_MEMORY_CONFIG, MemoryConfig, ShardSpec
+from meshtwin.spec.memory import DRAM_MEMORY_CONFIG, MemoryConfig, NdShardSpec, ShardSpec
+from meshtwin.spec.nd_shards import as_reported
 from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import Frozen, flag, instance, integers, optional
 
@@ -100,8 +101,8 @@ class TensorSpec(Frozen):
         shape: Sequence[int],
         dtype: DataType,
         layout: Layout,
-        memory_layout: TensorMemoryLayout | BufferType | MemoryConfig | None = None,
-        shard_spec: ShardSpec | None = None,
+        memory_layout: TensorMemoryLayout | BufferType | MemoryConfig | NdShardSpec | None = None,
+        shard_spec: ShardSpec | BufferType | None = None,
         buffer_type: BufferType | None = None,
         tile: Tile | None = None,
         *,
@@ -124,6 +125,8 @@ class TensorSpec(Frozen):
             raise Refusal(f"tile is {tile}, but {layout} has no tiles; pass layout=TILE_LAYOUT, or leave tile out")
         _check_size(shape, padded)
         memory = _memory(memory_config, memory_layout, shard_spec, buffer_type)
+        if (nd := memory.nd_shard_spec) is not None and len(nd.shard_shape) <= len(padded):
+            memory = as_reported(memory, nd, padded)
         self._freeze(
             shape=shape, dtype=dtype, layout=layout, memory_config=memory, padded_shape=Sizes(padded), tile=tile
         )
@@ -131,6 +134,12 @@ class TensorSpec(Frozen):
     def replace(self, **changes: Any) -> TensorSpec:
         """A copy with another shape, dtype, layout, memory_config or tile."""
         kept = {"shape": self.shape, "dtype": self.dtype, "layout": self.layout, "memory_config": self.memory_config}
+        if (
+            self.memory_config.shard_spec
+            and self.memory_config.nd_shard_spec
+            and changes.get("shape", self.shape) != self.shape
+        ):
+            kept["memory_config"] = self.memory_config._with_shards(self.memory_config.shard_spec)  # as a view does
         tile = self.tile if changes.get("layout", self.layout) is Layout.TILE else None
         return TensorSpec(**kept | {"tile": tile} | changes)  # type: ignore[arg-type]
 
@@ -157,6 +166,8 @@ def _memory(whole: Any, layout: Any, shard_spec: Any, buffer_type: Any) -> Memor
         return optional("memory_config", whole, MemoryConfig) or DRAM_MEMORY_CONFIG
     if whole is not None:
         raise TypeError("give a TensorSpec either a memory_config or its parts, not both")
+    if isinstance(layout, NdShardSpec):  # in this form, the buffer type comes next
+        return MemoryConfig(shard_spec or buffer_type or BufferType.DRAM, layout)
     if isinstance(layout, BufferType) and buffer_type is None:
         layout, buffer_type = None, layout
     return MemoryConfig(

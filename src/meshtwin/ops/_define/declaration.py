@@ -93,6 +93,7 @@ class Declaration:
     module: str  # that declared it
     rule: Rule | None = None
     returns: Any = Operand  # the type of its result
+    devices: int | None = None  # on the ring that its examples need, if not the usual 4
 
 
 DECLARED: dict[str, Declaration] = {}  # by public name, such as "exp" or "experimental.all_gather_async"
@@ -107,6 +108,7 @@ def op(
     across_devices: bool = False,
     error: float = 0.0,
     returns: Any = Operand,
+    devices: int | None = None,
     **how: Any,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Declare an op by its rule, and publish it under that name. `how` is for `applied`.
@@ -128,6 +130,7 @@ def op(
             _running_module(),
             vars(function)["rule"],
             returns,
+            devices,
         )
         for name in (function.__name__, *aliases):
             DECLARED[f"{within}.{name}" if within else name] = declaration

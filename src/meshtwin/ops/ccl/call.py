@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from meshtwin.ops._define.builder import call_of
+from meshtwin.ops._define.builder import Builder, call_of
+from meshtwin.ops._define.declaration import keyword
 from meshtwin.ops.ccl.rules.ccl_args import CclArgs, Route, route_on
 from meshtwin.ops.ccl.rules.verdicts import Transfer
+from meshtwin.rules.placement import MeshTopology
 from meshtwin.runtime.calls import Call, Signals
 from meshtwin.runtime.facts import NO_FACTS, Facts
-from meshtwin.runtime.operands import Mesh, Operand, Semaphore, check_place
-from meshtwin.spec import Refusal, Topic
+from meshtwin.runtime.operands import Mesh, Operand, Semaphore, check_place, present
+from meshtwin.spec import MemoryConfig, Refusal, SubDeviceId, TensorSpec, Topic, Topology
 from meshtwin.spec.value import integer
 
 COUNTERS = "multi_device_global_semaphore"
+LINKS = (
+    keyword("num_links", int),
+    keyword("topology", Topology),
+    keyword("memory_config", MemoryConfig),
+    keyword("subdevice_id", SubDeviceId),
+    keyword("cluster_axis", int),
+)
 Counters: TypeAlias = Semaphore | Sequence[Semaphore]
 
 
@@ -26,6 +35,14 @@ def route_of(x: Operand, ccl_args: CclArgs, mesh_device: Mesh | None = None) -> 
             f"input_tensor is on {len(x.devices)} devices, but a collective needs all of {x.place}; use a submesh"
         )
     return route_on(mesh.machine, mesh.shape, mesh.fabric_config, ccl_args)
+
+
+def route_by(x: Operand, links: Mapping[str, Any], whole_mesh: bool = False) -> Route:
+    """Of an op whose options are LINKS. With `whole_mesh`, all devices make one line unless it is given an axis."""
+    ccl_args = CclArgs(links["cluster_axis"], links["topology"], links["num_links"])
+    if not whole_mesh or len(each_axis := ccl_args.in_turn(x.mesh_spec.shape)) == 1:
+        return route_of(x, ccl_args)
+    return route_of(x, each_axis[-1])._replace(size=len(x.devices), ring=False, lines=(x.devices,))
 
 
 def check_tuning(*tuning: int | None) -> None:
@@ -72,3 +89,33 @@ def collective(
     facts = facts._replace(config=plan, route=plan.route, link_bytes=link_bytes)
     guesses = [*guesses, *(plan.route.machine.chip.guesses(Topic.MESHES) if link_bytes else ())]
     return call_of(op, reads, *args, guesses=guesses, facts=facts, **more)
+
+
+def copying(
+    op: str,
+    reads: Sequence[Operand],
+    specs: Sequence[TensorSpec],
+    builder: Builder,
+    route: Route,
+    link_bytes: int,
+    into: Sequence[Operand | None] = (),
+    topology: MeshTopology | None = None,
+    **more: Any,
+) -> Call:
+    """A collective that is a program, with semaphores of its own. Its results are placed as its input is, by default.
+
+    A destination that is among the `reads` keeps the rows that the op does not write.
+    """
+    return collective(
+        op,
+        reads,
+        specs,
+        builder.launches,
+        into,
+        plan=Transfer(specs[0], 0, True, route, f"{'ring' if route.ring else 'line'} on axis {route.axis}"),
+        link_bytes=link_bytes,
+        topologies=[topology or reads[0].topology] * len(specs),
+        signals=Signals(route.axis, persistent=present(*into)),
+        edits=any(each in reads for each in into),
+        **more,
+    )

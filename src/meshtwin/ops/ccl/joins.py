@@ -43,7 +43,8 @@ class Join:
     is_whole_call: bool = True  # from the operand to the result, which may then be a view
 
     def resolve(self, resolver: Resolver) -> None:
-        (pool, slots), size, (panels, rows, _) = self._pool(resolver), len(self.lines[0]), self.x.geometry
+        pool, slots = pooled(resolver, self.op, self.x, self.lines, self.owners)
+        size, (panels, rows, _) = len(self.lines[0]), self.x.geometry
         joins, picks = _joins(self.lines, slots, resolver.slots(self.x.number))
         is_in_order = self.is_whole_call and pool is self.x and np.array_equal(picks.reshape(-1), every(picks.size))
         if self.program is None and self.matrices is None and is_in_order:
@@ -63,21 +64,22 @@ class Join:
                 part = resolver.reshaped(out, (len(picks), runs, size, height), np.s_[:, :, place])
                 resolver.issue(RunCopy(picks[:, place].copy()), part, parts)
 
-    def _pool(self, resolver: Resolver) -> tuple[Ref, Slots]:
-        """An array with the parts of all the lines in which this rank has a device."""
-        own, x = resolver.slots(self.x.number), self.x
-        if not crosses(self.lines, self.owners):
-            return x, own
-        traffic, slots, held = gather_route(self.lines, self.owners, resolver.fabric.rank), list(own), resolver.size(x)
-        leaving, arriving = ([device for _, devices in side for device in devices] for side in traffic)
-        for slot, device in enumerate(arriving, start=held):
-            slots[device] = slot
-        pool, parcels = resolver.scratch(held + len(arriving), x.geometry), resolver.scratch(len(leaving), x.geometry)
-        resolver.issue(RunCopy(every(held)), resolver.part(pool, 0, held), x)
-        resolver.issue(RunCopy(np.array([own[device] for device in leaving], np.int32)), parcels, x)
-        sends, receives = ([(peer, len(devices)) for peer, devices in side] for side in traffic)
-        resolver.issue(Exchange(self.op, sends, receives, is_first=True), parcels, resolver.part(pool, held))
-        return pool, tuple(slots)
+
+def pooled(resolver: Resolver, op: str, x: Ref, lines: tuple[Chain, ...], owners: tuple[int, ...]) -> tuple[Ref, Slots]:
+    """An array with the parts of all the lines in which this rank has a device."""
+    own = resolver.slots(x.number)
+    if not crosses(lines, owners):
+        return x, own
+    traffic, slots, held = gather_route(lines, owners, resolver.fabric.rank), list(own), resolver.size(x)
+    leaving, arriving = ([device for _, devices in side for device in devices] for side in traffic)
+    for slot, device in enumerate(arriving, start=held):
+        slots[device] = slot
+    pool, parcels = resolver.scratch(held + len(arriving), x.geometry), resolver.scratch(len(leaving), x.geometry)
+    resolver.issue(RunCopy(every(held)), resolver.part(pool, 0, held), x)
+    resolver.issue(RunCopy(np.array([own[device] for device in leaving], np.int32)), parcels, x)
+    sends, receives = ([(peer, len(devices)) for peer, devices in side] for side in traffic)
+    resolver.issue(Exchange(op, sends, receives, is_first=True), parcels, resolver.part(pool, held))
+    return pool, tuple(slots)
 
 
 def joined(op: str, x: Operand, plan: Transfer) -> Join:

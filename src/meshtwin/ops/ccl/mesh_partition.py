@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 
-from meshtwin.ops._define.builder import Builder, call_of, ref
+from meshtwin.ops._define.builder import Builder, call_of
 from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops.ccl.neighbours import by_device, slice_at
 from meshtwin.ops.data_movement.rules.costs import whole_tiles
 from meshtwin.programs.lowering import Write
-from meshtwin.programs.values import ZERO, indexed
 from meshtwin.rules.dims import dim_of
 from meshtwin.runtime.calls import Alias, Call
-from meshtwin.runtime.launches import Listed
 from meshtwin.runtime.operands import Operand
 from meshtwin.spec import TILE_SIZE, Layout, MemoryConfig, Refusal
 from meshtwin.spec.value import integer
@@ -29,7 +26,7 @@ def _ideal(parts: torch.Tensor, dim: int) -> torch.Tensor:
     example(Like((2, 12, 64), layout=Layout.ROW_MAJOR), 1),
     ideal=_ideal,
     across_devices=True,
-    verified=None,
+    verified="experts_mesh",
 )
 def mesh_partition(
     input_tensor: Operand, dim: int, cluster_axis: int | None = None, *, memory_config: MemoryConfig | None = None
@@ -52,8 +49,5 @@ def mesh_partition(
         shape=[*x.shape[:dim], size, *x.shape[dim + 1 :]], memory_config=memory_config or x.memory_config
     )
     builder = Builder.of([x], spec)
-    place, step = builder.scratch([1]), size * math.prod(x.shape[dim + 1 : -1])
-    builder.launches.append(Listed(ref(place), [[each * step] for each in range(count)], places))
-    first, offset = builder.inputs[0].window(dim, 0, size), place.view((1,), lambda _: (ZERO,))
-    builder.run(Write(builder.results[0], indexed(first, *((0, offset) if dim == len(x.shape) - 1 else (offset,)))))
+    builder.run(Write(builder.results[0], slice_at(builder.inputs[0], dim, size, by_device(builder, places))))
     return call_of("mesh_partition", [x], [spec], builder.launches, topologies=[x.topology], cost=whole_tiles)

@@ -16,7 +16,7 @@ from meshtwin.backends.denormals import as_float32
 from meshtwin.host.placement import create_mesh_mapper
 from meshtwin.host.upload import check_mesh, conversion, convert, copy_host_to_device_tensor, from_torch
 from meshtwin.ops._define import arguments, dense
-from meshtwin.ops._define.declaration import Like, example, keyword, op
+from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, Like, example, keyword, op
 from meshtwin.ops.data_movement.calls import tile_by_tile
 from meshtwin.ops.data_movement.rules.movement import unsure_filler
 from meshtwin.programs.kernel import pack
@@ -132,10 +132,10 @@ def ones(
 
 def _filled_like(tensor: Operand, number: float, memory_config: MemoryConfig | None, into: Operand | None) -> Call:
     """On the device, the value is chopped, and reaches the padding too."""
-    wanted = destination("optional_tensor", into, tensor, tensor.devices)
-    if wanted is not None:
-        _, memory = requested("optional_tensor", wanted, None, memory_config)
-        check_destination("optional_tensor", wanted, tensor.spec.replace(memory_config=memory))
+    name = into.name if into else ""
+    if (wanted := destination(name, into, tensor, tensor.devices)) is not None:
+        _, memory = requested(name, wanted, None, memory_config)
+        check_destination(name, wanted, tensor.spec.replace(memory_config=memory))
     spec = elementwise_spec((tensor.spec,), None, memory_config, wanted)
     format = tensor.format
     word = constant(dense.word_of(number, spec.dtype)) if format.is_32_bit else pack(chop8(constant(number)), format)
@@ -168,6 +168,12 @@ def full_like(tensor: AnyOperand, fill_value: float, **options: Any) -> Call | O
         return _filled_like(tensor, fill_value, memory, into)
     given = tensor, fill_value, dtype, layout, device, memory or model.memory_config, into
     return OnHost(_full_beside, given, tensor, tensor.spec)
+
+
+@op(example(Like(), 1.5), ideal=torch.full_like, verified="experts", options=(*OUTPUT, SUB_CORE_GRIDS))
+def fill(input_tensor: Operand, fill_value: float, **options: Any) -> Call:
+    """A tensor like this one, with `fill_value` everywhere. It is filled on the device, which chops the value."""
+    return _filled_like(input_tensor, fill_value, options["memory_config"], options["output_tensor"])
 
 
 def _full_beside(

@@ -11,7 +11,6 @@ from meshtwin.backends.formats import Format
 from meshtwin.backends.program import Affine
 from meshtwin.ops._define.builder import Builder, Finding, call_of
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops.eltwise.operands import check_same_dtype
 from meshtwin.programs.conversions import wrapped
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.lowering import InTurn, Write
@@ -51,7 +50,7 @@ def _check_index(x: Operand, index: Operand, dim: int, src: Operand | None = Non
     example(_X, 1, _INDEX),
     example(_ROWS, -1, _INDEX._replace(layout=_ROWS.layout)),
     ideal=torch.gather,
-    verified=None,
+    verified="experts",
 )
 def gather(
     input: Operand,
@@ -99,7 +98,7 @@ def _ideal(x: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor, re
     return x.scatter_reduce(dim, index, src, _REDUCTIONS[reduce]) if reduce else x.scatter(dim, index, src)
 
 
-@op(example(_X, 1, _INDEX, _X), example(_X, -1, _INDEX, _X, reduce="multiply"), ideal=_ideal, verified=None)
+@op(example(_X, 1, _INDEX, _X), example(_X, -1, _INDEX, _X, reduce="multiply"), ideal=_ideal, verified="experts")
 def scatter(
     input: Operand,
     dim: int,
@@ -116,9 +115,10 @@ def scatter(
     if reduce is not None and reduce not in _REDUCTIONS:
         raise Refusal(f"reduce is {reduce!r}; use None, 'add' or 'multiply'")
     dim = _check_index(x, index, dim, src)
-    check_same_dtype("scatter", (x, src))
+    dtype, src_dtype = (DataType.BFLOAT16 if each.dtype in BLOCK_FLOATS else each.dtype for each in (x, src))
+    if dtype is not src_dtype:  # TTNN goes by way of rows
+        raise Refusal(f"input is {x.dtype} and src is {src.dtype}; give them one dtype with typecast")
     _check_storage(reads, dim)
-    dtype = DataType.BFLOAT16 if x.dtype in BLOCK_FLOATS else x.dtype  # TTNN goes by way of rows
     spec = x.spec.replace(dtype=dtype, memory_config=memory_config or x.memory_config)
 
     builder, is_whole = Builder.of(reads, spec), x.dtype in INTEGERS
@@ -135,9 +135,8 @@ def scatter(
     if reduce is not None:
         result = wrapped(result, dtype) if is_whole else result if dtype is DataType.FLOAT32 else even8(result)
     builder.run(Write(lines, values), InTurn(places.shape[0], put), Write(builder.results[0], result))
-    guesses = ["floats that are reduced, or that have blocks"]
-    is_guess = x.dtype in BLOCK_FLOATS or (reduce is not None and x.dtype not in INTEGERS)
-    return call_of("scatter", reads, [spec], builder.launches, guesses=guesses * is_guess)
+    is_guess = reduce is not None and dtype is DataType.FLOAT32
+    return call_of("scatter", reads, [spec], builder.launches, guesses=["float32 that is reduced"] * is_guess)
 
 
 def _check_storage(reads: Sequence[Operand], dim: int) -> None:

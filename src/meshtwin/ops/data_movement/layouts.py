@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from meshtwin.backends.formats import format_of
 from meshtwin.ops._define import dense
 from meshtwin.ops._define.declaration import Like, example, op
@@ -14,9 +16,10 @@ from meshtwin.programs.moves import through_register
 from meshtwin.programs.values import Stored, Value
 from meshtwin.runtime.calls import Alias, Call
 from meshtwin.runtime.operands import AnyOperand, Operand, check_full_tile
-from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, Tile
+from meshtwin.spec import TILE_SIZE, CoreRangeSet, DataType, Layout, MemoryConfig, Refusal, Tile
 from meshtwin.spec.dtypes import BLOCK_FLOATS
 from meshtwin.spec.tensor import FULL_TILE
+from meshtwin.spec.value import integers
 
 _TILES, _ROWS = Like(), Like(layout=Layout.ROW_MAJOR)
 
@@ -135,6 +138,31 @@ def tilize_with_zero_padding(
     return _to_tiles(
         "tilize_with_zero_padding", _in_layout(Layout.ROW_MAJOR, input_tensor), output_dtype, memory_config
     )
+
+
+@op(example(_ROWS, [2, 64, 96], 1.5), ideal=lambda x, *_: x, verified="experts")
+def tilize_with_val_padding(
+    input_tensor: Operand,
+    output_tensor_shape: Sequence[int],
+    pad_value: float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    use_multicore: bool = True,
+    sub_core_grids: CoreRangeSet | None = None,
+) -> Call:
+    """Changes rows to tiles, and fills the rest of those with `pad_value`. `output_tensor_shape` is the result's
+    padded shape."""
+    x, asked = _in_layout(Layout.ROW_MAJOR, input_tensor), [*integers("output_tensor_shape", output_tensor_shape)]
+    least = [*x.spec.replace(layout=Layout.TILE).padded_shape]
+    if len(asked) != len(least) or any(map(int.__lt__, asked, least)) or any(x % TILE_SIZE for x in asked[-2:]):
+        raise Refusal(f"output_tensor_shape is {asked}; give whole tiles that hold {list(x.shape)}, such as {least}")
+    if asked != least:
+        raise NotImplementedError(
+            f"output_tensor_shape is {asked}, but padding beyond the last tiles is not implemented; pass {least}, "
+            "or use pad first"
+        )
+    return _to_tiles("tilize_with_val_padding", x, dtype, memory_config, pad_value)
 
 
 @op(example(_TILES), ideal=unchanged, verified="movement")

@@ -21,7 +21,7 @@ from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.dims import dim_of, distinct_dims
 from meshtwin.runtime.calls import Alias, Call
 from meshtwin.runtime.operands import AnyOperand, Operand
-from meshtwin.spec import TILE_SIZE, CoreRangeSet, Layout, MemoryConfig, Refusal, TileReshapeMapMode
+from meshtwin.spec import TILE_SIZE, CoreRangeSet, Layout, MemoryConfig, Refusal, TensorSpec, TileReshapeMapMode
 from meshtwin.spec.limits import MAX_SIZE
 from meshtwin.spec.shapes import Sizes
 from meshtwin.spec.value import integer, integers
@@ -89,8 +89,7 @@ def _reshaped(
         check_aligned(op, spec, chip)
 
     def result(value: Stored, *_: Value) -> Value:
-        moved = value.reshape((1, 1, *spec.shape)[-max(len(spec.shape), 2) :]).padded(-1, 0)
-        return pack(moved, x.format) if x.format.block_bits else moved
+        return in_shape(value, spec)
 
     guesses = ["tiles on the host, which TTNN does not rearrange"] * (x.on_host and x.layout is Layout.TILE)
     if fill is not None and is_ragged(spec):
@@ -99,6 +98,11 @@ def _reshaped(
         )
     padding = Padding.ZEROS if x.format.block_bits else Padding.UNKNOWN
     return rearranged(op, [x], spec, whole(result), padding=padding, guesses=guesses, cost=costs.reshape)
+
+
+def in_shape(value: Stored, spec: TensorSpec) -> Value:
+    moved, format = value.reshape((1, 1, *spec.shape)[-max(len(spec.shape), 2) :]).padded(-1, 0), value.array.format
+    return pack(moved, format) if format.block_bits else moved
 
 
 @op(example(_X, 1), example(_X, -1), ideal=torch.unsqueeze, verified=_VERIFIED)

@@ -97,7 +97,7 @@ def check_positions(
         check_integers(tensor, DataType.INT32)
         if tensor.memory_config.buffer_type is not BufferType.DRAM:
             raise Refusal(f"{tensor.name} is in {tensor.memory_config}; move it to DRAM")
-    if shape != [users]:
+    if (shape or [1]) != [users]:  # a tensor of rank 0 serves one user
         raise Refusal(f"{name} gives positions of the shape {shape}; give one position to each of the {users} users")
 
 

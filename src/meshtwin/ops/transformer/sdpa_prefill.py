@@ -274,7 +274,7 @@ def attend(
     )
     out, chunk = ref(result), problem.chunk_tiles[1]
     builder.launches.append(
-        Attend(how, operands, out, tasks, PANEL, pages, chunk, finish, every(len(tasks)), sink and ref(sink))
+        Attend(how, operands, out, tasks, PANEL, pages, chunk, finish, every(len(tasks)), ref(sink) if sink else None)
     )
 
 

@@ -12,6 +12,8 @@ from meshtwin import MemoryConfig as MemoryConfig
 from meshtwin import BufferType as BufferType
 from meshtwin import TensorMemoryLayout as TensorMemoryLayout
 from meshtwin import ShardSpec as ShardSpec
+from meshtwin import NdShardSpec as NdShardSpec
+from meshtwin import ShardDistributionStrategy as ShardDistributionStrategy
 from meshtwin import ShardOrientation as ShardOrientation
 from meshtwin import CoreCoord as CoreCoord
 from meshtwin import CoreRange as CoreRange
@@ -57,9 +59,11 @@ __all__ = [
     "MemoryConfig",
     "MeshCoordinate",
     "MeshShape",
+    "NdShardSpec",
     "QueueId",
     "ROW_MAJOR_LAYOUT",
     "Shape",
+    "ShardDistributionStrategy",
     "ShardOrientation",
     "ShardSpec",
     "ShardStrategy",

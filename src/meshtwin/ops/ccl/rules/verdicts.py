@@ -13,6 +13,7 @@ from meshtwin.rules.memory import WIDTH, bank_bytes, check_placeable, matrix
 from meshtwin.rules.placement import MeshTopology
 from meshtwin.spec import (
     TILE_SIZE,
+    BufferType,
     DataType,
     Layout,
     MemoryConfig,
@@ -24,7 +25,7 @@ from meshtwin.spec import (
     TensorSpec,
 )
 from meshtwin.spec.cores import cores_of
-from meshtwin.spec.dtypes import FLOATS, TILE_BYTES
+from meshtwin.spec.dtypes import BLOCK_FLOATS, FLOATS, TILE_BYTES
 
 _OUTPUT_MEMORY = "the output's memory config, which is the input's unless one is given,"
 
@@ -77,6 +78,25 @@ def plan_scatter(
     if not whole_tiles and memory is None and x.memory_config.is_sharded():
         raise Refusal(f"input_tensor is sharded, and slices of {size} are not whole tiles; pass a memory_config")
     return Transfer(output, dim, whole_tiles, route)
+
+
+def plan_exchange(
+    x: TensorSpec, joined: int, cut: int, route: Route, memory: MemoryConfig | None, buffer: TensorSpec | None
+) -> TensorSpec:
+    """The result of an all-to-all that cuts one dim into slices, and joins those along another."""
+    if x.layout is not Layout.TILE:
+        raise Refusal(f"input_tensor is {x.layout}; convert it with to_layout(input_tensor, TILE_LAYOUT)")
+    # TTNN takes half tiles of block floats too, and scrambles them.
+    units = {len(x.shape) - 1: TILE_SIZE, len(x.shape) - 2: TILE_SIZE if x.dtype in BLOCK_FLOATS else TILE_SIZE // 2}
+    for name, dim, count in (("out_dim", cut, route.size), ("in_dim", joined, 1)):
+        if x.shape[dim] % (step := count * units.get(dim, 1)):
+            raise Refusal(f"{name} is {dim}, of {x}; on a line of {route.size}, pad that dim to a multiple of {step}")
+    shape = [*x.shape]
+    shape[cut] //= route.size
+    memory, name = memory or (buffer or x).memory_config, "persistent_output_buffer"
+    if buffer is not None and memory.buffer_type is not BufferType.DRAM:
+        raise Refusal(f"{name} is for a result in {memory}, but it must be in DRAM; move it there, or leave it out")
+    return _output(x.replace(shape=shape), joined, shape[joined] * route.size, memory, route, name, buffer)
 
 
 def plan_copies(x: TensorSpec, route: Route, memory: MemoryConfig | None, dtype: DataType | None = None) -> Transfer:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshtwin.ops.data_movement.rules import shards
-from meshtwin.rules.memory import matrix
-from meshtwin.spec import TILE_SIZE, BufferType, Layout, MemoryConfig, Refusal, TensorSpec
+from meshtwin.rules.memory import check_shards, matrix
+from meshtwin.spec import TILE_SIZE, BufferType, Layout, MemoryConfig, Refusal, ShardSpec, TensorSpec
+from meshtwin.spec.memory import ND
 from meshtwin.spec.shapes import Sizes
 
 
@@ -25,9 +26,29 @@ def plan_reshape(spec: TensorSpec, shape: tuple[int, ...], memory_config: Memory
         spec.layout is Layout.ROW_MAJOR or rows == old_rows or not (rows % TILE_SIZE or old_rows % TILE_SIZE)
     )
     ignored = result.shape != spec.shape and _kind(memory_config or own) == _kind(own)
-    if (ignored or _stays(own, memory_config)) and width == old_width and whole_tile_rows:
+    stays_cut = own.memory_layout is not ND or result.padded_shape == spec.padded_shape
+    if (ignored or _stays(own, memory_config)) and stays_cut and width == old_width and whole_tile_rows:
         return Reshape(result, is_view=True)
     return Reshape(result.replace(memory_config=shards.of_reshape(spec, result, memory_config)), is_view=False)
+
+
+def plan_any_view(spec: TensorSpec, shape: tuple[int, ...]) -> tuple[TensorSpec, str | None]:
+    """For `experimental.view`, which checks little. With what the chip gets wrong, if anything."""
+    result, memory = spec.replace(shape=_complete(shape, spec.shape)), spec.memory_config
+    shards, (_, old_width), (_, width) = memory.shard_spec, matrix(spec), matrix(result)
+    problem = f"{list(result.shape)} is no view of {spec}"
+    if memory.memory_layout is ND and result.padded_shape != spec.padded_shape:
+        raise Refusal(f"{problem}, whose shards have several dims; use reshape")
+    if shards is not None and width != old_width:
+        height, rest = divmod(math.prod(shards.shape), width)
+        if spec.layout is Layout.TILE or shards.shape[1] != old_width or rest:
+            raise Refusal(f"{problem}: the last dim can change only within shards of whole rows; use reshape")
+        memory = memory._with_shards(ShardSpec(shards.grid, (height, width), shards.orientation))
+        check_shards(result := result.replace(memory_config=memory), "the view's memory config")
+        return result, None
+    if plan_reshape(spec, shape).is_view:
+        return result, None
+    return result, f"{problem}: the chip reads its pages in the wrong places. Here it is a copy; use reshape"
 
 
 def same_tiles(

@@ -7,6 +7,7 @@ from typing import Any
 
 from meshtwin import spec
 from meshtwin.ops.matmul.rules.blocking import Blocking
+from meshtwin.ops.matmul.rules.by_bank import ByBank
 from meshtwin.ops.matmul.rules.dram_sharded import DramSharded
 from meshtwin.ops.matmul.rules.problem import Pair, Problem
 from meshtwin.ops.matmul.rules.ring import Ring
@@ -189,7 +190,7 @@ class Plain(Blocking):
                 raise Refusal(f"{name} is {memory}, but the plain kernel takes no shards; use interleaved memory")
 
 
-_KINDS = Ring, Wide, Tall, TwoD, Reuse, DramSharded
+_KINDS = Ring, Wide, Tall, TwoD, Reuse, DramSharded, ByBank
 _NOT_IMPLEMENTED = "untilize_out", "stream_in1", "allowed_worker_cores"
 
 

@@ -32,6 +32,7 @@ from meshtwin.compat.inert import _nothing as EnableMemoryReports
 from meshtwin.compat.inert import _nothing as DisableMemoryReports
 from meshtwin.compat.system import DEFAULT_WORKER_L1_SIZE as DEFAULT_WORKER_L1_SIZE
 from meshtwin import get_arch_name as get_arch_name
+from meshtwin.host.device import MemoryView as MemoryView
 
 __all__ = [
     "Arch",
@@ -51,6 +52,7 @@ __all__ = [
     "GetNumAvailableDevices",
     "GetNumPCIeDevices",
     "GetPCIeDeviceID",
+    "MemoryView",
     "ReadDeviceProfiler",
     "SetDefaultDevice",
     "SubDevice",

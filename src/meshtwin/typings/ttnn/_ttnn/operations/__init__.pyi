@@ -2,3 +2,4 @@
 """`ttnn._ttnn.operations`, as far as meshtwin has it."""
 
 from . import ccl as ccl
+from . import experimental as experimental
