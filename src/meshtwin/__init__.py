@@ -54,10 +54,12 @@ from meshtwin.ops._define.declaration import DECLARED as _DECLARED
 from meshtwin.ops._define.eager import keep_eager as _keep_eager
 from meshtwin.ops._define.missing import missing as _missing
 from meshtwin.ops.creation.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, rand, zeros
+from meshtwin.ops.matmul.choices import MatmulChoice, matmul_configs
 from meshtwin.ops.matmul.explain import MatmulExplanation, explain_matmul, matmul_output_spec
 from meshtwin.ops.reduction.sampling import manual_seed
 from meshtwin.reports.comparison import Comparison, compare
 from meshtwin.reports.memory import MemoryUse, memory_use
+from meshtwin.reports.time import TimeEstimate, estimate_time
 from meshtwin.runtime.dry import dry_run, is_dry_run
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.profile import Profile, ProfiledOp, profile
@@ -81,6 +83,7 @@ __all__ = [
     "CppTensorToMesh",
     "Device",
     "GetDefaultDevice",
+    "MatmulChoice",
     "MatmulExplanation",
     "MemoryUse",
     "MeshDevice",
@@ -94,6 +97,7 @@ __all__ = [
     "Tensor",
     "TensorToMesh",
     "TensorTopology",
+    "TimeEstimate",
     "aggregate_tensor",
     "allocate_tensor_on_device",
     "arange",
@@ -118,6 +122,7 @@ __all__ = [
     "dump_tensor",
     "empty",
     "end_trace_capture",
+    "estimate_time",
     "execute_trace",
     "experimental",
     "explain_matmul",
@@ -143,6 +148,7 @@ __all__ = [
     "load_tensor",
     "machine",
     "manual_seed",
+    "matmul_configs",
     "matmul_output_spec",
     "memory_use",
     "move",

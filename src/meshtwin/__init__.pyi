@@ -53,6 +53,7 @@ from meshtwin.spec.norm_configs import LayerNormDefaultProgramConfig as LayerNor
 from meshtwin.spec.norm_configs import LayerNormShardedMultiCoreProgramConfig as LayerNormShardedMultiCoreProgramConfig
 from meshtwin.spec.enums import Layout as Layout
 from meshtwin.spec.enums import MathFidelity as MathFidelity
+from meshtwin.ops.matmul.choices import MatmulChoice as MatmulChoice
 from meshtwin.ops.matmul.explain import MatmulExplanation as MatmulExplanation
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCast1DProgramConfig as MatmulMultiCoreReuseMultiCast1DProgramConfig
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig as MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig
@@ -111,6 +112,7 @@ from meshtwin.runtime.tensor import TensorTopology as TensorTopology
 from meshtwin.spec.enums import ThrottleLevel as ThrottleLevel
 from meshtwin.spec.tensor import Tile as Tile
 from meshtwin.spec.enums import TileReshapeMapMode as TileReshapeMapMode
+from meshtwin.reports.time import TimeEstimate as TimeEstimate
 from meshtwin.spec.enums import Topology as Topology
 from meshtwin.spec.enums import UnaryOpType as UnaryOpType
 from meshtwin.spec.configs import UnaryWithParam as UnaryWithParam
@@ -148,6 +150,7 @@ from meshtwin.runtime.dry import dry_run as dry_run
 from meshtwin.host.files import dump_tensor as dump_tensor
 from meshtwin.ops.creation.creation import empty as empty
 from meshtwin.host.traces import end_trace_capture as end_trace_capture
+from meshtwin.reports.time import estimate_time as estimate_time
 from meshtwin.compat.events import event_synchronize as event_synchronize
 from meshtwin.host.traces import execute_trace as execute_trace
 from meshtwin.ops.matmul.explain import explain_matmul as explain_matmul
@@ -190,6 +193,7 @@ from meshtwin.runtime.settings import machine as machine
 from meshtwin.compat.config import manage_config as manage_config
 from meshtwin.compat.system import manage_device as manage_device
 from meshtwin.ops.reduction.sampling import manual_seed as manual_seed
+from meshtwin.ops.matmul.choices import matmul_configs as matmul_configs
 from meshtwin.ops.matmul.explain import matmul_output_spec as matmul_output_spec
 from meshtwin.reports.memory import memory_use as memory_use
 from meshtwin.host.residence import move as move
@@ -290,6 +294,7 @@ __all__ = [
     "LayerNormShardedMultiCoreProgramConfig",
     "Layout",
     "MathFidelity",
+    "MatmulChoice",
     "MatmulExplanation",
     "MatmulMultiCoreReuseMultiCast1DProgramConfig",
     "MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig",
@@ -348,6 +353,7 @@ __all__ = [
     "ThrottleLevel",
     "Tile",
     "TileReshapeMapMode",
+    "TimeEstimate",
     "Topology",
     "UnaryOpType",
     "UnaryWithParam",
@@ -412,6 +418,7 @@ __all__ = [
     "eq_",
     "eqz",
     "erf",
+    "estimate_time",
     "event_synchronize",
     "execute_trace",
     "exp",
@@ -501,6 +508,7 @@ __all__ = [
     "manage_device",
     "manual_seed",
     "matmul",
+    "matmul_configs",
     "matmul_output_spec",
     "max",
     "maximum",

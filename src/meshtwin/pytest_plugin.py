@@ -21,6 +21,7 @@ import torch
 import meshtwin as ttnn
 from meshtwin import _alias
 from meshtwin.reports.requested import HELP, check_files, reported
+from meshtwin.reports.requested_time import TIME_HELP, TimeRequest
 from meshtwin.runtime.dry import DRY_HELP
 from meshtwin.spec.machines import PRODUCTS
 from meshtwin.text import parse_pair
@@ -58,6 +59,9 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     for option, text in HELP.items():
         kind: dict[str, Any] = {"metavar": "FILE"} if option in _FILES else {"action": "store_true"}
         group.addoption(option, help=text, **kind)
+    for (option, text), metavar in zip(TIME_HELP.items(), (None, "FILE", "FILE", "FOLDER", "N"), strict=True):
+        kind = {"metavar": metavar, "type": float if metavar == "N" else Path} if metavar else {"action": "store_true"}
+        group.addoption(option, help=text, **kind)
     # Named in a conftest.py's `pytest_plugins`, it is too late for the next hook, and yet other conftests follow.
     config: Any = pluginmanager.get_plugin("pytestconfig")
     if hasattr(config, "known_args_namespace"):
@@ -80,10 +84,12 @@ def pytest_configure(config: pytest.Config) -> None:
         undo.enter_context(ttnn.dry_run())
     config.addinivalue_line("markers", "use_module_device(device_params): the module's tests share one device")
     _default_shape(config)
-    if (asked := [each for each in HELP if config.getoption(each)]) and config.getoption("numprocesses", None):
+    if (asked := [each for each in HELP | TIME_HELP if config.getoption(each)]) and config.getoption(
+        "numprocesses", None
+    ):
         raise pytest.UsageError(f"{asked[0]} follows one process; leave -n out")
     try:
-        check_files(_files(config))
+        check_files(_files(config) | _timed(config).files())
     except ValueError as error:
         raise pytest.UsageError(error) from None
 
@@ -93,7 +99,10 @@ def pytest_runtestloop(session: pytest.Session) -> Iterator[None]:
     """One report covers all of the tests."""
     config = session.config
     show, (json, html) = config.stash.setdefault(_REPORTS, []).append, _files(config).values()
-    with reported(show, config.getoption("--compare"), json, html, config.getoption("--memory")):
+    with (
+        reported(show, config.getoption("--compare"), json, html, config.getoption("--memory")),
+        _timed(config).reported(show),
+    ):
         yield
 
 
@@ -183,6 +192,10 @@ def _files(config: pytest.Config) -> dict[str, Path | None]:
     names = {option: config.getoption(option) for option in _FILES}
     here = config.invocation_params.dir
     return {option: (here / Path(name).expanduser()).resolve() if name else None for option, name in names.items()}
+
+
+def _timed(config: pytest.Config) -> TimeRequest:
+    return TimeRequest.of(config.invocation_params.dir, *map(config.getoption, TIME_HELP))
 
 
 def _default_shape(config: pytest.Config) -> ttnn.MeshShape:

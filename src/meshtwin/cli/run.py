@@ -20,6 +20,7 @@ from meshtwin import _alias
 from meshtwin.cli.options import BackendOption, MachineOption, NumericsOption, RanksOption, settings
 from meshtwin.cli.ranks import relaunch
 from meshtwin.reports.requested import HELP, check_files, reported
+from meshtwin.reports.requested_time import TIME_HELP, TimeRequest
 from meshtwin.runtime.dry import DRY_HELP
 
 _CANNOT_OPEN = 2  # Python's exit code
@@ -42,6 +43,13 @@ def command(
     json: Annotated[Path | None, _file_option("--compare-json", HELP["--compare-json"])] = None,
     html: Annotated[Path | None, _file_option("--compare-html", HELP["--compare-html"])] = None,
     memory: Annotated[bool, typer.Option("--memory", help=HELP["--memory"])] = False,
+    time: Annotated[bool, typer.Option("--time", help=TIME_HELP["--time"])] = False,
+    time_json: Annotated[Path | None, _file_option("--time-json", TIME_HELP["--time-json"])] = None,
+    time_html: Annotated[Path | None, _file_option("--time-html", TIME_HELP["--time-html"])] = None,
+    perf_report: Annotated[
+        Path | None, typer.Option("--perf-report", metavar="FOLDER", file_okay=False, help=TIME_HELP["--perf-report"])
+    ] = None,
+    host_us: Annotated[float | None, typer.Option("--host-us", metavar="N", help=TIME_HELP["--host-us"])] = None,
     machine: MachineOption = None,
     backend: BackendOption = None,
     numerics: NumericsOption = None,
@@ -53,9 +61,9 @@ def command(
         typer.echo(f"meshtwin run: cannot open {script!r}: {cause}", err=True)
         raise typer.Exit(_CANNOT_OPEN)
     csv, trace, json, html = (x and x.resolve() for x in (csv, trace, json, html))  # the script may change folder
-    check_files(
-        {"--profile-csv": csv, "--profile-trace": trace, "--compare-json": json, "--compare-html": html}, script
-    )
+    timed = TimeRequest.of(Path.cwd(), time, time_json, time_html, perf_report, host_us)
+    files = {"--profile-csv": csv, "--profile-trace": trace, "--compare-json": json, "--compare-html": html}
+    check_files(files | timed.files(), script)
     if dry and backend not in (None, "dry"):
         raise ValueError(f"--dry computes nothing, so it takes no --backend {backend}; leave one of them out")
     with settings("dry" if dry else backend, numerics, machine, may_be_dry=True):
@@ -72,7 +80,7 @@ def command(
         _alias.install_for_children()
         sys.argv = [script, *(arguments or [])]
         profiled = _profiled(table, csv, trace) if table or csv or trace else nullcontext()
-        with reported(_show, compare, json, html, memory), profiled:
+        with reported(_show, compare, json, html, memory), timed.reported(_show), profiled:
             _as_main(partial(_run_module if module else _run_script, script))
 
 

@@ -21,8 +21,10 @@ from meshtwin.reports.hook import ComparisonHook, Event, listening
 from meshtwin.reports.memory import MemoryUse, memory_use
 from meshtwin.reports.places import Place
 from meshtwin.reports.remedies import Case, Remedy
+from meshtwin.reports.time import TimeEstimate
 from meshtwin.runtime.dry import is_dry_run
 from meshtwin.runtime.files import replacing
+from meshtwin.runtime.observers import attached
 from meshtwin.runtime.tensor import Tensor, allocated
 
 FORMAT_VERSION = 1
@@ -35,7 +37,7 @@ class Comparison:
     """What `with meshtwin.compare()` found. Remedies, and the other ranks' devices, are added when the block ends."""
 
     def __init__(self, memory: MemoryUse) -> None:
-        self.memory = memory
+        self.memory, self.time = memory, TimeEstimate()
         self._events: list[Event] = []
         self._cases: dict[Key, tuple[float, Case]] = {}  # the worst call of each of the worst lines
         self._remedies: dict[Key, tuple[float, list[Remedy]]] = {}  # with the error that they set out from
@@ -88,7 +90,7 @@ class Comparison:
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """One page that needs no other file. Among several ranks, only the first writes."""
-        _write(path, lambda: page.render(self._findings(), self.memory))
+        _write(path, lambda: page.render(self._findings(), self.memory, self.time))
 
     def _findings(self) -> Findings:
         if self._found is None:
@@ -153,7 +155,7 @@ def compare() -> Iterator[Comparison]:
     with memory_use() as memory:
         result = Comparison(memory)
         try:
-            with listening(result) as result._hook:
+            with listening(result) as result._hook, attached(result.time):
                 yield result
             ended_well = True
         except (Exception, SystemExit):

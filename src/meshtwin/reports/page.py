@@ -6,18 +6,19 @@ from bisect import bisect
 from importlib.resources import files
 from typing import Any
 
-from meshtwin.reports import accuracy, charts
+from meshtwin.reports import accuracy, charts, time_text
 from meshtwin.reports.accuracy import ComparedCall, ComparedLine, Findings
 from meshtwin.reports.listings import listings
 from meshtwin.reports.memory import MemoryUse, fullness
 from meshtwin.reports.places import Place
+from meshtwin.reports.time import TimeEstimate
 from meshtwin.text import counted, percent
 
 _HEATS = 0.003, 0.01, 0.03, 0.1  # where the colour of an error changes
 _MOST_CALLS = 30  # that a line lists
 
 
-def render(findings: Findings, memory: MemoryUse) -> str:
+def render(findings: Findings, memory: MemoryUse, time: TimeEstimate) -> str:
     import jinja2  # which no other run need wait for
 
     sources, peaks = listings(findings.lines), memory.peaks
@@ -48,6 +49,7 @@ def render(findings: Findings, memory: MemoryUse) -> str:
         "heats": _HEATS,
         "listings": sources,
         "peaks": peaks,
+        "time": time_text.section(time),
         "memory_charts": {
             name: charts.memory_chart(memory._samples, name, each.capacity) for name, each in peaks.items()
         },

@@ -155,7 +155,7 @@ def all_gather_matmul_async(
         topologies=[joined, propagate(joined, weight.topology)],
         guesses=[*multiplier.guesses, *rules.unrecorded_order(route)],
         facts=multiplier.facts,
-        cost=partial(costs.gather_matmul, route, MatmulCost(plan)),
+        cost=partial(costs.gather_matmul, route, MatmulCost(asked, plan)),
         hazards=() if activation is None else [_ignored(activation)],
         apart=[(into, each) for each in operands] if into else (),
         buffers=products.buffers_of(plan),

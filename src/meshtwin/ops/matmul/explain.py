@@ -9,12 +9,14 @@ from meshtwin.ops.matmul.products import request
 from meshtwin.ops.matmul.rules.buffers import overflow
 from meshtwin.ops.matmul.rules.kinds import config_of
 from meshtwin.ops.matmul.rules.plan import DESTINATION, plan_matmul
+from meshtwin.ops.matmul.rules.request import Request
 from meshtwin.rules.memory import bank_bytes
 from meshtwin.runtime.settings import product_of
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import (
     BufferType,
     DispatchCoreConfig,
+    Machine,
     MathFidelity,
     MeshShape,
     ProgramConfig,
@@ -58,6 +60,28 @@ def explain_matmul(
     """
     optional("sub_device_id", sub_device_id, SubDeviceId)
     given = input_tensor_a, input_tensor_b, bias, optional_output_tensor
+    asked, machine, free = posed(given, mesh_shape, free_l1, dispatch_core_config, options)
+    plan = plan_matmul(asked, machine, free)
+    if optional_output_tensor is None and plan.product.memory_config.buffer_type is BufferType.L1:
+        needed = bank_bytes(plan.product, machine)
+        if needed > free:
+            raise Refusal(
+                f"the output, {plan.product}, needs {needed:,} bytes of L1 on each core, of {free:,}; use DRAM"
+            )
+        free -= needed
+    if plan.circular_bytes > free:
+        raise overflow(plan.problem, plan.blocking, machine.chip.l1_reserved + free)
+    return MatmulExplanation(public(plan.output), config_of(plan.blocking), plan.fidelity, plan.circular_bytes)
+
+
+def posed(
+    given: Sequence[TensorSpec | Tensor | None],
+    mesh_shape: Sequence[int] | None,
+    free_l1: int | None,
+    dispatch_core_config: DispatchCoreConfig | None,
+    options: dict[str, Any],
+) -> tuple[Request, Machine, int]:
+    """A call without data, its machine and its free L1. `given` has the operands, the bias and the destination."""
     names = "input_tensor_a", "input_tensor_b", "bias", DESTINATION
     a, b, row, into = (each.spec if isinstance(each, Tensor) else each for each in given)
     for index, (name, spec) in enumerate(zip(names, (a, b, row, into), strict=True)):
@@ -71,17 +95,7 @@ def explain_matmul(
         machine = product_of(MeshShape(shape)).opened(dispatch_core_config)
     usable = machine.chip.l1_usable
     free = usable if free_l1 is None else integer("free_l1", free_l1, high=usable)
-    plan = plan_matmul(request(*specs, **options), machine, free)
-    if into is None and plan.product.memory_config.buffer_type is BufferType.L1:
-        needed = bank_bytes(plan.product, machine)
-        if needed > free:
-            raise Refusal(
-                f"the output, {plan.product}, needs {needed:,} bytes of L1 on each core, of {free:,}; use DRAM"
-            )
-        free -= needed
-    if plan.circular_bytes > free:
-        raise overflow(plan.problem, plan.blocking, machine.chip.l1_reserved + free)
-    return MatmulExplanation(public(plan.output), config_of(plan.blocking), plan.fidelity, plan.circular_bytes)
+    return request(*specs, **options), machine, free
 
 
 def matmul_output_spec(

@@ -178,7 +178,7 @@ def multiply(
         topologies=[propagate(a.topology, b.topology)],
         guesses=multiplier.guesses,
         facts=multiplier.facts,
-        cost=MatmulCost(plan),
+        cost=MatmulCost(asked, plan),
         apart=[(into, each) for each in operands] if into else (),
         hazards=plan.blocking.hazards(plan.problem),
         buffers=buffers_of(plan),

@@ -11,6 +11,7 @@ from meshtwin.ops.matmul.rules.kinds import Plain, Reuse, Tall, TwoD, Wide
 from meshtwin.ops.matmul.rules.minimal import Blocks
 from meshtwin.ops.matmul.rules.plan import Product
 from meshtwin.ops.matmul.rules.problem import Pair
+from meshtwin.ops.matmul.rules.request import Request
 from meshtwin.rules.costs import Pages, Work
 from meshtwin.rules.cycles import NO_TIME, Cycles, in_dram, in_math, on_noc, tightly
 from meshtwin.spec import Arch, DataType, UnaryWithParam
@@ -100,6 +101,7 @@ _STAGES[DramSharded] = _Kernel.beside_banks
 class MatmulCost:
     """The cost rule of a product. The work's first two operands are A and W, and its first result is the product."""
 
+    request: Request
     plan: Product
 
     def __call__(self, work: Work) -> Cycles | None:
