@@ -1,4 +1,4 @@
-"""`meshtwin tune`: the smallest precision plan within a budget of KL divergence."""
+"""`meshtwin tune`: the smallest or the quickest precision plan within a budget of KL divergence."""
 
 import math
 from contextlib import suppress
@@ -32,6 +32,7 @@ from meshtwin.cli.model_options import (
 )
 from meshtwin.cli.options import BackendOption, MachineOption, MeshOption, settings
 from meshtwin.models.checkpoint.loading import Checkpoint
+from meshtwin.models.estimate.plans import PlanTimes
 from meshtwin.models.evaluate.scores import Variant, evaluate, fits
 from meshtwin.models.evaluate.text import Passage, read_text
 from meshtwin.models.evaluate.under_test import ModelUnderTest
@@ -46,6 +47,7 @@ from meshtwin.models.precision.presets import PRESETS, Setting, short_name
 from meshtwin.models.tune.search import Search
 from meshtwin.models.tune.tunables import MLPTunables, Tunables, WholeTunables
 from meshtwin.runtime.files import replacing
+from meshtwin.text import duration
 
 _CONFIG_OPTION = "--decoder-config-file"
 
@@ -57,6 +59,9 @@ def command(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The plan to write.")] = Path(
         "plan.json"
     ),
+    goal: Annotated[
+        str, typer.Option(metavar="bytes|time", help="What to save: memory, or a token's estimated time on silicon.")
+    ] = "bytes",
     revision: RevisionOption = None,
     mesh: MeshOption = None,
     machine: MachineOption = None,
@@ -88,6 +93,8 @@ def command(
     """Search dtype and fidelity per layer and matrix, on the text's first half, and report on its second."""
     if not 0 < max_kl < math.inf:
         raise ValueError(f"--max-kl is {max_kl}; give a number above 0, such as 0.05")
+    if goal not in ("bytes", "time"):
+        raise ValueError(f"--goal is {goal!r}; choose bytes or time")
     place, text = place_of(machine, mesh), read_text(text_file)
     _check_plan_file(output, text_file)
     journal_file = output.with_name(f"{output.name}.search")
@@ -101,6 +108,7 @@ def command(
         named = {} if place.machine == "auto" else {"machine": place.machine}
         search: dict[str, Any] = {"mesh": place.mesh, **named}
         topic = [searched, place.shape, numerics, meshtwin.get_backend(), version("meshtwin"), *named.values()]
+        topic += [goal] * (goal != "bytes")
         if on_mesh is None and journal_file.exists() and Journal.holds(journal_file, (checkpoint.digest(), *topic)):
             note(f"Using --on-mesh mlp: {journal_file} holds such a search.")
             on_mesh = "mlp"
@@ -116,8 +124,12 @@ def command(
             under_test = mlps = MLPsAlone(checkpoint)
             tunables = MLPTunables(mlps, searched, progress)
         _check_replaceable(output, tunables.identity, chip)
-        journal = Journal(journal_file, (checkpoint.digest(), *topic))
-        found, kl = Search(under_test, tunables, searched, place, numerics, journal.remember, progress).run(max_kl)
+        journal, times = (
+            Journal(journal_file, (checkpoint.digest(), *topic)),
+            PlanTimes(checkpoint, place, cache_tokens or DEFAULT_CONTEXT),
+        )
+        how = numerics, journal.remember, progress, times if goal == "time" else None
+        found, kl = Search(under_test, tunables, searched, place, *how).run(max_kl)
         plan = replace(found, name=str(output))
         search |= {
             "max_kl": max_kl,
@@ -135,11 +147,13 @@ def command(
         presets = [Variant(under_test.plan(Precision(name), chip), place) for name in PRESETS]
         variants = [*(each for each in presets if fits(under_test, each)), Variant(plan, place)]
         report = evaluate(under_test, held_back, variants, progress, by_part=as_json)
+        seconds = {each.plan.name: times.token(each.plan) for each in variants}
         journal.remove()
     applied = presets_for(checkpoint.name, map(Precision, PRESETS))
     if as_json:
         about = {"version": 1, "model": model, "revision": checkpoint.revision, "plan": str(output), "chip": chip}
-        about |= {"presets": applied, "on_mesh": on_mesh}
+        about |= {"presets": applied, "on_mesh": on_mesh, "goal": goal}
+        about |= {"estimated_token_seconds": seconds, "unknown_ops": sorted(times.unknown)}
         about |= {"scope": SCOPES[on_mesh], **search, **cost_of(plan, under_test.sizes)._asdict()}
         print_json({**about, **plan.to_dict(), "held_back": asdict(report)})
         return
@@ -150,6 +164,7 @@ def command(
         say(f"Wrote {config_file}, for tt_transformers' --decoder_config_file.")
     say(f"On the {report.tokens} tokens held back:", "")
     scores.print_scores(report, on_mesh)
+    _print_times(seconds, times, on_mesh)
     say("", scores.MARGINS, *preset_lines(*applied.values()), SCOPES[on_mesh], *filter(None, [report.notice]))
 
 
@@ -214,6 +229,16 @@ def _has_contents(path: Path) -> bool:
 def _write(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def _print_times(seconds: dict[str, float | None], times: PlanTimes, on_mesh: str) -> None:
+    what = "the MLPs' part of a token" if on_mesh == "mlp" else f"a token, with {times.context:,} in the cache"
+    say("", f"Estimated time on silicon for {what}. Times within 15% are a tie, and tuned code is faster.", "")
+    least = "over " * bool(times.unknown)
+    rows = ([name, "does not fit" if each is None else least + duration(each)] for name, each in seconds.items())
+    print_table(["precision", "estimate"], rows)
+    if times.unknown:
+        say("", f"The time of these ops is unknown, and comes on top: {', '.join(sorted(times.unknown))}.")
 
 
 def _print_settings(plan: Plan) -> None:

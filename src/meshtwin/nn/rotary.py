@@ -43,7 +43,7 @@ class Rotary(Layer):
         self.mesh_device = mesh = find_mesh(mesh_device)
         self.head_dim, self.rotary_dim, self.context = head_dim, 2 * len(frequencies), context
         self._width = round_up(head_dim, TILE)
-        positions = torch.arange(context, dtype=torch.float64)
+        positions = torch.arange(context, dtype=torch.float64, device=frequencies.device)
         angles = torch.outer(positions, frequencies.double()).repeat_interleave(2, dim=1)
         self._tables = [
             ttnn.from_torch(table.float(), ttnn.bfloat16, layout=ttnn.ROW_MAJOR_LAYOUT, device=mesh)

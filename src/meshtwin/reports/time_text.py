@@ -59,8 +59,8 @@ def heading(estimate: TimeEstimate) -> str:
     least, ops = "at least " * bool(unknown), counted(sum(each.calls for each in lines) + unknown, "op")
     return (
         f"Estimated time on silicon: {least}{duration(estimate.device_seconds)} in "
-        f"{ops}, or {least}{duration(estimate.seconds)} "
-        f"with the waits between them.\nOutside a trace, the host is taken to issue an op every {estimate.host_us:g} µs."
+        f"{ops}, or {least}{duration(estimate.seconds)} with the waits between them.\n"
+        f"Outside a trace, the host is taken to issue an op every {estimate.host_us:g} µs."
     )
 
 

@@ -102,9 +102,8 @@ class Decoder(Layout):
                 blocks.append(nn.TransformerBlock(*parts))
             progress("Placing weights", model.layers, model.layers + 1)
             embedding = kept(self._embedding())
-            rotary = nn.Rotary(
-                model.frequencies, model.head_dim, self.context, scale=model.rope_scale, mesh_device=mesh
-            )
+            frequencies = model.frequencies.to("meta") if ttnn.is_dry_run() else model.frequencies
+            rotary = nn.Rotary(frequencies, model.head_dim, self.context, scale=model.rope_scale, mesh_device=mesh)
             ending = kept(self._norm("model.norm")), kept(self._head(precision.head))
             self.transformer = nn.Transformer(embedding, kept(rotary), blocks, *ending, **options)
             unless_finished.pop_all()

@@ -45,7 +45,9 @@ def identify(name: str, sites: Sequence[Site]) -> Identity:
     digest = hashlib.sha256()
     for site in sites:
         mlp = site.read()
-        for matrix in mlp.matrices:
+        if (matrices := mlp.matrices)[0].is_meta:  # only the config is known
+            return Identity(name, len(sites), (last := sites[-1].read()).dim, last.hidden_dim)
+        for matrix in matrices:
             digest.update(matrix[:, 0].signbit().numpy().tobytes())
     return Identity(name, len(sites), mlp.dim, mlp.hidden_dim, digest.hexdigest()[:16])
 

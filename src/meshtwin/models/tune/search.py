@@ -1,4 +1,4 @@
-"""The search for the plan with the fewest bytes whose KL divergence stays within a budget."""
+"""The search for the smallest or the quickest plan whose KL divergence stays within a budget."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn
 
 import meshtwin as ttnn
+from meshtwin.models.estimate.plans import PlanTimes
 from meshtwin.models.evaluate.scores import Place, Variant, evaluate, fits
 from meshtwin.models.evaluate.text import Passage
 from meshtwin.models.evaluate.under_test import ModelUnderTest
@@ -29,9 +30,9 @@ _GUIDED_RUNS = 5  # after which the estimates have proved a poor guide
 
 
 class _Change(NamedTuple):
-    """One tunable moves to the next smaller dtype."""
+    """One tunable moves to the next smaller dtype, or to a quicker setting."""
 
-    cost_per_byte: float
+    cost_per_saving: float
     rung: int
     group: int
     tunable: str
@@ -51,7 +52,10 @@ class Search:
         numerics: str,
         remember: Remember,
         progress: Progress,
+        times: PlanTimes | None = None,
     ) -> None:
+        """With `times`, the goal is time in place of bytes."""
+        self._times = times
         self._subject, self._knobs, self._passage, self._place, self._chip = (
             under_test,
             tunables,
@@ -113,13 +117,33 @@ class Search:
     @cached_property
     def _ladders(self) -> list[_Change]:
         """Every tunable's best setting in each dtype. Rung 0 is where it starts."""
-        steps = []
+        steps, seconds = [], None if self._times is None else self._seconds(self._times)
         with self._place.opened() as mesh, ttnn.numerics(self._numerics), closing(self._knobs):
             for group, tunables in enumerate(self._knobs.groups):
                 costs: Costs = self._remember(f"layer {group}", partial(self._knobs.costs, group, mesh))
                 for tunable in tunables:
-                    steps += _ladder(group, tunable, costs[tunable.name])
+                    if seconds is None:
+                        steps += _ladder(group, tunable, costs[tunable.name])
+                    else:
+                        own = {each: seconds[group, tunable.name, each] for each in tunable.settings}
+                        steps += _quicker(group, tunable, costs[tunable.name], own)
         return steps
+
+    def _seconds(self, times: PlanTimes) -> dict[tuple[int, str, Setting], float]:
+        """Of each group, with one of its tunables at one setting."""
+        self._progress("Estimating each setting's time", 0, 1)
+        groups = self._knobs.groups
+        smallest = [{each.name: each.settings[-1] for each in group} for group in groups]
+        keys = [
+            (at, each.name, setting) for at, group in enumerate(groups) for each in group for setting in each.settings
+        ]
+
+        def plan(group: int = 0, **change: Setting) -> Plan:
+            changed = [*smallest[:group], smallest[group] | change, *smallest[group + 1 :]]
+            return plan_of("a trial", self._knobs, changed, self._chip)
+
+        trials = ((group, plan(group, **{name: setting})) for group, name, setting in keys)
+        return dict(zip(keys, times.of_groups(plan(), trials), strict=True))
 
     def _plan(self, count: int) -> Plan:
         groups: list[dict[str, Setting]] = [{} for _ in self._knobs.groups]
@@ -146,8 +170,23 @@ def _ladder(group: int, tunable: Tunable, costs: dict[str, float]) -> list[_Chan
         saved = tunable.size * (BYTES_PER_WEIGHT[before.dtype] - BYTES_PER_WEIGHT[after.dtype])
         cost = costs[str(after)] - costs[str(before)]
         steps.append(
-            _Change(max(cost / saved, steps[-1].cost_per_byte), rung, group, tunable.name, after, max(0.0, cost))
+            _Change(max(cost / saved, steps[-1].cost_per_saving), rung, group, tunable.name, after, max(0.0, cost))
         )
+    return steps
+
+
+def _quicker(group: int, tunable: Tunable, costs: dict[str, float], seconds: dict[Setting, float]) -> list[_Change]:
+    """From the most accurate setting, each step buys time at the lowest price that is left. None takes more bytes."""
+    at = min(tunable.settings, key=lambda each: costs[str(each)])
+    steps = [_Change(0.0, 0, group, tunable.name, at, 0.0)]
+    while prices := {
+        each: (costs[str(each)] - costs[str(at)]) / (seconds[at] - seconds[each])
+        for each in tunable.settings
+        if seconds[each] < seconds[at] and BYTES_PER_WEIGHT[each.dtype] <= BYTES_PER_WEIGHT[at.dtype]
+    }:
+        after = min(prices, key=prices.__getitem__)
+        price, cost = max(prices[after], steps[-1].cost_per_saving), max(0.0, costs[str(after)] - costs[str(at)])
+        steps.append(_Change(price, len(steps), group, tunable.name, at := after, cost))
     return steps
 
 
