@@ -24,6 +24,15 @@ from meshtwin.host.device import (
 )
 from meshtwin.host.download import from_device, is_tensor_storage_on_device, to_torch
 from meshtwin.host.files import as_tensor, dump_tensor, load_tensor
+from meshtwin.host.group_norm_inputs import (
+    create_group_norm_input_mask,
+    create_group_norm_input_negative_mask,
+    create_group_norm_weight_bias_rm,
+    determine_expected_group_norm_dram_grid_size,
+    determine_expected_group_norm_sharded_config_and_grid_size,
+    dram_group_norm_params_from_torch,
+    get_group_norm_cores_across_channel,
+)
 from meshtwin.host.methods import attach as _attach_methods
 from meshtwin.host.parts import aggregate_tensor, combine_device_tensors, distribute_tensor, from_host_shards
 from meshtwin.host.placement import (
@@ -53,6 +62,12 @@ from meshtwin.ops._define.core_lists import (
 from meshtwin.ops._define.declaration import DECLARED as _DECLARED
 from meshtwin.ops._define.eager import keep_eager as _keep_eager
 from meshtwin.ops._define.missing import missing as _missing
+from meshtwin.ops.conv.preparing import (
+    prepare_conv_bias,
+    prepare_conv_transpose2d_bias,
+    prepare_conv_transpose2d_weights,
+    prepare_conv_weights,
+)
 from meshtwin.ops.creation.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, rand, zeros
 from meshtwin.ops.matmul.choices import MatmulChoice, matmul_configs
 from meshtwin.ops.matmul.explain import MatmulExplanation, explain_matmul, matmul_output_spec
@@ -113,11 +128,17 @@ __all__ = [
     "copy_host_to_device_tensor",
     "corerange_to_cores",
     "create_global_semaphore",
+    "create_group_norm_input_mask",
+    "create_group_norm_input_negative_mask",
+    "create_group_norm_weight_bias_rm",
     "create_layer_norm_reciprocals",
     "create_mesh_composer",
     "create_mesh_mapper",
     "deallocate",
+    "determine_expected_group_norm_dram_grid_size",
+    "determine_expected_group_norm_sharded_config_and_grid_size",
     "distribute_tensor",
+    "dram_group_norm_params_from_torch",
     "dry_run",
     "dump_tensor",
     "empty",
@@ -135,6 +156,7 @@ __all__ = [
     "get_current_command_queue_id_for_thread",
     "get_device_tensors",
     "get_fabric_config",
+    "get_group_norm_cores_across_channel",
     "get_machine",
     "get_memory_config",
     "get_memory_view",
@@ -158,6 +180,10 @@ __all__ = [
     "open_device",
     "open_mesh_device",
     "pearson_correlation_coefficient",
+    "prepare_conv_bias",
+    "prepare_conv_transpose2d_bias",
+    "prepare_conv_transpose2d_weights",
+    "prepare_conv_weights",
     "profile",
     "rand",
     "reallocate",

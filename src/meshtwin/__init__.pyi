@@ -16,6 +16,13 @@ from meshtwin.reports.comparison import Comparison as Comparison
 from meshtwin.host.placement import ConcatMesh2dToTensor as ConcatMesh2dToTensor
 from meshtwin.host.placement import ConcatMeshToTensor as ConcatMeshToTensor
 from meshtwin.compat.config import Config as Config
+from meshtwin.spec.conv_configs import Conv2dConfig as Conv1dConfig
+from meshtwin.spec.conv_configs import Conv2dConfig as Conv2dConfig
+from meshtwin.spec import Conv2dDRAMSliceHeight as Conv2dDRAMSliceHeight
+from meshtwin.spec import Conv2dDRAMSliceWidth as Conv2dDRAMSliceWidth
+from meshtwin.spec import Conv2dL1Full as Conv2dL1Full
+from meshtwin.spec import Conv2dL1FullSliceConfig as Conv2dL1FullSliceConfig
+from meshtwin.spec.conv_configs import Op2DSliceConfig as Conv2dSliceConfig
 from meshtwin.spec.cores import CoreCoord as CoreCoord
 from meshtwin.spec.cores import CoreGrid as CoreGrid
 from meshtwin.spec.cores import CoreRange as CoreRange
@@ -75,6 +82,12 @@ from meshtwin.spec.device import MeshTraceId as MeshTraceId
 from meshtwin.spec.configs import MinimalMatmulConfig as MinimalMatmulConfig
 from meshtwin.spec.enums import NOC as NOC
 from meshtwin.spec.memory import NdShardSpec as NdShardSpec
+from meshtwin.spec import Op2DDRAMSliceHeight as Op2DDRAMSliceHeight
+from meshtwin.spec import Op2DDRAMSliceWidth as Op2DDRAMSliceWidth
+from meshtwin.spec import Op2DL1Full as Op2DL1Full
+from meshtwin.spec import Op2DL1FullSliceConfig as Op2DL1FullSliceConfig
+from meshtwin.spec.conv_configs import Op2DSliceConfig as Op2DSliceConfig
+from meshtwin.spec.enums import PaddingMode as PaddingMode
 from meshtwin.spec.configs import PagedCacheGeometryOverride as PagedCacheGeometryOverride
 from meshtwin.spec.placement import PlacementReplicate as PlacementReplicate
 from meshtwin.spec.placement import PlacementShard as PlacementShard
@@ -137,6 +150,9 @@ from meshtwin.host.upload import copy_host_to_device_tensor as copy_host_to_devi
 from meshtwin.ops._define.core_lists import corerange_to_cores as corerange_to_cores
 from meshtwin.ops.prefetcher.prefetcher import create_global_circular_buffer as create_global_circular_buffer
 from meshtwin.host.device import create_global_semaphore as create_global_semaphore
+from meshtwin.host.group_norm_inputs import create_group_norm_input_mask as create_group_norm_input_mask
+from meshtwin.host.group_norm_inputs import create_group_norm_input_negative_mask as create_group_norm_input_negative_mask
+from meshtwin.host.group_norm_inputs import create_group_norm_weight_bias_rm as create_group_norm_weight_bias_rm
 from meshtwin.host.reciprocals import create_layer_norm_reciprocals as create_layer_norm_reciprocals
 from meshtwin.host.placement import create_mesh_composer as create_mesh_composer
 from meshtwin.compat.system import create_mesh_device as create_mesh_device
@@ -144,7 +160,10 @@ from meshtwin.host.placement import create_mesh_mapper as create_mesh_mapper
 from meshtwin.spec.memory import create_sharded_memory_config as create_sharded_memory_config
 from meshtwin.spec.memory import create_sharded_memory_config_ as create_sharded_memory_config_
 from meshtwin.ops.creation.creation import deallocate as deallocate
+from meshtwin.host.group_norm_inputs import determine_expected_group_norm_dram_grid_size as determine_expected_group_norm_dram_grid_size
+from meshtwin.host.group_norm_inputs import determine_expected_group_norm_sharded_config_and_grid_size as determine_expected_group_norm_sharded_config_and_grid_size
 from meshtwin.host.parts import distribute_tensor as distribute_tensor
+from meshtwin.host.group_norm_inputs import dram_group_norm_params_from_torch as dram_group_norm_params_from_torch
 from meshtwin.ops.prefetcher.prefetcher import dram_prefetcher as dram_prefetcher
 from meshtwin.runtime.dry import dry_run as dry_run
 from meshtwin.host.files import dump_tensor as dump_tensor
@@ -161,6 +180,7 @@ from meshtwin.host.upload import from_torch as from_torch
 from meshtwin.ops.creation.creation import full as full
 from meshtwin.host.device import get_arch_name as get_arch_name
 from meshtwin.runtime.settings import get_backend as get_backend
+from meshtwin.spec.conv_configs import get_conv_output_dim as get_conv_output_dim
 from meshtwin.runtime.queues import get_current_command_queue_id_for_thread as get_current_command_queue_id_for_thread
 from meshtwin.compat.system import get_device_ids as get_device_ids
 from meshtwin.host.placement import get_device_tensors as get_device_tensors
@@ -169,6 +189,7 @@ from meshtwin.host.device import get_fabric_config as get_fabric_config
 from meshtwin.compat.golden import get_fallback_function as get_fallback_function
 from meshtwin.compat.system import get_global_semaphore_address as get_global_semaphore_address
 from meshtwin.compat.golden import get_golden_function as get_golden_function
+from meshtwin.host.group_norm_inputs import get_group_norm_cores_across_channel as get_group_norm_cores_across_channel
 from meshtwin.compat.system import get_l1_alignment as get_l1_alignment
 from meshtwin.runtime.settings import get_machine as get_machine
 from meshtwin.compat.system import get_max_worker_l1_unreserved_size as get_max_worker_l1_unreserved_size
@@ -204,6 +225,10 @@ from meshtwin.ops.creation.creation import ones as ones
 from meshtwin.host.device import open_device as open_device
 from meshtwin.host.device import open_mesh_device as open_mesh_device
 from meshtwin.host.correlation import pearson_correlation_coefficient as pearson_correlation_coefficient
+from meshtwin.ops.conv.preparing import prepare_conv_bias as prepare_conv_bias
+from meshtwin.ops.conv.preparing import prepare_conv_transpose2d_bias as prepare_conv_transpose2d_bias
+from meshtwin.ops.conv.preparing import prepare_conv_transpose2d_weights as prepare_conv_transpose2d_weights
+from meshtwin.ops.conv.preparing import prepare_conv_weights as prepare_conv_weights
 from meshtwin.runtime.profile import profile as profile
 from meshtwin.ops.creation.creation import rand as rand
 from meshtwin.host.residence import reallocate as reallocate
@@ -257,6 +282,13 @@ __all__ = [
     "ConcatMesh2dToTensor",
     "ConcatMeshToTensor",
     "Config",
+    "Conv1dConfig",
+    "Conv2dConfig",
+    "Conv2dDRAMSliceHeight",
+    "Conv2dDRAMSliceWidth",
+    "Conv2dL1Full",
+    "Conv2dL1FullSliceConfig",
+    "Conv2dSliceConfig",
     "CoreCoord",
     "CoreGrid",
     "CoreRange",
@@ -316,6 +348,12 @@ __all__ = [
     "MinimalMatmulConfig",
     "NOC",
     "NdShardSpec",
+    "Op2DDRAMSliceHeight",
+    "Op2DDRAMSliceWidth",
+    "Op2DL1Full",
+    "Op2DL1FullSliceConfig",
+    "Op2DSliceConfig",
+    "PaddingMode",
     "PagedCacheGeometryOverride",
     "PlacementReplicate",
     "PlacementShard",
@@ -372,6 +410,7 @@ __all__ = [
     "arange",
     "argmax",
     "as_tensor",
+    "avg_pool2d",
     "backend",
     "begin_trace_capture",
     "bfloat16",
@@ -388,12 +427,18 @@ __all__ = [
     "compare",
     "concat",
     "concat_mesh_to_tensor_composer",
+    "conv1d",
+    "conv2d",
+    "conv_transpose2d",
     "copy",
     "copy_host_to_device_tensor",
     "corerange_to_cores",
     "cos",
     "create_global_circular_buffer",
     "create_global_semaphore",
+    "create_group_norm_input_mask",
+    "create_group_norm_input_negative_mask",
+    "create_group_norm_weight_bias_rm",
     "create_layer_norm_reciprocals",
     "create_mesh_composer",
     "create_mesh_device",
@@ -402,11 +447,14 @@ __all__ = [
     "create_sharded_memory_config_",
     "cumsum",
     "deallocate",
+    "determine_expected_group_norm_dram_grid_size",
+    "determine_expected_group_norm_sharded_config_and_grid_size",
     "distribute_tensor",
     "div",
     "div_",
     "divide",
     "divide_",
+    "dram_group_norm_params_from_torch",
     "dram_prefetcher",
     "dry_run",
     "dump_tensor",
@@ -433,6 +481,7 @@ __all__ = [
     "float32",
     "floor",
     "floor_div",
+    "fold",
     "from_device",
     "from_host_shards",
     "from_torch",
@@ -445,6 +494,7 @@ __all__ = [
     "gelu",
     "get_arch_name",
     "get_backend",
+    "get_conv_output_dim",
     "get_current_command_queue_id_for_thread",
     "get_device_ids",
     "get_device_tensors",
@@ -453,6 +503,7 @@ __all__ = [
     "get_fallback_function",
     "get_global_semaphore_address",
     "get_golden_function",
+    "get_group_norm_cores_across_channel",
     "get_l1_alignment",
     "get_machine",
     "get_max_worker_l1_unreserved_size",
@@ -463,8 +514,10 @@ __all__ = [
     "get_numerics",
     "get_pcie_device_ids",
     "gez",
+    "global_avg_pool2d",
     "global_semaphore",
     "grid_to_cores",
+    "group_norm",
     "gt",
     "gt_",
     "gtz",
@@ -511,6 +564,7 @@ __all__ = [
     "matmul_configs",
     "matmul_output_spec",
     "max",
+    "max_pool2d",
     "maximum",
     "mean",
     "memory_use",
@@ -543,6 +597,10 @@ __all__ = [
     "plus_one",
     "point_to_point",
     "pow",
+    "prepare_conv_bias",
+    "prepare_conv_transpose2d_bias",
+    "prepare_conv_transpose2d_weights",
+    "prepare_conv_weights",
     "profile",
     "rand",
     "rdiv",
@@ -620,6 +678,7 @@ __all__ = [
     "untilize",
     "untilize_with_unpadding",
     "update_cache",
+    "upsample",
     "using_distributed_env",
     "view",
     "wait_for_event",
@@ -868,6 +927,35 @@ def argmax(
         [1]
     """
 
+def avg_pool2d(
+    input_tensor: Tensor,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    memory_config: MemoryConfig | None = None,
+    dram_slice_config: Op2DSliceConfig | None = None,
+    applied_shard_scheme: TensorMemoryLayout | None = None,
+    deallocate_input: bool = False,
+    reallocate_halo_output: bool = True,
+    dtype: DataType = DataType.BFLOAT16,
+    output_layout: Layout = Layout.ROW_MAJOR,
+    config_tensor_in_dram: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The average of each window, with the arguments of `max_pool2d`. It is up to 0.8% low, unless its count is a power
+    of two. That of a whole image is interleaved, and keeps the input's dtype.
+    """
+
 def ceil(
     input_tensor: Tensor,
     *,
@@ -938,6 +1026,122 @@ def concat(
         >>> x = ttnn.from_torch(torch.arange(6.0).reshape(2, 3), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.concat([x, x], dim=-1))[0].tolist()
         [0.0, 1.0, 2.0, 0.0, 1.0, 2.0]
+    """
+
+def conv1d(
+    *,
+    input_tensor: Tensor,
+    weight_tensor: Tensor,
+    device: MeshDevice,
+    in_channels: int,
+    out_channels: int,
+    batch_size: int,
+    input_length: int,
+    kernel_size: int,
+    stride: int = 1,
+    padding: int | Sequence[int] = 0,
+    dilation: int = 1,
+    slice_config: Op2DSliceConfig | None = None,
+    groups: int = 1,
+    dtype: DataType | None = None,
+    bias_tensor: Tensor | None = None,
+    conv_config: Conv2dConfig | None = None,
+    compute_config: WormholeComputeKernelConfig | None = None,
+    memory_config: MemoryConfig | None = None,
+    return_output_dim: bool = False,
+    return_weights_and_bias: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Any:
+    """`conv2d` of images that are one row high. The weights may have 3 dims, `padding` may be (left, right), and
+    `return_output_dim` adds the result's length.
+    """
+
+def conv2d(
+    *,
+    input_tensor: Tensor,
+    weight_tensor: Tensor,
+    device: MeshDevice,
+    in_channels: int,
+    out_channels: int,
+    batch_size: int,
+    input_height: int,
+    input_width: int,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = ...,
+    padding: Sequence[int] = ...,
+    dilation: Sequence[int] = ...,
+    slice_config: Op2DSliceConfig | None = None,
+    groups: int = 1,
+    dtype: DataType | None = None,
+    bias_tensor: Tensor | None = None,
+    conv_config: Conv2dConfig | None = None,
+    compute_config: WormholeComputeKernelConfig | None = None,
+    memory_config: MemoryConfig | None = None,
+    return_output_dim: bool = False,
+    return_weights_and_bias: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Any:
+    """The convolution of images whose channels come last. The result is sharded in L1 if the input lies in L1, and
+    otherwise in DRAM.
+
+    Args:
+        input_tensor: [N, H, W, C] or [1, 1, N * H * W, C], on the mesh or on the host.
+        weight_tensor: [out_channels, in_channels / groups, *kernel_size] in rows on the host, or prepared.
+        device: It needs an `l1_small_size`, unless the config has `config_tensors_in_dram`.
+        padding: (height, width), or (top, bottom, left, right).
+        bias_tensor: [1, 1, 1, out_channels] in rows on the host, or prepared.
+        dtype: The result's; by default the input's.
+        compute_config: By default HiFi4, with 32-bit sums only if the input and the weights are float32.
+        slice_config: The strips in which an input in DRAM is taken, or `Conv2dL1FullSliceConfig`.
+        return_output_dim: Adds the result's (height, width).
+        return_weights_and_bias: Adds the prepared (weights, bias), which spare later calls that work.
+
+    Returns:
+        [1, 1, N * height * width, out_channels], or a tuple of that and what was asked for.
+
+    Example:
+        >>> x, w = ttnn.from_torch(torch.ones(1, 8, 8, 4)), ttnn.from_torch(torch.ones(16, 4, 3, 3))
+        >>> y, size = ttnn.conv2d(
+        ...     input_tensor=x, weight_tensor=w, device=device, in_channels=4, out_channels=16, batch_size=1,
+        ...     input_height=8, input_width=8, kernel_size=(3, 3), return_output_dim=True,
+        ...     conv_config=ttnn.Conv2dConfig(config_tensors_in_dram=True),
+        ... )
+        >>> y.shape, size, ttnn.to_torch(y)[0, 0, 0, 0].item()
+        (Shape([1, 1, 36, 16]), (6, 6), 36.0)
+    """
+
+def conv_transpose2d(
+    *,
+    input_tensor: Tensor,
+    weight_tensor: Tensor,
+    device: MeshDevice,
+    in_channels: int,
+    out_channels: int,
+    batch_size: int,
+    input_height: int,
+    input_width: int,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = ...,
+    padding: Sequence[int] = ...,
+    output_padding: Sequence[int] = ...,
+    dilation: Sequence[int] = ...,
+    dram_slice_config: Op2DSliceConfig | None = None,
+    mirror_kernel: bool = True,
+    groups: int = 1,
+    dtype: DataType | None = None,
+    bias_tensor: Tensor | None = None,
+    conv_config: Conv2dConfig | None = None,
+    compute_config: WormholeComputeKernelConfig | None = None,
+    memory_config: MemoryConfig | None = None,
+    return_output_dim: bool = False,
+    return_weights_and_bias: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Any:
+    """PyTorch's transposed convolution, with the arguments of `conv2d`. The weights are [in_channels, out_channels /
+    groups, *kernel_size]. Without `mirror_kernel`, they have been turned by 180 degrees already.
     """
 
 def copy(
@@ -1227,6 +1431,38 @@ def floor_div(
 ) -> Tensor:
     """a / b, rounded down. A number's reciprocal is rounded first, so its exact multiples may come out one too low."""
 
+def fold(
+    input: Tensor,
+    stride_h: int,
+    stride_w: int,
+    use_transpose_as_fold: bool = False,
+    output_shape: Sequence[int] | None = None,
+    padding: Sequence[int] = ...,
+    grid_size: CoreRangeSet | CoreGrid | None = None,
+    override_memory_config: MemoryConfig | None = None,
+    collapse_output: bool = False,
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Each patch of `stride_h` by `stride_w` pixels as the channels of one pixel, in rows.
+
+    Args:
+        input: [N, H, W, C], or with `use_transpose_as_fold`, [N, C, H, W].
+        output_shape: With `use_transpose_as_fold`, the part of the result to keep.
+        padding: Zeros around the height and the width; six numbers also pad the channels.
+        grid_size: With `use_transpose_as_fold` and a sharded input, the cores of the result.
+        override_memory_config: Where the result lies.
+        collapse_output: Gives the pixels in one dim.
+
+    Returns:
+        [N, H / stride_h, W / stride_w, stride_h * stride_w * C].
+
+    Example:
+        >>> ttnn.fold(ttnn.from_torch(torch.ones(1, 4, 6, 8), ttnn.bfloat16, device=device), 2, 3).shape
+        Shape([1, 2, 2, 48])
+    """
+
 def full_like(
     tensor: Tensor,
     fill_value: float,
@@ -1364,6 +1600,53 @@ def gez(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """1 where a value is at least 0, and 0 elsewhere."""
+
+def global_avg_pool2d(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The average of each image of [N, H, W, C], as [N, 1, 1, C] in tiles."""
+
+def group_norm(
+    input_tensor: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-12,
+    input_mask: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    core_grid: CoreGrid | None = None,
+    inplace: bool | None = True,
+    output_layout: Layout | None = None,
+    num_out_blocks: int | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    negative_mask: Tensor | None = None,
+    use_welford: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Each group of channels of each image, brought to mean 0 and variance 1. Its sums can be several percent low.
+
+    Args:
+        input_tensor: [N, 1, H * W, C]: rows that are sharded by height or in blocks, or tiles in DRAM.
+        input_mask: From `create_group_norm_input_mask`.
+        weight: Multiplies each channel, and comes from `create_group_norm_weight_bias_rm`, as `bias` does.
+        memory_config: Unless `inplace`, where the result lies.
+        core_grid: That of the shards. For an input in DRAM, it decides the order of the sums.
+        inplace: Writes into the input, which must then be sharded rows.
+        num_out_blocks: The runs in which a core takes its rows from DRAM; -1 lets TTNN choose.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.randn(1, 1, 64, 64), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.group_norm(x, num_groups=4, inplace=False).shape
+        Shape([1, 1, 64, 64])
+    """
 
 def gt(
     input_tensor_a: Tensor,
@@ -1894,6 +2177,49 @@ def max(
         >>> x = ttnn.from_torch(torch.tensor([[1.0, 2.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.max(x, dim=-1)).tolist()
         [2.0]
+    """
+
+def max_pool2d(
+    input_tensor: Tensor,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool = False,
+    *,
+    return_indices: bool = False,
+    memory_config: MemoryConfig | None = None,
+    dram_slice_config: Op2DSliceConfig | None = None,
+    applied_shard_scheme: TensorMemoryLayout | None = None,
+    deallocate_input: bool = False,
+    reallocate_halo_output: bool = True,
+    dtype: DataType = DataType.BFLOAT16,
+    output_layout: Layout = Layout.ROW_MAJOR,
+    config_tensor_in_dram: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Any:
+    """The largest value of each window. The result is sharded in L1, unless an input in DRAM needs strips.
+
+    Args:
+        input_tensor: [N, H, W, C] or [1, 1, N * H * W, C]. The mesh needs an `l1_small_size`, unless
+            `config_tensor_in_dram` is set.
+        padding: (height, width), or (top, bottom, left, right).
+        ceil_mode: Also takes a last window that is only partly on the image.
+        return_indices: Gives a list of the values, and of their places in their own image.
+
+    Returns:
+        [1, 1, N * height * width, C], or after strips, [N, height, width, C].
+
+    Example:
+        >>> x = ttnn.from_torch(torch.arange(16.0).view(1, 4, 4, 1), ttnn.bfloat16, device=device)
+        >>> y = ttnn.max_pool2d(x, 1, 4, 4, 1, (2, 2), (2, 2), (0, 0), (1, 1), config_tensor_in_dram=True)
+        >>> ttnn.to_torch(y).flatten().tolist()
+        [5.0, 7.0, 13.0, 15.0]
     """
 
 def maximum(
@@ -3295,6 +3621,29 @@ def update_cache(
 ) -> Tensor:
     """Writes one position of every user in place, from a [1, H, B, D]. It rounds as the packer does, not as
     `typecast`.
+    """
+
+def upsample(
+    input_tensor: Tensor,
+    scale_factor: float | Sequence[float],
+    *,
+    mode: str = 'nearest',
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Images of [N, H, W, C], enlarged and in rows. A sharded input and the bilinear mode need an `l1_small_size`.
+
+    Args:
+        scale_factor: A number, or (height, width).
+        mode: "nearest", or for whole scales of bfloat16, "bilinear", which is PyTorch's without `align_corners`.
+        memory_config: By default the input's, but a bilinear result is sharded by height.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([1.0, 2.0]).view(1, 1, 2, 1), ttnn.bfloat16, device=device)
+        >>> ttnn.to_torch(ttnn.upsample(x, (1, 2))).flatten().tolist()
+        [1.0, 1.0, 2.0, 2.0]
     """
 
 def view(

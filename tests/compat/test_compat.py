@@ -25,8 +25,8 @@ def test_a_submodule_is_one_object_by_every_route(space):
     for part in space.split("."):
         parent = getattr(parent, part)
     assert module is parent is import_module(f"meshtwin.{space}")
-    with pytest.raises(NotImplementedError, match=f"ttnn.{space}.conv2d is not implemented"):
-        module.conv2d  # noqa: B018
+    with pytest.raises(NotImplementedError, match=f"ttnn.{space}.conv9d is not implemented"):
+        module.conv9d  # noqa: B018
 
 
 def test_the_docs_list_each_name_that_only_a_submodule_has():

@@ -60,7 +60,8 @@ def test_example(open_mesh, declaration, example, dtype):
         pytest.skip(f"TTNN refuses {dtype}")
     expected = all_values(result)
     kind, parts = typing.get_origin(declaration.returns) or ttnn.Tensor, typing.get_args(declaration.returns)
-    assert type(result) is kind and (kind is not tuple or len(result) == len(parts)), "declare what it `returns`"
+    is_declared = type(result) is kind and (kind is not tuple or len(result) == len(parts))
+    assert is_declared or declaration.returns is typing.Any, "declare what it `returns`"
 
     trial.refill(1)
     with ttnn.backend("reference"):

@@ -61,8 +61,8 @@ def test_the_memory_view(chip):
         ("mamtul", "ttnn.matmul"),
         ("all_gather_async", "ttnn.experimental.all_gather_async"),
         ("scaled_dot_product_attention", "ttnn.transformer.scaled_dot_product_attention"),
-        ("conv2d", None),
-        ("avg_pool2d", None),
+        ("fourier", None),
+        ("lp_pool", None),
     ],
 )
 def test_only_what_is_near_is_suggested(name, near):
@@ -77,11 +77,11 @@ from ttnn.experimental import conv3d, all_gather_async as gather
 from ttnn.model_preprocessing import preprocess_model
 import ttnn.nowhere
 raise SystemExit("é ttnn.in_a_string")
-tt.conv2d(tt.conv2d(gather)).ttnn.other
+tt.conv9d(tt.conv9d(gather)).ttnn.other
 tt.mesh_partition(tt.MathFidelity.HiFi9, tt.MathFidelity.LoFi.name, tt.device.is_wormhole_b0(), conv3d)
 """
 MISSING = {
-    "ttnn.conv2d": (2, 6),
+    "ttnn.conv9d": (2, 6),
     "ttnn.nowhere": (1, 4),
     "ttnn.MathFidelity.HiFi9": (1, 7),
     "ttnn.experimental.conv3d": (1, 7),
@@ -106,7 +106,7 @@ def test_check_reads_names(tmp_path, data):
 
 
 def test_check_goes_on_past_a_bad_file(tmp_path):
-    cells = ["%pip install x\nimport ttnn as t", "%%bash\nttnn.no", "!ls\n%time t.conv2d()"]
+    cells = ["%pip install x\nimport ttnn as t", "%%bash\nttnn.no", "!ls\n%time t.conv9d()"]
     files = {
         "a.py": b"import ttnn\ndef (",
         "b.py": "import ttnn".encode("utf-16"),

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from meshtwin.compat import golden, graph, inert, json_forms, model_preprocessing, system, tracer
 from meshtwin.host.device import MemoryView
+from meshtwin.host.group_norm_inputs import dram_group_norm_virtual_columns
 from meshtwin.ops._define.missing import missing
 from meshtwin.spec import enums
 from meshtwin.spec.dtypes import ceil_div
@@ -54,6 +55,7 @@ SPACES = {
     "operations": "",
     "operations.activations": "get_golden_function_for_activation",
     "operations.ccl": "Topology",
+    "operations.conv2d": "Conv2dConfig Conv2dSliceConfig PaddingMode get_conv_output_dim",
     "operations.core": "from_torch to_torch to_device from_device as_tensor load_tensor dump_tensor",
     "operations.embedding": "EmbeddingsType",
     "operations.matmul": """
@@ -63,7 +65,8 @@ SPACES = {
     """,
     "operations.normalization": """
         LayerNormDefaultProgramConfig LayerNormShardedMultiCoreProgramConfig SoftmaxDefaultProgramConfig
-        SoftmaxShardedMultiCoreProgramConfig
+        SoftmaxShardedMultiCoreProgramConfig create_group_norm_input_mask create_group_norm_weight_bias_rm
+        dram_group_norm_virtual_columns dram_group_norm_params_from_torch get_group_norm_cores_across_channel
     """,
     "operations.reduction": "ReduceType",
     "operations.transformer": "SDPAProgramConfig",
@@ -115,6 +118,7 @@ def lay_out(package: dict[str, Any]) -> None:
         "GlobalSemaphoreArg": package["global_semaphore"],
         "MemoryView": MemoryView,
         "divup": ceil_div,
+        "dram_group_norm_virtual_columns": dram_group_norm_virtual_columns,
         "roundup": roundup,
         "dump_tensor_flatbuffer": package["dump_tensor"],
         "load_tensor_flatbuffer": package["load_tensor"],

@@ -8,7 +8,7 @@ from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand
 from meshtwin.runtime.queues import on_a_queue
 from meshtwin.runtime.tensor import Tensor, allocated, on_device
-from meshtwin.spec import DRAM_MEMORY_CONFIG, DataType, Layout, MemoryConfig, Refusal
+from meshtwin.spec import DRAM_MEMORY_CONFIG, DataType, Layout, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.dtypes import BLOCK_FLOATS
 from meshtwin.spec.value import instance, optional
 
@@ -34,8 +34,8 @@ def to_dtype(tensor: Tensor, dtype: DataType) -> Tensor:
 
 
 @applied
-def _copied(tensor: Operand, memory_config: MemoryConfig) -> Call:
-    return conversion.copied("move", tensor, tensor.spec.replace(memory_config=memory_config))
+def _copied(tensor: Operand, spec: TensorSpec) -> Call:
+    return conversion.copied("move", tensor, spec)
 
 
 @on_a_queue
@@ -44,15 +44,16 @@ def reallocate(tensor: Tensor, memory_config: MemoryConfig | None = None) -> Ten
     on_device("tensor", tensor)
     optional("memory_config", memory_config, MemoryConfig)
     memory = memory_config or tensor.memory_config()
+    spec = tensor._spec.replace(memory_config=memory)
     if memory.buffer_type is not tensor.memory_config().buffer_type:
-        result = _copied(tensor, memory)
+        result = _copied(tensor, spec)
         tensor.deallocate()
         return result
-    parked = _copied(tensor, DRAM_MEMORY_CONFIG)
+    parked = _copied(tensor, spec.replace(memory_config=DRAM_MEMORY_CONFIG))
     if memory != tensor.memory_config():
-        _copied(parked, memory).deallocate()  # whatever refuses it must do so while the tensor is whole
+        _copied(parked, spec).deallocate()  # whatever refuses it must do so while the tensor is whole
     tensor.deallocate()
-    return _copied(parked, memory)
+    return _copied(parked, spec)
 
 
 @on_a_queue

@@ -10,8 +10,8 @@ from importlib.resources import files
 import numpy as np
 
 from meshtwin.backends.formats import Format
-from meshtwin.backends.program import Accumulation, Primitive
-from meshtwin.programs.values import Value, Word, look_up, step
+from meshtwin.backends.program import ROWS_PER_STEP, Accumulation, Primitive
+from meshtwin.programs.values import Value, Word, constant, look_up, step
 from meshtwin.programs.words import chop8, flush, near
 from meshtwin.spec import Chip, MathFidelity, Topic
 
@@ -55,6 +55,10 @@ class Kernel:
     def fmul(self, a: Word, b: Word) -> Value:
         """The order matters: a is cut into 5 + 5 bits, and b into 7 + 4."""
         return self._matrix_unit(Primitive.FMUL, a, b)
+
+    def multiply_into(self, register: Word, a: Value, b: Word) -> Value:
+        """register + a * b, where each phase of `fmul` enters the register in turn."""
+        return self.add_rows(register, [a, *[constant(0)] * (ROWS_PER_STEP - 1)], b)
 
     def add_lanes(self, register: Value, x: Value, factor: Word) -> Value:
         """register + the sum of x * factor over one panel, in lane 0."""

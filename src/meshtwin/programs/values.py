@@ -292,3 +292,10 @@ def swap(x: Value, bit: int) -> Value:
 
 def look_up(table: np.ndarray, index: Value) -> Value:
     return step(Primitive.LOOK_UP, index, detail=table)
+
+
+def entry(entries: Sequence[int] | np.ndarray, index: Value) -> Value:
+    """Of a list of words of any length."""
+    table = np.zeros(1 << (len(entries) - 1).bit_length(), np.uint32)
+    table[: len(entries)] = np.asarray(entries).astype(np.uint32)
+    return look_up(table, index)

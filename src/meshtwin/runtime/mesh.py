@@ -48,6 +48,7 @@ class MeshSpec:
     owners: tuple[int, ...]
     sub_devices: tuple[CoreRangeSet, ...]  # the cores of those that are loaded
     queues: int
+    has_l1_small: bool
 
 
 _mesh_spec = lru_cache(maxsize=1024)(MeshSpec)
@@ -264,7 +265,13 @@ class MeshDevice:
 
     def _survey(self) -> None:
         self.mesh_spec = _mesh_spec(
-            self.machine, self.shape, self.fabric_config, self.owners, self.sub_devices.workers, self.queues
+            self.machine,
+            self.shape,
+            self.fabric_config,
+            self.owners,
+            self.sub_devices.workers,
+            self.queues,
+            self._options[0] > 0,
         )
 
     def _block(self, name: str, corner: MeshCoordinate, shape: MeshShape) -> list[int]:

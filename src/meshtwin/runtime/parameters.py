@@ -16,7 +16,7 @@ from typing import Any
 from meshtwin.runtime import queues
 from meshtwin.runtime.operands import AnyOperand, GlobalCb, Operand, Semaphore
 from meshtwin.runtime.subdevices import check_id
-from meshtwin.runtime.tensor import not_a_tensor, on_the_host
+from meshtwin.runtime.tensor import Tensor, not_a_tensor, on_the_host
 from meshtwin.spec import DataType, Refusal, SubDeviceId
 from meshtwin.spec.tensor import storable
 from meshtwin.spec.value import flag, integer, items, number, shown
@@ -134,6 +134,8 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
         value = copy.copy(value)
         value.name = value.name or name  # in another op's rule, it keeps the name that the user knows
         return value
+    if kind is Tensor and not isinstance(value, Tensor):
+        raise not_a_tensor(name, value)
     if origin in (Sequence, Set, tuple):
         if parts[0] in (Operand, AnyOperand) and type(value) not in (list, tuple):  # the key looks into no others
             raise TypeError(f"{name} must be a list or a tuple of tensors, not {shown(value)}")

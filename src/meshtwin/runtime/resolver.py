@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -86,6 +87,7 @@ class Resolver:
         self._still_read: set[int] = set()
         self._shared: tuple[Slots, Any] | None = None
         self._numbers = itertools.count(1 << 16)
+        self._rows: Mapping[int, slice] = {}
 
     def slots(self, number: int) -> Slots:
         return self._slots[owner_of(number)]
@@ -151,6 +153,18 @@ class Resolver:
         stop = self.size(ref) if stop is None else stop
         return ref._replace(view=(stop, ref.geometry.shape(stop), slice(start, None)))
 
+    @contextmanager
+    def narrowed(self, rows: Mapping[int, slice]) -> Iterator[None]:
+        """The commands that are issued inside see only these rows of the arrays with these numbers."""
+        self._rows = rows
+        yield
+        self._rows = {}
+
+    def _narrow(self, ref: Ref | None) -> Ref | None:
+        if ref is None or ref.number not in self._rows:
+            return ref
+        return self.reshaped(ref, (self.size(ref), *ref.geometry[:2]), np.s_[:, :, self._rows[ref.number]])
+
     def padding_of(self, operand: int) -> Packed | None:
         return self._margins[~operand]
 
@@ -170,7 +184,7 @@ class Resolver:
         for each in arrays:
             if each is not None and each.number in self._margins and not _is_array(self._margins[each.number]):
                 self.constant(each, np.empty(each.geometry._replace(rows=0).shape(0), np.uint8))  # it reads as zeros
-        self._commands.append((command, arrays))
+        self._commands.append((command, tuple(map(self._narrow, arrays))))
 
     def finish(self, has_destination: bool) -> Resolved:
         used = {each.number for _, arrays in self._commands for each in arrays if each is not None}

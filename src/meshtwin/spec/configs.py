@@ -10,7 +10,17 @@ from typing import Any, TypeAlias, TypeVar
 
 from meshtwin.spec.chips import CHIPS
 from meshtwin.spec.cores import CoreCoord, CoreRangeSet, core_coord
-from meshtwin.spec.enums import Arch, MathFidelity, ThrottleLevel, UnaryOpType
+from meshtwin.spec.enums import (
+    Arch,
+    DataType,
+    Layout,
+    MathFidelity,
+    PaddingMode,
+    SliceTypeEnum,
+    TensorMemoryLayout,
+    ThrottleLevel,
+    UnaryOpType,
+)
 from meshtwin.spec.value import Frozen, flag, instance, integer, optional, shown
 
 _ONE_CORE = CoreCoord(1, 1)
@@ -60,6 +70,11 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "CoreRangeSet | None": lambda name, value: optional(name, None if value in ({}, ()) else value, CoreRangeSet),
     "UnaryWithParam | None": lambda name, value: None if value is None else unary(name, value),
     "MathFidelity": lambda name, value: instance(name, value, MathFidelity),
+    "DataType | None": lambda name, value: optional(name, value, DataType),
+    "TensorMemoryLayout | None": lambda name, value: optional(name, value, TensorMemoryLayout),
+    "Layout": lambda name, value: instance(name, value, Layout),
+    "PaddingMode": lambda name, value: instance(name, value, PaddingMode),
+    "SliceTypeEnum": lambda name, value: instance(name, value, SliceTypeEnum),
     "ThrottleLevel": lambda name, value: instance(name, value, ThrottleLevel),
 }
 

@@ -116,6 +116,21 @@ class ShardStrategy(_Choice):
     BLOCK = 3
 
 
+class PaddingMode(_Choice):
+    """Whether a convolution surrounds its image with zeros, or with the nearest pixels."""
+
+    Zeros = 0
+    Replicate = 1
+
+
+class SliceTypeEnum(_Choice):
+    """Whether a sliding window takes an image in DRAM by strips of rows or of columns, or has it whole in L1."""
+
+    DRAMSliceHeight = 0
+    DRAMSliceWidth = 1
+    L1Full = 2
+
+
 class MathFidelity(_Choice):
     """How many of its four partial products the matrix unit takes: from one in LoFi to all in HiFi4."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from meshtwin.spec import tensor
 from meshtwin.spec.enums import Layout
@@ -42,4 +42,5 @@ def internal(spec: tensor.TensorSpec) -> tensor.TensorSpec:
 @lru_cache(maxsize=4096)
 def public(spec: tensor.TensorSpec) -> TensorSpec:
     """The same spec, for a user."""
-    return TensorSpec(spec.shape, spec.dtype, spec.layout, spec.memory_config, tile=spec.tile)
+    shown = TensorSpec(spec.shape, spec.dtype, spec.layout, spec.memory_config, tile=spec.tile)
+    return shown if spec.arrangement is None else cast(TensorSpec, shown.padded_to(spec.padded_shape, spec.arrangement))

@@ -95,6 +95,7 @@ class TensorSpec(Frozen):
     memory_config: MemoryConfig
     padded_shape: Sizes
     tile: Tile = FULL_TILE
+    arrangement: int | None = None  # of a spec from `padded_to`
 
     def __init__(
         self,
@@ -141,7 +142,26 @@ class TensorSpec(Frozen):
         ):
             kept["memory_config"] = self.memory_config._with_shards(self.memory_config.shard_spec)  # as a view does
         tile = self.tile if changes.get("layout", self.layout) is Layout.TILE else None
-        return TensorSpec(**kept | {"tile": tile} | changes)  # type: ignore[arg-type]
+        new = TensorSpec(**kept | {"tile": tile} | changes)  # type: ignore[arg-type]
+        if self.arrangement is None or (new.shape, new.layout, new.tile) != (self.shape, self.layout, self.tile):
+            return new
+        is_resharded = new.memory_config.is_sharded() and new.memory_config != self.memory_config
+        return new if is_resharded else new.padded_to(self.padded_shape, self.arrangement)
+
+    def unpadded(self) -> TensorSpec:
+        """The spec before `padded_to`."""
+        if self.arrangement is None:
+            return self
+        return TensorSpec(self.shape, self.dtype, self.layout, self.memory_config, tile=self.tile)
+
+    def padded_to(self, padded_shape: Sequence[int], arrangement: int | None = None) -> TensorSpec:
+        """A copy that takes the memory of another padded shape, as results of sliding windows do. Values are stored as
+        ever. `arrangement` stands for the order that the chip has them in; 0 is their own."""
+        if tuple(padded_shape) == tuple(self.padded_shape) and arrangement is self.arrangement is None:
+            return self
+        spec = object.__new__(type(self))
+        spec._freeze(**self._fields | {"padded_shape": Sizes(padded_shape), "arrangement": arrangement or 0})
+        return spec
 
     def __repr__(self) -> str:
         tile = "" if self.tile == FULL_TILE else f", {self.tile}"

@@ -109,6 +109,13 @@ class Frozen:
         return _restore, (type(self), self._fields)
 
 
+class Record(Frozen):
+    """The base of a dataclass with `frozen=True, eq=False` whose hash is worked out once, so that it can be a key."""
+
+    def __post_init__(self) -> None:
+        self._freeze(**vars(self))
+
+
 def _restore(kind: type[Frozen], fields: dict[str, Any]) -> Frozen:
     value = object.__new__(kind)
     value._freeze(**fields)

@@ -18,6 +18,7 @@ from meshtwin.runtime import observers
 from meshtwin.runtime.apply import apply
 from meshtwin.runtime.operands import GlobalCb, Mesh, Operand, Semaphore
 from meshtwin.runtime.parameters import Form, Rule
+from meshtwin.runtime.stepwise import step_by_step
 from meshtwin.spec import CoreRangeSet, DataType, Layout, MemoryConfig
 
 
@@ -148,19 +149,23 @@ def applied(
     positional: Sequence[Sequence[str]] = ((),),
     any_tile: bool = False,
     returns: Any = Operand,
+    stepwise: bool = False,
 ) -> Callable[..., Any]:
     """The function of tensors that a rule stands for.
 
     `options` are the parameters that its `**options` stand for. An op of several forms has further rules in
     `overloads`, or in `positional`, the ways in which one rule's keywords may be given by position.
+    A `stepwise` rule gets the tensors themselves, so it can upload and free them between the ops that it calls.
     """
     forms = [Form(each, options, names) for each in (first, *overloads) for names in positional]
     rule = Rule(name or first.__name__, forms, any_tile)
 
+    run = step_by_step if stepwise else apply
+
     def function(*args: Any, **kwargs: Any) -> Any:
         if observers.active:
-            return observers.around(function, functools.partial(apply, rule, args, kwargs), args, kwargs)
-        return apply(rule, args, kwargs)
+            return observers.around(function, functools.partial(run, rule, args, kwargs), args, kwargs)
+        return run(rule, args, kwargs)
 
     public = public_parameters(forms[0])
     if len(forms) > 1:

@@ -3,6 +3,7 @@
 
 from . import activations as activations
 from . import ccl as ccl
+from . import conv2d as conv2d
 from . import core as core
 from . import embedding as embedding
 from . import matmul as matmul

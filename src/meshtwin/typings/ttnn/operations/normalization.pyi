@@ -5,10 +5,20 @@ from meshtwin import LayerNormDefaultProgramConfig as LayerNormDefaultProgramCon
 from meshtwin import LayerNormShardedMultiCoreProgramConfig as LayerNormShardedMultiCoreProgramConfig
 from meshtwin import SoftmaxDefaultProgramConfig as SoftmaxDefaultProgramConfig
 from meshtwin import SoftmaxShardedMultiCoreProgramConfig as SoftmaxShardedMultiCoreProgramConfig
+from meshtwin import create_group_norm_input_mask as create_group_norm_input_mask
+from meshtwin import create_group_norm_weight_bias_rm as create_group_norm_weight_bias_rm
+from meshtwin.host.group_norm_inputs import dram_group_norm_virtual_columns as dram_group_norm_virtual_columns
+from meshtwin import dram_group_norm_params_from_torch as dram_group_norm_params_from_torch
+from meshtwin import get_group_norm_cores_across_channel as get_group_norm_cores_across_channel
 
 __all__ = [
     "LayerNormDefaultProgramConfig",
     "LayerNormShardedMultiCoreProgramConfig",
     "SoftmaxDefaultProgramConfig",
     "SoftmaxShardedMultiCoreProgramConfig",
+    "create_group_norm_input_mask",
+    "create_group_norm_weight_bias_rm",
+    "dram_group_norm_params_from_torch",
+    "dram_group_norm_virtual_columns",
+    "get_group_norm_cores_across_channel",
 ]

@@ -1,0 +1,149 @@
+"""The arithmetic of a convolution: its windows, their product with the weights, and the depthwise kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from meshtwin.backends.formats import PANEL, Format, format_of
+from meshtwin.backends.program import Affine
+from meshtwin.backends.protocol import MatmulFormats, MatmulPlan
+from meshtwin.ops._define.builder import Builder, ref
+from meshtwin.ops.conv.bands import Blocks, InBands, band_shape
+from meshtwin.ops.conv.rules.blocking import Blocking
+from meshtwin.ops.conv.rules.problem import Problem
+from meshtwin.ops.eltwise.activations import activated
+from meshtwin.ops.sliding_window.programs import corners
+from meshtwin.programs.kernel import FIDELITY_PHASES, Kernel, pack
+from meshtwin.programs.lowering import Write, lower_activation
+from meshtwin.programs.moves import upright
+from meshtwin.programs.values import NOWHERE, ZERO, Stored, Value, fold, indexed
+from meshtwin.programs.words import chop8, cut, plus, times
+from meshtwin.rules.activations import binary_activation_of
+from meshtwin.runtime.launches import Listed, Multiply, Run
+from meshtwin.spec import DataType, UnaryOpType, UnaryWithParam
+
+_EXACT = UnaryOpType.RELU, UnaryOpType.RELU6
+
+
+def _table(builder: Builder, entries: np.ndarray) -> Stored:
+    builder.launches.append(Listed(ref(table := builder.scratch([len(entries)])), [entries.tolist()]))
+    return table
+
+
+def _operand(t: Kernel, x: Value, given: Format, format: Format) -> Value:
+    """The image passes the register, and is packed to the result's format."""
+    if given is Format.F32:
+        return pack(cut(x) if t.fp32_dest else chop8(x), format)
+    return pack(x, format) if format.block_bits else x
+
+
+def _activated(t: Kernel, problem: Problem, register: Value) -> Value:
+    if (given := problem.config.activation) is None:
+        return register
+    return activated(t, [binary_activation_of("activation", given)], register, problem.dtype)
+
+
+def _guess_activation(t: Kernel, activation: UnaryWithParam | None) -> None:
+    if activation is None or activation.op_type in _EXACT or activation == UnaryWithParam(UnaryOpType.GELU):
+        return
+    if t.fp32_dest or activation != UnaryWithParam(UnaryOpType.SILU):
+        t.guess(f"{activation} as a fused activation{' with fp32_dest_acc_en' * t.fp32_dest}")
+
+
+def _in_order(builder: Builder, w: Stored, rows: np.ndarray, filters: int) -> Stored:
+    """These rows of a matrix, with zeros for -1."""
+    if w.shape[-1] == filters and np.array_equal(rows, np.arange(w.shape[-2])):
+        return w
+    first = w.view((len(rows), filters), lambda i: (ZERO, ZERO, ZERO, i[1]))
+    value = indexed(first, upright(_table(builder, np.where(rows < 0, NOWHERE, rows))))
+    builder.run(Write(ordered := builder.scratch(value.shape, w.array.format), value.padded(-1, 0)))
+    return ordered
+
+
+def convolve(builder: Builder, t: Kernel, problem: Problem, blocking: Blocking) -> None:
+    """The builder's inputs are the padded image, the weights, and perhaps the bias."""
+    (image, w, *biases), (result,), window = builder.inputs, builder.results, problem.window
+    out, given = result.array.format, image.array.format
+    format = Format.BF16 if out is Format.F32 and not (given is Format.F32 and t.fp32_dest) else out
+    row, column, channel = blocking.order()
+    is_real = (channel >= 0) & (channel < image.shape[-1])
+    offsets = row * window.dilation[0] * window.padded[1] + column * window.dilation[1]
+    down = _table(builder, np.where(is_real, offsets, NOWHERE))
+    across = _table(builder, np.where(is_real, channel - np.arange(len(channel)), 0))
+    w = _in_order(builder, w, blocking.weight_rows(), problem.filters)
+    bias = _in_order(builder, biases[0], np.arange(1), problem.filters) if biases else None
+
+    band = band_shape(window, len(channel) // PANEL * format.segment_bytes)
+    before, builder.launches = builder.launches, []
+    windows = builder.scratch((*band, len(channel)), format)
+    builder.run(
+        Write(windows, _operand(t, indexed(corners(image, window, windows.shape), down, across), given, format))
+    )
+    _guess_activation(t, problem.config.activation)
+    plan = MatmulPlan(
+        MatmulFormats(out, format, w.array.format, bias.array.format if bias else None),
+        k=len(channel),
+        block_tiles=blocking.block_width,
+        fidelity_phases=FIDELITY_PHASES[t.fidelity],
+        fp32_dest=t.fp32_dest,
+        l1_acc=blocking.accumulates_in_l1(),
+        activation=lower_activation(partial(_activated, t, problem), t.chip) if problem.config.activation else None,
+        accumulator_bug=t.chip.accumulator_bug,
+    )
+    product = Multiply(plan, ref(result), ref(windows), ref(w), ref(bias) if bias else None)
+    scratch = [windows]
+    if t.fp32_dest and not (plan.l1_acc if bias else blocking.blocks == 1):
+        scratch += _on_the_wide_register(builder, t, problem, product, bias, blocking.blocks)
+    else:
+        builder.launches.append(product)
+    numbers = [each.array.number for each in scratch]
+    builder.launches = [*before, InBands(builder.launches, window, band, 0, result.array.number, numbers)]
+
+
+def _on_the_wide_register(
+    builder: Builder, t: Kernel, problem: Problem, product: Multiply, bias: Stored | None, blocks: int
+) -> Sequence[Stored]:
+    """Unlike a matmul's, the partial sums rest in the result's format, and lose bits when they re-enter the register.
+    Returns the arrays that it uses."""
+    plan, shape = product.plan, (product.a.geometry.rows, problem.filters)
+    carry, sums = builder.scratch(shape, Format.F32), builder.scratch(shape, Format.F32)
+    builder.run(Write(carry, cut(carry if plan.l1_acc else pack(carry, plan.formats.out))))
+    reload = cast(Run, builder.launches.pop())
+    if bias is not None:
+        bare = replace(plan, formats=plan.formats._replace(out=Format.F32, bias=None), activation=None)
+        product = replace(product, plan=bare, out=ref(sums), bias=None)
+    for start, end in itertools.pairwise([0, blocks - 1, blocks] if plan.l1_acc else range(blocks + 1)):
+        builder.launches += [replace(reload, follows_operands=True)] if start else []
+        builder.launches.append(Blocks(product, ref(carry), (start, end)))
+    if bias is not None:
+        total = t.fadd(pack(sums, plan.formats.out), bias.reshape((1, bias.shape[-1])))
+        builder.run(Write(builder.results[0].reshape(shape), pack(_activated(t, problem, total), plan.formats.out)))
+    return carry, sums
+
+
+def convolve_depthwise(builder: Builder, t: Kernel, problem: Problem, blocking: Blocking) -> None:
+    """Each channel by its own taps, without a matmul."""
+    (image, w), (result,), window = builder.inputs, builder.results, problem.window
+    out, shape = format_of(problem.dtype), (window.batch, *window.output, problem.filters)
+    is_float32 = t.fp32_dest and problem.input_dtype is problem.weights_dtype is problem.dtype is DataType.FLOAT32
+    if DataType.FLOAT32 in (problem.input_dtype, problem.weights_dtype, problem.dtype) or t.fp32_dest:
+        t.guess("a depthwise line in float32, or with fp32_dest_acc_en")
+
+    def add_tap(total: Value, tap: Affine) -> Value:
+        x = corners(image, window, shape, ZERO, tap).padded(-1, 0)
+        weight = w.reshape(w.shape[2:]).window(0, tap).resized(problem.filters)
+        if is_float32:
+            return plus(total, times(x, weight))
+        x = _operand(t, x, image.array.format, out)
+        if blocking.reads_taps_together:
+            return t.multiply_into(total, x, weight)
+        return pack(t.fadd(total, t.fmul(x, weight)), out)
+
+    total = fold(window.kernel[1], 0, shape, add_tap)
+    builder.run(Write(result.reshape(shape), pack(_activated(t, problem, total), out)))

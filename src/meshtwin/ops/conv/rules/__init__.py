@@ -1,0 +1,1 @@
+"""What TTNN decides about a convolution, as pure functions."""

@@ -1,0 +1,1 @@
+"""What convolutions and pools share: windows, their cores, the padded image, and strips."""

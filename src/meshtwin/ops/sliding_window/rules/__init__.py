@@ -1,0 +1,1 @@
+"""Windows, their cores, their tensors and their strips, as pure functions."""
