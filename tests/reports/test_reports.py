@@ -110,7 +110,7 @@ def test_check_goes_on_past_a_bad_file(tmp_path):
     files = {
         "a.py": b"import ttnn\ndef (",
         "b.py": "import ttnn".encode("utf-16"),
-        "c.py": "# coding: latin-1\nimport ttnn  # é\nttnn.conv1d".encode("latin-1"),
+        "c.py": "# coding: latin-1\nimport ttnn  # é\nttnn.conv8d".encode("latin-1"),
         "d.ipynb": json.dumps({"cells": [{"cell_type": "code", "source": [each]} for each in cells]}).encode(),
         "e.ipynb": b'["ttnn"]',
     }

@@ -13,6 +13,7 @@ from meshtwin.ops.sliding_window.rules.window import Window, pair, transposed, w
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import (
+    DRAM_MEMORY_CONFIG,
     Conv2dConfig,
     DataType,
     MemoryConfig,
@@ -52,7 +53,7 @@ def _example(pixels: int, taps: int, activation: UnaryOpType | None = None, **ar
         activation=activation and UnaryWithParam(activation),
     )
     return example(
-        input_tensor=Like((1, 1, pixels, 32)),
+        input_tensor=Like((1, 1, pixels, 32), memory_config=DRAM_MEMORY_CONFIG),
         weight_tensor=Like((1, 1, taps * 32, 40), -0.3, 0.3),
         bias_tensor=Like((1, 1, 1, 40)),
         device=ItsMesh(),

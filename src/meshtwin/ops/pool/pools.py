@@ -32,6 +32,7 @@ from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.operands import Operand
 from meshtwin.runtime.tensor import Tensor, on_the_host
 from meshtwin.spec import (
+    DRAM_MEMORY_CONFIG,
     TILE_SIZE,
     DataType,
     Layout,
@@ -60,7 +61,16 @@ _DECLARED: dict[str, Any] = {"verified": "convolution", "options": OPTIONS, "ste
 
 
 def _example(*arguments: Any, **options: Any) -> Example:
-    return example(Like((1, 1, 84, 40), low=-1), 2, 7, 6, 40, *arguments, config_tensor_in_dram=True, **options)
+    return example(
+        Like((1, 1, 84, 40), low=-1, memory_config=DRAM_MEMORY_CONFIG),
+        2,
+        7,
+        6,
+        40,
+        *arguments,
+        config_tensor_in_dram=True,
+        **options,
+    )
 
 
 @op(
