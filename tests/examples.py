@@ -10,6 +10,8 @@ from meshtwin.ops._define.declaration import DECLARED, Example, ItsMesh, Like, S
 
 INTEGERS = ttnn.int32, ttnn.uint32, ttnn.uint16, ttnn.uint8
 DEVICES = 4  # of the ring that examples are written for
+# Their examples need chips of 7 x 10 cores, so they have tests of their own.
+ON_LLAMAS_GRID = ["experimental.llama_all_gather_matmul_async"]
 
 
 def declarations(any_ring=False):
@@ -18,7 +20,8 @@ def declarations(any_ring=False):
     Ops whose examples need another ring than the usual one come only with `any_ring`.
     """
     named = {name: each for name, each in DECLARED.items() if name.rpartition(".")[2] == each.function.__name__}
-    return {name: each for name, each in sorted(named.items()) if any_ring or each.devices is None}
+    usual = {name: each for name, each in sorted(named.items()) if name not in ON_LLAMAS_GRID}
+    return {name: each for name, each in usual.items() if any_ring or each.devices is None}
 
 
 def mapped(argument, kind, function):
@@ -88,5 +91,7 @@ def destination_of(function):
     """The name of the parameter that takes it, if there is one."""
     if function is ttnn.concat:  # which has the parameter only to refuse it
         return None
+    if function in (ttnn.experimental.all_gather_minimal_matmul_async, ttnn.experimental.matmul_reduce_scatter_async):
+        return None  # whose buffer is not for the first result
     pattern = r"(optional_)?output_tensors?|persistent_output_buffer"
     return next((name for name in inspect.signature(function).parameters if re.fullmatch(pattern, name)), None)

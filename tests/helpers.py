@@ -70,7 +70,8 @@ def error(actual, expected):
 
 
 def semaphores(mesh, count):
-    cores = ttnn.num_cores_to_corerangeset(64, (8, 8))
+    columns = min(8, mesh.compute_with_storage_grid_size().x)
+    cores = ttnn.num_cores_to_corerangeset(8 * columns, (columns, 8))
     return [ttnn.create_global_semaphore(mesh, cores, 0) for _ in range(count)]
 
 

@@ -49,7 +49,7 @@ class Trial:
             ttnn.copy_host_to_device_tensor(self._random(like), tensor)
 
     def run(self, **more):
-        return self.declaration.function(*self.call.given, **self.call.named, **more)
+        return self.declaration.function(*self.call.given, **self.call.named | more)
 
     def ideal(self):
         """Each result's parts, stacked, from what the inputs hold now."""

@@ -27,14 +27,6 @@ WARNED = {
     "audit/unsafe-gather-bf8": ("garbage", math.inf),
 }
 NOT_IMPLEMENTED = [
-    "galaxy_line/gather-reversed-rows",
-    "galaxy_ring/gather-reversed-columns",
-    "galaxy_ring/matmul-scatter",
-    "galaxy_ring/gather-minimal",
-    "galaxy_ring/gather-minimal-odd-blocks-bias",
-    "rules_galaxy/reversed-plain",
-    "rules_galaxy/refuse-reversed-narrow",
-    "rules_galaxy/llama-gather-matmul",
     "field_second/layer-norm-first-half",
     "field_second/paged-decode-pages-of-16",
 ]

@@ -95,7 +95,8 @@ class ComparedCall:
     ) -> list[Outcome]:
         """Give the results their ideals. `written` tells them from views of an operand, which have one already."""
         if self.declaration.across_devices and self.mesh is not None and self.mesh.fabric.size > 1:
-            self._fetch(self.mesh)
+            for each in self.operands:
+                self._fetch(each, self.mesh)
         if not (devices := self.devices(results[0])):
             return []
         ideals = self.evaluate(self.ideal, devices)
@@ -145,9 +146,8 @@ class ComparedCall:
             results.append(done[key])
         return [dict(zip(devices, each, strict=True)) for each in zip(*results, strict=True)]
 
-    def _fetch(self, mesh: MeshDevice) -> None:
-        """A collective moves its first operand, so that needs the other ranks' parts."""
-        x = self.operands[0]
+    def _fetch(self, x: Handle, mesh: MeshDevice) -> None:
+        """A collective needs the other ranks' parts: of its weights too, if it sums products."""
         local = list(self.actual[x])
         kind = torch.int64 if x.spec.dtype in INTEGERS else torch.float32
         pairs = [torch.stack([self.actual[x][device], self.ideal[x][device]]) for device in local]

@@ -96,7 +96,9 @@ def _issue(call: Call, tensors: Sequence[Tensor], resources: Sequence[Any], argu
                 call.op, mesh, line, reads, writes, call.facts, call.buffers.size if call.buffers else 0, arguments
             )
             if call.signals is not None:
-                run.collective = _collective(call.op, call.signals, line, tensors, resources, writes[0])
+                run.collective = _collective(
+                    call.op, call.signals, line, tensors, resources, writes[call.signals.result]
+                )
             run.announce(writes)
         mesh.hazards.last_op = line
         use = call.prefetch and _queue_use(call.prefetch, resources, reads, line)

@@ -309,6 +309,14 @@ class EmbeddingsType(_Choice):
     BINARY = 2
 
 
+class MMSignalAggregatorMode(_Choice):
+    """Whether a core of its own passes a strided gather's signals to the matmul. It changes no result."""
+
+    Auto = 0
+    On = 1
+    Off = 2
+
+
 class TileReshapeMapMode(_Choice):
     """Whether `reshape` keeps its map of tiles for the next call. It changes no result."""
 

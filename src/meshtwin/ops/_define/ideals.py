@@ -30,6 +30,9 @@ _NO_MEANING = frozenset(
     fast_and_approximate_mode numeric_stable recip_tensor pad_value skip_padding_fill reshape_tile_mode
     keep_l1_aligned enable_secondary_dm fp32_dest_acc global_cb prefetcher_pipes
     intermediate_packet_buffer
+    persistent_intermediate_buffer optional_rs_output_tensor intermediate_tensor using_persistent_buffers
+    reduce_scatter_core_grid_offset strided_all_gather_core_grid_offset force_transpose chunk_width_in_mm_blocks
+    read_local_slice_from_input mm_signal_aggregator_mode
     topology num_links chunks_per_sync num_workers_per_link num_buffers_per_channel
     """.split()  # noqa: SIM905
 )

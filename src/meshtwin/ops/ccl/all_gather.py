@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,13 +16,17 @@ from meshtwin.ops.ccl.rules import costs
 from meshtwin.ops.ccl.rules.algorithms import gather_link_bytes
 from meshtwin.ops.ccl.rules.ccl_args import CclArgs, Route
 from meshtwin.ops.ccl.rules.llama import is_llamas_gather
-from meshtwin.ops.ccl.rules.verdicts import Transfer, plan_gather, topology_after
+from meshtwin.ops.ccl.rules.verdicts import Transfer, check_reversible, plan_gather, topology_after
 from meshtwin.rules.dims import dim_of
 from meshtwin.runtime.calls import result_of
 from meshtwin.runtime.operands import Mesh, Operand, Semaphore, destination, present
 from meshtwin.runtime.resolver import Launch
 from meshtwin.spec import CoreRangeSet, MemoryConfig, SubDeviceId, Topology
 
+_NOT_REVERSED = (
+    "all_gather_async_reversed joins the parts from first to last unless they are whole tiles along dim, as TTNN does; "
+    "pad them to whole tiles, in TILE_LAYOUT"
+)
 _POSITIONAL = (
     ("dim", COUNTERS),
     ("persistent_output_buffer", "dim", COUNTERS),
@@ -37,54 +42,70 @@ def ideal_gather(
     return joined.expand(len(parts), *joined.shape)
 
 
-@op(
+def _async_rule(name: str, doc: str, reverse: bool) -> Callable[..., Operand]:
+    def rule(
+        input_tensor: Operand,
+        *,
+        dim: int,
+        multi_device_global_semaphore: Counters,
+        persistent_output_buffer: Operand | None = None,
+        persistent_output_tensor: Operand | None = None,
+        mesh_device: Mesh | None = None,
+        num_links: int | None = None,
+        memory_config: MemoryConfig | None = None,
+        topology: Topology = Topology.Ring,
+        subdevice_id: SubDeviceId | None = None,
+        cluster_axis: int | None = None,
+        use_optimal_ccl_for_llama: bool = False,
+        use_broadcast: bool = False,
+        barrier_semaphore: Semaphore | None = None,
+        chunks_per_sync: int | None = None,
+        num_workers_per_link: int | None = None,
+        num_buffers_per_channel: int | None = None,
+        sub_core_grids: CoreRangeSet | None = None,
+    ) -> Operand:
+        route = route_of(input_tensor, CclArgs(cluster_axis, topology, num_links), mesh_device)
+        check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
+        if persistent_output_tensor is not None and persistent_output_buffer is not None:
+            raise TypeError("persistent_output_tensor and persistent_output_buffer are one argument; pass only one")
+        into, semaphores = (
+            persistent_output_tensor or persistent_output_buffer,
+            (multi_device_global_semaphore, barrier_semaphore),
+        )
+        return gather(name, input_tensor, route, dim, memory_config, into, *semaphores, reverse)
+
+    rule.__name__, rule.__doc__ = name, doc
+    return rule
+
+
+_ASYNC_DOC = """Gives every device of a line all of the line's parts, joined along `dim`, under the
+caller's semaphores.
+
+After `input_tensor`, TTNN's three forms take, by position or by name:
+
+- `dim, multi_device_global_semaphore`
+- `persistent_output_buffer, dim, multi_device_global_semaphore`
+- `dim, cluster_axis, mesh_device, topology, multi_device_global_semaphore`
+
+A persistent buffer of one row of tiles may be too narrow, if the rest fits into the overhang of its WIDTH shards.
+"""
+_REVERSED_DOC = """`all_gather_async` with the parts joined from the last device to the first. The result has
+4 dims, and a last dim of whole tiles for each device, whatever `dim` is."""
+_ASYNC_FACTS: dict[str, Any] = {"within": "experimental", "across_devices": True, "positional": _POSITIONAL}
+
+all_gather_async = op(
     example(Like((2, 33, 64)), -1, Semaphores(2), barrier_semaphore=Semaphores()),
     ideal=ideal_gather,
     verified="collectives, collectives_ring",
-    within="experimental",
-    across_devices=True,
-    positional=_POSITIONAL,
-)
-def all_gather_async(
-    input_tensor: Operand,
-    *,
-    dim: int,
-    multi_device_global_semaphore: Counters,
-    persistent_output_buffer: Operand | None = None,
-    persistent_output_tensor: Operand | None = None,
-    mesh_device: Mesh | None = None,
-    num_links: int | None = None,
-    memory_config: MemoryConfig | None = None,
-    topology: Topology = Topology.Ring,
-    subdevice_id: SubDeviceId | None = None,
-    cluster_axis: int | None = None,
-    use_optimal_ccl_for_llama: bool = False,
-    use_broadcast: bool = False,
-    barrier_semaphore: Semaphore | None = None,
-    chunks_per_sync: int | None = None,
-    num_workers_per_link: int | None = None,
-    num_buffers_per_channel: int | None = None,
-    sub_core_grids: CoreRangeSet | None = None,
-) -> Operand:
-    """Gives every device of a line all of the line's parts, joined along `dim`, under the caller's semaphores.
+    **_ASYNC_FACTS,
+)(_async_rule("all_gather_async", _ASYNC_DOC, reverse=False))
 
-    After `input_tensor`, TTNN's three forms take, by position or by name:
-
-    - `dim, multi_device_global_semaphore`
-    - `persistent_output_buffer, dim, multi_device_global_semaphore`
-    - `dim, cluster_axis, mesh_device, topology, multi_device_global_semaphore`
-
-    A persistent buffer of one row of tiles may be too narrow, if the rest fits into the overhang of its WIDTH shards.
-    """
-    route = route_of(input_tensor, CclArgs(cluster_axis, topology, num_links), mesh_device)
-    check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
-    if persistent_output_tensor is not None and persistent_output_buffer is not None:
-        raise TypeError("persistent_output_tensor and persistent_output_buffer are one argument; pass only one")
-    into, semaphores = (
-        persistent_output_tensor or persistent_output_buffer,
-        (multi_device_global_semaphore, barrier_semaphore),
-    )
-    return gather("all_gather_async", input_tensor, route, dim, memory_config, into, *semaphores)
+all_gather_async_reversed = op(
+    example(Like((1, 2, 33, 64)), -1, Semaphores(2), barrier_semaphore=Semaphores()),
+    ideal=lambda parts, dim: ideal_gather(parts.flip(0), dim),
+    verified="galaxy_line, galaxy_ring",
+    **_ASYNC_FACTS,
+)(_async_rule("all_gather_async_reversed", _REVERSED_DOC, reverse=True))
 
 
 @op(example(Like(), -1), example(Like(), 1), ideal=ideal_gather, verified="collectives_generic", across_devices=True)
@@ -143,9 +164,13 @@ def gather(
     into: Operand | None = None,
     counters: Counters | None = None,
     barrier: Semaphore | None = None,
+    reverse: bool = False,
 ) -> Operand:
     name = into.name if into else ""
     plan = plan_gather(x.spec, dim_of("dim", dim, x.shape), route, memory, name, destination(name, into, x, x.devices))
+    if reverse and plan.whole_tiles:
+        check_reversible(plan, is_llamas_gather(x.spec, plan.output))
+        plan = plan._replace(route=route._replace(lines=tuple(line[::-1] for line in route.lines)))
     count = 2
     if counters and is_llamas_gather(x.spec, plan.output):
         counters, count = counted(COUNTERS, counters)[:1], 1
@@ -159,6 +184,7 @@ def gather(
         cost=partial(costs.gather, route),
         link_bytes=gather_link_bytes(x.spec, route),
         topologies=[topology_after(x.topology, route, len(x.shape), None)],
+        hazards=[_NOT_REVERSED] if reverse and not plan.whole_tiles else (),
         signals=signals_of(op, plan, counters, barrier, count, persistent=present(into)),
     )
     return result_of(call)

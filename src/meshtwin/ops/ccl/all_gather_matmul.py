@@ -11,21 +11,32 @@ from meshtwin.ops._define import arguments
 from meshtwin.ops._define.builder import Builder, ref
 from meshtwin.ops._define.declaration import Like, Semaphores, example, op
 from meshtwin.ops.ccl.all_gather import ideal_gather
-from meshtwin.ops.ccl.call import COUNTERS, Counters, check_tuning, collective, counted, route_of, signals_of
+from meshtwin.ops.ccl.call import (
+    COUNTERS,
+    Counters,
+    check_everywhere,
+    check_tuning,
+    collective,
+    first_counters,
+    ignored_activation,
+    route_of,
+    signals_of,
+)
 from meshtwin.ops.ccl.pipeline import GatherMatmul
 from meshtwin.ops.ccl.rules import costs
 from meshtwin.ops.ccl.rules import fused as rules
 from meshtwin.ops.ccl.rules.algorithms import gather_link_bytes
 from meshtwin.ops.ccl.rules.ccl_args import CclArgs
+from meshtwin.ops.ccl.rules.schedules import by_slices
 from meshtwin.ops.ccl.rules.verdicts import plan_gather, topology_after
 from meshtwin.ops.eltwise.activations import ideal_activated
 from meshtwin.ops.matmul import products
 from meshtwin.ops.matmul.rules.costs import MatmulCost
 from meshtwin.ops.matmul.rules.plan import plan_matmul
-from meshtwin.rules.activations import Activation, activation_of
+from meshtwin.rules.activations import Activation
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import result_of
-from meshtwin.runtime.operands import Operand, Semaphore, common_devices, destination, present, spec_of
+from meshtwin.runtime.operands import Operand, Semaphore, destination, present, spec_of
 from meshtwin.spec import (
     CoreCoord,
     CoreGrid,
@@ -33,7 +44,6 @@ from meshtwin.spec import (
     MatmulMultiCoreReuseMultiCastProgramConfig,
     MemoryConfig,
     ProgramConfig,
-    Refusal,
     SubDeviceId,
     Topology,
     WormholeComputeKernelConfig,
@@ -115,14 +125,11 @@ def all_gather_matmul_async(
     if dim < 0:
         raise TypeError(f"dim is {dim}, but this op takes no negative dim; use dim=3")
     check_tuning(chunks_per_sync, num_workers_per_link, num_buffers_per_channel)
-    if len(counters := counted(COUNTERS, multi_device_global_semaphore)) < 2:
-        raise IndexError(f"{COUNTERS} has {len(counters)} semaphores; give 2, one for each direction")
+    counters = first_counters(multi_device_global_semaphore, 2)
     arguments.not_implemented(transpose_a=transpose_a)
     corner, operands = core_coord("all_gather_core_grid_offset", offset), present(weight, bias)
     route = route_of(x, CclArgs(None, topology, num_links))
-    for each in operands:
-        if common_devices(x, each) != x.devices:
-            raise Refusal(f"{each.name} is on {len(each.devices)} devices; put it on all of {x.place}")
+    check_everywhere(x, operands)
     memory = memory_config_mm or x.memory_config
     asked = products.request(
         *(x.spec, weight.spec, spec_of(bias), None),
@@ -144,11 +151,14 @@ def all_gather_matmul_async(
     multiplier, joined = products.Multiplier(asked, plan), topology_after(x.topology, route, 4, None)
     builder = Builder.of(reads := [x, *operands[: 1 + plan.fused_bias]], gather.output, plan.product)
     arrays = *builder.results, builder.inputs[0], multiplier.weights(builder, builder.inputs[1]), *builder.inputs[2:]
+    pipeline = GatherMatmul(
+        multiplier.plan, route.lines, x.mesh_spec.owners, by_slices(route.size), [*map(ref, arrays)]
+    )
     call = collective(
         _OP,
         reads,
         [gather.output, plan.product],
-        [*builder.launches, GatherMatmul(multiplier.plan, x.mesh_spec.owners, [*map(ref, arrays)])],
+        [*builder.launches, pipeline],
         [into, None],
         plan=gather._replace(label=str(plan.blocking)),
         link_bytes=gather_link_bytes(x.spec, route),
@@ -156,19 +166,10 @@ def all_gather_matmul_async(
         guesses=[*multiplier.guesses, *rules.unrecorded_order(route)],
         facts=multiplier.facts,
         cost=partial(costs.gather_matmul, route, MatmulCost(asked, plan)),
-        hazards=() if activation is None else [_ignored(activation)],
+        hazards=() if activation is None else [ignored_activation(_OP, activation)],
         apart=[(into, each) for each in operands] if into else (),
         buffers=products.buffers_of(plan),
-        signals=signals_of(
-            _OP, gather, counters[:2], barrier_semaphore, 2, persistent=present(into), rereads_result=True
-        ),
+        signals=signals_of(_OP, gather, counters, barrier_semaphore, 2, persistent=present(into), rereads_result=True),
     )
     gathered, product = result_of(call)
     return [gathered, products.finish(plan, product, bias, None)]
-
-
-def _ignored(activation: Any) -> str:
-    return (
-        f"{_OP} ignores activation={activation!r}, as it does on hardware, so the product has none. Leave it out, "
-        f"and set the program_config's fused_activation to {activation_of('activation', activation)}"
-    )

@@ -9,10 +9,11 @@ from meshtwin.ops._define.builder import Builder, call_of
 from meshtwin.ops._define.declaration import keyword
 from meshtwin.ops.ccl.rules.ccl_args import CclArgs, Route, route_on
 from meshtwin.ops.ccl.rules.verdicts import Transfer
+from meshtwin.rules.activations import activation_of
 from meshtwin.rules.placement import MeshTopology
 from meshtwin.runtime.calls import Call, Signals
 from meshtwin.runtime.facts import NO_FACTS, Facts
-from meshtwin.runtime.operands import Mesh, Operand, Semaphore, check_place, present
+from meshtwin.runtime.operands import Mesh, Operand, Semaphore, check_place, common_devices, present
 from meshtwin.spec import MemoryConfig, Refusal, SubDeviceId, TensorSpec, Topic, Topology
 from meshtwin.spec.value import integer
 
@@ -45,6 +46,21 @@ def route_by(x: Operand, links: Mapping[str, Any], whole_mesh: bool = False) -> 
     return route_of(x, each_axis[-1])._replace(size=len(x.devices), ring=False, lines=(x.devices,))
 
 
+def check_everywhere(x: Operand, others: Sequence[Operand]) -> None:
+    """The other operands of a fused matmul."""
+    for each in others:
+        if common_devices(x, each) != x.devices:
+            raise Refusal(f"{each.name} is on {len(each.devices)} devices; put it on all of {x.place}")
+
+
+def ignored_activation(op: str, activation: Any) -> str:
+    """The hazard of a fused matmul that is given one."""
+    return (
+        f"{op} ignores activation={activation!r}, as it does on hardware, so the product has none. Leave it out, "
+        f"and set the program_config's fused_activation to {activation_of('activation', activation)}"
+    )
+
+
 def check_tuning(*tuning: int | None) -> None:
     for name, value in zip(("chunks_per_sync", "num_workers_per_link", "num_buffers_per_channel"), tuning, strict=True):
         if value is not None:
@@ -56,6 +72,13 @@ def counted(name: str, given: Counters, count: int | None = None) -> Sequence[Se
     if count not in (None, len(semaphores)):
         raise Refusal(f"{name} has {len(semaphores)} semaphores; give exactly {count}")
     return semaphores
+
+
+def first_counters(given: Counters, count: int) -> Sequence[Semaphore]:
+    """Of an op that ignores any further ones."""
+    if len(semaphores := counted(COUNTERS, given)) < count:
+        raise IndexError(f"{COUNTERS} has {len(semaphores)} semaphores; give {count}, half for each direction")
+    return semaphores[:count]
 
 
 def signals_of(

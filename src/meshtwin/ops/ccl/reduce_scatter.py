@@ -175,7 +175,7 @@ def scatter(
     memory = memory_config or (given and given.memory_config)
     plan = plan_scatter(x.spec, dim_of("dim", dim, x.shape), route, memory, name, given)
     if staged is not None and plan.whole_tiles:
-        check_staging(x.spec, route, staged)
+        check_staging(x.spec, route, staged, f"{_BUFFERS}[0], the staging buffer,")
     tuned, fp32_dest = (
         tuned or staging_memory is not None or compute is not None,
         bool(compute and compute.fp32_dest_acc_en),
@@ -186,7 +186,7 @@ def scatter(
         op,
         [x],
         [plan.output],
-        [scattered_sum(op, x, plan, algorithm)],
+        [scattered_sum(op, x.spec, x.mesh_spec.owners, plan, algorithm)],
         [into],
         plan=plan._replace(label=f"{plan}, direct") if algorithm.order is Order.DIRECT else plan,
         link_bytes=algorithm.link_bytes,

@@ -19,16 +19,23 @@ _DIRECTIONS = "backward", "forward"
 
 class Ring:
     """Fills `bands`, one after another. Each is `[slice, panel, row, bytes]`, and holds this rank's slices already.
+    It has the slices of one line after another.
 
     A rank's devices share one copy of each slice, so bytes move only between ranks. A device still learns of each
     slice by a signal through the fabric, and reads none before that.
     """
 
-    def __init__(self, fabric: Fabric, owners: tuple[int, ...], bands: Sequence[Packed]) -> None:
-        self._fabric, self._bands, self._size = fabric, bands, len(owners)
+    def __init__(
+        self, fabric: Fabric, lines: tuple[Chain, ...], owners: tuple[int, ...], bands: Sequence[Packed]
+    ) -> None:
+        size, members = len(lines[0]), [device for line in lines for device in line]
+        self._fabric, self._bands, self._size = fabric, bands, size
         self.devices = tuple(device for device, owner in enumerate(owners) if owner == fabric.rank)
-        self.orders = tuple(slice_order(self._size, device) for device in self.devices)
-        route = ring_route(owners, fabric.rank)
+        self.own_slices = tuple(map(members.index, self.devices))
+        self._orders = tuple(
+            tuple(own - own % size + each for each in slice_order(size, own % size)) for own in self.own_slices
+        )
+        route = ring_route(lines, owners, fabric.rank)
         self._steps: Iterator[tuple[int, Traffic]] = iter(
             [(band, step) for band in range(len(bands)) for step in route]
         )
@@ -40,7 +47,7 @@ class Ring:
     def start(self) -> None:
         self._post_next_step()
         for band in range(len(self._bands)):
-            self._announce(band, self.devices)
+            self._announce(band, self.own_slices)
 
     def wait(self, done: list[list[int]]) -> tuple[int, list[int]]:
         """The first band in which a device can get past position `done[band][device]`, and how far each now can."""
@@ -60,9 +67,9 @@ class Ring:
             (i, position) for band in done for i, position in enumerate(band) if position < self._size
         )
         raise TimeoutError(
-            f"device {self.devices[index]} waited {self._fabric.timeout:g} s for slice {self.orders[index][position]}, "
-            f"which travels {_DIRECTIONS[position % 2]} round the ring, and it never came. "
-            "If the network is only slow, raise MESHTWIN_TIMEOUT"
+            f"device {self.devices[index]} waited {self._fabric.timeout:g} s for slice "
+            f"{self._orders[index][position] % self._size}, which travels {_DIRECTIONS[position % 2]} round the "
+            "ring, and it never came. If the network is only slow, raise MESHTWIN_TIMEOUT"
         )
 
     def _post_next_step(self) -> None:
@@ -97,7 +104,7 @@ class Ring:
         self._announce(band, (slices[index],))
 
     def _announce(self, band: int, slices: tuple[int, ...]) -> None:
-        signals = _signals(self.orders, slices)
+        signals = _signals(self._orders, slices)
         parcels = [Parcel(self._fabric.rank, None)] * len(signals)
         self._fabric.post(parcels, parcels, partial(self._on_signal, band, signals))
 

@@ -19,18 +19,19 @@ from meshtwin.ops.matmul.rules import costs, minimal
 from meshtwin.ops.matmul.rules.request import Compute, or_default
 from meshtwin.programs.kernel import FIDELITY_PHASES
 from meshtwin.programs.lowering import Write
-from meshtwin.programs.values import constant
+from meshtwin.programs.values import Stored, constant
 from meshtwin.rules.activations import Activation, binary_activation_of
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Buffers, Call
 from meshtwin.runtime.facts import Facts
 from meshtwin.runtime.launches import Multiply
-from meshtwin.runtime.operands import Operand, spec_of
+from meshtwin.runtime.operands import Operand, present, spec_of
 from meshtwin.spec import (
     CoreCoord,
     DataType,
     MemoryConfig,
     MinimalMatmulConfig,
+    TensorSpec,
     UnaryOpType,
     UnaryWithParam,
     WormholeComputeKernelConfig,
@@ -68,40 +69,91 @@ def minimal_matmul(
     """activation(a @ b + bias), by default in HiFi2 on the 32-bit register. The packer always adds up K's blocks,
     in an order that depends on the column, and a float32 result has only 11 bits. `fuse_swiglu` and a pair of inputs
     are not implemented."""
-    if not isinstance(input_tensor, Operand):
-        raise NotImplementedError("a pair of tensors as input_tensor is not implemented; concat them first")
     arguments.not_implemented(fuse_swiglu=fuse_swiglu)
-    a, b = input_tensor, weight_tensor
-    operands = [a, b, *([] if bias_tensor is None else [bias_tensor])]
-    machine, specs = a.mesh_spec.machine, (a.spec, b.spec, spec_of(bias_tensor))
-    guesses: list[str] = []
-    compute = or_default(Compute.of(compute_kernel_config), minimal.DEFAULT_COMPUTE, guesses)
-    result = minimal.output_spec(*specs, dtype, memory_config, machine)
-    blocks = minimal.checked_blocks(config, compute, machine)
-    sizes = minimal.circular_buffers(*specs, result, blocks, compute.fp32_dest)
-    activation = _activation(fused_activation, guesses)
-    plan = MatmulPlan(
-        MatmulFormats(format_of(result.dtype), a.format, b.format, bias_tensor.format if bias_tensor else Format.BF16),
-        k=a.shape[-1],
-        block_tiles=min(blocks.k, tiles(a.shape[-1])),
-        fidelity_phases=FIDELITY_PHASES[compute.fidelity],
-        fp32_dest=compute.fp32_dest,
-        accumulator_bug=machine.chip.accumulator_bug,
-        l1_acc=True,
-        activation=fused_activation_program(activation, machine.chip, compute.fp32_dest, result.dtype, guesses),
-    )
-    _launch(builder := Builder.of(operands, result), plan, minimal.runs_backwards(result, blocks))
+    a, b = one_input(input_tensor), weight_tensor
+    operands = present(a, b, bias_tensor)
+    options = fused_activation, config, memory_config, dtype, compute_kernel_config
+    product = MinimalProduct(a.spec, b, bias_tensor, *options)
+    builder = Builder.of(operands, product.result)
+    multiplies = product.multiplies(builder)
     return call_of(
         "minimal_matmul",
         operands,
-        [result],
-        builder.launches,
+        [product.result],
+        [*builder.launches, *multiplies],
         topologies=[propagate(a.topology, b.topology)],
-        guesses=guesses,
-        facts=Facts(blocks.grid.x * blocks.grid.y, compute.fidelity, compute.fp32_dest, config=blocks),
-        cost=partial(costs.minimal, blocks, (config.subblock_h, config.subblock_w) if config else (2, 2), activation),
-        buffers=Buffers(sum(sizes.values()), partial(minimal.overflow, sizes, blocks, machine)),
+        guesses=product.guesses,
+        facts=product.facts,
+        buffers=product.buffers,
+        cost=product.cost,
     )
+
+
+def one_input(given: Operand | Sequence[Operand]) -> Operand:
+    if not isinstance(given, Operand):
+        raise NotImplementedError("a pair of tensors as input_tensor is not implemented; concat them first")
+    return given
+
+
+class MinimalProduct:
+    """The checked arguments of `minimal_matmul`, or of a collective that is fused with it, and the kernel's plan.
+
+    The last block too is added to the partial sums, which the matrix unit then reads back. That is what the tuned
+    kernel does before a bias, so a product without one gets a row of zeros.
+    """
+
+    def __init__(
+        self,
+        a: TensorSpec,
+        b: Operand,
+        bias: Operand | None,
+        activation: Activation | None,
+        config: MinimalMatmulConfig | None,
+        memory_config: MemoryConfig | None,
+        dtype: DataType | None,
+        compute_kernel_config: WormholeComputeKernelConfig | None,
+    ) -> None:
+        machine, specs = b.mesh_spec.machine, (a, b.spec, spec_of(bias))
+        self.guesses: list[str] = []
+        compute = or_default(Compute.of(compute_kernel_config), minimal.DEFAULT_COMPUTE, self.guesses)
+        self.result = result = minimal.output_spec(*specs, dtype, memory_config, machine)
+        self.blocks = blocks = minimal.checked_blocks(config, compute, machine)
+        sizes, fused = (
+            minimal.circular_buffers(*specs, result, blocks, compute.fp32_dest),
+            _activation(activation, self.guesses),
+        )
+        self.plan = MatmulPlan(
+            MatmulFormats(format_of(result.dtype), format_of(a.dtype), b.format, bias.format if bias else Format.BF16),
+            k=a.shape[-1],
+            block_tiles=min(blocks.k, tiles(a.shape[-1])),
+            fidelity_phases=FIDELITY_PHASES[compute.fidelity],
+            fp32_dest=compute.fp32_dest,
+            accumulator_bug=machine.chip.accumulator_bug,
+            l1_acc=True,
+            activation=fused_activation_program(fused, machine.chip, compute.fp32_dest, result.dtype, self.guesses),
+        )
+        self.facts = Facts(blocks.grid.x * blocks.grid.y, compute.fidelity, compute.fp32_dest, config=blocks)
+        self.cost = partial(costs.minimal, blocks, (config.subblock_h, config.subblock_w) if config else (2, 2), fused)
+        self.buffers = Buffers(sum(sizes.values()), partial(minimal.overflow, sizes, blocks, machine))
+
+    def bias(self, builder: Builder) -> Stored:
+        """The builder's third input, or zeros."""
+        if builder.inputs[2:]:
+            return builder.inputs[2]
+        builder.run(Write(zeros := builder.scratch((1, self.result.shape[-1]), Format.BF16), constant(0)))
+        return zeros
+
+    def multiplies(self, builder: Builder, transposes: bool | None = None) -> list[Multiply]:
+        """Into the builder's first result: one for the columns that take K first to last, and one for the others."""
+        arrays = [*map(ref, (builder.results[0], *builder.inputs[:2], self.bias(builder)))]
+        order, launches = every(ceil_div(tiles(self.plan.k), self.plan.block_tiles)), []
+        backwards = minimal.runs_backwards(self.result, self.blocks, transposes)
+        for step in (1, -1):
+            if len(panels := np.flatnonzero(np.equal(backwards, step < 0)).astype(np.int32)):
+                launches.append(
+                    Multiply(self.plan, arrays[0], arrays[1], arrays[2], arrays[3], order=order[::step], panels=panels)
+                )
+        return launches
 
 
 def _activation(given: Activation | None, guesses: list[str]) -> UnaryWithParam | None:
@@ -111,19 +163,3 @@ def _activation(given: Activation | None, guesses: list[str]) -> UnaryWithParam 
     if unary("fused_activation", given) == UnaryWithParam(UnaryOpType.GELU):
         guesses.append("GELU without a parameter, which is taken as the piecewise linear one; give it 0.0 or 1.0")
     return binary_activation_of("fused_activation", given)
-
-
-def _launch(builder: Builder, plan: MatmulPlan, backwards: Sequence[bool]) -> None:
-    """One call of the tuned kernel for the columns that take K first to last, and one for the others.
-
-    The last block too is added to the partial sums, which the matrix unit then reads back. That is what the tuned
-    kernel does before a bias, so a product without one gets a row of zeros.
-    """
-    (a, b, *bias), order = builder.inputs, every(ceil_div(tiles(plan.k), plan.block_tiles))
-    if not bias:
-        bias = [builder.scratch((1, b.shape[-1]), Format.BF16)]
-        builder.run(Write(bias[0], constant(0)))
-    for step in (1, -1):
-        if len(panels := np.flatnonzero(np.equal(backwards, step < 0)).astype(np.int32)):
-            arrays = ref(builder.results[0]), ref(a), ref(b), ref(bias[0])
-            builder.launches.append(Multiply(plan, *arrays, order=order[::step], panels=panels))

@@ -22,7 +22,7 @@ from meshtwin.ops.matmul.rules.kinds import blocking_of
 from meshtwin.ops.matmul.rules.plan import DESTINATION, Product
 from meshtwin.ops.matmul.rules.problem import Problem
 from meshtwin.ops.matmul.rules.request import Compute, Request
-from meshtwin.ops.matmul.rules.ring import Ring
+from meshtwin.ops.matmul.rules.ring import Column, Ring
 from meshtwin.programs.kernel import FIDELITY_PHASES, Kernel, pack
 from meshtwin.programs.lowering import Write, lower_activation
 from meshtwin.programs.moves import with_dim_at
@@ -124,6 +124,8 @@ class Multiplier:
 
     def weights(self, builder: Builder, b: Stored) -> Stored:
         """With K down their rows."""
+        if isinstance(ring := self._product.blocking, Ring):
+            return _as_read(builder, b, ring.columns(self._product.problem))
         if self._turns_exactly:
             return _transposed(builder, b, self.plan.formats.w, lambda x: x)
         return _repacked(builder, b, format_of(self._asked.b.dtype), fp32_dest=True) if self._asked.transpose_b else b
@@ -151,15 +153,19 @@ class Multiplier:
 
 
 def _round_the_ring(builder: Builder, plan: MatmulPlan, ring: Ring, problem: Problem) -> Multiply:
-    """The weights are copied only where the cores read other slices than they store, which is a hazard."""
     (a, w), (result,), columns = builder.inputs, builder.results, ring.columns(problem)
-    if any(each.source != at for at, each in enumerate(columns)):
-        read = builder.scratch(w.shape, w.array.format)
-        sources = (constant(0) if x.source is None else w.panel(Affine(x.source)) for x in columns)
-        builder.run(*(Write(read.panel(Affine(at)), source) for at, source in enumerate(sources)))
-        w = read
-    turns = np.array([each.turn for each in columns], np.int32)
+    w, turns = _as_read(builder, w, columns), np.array([each.turn for each in columns], np.int32)
     return Multiply(plan, ref(result), ref(a), ref(w), order=every(ring.block_count(problem)), turns=turns)
+
+
+def _as_read(builder: Builder, w: Stored, columns: Sequence[Column]) -> Stored:
+    """A ring's weights are copied only where the cores read other slices than they store, which is a hazard."""
+    if all(each.source == at for at, each in enumerate(columns)):
+        return w
+    read = builder.scratch(w.shape, w.array.format)
+    sources = (constant(0) if x.source is None else w.panel(Affine(x.source)) for x in columns)
+    builder.run(*(Write(read.panel(Affine(at)), source) for at, source in enumerate(sources)))
+    return read
 
 
 def _transposed(builder: Builder, x: Stored, format: Format, finish: Callable[[Value], Value]) -> Stored:

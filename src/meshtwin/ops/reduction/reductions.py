@@ -155,7 +155,7 @@ min = _reduction("min", torch.amin, _DOC.format("The smallest value over `dim`."
     example(Like((3, 4, 64, 32), low=-1), dims=[1]),
     example(Like((3, 4, 64, 32), low=-1), dims=[0, 1]),
     ideal=lambda x, dims: x.sum(dims, keepdim=True),
-    verified="audit",
+    verified="audit, galaxy_chip",
     within="experimental",
     error=0.005,
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -13,12 +14,15 @@ from meshtwin.ops._define.examples import indices
 from meshtwin.ops.transformer import sdpa_ideals as ideals
 from meshtwin.ops.transformer.programs.attention import Attention
 from meshtwin.ops.transformer.programs.spans import of_prefill
+from meshtwin.ops.transformer.rules import costs
 from meshtwin.ops.transformer.rules.sdpa_common import cores_of
 from meshtwin.ops.transformer.rules.sdpa_ring import RingPrefill
 from meshtwin.ops.transformer.sdpa_common import Settings, buffers, missing_pages
 from meshtwin.ops.transformer.sdpa_prefill import attend
 from meshtwin.programs.lowering import Write
 from meshtwin.programs.values import ZERO, Value, constant, indexed, less, select
+from meshtwin.rules.costs import Work
+from meshtwin.rules.cycles import Cycles
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.facts import Facts
 from meshtwin.runtime.launches import Listed
@@ -69,7 +73,7 @@ _Q, _KV, _PAGES = (
     example(_Q, _PAGES, _PAGES, 2, 1, page_table=indices(1, 5, below=3), chunk_start_idx=64),
     ideal=_ideal,
     error=ideals.ERROR,
-    verified=None,
+    verified="galaxy_chip, galaxy_line",
     within="transformer",
     across_devices=True,
 )
@@ -130,8 +134,14 @@ def ring_distributed_scaled_dot_product_attention(
         builder.launches,
         t=given.t,
         facts=Facts(min(chunks, cores_of(given.config, given.machine)), config=given.config),
+        cost=partial(_cost, problem, start),
         buffers=buffers(problem.circular_buffers(), given.machine, "Use a smaller q_chunk_size or k_chunk_size"),
     )
+
+
+def _cost(problem: RingPrefill, start: int, work: Work) -> Cycles:
+    """The two parts give every device an equal share of the whole prompt's work."""
+    return (costs.prefill(problem, start, work) * (1 / problem.ring_size)).doubted("ring attention was not measured")
 
 
 def _launch(builder: Builder, problem: RingPrefill, how: Attention, places: tuple[int, ...], start: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class Terms(NamedTuple):
     dtype: DataType  # in which they travel
     fp32_dest: bool
     workers: int  # for Order.ROUND
+    band: tuple[int, int] | None = None  # if the shape is only some of a slice's panels: the first, and how many it has
 
 
 class Form(NamedTuple):
@@ -40,6 +42,7 @@ class Form(NamedTuple):
     right: tuple[int, int]
     order: Order
     result: DataType
+    forward: bytes = b""  # for Order.ROUND, if not by the workers: for each tile, whether it takes the left chain
 
 
 @lru_cache(maxsize=1024)
@@ -56,7 +59,8 @@ def chain_sum(terms: Terms, form: Form) -> Program:
         return pack(t.fadd(a, b), format)
 
     own = term(Affine(1))
-    tile = (own.position(2) >> 5) * tiles(columns) + (own.position(3) >> 5)  # within its matrix
+    first_panel, panels = terms.band or (0, tiles(columns))
+    tile = (own.position(2) >> 5) * panels + (own.position(3) >> 5) + first_panel  # within its matrix
 
     def chain(first: int, counts: tuple[int, int]) -> Value:
         start, rest = term(Affine(first)) if max(counts) else constant(0), max(counts) - 1
@@ -74,8 +78,8 @@ def chain_sum(terms: Terms, form: Form) -> Program:
         case Order.RING:
             total = pack(t.accumulate(cut(right), own, left), format)
         case Order.ROUND:
-            per_matrix = tiles(rows) * tiles(columns)
-            forward = _table(goes_forward(matrices * per_matrix, terms.workers, chunk))
+            per_matrix = tiles(rows) * panels
+            forward = _table([*form.forward] or goes_forward(matrices * per_matrix, terms.workers, chunk))
             total = select(look_up(forward, own.position(1) * per_matrix + tile), left, right)
         case Order.DIRECT | Order.PAIRS:
             total = pack(in_pairs(t, listed(form.left[0], shape, format, first=2)), format)
@@ -84,5 +88,5 @@ def chain_sum(terms: Terms, form: Form) -> Program:
     return lower([Write(Stored(Array(shape, format_of(form.result), 1, Affine(0))), total)], arrays=2)
 
 
-def _table(flags: list[bool]) -> np.ndarray:
+def _table(flags: Sequence[int]) -> np.ndarray:
     return np.pad(np.array(flags, np.uint32), (0, (1 << len(flags).bit_length()) - len(flags)))

@@ -35,6 +35,7 @@ class Algorithm(NamedTuple):
     workers: int  # that share out the tiles; 0 where that changes no value
     link_bytes: int  # on the busiest link, in one direction
     guesses: list[str]
+    forward: tuple[bytes, ...] = ()  # in the place of `workers`: for each slice, which tiles go round forward
 
 
 def scatter_algorithm(x: TensorSpec, plan: Transfer, asked: Asked) -> Algorithm:

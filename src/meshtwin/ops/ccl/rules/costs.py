@@ -13,6 +13,7 @@ from meshtwin.spec import TILE_SIZE, Arch
 _WAITING = "collectives err by 28% at the median, and waiting for a slower chip is not modelled"
 _BLACKHOLE_LINE = "an all-gather along a line of Blackholes comes out twice too fast"
 _UNMEASURED = "no collective on an N300 or along a Galaxy's long axis was measured"
+_IN_TURN = "no matmul that is fused with a reduce-scatter was measured; its two parts are taken to run in turn"
 _FUSED = "all_gather_matmul_async rests on two measurements; the estimate says nothing for or against fusing"
 
 
@@ -44,6 +45,14 @@ def gather_matmul(route: Route, matmul: CostRule, work: Work) -> Cycles | None:
         return None
     gathering, share = gather(route, work), 1 / route.size
     return max(gathering + share * product, product + share * gathering).doubted(_FUSED)
+
+
+def matmul_scatter(route: Route, matmul: CostRule, work: Work) -> Cycles | None:
+    """The results are the product, and its sum."""
+    product = matmul(replace(work, results=work.results[:1]))
+    return (
+        None if product is None else (product + scatter(route, replace(work, reads=work.results[:1]))).doubted(_IN_TURN)
+    )
 
 
 def gather_minimal_matmul(route: Route, matmul: CostRule, work: Work) -> Cycles | None:

@@ -63,6 +63,26 @@ def goes_forward(tiles: int, workers: int, chunk: int) -> list[bool]:
     return forward
 
 
+def goes_forward_in_stripes(
+    rows: int, columns: range, share: tuple[int, int], chunk: tuple[int, int], workers: int
+) -> bytes:
+    """The same for a slice of a strided reduce-scatter, with all sizes in tiles.
+
+    Each core of the matmul makes a `share` of the product, a `chunk` at a time. The tiles of that chunk, through a
+    column of cores, are dealt to the backward workers and then to the forward ones.
+    """
+
+    def is_forward(row: int, column: int) -> bool:
+        (core, down), across = divmod(row, share[0]), column % share[1]
+        (y, height), (x, width) = (
+            (at % step, min(step, whole - at // step * step))
+            for at, step, whole in zip((down, across), chunk, share, strict=True)
+        )
+        return ((core * height + y) * width + x) // workers % 2 == 1
+
+    return bytes(is_forward(row, column) for row in range(rows) for column in columns)
+
+
 @cache
 def slice_order(size: int, device: int) -> Chain:
     """The order in which a fused matmul meets the slices of K: its own, then one from each direction in turn."""

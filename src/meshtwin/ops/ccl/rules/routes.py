@@ -49,20 +49,22 @@ def gather_route(lines: tuple[Chain, ...], owners: Owners, rank: int) -> Traffic
 
 
 @lru_cache(maxsize=256)
-def ring_route(owners: Owners, rank: int) -> tuple[Traffic, ...]:
+def ring_route(lines: tuple[Chain, ...], owners: Owners, rank: int) -> tuple[Traffic, ...]:
     """The steps in which the slices of a fused gather pass from neighbour to neighbour.
 
-    A slice enters a rank once, from the direction that brings it first, as all of that rank's devices share it.
+    A slice enters a rank once, from the direction that brings it first, as all of that rank's devices share it. The
+    slices are numbered through all the lines.
     """
-    size = len(owners)
     steps: dict[int, list[tuple[int, int, int]]] = {}
-    for target in set(owners):
-        first = owners.index(target)
-        last = first + owners.count(target) - 1
-        for slice_ in (*range(first), *range(last + 1, size)):
-            forward, backward = (first - slice_) % size, (slice_ - last) % size
-            neighbour = first - 1 if forward <= backward else (last + 1) % size
-            steps.setdefault(min(forward, backward), []).append((owners[neighbour], target, slice_))
+    for number, line in enumerate(lines):
+        size, ranks = len(line), [owners[device] for device in line]
+        for target in set(ranks):
+            first = ranks.index(target)
+            last = first + ranks.count(target) - 1
+            for slice_ in (*range(first), *range(last + 1, size)):
+                forward, backward = (first - slice_) % size, (slice_ - last) % size
+                neighbour = ranks[first - 1 if forward <= backward else (last + 1) % size]
+                steps.setdefault(min(forward, backward), []).append((neighbour, target, number * size + slice_))
     return tuple(_traffic(steps[step], rank) for step in sorted(steps))
 
 

@@ -53,6 +53,17 @@ def plan_gather(
     return Transfer(_output(x, dim, size, memory, route, name, buffer), dim, _in_whole_tiles(x, dim), route)
 
 
+def check_reversible(plan: Transfer, is_llamas: bool) -> None:
+    if is_llamas:
+        raise Refusal("the kernel that TTNN takes for these shards cannot reverse; interleave the input or the result")
+    shape, unit = plan.output.padded_shape, plan.route.size * TILE_SIZE
+    if len(shape) < 4 or shape[3] % unit:
+        raise Refusal(
+            f"a reversed gather would give {list(plan.output.shape)}; whatever dim is, that needs 4 dims, of which "
+            f"the last is a multiple of {unit}. Pad or unsqueeze input_tensor"
+        )
+
+
 def _overhang_takes_the_rest(x: TensorSpec, dim: int, size: int, buffer: TensorSpec) -> bool:
     """A narrower buffer is safe if the chip writes one row of tiles, which runs on into the buffer's own shards."""
     shards, is_one_row = buffer.memory_config.shard_spec, matrix(x)[0] == TILE_SIZE and _in_whole_tiles(x, dim)
@@ -146,8 +157,8 @@ def staging_bytes(x: TensorSpec, route: Route, memory: MemoryConfig | None) -> i
     )
 
 
-def check_staging(x: TensorSpec, route: Route, staging: TensorSpec) -> None:
-    copies, name = 1 if route.ring else 2, "persistent_output_buffers[0], the staging buffer,"
+def check_staging(x: TensorSpec, route: Route, staging: TensorSpec, name: str) -> None:
+    copies = 1 if route.ring else 2
     if staging.dtype is not x.dtype:
         raise Refusal(f"{name} is {staging.dtype}; it needs the input's dtype, {x.dtype}")
     if math.prod(staging.padded_shape) < copies * math.prod(x.padded_shape):

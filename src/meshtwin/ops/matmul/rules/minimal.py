@@ -98,13 +98,16 @@ def checked_blocks(config: MinimalMatmulConfig | None, compute: Compute, machine
     return blocks
 
 
-def runs_backwards(result: TensorSpec, blocks: Blocks) -> list[bool]:
+def runs_backwards(result: TensorSpec, blocks: Blocks, transposes: bool | None = None) -> list[bool]:
     """For each column of tiles, whether it meets K's blocks last to first.
 
-    A core turns round after each of its blocks of N, so that it can use the last block of A twice.
+    A core turns round after each of its blocks of N, so that it can use the last block of A twice. N is shared out
+    along the grid's y if the op `transposes` it, which by default it does for a tall result.
     """
     height, width = matrix(result)
-    share = ceil_div(tiles(width), blocks.grid.y if height > width else blocks.grid.x)
+    share = ceil_div(
+        tiles(width), blocks.grid.y if (height > width if transposes is None else transposes) else blocks.grid.x
+    )
     return [column % share // blocks.n % 2 == 1 for column in range(tiles(width))]
 
 
