@@ -59,6 +59,7 @@ from meshtwin.spec import L1_WIDTH_SHARDED_MEMORY_CONFIG as L1_WIDTH_SHARDED_MEM
 from meshtwin.spec.norm_configs import LayerNormDefaultProgramConfig as LayerNormDefaultProgramConfig
 from meshtwin.spec.norm_configs import LayerNormShardedMultiCoreProgramConfig as LayerNormShardedMultiCoreProgramConfig
 from meshtwin.spec.enums import Layout as Layout
+from meshtwin.spec.enums import MMSignalAggregatorMode as MMSignalAggregatorMode
 from meshtwin.spec.enums import MathFidelity as MathFidelity
 from meshtwin.ops.matmul.choices import MatmulChoice as MatmulChoice
 from meshtwin.ops.matmul.explain import MatmulExplanation as MatmulExplanation
@@ -325,6 +326,7 @@ __all__ = [
     "LayerNormDefaultProgramConfig",
     "LayerNormShardedMultiCoreProgramConfig",
     "Layout",
+    "MMSignalAggregatorMode",
     "MathFidelity",
     "MatmulChoice",
     "MatmulExplanation",

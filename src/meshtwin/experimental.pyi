@@ -11,6 +11,7 @@ from meshtwin.spec.cores import CoreGrid
 from meshtwin.spec.cores import CoreRangeSet
 from meshtwin.spec.enums import DataType
 from meshtwin.runtime.weight_queue import GlobalCircularBuffer
+from meshtwin.spec.enums import MMSignalAggregatorMode
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCast1DProgramConfig
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig
@@ -33,18 +34,23 @@ from meshtwin.runtime.semaphore import GlobalSemaphore as global_semaphore
 
 __all__ = [
     "all_gather_async",
+    "all_gather_async_reversed",
     "all_gather_concat",
     "all_gather_matmul_async",
+    "all_gather_minimal_matmul_async",
     "all_reduce_async",
     "all_reduce_create_qkv_heads",
     "all_to_all_async_generic",
     "deepseek_moe_fast_reduce_nc",
     "deepseek_moe_reduce_scatter",
     "fast_reduce_nc",
+    "llama_all_gather_matmul_async",
     "llama_reduce_scatter",
     "llama_rs_create_heads",
     "llama_rs_matmul",
+    "matmul_reduce_scatter_async",
     "minimal_matmul",
+    "minimal_matmul_strided_reduce_scatter_async",
     "nlp_concat_heads",
     "nlp_concat_heads_decode",
     "nlp_create_qkv_heads",
@@ -56,6 +62,7 @@ __all__ = [
     "rotary_embedding",
     "rotary_embedding_llama",
     "rotary_embedding_llama_fused_qk",
+    "strided_all_gather_minimal_matmul_async",
     "typecast",
     "view",
 ]
@@ -84,7 +91,8 @@ def all_gather_async(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Gives every device of a line all of the line's parts, joined along `dim`, under the caller's semaphores.
+    """Gives every device of a line all of the line's parts, joined along `dim`, under the
+    caller's semaphores.
 
     After `input_tensor`, TTNN's three forms take, by position or by name:
 
@@ -118,7 +126,8 @@ def all_gather_async(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Gives every device of a line all of the line's parts, joined along `dim`, under the caller's semaphores.
+    """Gives every device of a line all of the line's parts, joined along `dim`, under the
+    caller's semaphores.
 
     After `input_tensor`, TTNN's three forms take, by position or by name:
 
@@ -152,7 +161,8 @@ def all_gather_async(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Gives every device of a line all of the line's parts, joined along `dim`, under the caller's semaphores.
+    """Gives every device of a line all of the line's parts, joined along `dim`, under the
+    caller's semaphores.
 
     After `input_tensor`, TTNN's three forms take, by position or by name:
 
@@ -161,6 +171,88 @@ def all_gather_async(
     - `dim, cluster_axis, mesh_device, topology, multi_device_global_semaphore`
 
     A persistent buffer of one row of tiles may be too narrow, if the rest fits into the overhang of its WIDTH shards.
+    """
+
+@overload
+def all_gather_async_reversed(
+    input_tensor: Tensor,
+    dim: int,
+    multi_device_global_semaphore: global_semaphore | Sequence[global_semaphore],
+    *,
+    persistent_output_buffer: Tensor | None = None,
+    persistent_output_tensor: Tensor | None = None,
+    mesh_device: MeshDevice | None = None,
+    num_links: int | None = None,
+    memory_config: MemoryConfig | None = None,
+    topology: Topology = Topology.Ring,
+    subdevice_id: SubDeviceId | None = None,
+    cluster_axis: int | None = None,
+    use_optimal_ccl_for_llama: bool = False,
+    use_broadcast: bool = False,
+    barrier_semaphore: global_semaphore | None = None,
+    chunks_per_sync: int | None = None,
+    num_workers_per_link: int | None = None,
+    num_buffers_per_channel: int | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`all_gather_async` with the parts joined from the last device to the first. The result has
+    4 dims, and a last dim of whole tiles for each device, whatever `dim` is.
+    """
+@overload
+def all_gather_async_reversed(
+    input_tensor: Tensor,
+    persistent_output_buffer: Tensor | None,
+    dim: int,
+    multi_device_global_semaphore: global_semaphore | Sequence[global_semaphore],
+    *,
+    persistent_output_tensor: Tensor | None = None,
+    mesh_device: MeshDevice | None = None,
+    num_links: int | None = None,
+    memory_config: MemoryConfig | None = None,
+    topology: Topology = Topology.Ring,
+    subdevice_id: SubDeviceId | None = None,
+    cluster_axis: int | None = None,
+    use_optimal_ccl_for_llama: bool = False,
+    use_broadcast: bool = False,
+    barrier_semaphore: global_semaphore | None = None,
+    chunks_per_sync: int | None = None,
+    num_workers_per_link: int | None = None,
+    num_buffers_per_channel: int | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`all_gather_async` with the parts joined from the last device to the first. The result has
+    4 dims, and a last dim of whole tiles for each device, whatever `dim` is.
+    """
+@overload
+def all_gather_async_reversed(
+    input_tensor: Tensor,
+    dim: int,
+    cluster_axis: int | None,
+    mesh_device: MeshDevice | None,
+    topology: Topology,
+    multi_device_global_semaphore: global_semaphore | Sequence[global_semaphore],
+    *,
+    persistent_output_buffer: Tensor | None = None,
+    persistent_output_tensor: Tensor | None = None,
+    num_links: int | None = None,
+    memory_config: MemoryConfig | None = None,
+    subdevice_id: SubDeviceId | None = None,
+    use_optimal_ccl_for_llama: bool = False,
+    use_broadcast: bool = False,
+    barrier_semaphore: global_semaphore | None = None,
+    chunks_per_sync: int | None = None,
+    num_workers_per_link: int | None = None,
+    num_buffers_per_channel: int | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`all_gather_async` with the parts joined from the last device to the first. The result has
+    4 dims, and a last dim of whole tiles for each device, whatever `dim` is.
     """
 
 def all_gather_concat(
@@ -217,6 +309,52 @@ def all_gather_matmul_async(
     """Gathers the input's columns round a ring, multiplies them by each device's weight, and gives [gathered, product].
     Device r sums K's slices in the order r, r-1, r+1, r-2, ..., whenever they arrive. As on hardware, `activation` is
     ignored, and only the program config's `fused_activation` counts.
+    """
+
+def all_gather_minimal_matmul_async(
+    input_tensor: Tensor,
+    weight_tensor: Tensor,
+    *,
+    bias_tensor: Tensor | None = None,
+    scalar: float | None = None,
+    addcmul_input_tensor1: Tensor | None = None,
+    addcmul_input_tensor2: Tensor | None = None,
+    fused_activation: str | UnaryOpType | UnaryWithParam | Sequence[Any] | None = None,
+    config: MinimalMatmulConfig | None = None,
+    multi_device_global_semaphore: Sequence[global_semaphore],
+    topology: Topology = Topology.Ring,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    persistent_output_buffer: Tensor | None = None,
+    num_links: int = 1,
+    cluster_axis: int | None = None,
+    barrier_semaphore: global_semaphore | None = None,
+    force_transpose: bool = True,
+    num_workers_per_link: int = 1,
+    num_buffers_per_channel: int = 1,
+    chunks: int = 1,
+    dim: int = -1,
+    fsdp_cluster_axis: int | None = None,
+    fsdp_multi_device_global_semaphore: Sequence[global_semaphore] = ...,
+    persistent_weight_buffer: Tensor | None = None,
+    fsdp_topology: Topology | None = None,
+    fuse_swiglu: bool = False,
+    chunk_sizes: Sequence[int] = ...,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> list[Tensor]:
+    """`minimal_matmul` of the input's gathered columns, as a list of `chunks` parts. On a ring, each block of K has
+    half of its tiles from each direction. The addcmul, the gather of weights and `fuse_swiglu` are not implemented.
+
+    Args:
+        input_tensor: [..., M, a device's part of K], in whole tiles of K.
+        weight_tensor: [K, N].
+        config: Its `K_block_size` must divide a device's tiles of K, or on a line, not exceed them.
+        persistent_output_buffer: Where the gathered input lands.
+        force_transpose: Whether N is shared out along the grid's y whatever the product's shape, which changes bits.
+        num_workers_per_link: With `num_links`, it must cover the side of the grid along which M is shared out.
+        chunk_sizes: The widths of the parts, if they are not equal.
     """
 
 @overload
@@ -381,6 +519,39 @@ def fast_reduce_nc(
     adds in the 16-bit register.
     """
 
+def llama_all_gather_matmul_async(
+    input_tensor0: Tensor,
+    input_tensor1: Tensor,
+    intermediate_tensor: Tensor,
+    dim: int,
+    cluster_axis: int,
+    mesh_device: MeshDevice,
+    topology: Topology,
+    multi_device_global_semaphore: global_semaphore,
+    *,
+    num_links: int | None = None,
+    ag_memory_config: MemoryConfig | None = None,
+    mm_memory_config: MemoryConfig | None = None,
+    subdevice_id: SubDeviceId | None = None,
+    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig | MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    dtype: DataType | None = None,
+    global_cb: GlobalCircularBuffer | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The ring matmul of an input that is gathered from a line of 4 chips with 7 x 10 cores. Device r takes K in four
+    blocks, which are the slices r, r-1, r-2 and r-3. `global_cb` is not implemented.
+
+    Args:
+        input_tensor0: [1, 1, M, K / 4], in WIDTH shards in L1.
+        input_tensor1: The weights, [1, 1, K, N], in WIDTH shards in L1. Their cores do the work.
+        intermediate_tensor: [1, 1, M, K] in WIDTH shards, where the slices land.
+        ag_memory_config: That of `intermediate_tensor`.
+        mm_memory_config: The product's, on the weights' cores and in their order.
+        program_config: A 1D config with `gather_in0`.
+    """
+
 def llama_reduce_scatter(
     input_tensor: Tensor,
     intermediate_packet_buffer: Tensor,
@@ -465,6 +636,44 @@ def llama_rs_matmul(
     `global_cb`, it returns both products and the scatter of the first.
     """
 
+def matmul_reduce_scatter_async(
+    input_tensor: Tensor,
+    weight_tensor: Tensor,
+    persistent_intermediate_buffer: Tensor,
+    persistent_output_buffer: Tensor,
+    dim: int,
+    multi_device_global_semaphore: Sequence[global_semaphore],
+    reduce_scatter_core_grid_offset: CoreCoord | tuple[int, int],
+    *,
+    barrier_semaphore: global_semaphore | None = None,
+    bias: Tensor | None = None,
+    num_links: int | None = None,
+    memory_config_rs: MemoryConfig | None = None,
+    intermediate_memory_config_rs: MemoryConfig | None = None,
+    topology: Topology = Topology.Ring,
+    subdevice_id: SubDeviceId | None = None,
+    memory_config_mm: MemoryConfig | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    dtype: DataType | None = None,
+    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig | MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig | None = None,
+    activation: str | UnaryOpType | UnaryWithParam | Sequence[Any] | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    core_grid: CoreGrid | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> list[Tensor]:
+    """Gives [each device's product, its slice of their sum], with the bits of `linear` and of
+    `reduce_scatter_minimal_async` on a ring. It needs a 2D `program_config`. As on hardware, `activation` is ignored,
+    and the two buffers lie where they lie, whatever `memory_config_rs` and `intermediate_memory_config_rs` say.
+
+    Args:
+        persistent_intermediate_buffer: For the partial sums; as large as the product, in its dtype.
+        persistent_output_buffer: The second result.
+        multi_device_global_semaphore: Three semaphores.
+        reduce_scatter_core_grid_offset: The first core of the reduce-scatter, outside those of the matmul.
+    """
+
 def minimal_matmul(
     input_tensor: Tensor | Sequence[Tensor],
     weight_tensor: Tensor,
@@ -482,6 +691,45 @@ def minimal_matmul(
     """activation(a @ b + bias), by default in HiFi2 on the 32-bit register. The packer always adds up K's blocks,
     in an order that depends on the column, and a float32 result has only 11 bits. `fuse_swiglu` and a pair of inputs
     are not implemented.
+    """
+
+def minimal_matmul_strided_reduce_scatter_async(
+    input_tensor: Tensor | Sequence[Tensor],
+    weight_tensor: Tensor,
+    dim: int,
+    multi_device_global_semaphore: Sequence[global_semaphore],
+    reduce_scatter_core_grid_offset: CoreCoord | tuple[int, int],
+    *,
+    compute_kernel_config: WormholeComputeKernelConfig,
+    num_links: int = 1,
+    memory_config_mm: MemoryConfig | None = None,
+    rs_output_mem_config: MemoryConfig | None = None,
+    rs_intermediate_mem_config: MemoryConfig | None = None,
+    topology: Topology = Topology.Ring,
+    cluster_axis: int | None = None,
+    bias: Tensor | None = None,
+    fused_activation: str | UnaryOpType | UnaryWithParam | Sequence[Any] | None = None,
+    config: MinimalMatmulConfig | None = None,
+    barrier_semaphore: global_semaphore | None = None,
+    using_persistent_buffers: bool = False,
+    sub_device_id: SubDeviceId | None = None,
+    num_workers_per_link: int | None = None,
+    num_buffers_per_channel: int | None = None,
+    chunk_width_in_mm_blocks: int | None = None,
+    optional_rs_output_tensor: Tensor | None = None,
+    fused_ternary_scalar: float | None = None,
+    addcmul_input_tensor1: Tensor | None = None,
+    addcmul_input_tensor2: Tensor | None = None,
+    dtype: DataType | None = None,
+    mm_progress_counters: Tensor | None = None,
+    mm_window_blocks: int | None = None,
+    mm_credit_counters: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> list[Tensor]:
+    """Gives [each device's `minimal_matmul`, its slice of their sum]. Each tile of the sum goes all the way round the
+    ring, in the direction of its worker, so the blocks, links and workers change the bits. `config` is required. A pair
+    of inputs, the addcmul and a product in L1, with `mm_window_blocks`, are not implemented.
     """
 
 def nlp_concat_heads(
@@ -695,6 +943,43 @@ def rotary_embedding_llama_fused_qk(
 
     q, k and the tables may all be row-major, if a user's heads have 1024 values in all. Each head then has its own row
     of the tables, and `trans_mat` meets those values as one tile.
+    """
+
+def strided_all_gather_minimal_matmul_async(
+    input_tensor: Tensor,
+    weight_tensor: Tensor,
+    persistent_output_buffer: Tensor | None,
+    dim: int,
+    multi_device_global_semaphore: Sequence[global_semaphore],
+    strided_all_gather_core_grid_offset: CoreCoord | tuple[int, int],
+    *,
+    num_links: int = 1,
+    memory_config_ag: MemoryConfig | None = None,
+    topology: Topology = Topology.Ring,
+    cluster_axis: int | None = None,
+    bias: Tensor | None = None,
+    fused_activation: str | UnaryOpType | UnaryWithParam | Sequence[Any] | None = None,
+    config: MinimalMatmulConfig | None = None,
+    memory_config_mm: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    num_workers_per_link: int | None = None,
+    num_buffers_per_channel: int | None = None,
+    read_local_slice_from_input: bool | None = None,
+    fused_ternary_input_a: Tensor | None = None,
+    fused_ternary_input_b: Tensor | None = None,
+    fused_ternary_scalar: float | None = None,
+    chunks: int = 1,
+    mm_signal_aggregator_mode: MMSignalAggregatorMode = MMSignalAggregatorMode.Auto,
+    fuse_swiglu: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> list[Tensor]:
+    """Gathers the input's columns, and gives [gathered, their `minimal_matmul` in `chunks` parts]. A device takes its
+    own blocks of K first, and on an even ring, then one from each direction in turn. `config` and
+    `compute_kernel_config` are required. The addcmul and `fuse_swiglu` are not implemented.
+
+    It takes two semaphores, and unless `mm_signal_aggregator_mode` is Off or its two cores do not fit, two more for
+    each worker of each link.
     """
 
 def typecast(

@@ -56,7 +56,7 @@ from meshtwin.spec.value import integer
 
 _OFFSET, _INSTEAD = "reduce_scatter_core_grid_offset", "a matmul and reduce_scatter"
 _X, _WEIGHT = Like((1, 1, 33, 40), dtype=DataType.BFLOAT16), Like((1, 1, 40, 256))
-_FACTS: dict[str, Any] = {"error": 0.01, "within": "experimental", "across_devices": True, "returns": list[Operand]}
+_FACTS: dict[str, Any] = {"error": 0.03, "within": "experimental", "across_devices": True, "returns": list[Operand]}
 _SYNCHRONIZED = {
     "dim": 3,
     "multi_device_global_semaphore": Semaphores(3),
@@ -96,7 +96,7 @@ def _ideal(
     ),
     ideal=_ideal,
     verified="galaxy_ring",
-    **_FACTS | {"error": 0.03},
+    **_FACTS,
 )
 def matmul_reduce_scatter_async(
     input_tensor: Operand,

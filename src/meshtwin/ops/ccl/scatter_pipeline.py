@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from meshtwin.ops.ccl.sums import Sum
 from meshtwin.runtime import exchange, profile
 from meshtwin.runtime.commands import Exchange
 from meshtwin.runtime.launches import Multiply
-from meshtwin.runtime.resolver import Resolver
+from meshtwin.runtime.resolver import Ref, Resolver
 from meshtwin.runtime.settings import wait_for
 
 _MAX_BANDS = 8
@@ -35,11 +35,13 @@ class MatmulScatter:
     def resolve(self, resolver: Resolver) -> None:
         total, (lines, owners, *_) = self.sum, self.sum.summing
         if not crosses(lines, owners):
-            for launch in (*self.products, total):
-                launch.resolve(resolver)
+            for product in self.products:
+                product.resolve(resolver)
+            total.resolve(resolver)
             return
         width = total.out.geometry.panels
-        count, links, travelling = min(_MAX_BANDS, width), _Links(total.op), []
+        count, links = min(_MAX_BANDS, width), _Links(total.op)
+        travelling: list[Iterator[tuple[Exchange, Ref, Ref]]] = []
         bands = [range(width * band // count, width * (band + 1) // count) for band in range(count)]
         resolver.issue(_OnHost(links.begin))
         # Each turn multiplies a band, and takes every earlier one a hop further. All ranks post in the same order.

@@ -62,16 +62,12 @@ class Sum:
     def hops(self, resolver: Resolver, band: range | None = None) -> Iterator[tuple[Exchange, Ref, Ref]]:
         """Issues the sums, of all or of a `band` of each slice's panels. The caller issues each exchange among them."""
         summing, count, x = self.summing, len(self.summing.lines[0]), self.x
-        held, (width, rows, _), columns = (
-            resolver.size(x),
-            Geometry.of(summing.terms.shape, x.geometry.format),
-            np.s_[:, :],
-        )
+        held, terms = resolver.size(x), summing.terms
+        width, rows, _ = Geometry.of(terms.shape, x.geometry.format)
+        columns = np.s_[:, :width] if band is None else np.s_[:, band.start : band.stop]
         if band is not None:
-            terms = summing.terms._replace(
-                shape=(*summing.terms.shape[:3], len(band) * PANEL), band=(band.start, width)
-            )
-            summing, columns = summing._replace(terms=terms), np.s_[:, band.start : band.stop]
+            terms = terms._replace(shape=(*terms.shape[:3], len(band) * PANEL), band=(band.start, width))
+            summing = summing._replace(terms=terms)
         shape = Geometry.of(summing.terms.shape, format_of(summing.terms.dtype))
         sums = _sums(summing, resolver.fabric.rank, resolver.slots(x.number), filled := held * count)
         pool = panels = resolver.reshaped(x, (filled, width, rows), columns)
