@@ -55,16 +55,17 @@ class MoE(Layer):
         experts, dim, hidden = self.experts, self.dim, self.hidden_dim = w1.source.shape
         router, w2 = _shaped("router", router, dim, experts), _shaped("w2", w2, experts, hidden, dim)
         w3 = _shaped("w3", w3, experts, dim, hidden)
-        router_bias = router_bias and _shaped("router_bias", router_bias, experts)
-        w1_bias = w1_bias and _shaped("w1_bias", w1_bias, experts, hidden)
-        w2_bias = w2_bias and _shaped("w2_bias", w2_bias, experts, dim)
-        w3_bias = w3_bias and _shaped("w3_bias", w3_bias, experts, hidden)
+        router_bias = None if router_bias is None else _shaped("router_bias", router_bias, experts)
+        w1_bias = None if w1_bias is None else _shaped("w1_bias", w1_bias, experts, hidden)
+        w2_bias = None if w2_bias is None else _shaped("w2_bias", w2_bias, experts, dim)
+        w3_bias = None if w3_bias is None else _shaped("w3_bias", w3_bias, experts, hidden)
         check_count("top_k", top_k, 1, experts)
         _check_gate(activation, swiglu_limit, swiglu_alpha)
         self.mesh_device = find_mesh(mesh_device, router=router, w1=w1, w2=w2, w3=w3)
         self.activation, self.swiglu_limit, self.swiglu_alpha = activation, swiglu_limit, swiglu_alpha
 
         self._on = on = Sharding(self.mesh_device)
+        self._inputs, self._outputs = (Activations(on.mesh, dim, axis) for axis in (on.dim_axis, on.stream_axis))
         self._places, hidden = padded_sizes(on, experts, hidden)
         self._ccl_dtype, width = ccl_dtype, on.padded(dim)
         hifi2, self._hifi4 = (compute_config(each, fp32_dest_acc_en=each == "HiFi4") for each in ("HiFi2", "HiFi4"))
@@ -78,7 +79,9 @@ class MoE(Layer):
 
     def forward(self, x: ttnn.Tensor, mode: str | None = None) -> ttnn.Tensor:
         """A prefill and a decode take the same ops, so `mode` is there only for the likeness to an MLP."""
-        x = first_columns(self._on.over_dim.all_gather(flatten_rows(x), ttnn.DRAM_MEMORY_CONFIG), self.dim)
+        if mode not in (None, "decode", "prefill"):
+            raise ValueError(f"mode is {mode!r}; give decode or prefill, or leave it out")
+        x = self._whole_rows(x)
         all_shares = first_columns(self.router(x), self._places)
         shares = self._own(ttnn.permute(all_shares, _EXPERTS_FIRST))
         wanted = ttnn.to_layout(ttnn.permute(ttnn.max(shares, 2, keepdim=True), _EXPERTS_FIRST), ttnn.ROW_MAJOR_LAYOUT)
@@ -92,15 +95,18 @@ class MoE(Layer):
     @in_turn
     def run_torch(self, x: torch.Tensor) -> torch.Tensor:
         """From the host's [..., dim], by way of bfloat16, and back."""
-        mesh, on = self.mesh_device, self._on
-        rows = Activations(mesh, self.dim, on.dim_axis).from_torch(x, ttnn.bfloat16, ttnn.DRAM_MEMORY_CONFIG)
-        return like(Activations(mesh, self.dim, on.stream_axis).to_torch(self(rows)), x)
+        rows = self._inputs.from_torch(x, ttnn.bfloat16, ttnn.DRAM_MEMORY_CONFIG)
+        return like(self._outputs.to_torch(self(rows)), x)
 
     def deallocate(self) -> None:
         """Free the weights for good."""
         free(self._bias)
         for part in (self.router, self.w1, self.w2, self.w3):
             part.deallocate()
+
+    def _whole_rows(self, x: ttnn.Tensor) -> ttnn.Tensor:
+        memory = ttnn.DRAM_MEMORY_CONFIG
+        return first_columns(self._on.over_dim.all_gather(flatten_rows(self._inputs.take(x, memory)), memory), self.dim)
 
     def _own(self, by_expert: ttnn.Tensor) -> ttnn.Tensor:
         on = self._on
