@@ -20,6 +20,7 @@ import torch
 
 import meshtwin as ttnn
 from meshtwin import _alias
+from meshtwin.reports.comparison import end_of_test
 from meshtwin.reports.requested import HELP, check_files, reported
 from meshtwin.reports.requested_time import TIME_HELP, TimeRequest
 from meshtwin.runtime.dry import DRY_HELP
@@ -104,6 +105,10 @@ def pytest_runtestloop(session: pytest.Session) -> Iterator[None]:
         _timed(config).reported(show),
     ):
         yield
+
+
+def pytest_runtest_logfinish() -> None:
+    end_of_test()
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:

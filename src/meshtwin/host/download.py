@@ -78,7 +78,10 @@ def to_torch(
     joined = _joined(read, spec.shape, join.cuts).contiguous().view(tuple(shape))
     if spec.dtype in arguments.TORCH_INTEGERS:
         joined = joined.to(arguments.TORCH_INTEGERS[spec.dtype])
-    return joined.to(tensor.buffer.home, dtype)
+    result = joined.to(tensor.buffer.home, dtype)
+    for observer in observers.active:
+        observer._downloaded(tensor, mesh_composer, result)
+    return result
 
 
 def whole(tensor: Tensor, devices: Devices) -> tuple[Packed, Slots]:
@@ -116,7 +119,7 @@ def is_tensor_storage_on_device(tensor: Tensor) -> bool:
     return instance("tensor", tensor, Tensor).mesh is not None
 
 
-def joined_like(tensor: Tensor, composer: MeshToTensor, parts: dict[int, torch.Tensor]) -> torch.Tensor:
+def joined_like(tensor: Tensor, composer: MeshToTensor | None, parts: dict[int, torch.Tensor]) -> torch.Tensor:
     """Other values for each of a tensor's devices, joined as `to_torch` joins its own."""
     join = _join(tensor, composer)
     stacked = torch.stack([parts[device] for device in join.devices])

@@ -71,6 +71,8 @@ def dump_tensor(
     # The folder may differ, as each host's home or each rank's temporary folder does.
     op = f"dump_tensor of {name_among_ranks(tensor)}, as {path.name!r}" if transport.size > 1 else ""
     exchange.on_first_rank(op, lambda: tensor_file.write(path, contents))
+    for observer in observers.active:
+        observer._dumped(tensor)
     return None
 
 
@@ -126,6 +128,8 @@ def load_tensor(file_name: FileName, *, device: MeshDevice | None = None) -> Ten
     if any(contents.slots[each] == NONE for each in contents.devices):
         raise ValueError(f"{os.fspath(file_name)!r} is one rank's part of a weight cache; load it with as_tensor")
     host = _tensor(contents, None)
+    for observer in observers.active:
+        observer._loaded(host)
     return host if device is None else upload.to_device(host, device)
 
 

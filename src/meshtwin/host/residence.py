@@ -34,7 +34,7 @@ def to_dtype(tensor: Tensor, dtype: DataType) -> Tensor:
 
 
 @applied
-def _copied(tensor: Operand, spec: TensorSpec) -> Call:
+def _move(tensor: Operand, spec: TensorSpec) -> Call:
     return conversion.copied("move", tensor, spec)
 
 
@@ -46,14 +46,14 @@ def reallocate(tensor: Tensor, memory_config: MemoryConfig | None = None) -> Ten
     memory = memory_config or tensor.memory_config()
     spec = tensor._spec.replace(memory_config=memory)
     if memory.buffer_type is not tensor.memory_config().buffer_type:
-        result = _copied(tensor, spec)
+        result = _move(tensor, spec)
         tensor.deallocate()
         return result
-    parked = _copied(tensor, spec.replace(memory_config=DRAM_MEMORY_CONFIG))
+    parked = _move(tensor, spec.replace(memory_config=DRAM_MEMORY_CONFIG))
     if memory != tensor.memory_config():
-        _copied(parked, spec).deallocate()  # whatever refuses it must do so while the tensor is whole
+        _move(parked, spec).deallocate()  # whatever refuses it must do so while the tensor is whole
     tensor.deallocate()
-    return _copied(parked, spec)
+    return _move(parked, spec)
 
 
 @on_a_queue

@@ -81,6 +81,7 @@ class ComparedCall:
         self.lowest_in_l1 = 0 if mesh is None else mesh.l1.lowest()
         self.actual: Values = {}
         self.ideal: Values = {}
+        self.unactivated: list[torch.Tensor] = []  # the ideal's distinct parts, before a fused activation
 
     def begin(self, golden: GoldenValues) -> None:
         """Before the op, which may overwrite an operand."""
@@ -88,7 +89,7 @@ class ComparedCall:
             self.actual[each], self.ideal[each] = golden.read(each)
 
     def end(self) -> None:
-        self.actual, self.ideal = {}, {}
+        self.actual, self.ideal, self.unactivated = {}, {}, []
 
     def finish(
         self, golden: GoldenValues, results: Sequence[Handle], written: Sequence[bool], line: Record
@@ -99,7 +100,9 @@ class ComparedCall:
                 self._fetch(each, self.mesh)
         if not (devices := self.devices(results[0])):
             return []
+        self.meaning.unactivated = None if self.declaration.across_devices else self.unactivated
         ideals = self.evaluate(self.ideal, devices)
+        self.meaning.unactivated = None
         is_exact = all(self.actual[each] is self.ideal[each] for each in self.operands)
         numbers = [at for at, x in enumerate(results) if written[at] and x.spec.dtype not in INTEGERS]
         edits = isinstance(ideals[numbers[0]][devices[0]], Rows)
@@ -148,13 +151,18 @@ class ComparedCall:
 
     def _fetch(self, x: Handle, mesh: MeshDevice) -> None:
         """A collective needs the other ranks' parts: of its weights too, if it sums products."""
-        local = list(self.actual[x])
-        kind = torch.int64 if x.spec.dtype in INTEGERS else torch.float32
-        pairs = [torch.stack([self.actual[x][device], self.ideal[x][device]]) for device in local]
-        data = torch.stack(pairs) if pairs else torch.empty(0, 2, *x.spec.shape, dtype=kind)
-        slots = tuple(local.index(device) if device in local else NONE for device in mesh.devices)
-        data, slots = exchange.whole("a tensor and its ideal", data, slots, x.devices, mesh.owners)
-        self.actual[x], self.ideal[x] = ({d: data[slots[d], side] for d in x.devices} for side in (0, 1))
+        self.actual[x], self.ideal[x] = of_every_rank(x, self.actual[x], self.ideal[x], mesh.owners)
+
+
+def of_every_rank(x: Handle, actual: Parts, ideal: Parts, owners: tuple[int, ...]) -> tuple[Parts, Parts]:
+    """Every rank must call this."""
+    local = [device for device in actual if device in x.devices]
+    kind = torch.int64 if x.spec.dtype in INTEGERS else torch.float32
+    pairs = [torch.stack([actual[device], ideal[device]]) for device in local]
+    data = torch.stack(pairs) if pairs else torch.empty(0, 2, *x.spec.shape, dtype=kind)
+    slots = tuple(local.index(device) if device in local else NONE for device in range(len(owners)))
+    data, slots = exchange.whole("a tensor and its ideal", data, slots, x.devices, owners)
+    return {d: data[slots[d], 0] for d in x.devices}, {d: data[slots[d], 1] for d in x.devices}
 
 
 def _on(values: Values, device: int) -> Callable[[Handle], torch.Tensor]:

@@ -18,14 +18,21 @@ from meshtwin.reports import page
 from meshtwin.reports.accuracy import ComparedCall, ComparedLine, Findings, Gap, Key, key_of, merged
 from meshtwin.reports.golden import Handle
 from meshtwin.reports.hook import ComparisonHook, Event, listening
+from meshtwin.reports.host_values import is_plain, unwatched
 from meshtwin.reports.memory import MemoryUse, memory_use
+from meshtwin.reports.model.divergence import Divergence
+from meshtwin.reports.model.records import Records, next_number
+from meshtwin.reports.model.verdict import Reference, Scope, Verdict
 from meshtwin.reports.places import Place
 from meshtwin.reports.remedies import Case, Remedy
 from meshtwin.reports.time import TimeEstimate
+from meshtwin.runtime import observers
 from meshtwin.runtime.dry import is_dry_run
 from meshtwin.runtime.files import replacing
 from meshtwin.runtime.observers import attached
 from meshtwin.runtime.tensor import Tensor, allocated
+from meshtwin.spec.value import instance, optional
+from meshtwin.text import one_line
 
 FORMAT_VERSION = 1
 _WORST_LINES = 5  # whose remedies are tried
@@ -43,6 +50,31 @@ class Comparison:
         self._remedies: dict[Key, tuple[float, list[Remedy]]] = {}  # with the error that they set out from
         self._hook: ComparisonHook | None = None
         self._found: Findings | None = None
+        self._verdict, self._since = Verdict(), next_number()
+        self._scope: Scope | None = None
+
+    @property
+    def divergence(self) -> Divergence | None:
+        """The first of the PyTorch model's modules that the port does not follow. It is known once the block ends."""
+        return self._ended("divergence").divergence
+
+    @property
+    def reference(self) -> Reference:
+        """The PyTorch models that the port was held to, and how far it follows them."""
+        return self._ended("reference").reference
+
+    def expect(self, name: str, value: torch.Tensor) -> None:
+        """Hand over a tensor that the port must compute somewhere in the block, before or after this call.
+
+        The first that it does not compute is the `divergence`, with `name` as its module.
+        """
+        instance("name", name, str)
+        if not (is_plain(instance("value", value, torch.Tensor)) and value.is_floating_point() and value.numel()):
+            raise ValueError(f"value must be a dense tensor of floats, not {value.dtype} {list(value.shape)}")
+        if self._hook is None:
+            raise ValueError("the comparison has ended; call expect() inside the with block")
+        with unwatched():
+            self._hook.modules.hand_over(name, value)
 
     @property
     def lines(self) -> list[ComparedLine]:
@@ -73,14 +105,17 @@ class Comparison:
         return [parts[device].clone() for device in x.devices if device in parts]
 
     def table(self) -> str:
-        """Plain text: the worst lines, and what mends them."""
-        return self._findings().table()
+        """Plain text: how far the port follows the model, then the worst lines, and what mends them."""
+        parts = [self._verdict.table()] if self._hook is None and (self.calls or self._verdict.divergence) else []
+        return "\n\n".join([*parts, self._findings().table()])
 
     def write_json(self, path: str | os.PathLike[str]) -> None:
         """Every line and call. Among several ranks, only the first writes."""
         first = self.first_nonfinite
         document = {
             "format_version": FORMAT_VERSION,
+            "reference": self._verdict.reference,
+            "divergence": self._verdict.divergence,
             "lines": self.lines,
             "first_nonfinite": first,
             "gaps": self.gaps,
@@ -90,7 +125,23 @@ class Comparison:
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """One page that needs no other file. Among several ranks, only the first writes."""
-        _write(path, lambda: page.render(self._findings(), self.memory, self.time))
+        _write(path, lambda: page.render(self._findings(), self._verdict, self.memory, self.time))
+
+    def _ended(self, name: str) -> Verdict:
+        if self._hook is not None:
+            raise ValueError(f"{name} is known once both the port and the model have run; read it after the with block")
+        return self._verdict
+
+    def _hold_to_model(self, records: Records) -> None:
+        if fabric.current().size > 1:
+            if records.runs:
+                self._verdict.note("Modules ran, but only a run on one rank is held to them.")
+            return
+        try:
+            with unwatched(), torch.inference_mode(), torch.autocast("cpu", enabled=False):
+                self._verdict.add(records, self._since, self._scope)
+        except (OSError, MemoryError, RuntimeError) as error:
+            self._verdict.note(f"The port could not be held to the model: {one_line(str(error))[:200]}")
 
     def _findings(self) -> Findings:
         if self._found is None:
@@ -136,8 +187,14 @@ class Comparison:
 
 
 @contextmanager
-def compare() -> Iterator[Comparison]:
-    """Hold every op inside a `with` block to its float32 meaning. No bit of the block's own results changes.
+def compare(reference: torch.nn.Module | None = None) -> Iterator[Comparison]:
+    """Hold every op inside a `with` block to its float32 meaning, and the port to the PyTorch modules that run there.
+
+    No bit of the block's own results changes.
+
+    Args:
+        reference: The one model to hold the port to, within which modules are named. Run it, or some of its modules,
+            inside the block. By default, every module that runs there counts.
 
     Returns:
         A `Comparison`, which is whole once the block has ended.
@@ -151,12 +208,22 @@ def compare() -> Iterator[Comparison]:
     """
     if is_dry_run():
         raise ValueError("a dry run has no values to compare; leave out either the comparison or --dry")
+    optional("reference", reference, torch.nn.Module)
     ended_well = False
     with memory_use() as memory:
         result = Comparison(memory)
         try:
-            with listening(result) as result._hook, attached(result.time):
-                yield result
+            with listening(result) as hook, attached(result.time):
+                result._hook = hook
+                if reference is not None:
+                    hook.modules.learn(reference)
+                    result._scope = hook.modules.place(reference)[:2]
+                try:
+                    yield result
+                except (Exception, SystemExit):
+                    result._hold_to_model(hook.modules.records)  # a failed check of the PCC is the usual end
+                    raise
+                result._hold_to_model(hook.modules.records)
             ended_well = True
         except (Exception, SystemExit):
             result._try_remedies()  # what came before a failure often explains it
@@ -166,6 +233,13 @@ def compare() -> Iterator[Comparison]:
     if ended_well:  # otherwise other ranks may have gone
         result._try_remedies()
         result._meet_other_ranks()
+
+
+def end_of_test() -> None:
+    """Tests often draw the same values, so one test's port must not answer for another's model."""
+    for hook in observers.active:
+        if isinstance(hook, ComparisonHook) and hook.modules.records.port:
+            hook.settle()
 
 
 def _write(path: str | os.PathLike[str], text: Callable[[], str]) -> None:

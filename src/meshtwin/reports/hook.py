@@ -7,23 +7,30 @@ import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
 import torch
 
+from meshtwin import fabric
 from meshtwin.backends.protocol import NONE
-from meshtwin.host import download, parts
+from meshtwin.host import download, parts, residence
 from meshtwin.host.upload import Conversion, cut_parts
 from meshtwin.ops._define.declaration import DECLARED, Declaration
 from meshtwin.ops._define.ideals import found
 from meshtwin.ops.data_movement import slicing
-from meshtwin.reports.compared_call import ComparedCall, Outcome, Record, between
+from meshtwin.reports.compared_call import ComparedCall, Outcome, Record, between, of_every_rank
 from meshtwin.reports.golden import GoldenValues, Handle, Parts, decoded
+from meshtwin.reports.host_values import NARROW, Lineage, unwatched
+from meshtwin.reports.model.matching import ROUNDED
+from meshtwin.reports.model.modules import ModuleWatcher
+from meshtwin.reports.model.port import PortRecorder
+from meshtwin.reports.model.records import Records
 from meshtwin.reports.places import CallSite, Stack, here, site_of
 from meshtwin.reports.remedies import Case, UploadCase, case_of
+from meshtwin.reports.remembered import Memento, Remembered
 from meshtwin.runtime import observers
 from meshtwin.runtime.allocator import in_short
 from meshtwin.runtime.buffer import Buffer
@@ -36,6 +43,7 @@ from meshtwin.spec.dtypes import INTEGERS
 from meshtwin.text import one_line
 
 _INDEXING = Declaration(slicing.getitem, operator.getitem, (), None, False, 0.0, "")
+_MOVING = Declaration(residence._move, lambda tensor, spec: tensor, (), None, False, 0.0, "")
 _DOWNLOADS = "to_torch", "from_device"
 
 
@@ -51,10 +59,11 @@ class Event(NamedTuple):
 class Listener(Protocol):
     def _add(self, event: Event, case: Callable[[], Case] | None) -> None: ...
 
+    def _hold_to_model(self, records: Records) -> None: ...
+
 
 class _Thread(threading.local):
     written: set[Store] | None = None  # by the public call that is under way, if one is
-    source: torch.Tensor | None = None  # the ideal of what that call is about to upload
 
 
 class ComparisonHook(Observer):
@@ -64,20 +73,32 @@ class ComparisonHook(Observer):
         self.listeners: list[Listener] = []
         self.golden = GoldenValues()
         self.records: defaultdict[tuple[str, CallSite], Record] = defaultdict(Record)
-        self._declarations = {each.function: each for each in (*DECLARED.values(), _INDEXING)}
+        self._declarations = {each.function: each for each in (*DECLARED.values(), _INDEXING, _MOVING)}
         self._traces: WeakSet[Trace] = WeakSet()  # that were captured under these eyes
         self._thread, self._mesh = _Thread(), 0
+        self.modules = ModuleWatcher(self.settle)
+        self.port, self.remembered = PortRecorder(self.modules), Remembered()
+        self.undo = ExitStack()
+
+    def settle(self) -> None:
+        """Hold what the port has computed so far to the modules that have run, and forget both."""
+        for each in self.listeners:
+            each._hold_to_model(self.modules.records)
+        self.modules.begin_anew()
 
     def _around(self, public: Any, proceed: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        if self._thread.written is not None or public in (parts.distribute_tensor, parts.aggregate_tensor):
+            return proceed()  # those two are a download and an upload
+        self.modules.port_runs()
+        with unwatched():
+            return self._followed(public, proceed, args, kwargs)
+
+    def _followed(self, public: Any, proceed: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         thread = self._thread
-        if thread.written is not None:
-            return proceed()
-        if public in (parts.distribute_tensor, parts.aggregate_tensor):
-            return self._rearranged(public, proceed, args, kwargs)
         name, stack, tensors = public.__name__.lstrip("_"), here(), found((args, kwargs), Tensor)
         mesh = next((each.mesh for each in tensors if each.mesh is not None), None)
         trace = mesh and mesh.capture
-        run = _Run(self, name, stack)
+        run = _Run(self, name, stack, [*map(Handle, tensors)])
         run.attempt(lambda: run.prepare(self._declarations.get(public), args, kwargs, mesh))
         if trace:
             self._traces.add(trace)
@@ -120,39 +141,92 @@ class ComparisonHook(Observer):
     def _uploaded(self, source: torch.Tensor, how: Conversion, result: Tensor) -> None:
         if self._thread.written is not None or how.spec.dtype in INTEGERS or not math.prod(how.spec.shape):
             return
-        x, better, stack = Handle(result), self._thread.source, here()
+        x, stack = Handle(result), here()
+        self.modules.port_runs()
         with self._guarded("from_torch", x):
-            actual, own = decoded(x), _cut(source, how)
-            ideal = own if better is None or better.shape != source.shape else _cut(better, how)
+            actual, own, (better, lineage) = decoded(x), _cut(source, how), self._before_upload(source)
+            ideal = own if better is None else _cut(better, how)
+            self.port.uploaded(x, lineage, stack)
             first = between(actual, own)
             outcome = Outcome(first, first if ideal is own else between(actual, ideal))
             self.golden.write(x, actual, actual if ideal is own and not first.error else ideal)
             case = partial(UploadCase, own, how.spec.dtype) if own else None
             self.tell(Event("from_torch", stack, in_short(how.spec), [outcome], not first.broken), case)
 
+    def _before_upload(self, source: torch.Tensor) -> tuple[torch.Tensor | None, Lineage]:
+        """Its ideal, unless it is exact, and where it comes from."""
+        trail, ideal = self.modules.host.trail(source), self.modules.host.ideal(source)
+        if trail is None and (memento := self.remembered.recall([source])) is not None:
+            return torch.stack(list(memento.ideal)).reshape(source.shape), memento.lineage
+        lineage = Lineage() if trail is None else trail.lineage
+        is_rounded = source.dtype in NARROW and ideal is None
+        return ideal, lineage._replace(slack=max(lineage.slack, ROUNDED * is_rounded))
+
+    def _downloaded(self, tensor: Tensor, composer: Any, result: torch.Tensor) -> None:
+        if self._thread.written is not None or tensor.dtype in INTEGERS or not math.prod(tensor._spec.shape):
+            return
+        self.modules.port_runs()
+        with self._guarded("to_torch", None):
+            ideal = download.joined_like(tensor, composer, self._whole(x := Handle(tensor))[1]).reshape(result.shape)
+            if result.is_floating_point():
+                is_exact = torch.equal(ideal, result.to(ideal))
+                self.modules.host.mark(result, self.port.lineage(x), None if is_exact else ideal)
+                if not is_exact:
+                    self.remembered.keep([result], Memento([ideal], self.port.lineage(x)))
+
+    def _dumped(self, tensor: Tensor) -> None:
+        if tensor.dtype not in INTEGERS and 0 not in tensor._spec.shape:
+            with self._guarded("dump_tensor", None):
+                actual, ideal = ([side[each] for each in tensor.devices] for side in self._whole(Handle(tensor)))
+                self.remembered.keep(actual, Memento([x.clone() for x in ideal], self.port.lineage(Handle(tensor))))
+
+    def _loaded(self, tensor: Tensor) -> None:
+        if tensor.dtype in INTEGERS or not math.prod(tensor._spec.shape):
+            return
+        with self._guarded("load_tensor", x := Handle(tensor)):
+            actual = decoded(x)
+            memento = self.remembered.recall([actual[each] for each in x.devices])
+            if memento is not None and len(memento.ideal) == len(x.devices):
+                ideal = (each.reshape(tuple(x.spec.shape)) for each in memento.ideal)
+                self.golden.write(x, actual, dict(zip(x.devices, ideal, strict=True)))
+                self.port.uploaded(x, memento.lineage, here())
+            else:
+                self.tell(Event("load_tensor", here(), "", [], gap="the error of the file's values is not known"))
+
+    def _whole(self, x: Handle) -> tuple[Parts, Parts]:
+        """With the other ranks' parts."""
+        if x.store.owners is None or fabric.current().size == 1:
+            return self.golden.read(x)
+        return of_every_rank(x, *self.golden.read(x), x.store.owners)
+
     def _stacked(self, parts: Sequence[Tensor], result: Tensor) -> None:
         with self._guarded("from_host_shards", x := Handle(result)):
             actual = decoded(x)
             ideal = {each: self.golden.read(Handle(parts[each]))[1][parts[each].devices[0]] for each in actual}
             self.golden.write(x, actual, ideal)
+            self.port.stacked([*map(Handle, parts)], x)
 
     def _copied(self, source: Tensor, target: Tensor, devices: Devices) -> None:
         if self._thread.written is None:
             with self._guarded("a copy", x := Handle(target)):
                 self.golden.copy(Handle(source), x, devices)
+                self.port.copied(Handle(source).key, x.key)
 
     @contextmanager
-    def _guarded(self, op: str, x: Handle) -> Iterator[None]:
+    def _guarded(self, op: str, x: Handle | None) -> Iterator[None]:
         try:
             with _plain():
                 yield
         except Exception as error:
-            self.golden.forget(x.key)
+            if x is not None:
+                self.golden.forget(x.key)
             self.tell(Event(op, here(), "", [], gap=_failure(error)))
 
     def _replaying(self, trace: object, outputs: Iterable[Store], stand_ins: Mapping[Store, Buffer]) -> None:
+        self.modules.port_runs()
         for store, buffer in stand_ins.items():
             self.golden.share(buffer.store, store)
+            self.port.copied(buffer.store, store)
             if store in outputs:
                 self.golden.forget(buffer.store)
         if outputs and trace not in self._traces:
@@ -164,28 +238,12 @@ class ComparisonHook(Observer):
         for each in self.listeners:
             each._add(event, case)
 
-    def _rearranged(self, public: Any, proceed: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        """These go by way of PyTorch, and end in an upload."""
-        tensors, composers = (found((args, kwargs), kind) for kind in (Tensor, parts.MeshToTensor))
-        try:
-            with _plain():
-                ideals = [self.golden.read(Handle(each))[1] for each in tensors]
-                if public is parts.aggregate_tensor:
-                    self._thread.source = download.joined_like(tensors[0], composers[0], ideals[0])
-                else:
-                    self._thread.source = ideals[0][tensors[0].devices[0]]
-        except Exception:  # the call is about to be refused, or another rank has some parts
-            self.tell(Event(public.__name__, here(), "", [], gap="this rank lacks the ideals of some parts"))
-        try:
-            return proceed()
-        finally:
-            self._thread.source = None
-
 
 class _Run:
     """A call's step, with what happens when it cannot be followed."""
 
-    def __init__(self, hook: ComparisonHook, op: str, stack: Stack) -> None:
+    def __init__(self, hook: ComparisonHook, op: str, stack: Stack, tensors: list[Handle]) -> None:
+        self._tensors = tensors
         self._hook, self._op, self._stack, self._gap = hook, op, stack, ""
         self._record = hook.records[op, site_of(stack)]
         self._result = ""  # in words, which every replay shares
@@ -231,8 +289,18 @@ class _Run:
             if step is not None and any(each.accumulated.infinities for each in event.outcomes):
                 event = event._replace(is_infinity_given=_has_infinity(step))
             self._hook.tell(event, partial(case_of, step, self.results, golden) if outcomes and step else None)
+            with suppress(Exception), _plain():
+                self._record_for_the_model(floats, is_followed=outcomes is not None)
         if step is not None:
             step.end()
+
+    def _record_for_the_model(self, results: list[Handle], is_followed: bool) -> None:
+        port, golden, step = self._hook.port, self._hook.golden, self.step
+        if is_followed and step is not None:
+            port.computed(step.declaration, self._stack, step.ideal, results, golden, step.unactivated)
+        else:
+            for each in results:
+                port.lost(self._op, self._stack, self._tensors, each, golden)
 
 
 def _failure(error: Exception) -> str:
@@ -257,15 +325,15 @@ def _cut(source: torch.Tensor, how: Conversion) -> Parts:
     return {device: copies[slot] for device, slot in enumerate(how.work.slots) if slot != NONE}
 
 
-def _plain() -> Any:
-    """Ideals are float32 whatever the program has asked of PyTorch. In inference mode, small ops take less time."""
-    return _without_autocast() if torch.is_autocast_enabled("cpu") else torch.inference_mode()
-
-
 @contextmanager
-def _without_autocast() -> Iterator[None]:
-    with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-        yield
+def _plain() -> Iterator[None]:
+    """Ideals are float32 whatever the program has asked of PyTorch. In inference mode, small ops take less time."""
+    with unwatched(), torch.inference_mode():
+        if torch.is_autocast_enabled("cpu"):
+            with torch.autocast("cpu", enabled=False):
+                yield
+        else:
+            yield
 
 
 @contextmanager
@@ -273,6 +341,7 @@ def listening(listener: Listener) -> Iterator[ComparisonHook]:
     hook = next((each for each in observers.active if isinstance(each, ComparisonHook)), None)
     if hook is None:
         observers.active.append(hook := ComparisonHook())
+        hook.undo.enter_context(hook.modules.watching())
     hook.listeners.append(listener)
     try:
         yield hook
@@ -280,4 +349,6 @@ def listening(listener: Listener) -> Iterator[ComparisonHook]:
         hook.listeners.remove(listener)
         if not hook.listeners:
             hook.golden = GoldenValues()  # a trace may hold the hook
+            hook.remembered = Remembered()
+            hook.undo.close()
             observers.active.remove(hook)

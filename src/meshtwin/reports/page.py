@@ -10,6 +10,7 @@ from meshtwin.reports import accuracy, charts, time_text
 from meshtwin.reports.accuracy import ComparedCall, ComparedLine, Findings
 from meshtwin.reports.listings import listings
 from meshtwin.reports.memory import MemoryUse, fullness
+from meshtwin.reports.model.verdict import Verdict
 from meshtwin.reports.places import Place
 from meshtwin.reports.time import TimeEstimate
 from meshtwin.text import counted, percent
@@ -18,7 +19,7 @@ _HEATS = 0.003, 0.01, 0.03, 0.1  # where the colour of an error changes
 _MOST_CALLS = 30  # that a line lists
 
 
-def render(findings: Findings, memory: MemoryUse, time: TimeEstimate) -> str:
+def render(findings: Findings, verdict: Verdict, memory: MemoryUse, time: TimeEstimate) -> str:
     import jinja2  # which no other run need wait for
 
     sources, peaks = listings(findings.lines), memory.peaks
@@ -45,6 +46,7 @@ def render(findings: Findings, memory: MemoryUse, time: TimeEstimate) -> str:
         "style": (here / "page.css").read_text(encoding="utf-8"),
         "title": _title(findings),
         "found": findings,
+        "verdict": verdict,
         "chart": charts.error_chart(findings.calls),
         "heats": _HEATS,
         "listings": sources,

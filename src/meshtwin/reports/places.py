@@ -61,6 +61,12 @@ def here() -> Stack:
     return _stack(tuple(frames))
 
 
+def is_internal(frame: FrameType) -> bool:
+    """Whether it is meshtwin's own, and no layer's."""
+    file = frame.f_code.co_filename
+    return file.startswith(PACKAGE) and not file.startswith(_LAYERS)
+
+
 def _role(file: str, package: str) -> str:
     if file.startswith(_LAYERS):
         return "layer"

@@ -89,6 +89,15 @@ class Observer:
     def _uploaded(self, source: Any, how: Any, result: Any) -> None:
         """A PyTorch tensor has been converted."""
 
+    def _downloaded(self, tensor: Any, composer: Any, result: Any) -> None:
+        """A tensor has become a PyTorch tensor."""
+
+    def _dumped(self, tensor: Any) -> None:
+        """A tensor has been written to a file."""
+
+    def _loaded(self, tensor: Any) -> None:
+        """A host tensor has been read from one."""
+
     def _stacked(self, parts: Sequence[Any], result: Any) -> None:
         """Each of these host tensors has become one device's part."""
 

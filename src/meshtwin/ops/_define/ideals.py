@@ -48,6 +48,7 @@ class Meaning:
 
     def __init__(self, declaration: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._declaration = declaration
+        self.unactivated: list[torch.Tensor] | None = None  # collects the results before a fused activation
         if declaration.rule is not None and len(declaration.rule.forms) > 1 and args:
             args, kwargs = args[:1], dict(list(declaration.rule.by_name(args, kwargs).items())[1:])
         positional, defaults = _parameters(declaration.function)
@@ -110,6 +111,8 @@ class Meaning:
         for at, activations in self._before:
             args[at] = ideal_activated(activations, torch.as_tensor(args[at]))
         result = self._declaration.ideal(*args, **kwargs)
+        if self._after and self.unactivated is not None:
+            self.unactivated.append(result)
         return ideal_activated(self._after, result) if self._after else result
 
 

@@ -1,0 +1,1 @@
+"""Holds a port's ideals to the PyTorch modules that ran beside it."""
