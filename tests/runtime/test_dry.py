@@ -45,7 +45,7 @@ def test_every_op_has_the_verdicts_and_addresses_of_an_ordinary_run(open_mesh, n
     calls.append((first, ttnn.bfloat8_b))  # which many ops refuse, as they do the next
     calls += [(resized(first, {size: size + 1 for size in sizes_in(first)[-1:]}), ttnn.bfloat16)]
     for example, dtype in calls:
-        with ttnn.dry_run():
+        with ttnn.dry_run(), torch.device("meta" if dtype is ttnn.bfloat8_b else "cpu"):  # as a big model is built
             dry = outcome(open_mesh, declaration, example, dtype)
         assert dry == outcome(open_mesh, declaration, example, dtype)
 
@@ -113,6 +113,15 @@ def test_the_hosts_functions_give_the_same_specs(ring):
     with ttnn.dry_run():
         dry = specs()
     assert dry == specs()
+
+
+def test_a_trace_of_views_that_hide_rows_is_replayed(chip):
+    with ttnn.dry_run():
+        x = put(chip, meta(1, 32, 64))
+        replay = captured(chip, lambda: ttnn.neg(ttnn.reshape(ttnn.neg(x), [1, 3, 64], [1, 32, 64])))[1]
+        with ttnn.profile() as profile:
+            replay(), replay()
+    assert [each.results[:10] for each in profile.ops] == ["[1, 32, 64", "[1, 3, 64]"] * 2
 
 
 @pytest.mark.parametrize("mode", [nullcontext, ttnn.dry_run])

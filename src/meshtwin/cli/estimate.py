@@ -77,8 +77,8 @@ def command(
     if plot is not None:
         _plot(results, f"{model}\n{_setting(results[0])}", plot)
     if not any(each.fits for each in results):
-        for each in results:
-            note(f"meshtwin estimate: {_refusal(each)}")
+        for result in results:
+            note(f"meshtwin estimate: {_refusal(result)}")
         raise typer.Exit(1)
 
 
@@ -117,11 +117,10 @@ def _print(results: Sequence[ModelEstimate]) -> None:
 
     def time(name: str, field: str) -> list[list[str]]:
         total = row(name, lambda x: "over " * bool(x.unknown_ops) + duration(getattr(x, f"{field}_seconds")))
-        parts = getattr(fitting[0], f"{field}_parts")
-        return [
-            total,
-            *(row(f"  {part}", lambda x, at=part: duration(getattr(x, f"{field}_parts")[at])) for part in parts),
-        ]  # type: ignore[misc]
+        return [total, *(part(f"{field}_parts", each) for each in getattr(fitting[0], f"{field}_parts"))]
+
+    def part(field: str, name: str) -> list[str]:
+        return row(f"  {name}", lambda x: duration(getattr(x, field)[name]))
 
     def rate(name: str, field: str) -> list[str]:
         return row(name, lambda x: "under " * bool(x.unknown_ops) + two_digits(getattr(x, field)))

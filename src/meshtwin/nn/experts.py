@@ -54,9 +54,11 @@ class ExpertLinear(Layer):
 
     def like_one_expert(self, rows: int) -> ttnn.Tensor:
         """A plain matmul of zeros with one expert's sizes and blocks, which a dry run can time."""
-        place = {"layout": ttnn.TILE_LAYOUT, "device": self._weight.device()}
-        inputs, outputs = list(self._weight.shape)[-2:]
-        x, weight = ttnn.zeros([rows, inputs], **place), ttnn.zeros([inputs, outputs], self._weight.dtype, **place)
+        (inputs, outputs), place = list(self._weight.shape)[-2:], (ttnn.TILE_LAYOUT, self._weight.device())
+        x, weight = (
+            ttnn.zeros([rows, inputs], ttnn.bfloat16, *place),
+            ttnn.zeros([inputs, outputs], self._weight.dtype, *place),
+        )
         return ttnn.matmul(x, weight, program_config=self._blocks(rows), compute_kernel_config=self._compute)
 
     def deallocate(self) -> None:

@@ -189,6 +189,7 @@ class Store:
     def bring(self, memory: Memory) -> None:
         """Make the arrays current, and move them to where a back end computes."""
         if memory is DRY:
+            self.slots = ((self.peers is not None and self.newer) or self).slots
             return
         if self.peers is not None and self.newer is not None:
             self._refresh(memory, self.peers, self.newer)

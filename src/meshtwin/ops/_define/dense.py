@@ -64,5 +64,5 @@ def storable_values(tensor: torch.Tensor, dtype: DataType) -> torch.Tensor:
 def word_of(number: float, dtype: DataType) -> int:
     """A number as the host would store it in a tensor of `dtype`, or for a block format, in bfloat16."""
     if dtype in TORCH_INTEGERS:
-        return int(storable_values(torch.tensor(number, dtype=torch.float64), dtype))
+        return int(storable_values(torch.tensor(number, dtype=torch.float64, device="cpu"), dtype))
     return bits_of(number) if dtype is DataType.FLOAT32 else bfloat16_bits(number)

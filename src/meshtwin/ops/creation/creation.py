@@ -258,7 +258,7 @@ def rand(
 
 def _held_range(low: float, high: float, kind: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """The first and the last value of `kind` from `low` to below `high`."""
-    least, most, far = torch.tensor([low, high, math.inf], dtype=torch.float64).to(kind)
+    least, most, far = torch.tensor([low, high, math.inf], dtype=torch.float64, device="cpu").to(kind)
     finite = bool(least.isfinite() and most.isfinite())
     least = least if least.item() >= low else least.nextafter(far)
     most = most if most.item() < high else most.nextafter(-far)

@@ -163,7 +163,7 @@ def chunked_scaled_dot_product_attention(
 
 def _check_exact(scale: Any) -> None:
     """TTNN's binding of this one argument converts nothing."""
-    nearest = torch.tensor(number("scale", scale), dtype=torch.float32).item()
+    nearest = torch.tensor(number("scale", scale), dtype=torch.float32, device="cpu").item()
     if type(scale) is not float or not (scale == nearest or math.isnan(scale)):
         raise TypeError(
             f"scale is {scale!r}, but this op takes only a Python float that is exactly a float32; pass {nearest!r}, "
