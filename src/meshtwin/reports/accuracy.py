@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from meshtwin.reports import choices
 from meshtwin.reports.compared_call import Outcome
 from meshtwin.reports.distances import Distance, total
 from meshtwin.reports.hook import Event
@@ -85,10 +86,12 @@ class Findings:
         self.lines, self.tried = [line for _, line in ranked], [line for key, line in ranked if key in remedies]
         gaps = Counter((*each.stack[0][:2], each.op, each.gap) for each in events if each.gap)
         self.gaps = [Gap(*key, count) for key, count in gaps.items()]
+        self.choices = choices.by_line((each.op, each.stack, each.choice) for each in events if each.choice)
 
     def table(self) -> str:
         parts = [self._ranking() if self.calls else "No op or upload of floats ran, so there is nothing to compare."]
         parts += [_advice(each) for each in self.tried]
+        parts += [choices.table(self.choices)] if self.choices else []
         if (call := self.first_nonfinite) is not None:
             parts.append(f"The first {what_broke(call)}: {where(call)} {call.op}, call {call.number + 1:,} of the run.")
         if self.gaps:
@@ -197,12 +200,15 @@ def merged(ranks: Sequence[Sequence[Any]]) -> list[Event]:
     events: dict[tuple[Any, ...], Event] = {}
     for own in ranks:
         seen: Counter[tuple[Any, ...]] = Counter()
-        for op, places, result, sums, is_given, gap in own:
+        for op, places, result, sums, is_given, gap, choice in own:
             stack = tuple(Place(*each) for each in places)
-            seen[site := (op, *(each[1:] for each in stack))] += 1  # without files, whose folders may differ by host
+            # Without files, whose folders may differ by host.
+            seen[site := (op, bool(choice), *(each[1:] for each in stack))] += 1
             first = events.get(key := (*site, seen[site]), Event(op, stack, result, []))
             pairs = zip(first.outcomes or [Outcome(Distance(), Distance())] * len(sums), sums, strict=False)
             outcomes = [Outcome(*map(total, zip(*pair, strict=True))) for pair in pairs] or first.outcomes
+            if choice:
+                first = first._replace(choice=max(first.choice or choices.Choice(), choices.Choice(*choice)))
             events[key] = first._replace(
                 outcomes=outcomes, is_infinity_given=first.is_infinity_given or is_given, gap=first.gap or gap
             )

@@ -16,6 +16,7 @@ from meshtwin import fabric
 from meshtwin.fabric import documents
 from meshtwin.reports import page
 from meshtwin.reports.accuracy import ComparedCall, ComparedLine, Findings, Gap, Key, key_of, merged
+from meshtwin.reports.choices import ChangedChoice
 from meshtwin.reports.golden import Handle
 from meshtwin.reports.hook import ComparisonHook, Event, listening
 from meshtwin.reports.host_values import is_plain, unwatched
@@ -96,6 +97,11 @@ class Comparison:
         """The calls that could not be followed."""
         return self._findings().gaps
 
+    @property
+    def choices(self) -> list[ChangedChoice]:
+        """The lines at which `topk` or `argmax` chose other entries than it would have in float32."""
+        return self._findings().choices
+
     def ideal(self, tensor: Tensor) -> list[torch.Tensor]:
         """The ideal of each of a tensor's parts that this rank has."""
         x = Handle(allocated("tensor", tensor))
@@ -119,6 +125,7 @@ class Comparison:
             "lines": self.lines,
             "first_nonfinite": first,
             "gaps": self.gaps,
+            "choices": self.choices,
             "memory": {name: asdict(each) for name, each in self.memory.peaks.items()},
         }
         _write(path, lambda: json.dumps(document, default=vars, allow_nan=False) + "\n")
@@ -142,6 +149,8 @@ class Comparison:
                 self._verdict.add(records, self._since, self._scope)
         except (OSError, MemoryError, RuntimeError) as error:
             self._verdict.note(f"The port could not be held to the model: {one_line(str(error))[:200]}")
+        if self._verdict.divergence is not None and any(each.choice and each.choice.changed for each in self._events):
+            self._verdict.note("Rounding changed a choice, such as a token's experts, which alone may explain this.")
 
     def _findings(self) -> Findings:
         if self._found is None:

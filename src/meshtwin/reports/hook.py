@@ -21,6 +21,7 @@ from meshtwin.host.upload import Conversion, cut_parts
 from meshtwin.ops._define.declaration import DECLARED, Declaration
 from meshtwin.ops._define.ideals import found
 from meshtwin.ops.data_movement import slicing
+from meshtwin.reports import choices
 from meshtwin.reports.compared_call import ComparedCall, Outcome, Record, between, of_every_rank
 from meshtwin.reports.golden import GoldenValues, Handle, Parts, decoded
 from meshtwin.reports.host_values import NARROW, Lineage, unwatched
@@ -54,6 +55,7 @@ class Event(NamedTuple):
     outcomes: Sequence[Outcome]
     is_infinity_given: bool = False  # by the caller, as in a mask
     gap: str = ""  # why the ideals start again from the actual values here
+    choice: choices.Choice | None = None  # of an op that chooses, in an event of its own
 
 
 class Listener(Protocol):
@@ -282,6 +284,8 @@ class _Run:
         others = self.others - (self.attempt(step.untouched) or set()) if self.others and step else self.others
         for store in (*others, *(each.key for each in made if outcomes is None)):
             golden.forget(store)
+        if step is not None and not self._gap and (choice := self.attempt(partial(choices.follow, step, made, golden))):
+            self._hook.tell(Event(self._op, self._stack, "", [], choice=choice))
         if floats:
             gap = self._gap or "it also overwrites an argument that it does not return" * bool(others)
             self._result = self._result or ", ".join(in_short(each.spec) for each in floats)

@@ -6,7 +6,7 @@ from bisect import bisect
 from importlib.resources import files
 from typing import Any
 
-from meshtwin.reports import accuracy, charts, time_text
+from meshtwin.reports import accuracy, charts, choices, time_text
 from meshtwin.reports.accuracy import ComparedCall, ComparedLine, Findings
 from meshtwin.reports.listings import listings
 from meshtwin.reports.memory import MemoryUse, fullness
@@ -46,6 +46,7 @@ def render(findings: Findings, verdict: Verdict, memory: MemoryUse, time: TimeEs
         "style": (here / "page.css").read_text(encoding="utf-8"),
         "title": _title(findings),
         "found": findings,
+        "changed_choices": choices.HEADING,
         "verdict": verdict,
         "chart": charts.error_chart(findings.calls),
         "heats": _HEATS,
