@@ -72,3 +72,9 @@ def test_a_chain_compiles_with_a_wait_between_its_passes(gpu):
 def test_graphs_give_the_bits_of_cpu_in_the_interpreter():
     printed = output_of(python(PROGRAMS / "gpu_graph.py", env={"TRITON_INTERPRET": "1"}))
     assert printed.splitlines() == ["[True, True, True] 1", "[3.0]"]
+
+
+@pytest.mark.slow
+def test_a_graph_follows_the_routing_that_it_finds():
+    printed = output_of(python(PROGRAMS / "gpu_routed.py", env={"TRITON_INTERPRET": "1"}))
+    assert printed.split() == ["True"] * 4 + ["1"]

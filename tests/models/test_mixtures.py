@@ -19,11 +19,12 @@ pytestmark = pytest.mark.filterwarnings("error::meshtwin.UnverifiedWarning")
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 YARN = {"rope_type": "yarn", "original_max_position_embeddings": 32, "factor": 8.0, "truncate": False}
-MULTIPLIERS = {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.1, "logits_scaling": 2}
+OF_GRANITE = {"tie_word_embeddings": True}
+OF_GRANITE |= {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.1, "logits_scaling": 2}
 FAMILIES = {
     "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 20},
     "qwen3_moe": {"num_experts": 70, "num_experts_per_tok": 9, "moe_intermediate_size": 20, "mlp_only_layers": [0]},
-    "granitemoe": {"num_local_experts": 6, "num_experts_per_tok": 3, "tie_word_embeddings": True, **MULTIPLIERS},
+    "granitemoe": {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 12, **OF_GRANITE},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 9, "rope_scaling": YARN},
 }
 
@@ -162,6 +163,7 @@ def test_a_faulty_checkpoint_is_named(saved, tmp_path):
     faults = {
         f"lacks the tensor {lost}": rewritten(folder, tmp_path / "lacking", tensors),
         "num_experts_per_tok = 6": edited(folder, tmp_path / "many", "config.json", num_experts_per_tok=6),
+        "logits_scaling = 0": edited(saved["granitemoe"][1], tmp_path / "zero", "config.json", logits_scaling=0),
         "but config.json says [4, 72]": edited(folder, tmp_path / "few", "config.json", num_local_experts=4),
     }
     for message, each in faults.items():

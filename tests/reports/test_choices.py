@@ -67,7 +67,7 @@ def test_a_mixture_whose_tokens_are_rerouted(chip):
     far = ((ours - theirs).norm(dim=-1) > 0.1 * theirs.norm(dim=-1)).sum()
     assert 0 < far == found.choices[0].changed
     assert found.calls[-1].accumulated_error < 0.03 and not found.gaps
-    assert "Rounding changed a choice" in found.table()
+    assert found.divergence.cause.endswith("rows are right; see the changed choices")
 
 
 @pytest.mark.slow

@@ -27,11 +27,12 @@ class Router(Layer):
     ) -> None:
         self.experts, self.top_k, self.normalize = weight.source.shape[-1], top_k, normalize
         width = max(round_up(width, TILE), _NARROWEST)
-        bias = bias or LazyWeight(torch.zeros(self.experts))
+        bias = bias or LazyWeight(torch.zeros(self.experts, dtype=torch.bfloat16))
         if bias.dtype not in (None, ttnn.bfloat16):  # in a block format, the padding would wipe out its neighbours
             raise ValueError(f"router_bias.dtype is {bias.dtype}; a router's bias is bfloat16")
         self._weight = on.place(weight, grow(weight.source, [width]), {})
-        self._bias = on.place(bias, grow(bias.source.bfloat16(), [width], _NEVER), {})
+        row = bias.source.to(torch.promote_types(bias.source.dtype, torch.bfloat16))  # float16 cannot hold the padding
+        self._bias = on.place(bias, grow(row, [width], _NEVER), {})
         # One rounding can send a token to another expert, and this product is small.
         self._compute = compute_config("HiFi4", fp32_dest_acc_en=True)
 

@@ -149,8 +149,8 @@ class Comparison:
                 self._verdict.add(records, self._since, self._scope)
         except (OSError, MemoryError, RuntimeError) as error:
             self._verdict.note(f"The port could not be held to the model: {one_line(str(error))[:200]}")
-        if self._verdict.divergence is not None and any(each.choice and each.choice.changed for each in self._events):
-            self._verdict.note("Rounding changed a choice, such as a token's experts, which alone may explain this.")
+        if any(each.choice and each.choice.changed for each in self._events):
+            self._verdict.blame_choices()
 
     def _findings(self) -> Findings:
         if self._found is None:

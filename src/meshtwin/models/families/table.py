@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
+
+_MULTIPLIERS = "embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"
 
 
 class Experts(NamedTuple):
@@ -35,12 +38,11 @@ class Family(NamedTuple):
     def multipliers(self, config: Any) -> Multipliers:
         if not self.has_multipliers:
             return Multipliers()
-        return Multipliers(
-            config.embedding_multiplier,
-            config.residual_multiplier,
-            config.attention_multiplier,
-            1 / config.logits_scaling,
-        )
+        for setting in _MULTIPLIERS:
+            if not 0 < (value := getattr(config, setting)) < math.inf:
+                raise ValueError(f"config.json has {setting} = {value!r}; it must be a number above 0")
+        *factors, divisor = (getattr(config, setting) for setting in _MULTIPLIERS)
+        return Multipliers._make([*factors, 1 / divisor])
 
 
 _GRANITE_STACKS = ("input_linear.weight", "output_linear.weight"), ("experts.gate_up_proj", "experts.down_proj")

@@ -24,6 +24,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "tanh": torch.tanh,
 }
 _LEFT_OVER = 0.02  # of the difference, which an explanation may leave
+HINT_FOR_ROWS = "in attention, see the mask, the scale, the positions and the cache"
 
 
 class Cause(NamedTuple):
@@ -121,7 +122,7 @@ def _patterns(
     gap = actual - expected
     for dim, kind, hint in (
         (0, "columns", "see how the weights are split, and the order of the shards or heads"),
-        (1, "rows", "in attention, see the mask, the scale, the positions and the cache"),
+        (1, "rows", HINT_FOR_ROWS),
     ):
         right = gap.norm(dim=dim) <= 3 * noise * expected.norm(dim=dim)
         if len(right) / 100 * (dim == 0) < (count := int((right & expected.any(dim)).sum())) < len(right):

@@ -6,9 +6,9 @@ import itertools
 import math
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from meshtwin.reports.model.causes import GELUS
+from meshtwin.reports.model.causes import GELUS, HINT_FOR_ROWS
 from meshtwin.reports.model.divergence import Diagnosis, Divergence, PortLine
 from meshtwin.reports.model.layouts import apart
 from meshtwin.reports.model.matching import EXACT, GROWTH, WINDOW, Matcher
@@ -47,6 +47,14 @@ class Verdict:
     def note(self, text: str) -> None:
         if text not in self.reference.notes and len(self.reference.notes) < _MOST_NOTES:
             self.reference.notes.append(text)
+
+    def blame_choices(self) -> None:
+        """Rounding has changed a choice, which the model made in its own way."""
+        if (found := self.divergence) is None:
+            return
+        self.note("Rounding changed a choice, such as a token's experts, which alone may explain this.")
+        if found.cause:
+            self.divergence = replace(found, cause=found.cause.replace(HINT_FOR_ROWS, "see the changed choices"))
 
     def add(self, records: Records, since: int, scope: Scope | None) -> None:
         """The runs since that number, and with a `scope`, only those of that model."""
