@@ -17,7 +17,14 @@ def requested(
     if destination is None:
         return dtype, memory_config
     memory = None if memory_config == DRAM_MEMORY_CONFIG else memory_config
-    rows = [("dtype", dtype, destination.dtype), ("memory_config", memory, destination.memory_config)]
+    rows = [
+        ("dtype", dtype, destination.dtype),
+        (
+            "memory_config",
+            memory and destination.replace(memory_config=memory).memory_config,
+            destination.memory_config,
+        ),
+    ]
     if wrong := [row for row in rows if row[1] is not None and row[1] != row[2]]:
         names = " and ".join(row[0] for row in wrong)
         raise Refusal(

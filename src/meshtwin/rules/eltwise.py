@@ -51,12 +51,12 @@ def elementwise_spec(
 
 
 def _memory(asked: MemoryConfig | None, operands: Sequence[TensorSpec], result: TensorSpec) -> MemoryConfig:
-    if asked is not None and (asked.shard_spec is not None or not asked.is_sharded()):
+    if asked is not None and (asked.shard_spec or asked.nd_shard_spec or not asked.is_sharded()):
         return asked
     sharded = [
         each
         for each in operands
-        if each.memory_config.shard_spec is not None
+        if each.memory_config.is_sharded()
         and (asked is None or asked.memory_layout is each.memory_config.memory_layout)
     ]
     if not sharded:

@@ -83,16 +83,19 @@ def _check_nd_shards(spec: TensorSpec, nd: NdShardSpec, name: str) -> None:
         raise Refusal(f"{problem}: shards must be whole tiles, such as {shard[:-2] + rounded}")
     if nd.grid.empty():
         raise Refusal(f"{problem}: its grid is empty; add cores")
-    strategy, count = nd.shard_distribution_strategy, _nd_shard_count(spec, nd)
-    if strategy is ShardDistributionStrategy.GRID_2D and (len(shard) > 2 or spec.memory_config.shard_spec is None):
+    as_grid = nd.shard_distribution_strategy is ShardDistributionStrategy.GRID_2D
+    if as_grid and (len(shard) > 2 or spec.memory_config.shard_spec is None):
         raise Refusal(f"{problem}: GRID_2D needs shards of 2 dims, and one rectangle that has a core for each")
-    if strategy is ShardDistributionStrategy.CONTIGUOUS_1D and count % nd.num_cores():
-        raise Refusal(f"{problem}: CONTIGUOUS_1D needs a number of cores that divides its {count} shards")
 
 
-def _nd_shard_count(spec: TensorSpec, nd: NdShardSpec) -> int:
-    shard = tuple(nd.shard_shape)
-    return math.prod(shard_counts(spec.padded_shape, (1, *shard) if len(shard) == 1 < len(spec.shape) else shard))
+def nd_shards(memory: MemoryConfig) -> NdShardSpec | None:
+    """Its ND shards, unless they are ordinary ones."""
+    return None if memory.shard_spec else memory.nd_shard_spec
+
+
+def check_not_nd(op: str, name: str, memory: MemoryConfig) -> None:
+    if nd_shards(memory):
+        raise Refusal(f"{name} is in {memory}, but {op} takes no ND shards; move it with to_memory_config")
 
 
 def _on_fullest_core(spec: TensorSpec) -> Sequence[int]:
@@ -102,8 +105,9 @@ def _on_fullest_core(spec: TensorSpec) -> Sequence[int]:
         return memory.shard_spec.shape
     if (nd := memory.nd_shard_spec) is None:
         return matrix(spec)
-    *leading, width = nd.shard_shape
-    return ceil_div(_nd_shard_count(spec, nd), nd.num_cores()) * math.prod(leading), width
+    *leading, width = shard = (1, *nd.shard_shape)[len(nd.shard_shape) > 1 :]
+    count = math.prod(shard_counts((1, *spec.padded_shape), shard))
+    return ceil_div(count, nd.num_cores()) * math.prod(leading), width
 
 
 @lru_cache(maxsize=4096)

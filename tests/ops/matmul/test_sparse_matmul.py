@@ -39,8 +39,9 @@ def test_a_trace_follows_the_sparsity_that_it_finds(open_mesh):
 
     for flags in torch.tensor([[[0.0, 1, 1, 0]], [[1, 0, 0, 1]], [[0, 0, 1, 1]]]):
         assert torch.equal(replay(flags), a @ b * flags.view(4, 1, 1))
-    with pytest.raises(ttnn.Refusal, match="nnz is 2, but sparsity has 3 set entries"):
-        replay(torch.tensor([[1.0, 1, 1, 0]]))
+    with pytest.warns(ttnn.HazardWarning, match="nnz is 2, but sparsity has 3 set entries .* would hang"):
+        flags = torch.tensor([[1.0, 1, 1, 0]])
+        assert torch.equal(replay(flags), a @ b * flags.view(4, 1, 1))
 
 
 def test_weights_that_are_not_chosen_have_no_effect(chip):

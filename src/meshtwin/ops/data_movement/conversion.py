@@ -21,6 +21,7 @@ from meshtwin.ops.eltwise.operands import NARROW_INTEGERS
 from meshtwin.programs import conversions
 from meshtwin.rules.destination import check_destination, requested, side_by_side
 from meshtwin.rules.eltwise import elementwise_spec
+from meshtwin.rules.memory import check_not_nd, nd_shards
 from meshtwin.runtime.calls import Alias, Call
 from meshtwin.runtime.launches import Copy
 from meshtwin.runtime.operands import AnyOperand, Operand, destination, on_mesh
@@ -216,7 +217,7 @@ def moved(
     op: str, x: Operand, memory: MemoryConfig, dtype: DataType | None, name: str = "", into: Operand | None = None
 ) -> Call:
     given = destination(name, into, x, x.devices)
-    if given is not None and given.memory_config != memory:
+    if given is not None and given != given.replace(memory_config=memory):
         table = side_by_side([("memory_config", memory, given.memory_config)])
         raise Refusal(f"{name} contradicts memory_config:\n{table}\nPass the destination's own memory config.")
     dtype = requested(name, given, dtype, memory)[0] or x.dtype
@@ -267,6 +268,7 @@ def clone(
 
 def cloned(op: str, x: Operand, memory_config: MemoryConfig | None, dtype: DataType | None) -> Call:
     own, memory = x.memory_config, memory_config or x.memory_config
+    check_not_nd(op, x.name, own)
     if (own.memory_layout, own.shard_spec) != (memory.memory_layout, memory.shard_spec):
         raise Refusal(f"{op} cannot go from {own} to {memory}, which is sharded otherwise; use to_memory_config")
     return moved(op, x, memory, dtype)
@@ -289,6 +291,10 @@ def sharded_to_interleaved(
     x = input_tensor
     if memory_config is not None and memory_config.is_sharded():
         raise Refusal(f"memory_config is {memory_config}; pass an interleaved one, or use to_memory_config")
+    if nd_shards(x.memory_config):
+        return Alias(
+            x, hazards=["sharded_to_interleaved leaves ND shards as they are, as in TTNN; use to_memory_config"]
+        )
     if not x.memory_config.is_sharded():
         return ignoring_dtype("sharded_to_interleaved", "kind of memory", x, output_dtype)
     return moved("sharded_to_interleaved", x, memory_config or DRAM_MEMORY_CONFIG, output_dtype)
@@ -326,6 +332,10 @@ def interleaved_to_sharded(
     """Cuts an interleaved tensor into shards. Takes `(sharded_memory_config, output_dtype=None, *,
     preallocated_output=None)`, or `(grid, shard_shape, shard_scheme, shard_orientation, output_dtype=None)`."""
     x, memory = input_tensor, sharded_memory_config
-    if x.memory_config.is_sharded() or memory.interleaved:
+    if (
+        x.memory_config.is_sharded()
+        or memory.interleaved
+        or nd_shards(x.spec.replace(memory_config=memory).memory_config)
+    ):
         raise Refusal(f"this op cannot go from {x.memory_config} to {memory}; use to_memory_config")
     return moved("interleaved_to_sharded", x, memory, output_dtype, "preallocated_output", preallocated_output)

@@ -24,6 +24,7 @@ from meshtwin.ops.eltwise.programs import compare_integers
 from meshtwin.programs import conversions, words
 from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.values import Value, constant, less, select
+from meshtwin.rules.memory import check_not_nd
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand
@@ -81,6 +82,8 @@ def where(
     condition = predicate
     sides = [condition, true_value, false_value]
     tensors = [each for each in sides if isinstance(each, Operand)]
+    for each in tensors if len(tensors) == 3 else ():
+        check_not_nd("where", each.name, each.memory_config)
     if len(tensors) == 3 and condition.layout is not Layout.TILE:
         raise Refusal(
             f"predicate is {condition.layout}, but with two tensors to choose from, where takes tiles; use "

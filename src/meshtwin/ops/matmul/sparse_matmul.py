@@ -28,6 +28,7 @@ from meshtwin.runtime.resolver import Ref, Resolver
 from meshtwin.spec import (
     CoreGrid,
     DataType,
+    HazardWarning,
     MatmulMultiCoreReuseMultiCast1DProgramConfig,
     MemoryConfig,
     ProgramConfig,
@@ -143,7 +144,7 @@ def sparse_matmul(
         input_tensor_b: [b..., K, N], in tiles, with E matrices.
         sparsity: Row-major bfloat16, with an entry for each matrix of the result, in rows of E.
         program_config: A MatmulMultiCoreReuseMultiCast1DProgramConfig with `mcast_in0`.
-        nnz: The number of set entries on each device. Any other is refused, because the chip would hang.
+        nnz: The number of set entries on each device. Any other is a hazard, because the chip would hang.
         is_input_a_sparse: Whether A has a matrix for each product. Otherwise each of its matrices meets all of B's.
         is_input_b_sparse: Whether B has a matrix for each product, if A has. Otherwise its matrices repeat.
         optional_output_tensor: With `nnz`, it may be [1, nnz, M, N], and then gets only the products.
@@ -219,12 +220,13 @@ def _route_by_sparsity(
             f"nnz is {nnz}, but sparsity has {{value}} set entries on a device, so the chip would hang; "
             "give that number, or leave out nnz"
         )
-        builder.run(findings=[Finding(~equal(count, nnz), count, message, Refusal)])
+        builder.run(findings=[Finding(~equal(count, nnz), count, message, HazardWarning)])
     if (products := routes.shape[0]) < pairing.entries:
         keys, first = builder.scratch((1, pairing.entries)), builder.scratch((1, products))
         builder.run(Write(keys, equal(sparsity.reshape(keys.shape), 0) & 1))
         builder.launches.append(Select(ref(first), ref(keys), pairing.entries, products))
-        builder.run(_routed(routes, first.reshape((products, 1)), pairing))
+        chosen = first.reshape((products, 1))
+        builder.run(_routed(routes, chosen, pairing, unset=indexed(keys.window(-1, 0), 0, chosen)))
     else:
         builder.run(_routed(routes, entry, pairing, unset=equal(keep(flags), 0)))
 

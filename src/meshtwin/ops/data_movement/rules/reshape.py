@@ -48,6 +48,8 @@ def plan_any_view(spec: TensorSpec, shape: tuple[int, ...]) -> tuple[TensorSpec,
         return result, None
     if plan_reshape(spec, shape).is_view:
         return result, None
+    if math.prod(result.padded_shape) > math.prod(spec.padded_shape):
+        raise Refusal(f"{problem}, because it has more tiles; use reshape")
     return result, f"{problem}: the chip reads its pages in the wrong places. Here it is a copy; use reshape"
 
 

@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
+from meshtwin.ops.data_movement.rules import nd_shards as nd_rules
 from meshtwin.ops.data_movement.rules.movement import KERNEL_RANK, is_ragged, matrices, row_bytes
-from meshtwin.rules.memory import BLOCK, HEIGHT, WIDTH, check_shards, matrix, refit
+from meshtwin.rules.memory import BLOCK, HEIGHT, WIDTH, check_shards, matrix, nd_shards, refit
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
     L1_MEMORY_CONFIG,
@@ -25,6 +26,7 @@ from meshtwin.spec import (
 )
 from meshtwin.spec.cores import num_cores_to_corerangeset, rectangle
 from meshtwin.spec.dtypes import ceil_div, whole_tiles
+from meshtwin.spec.memory import ND
 
 _RECOMMENDED_ROW_BYTES = 64  # what TTNN makes the rows of its own BLOCK shards a multiple of
 _ROWS_AND_COLUMNS, _HEADS_AND_ROWS = (-2, -1), (-3, -2)
@@ -57,6 +59,8 @@ def _in_proportion(x: TensorSpec, result: TensorSpec) -> MemoryConfig | None:
 
 def fresh(x: TensorSpec, memory: MemoryConfig, result: TensorSpec, grid: CoreCoord) -> MemoryConfig:
     """Shards of `memory`'s kind and `x`'s orientation, on as much of the grid as they need."""
+    if memory.memory_layout is ND:  # TTNN chooses no such shards
+        return MemoryConfig(buffer_type=memory.buffer_type)
     kind, sizes, own = memory.memory_layout, [max(size, 1) for size in matrix(result)], x.memory_config.shard_spec
     orientation = own.orientation if own else ShardOrientation.ROW_MAJOR
     order = 1 if orientation is ShardOrientation.ROW_MAJOR else -1
@@ -75,7 +79,7 @@ def fresh(x: TensorSpec, memory: MemoryConfig, result: TensorSpec, grid: CoreCoo
 def settled(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None, grid: CoreCoord) -> MemoryConfig | None:
     """The result's memory, or None if it is to be sharded as `x` is, by the op's own rule."""
     memory = asked or x.memory_config._with_shards(None)
-    if memory.shard_spec is not None or not memory.is_sharded():
+    if memory.shard_spec is not None or not memory.is_sharded() or (asked and nd_shards(asked)):
         return memory
     return None if memory == x.memory_config._with_shards(None) else fresh(x, memory, result, grid)
 
@@ -127,7 +131,7 @@ def of_concat(
 ) -> MemoryConfig:
     """`parts` are in the layout in which they are joined, and `dim` is counted from the end."""
     own = parts[0].memory_config
-    if dim == -1 and own.is_sharded() and parts[0].layout is Layout.ROW_MAJOR:
+    if dim == -1 and own.shard_spec and parts[0].layout is Layout.ROW_MAJOR:
         _check_joined_rows(parts, asked, chip)
     if own.is_sharded() and not joins_in_shards(parts[0], dim, asked):
         return asked
@@ -208,6 +212,8 @@ def staged(x: TensorSpec) -> TensorSpec:
 
 
 def of_permute(x: TensorSpec, order: Sequence[int], asked: MemoryConfig | None, grid: CoreCoord) -> MemoryConfig:
+    if asked is None and (nd := nd_shards(x.memory_config)):
+        return nd_rules.permuted(x, nd, order)
     x, spare = staged(x), KERNEL_RANK - len(order)
     swaps = _TRANSPOSITIONS.get((*range(spare), *(dim + spare for dim in order)))
     if swaps is None or not x.memory_config.is_sharded():
@@ -220,6 +226,10 @@ def of_permute(x: TensorSpec, order: Sequence[int], asked: MemoryConfig | None, 
 
 def of_transpose(x: TensorSpec, swap: tuple[int, int], asked: MemoryConfig | None, grid: CoreCoord) -> MemoryConfig:
     """`swap` is in order, and counted from the end."""
+    if asked is None and (nd := nd_shards(x.memory_config)):
+        order = [*range(len(x.shape))]
+        order[swap[0]], order[swap[1]] = order[swap[1]], order[swap[0]]
+        return nd_rules.permuted(x, nd, order)
     x = staged(x)
     if swap == (-3, -1):
         return of_permute(x.replace(shape=(1, *x.shape)[-KERNEL_RANK:]), (0, 3, 2, 1), asked, grid)
@@ -279,6 +289,8 @@ def in_rows(x: TensorSpec, asked: MemoryConfig | None = None, unpads: bool = Fal
 def of_reshape(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None) -> MemoryConfig:
     """For one that copies."""
     memory, shards = asked or x.memory_config, x.memory_config.shard_spec
+    if nd := nd_shards(memory):
+        return nd_rules.reshaped(x, nd, result) if memory == x.memory_config else memory
     if not memory.is_sharded() or (memory.shard_spec is not None and memory != x.memory_config):
         return memory
     if shards is None:

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from meshtwin.ops.matmul.rules.blocking import Blocking
+from meshtwin.rules.memory import check_not_nd
 from meshtwin.spec import (
     Chip,
     CoreGrid,
@@ -66,6 +67,7 @@ def check_operands(request: Request) -> None:
     for name, spec in (("input_tensor_a", request.a), ("input_tensor_b", request.b)):
         if spec.layout is not Layout.TILE:
             raise Refusal(f"{name} is {spec.layout}, but a matmul takes tiles; use to_layout({name}, TILE_LAYOUT)")
+        check_not_nd("a matmul", name, spec.memory_config)
         if not spec.shape:
             raise Refusal(f"{name} has no dims; give it at least one, or use mul")
         if request.activation is not None and spec.memory_config.is_sharded():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from meshtwin.rules.memory import check_not_nd
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.spec import (
     TILE_SIZE,
@@ -55,6 +56,7 @@ class Norm(NamedTuple):
 def check_operands(norm: Norm) -> None:
     op, x, residual = norm.op, norm.x, norm.residual
     check_dtype(op, x, ACTIVATIONS)
+    check_not_nd(op, "input_tensor", x.memory_config)
     if not norm.is_centred or norm.is_sharded or norm.width % TILE_SIZE:
         _check_tiled(op, "input_tensor", x)
     for name, vector in norm.vectors.items():
