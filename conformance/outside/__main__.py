@@ -9,10 +9,12 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import offline
+import shrunk
 
 HERE = Path(__file__).resolve().parent
 MODULES, MATMUL = "models/common/tests/modules", "tests/ttnn/unit_tests/operations/matmul"
@@ -28,6 +30,7 @@ class Tests(NamedTuple):
     by_function: bool = True  # whether `sample` is of each test function, or of all
     longest: int = 1024  # a `seq_len` above this is left out
     model: str = offline.LLAMA_1B  # for tests that take theirs from HF_MODEL
+    prepare: Callable[[Path, Path], dict[str, str]] | None = None  # makes another model, and returns its variables
 
 
 PYTEST = {
@@ -45,6 +48,12 @@ PYTEST = {
     ),
     "tt_transformers-n150": Tests("n150", [*TRANSFORMERS, "-k", "not full", "-p", "no_warm_up_plugin"], 4, longest=128),
     "tt_transformers-t3k": Tests("t3k", [*TRANSFORMERS, "-k", "not full"], 4, longest=128),
+    "deepseek": Tests("galaxy", shrunk.DEEPSEEK, 100, prepare=shrunk.deepseek),
+    "mixtral": Tests("t3k", shrunk.MIXTRAL, 2, prepare=shrunk.mixtral),
+    "gpt-oss-t3k": Tests(
+        "t3k", [*shrunk.GPT_OSS, "mesh_1x8 and (low_latency or prefill_128 or b1_s1)"], 8, prepare=shrunk.gpt_oss
+    ),
+    "gpt-oss-galaxy": Tests("galaxy", [*shrunk.GPT_OSS, "mesh_4x8 and low_latency"], 8, prepare=shrunk.gpt_oss),
 }
 
 
@@ -93,16 +102,22 @@ class Runner:
         return [self.run(each.stem, [each], self.work) for each in scripts]
 
     def tests(self, name, suite):
-        offline.fill_hub(self.work / "hub", self.tt_metal)
+        if suite.prepare is None:
+            offline.fill_hub(self.work / "hub", self.tt_metal)
+            env = {"HF_MODEL": suite.model, "TT_CACHE_PATH": str(self.work / "weights" / suite.model)}
+        else:
+            env = suite.prepare(self.work, self.tt_metal)
         (outcomes := self.work / f"{name}.jsonl").write_text("")
         options = {"outcomes": str(outcomes), "chips": CHIPS[suite.machine], "models": list(offline.CONFIGS)}
-        sampling = ["-p", "sampling_plugin", f"--outside={json.dumps(options | suite._asdict())}"]
+        sampling = [
+            "-p",
+            "sampling_plugin",
+            f"--outside={json.dumps(options | suite._replace(prepare=None)._asdict())}",
+        ]
         # The checkout's own options write reports into it, and its time limits are for hardware.
         quiet = ["-o", "addopts=--import-mode=importlib", "-p", "no:cacheprovider", "-p", "no:timeout"]
         pytest = ["--machine", suite.machine, "-m", "pytest", *suite.arguments, *sampling, *quiet]
-        whole = self.run(
-            name, pytest, self.tt_metal, HF_MODEL=suite.model, TT_CACHE_PATH=str(self.work / "weights" / suite.model)
-        )
+        whole = self.run(name, pytest, self.tt_metal, **env)
         rows = list(map(json.loads, outcomes.read_text().splitlines()))
         explained = any(row.get("outcome") == "failed" for row in rows)
         return rows + [whole] * (whole["outcome"] == "failed" and not explained)

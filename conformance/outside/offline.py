@@ -33,10 +33,14 @@ def fill_hub(hub: Path, tt_metal: Path) -> None:
         if name in _WITH_WEIGHTS:
             torch.manual_seed(0)
             config = transformers.AutoConfig.from_pretrained(snapshot, **_WITH_WEIGHTS[name])
-            transformers.AutoModelForCausalLM.from_config(config, torch_dtype=torch.bfloat16).save_pretrained(snapshot)
-            _tokenizer_of_bytes().save_pretrained(snapshot)
+            save_random_model(config, snapshot)
         (repository / "refs").mkdir(exist_ok=True)
         (repository / "refs" / "main").write_text(_REVISION)
+
+
+def save_random_model(config, folder: Path) -> None:
+    transformers.AutoModelForCausalLM.from_config(config, torch_dtype=torch.bfloat16).save_pretrained(folder)
+    _tokenizer_of_bytes().save_pretrained(folder)
 
 
 def _tokenizer_of_bytes():

@@ -3187,7 +3187,7 @@ def sparse_matmul(
         input_tensor_b: [b..., K, N], in tiles, with E matrices.
         sparsity: Row-major bfloat16, with an entry for each matrix of the result, in rows of E.
         program_config: A MatmulMultiCoreReuseMultiCast1DProgramConfig with `mcast_in0`.
-        nnz: The number of set entries on each device. Any other is refused, because the chip would hang.
+        nnz: The number of set entries on each device. Any other is a hazard, because the chip would hang.
         is_input_a_sparse: Whether A has a matrix for each product. Otherwise each of its matrices meets all of B's.
         is_input_b_sparse: Whether B has a matrix for each product, if A has. Otherwise its matrices repeat.
         optional_output_tensor: With `nnz`, it may be [1, nnz, M, N], and then gets only the products.
