@@ -117,6 +117,13 @@ inline bool run_attention(Team team, const Kernels& kernels, const AttentionCall
                    [&](int64_t i, int thread) { kernels.attend(call, count - 1 - i, scratch.of(thread)); });
 }
 
+// Of one row. Only panels that meet K in the same order can share their steps.
+inline int64_t panels_together(const MatmulCall& call) {
+  if (!call.turns) return kRowPanels;
+  const int32_t* const end = call.turns + call.out.panels;
+  return std::find_if(call.turns, end, [&](int32_t turn) { return turn != call.turns[0]; }) - call.turns;
+}
+
 // A task is a band of one job's rows, over a run of panels. Unpacking a tile of weights is shared by the band's rows,
 // and unpacking the band by the panels that a thread goes on to.
 inline bool run_matmul(const Team& team, const Kernels& kernels, const MatmulCall& call) {
@@ -136,7 +143,7 @@ inline bool run_matmul(const Team& team, const Kernels& kernels, const MatmulCal
   const int64_t panel_products = band * call.k * kTile, for_balance = panels * strips / (16 * team.threads);
   const int64_t longest =
       std::max(std::min(kTaskProducts / panel_products, for_balance), ceil_div(kSmallestTask, panel_products));
-  const int64_t multiple = band == 1 ? kRowPanels : 1;
+  const int64_t multiple = band == 1 ? panels_together(call) : 1;
   const int64_t run = ceil_div(panels, ceil_div(panels, longest) * multiple) * multiple, runs = ceil_div(panels, run);
 
   const int64_t threads = std::min<int64_t>(team.threads, strips * runs);

@@ -15,6 +15,7 @@ import torch
 from meshtwin import backends
 from meshtwin.backends.formats import PANEL, Format, Geometry, as_torch
 from meshtwin.backends.protocol import NONE, MatmulFormats, MatmulPlan, Rounding, Slices
+from meshtwin.runtime.launches import whole_spans
 
 CPU = backends.load("cpu")
 FLOATS = [Format.F32, Format.BF16, Format.BF8, Format.BF4]
@@ -103,6 +104,13 @@ def product(seed):
     blocks = -(-k // (PANEL * plan.block_tiles))
     slices = pick(random, [each for each in range(1, blocks + 1) if blocks % each == 0])
     calls = pick(random, [(None,), partial_products(random, len(jobs), slices, result.panels)])
+    if seed % 6 == 5:  # round a ring, whose last blocks may be empty
+        order, turns = (
+            np.tile(np.arange(blocks + 1, dtype=np.int32), (2, 1)),
+            random.integers(0, blocks + 1, result.panels),
+        )
+        calls, spills = (whole_spans(order, None, turns.astype(np.int32)),), seed % 12 == 5
+        plan = replace(plan, spills=spills, l1_acc=plan.l1_acc and spills)
     return Product(plan, a, w, bias, jobs, result, calls)
 
 

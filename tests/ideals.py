@@ -65,7 +65,8 @@ class Trial:
     def check(self):
         expected = self.ideal()  # first, since the op may work in place
         result = self.run()
-        for tensor, ideal in zip(found(result, ttnn.Tensor), expected, strict=True):
+        overwritten = [self.call.named.get(name) for name in self.declaration.overwrites]
+        for tensor, ideal in zip(found((result, overwritten), ttnn.Tensor), expected, strict=True):
             _check_close(tensor, ideal.double(), self.declaration.error)
         return result
 

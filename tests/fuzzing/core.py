@@ -76,7 +76,10 @@ class CoreCalls:
             [(None, None, None), (_indices(2, 2), _indices(2, 2) * 2, _packed(2, panels, rows, 128))]
         )
         plan, some_panels = (*plan, random.random() < 0.3), pick([None, None, _indices(pick([0, 1, 2]))])
-        core.matmul(*arrays, [*map(_count, formats)], _indices(2, 4), *plan, *partial_products, threads, some_panels)
+        ring = False, pick([None, _indices(pick([panels, 1]))]), random.random() < 0.7
+        core.matmul(
+            *arrays, [*map(_count, formats)], _indices(2, 4), *plan, *partial_products, threads, some_panels, *ring
+        )
 
     def _routed(self, core, threads):
         rows, panels, formats = pick([1, 5, 40]), pick([1, 2]), [random.randrange(4) for _ in range(4)]

@@ -35,6 +35,7 @@ from meshtwin.spec import (
     SubDeviceId,
     Topic,
 )
+from meshtwin.spec.chips import with_worker_l1
 from meshtwin.spec.cores import cores_of
 from meshtwin.spec.limits import MAX_DEVICES
 from meshtwin.spec.machines import PRODUCTS, Product
@@ -98,7 +99,7 @@ def open_mesh_device(
         dispatch_core_config: Which cores dispatch, and so which are left to compute.
         offset: Changes no result.
         physical_device_ids: The chips' ids, row by row.
-        worker_l1_size: The bytes of each core's L1 that tensors and circular buffers may use; by default all.
+        worker_l1_size: The bytes of each core's L1 that tensors and circular buffers may use, in place of the usual.
 
     Returns:
         The mesh, for `close_mesh_device` to close.
@@ -113,17 +114,17 @@ def open_mesh_device(
     product = product_of(shape)
     machine = product.opened(dispatch_core_config)
     optional("offset", offset, MeshCoordinate)
-    usable = integer("worker_l1_size", worker_l1_size, high=machine.chip.l1_usable)
+    if size := integer("worker_l1_size", worker_l1_size, high=machine.chip.most_worker_l1):
+        machine = machine._replace(chip=with_worker_l1(machine.chip, size))
     ids = integers("physical_device_ids", physical_device_ids) or range(shape.mesh_size())
     if len(set(ids)) != len(ids) or len(ids) != shape.mesh_size():
         raise Refusal(f"physical_device_ids is {list(ids)}; name {shape.mesh_size()} different chips, or none")
     if named_product() and max(ids) >= (chips := max(product.devices, get_num_devices())):
         raise Refusal(f"there is no chip {max(ids)}: the machine, {product.name}, has 0 to {chips - 1}")
     options = (
-        integer("l1_small_size", l1_small_size, high=usable or machine.chip.l1_usable),
+        integer("l1_small_size", l1_small_size, high=machine.chip.l1_usable),
         integer("trace_region_size", trace_region_size, high=machine.chip.dram_banks * machine.chip.dram_bank_size),
         integer("num_command_queues", num_command_queues, 1, 2),
-        usable,
     )
     if len(ids) > 1 and (guesses := machine.chip.guesses(Topic.MESHES)):
         admit("a mesh", guesses)

@@ -20,7 +20,7 @@ from meshtwin.runtime.queues import on_a_queue
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import Devices, Slots
 from meshtwin.runtime.tensor import Tensor, readable
-from meshtwin.runtime.transfers import between_traces, name_among_ranks, transfer
+from meshtwin.runtime.transfers import between_traces, name_among_ranks, read_back, transfer
 from meshtwin.spec import QueueId, Refusal, Shape
 from meshtwin.spec.dtypes import BLOCK_FLOATS
 from meshtwin.spec.shapes import Sizes
@@ -61,6 +61,7 @@ def to_torch(
     shape = join.shape if torch_rank is None else Shape(join.shape).to_rank(torch_rank)
     if mesh is not None:
         between_traces("to_torch", mesh)
+        read_back(mesh, tensor)
     spec, store = tensor._spec, tensor.store
     format = store.geometry.format
     kind = torch.float32 if spec.dtype in BLOCK_FLOATS else format.dense
@@ -102,6 +103,8 @@ def from_device(tensor: Tensor, blocking: bool = True, *, queue_id: QueueId | in
     if mesh is None:
         return tensor
     between_traces("from_device", mesh)
+    if blocking:
+        read_back(mesh, tensor)
     alone = mesh.fabric.size == len(mesh.devices) == 1  # then it suits any mesh
     where = (None, None) if alone else (mesh.shape, buffer.store.owners)
     result = results.on_host(tensor._spec, tensor.topology, tensor.devices, *where)

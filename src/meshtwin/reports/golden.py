@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from meshtwin.backends.formats import Format, Packed, as_torch
 from meshtwin.backends.protocol import NONE
 from meshtwin.ops._define.declaration import Rows
+from meshtwin.rules.memory import HEIGHT
 from meshtwin.runtime.padding import ragged_height
 from meshtwin.runtime.settings import current_backend
 from meshtwin.runtime.store import Store
@@ -56,13 +57,23 @@ def decoded(x: Handle, rows: torch.Tensor | None = None) -> Parts:
     store.bring(current_backend())
     slots = {device: slot for device, slot in enumerate(store.slots) if slot != NONE}
     used = sorted(set(slots.values()))
-    data = store.data if rows is None else as_torch(store.data)[:, :, rows].contiguous()
+    data = _as_written(x) if rows is None else as_torch(store.data)[:, :, rows].contiguous()
     shape = tuple(x.spec.shape) if rows is None else (len(rows), x.spec.shape[-1])
     values = unpacked(data, store.geometry.format, shape, used)
     if x.spec.dtype is DataType.UINT32:
         values &= 0xFFFFFFFF
     by_slot = dict(zip(used, values.unbind(), strict=True))
     return {device: by_slot[slot] for device, slot in slots.items()}
+
+
+def _as_written(x: Handle) -> Packed:
+    """Decode attention of rows starts each user on a shard, so most of them lie in the overhang."""
+    store, memory = x.store, x.spec.memory_config
+    if store.overhang is None or memory.shard_spec is None or memory.memory_layout is not HEIGHT:
+        return store.data
+    rows = torch.cat([as_torch(store.data), as_torch(store.overhang)], 2)
+    shards = rows.unflatten(2, (-1, memory.shard_spec.shape[0]))
+    return shards[:, :, : x.spec.shape[1], : x.spec.shape[2]].flatten(2, 3).contiguous()
 
 
 def unpacked(data: Packed, format: Format, shape: tuple[int, ...], slots: list[int]) -> torch.Tensor:

@@ -101,7 +101,8 @@ class ComparisonHook(Observer):
         mesh = next((each.mesh for each in tensors if each.mesh is not None), None)
         trace = mesh and mesh.capture
         run = _Run(self, name, stack, [*map(Handle, tensors)])
-        run.attempt(lambda: run.prepare(self._declarations.get(public), args, kwargs, mesh))
+        declaration = self._declarations.get(public)
+        run.attempt(lambda: run.prepare(declaration, args, kwargs, mesh))
         if trace:
             self._traces.add(trace)
             trace.aside(run.begin)
@@ -119,7 +120,8 @@ class ComparisonHook(Observer):
         finally:
             thread.written = None
         before = {each.buffer for each in tensors}
-        for each in found(result, Tensor):
+        overwritten = [kwargs.get(name) for name in declaration.overwrites] if declaration else []
+        for each in found((result, overwritten), Tensor):
             run.results.append(Handle(each))
             run.written.append(each.buffer not in before or each.buffer.store in written)
         run.others = written.intersection(each.store for each in before if each.freed_at is None)

@@ -56,7 +56,7 @@ def check_shards(spec: TensorSpec, name: str = "memory_config") -> None:
         raise Refusal(f"{problem}: shards must be whole tiles, such as {rounded}")
     if kind is WIDTH and shard_height != height:
         raise Refusal(f"{problem}: WIDTH shards span the height, so the shard height must be {height}")
-    if kind is HEIGHT and shard_width != width:
+    if kind is HEIGHT and (shard_width < width if spec.layout is Layout.ROW_MAJOR else shard_width != width):
         raise Refusal(f"{problem}: HEIGHT shards span the width, so the shard width must be {width}")
     down, across = ceil_div(height, shard_height), ceil_div(width, shard_width)
     if shards.grid.empty() or (kind is not BLOCK and down * across > shards.num_cores()):

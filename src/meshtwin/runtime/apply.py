@@ -177,7 +177,9 @@ def _collective(
     persistent = [ref(tensors[each.number].buffer) for each in signals.persistent]
     reads_own = [ref(tensors[each.number].buffer) for each in signals.rereads]
     reads_own += [ref(result.buffer)] if signals.rereads_result else []
-    return Collective(op, signals.axis, line, counters, barrier, persistent, ref(result.buffer), reads_own)
+    return Collective(
+        op, signals.axis, line, counters, barrier, persistent, ref(result.buffer), reads_own, signals.workers
+    )
 
 
 def _on_host(call: Call, arguments: str, reads: Sequence[Tensor]) -> list[Tensor]:

@@ -59,6 +59,7 @@ class Signals(NamedTuple):
     persistent: Sequence[Operand] = ()  # the caller's buffers
     rereads: Sequence[Operand] = ()  # those of them that the op fills and then reads
     rereads_result: bool = False
+    workers: object = None  # calls for which this is equal put each counter on cores of its own, the same in both
     result: int = 0  # the number of the one that the other chips write
 
 

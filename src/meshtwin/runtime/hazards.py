@@ -6,6 +6,7 @@ ahead of a slow one. A barrier semaphore makes the chips of a line meet before a
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import ref
@@ -27,6 +28,7 @@ class Collective(NamedTuple):
     persistent: Sequence[ref[Buffer]]
     result: ref[Buffer]  # which may become a later call's persistent buffer
     reads_own: Sequence[ref[Buffer]]  # those that the op fills and then reads
+    workers: object = None  # as in a call's Signals
 
     @property
     def semaphores(self) -> list[Any]:
@@ -130,7 +132,10 @@ class Tracker(Observer):
                 return
 
     def _check_semaphores(self, call: Collective, previous: Collective) -> None:
-        if any(each is not None and each in previous.semaphores for each in call.semaphores):
+        """A semaphore counts on each core apart, so two calls on the same workers may swap their counters."""
+        is_alike = call.workers is not None and call.workers == previous.workers and previous.barrier is None
+        pairs = (zip if is_alike else itertools.product)(call.semaphores, previous.semaphores)
+        if any(ours is not None and ours is theirs for ours, theirs in pairs):
             self._races += 1
             warn(
                 f"{call.op} at {call.line} has no barrier_semaphore, and races with {previous.op} at {previous.line}, "

@@ -66,7 +66,6 @@ class MeshDevice:
         l1_small_size: int = 0,
         trace_region_size: int = 0,
         num_command_queues: int = 1,
-        worker_l1_size: int = 0,
     ) -> None:
         self.shape, self.machine, self.fabric_config = shape, machine, fabric_config
         self.devices = tuple(range(shape.mesh_size()))
@@ -82,7 +81,7 @@ class MeshDevice:
         self.capture: Any = None
         self.sub_devices = SubDevices(machine)
         self._id, self._device_ids = next(_ids), list(device_ids)
-        self._options = l1_small_size, trace_region_size, num_command_queues, worker_l1_size
+        self._options = l1_small_size, trace_region_size, num_command_queues
         self._submeshes: list[MeshDevice] = []
         self._parent: MeshDevice | None = None
         self._survey()
@@ -92,8 +91,9 @@ class MeshDevice:
         top = chip.l1_size - ceil_div(l1_small_size, step) * step
         dram_end = chip.dram_reserved + chip.dram_bank_size
         dram = dram_end - ceil_div(trace_region_size, chip.dram_banks * step) * step
-        base = chip.l1_size - worker_l1_size // step * step if worker_l1_size else chip.l1_reserved
-        self.l1 = Allocator("L1", base, top, True, "Deallocate L1 tensors, shard over more cores or use DRAM.")
+        self.l1 = Allocator(
+            "L1", chip.l1_reserved, top, True, "Deallocate L1 tensors, shard over more cores or use DRAM."
+        )
         self.memories = {
             BufferType.L1: self.l1,
             BufferType.L1_SMALL: Allocator(

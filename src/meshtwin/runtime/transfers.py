@@ -27,6 +27,12 @@ def between_traces(op: str, mesh: MeshDevice) -> None:
         )
 
 
+def read_back(mesh: MeshDevice, tensor: Tensor) -> None:
+    """A blocking read waits for its chips' queue. If it is of all chips, it ends any race with what came before."""
+    if mesh.queues == 1 and len(tensor.devices) == len(mesh.devices):
+        mesh.hazards.synchronize()
+
+
 def transfer(
     op: str, mesh: MeshDevice | None, tensor: Tensor, host: Tensor | None = None
 ) -> AbstractContextManager[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ from meshtwin.runtime.store import Store
 from meshtwin.spec import BufferType, CoreRangeSet, HazardWarning, TensorSpec
 from meshtwin.spec.dtypes import ceil_div
 from meshtwin.spec.global_cb import GlobalCbSpec
+
+_CONFIG_WORDS = 8  # beside those for each receiver
 
 
 class Named(NamedTuple):
@@ -129,13 +132,31 @@ class GlobalCircularBuffer:
 
     def __init__(self, mesh: MeshDevice, layout: GlobalCbSpec, buffer_type: BufferType) -> None:
         self.mesh, self.layout, self.queue = mesh, layout, WeightQueue(mesh, layout)
-        step = mesh.machine.chip.allocation_alignment
-        size = ceil_div(layout.size, step) * step
-        mesh.memories[buffer_type].allocate(self, size, "a global circular buffer", user_line())
+        chip, receivers = mesh.machine.chip, max(each.num_cores() for _, each in layout.pairs)
+        config = _aligned(4 * (_CONFIG_WORDS + 2 * receivers), chip.l1_alignment) + 2 * receivers * chip.l1_alignment
+        memory, line = mesh.memories[buffer_type], user_line()
+        memory.allocate(self, _aligned(layout.size, chip.allocation_alignment), "a global circular buffer", line)
+        memory.allocate(self, _aligned(config, chip.allocation_alignment), "a global circular buffer's counters", line)
 
     def size(self) -> int:
         """The bytes that it was given on each core."""
         return self.layout.size
+
+    def sender_cores(self) -> CoreRangeSet:
+        """In the order of the mapping."""
+        return self.layout.senders
+
+    def receiver_cores(self) -> CoreRangeSet:
+        """Those of all senders, merged."""
+        return reduce(CoreRangeSet.merge, (each for _, each in self.layout.pairs), CoreRangeSet([]))
+
+    def sender_core_type(self) -> str:
+        """Always "worker": DRAM cores do not send here."""
+        return "worker"
+
+
+def _aligned(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
 
 
 def _cores(spec: TensorSpec) -> CoreRangeSet:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cache
 
 from meshtwin.spec.enums import Arch, MathFidelity
 from meshtwin.spec.rates import BLACKHOLE_RATES, WORMHOLE_RATES, Rates
@@ -34,6 +35,7 @@ class Chip:
     arch: Arch
     l1_size: int  # bytes per core
     l1_reserved: int  # at the bottom; circular buffers start here, and tensors stack down from the top
+    most_worker_l1: int  # that `worker_l1_size` may ask for
     l1_alignment: int  # of a page
     dram_banks: int
     dram_reserved: int  # at the bottom of each bank; tensors stack up from here
@@ -77,6 +79,7 @@ WORMHOLE = Chip(
     arch=Arch.WORMHOLE_B0,
     l1_size=1_499_136,
     l1_reserved=105_824,
+    most_worker_l1=1_463_968,
     l1_alignment=16,
     dram_banks=12,
     dram_reserved=1_048_640,
@@ -101,6 +104,7 @@ BLACKHOLE = Chip(
     arch=Arch.BLACKHOLE,
     l1_size=1_572_864,
     l1_reserved=111_744,
+    most_worker_l1=1_531_776,
     l1_alignment=16,
     dram_banks=8,
     dram_reserved=1_048_704,
@@ -122,3 +126,9 @@ BLACKHOLE = Chip(
     rates=BLACKHOLE_RATES,
 )
 CHIPS = {each.arch: each for each in (WORMHOLE, BLACKHOLE)}
+
+
+@cache
+def with_worker_l1(chip: Chip, size: int) -> Chip:
+    """The start of usable L1 moves, and its top stays."""
+    return replace(chip, l1_reserved=chip.l1_size - size // chip.allocation_alignment * chip.allocation_alignment)

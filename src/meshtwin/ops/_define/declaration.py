@@ -95,6 +95,7 @@ class Declaration:
     rule: Rule | None = None
     returns: Any = Operand  # the type of its result
     devices: int | None = None  # on the ring that its examples need, if not the usual 4
+    overwrites: Sequence[str] = ()  # keywords that it writes but does not return; its ideal gives them last
 
 
 DECLARED: dict[str, Declaration] = {}  # by public name, such as "exp" or "experimental.all_gather_async"
@@ -110,6 +111,7 @@ def op(
     error: float = 0.0,
     returns: Any = Operand,
     devices: int | None = None,
+    overwrites: Sequence[str] = (),
     **how: Any,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Declare an op by its rule, and publish it under that name. `how` is for `applied`.
@@ -132,6 +134,7 @@ def op(
             vars(function)["rule"],
             returns,
             devices,
+            overwrites,
         )
         for name in (function.__name__, *aliases):
             DECLARED[f"{within}.{name}" if within else name] = declaration

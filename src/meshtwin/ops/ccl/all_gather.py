@@ -72,7 +72,8 @@ def _async_rule(name: str, doc: str, reverse: bool) -> Callable[..., Operand]:
             persistent_output_tensor or persistent_output_buffer,
             (multi_device_global_semaphore, barrier_semaphore),
         )
-        return gather(name, input_tensor, route, dim, memory_config, into, *semaphores, reverse)
+        placing = subdevice_id, sub_core_grids, num_workers_per_link, use_broadcast
+        return gather(name, input_tensor, route, dim, memory_config, into, *semaphores, reverse, placing)
 
     rule.__name__, rule.__doc__ = name, doc
     return rule
@@ -165,15 +166,18 @@ def gather(
     counters: Counters | None = None,
     barrier: Semaphore | None = None,
     reverse: bool = False,
+    placing: object = None,
 ) -> Operand:
+    """`placing` has the arguments that choose its worker cores, beside the route and the size."""
     name = into.name if into else ""
     plan = plan_gather(x.spec, dim_of("dim", dim, x.shape), route, memory, name, destination(name, into, x, x.devices))
     if reverse and plan.whole_tiles:
         check_reversible(plan, is_llamas_gather(x.spec, plan.output))
         plan = plan._replace(route=route._replace(lines=tuple(line[::-1] for line in route.lines)))
-    count = 2
+    count, link_bytes = 2, gather_link_bytes(x.spec, route)
+    workers = placing and (placing, route, link_bytes)
     if counters and is_llamas_gather(x.spec, plan.output):
-        counters, count = counted(COUNTERS, counters)[:1], 1
+        counters, count, workers = counted(COUNTERS, counters)[:1], 1, None
     call = collective(
         op,
         [x],
@@ -182,10 +186,10 @@ def gather(
         [into],
         plan=plan,
         cost=partial(costs.gather, route),
-        link_bytes=gather_link_bytes(x.spec, route),
+        link_bytes=link_bytes,
         topologies=[topology_after(x.topology, route, len(x.shape), None)],
         hazards=[_NOT_REVERSED] if reverse and not plan.whole_tiles else (),
-        signals=signals_of(op, plan, counters, barrier, count, persistent=present(into)),
+        signals=signals_of(op, plan, counters, barrier, count, persistent=present(into), workers=workers),
     )
     return result_of(call)
 

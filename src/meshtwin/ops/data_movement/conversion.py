@@ -169,7 +169,8 @@ def typecast(
             "move the result with to_memory_config"
         )
     is_guess = not NARROW_INTEGERS.isdisjoint((x.dtype, wanted)) or (x.dtype in INTEGERS and wanted in BLOCK_FLOATS)
-    guesses = [f"from {x.dtype} to {wanted}"] if is_guess and wanted is not x.dtype else []
+    is_widened = x.dtype is DataType.UINT16 and wanted in (DataType.INT32, DataType.UINT32)
+    guesses = [f"from {x.dtype} to {wanted}"] if is_guess and wanted is not x.dtype and not is_widened else []
     writes = whole(lambda value: conversions.typecast(value, x.dtype, wanted))
     return rearranged(
         "typecast", [x], spec, writes, output_tensor, padding=Padding.CARRIED, guesses=guesses, cost=unary

@@ -52,15 +52,12 @@ _CONFIG = LayerNormShardedMultiCoreProgramConfig(
 _OTHERS = {"weight": _WEIGHT, "stats": in_columns(128, 1, dtype=DataType.BFLOAT16)}
 
 
-def _total(parts: torch.Tensor, residual_input_tensor: Any = None, **_: Any) -> torch.Tensor:
-    return parts if residual_input_tensor is None else parts + residual_input_tensor
-
-
 def _ideal(
     parts: torch.Tensor, weight: torch.Tensor, stats: Any, residual_input_tensor: Any = None, epsilon: float = 1e-12
-) -> torch.Tensor:
-    x = _total(parts, residual_input_tensor)
-    return x * torch.rsqrt(x.square().mean((0, -1), keepdim=True) + epsilon) * weight.reshape(len(x), 1, 1, 1, -1)
+) -> Any:
+    x = parts if residual_input_tensor is None else parts + residual_input_tensor
+    y = x * torch.rsqrt(x.square().mean((0, -1), keepdim=True) + epsilon) * weight.reshape(len(x), 1, 1, 1, -1)
+    return y if residual_input_tensor is None else [y, x]
 
 
 @op(
@@ -70,6 +67,7 @@ def _ideal(
     verified="galaxy_line",
     across_devices=True,
     error=0.02,
+    overwrites=["residual_input_tensor"],
 )
 def fused_rms_minimal(
     input_tensor: Operand,

@@ -12,7 +12,7 @@ from meshtwin.backends.formats import BLOCK
 from meshtwin.ops._define import arguments
 from meshtwin.ops._define.builder import Builder, Finding
 from meshtwin.ops._define.declaration import Like, example, op
-from meshtwin.ops._define.examples import per_user
+from meshtwin.ops._define.examples import in_columns, indices, per_user
 from meshtwin.ops.transformer.programs import heads as programs
 from meshtwin.ops.transformer.rules import costs
 from meshtwin.ops.transformer.rules import heads as rules
@@ -82,8 +82,10 @@ def by_user_ideal(
 
 @op(
     example(Like((1, 1, 5, 512)), num_heads=4, num_kv_heads=2),
+    example(in_columns(384, 4), num_heads=4, num_kv_heads=1, batch_offset=indices(1, below=24), slice_size=8),
     ideal=by_user_ideal,
-    **_FACTS,
+    verified="heads, galaxy_steps",
+    within="experimental",
     returns=tuple[Operand, Operand, Operand],
 )
 def nlp_create_qkv_heads_decode(
