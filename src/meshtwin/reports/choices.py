@@ -64,7 +64,7 @@ def follow(step: ComparedCall, results: Sequence[Handle], golden: GoldenValues) 
         parts = step.actual[x][device], step.ideal[x][device], indices[device]
         if (key := tuple(map(id, parts))) not in done:
             actual, ideal = (each.flatten() if dim is None else each.movedim(dim, -1) for each in parts[:2])
-            chosen = parts[2].movedim(dim, -1) if rule.name == "topk" else parts[2].reshape(*ideal.shape[:-1], 1)
+            chosen = parts[2].movedim(dim or 0, -1) if rule.name == "topk" else parts[2].reshape(*ideal.shape[:-1], 1)
             done[key] = _compared(sign * actual, sign * ideal, chosen), ideal.gather(-1, chosen).movedim(-1, dim or 0)
         values[device] = done[key][1]
     if rule.name == "topk" and values and step.actual[x] is not step.ideal[x]:
