@@ -6,7 +6,7 @@ import ttnn
 torch.manual_seed(0)
 device = ttnn.open_device(device_id=0)
 quick = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.LoFi)
-careful = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.HiFi4, fp32_dest_acc_en=True)
+careful = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.HiFi3, fp32_dest_acc_en=True)
 
 
 def block(x):

@@ -69,7 +69,7 @@ def counters(mesh, count):
             "math_fidelity=HiFi2",
             {"matmul": config(Fidelity.HiFi2, fp32_dest_acc_en=True)},
         ),
-        ({"norm": None}, "rms_norm", "math_fidelity=HiFi4, fp32_dest_acc_en=True", {}),
+        ({"norm": None}, "rms_norm", "math_fidelity=HiFi3, fp32_dest_acc_en=True", {}),
         ({"weight": ttnn.bfloat4_b}, "from_torch", "dtype=bfloat8_b", {"weight": ttnn.bfloat8_b}),
         ({"terms": ttnn.bfloat8_b}, "reduce_scatter_minimal_async", "its tensors in bfloat16", {}),
     ],
@@ -99,11 +99,14 @@ def test_attention_without_a_program_config_is_mended(chip):
 
     before = worst()
     remedy = before.remedies[0]
-    assert remedy.change == "math_fidelity=HiFi4, fp32_dest_acc_en=True, math_approx_mode=False, exp_approx_mode=False"
+    assert remedy.change == "math_fidelity=HiFi3, fp32_dest_acc_en=True, math_approx_mode=False, exp_approx_mode=False"
     program = ttnn.SDPAProgramConfig(
         compute_with_storage_grid_size=(8, 8), q_chunk_size=32, k_chunk_size=32, exp_approx_mode=False
     )
-    after = worst(program_config=program, compute_kernel_config=config(fp32_dest_acc_en=True, math_approx_mode=False))
+    after = worst(
+        program_config=program,
+        compute_kernel_config=config(Fidelity.HiFi3, fp32_dest_acc_en=True, math_approx_mode=False),
+    )
     assert remedy.own_error == pytest.approx(after.own_error) and after.own_error < before.own_error / 5
 
 

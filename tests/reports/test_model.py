@@ -229,6 +229,23 @@ def test_an_uploaded_golden_output_vouches_for_nothing(mesh):
     assert report.divergence.module == "0"
 
 
+def test_rotary_tables_and_fused_steps_that_the_script_calls_itself_are_not_blamed(chip):
+    class Tables(nn.Module):
+        def forward(self, x):
+            return torch.arange(x.numel()).view(x.shape).cos()
+
+    tables, first, second, x = Tables(), nn.SiLU(), nn.Tanh(), torch.randn(4, 32)
+
+    def report(function):
+        def port():
+            halves = put(chip, torch.arange(128).view(4, 32).cos() / 2)
+            function(ttnn.mul(put(chip, x), halves, input_tensor_a_activations=[ttnn.UnaryOpType.SILU]) * 2)
+
+        return compared(lambda: second(tables(x) * first(x)), port)
+
+    assert follows(report(ttnn.tanh)) and report(ttnn.sigmoid).divergence.kind == "Tanh"
+
+
 def test_layers_that_a_script_calls_one_by_one_have_their_whole_names(mesh):
     x = torch.randn(1, 1, 8, 128)
     with ttnn.compare() as report:

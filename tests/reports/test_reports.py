@@ -78,7 +78,7 @@ from ttnn.model_preprocessing import preprocess_model
 import ttnn.nowhere
 raise SystemExit("é ttnn.in_a_string")
 tt.conv9d(tt.conv9d(gather)).ttnn.other
-tt.mesh_partition(tt.MathFidelity.HiFi9, tt.MathFidelity.LoFi.name, tt.device.is_wormhole_b0(), conv3d)
+tt.sampling(tt.MathFidelity.HiFi9, tt.MathFidelity.LoFi.name, tt.device.is_wormhole_b0(), conv3d)
 """
 MISSING = {
     "ttnn.conv9d": (2, 6),
@@ -102,7 +102,7 @@ def test_check_reads_names(tmp_path, data):
     (tmp_path / "model.py").write_bytes(data)
     code, found = checked(tmp_path)
     assert {x["name"]: (x["uses"], int(x["first"].rpartition(":")[2])) for x in found["missing"]} == MISSING
-    assert (code, [each["name"] for each in found["unverified"]]) == (1, ["ttnn.mesh_partition"])
+    assert (code, [each["name"] for each in found["unverified"]]) == (1, ["ttnn.sampling"])
 
 
 def test_check_goes_on_past_a_bad_file(tmp_path):

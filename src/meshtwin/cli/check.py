@@ -8,7 +8,7 @@ import typer
 
 import meshtwin
 from meshtwin.cli.display import print_json, say
-from meshtwin.reports.names import Use, survey
+from meshtwin.reports.check.survey import Use, survey
 from meshtwin.text import columns, counted
 
 
@@ -18,7 +18,7 @@ def command(
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """List the ttnn names in some source that meshtwin lacks or has not verified. It exits with 1 if any is lacking."""
+    """List the ttnn names, keywords and methods that some source uses and meshtwin lacks. Exit with 1 if any."""
     paths = [each.expanduser() for each in paths]
     for each in paths:
         if not each.exists():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from meshtwin.reports.distances import Distance, total
 from meshtwin.reports.hook import Event
 from meshtwin.reports.places import CallSite, Place, Stack, site_of, way_to
 from meshtwin.reports.remedies import Remedy
-from meshtwin.text import columns, counted, percent
+from meshtwin.text import columns, counted, percent, printable
 
 Key = tuple[str, CallSite]  # an op and its site
 _MOST_ROWS = 12
@@ -37,6 +37,7 @@ class ComparedCall:
     pcc: float
     nans: int
     infinities: int
+    module: str | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class ComparedLine:
     line: int
     op: str
     via: str  # the way to the call with the worst own error
+    worst_call: int  # which of `calls` that is, from 0
+    module: str | None  # the PyTorch model's module that it computes, if one ran
     result: str  # of that call, as is the gain
     own_error: float
     own_gain: float
@@ -68,7 +71,7 @@ class Gap:
 
 
 class Findings:
-    def __init__(self, events: Sequence[Event], remedies: dict[Key, list[Remedy]]) -> None:
+    def __init__(self, events: Sequence[Event], remedies: dict[Key, list[Remedy]], modules: Mapping[int, str]) -> None:
         groups: dict[Key, list[tuple[ComparedCall, Stack]]] = {}
         callers: dict[Stack, tuple[str, ...]] = {}
         self.calls: list[ComparedCall] = []
@@ -77,7 +80,7 @@ class Findings:
             if event.outcomes:
                 if event.stack not in callers:
                     callers[event.stack] = tuple(f"{each.file}:{each.line}" for each in event.stack[1:])
-                self.calls.append(call := _call(len(self.calls), event, callers[event.stack]))
+                self.calls.append(call := _call(len(self.calls), event, callers[event.stack], modules))
                 groups.setdefault(key_of(event), []).append((call, event.stack))
                 if self.first_nonfinite is None and _is_alarming(call, event):
                     self.first_nonfinite = call
@@ -110,7 +113,7 @@ class Findings:
                 percent(each.accumulated_error),
                 f"{each.pcc:.6f}",
             )
-            rows.append((where(each), each.op, *figures, f"{each.result} {each.via}"))
+            rows.append((where(each), each.op, *figures, ", ".join(filter(None, [each.result, whereabouts(each)]))))
         table, last, rest = columns(rows, "<<>>>><"), self.calls[-1], self.lines[len(shown) :]
         if rest:
             bound = f"at most {percent(rest[0].own_error)}" if rest[0].own_error else "no own error"
@@ -127,6 +130,12 @@ def key_of(event: Event) -> Key:
 
 def where(entry: Any) -> str:
     return str(Place(entry.file, entry.line, ""))
+
+
+def whereabouts(line: ComparedLine) -> str:
+    """Of its worst call. A line in a loop over layers makes one call for each."""
+    turn = f"call {line.worst_call + 1:,} of {len(line.calls):,}" if len(line.calls) > 1 else ""
+    return ", ".join(filter(None, [line.module and f"in {printable(line.module)}", turn, line.via]))
 
 
 def what_broke(call: ComparedCall) -> str:
@@ -168,7 +177,7 @@ def _is_part(remedy: Remedy, whole: Remedy) -> bool:
     return {*remedy.change.split(", ")} < {*whole.change.split(", ")}
 
 
-def _call(number: int, event: Event, callers: tuple[str, ...]) -> ComparedCall:
+def _call(number: int, event: Event, callers: tuple[str, ...], modules: Mapping[int, str]) -> ComparedCall:
     own = max((each.own for each in event.outcomes), key=lambda each: each.error)
     whole, place = total(each.accumulated for each in event.outcomes), event.stack[0]
     error, pcc = (
@@ -176,7 +185,9 @@ def _call(number: int, event: Event, callers: tuple[str, ...]) -> ComparedCall:
         min(each.accumulated.pcc for each in event.outcomes),
     )
     figures = own.error, own.gain, error, pcc, int(whole.nans), int(whole.infinities)
-    return ComparedCall(number, event.op, place.file, place.line, callers, event.result, *figures)
+    return ComparedCall(
+        number, event.op, place.file, place.line, callers, event.result, *figures, modules.get(event.value)
+    )
 
 
 def _is_alarming(call: ComparedCall, event: Event) -> bool:
@@ -192,7 +203,8 @@ def _line(entries: Sequence[tuple[ComparedCall, Stack]], remedies: list[Remedy])
         first = next(each for each in remedies if each.own_error <= enough)
         remedies = [first, *sorted((x for x in remedies if x is not first), key=lambda each: each.own_error)]
     figures = worst.own_error, worst.own_gain, max(x.accumulated_error for x in calls), min(x.pcc for x in calls)
-    return ComparedLine(worst.file, worst.line, worst.op, way_to(stack), worst.result, *figures, remedies, calls)
+    which = way_to(stack), calls.index(worst), worst.module
+    return ComparedLine(worst.file, worst.line, worst.op, *which, worst.result, *figures, remedies, calls)
 
 
 def merged(ranks: Sequence[Sequence[Any]]) -> list[Event]:
@@ -200,7 +212,7 @@ def merged(ranks: Sequence[Sequence[Any]]) -> list[Event]:
     events: dict[tuple[Any, ...], Event] = {}
     for own in ranks:
         seen: Counter[tuple[Any, ...]] = Counter()
-        for op, places, result, sums, is_given, gap, choice in own:
+        for op, places, result, sums, is_given, gap, choice, _ in own:
             stack = tuple(Place(*each) for each in places)
             # Without files, whose folders may differ by host.
             seen[site := (op, bool(choice), *(each[1:] for each in stack))] += 1

@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 Tick = tuple[float, str]
 
 _MOST_POINTS = 400  # a longer run shows the worst of each stretch
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 14, 12, 26
+_LEFT, _RIGHT, _TOP, _BOTTOM = 76, 14, 12, 42
 
 
 class Frame(NamedTuple):
@@ -58,7 +58,7 @@ class MemoryChart(NamedTuple):
 
 def error_chart(calls: Sequence[ComparedCall]) -> ErrorChart:
     """On a logarithmic scale. An upload has accumulated nothing, so the line passes it by."""
-    frame = Frame(760, 230, len(calls))
+    frame = Frame(760, 246, len(calls))
     computed = [each for each in calls if each.op != "from_torch" and each.accumulated_error]
     line = _worst(computed, lambda each: each.accumulated_error)
     dots = _worst([each for each in calls if each.own_error], lambda each: each.own_error)
@@ -75,7 +75,7 @@ def error_chart(calls: Sequence[ComparedCall]) -> ErrorChart:
 
 
 def memory_chart(samples: Sequence[Sample], memory: str, capacity: int) -> MemoryChart:
-    frame = Frame(560, 170, len(samples))
+    frame = Frame(560, 186, len(samples))
     tensors = [each.l1 if memory == "L1" else each.dram for each in samples]
     whole = [size + each.circular * (memory == "L1") for size, each in zip(tensors, samples, strict=True)]
     top = 1.08 * (capacity if 3 * max(whole) > capacity else max(*whole, 1024))

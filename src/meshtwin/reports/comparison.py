@@ -144,6 +144,7 @@ class Comparison:
             if records.runs:
                 self._verdict.note("Modules ran, but only a run on one rank is held to them.")
             return
+        self._found = None
         try:
             with unwatched(), torch.inference_mode(), torch.autocast("cpu", enabled=False):
                 self._verdict.add(records, self._since, self._scope)
@@ -154,7 +155,9 @@ class Comparison:
 
     def _findings(self) -> Findings:
         if self._found is None:
-            self._found = Findings(self._events, {key: each for key, (_, each) in self._remedies.items()})
+            self._found = Findings(
+                self._events, {key: each for key, (_, each) in self._remedies.items()}, self._verdict.modules
+            )
         return self._found
 
     def _add(self, event: Event, case: Callable[[], Case] | None) -> None:

@@ -56,6 +56,7 @@ class Event(NamedTuple):
     is_infinity_given: bool = False  # by the caller, as in a mask
     gap: str = ""  # why the ideals start again from the actual values here
     choice: choices.Choice | None = None  # of an op that chooses, in an event of its own
+    value: int = -1  # its result's number in the records for the model
 
 
 class Listener(Protocol):
@@ -291,12 +292,14 @@ class _Run:
         if floats:
             gap = self._gap or "it also overwrites an argument that it does not return" * bool(others)
             self._result = self._result or ", ".join(in_short(each.spec) for each in floats)
-            event = Event(self._op, self._stack, self._result, outcomes or [], gap=gap)
+            value = -1
+            with suppress(Exception), _plain():
+                self._record_for_the_model(floats, is_followed=outcomes is not None)
+                value = max(self._hook.port.lineage(floats[0]).port)
+            event = Event(self._op, self._stack, self._result, outcomes or [], gap=gap, value=value)
             if step is not None and any(each.accumulated.infinities for each in event.outcomes):
                 event = event._replace(is_infinity_given=_has_infinity(step))
             self._hook.tell(event, partial(case_of, step, self.results, golden) if outcomes and step else None)
-            with suppress(Exception), _plain():
-                self._record_for_the_model(floats, is_followed=outcomes is not None)
         if step is not None:
             step.end()
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from meshtwin.reports.places import Place, Stack, here, place_of, way_to
 from meshtwin.runtime import observers
@@ -54,13 +55,30 @@ class Sample(NamedTuple):
     dram: int
 
 
+class _Contents:
+    """What one memory held when it was last fullest. It catches up at the cost of what has changed since."""
+
+    def __init__(self, memory: Allocator) -> None:
+        self.held: dict[int, tuple[Held, Stack]] = {}
+        # By address: the way to the op, of which an allocator knows only one line of the user's.
+        self.stacks: dict[int, tuple[Line, Stack]] = {}
+        self.changed = set(memory.held())
+        memory.watchers.append(self.changed)
+
+    def catch_up(self, memory: Allocator) -> None:
+        while self.changed:
+            self.held.pop(address := self.changed.pop(), None)
+            if (held := memory.held_at(address)) is not None:
+                asker, stack = self.stacks.get(address, (None, ()))
+                self.held[address] = held, stack if asker is held[2] else ()
+
+
 class _Fullest(NamedTuple):
     size: int
     sample: Sample
     capacity: int
     banks: int
-    held: dict[int, Held]
-    stacks: dict[int, tuple[Line, Stack]]
+    contents: _Contents
 
 
 class MemoryUse(Observer):
@@ -69,8 +87,7 @@ class MemoryUse(Observer):
     def __init__(self) -> None:
         self._samples: list[Sample] = []
         self._fullest: dict[str, _Fullest] = {}
-        # By mesh, memory and address: the way to the op, of which an allocator knows only one line of the user's.
-        self._stacks: dict[tuple[int, str], dict[int, tuple[Line, Stack]]] = {}
+        self._contents: WeakKeyDictionary[Allocator, _Contents] = WeakKeyDictionary()
 
     @property
     def peaks(self) -> dict[str, Peak]:
@@ -86,7 +103,7 @@ class MemoryUse(Observer):
         stack, dram = here(), mesh.memories[BufferType.DRAM]
         for each in writes:
             if each.buffer.memory is not None:  # an op's intermediates take none
-                self._remember(mesh.id(), each.buffer.memory, each.buffer.address, stack)
+                self._remember(each.buffer.memory, each.buffer.address, stack)
         self._samples.append(sample := Sample(op, stack[0], mesh.l1.used(), circular_bytes, dram.used()))
         memories = (
             (mesh.l1, sample.l1 + circular_bytes, mesh.machine.cores),
@@ -94,13 +111,22 @@ class MemoryUse(Observer):
         )
         for memory, size, banks in memories:
             if memory.name not in self._fullest or size > self._fullest[memory.name].size:
-                stacks = dict(self._stacks.get((mesh.id(), memory.name), {}))
-                self._fullest[memory.name] = _Fullest(size, sample, memory.capacity(), banks, memory.held(), stacks)
+                (contents := self._contents_of(memory)).catch_up(memory)
+                self._fullest[memory.name] = _Fullest(size, sample, memory.capacity(), banks, contents)
 
-    def _remember(self, mesh: int, memory: Allocator, address: int, stack: Stack) -> None:
-        stacks, line = self._stacks.setdefault((mesh, memory.name), {}), memory.asker(address)
-        if line is not None and (address not in stacks or stacks[address][0] is not line):
-            stacks[address] = line, stack
+    def _contents_of(self, memory: Allocator) -> _Contents:
+        if memory not in self._contents:
+            self._contents[memory] = _Contents(memory)
+        return self._contents[memory]
+
+    def _remember(self, memory: Allocator, address: int, stack: Stack) -> None:
+        contents, held = self._contents_of(memory), memory.held_at(address)
+        if held is not None and contents.stacks.get(address, (None,))[0] is not held[2]:
+            contents.stacks[address] = held[2], stack
+
+    def _stop(self) -> None:
+        for memory, contents in list(self._contents.items()):
+            memory.watchers[:] = [each for each in memory.watchers if each is not contents.changed]
 
 
 @contextmanager
@@ -118,7 +144,10 @@ def memory_use() -> Iterator[MemoryUse]:
         ['DRAM', 'L1']
     """
     with observers.attached(result := MemoryUse()):
-        yield result
+        try:
+            yield result
+        finally:
+            result._stop()
 
 
 def fullness(peak: Peak) -> str:
@@ -128,9 +157,8 @@ def fullness(peak: Peak) -> str:
 
 def _peak(name: str, fullest: _Fullest) -> Peak:
     kinds: Counter[tuple[str, int, Place, str]] = Counter()
-    for address, (size, what, line) in fullest.held.items():
-        asker, stack = fullest.stacks.get(address, (None, ()))
-        stack = stack if asker is line else (place_of(line),)
+    for _, ((size, what, line), way) in sorted(fullest.contents.held.items(), reverse=name == "L1"):
+        stack = way or (place_of(line),)
         kinds[in_short(what), size, stack[0], way_to(stack)] += 1
     tensors = [
         LiveTensors(what, count, count * size, place.file, place.line, via)

@@ -33,6 +33,7 @@ def render(findings: Findings, verdict: Verdict, memory: MemoryUse, time: TimeEs
         fullness=fullness,
         where=accuracy.where,
         fault=accuracy.fault,
+        whereabouts=accuracy.whereabouts,
         helpful=accuracy.helpful,
         what_broke=accuracy.what_broke,
         heat=lambda error: f"heat{bisect(_HEATS, error)}",

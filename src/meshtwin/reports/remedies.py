@@ -111,7 +111,7 @@ class OpCase:
     def remedies(self) -> Iterator[Remedy]:
         with observers.detached(), numerics(self._numerics):
             ideals: _Ideals = {}
-            for change in changes(self._function, *self._arguments, self._dtype, self._mesh.machine.grid):
+            for change in changes(self._function, *self._arguments, self._dtype, self._mesh.machine):
                 with warnings.catch_warnings(record=True) as warned:
                     warnings.simplefilter("always")
                     try:

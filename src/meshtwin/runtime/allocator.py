@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import threading
 import weakref
 from bisect import bisect
@@ -12,7 +13,7 @@ from typing import Any, TypeAlias
 from meshtwin.runtime.source import Line, warn
 from meshtwin.spec import HazardWarning, Refusal, TensorSpec
 from meshtwin.spec.cores import cores_of
-from meshtwin.text import printable
+from meshtwin.text import percent, printable
 
 Held: TypeAlias = tuple[int, TensorSpec | str, Line]  # bytes in each bank, for what, and the line that asked
 
@@ -45,6 +46,7 @@ class Allocator:
         self.release = self._released.append
         self._lock = threading.Lock()
         self.rivals: dict[Allocator, str] = {}  # those of other meshes on the same chips, with the meshes' names
+        self.watchers: list[set[int]] = []  # each is told the addresses that are taken or freed
 
     def allocate(self, owner: object, size: int, purpose: TensorSpec | str, line: Line) -> Lease:
         lease = Lease(owner, self.release)
@@ -67,16 +69,19 @@ class Allocator:
                     starts[index] = bottom + size
                 lease.address = address = top if self._top_down else bottom
                 self._leases[address] = lease
+                for changed in self.watchers:
+                    changed.add(address)
                 self._used += size
                 self._is_changing = False
                 break
             else:
                 address = None
         if address is None:
+            is_fragmented = self.name == "L1" and size <= self.capacity() - self._used
             raise Refusal(
                 f"Out of Memory in {self.name}: {purpose} needs {size:,} bytes in each bank, but {self._used:,} of "
                 f"{self.capacity():,} are in use, and the largest gap has {self.largest_gap():,}. "
-                f"{self.remedy}{self._largest()}"
+                f"{self._about_moving() if is_fragmented else self.remedy}{self._largest()}"
             )
         if self.rivals:
             self._warn_of_rivals(lease)
@@ -99,9 +104,21 @@ class Allocator:
                         raise
         return None
 
-    def clash(self, refusal: Refusal) -> Refusal:
-        """The refusal of an op's circular buffers, with the tensors that are in their way."""
-        return Refusal(f"{refusal}{self._largest(with_lowest=True)}")
+    def clash(self, refusal: Refusal, size: int) -> Refusal:
+        """The refusal of an op's circular buffers of this size, with the tensors that are in their way."""
+        text = str(refusal)
+        if (
+            size <= self.limit - self.base - self.used()
+        ):  # then the op's own remedy, smaller blocks, is beside the point
+            facts = re.match(rf".*?\b{self.lowest() - self.base:,}\b(?=[.;])", text, re.S)
+            text = f"{facts[0] if facts else text.rstrip('.')}. {self._about_moving()}"
+        return Refusal(f"{text}{self._largest(with_lowest=True)}")
+
+    def _about_moving(self) -> str:
+        return (
+            f"{self.name} is only {percent(self._used / self.capacity())} full, but fragmented. Close the gaps with "
+            "`x = ttnn.move(x)` for its live tensors, from the highest address down."
+        )
 
     def keep_clear(self, size: int, purpose: str) -> None:
         """Allocate nothing in the lowest `size` bytes of a top-down memory from now on."""
@@ -127,9 +144,8 @@ class Allocator:
             self._settle()
             return {address: each.held for address, each in self._leases.items()}
 
-    def asker(self, address: int) -> Line | None:
-        """The line that allocated what lies there."""
-        return lease.held[2] if (lease := self._leases.get(address)) else None
+    def held_at(self, address: int) -> Held | None:
+        return lease.held if (lease := self._leases.get(address)) is not None else None
 
     def owner_at(self, address: int) -> Any:
         """Of what starts there, or None."""
@@ -156,7 +172,10 @@ class Allocator:
         """For an error: what takes the most. Equal tensors from one line count together."""
         if not (held := self.held()):
             return ""
-        kinds = {at: (size, f"{in_short(what)} from {printable(str(line))}") for at, (size, what, line) in held.items()}
+        kinds = {
+            at: (size, f"{in_short(what)} from {printable(line.with_caller())}")
+            for at, (size, what, line) in held.items()
+        }
         groups = sorted(Counter(kinds.values()).items(), key=lambda each: -each[0][0] * each[1])
         rows = [f"{size * n:>13,}  {f'{n} x ' * (n > 1)}{what}" for (size, what), n in groups[:_MOST_NAMED]]
         if rest := groups[_MOST_NAMED:]:
@@ -176,6 +195,8 @@ class Allocator:
         while released:
             if self._leases.get(start := (lease := released[0]).address) is lease:
                 del self._leases[start]
+                for changed in self.watchers:
+                    changed.add(start)
                 starts, ends, size = self._starts, self._ends, lease.held[0]
                 self._used -= size
                 end, index = start + size, bisect(starts, start)

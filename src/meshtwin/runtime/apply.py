@@ -156,7 +156,7 @@ def _results(call: Call, tensors: Sequence[Tensor], mesh: MeshDevice, line: Line
         for output, what in pairs:
             fresh += [results.allocate(what, mesh, line)] if output.into is None else []
         if call.buffers is not None and mesh.l1.base + call.buffers.size > mesh.l1.lowest():
-            raise mesh.l1.clash(call.buffers.refusal(mesh.l1.lowest()))
+            raise mesh.l1.clash(call.buffers.refusal(mesh.l1.lowest()), call.buffers.size)
         if call.buffers is not None and mesh.l1.base + call.buffers.size + call.buffers.doubt > mesh.l1.lowest():
             admit(call.op, mesh.machine.chip.guesses(Topic.PREFILL_BUFFERS))
     except (Refusal, UnverifiedWarning):

@@ -57,10 +57,13 @@ class Matcher:
         """Searches are rationed, so that many runs of a model that the port never follows take linear time."""
         return self._looks < 0
 
-    def follow(self, run: ModelRun) -> list[int]:
-        """The first few outputs that should have a match and have none."""
+    def follow(self, run: ModelRun, later: Sequence[ModelRun]) -> list[int]:
+        """The first few outputs that should have a match and have none. The `later` runs may go on from them."""
         while True:
             self._walk(run)
+            if next(self._missing(run), None) is not None:
+                for each in self._fed_by(run, later):
+                    self._walk(each)
             missing = list(itertools.islice(self._missing(run), _SEARCHES + 2))
             if not missing or not any(self._search(each, run) for each in self._suspects(run, missing[0])):
                 break
@@ -85,6 +88,13 @@ class Matcher:
     def after(self, value: int, count: int = WINDOW) -> list[int]:
         """The port's values from this one on."""
         return self.order[(at := bisect_left(self.order, value)) : at + count]
+
+    def _fed_by(self, run: ModelRun, later: Sequence[ModelRun]) -> Iterator[ModelRun]:
+        values = set(run.values)
+        for each in later:
+            if any(self.records.model[number].parents & values for number in each.values):
+                values.update(each.values)
+                yield each
 
     def _walk(self, run: ModelRun) -> None:
         misses = 0
@@ -128,7 +138,10 @@ class Matcher:
         for number in outputs:
             if number in wanted and number not in self.matches and number not in self.blank:
                 if self.contexts[number].last is None:
-                    yield from [number] * (number in needed and number not in on_the_host)
+                    call = model[number].module
+                    is_table = not (model[number].parents or run.is_handed_over or (call and call.has_weights))
+                    if number in needed and number not in on_the_host and not is_table:  # such as rotary tables
+                        yield number
                 elif number in needed or self.frontier(number):
                     yield number
 

@@ -17,6 +17,7 @@ from meshtwin.reports.places import Place
 from meshtwin.text import columns, counted, percent, printable
 
 _GELUS_APART = 0.003
+_NEXT_RUNS = 4  # in which a match may vouch for the result of the one before
 _MOST_NOTES = 5
 _WIDTH = 118
 Scope = tuple[int, tuple[str, ...]]  # a model's family, and its path in that
@@ -38,6 +39,7 @@ class Verdict:
     def __init__(self) -> None:
         self.reference = Reference()
         self.divergence: Divergence | None = None
+        self.modules: dict[int, str] = {}  # by value of the port: the module that it leads to
         self.is_slight = False  # the divergence is, so that a graver one would take its place
 
     @property
@@ -67,8 +69,8 @@ class Verdict:
         if records.is_full:
             self.note("The run is long, so only a part of it was held to the model.")
         strangers, seen = [], set()
-        for run in runs:
-            missing, root = matcher.follow(run), run.calls[0]
+        for at, run in enumerate(runs, 1):
+            missing, root = matcher.follow(run, runs[at : at + _NEXT_RUNS]), run.calls[0]
             is_related = any(each in matcher.matches or matcher.contexts[each].last for each in run.values)
             is_repeated = (root.family, root.path) in seen
             if missing and self._is_unsure(matcher, run, missing[0], is_repeated):
@@ -77,7 +79,8 @@ class Verdict:
                 strangers += [(run, missing)] if missing else []
                 continue
             seen.add((root.family, root.path))
-            self._count(matcher, run, bool(missing))
+            self._count(matcher, run, name_of, bool(missing))
+            self._name_values(matcher, run, name_of)
             diagnosis = Diagnosis(matcher, run, name_of)
             found = diagnosis.of_hidden(missing[0] if missing else math.inf)
             if found or missing:
@@ -86,10 +89,21 @@ class Verdict:
             self._look_closer(matcher, run, diagnosis, name_of)
         for run, missing in strangers if not self.reference.models else ():
             if run.calls[0].tokens is not None or scope is not None:  # its very first module is wrong
-                self._count(matcher, run, True)
+                self._count(matcher, run, name_of, True)
                 self.divergence, self.is_slight = Diagnosis(matcher, run, name_of).of_missing(missing), False
                 return
             self.note(f"{run.calls[0].kinds[-1]} ran, but the port has none of its values, not even its input.")
+
+    def _name_values(self, matcher: Matcher, run: ModelRun, name_of: Callable[[ModuleCall], str]) -> None:
+        port = matcher.records.port
+        for number in run.values:
+            call, match = matcher.records.model[number].module, matcher.matches.get(number)
+            call = call or next((x.caller for x in run.calls if number in x.inputs), None)  # between two modules
+            left = list(match.values) if call and match else []
+            while left:
+                if call and (value := left.pop()) in port and value not in self.modules and port[value].is_computed:
+                    self.modules[value] = name_of(call)
+                    left += port[value].lineage.port
 
     def _is_unsure(self, matcher: Matcher, run: ModelRun, missing: int, is_repeated: bool) -> bool:
         """Whether a value may lack its match for no fault of the port's."""
@@ -108,12 +122,14 @@ class Verdict:
         is_over = len(steps) == 1 and frontier and frontier[-1] < matcher.order[-2:][0]  # before the records end
         return len(matcher.after(steps[-1])) < WINDOW and not is_over
 
-    def _count(self, matcher: Matcher, run: ModelRun, diverges: bool) -> None:
+    def _count(self, matcher: Matcher, run: ModelRun, name_of: Callable[[ModuleCall], str], diverges: bool) -> None:
         outputs, found = [each.output for each in run.calls if each.output is not None], self.reference
         computed = [match for each in outputs if (match := matcher.matches.get(each)) and not match.is_given]
         if not (computed or diverges):
             return  # the port runs it on the host
-        found.models = list(dict.fromkeys([*found.models, run.calls[0].kinds[-1]]))
+        root = run.calls[0]
+        depth = 0 if run.is_handed_over or not name_of(root) else len(name_of(root).split("."))
+        found.models = list(dict.fromkeys([*found.models, root.kinds[-1 - depth]]))
         found.modules, found.matched = found.modules + len(outputs), found.matched + len(computed)
         found.fused += sum(each in matcher.vouched and each not in matcher.matches for each in outputs)
         found.error = max([found.error, *(each.error for each in computed)])
@@ -144,7 +160,8 @@ class Verdict:
     def summary(self) -> str:
         """One sentence."""
         found, divergence = self.reference, self.divergence
-        model = " and ".join(map(printable, found.models[:3])).replace("tensor", "the tensors that were handed over")
+        names = ["the tensors that were handed over" if x == "tensor" else printable(x) for x in found.models[:3]]
+        model = " and ".join(names)
         if not found.models:
             return (
                 "This measures rounding only: no PyTorch model ran with the port's values, so each op is held to "

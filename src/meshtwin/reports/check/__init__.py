@@ -1,0 +1,1 @@
+"""`meshtwin check`: what some source uses of TTNN, found without running it."""
