@@ -7,6 +7,7 @@ from meshtwin.host.residence import reallocate
 from meshtwin.host.upload import to_device
 from meshtwin.ops._define.builder import call_of, programmed
 from meshtwin.ops._define.declaration import applied
+from meshtwin.ops.data_movement.rules.costs import to_other_memory
 from meshtwin.ops.sliding_window.programs import padded_image
 from meshtwin.ops.sliding_window.rules.tensors import rows_of
 from meshtwin.ops.sliding_window.rules.window import Window
@@ -25,7 +26,7 @@ def is_in_l1(x: Tensor) -> bool:
 
 @applied
 def _moved(x: Operand, spec: TensorSpec) -> Call:
-    return call_of("to_memory_config", [x], [spec], [Copy()], topologies=[x.topology])
+    return call_of("to_memory_config", [x], [spec], [Copy()], topologies=[x.topology], cost=to_other_memory)
 
 
 def relocated(x: Tensor, spec: TensorSpec, mesh: MeshDevice, deallocate: bool = False) -> Tensor:

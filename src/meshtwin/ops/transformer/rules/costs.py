@@ -17,6 +17,7 @@ _LONG_CAUSAL = "long causal attention on Blackhole comes out 1.4 to 1.7 times to
 _LONG_CACHE = "with 64k tokens in the cache, a token took up to twice its estimate"
 _NO_POSITIONS = "attention's positions were not known, and were taken to be {}"
 _OTHER_ROTARY = "only Llama's rotary embedding was measured"
+_LATENT = "latent attention has no measurement"
 _MOST_CORES_A_HEAD, _LONG = 16, 16384 // TILE_SIZE
 
 
@@ -40,6 +41,7 @@ def prefill(problem: Prefill, start: int, work: Work) -> Cycles:
     cycles = rates.start + ceil_div(chunks, grid) * (steps * step + ends)
     is_long = problem.causal and keys >= 32 and work.machine.chip.arch is Arch.BLACKHOLE
     is_blind = work.positions_in is not None and not work.positions
+    cycles = cycles.doubted(_LATENT, "mla" in work.op)
     return cycles.doubted(_LONG_CAUSAL, is_long).doubted(_NO_POSITIONS.format("the first"), is_blind)
 
 
@@ -52,7 +54,7 @@ def decode(problem: Decode, listed: Sequence[int], work: Work) -> Cycles:
     split = min(max(grid // heads, 1), _MOST_CORES_A_HEAD)
     computing = ceil_div(heads, grid) * ceil_div(max(lengths), split) * 2 * k.width * rates.decode_tile
     reading = k.read(2 * heads * sum(lengths) / len(lengths) * k.width)
-    cycles = rates.decode_start + loosely(in_math(computing), reading)
+    cycles = rates.decode_start + loosely(in_math(computing), reading).doubted(_LATENT, "latent" in work.op)
     return cycles.doubted(_LONG_CACHE, max(lengths) > _LONG).doubted(_NO_POSITIONS.format("the last"), not known)
 
 
