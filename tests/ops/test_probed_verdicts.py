@@ -46,3 +46,12 @@ def test_the_dtypes_of_results(ones):
     assert ttnn.topk(ones(32, 64), 32, indices_tensor=ones(32, 64, dtype=ttnn.int32))[1].dtype is ttnn.int32
     into = ones(32, 32), ones(32, 32, dtype=ttnn.int32)
     assert ttnn.topk(ones(32, 64), 32, output_tensor=into)[1].dtype is ttnn.int32
+
+
+@pytest.mark.parametrize(("a", "b"), [([1, 1, 32, 32], [32, 32]), ([2, 32, 32], [1, 2, 32, 32]), ([32], [32, 32])])
+def test_the_reuse_config_needs_operands_of_one_rank(ones, a, b):
+    sizes = dict.fromkeys(("in0_block_w", "out_subblock_h", "out_subblock_w", "per_core_M", "per_core_N"), 1)
+    config = ttnn.MatmulMultiCoreReuseProgramConfig(compute_with_storage_grid_size=(8, 8), **sizes)
+    with pytest.raises(ttnn.Refusal, match="same rank"):
+        ttnn.matmul(ones(*a), ones(*b), program_config=config)
+    assert ttnn.matmul(ones(32, 32), ones(32), program_config=config).shape == [32]

@@ -129,3 +129,12 @@ def test_tune_can_save_time_and_shows_each_plans(folder, tmp_path, on_mesh):
     assert tuned < performance < accuracy
     if on_mesh == "all":
         assert report("estimate", folder, "--mesh=1x1", "--plan", plan)["token_seconds"] == pytest.approx(tuned)
+
+
+@pytest.mark.slow
+def test_the_longest_context_of_a_small_model_is_where_l1_gives_out(config):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    path = config(**sizes, num_hidden_layers=1, max_position_embeddings=10**12)
+    longest = models.estimate_model(path, "1x1", context=32).max_context
+    beyond = models.estimate_model(path, "1x1", context=longest + 256, prompt=1)
+    assert longest > 2**20 and beyond.max_context == longest and "L1" in beyond.reason

@@ -173,19 +173,25 @@ class _Trial:
         )
 
     def longest_context(self, found: ModelEstimate) -> int:
-        """The sizes propose one, and a dry run must bear it out."""
+        """The sizes propose one, and a dry run must bear it out. Where L1 gives out first, further runs find it."""
         limit = self.layout.architecture.max_context
-        contexts = [*range(_CONTEXT_STEP, limit, _CONTEXT_STEP), limit]
-        known, peak = (found.context, found.dram_bytes) if found.fits else (contexts[0], self._peak(contexts[0]))
+
+        def context(steps: int) -> int:
+            return min(steps * _CONTEXT_STEP, limit)
+
+        def is_refused(steps: int) -> bool:
+            return context(steps) > known and self._peak(context(steps)) is None
+
+        known, peak = (found.context, found.dram_bytes) if found.fits else (context(1), self._peak(context(1)))
         if peak is None:
             return 0
-        room, stride = found.dram_capacity - (peak - self._held(known)), 1
-        count = bisect_right(contexts, room, key=self._held)
-        while count > 0 and contexts[count - 1] > known:
-            if self._peak(contexts[count - 1]) is not None:
-                return contexts[count - 1]
-            count, stride = count - stride, 2 * stride
-        return known
+        room, all_steps = found.dram_capacity - (peak - self._held(known)), range(1, -(-limit // _CONTEXT_STEP) + 1)
+        steps, stride = bisect_right(all_steps, room, key=lambda each: self._held(context(each))), 1
+        too_many = steps + 1
+        while is_refused(steps):
+            too_many, steps, stride = steps, max(steps - stride, 0), 8 * stride
+        steps += bisect_right(range(steps + 1, too_many), False, key=is_refused)
+        return max(known, context(steps))
 
     def _held(self, context: int) -> int:
         layout = copy.copy(self.layout)

@@ -9,6 +9,7 @@ from functools import lru_cache
 from meshtwin.ops.matmul.rules.blocking import Blocking
 from meshtwin.ops.matmul.rules.defaults import default_blocking
 from meshtwin.ops.matmul.rules.fusion import check_fused_activation, fuses_bias
+from meshtwin.ops.matmul.rules.kinds import Reuse
 from meshtwin.ops.matmul.rules.problem import Problem
 from meshtwin.ops.matmul.rules.request import Request, check_float_result, check_operands, compute_of, shapes_of
 from meshtwin.ops.matmul.rules.ring import Ring
@@ -96,6 +97,7 @@ def plan_matmul(request: Request, machine: Machine, free_l1: int) -> Product:
         check_tiles(request, problem, blocking, fused)
         _check_ring(request, blocking)
         blocking.check(problem)
+        _check_ranks(request)
         _check_transposes(request, problem, blocking, guesses)
         if fused is not None:
             blocking.check_bias(problem, fused.memory_config)
@@ -149,6 +151,15 @@ def _blocking(
         blocking, later = replace(blocking, activation=later), None
     check_fused_activation(blocking.activation)
     return blocking, later
+
+
+def _check_ranks(request: Request) -> None:
+    a, b = request.a.shape, request.b.shape
+    if isinstance(request.blocking, Reuse) and len(a) != max(len(b), 2):
+        raise Refusal(
+            f"input_tensor_a is {list(a)} and input_tensor_b is {list(b)}, but MatmulMultiCoreReuseProgramConfig needs "
+            "the same rank; unsqueeze one of them"
+        )
 
 
 def _check_ring(request: Request, blocking: Blocking) -> None:
