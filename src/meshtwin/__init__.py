@@ -61,7 +61,7 @@ from meshtwin.ops._define.core_lists import (
 )
 from meshtwin.ops._define.declaration import DECLARED as _DECLARED
 from meshtwin.ops._define.eager import keep_eager as _keep_eager
-from meshtwin.ops._define.missing import missing as _missing
+from meshtwin.ops._define.placeholders import stand_in as _stand_in
 from meshtwin.ops.conv.preparing import (
     prepare_conv_bias,
     prepare_conv_transpose2d_bias,
@@ -213,4 +213,4 @@ _keep_eager([*map(globals().get, __all__), *(each.function for each in _DECLARED
 def __getattr__(name: str) -> object:
     if name in ("nn", "models", "ranks"):
         return _import_module(f"meshtwin.{name}")
-    raise _missing("ttnn", name, [*__all__, *(each for each in _DECLARED if "." in each)])
+    return _stand_in("ttnn", name, lambda: [*__all__, *(each for each in _DECLARED if "." in each)])

@@ -1,10 +1,12 @@
 """The reports of memory and of names, the command lines that ask for reports, and the examples."""
 
+import dataclasses
 import json
 import os
 import re
 import runpy
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import torch
 import meshtwin as ttnn
 from helpers import L1, ROOT, TILE, compute, config_2d, invoke, meshtwin, output_of, put, python
 from meshtwin import _alias
+from meshtwin.ops._define.declaration import DECLARED
 
 EXAMPLES = ROOT / "examples"
 
@@ -100,7 +103,8 @@ def checked(*paths):
 )
 def test_check_reads_names(tmp_path, data):
     (tmp_path / "model.py").write_bytes(data)
-    code, found = checked(tmp_path)
+    with mock.patch.dict(DECLARED, mesh_partition=dataclasses.replace(DECLARED["mesh_partition"], verified=None)):
+        code, found = checked(tmp_path)
     assert {x["name"]: (x["uses"], int(x["first"].rpartition(":")[2])) for x in found["missing"]} == MISSING
     assert (code, [each["name"] for each in found["unverified"]]) == (1, ["ttnn.sampling"])
 

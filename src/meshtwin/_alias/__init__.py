@@ -11,7 +11,8 @@ PATH_ENTRY = os.path.join(os.path.dirname(__file__), "path")
 
 def install() -> None:
     sys.modules["ttnn"] = import_module("meshtwin")
-    for space in ("experimental", "transformer", *import_module("meshtwin.compat.layout").SPACES):
+    layout = import_module("meshtwin.compat.layout")
+    for space in ("experimental", "transformer", *layout.SPACES, *layout.other_spaces()):
         sys.modules[f"ttnn.{space}"] = import_module(f"meshtwin.{space}")
     sys.modules["tracy"] = import_module("meshtwin.compat.tracy")
     if os.environ.get("MESHTWIN_STRICT"):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import sys
 from collections import ChainMap
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from meshtwin.compat import golden, graph, inert, json_forms, model_preprocessing, system, tracer
 from meshtwin.host.device import MemoryView
 from meshtwin.host.group_norm_inputs import dram_group_norm_virtual_columns
-from meshtwin.ops._define.missing import missing
+from meshtwin.ops._define.placeholders import stand_in, ttnn_names
 from meshtwin.spec import enums
 from meshtwin.spec.dtypes import ceil_div
 
@@ -99,14 +99,20 @@ _OWN = {"graph": graph, "tracer": tracer}  # which each have a `visualize`
 class _Space(ModuleType):
     __all__: list[str]
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         here = self.__name__.replace("meshtwin", "ttnn", 1)
-        raise missing(here, name, [each for each in vars(self) if not each.startswith("__")], here)
+        return stand_in(here, name, lambda: [each for each in vars(self) if not each.startswith("__")], here)
 
 
 def roundup(a: int, b: int) -> int:
     """The least multiple of b that is at least a."""
     return ceil_div(a, b) * b
+
+
+def other_spaces() -> list[str]:
+    """TTNN's submodules that hold only placeholders, and names of the package."""
+    paths = [each.removeprefix("ttnn.") for each in ttnn_names() if each.islower() and each != "ttnn"]
+    return [each for each in paths if each not in (*SPACES, "experimental", "transformer")]
 
 
 def lay_out(package: dict[str, Any]) -> None:
@@ -124,7 +130,9 @@ def lay_out(package: dict[str, Any]) -> None:
         "load_tensor_flatbuffer": package["load_tensor"],
     }
     known = ChainMap(package, renamed, *map(vars, (enums, golden, inert, model_preprocessing, system)))
-    for path, names in SPACES.items():
+    for name in ttnn_names()["ttnn.UnaryOpType"].keys() - enums.UnaryOpType.__members__.keys():
+        setattr(enums.UnaryOpType, name, stand_in("ttnn.UnaryOpType", name, list))
+    for path, names in (SPACES | dict.fromkeys(other_spaces(), "")).items():
         space = sys.modules[f"meshtwin.{path}"] = _Space(f"meshtwin.{path}")
         space.__path__, space.__all__ = [], names.split()
         own = known.new_child(vars(_OWN[path]) if path in _OWN else {})

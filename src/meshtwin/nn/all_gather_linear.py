@@ -137,7 +137,7 @@ class AllGatherLinear:
 
 def _named(activation: str) -> ttnn.UnaryWithParam:
     kind, parameters = _WITH_PARAMETERS.get(activation, (activation.upper(), []))
-    if not (activation.islower() and activation[0].isalpha() and hasattr(ttnn.UnaryOpType, kind)):
+    if not (activation.islower() and activation[0].isalpha() and kind in ttnn.UnaryOpType.__members__):
         raise ValueError(
             f"activation {activation!r} is unknown; use a UnaryOpType's name in lower case, such as 'silu'"
         )

@@ -145,8 +145,12 @@ class TensorSpec(Frozen):
         new = TensorSpec(**kept | {"tile": tile} | changes)  # type: ignore[arg-type]
         if self.arrangement is None or (new.shape, new.layout, new.tile) != (self.shape, self.layout, self.tile):
             return new
-        is_resharded = new.memory_config.is_sharded() and new.memory_config != self.memory_config
-        return new if is_resharded else new.padded_to(self.padded_shape, self.arrangement)
+        is_moved = new.memory_config != self.memory_config
+        return (
+            new
+            if is_moved and (new.memory_config.is_sharded() or new.layout is Layout.ROW_MAJOR)
+            else new.padded_to(self.padded_shape, self.arrangement)
+        )
 
     def unpadded(self) -> TensorSpec:
         """The spec before `padded_to`."""

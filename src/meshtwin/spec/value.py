@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 def shown(value: object) -> str:
     """A wrong argument as an error message quotes it: short, whatever its size."""
+    if hasattr(type(value), "lacking"):  # a placeholder
+        return str(value.lacking)  # type: ignore[attr-defined]
     simple = value is None or isinstance(value, (int, float, str, list, tuple))
     kind = getattr(type(value), "shown_as", type(value).__name__)
     if type(value).__module__.partition(".")[0] == "torch":  # whose Tensor would pass for ours

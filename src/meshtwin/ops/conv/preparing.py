@@ -9,6 +9,7 @@ from typing import Any
 
 from meshtwin.ops._define.declaration import applied, keyword
 from meshtwin.ops.conv.rules.problem import problem_of
+from meshtwin.ops.conv.rules.route import takes_dram
 from meshtwin.ops.conv.steps import Plan, planned, prepared_bias, prepared_weights
 from meshtwin.ops.sliding_window.rules.tensors import in_rows, in_shards
 from meshtwin.ops.sliding_window.rules.window import pair, transposed, window_of
@@ -26,6 +27,7 @@ from meshtwin.spec import (
     TensorSpec,
     WormholeComputeKernelConfig,
 )
+from meshtwin.spec.dtypes import BLOCK_FLOATS
 
 _SIZES = "in_channels", "out_channels", "batch_size", "input_height", "input_width"
 _NEEDED = {
@@ -126,6 +128,15 @@ def _plan(
     dtypes, mesh = (call["input_dtype"], raw.dtype, call["output_dtype"]), call["device"]
     configs = call["conv_config"], call["compute_config"]
     problem = problem_of(window, sizes, has_bias, dtypes, *configs, mesh.machine, output_padding is not None)
+    is_line, weights_dtype = window.size[0] == window.kernel[0] == 1, problem.weights_dtype
     dtype = call["input_dtype"] if call["input_layout"] is Layout.TILE else in_rows(call["input_dtype"])
     x = TensorSpec((1, 1, window.input_pixels, problem.channels), dtype, call["input_layout"])
-    return planned(problem, in_shards(x, call["input_memory_config"]), slices, mesh, mirrors)
+    plan = planned(problem, x := in_shards(x, call["input_memory_config"]), slices, mesh, mirrors)
+    may_take_strips = takes_dram(problem, x, slices if name == "weight_tensor" else None)
+    is_exempt = is_line or plan.route.problem.is_matmul or (problem.is_transposed and name == "weight_tensor")
+    if may_take_strips and weights_dtype in BLOCK_FLOATS and not is_exempt:
+        raise Refusal(
+            f"TTNN cannot prepare {weights_dtype} ahead of a convolution whose input is in DRAM; let the convolution "
+            "prepare them, and keep what return_weights_and_bias gives"
+        )
+    return plan

@@ -15,7 +15,7 @@ from meshtwin.ops.conv.product import convolve, convolve_depthwise
 from meshtwin.ops.conv.rules.buffers import circular_buffers, overflow
 from meshtwin.ops.conv.rules.hazards import hazards_of
 from meshtwin.ops.conv.rules.problem import Problem, folded, folding
-from meshtwin.ops.conv.rules.route import Route, dram_route, l1_route, takes_dram
+from meshtwin.ops.conv.rules.route import Route, check_folded_in_dram, dram_route, l1_route, takes_dram
 from meshtwin.ops.conv.weights import Filters
 from meshtwin.ops.data_movement.conversion import to_memory_config
 from meshtwin.ops.data_movement.folding import fold, folded_spec
@@ -48,6 +48,7 @@ from meshtwin.spec import (
     Topic,
 )
 from meshtwin.spec.configs import snapshot
+from meshtwin.spec.dtypes import INTEGERS
 
 
 class Plan(NamedTuple):
@@ -71,6 +72,8 @@ def planned(problem: Problem, x: TensorSpec, slices: Op2DSliceConfig | None, mes
         route = dram_route(problem, x, slices and snapshot(slices), mesh.l1.capacity() - mesh.l1.used())
     else:
         route = l1_route(problem, x)
+    if in_dram and stride is not None:
+        check_folded_in_dram(route, shape[1] * groups)
     filters = Filters(shape, groups, stride or (1, 1), problem.is_transposed, mirrors, route.blocking.is_depthwise)
     return Plan(route, filters, stride)
 
@@ -129,6 +132,9 @@ def _prepared(
     w: Tensor, bias: Tensor | None, filters: Filters, route: Route, mesh: MeshDevice
 ) -> tuple[Tensor, Tensor | None]:
     count, dtype = route.problem.filters, route.problem.config.weights_dtype
+    for name, each in (("weight_tensor", w), ("bias_tensor", bias)):
+        if each is not None and each.dtype in INTEGERS:
+            raise Refusal(f"{name} is {each.dtype}, and a convolution takes only floats; use one such as bfloat16")
     is_ready = bias is None or weights.is_prepared(bias, count, dtype)
     if bias is not None and not is_ready:
         weights.check_bias(bias._spec, count)

@@ -149,6 +149,8 @@ def folded_spec(x: TensorSpec, stride: Pair, sides: Sides, machine: Machine) -> 
     height, width, channels = (size + sum(side) for size, side in zip(x.shape[1:], sides, strict=True))
     if height % stride[0] or width % stride[1]:
         raise Refusal(f"the strides {list(stride)} must divide the padded image, {[height, width]}; add padding")
+    if x.layout is Layout.TILE and not _is_by_height(memory) and any(before for before, _ in sides):
+        raise Refusal("the input is in tiles, which cannot be padded at the front; convert it to ROW_MAJOR_LAYOUT")
     if (shards := memory.shard_spec) is not None:
         (rows, columns), grid, pixels = shards.shape, shards.grid, batch * height * width
         if _is_by_height(memory):

@@ -19,7 +19,7 @@ from meshtwin.ops.pool import programs
 from meshtwin.ops.pool.ideals import ideal_average, ideal_global_average, ideal_max
 from meshtwin.ops.pool.rules import Placing, Pool, check_padding, overflow, placing, takes_strips, with_ceiling
 from meshtwin.ops.reduction.programs import Summation
-from meshtwin.ops.sliding_window.rules.tensors import check_image, check_l1_small
+from meshtwin.ops.sliding_window.rules.tensors import check_image, check_l1_small, in_rows
 from meshtwin.ops.sliding_window.rules.window import NO_MARGINS, Window, positive, window_of
 from meshtwin.ops.sliding_window.steps import haloed, relocated
 from meshtwin.programs.kernel import Kernel, pack
@@ -45,7 +45,7 @@ from meshtwin.spec import (
     WormholeComputeKernelConfig,
 )
 from meshtwin.spec.configs import snapshot
-from meshtwin.spec.dtypes import BLOCK_FLOATS
+from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
 
 OPTIONS = (
     keyword("memory_config", MemoryConfig),
@@ -244,7 +244,7 @@ def _reduced(x: Operand, placed: Placing, compute: WormholeComputeKernelConfig |
 def _sums_as_a_column(x: TensorSpec, window: Window) -> bool:
     """Whether TTNN takes the average of a whole image by its reduction."""
     has_whole_tiles = math.prod(window.size) % TILE_SIZE == 0
-    is_supported = x.dtype is DataType.BFLOAT16 or (x.dtype in BLOCK_FLOATS and has_whole_tiles)
+    is_supported = has_whole_tiles if x.dtype in BLOCK_FLOATS else x.dtype not in INTEGERS
     return is_supported and math.prod(x.padded_shape[:-1]) % window.batch == 0
 
 
@@ -254,7 +254,7 @@ def _whole_average(
 ) -> Call:
     machine, batch, pixels = pool.machine, pool.window.batch, math.prod(pool.window.size)
     t = configured(Kernel(machine.chip, True, machine.chip.accurate_fidelity), compute)
-    dtype = DataType.BFLOAT16 if pool.layout is Layout.ROW_MAJOR else x.dtype
+    dtype = in_rows(x.dtype) if pool.layout is Layout.ROW_MAJOR else x.dtype
     interleaved = MemoryConfig(buffer_type=(memory or x.memory_config).buffer_type)
     spec = TensorSpec((1, 1, batch, pool.channels), dtype, pool.layout, interleaved)
     by_rows = x.layout is Layout.ROW_MAJOR or pixels % TILE_SIZE != 0

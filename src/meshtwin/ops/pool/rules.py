@@ -9,7 +9,7 @@ from meshtwin.ops.sliding_window.rules.cores import Cores, check_scheme, common_
 from meshtwin.ops.sliding_window.rules.strips import strips_of
 from meshtwin.ops.sliding_window.rules.tensors import flat, halo_spec, in_shards, rows_of
 from meshtwin.ops.sliding_window.rules.window import Margins, Window
-from meshtwin.rules.memory import BLOCK, HEIGHT, WIDTH, bank_bytes, room_for_buffers
+from meshtwin.rules.memory import BLOCK, HEIGHT, WIDTH, bank_bytes, matrix, room_for_buffers
 from meshtwin.spec import (
     TILE_SIZE,
     BufferType,
@@ -21,7 +21,7 @@ from meshtwin.spec import (
     TensorMemoryLayout,
     TensorSpec,
 )
-from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, ceil_div, tiles, whole_tiles
+from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS, TILE_BYTES, ceil_div, tiles, whole_tiles
 from meshtwin.spec.enums import SliceTypeEnum
 from meshtwin.spec.value import Record
 
@@ -76,9 +76,10 @@ def check_padding(window: Window) -> Window:
 
 
 def check_types(pool: Pool, x: TensorSpec) -> None:
-    for name, dtype in (("input_tensor", x.dtype), ("dtype", pool.dtype)):
-        if dtype is not DataType.BFLOAT16 and dtype not in BLOCK_FLOATS:
-            raise Refusal(f"{name} is {dtype}, but a pool takes and gives only bfloat16 and block floats; use those")
+    if x.dtype in INTEGERS:
+        raise Refusal(f"input_tensor is {x.dtype}, and a pool takes only floats; convert it with typecast")
+    if pool.dtype is not DataType.BFLOAT16 and pool.dtype not in BLOCK_FLOATS:
+        raise Refusal(f"dtype is {pool.dtype}, but a pool gives only bfloat16 and block floats; use one of those")
     if pool.returns_indices and pool.layout is not Layout.ROW_MAJOR:
         raise Refusal("return_indices needs output_layout=ROW_MAJOR_LAYOUT; leave output_layout out")
 
@@ -138,6 +139,11 @@ def _in_l1(pool: Pool, x: TensorSpec, scheme: TensorMemoryLayout | None) -> Plac
             cores = min(choices, key=lambda each: _estimate(pool, each))
         else:
             cores = _cores(pool, check_scheme("applied_shard_scheme", scheme), x.layout, is_automatic=False)
+        if cores.scheme is WIDTH and matrix(x)[0] != matrix(flat(x))[0]:
+            raise Refusal(
+                f"input_tensor is {list(x.shape)} in tiles with padding rows, which TTNN cannot shard by width; "
+                "reshape it to [1, 1, N * H * W, C], or set another applied_shard_scheme"
+            )
         height, width = (TILE_SIZE, TILE_SIZE) if x.layout is Layout.TILE else (1, 8)
         shard = fill(ceil_div(rows_of(x), cores.down), height), fill(ceil_div(x.shape[-1], cores.across), width)
         image = in_shards(flat(x), cores.holding(*shard))

@@ -99,6 +99,8 @@ def upsample(
     if mode == "bilinear":
         if not is_whole or x.dtype is not DataType.BFLOAT16:
             raise Refusal(f"the bilinear mode needs whole scales and bfloat16, not {list(scales)} and {x.dtype}")
+        if x.memory_config.is_sharded() and memory_config is not None and not memory_config.is_sharded():
+            raise Refusal(f"memory_config is {memory_config}, but a sharded input needs a sharded one; leave it out")
         result = result_of(_bilinear(x, spec, (int(scales[0]), int(scales[1])), compute_kernel_config))
         return result if memory_config is None else to_memory_config(result, memory_config)
     spec = spec.replace(memory_config=_nearest_memory(x, spec, scales if is_whole else None, memory_config))

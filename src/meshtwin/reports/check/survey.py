@@ -19,6 +19,7 @@ from typing import Any
 from meshtwin.notebook import code_cells, is_notebook
 from meshtwin.ops._define.declaration import DECLARED
 from meshtwin.ops._define.missing import MissingName
+from meshtwin.ops._define.placeholders import error_of
 from meshtwin.reports.check.calls import CallChecker
 from meshtwin.reports.check.imports import imported_files
 
@@ -94,6 +95,8 @@ def _look_up(package: ModuleType, chain: tuple[str, ...]) -> tuple[str, Any]:
             value = getattr(value, name)
         except (MissingName, AttributeError) as error:
             return ".".join(["ttnn", *chain[: count + (not name[0].isupper()) * len(chain)]]), error
+        if (lacking := error_of(value)) is not None:
+            return ".".join(["ttnn", *chain[:count]]), lacking
         if not isinstance(value, (ModuleType, EnumMeta)):
             break
     return ".".join(["ttnn", *chain[:count]]), value

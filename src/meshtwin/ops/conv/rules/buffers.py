@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from meshtwin.ops.conv.rules.blocking import Blocking, alignment, input_cores
 from meshtwin.ops.conv.rules.problem import Problem
 from meshtwin.ops.sliding_window.rules.cores import SCHEMES, Cores, fill
@@ -52,8 +54,26 @@ def circular_buffers(blocking: Blocking, estimated_blocks: int | None = None) ->
         "activations": _activations(blocking, is_estimate=estimated_blocks is not None),
         "partial sums": partials,
         "bias": columns * TILE_BYTES[problem.weights_dtype] * problem.has_bias,
+        "index table": table_bytes(blocking) if config.config_tensors_in_dram and estimated_blocks is None else 0,
         "scratch": _SCRATCH,
     }
+
+
+def table_bytes(blocking: Blocking) -> int:
+    """The longest of the cores' index tables: a word for each block, and one for each run of evenly spaced windows."""
+    window, size = blocking.problem.window, blocking.height * TILE_SIZE
+    pixels = np.arange(window.output_pixels)
+    starts_block = pixels % (blocking.block_height * TILE_SIZE) == 0
+    starts_run = starts_block | (np.diff(window.corner(pixels), prepend=0) != window.stride[1])
+    return 4 * int(np.add.reduceat(starts_run + starts_block.astype(int), pixels[::size]).max())
+
+
+def check_table(blocking: Blocking) -> None:
+    if (size := table_bytes(blocking)) > (most := blocking.height * _TABLE_PER_TILE):
+        raise Refusal(
+            f"output rows of {blocking.problem.window.output[1]} pixels need an index table of {size} bytes on a core, "
+            f"and TTNN allows {most}; pad the image's width, or swap it with the height"
+        )
 
 
 def _activations(blocking: Blocking, is_estimate: bool) -> int:

@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from meshtwin.ops.conv.rules.blocking import Blocking, alignment, input_cores, output_cores
-from meshtwin.ops.conv.rules.buffers import Usage, automatic_scheme, check_reuse, circular_buffers, estimate
+from meshtwin.ops.conv.rules.buffers import (
+    Usage,
+    automatic_scheme,
+    check_reuse,
+    check_table,
+    circular_buffers,
+    estimate,
+)
 from meshtwin.ops.conv.rules.problem import Problem
 from meshtwin.ops.sliding_window.rules.cores import Cores, check_scheme, fill
 from meshtwin.ops.sliding_window.rules.strips import strips_of
@@ -112,9 +119,15 @@ def _check(blocking: Blocking) -> None:
     problem, config, scheme = blocking.problem, blocking.problem.config, blocking.cores.scheme
     check_reuse(blocking)
     output_cores(problem, blocking.cores)
+    if problem.is_depthwise_line and (problem.is_matmul or scheme is WIDTH):
+        raise Refusal(
+            "a depthwise convolution of one row without a bias needs HEIGHT_SHARDED, and a kernel or a stride of more "
+            "than 1; give it a bias of zeros"
+        )
     if problem.is_matmul:
         return
     _check_layout(problem)
+    check_table(blocking)
     if blocking.height % blocking.block_height:
         raise Refusal(
             f"act_block_h_override {config.act_block_h_override} makes blocks of {blocking.block_height} tiles, which "
@@ -164,6 +177,16 @@ def dram_route(problem: Problem, x: TensorSpec, slices: Op2DSliceConfig | None, 
     inner = inner.configured(shard_layout=scheme)
     routes = [l1_route(each, _strip_spec(each, x)) for each in (replace(inner, window=strip) for strip in strips)]
     return Route(problem, routes[0].blocking, x, False, strip_bytes=max(map(_bytes, routes)))
+
+
+def check_folded_in_dram(route: Route, channels: int) -> None:
+    """There TTNN folds the image, but pads each tap's own `channels` in the weights."""
+    unit = route.blocking.cores.across * TILE_SIZE
+    if route.problem.is_matmul and route.image.memory_config.is_sharded() and channels % unit:
+        raise Refusal(
+            f"patches of {channels} channels from DRAM take a shard_layout only if that is a multiple of {unit}; leave "
+            "it out, or pass Conv2dL1FullSliceConfig"
+        )
 
 
 def _strip_spec(problem: Problem, x: TensorSpec) -> TensorSpec:

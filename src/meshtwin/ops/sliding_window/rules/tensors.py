@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from meshtwin.ops.sliding_window.rules.cores import Cores
+from meshtwin.ops.sliding_window.rules.cores import Cores, fill
 from meshtwin.ops.sliding_window.rules.window import Window
 from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.dtypes import BLOCK_FLOATS
@@ -37,8 +37,7 @@ def in_shards(spec: TensorSpec, memory: MemoryConfig) -> TensorSpec:
     spec = spec.replace(memory_config=memory)
     if spec.layout is Layout.TILE or memory.shard_spec is None:
         return spec
-    width = Cores.of(memory).across * memory.shard_spec.shape[1]
-    return spec.padded_to((*spec.padded_shape[:-1], width))
+    return spec.padded_to((*spec.padded_shape[:-1], fill(spec.shape[-1], memory.shard_spec.shape[1])))
 
 
 def flat(spec: TensorSpec) -> TensorSpec:

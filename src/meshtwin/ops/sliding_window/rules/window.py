@@ -6,10 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
 
 from meshtwin.spec import Refusal
 from meshtwin.spec.value import Record, integer, integers
 
+Pixels = TypeVar("Pixels", int, np.ndarray)
 Pair = tuple[int, int]
 Margins = tuple[Pair, Pair]  # top and bottom, left and right
 NO_MARGINS: Margins = (0, 0), (0, 0)
@@ -87,7 +91,7 @@ class Window(Record):
             )
         return self
 
-    def corner(self, pixel: int) -> int:
+    def corner(self, pixel: Pixels) -> Pixels:
         """The first pixel that an output pixel reads. Both are counted through the whole batch."""
         line, x = divmod(pixel, self.output[1])
         image, y = divmod(line, self.output[0])
