@@ -1,6 +1,7 @@
 """ResNet-50's convolutions over exact matmuls of the same sizes: `python benchmarks/convolution.py [THREADS]`.
 
-Times are of the CPU, for one image, and the fastest of several turns. A matmul is given its windows ready.
+Times are of the CPU, for one image, and the fastest of several turns. A convolution adds a bias and takes ReLU, and is
+sharded as in tt-metal's model. A matmul does neither, and is given its windows ready.
 """
 
 import sys
@@ -36,27 +37,28 @@ def layers():
 def contestants(chip, layer, dtype, fidelity, l1_acc):
     side, channels, filters, kernel, stride = layer
     compute = ttnn.WormholeComputeKernelConfig(math_fidelity=fidelity, packer_l1_acc=l1_acc)
+    scheme = ttnn.TensorMemoryLayout.HEIGHT_SHARDED if side // stride > 14 else ttnn.TensorMemoryLayout.BLOCK_SHARDED
+    config = ttnn.Conv2dConfig(weights_dtype=dtype, activation=ttnn.UnaryOpType.RELU, shard_layout=scheme)
     tiles = partial(ttnn.from_torch, dtype=dtype, layout=ttnn.TILE_LAYOUT, device=chip)
     rows = partial(ttnn.from_torch, dtype=ttnn.bfloat16)
-    image, bias = torch.randn(1, 1, side * side, channels), torch.randn(1, 1, 1, filters)
     convolve = partial(
         ttnn.conv2d,
-        input_tensor=(partial(rows, device=chip) if channels == 3 else tiles)(
-            image, memory_config=ttnn.L1_MEMORY_CONFIG
-        ),
         device=chip,
         in_channels=channels,
-        out_channels=filters,
         batch_size=1,
         input_height=side,
         input_width=side,
-        kernel_size=(kernel, kernel),
-        stride=(stride, stride),
-        padding=(kernel // 2, kernel // 2),
         dtype=dtype,
-        conv_config=ttnn.Conv2dConfig(weights_dtype=dtype, activation=ttnn.UnaryWithParam(ttnn.UnaryOpType.RELU)),
+        conv_config=config,
         compute_config=compute,
     )
+    image, bias = torch.randn(1, 1, side * side, max(channels, 8)), torch.randn(1, 1, 1, filters)
+    image = rows(image, device=chip, memory_config=ttnn.L1_MEMORY_CONFIG)
+    if channels > 3:  # the input lies as an earlier layer leaves it
+        same = rows(torch.eye(channels)[:, :, None, None])
+        image = convolve(input_tensor=image, weight_tensor=same, out_channels=channels, kernel_size=(1, 1))
+    window = {"kernel_size": (kernel, kernel), "stride": (stride, stride), "padding": (kernel // 2, kernel // 2)}
+    convolve = partial(convolve, input_tensor=image, out_channels=filters, **window)
     raw = rows(torch.randn(filters, channels, kernel, kernel))
     _, (weights, prepared) = convolve(weight_tensor=raw, bias_tensor=rows(bias), return_weights_and_bias=True)
     depth = kernel * kernel * channels

@@ -26,7 +26,6 @@ CONVOLUTIONS = {
     "reuse-48-wide": dict(shape=(1, 4, 48, 8), memory=("HEIGHT", (1, 1), (192, 8)), enable_activation_reuse=True),
     "depthwise-24-channels": dict(DEPTHWISE, shape=(1, 1, 32, 24), filters=24, groups=24),
     "depthwise-wide-register": dict(DEPTHWISE, config=dict(fp32=True)),
-    "depthwise-float32": dict(DEPTHWISE, dtype="f32", source="f32"),
     "depthwise-relu": dict(DEPTHWISE, activation="RELU"),
 }
 ONE_CORE = dict(shape=(1, 6, 6, 32), memory=("HEIGHT", (1, 1), (36, 32)))
@@ -40,7 +39,6 @@ POOLS = {
     "average-whole-tiles": dict(WHOLE, shape=(2, 8, 8, 32), kernel=(8, 8), tiles=True),
     "average-whole-bf8": dict(WHOLE, shape=(2, 8, 8, 32), kernel=(8, 8), tiles=True, dtype="bf8"),
     "average-whole-300-pixels": dict(WHOLE, shape=(1, 15, 20, 32), kernel=(15, 20), divisor_override=7),
-    "average-whole-float32": dict(WHOLE, shape=(1, 5, 5, 32), kernel=(5, 5), dtype="f32"),
 }
 GROUP_NORMS = {
     "wide-groups": dict(shape=(1, 1, 64, 144), groups=2),

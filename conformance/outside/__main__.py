@@ -20,7 +20,6 @@ HERE = Path(__file__).resolve().parent
 MODULES, MATMUL = "models/common/tests/modules", "tests/ttnn/unit_tests/operations/matmul"
 TRANSFORMERS = ["models/tt_transformers/tests/test_model.py", "models/tt_transformers/tests/test_model_prefill.py"]
 CHIPS = {"n150": [1], "n300": [2], "t3k": [4, 8], "galaxy": [32]}  # so that each mesh runs on its smallest machine
-CONVOLUTION = "ttnn.conv2d"
 
 
 class Tests(NamedTuple):
@@ -69,6 +68,7 @@ class Runner:
             "MAX_PREFILL_CHUNK_SIZE": "1",  # in 1,024s; a prefill first warms up every length to that
             "TT_DEVICE_LOCK_PATH": str(work / f"{os.getpid()}.lock"),
             "TTNN_TUTORIALS_MODELS_TRACER_PATH": str(work / "tutorials"),
+            "TTNN_TUTORIALS_MODELS_CLIP_PATH": str(work / "tutorials" / "clip"),
         }
 
     def run(self, name, arguments, cwd, **env):
@@ -95,7 +95,7 @@ class Runner:
             ]
             scripts.append(folder / f"{notebook.stem}_notebook.py")
             scripts[-1].write_text("\n".join(map("".join, cells)))
-        return [self.run(each.stem, [each], folder) for each in scripts if CONVOLUTION not in each.read_text()]
+        return [self.run(each.stem, [HERE / "without_downloads.py", each], folder) for each in scripts]
 
     def examples(self):
         scripts = sorted(self.tt_metal.glob("ttnn/ttnn/examples/usage/[a-z]*.py"))

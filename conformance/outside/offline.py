@@ -1,5 +1,6 @@
 """What the outside tests would download, made locally: the checkout's own configs, and random weights and pictures."""
 
+import json
 import shutil
 import struct
 from pathlib import Path
@@ -54,7 +55,7 @@ def _tokenizer_of_bytes():
 
 
 def fill_tutorials(folder: Path) -> None:
-    """Noise in the files of MNIST, and one random layer of BERT-large for the tracer's tutorial."""
+    """Noise in the files of MNIST, one random layer of BERT-large for the tracer's tutorial, and a random CLIP."""
     raw, count = folder / "data/MNIST/raw", 8
     raw.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
@@ -69,3 +70,13 @@ def fill_tutorials(folder: Path) -> None:
     transformers.BertForQuestionAnswering(large).save_pretrained(folder)
     small.to_json_file(folder / "config_google_bert.json")
     large.to_json_file(folder / "config_ttnn_bert.json")
+    _fill_clip(folder / "clip")
+
+
+def _fill_clip(folder: Path) -> None:
+    """ViT-B/32's sizes, which are the config's defaults, with a tokenizer of letters."""
+    transformers.CLIPModel(transformers.CLIPConfig()).save_pretrained(folder)
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    words = [*letters, *(f"{each}</w>" for each in letters), "<|startoftext|>", "<|endoftext|>"]
+    (folder / "vocab.json").write_text(json.dumps({each: at for at, each in enumerate(words)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n")

@@ -78,6 +78,13 @@ def look_up(
     return found
 
 
+def key_of(rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...] | None:
+    """All of a call that does not depend on the state of its tensors and meshes, if that can be told."""
+    key: list[Any] = [rule, len(args), *kwargs]
+    _describe((*args, *kwargs.values()), key, [], [])
+    return None if any(each is _Unforeseen for each in key) else tuple(key)
+
+
 def _describe(arguments: Any, key: list[Any], tensors: list[Tensor], resources: list[Any]) -> None:
     """Tell apart whatever a rule might: 1 from 1.0 and True, and 0.0 from -0.0."""
     for each in arguments:

@@ -152,12 +152,6 @@ class TensorSpec(Frozen):
             else new.padded_to(self.padded_shape, self.arrangement)
         )
 
-    def unpadded(self) -> TensorSpec:
-        """The spec before `padded_to`."""
-        if self.arrangement is None:
-            return self
-        return TensorSpec(self.shape, self.dtype, self.layout, self.memory_config, tile=self.tile)
-
     def padded_to(self, padded_shape: Sequence[int], arrangement: int | None = None) -> TensorSpec:
         """A copy that takes the memory of another padded shape, as results of sliding windows do. Values are stored as
         ever. `arrangement` stands for the order that the chip has them in; 0 is their own."""

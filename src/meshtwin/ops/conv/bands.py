@@ -70,6 +70,7 @@ class InBands:
     window: Window
     band: Sequence[int]
     image: int
+    row_pixels: int  # of the padded image, in each row of that array
     result: int
     scratch: Sequence[int]  # those that have a row for each pixel of a band
 
@@ -79,7 +80,10 @@ class InBands:
             first = int(np.ravel_multi_index(start, sizes))
             count = math.prod(min(step, size - at) for step, size, at in zip(self.band, sizes, start, strict=True))
             rows = dict.fromkeys(self.scratch, slice(count))
-            rows |= {self.image: slice(self.window.corner(first), None), self.result: slice(first, first + count)}
+            rows |= {
+                self.image: slice(self.window.corner(first) // self.row_pixels, None),
+                self.result: slice(first, first + count),
+            }
             with resolver.narrowed(rows if tuple(self.band) != sizes else {}):
                 for launch in self.launches:
                     launch.resolve(resolver)

@@ -37,7 +37,7 @@ _OPTIONS = (
     keyword("return_weights_and_bias", bool, False),
 )
 _DECLARED: dict[str, Any] = {
-    "verified": "convolution",
+    "verified": "convolution, convolution_more",
     "error": 0.02,
     "options": _OPTIONS,
     "stepwise": True,

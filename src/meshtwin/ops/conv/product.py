@@ -17,6 +17,7 @@ from meshtwin.ops._define.builder import Builder, ref
 from meshtwin.ops.conv.bands import Blocks, InBands, band_shape
 from meshtwin.ops.conv.rules.blocking import Blocking
 from meshtwin.ops.conv.rules.problem import Problem
+from meshtwin.ops.conv.windows import listed, windows_of
 from meshtwin.ops.eltwise.activations import activated
 from meshtwin.ops.sliding_window.programs import corners
 from meshtwin.programs.kernel import FIDELITY_PHASES, Kernel, pack
@@ -25,15 +26,10 @@ from meshtwin.programs.moves import upright
 from meshtwin.programs.values import NOWHERE, ZERO, Stored, Value, fold, indexed
 from meshtwin.programs.words import chop8, cut, plus, times
 from meshtwin.rules.activations import binary_activation_of
-from meshtwin.runtime.launches import Listed, Multiply, Run
+from meshtwin.runtime.launches import Multiply, Run
 from meshtwin.spec import DataType, UnaryOpType, UnaryWithParam
 
-_EXACT = UnaryOpType.RELU, UnaryOpType.RELU6
-
-
-def _table(builder: Builder, entries: np.ndarray) -> Stored:
-    builder.launches.append(Listed(ref(table := builder.scratch([len(entries)])), [entries.tolist()]))
-    return table
+_VERIFIED = [UnaryWithParam(UnaryOpType[each]) for each in ("RELU", "RELU6", "GELU", "SILU")]
 
 
 def _operand(t: Kernel, x: Value, given: Format, format: Format) -> Value:
@@ -50,9 +46,8 @@ def _activated(t: Kernel, problem: Problem, register: Value) -> Value:
 
 
 def _guess_activation(t: Kernel, activation: UnaryWithParam | None) -> None:
-    if activation is None or activation.op_type in _EXACT or activation == UnaryWithParam(UnaryOpType.GELU):
-        return
-    if t.fp32_dest or activation != UnaryWithParam(UnaryOpType.SILU):
+    is_sigmoid = activation == UnaryWithParam(UnaryOpType.SIGMOID) and not t.fp32_dest
+    if activation is not None and activation not in _VERIFIED and not is_sigmoid:
         t.guess(f"{activation} as a fused activation{' with fp32_dest_acc_en' * t.fp32_dest}")
 
 
@@ -61,7 +56,7 @@ def _in_order(builder: Builder, w: Stored, rows: np.ndarray, filters: int) -> St
     if w.shape[-1] == filters and np.array_equal(rows, np.arange(w.shape[-2])):
         return w
     first = w.view((len(rows), filters), lambda i: (ZERO, ZERO, ZERO, i[1]))
-    value = indexed(first, upright(_table(builder, np.where(rows < 0, NOWHERE, rows))))
+    value = indexed(first, upright(listed(builder, np.where(rows < 0, NOWHERE, rows))))
     builder.run(Write(ordered := builder.scratch(value.shape, w.array.format), value.padded(-1, 0)))
     return ordered
 
@@ -71,24 +66,19 @@ def convolve(builder: Builder, t: Kernel, problem: Problem, blocking: Blocking) 
     (image, w, *biases), (result,), window = builder.inputs, builder.results, problem.window
     out, given = result.array.format, image.array.format
     format = Format.BF16 if out is Format.F32 and not (given is Format.F32 and t.fp32_dest) else out
-    row, column, channel = blocking.order()
-    is_real = (channel >= 0) & (channel < image.shape[-1])
-    offsets = row * window.dilation[0] * window.padded[1] + column * window.dilation[1]
-    down = _table(builder, np.where(is_real, offsets, NOWHERE))
-    across = _table(builder, np.where(is_real, channel - np.arange(len(channel)), 0))
+    depth = blocking.blocks * blocking.block_width * PANEL
     w = _in_order(builder, w, blocking.weight_rows(), problem.filters)
     bias = _in_order(builder, biases[0], np.arange(1), problem.filters) if biases else None
+    band = band_shape(window, depth // PANEL * format.segment_bytes)
+    windows = builder.scratch((*band, depth), format)
+    source, row_pixels, place, pixels = windows_of(builder, image, windows, window, blocking)
 
-    band = band_shape(window, len(channel) // PANEL * format.segment_bytes)
     before, builder.launches = builder.launches, []
-    windows = builder.scratch((*band, len(channel)), format)
-    builder.run(
-        Write(windows, _operand(t, indexed(corners(image, window, windows.shape), down, across), given, format))
-    )
+    builder.run(Write(place, _operand(t, pixels, given, format)))
     _guess_activation(t, problem.config.activation)
     plan = MatmulPlan(
         MatmulFormats(out, format, w.array.format, bias.array.format if bias else None),
-        k=len(channel),
+        k=depth,
         block_tiles=blocking.block_width,
         fidelity_phases=FIDELITY_PHASES[t.fidelity],
         fp32_dest=t.fp32_dest,
@@ -103,7 +93,10 @@ def convolve(builder: Builder, t: Kernel, problem: Problem, blocking: Blocking) 
     else:
         builder.launches.append(product)
     numbers = [each.array.number for each in scratch]
-    builder.launches = [*before, InBands(builder.launches, window, band, 0, result.array.number, numbers)]
+    builder.launches = [
+        *before,
+        InBands(builder.launches, window, band, source.array.number, row_pixels, result.array.number, numbers),
+    ]
 
 
 def _on_the_wide_register(
@@ -128,12 +121,12 @@ def _on_the_wide_register(
 
 
 def convolve_depthwise(builder: Builder, t: Kernel, problem: Problem, blocking: Blocking) -> None:
-    """Each channel by its own taps, without a matmul."""
+    """Each channel by its own taps, without a matmul. TTNN's kernel has no activation."""
     (image, w), (result,), window = builder.inputs, builder.results, problem.window
     out, shape = format_of(problem.dtype), (window.batch, *window.output, problem.filters)
     is_float32 = t.fp32_dest and problem.input_dtype is problem.weights_dtype is problem.dtype is DataType.FLOAT32
-    if DataType.FLOAT32 in (problem.input_dtype, problem.weights_dtype, problem.dtype) or t.fp32_dest:
-        t.guess("a depthwise line in float32, or with fp32_dest_acc_en")
+    if DataType.FLOAT32 in (problem.input_dtype, problem.weights_dtype, problem.dtype):
+        t.guess("a depthwise line in float32")
 
     def add_tap(total: Value, tap: Affine) -> Value:
         x = corners(image, window, shape, ZERO, tap).padded(-1, 0)
@@ -146,4 +139,4 @@ def convolve_depthwise(builder: Builder, t: Kernel, problem: Problem, blocking: 
         return pack(t.fadd(total, t.fmul(x, weight)), out)
 
     total = fold(window.kernel[1], 0, shape, add_tap)
-    builder.run(Write(result.reshape(shape), pack(_activated(t, problem, total), out)))
+    builder.run(Write(result.reshape(shape), pack(total, out)))

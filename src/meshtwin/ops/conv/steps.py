@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from meshtwin.host.download import from_device
@@ -47,7 +47,6 @@ from meshtwin.spec import (
     TensorSpec,
     Topic,
 )
-from meshtwin.spec.configs import snapshot
 from meshtwin.spec.dtypes import INTEGERS
 
 
@@ -59,7 +58,16 @@ class Plan(NamedTuple):
 
 def planned(problem: Problem, x: TensorSpec, slices: Op2DSliceConfig | None, mesh: MeshDevice, mirrors: bool) -> Plan:
     """For an input of that spec. The number of strips depends on the L1 that is free now."""
-    window, in_dram = problem.window, takes_dram(problem, x, slices)
+    free_l1 = mesh.l1.capacity() - mesh.l1.used() if takes_dram(problem, x, slices) else None
+    return _planned(problem, x, slices, free_l1, mirrors)
+
+
+@lru_cache(maxsize=4096)
+def _planned(
+    problem: Problem, x: TensorSpec, slices: Op2DSliceConfig | None, free_l1: int | None, mirrors: bool
+) -> Plan:
+    """Only the DRAM route has `free_l1`."""
+    window, in_dram = problem.window, free_l1 is not None
     sides = (problem.channels, problem.filters) if problem.is_transposed else (problem.filters, problem.channels)
     shape, groups = (sides[0], sides[1] // problem.groups, *window.kernel), problem.groups
     stride = folding(problem, x)
@@ -68,10 +76,7 @@ def planned(problem: Problem, x: TensorSpec, slices: Op2DSliceConfig | None, mes
         image = x.replace(shape=(window.batch, *window.size, problem.channels))
         x = folded_spec(image, stride, (*window.padding, (0, 0)), problem.machine)
         problem = folded(problem, stride, x.dtype)
-    if in_dram:
-        route = dram_route(problem, x, slices and snapshot(slices), mesh.l1.capacity() - mesh.l1.used())
-    else:
-        route = l1_route(problem, x)
+    route = l1_route(problem, x) if free_l1 is None else dram_route(problem, x, slices, free_l1)
     if in_dram and stride is not None:
         check_folded_in_dram(route, shape[1] * groups)
     filters = Filters(shape, groups, stride or (1, 1), problem.is_transposed, mirrors, route.blocking.is_depthwise)
@@ -196,8 +201,8 @@ def _multiplied(x: Tensor, w: Tensor, bias: Tensor | None, route: Route) -> Tens
     problem, is_sharded = route.problem, route.image.memory_config.is_sharded()
     return linear(  # type: ignore[no-any-return]
         viewed(x, flat(x._spec)),
-        viewed(w, w._spec.unpadded()),
-        bias=bias and viewed(bias, bias._spec.unpadded()),
+        viewed(w, weights.plain(w._spec)),
+        bias=bias and viewed(bias, weights.plain(bias._spec)),
         memory_config=route.blocking.result_memory if is_sharded else None,
         dtype=problem.dtype,
         program_config=_program_config(route) if is_sharded else None,
@@ -206,6 +211,7 @@ def _multiplied(x: Tensor, w: Tensor, bias: Tensor | None, route: Route) -> Tens
     )
 
 
+@lru_cache(maxsize=4096)
 def _program_config(route: Route) -> ProgramConfig:
     blocking = route.blocking
     shared = {

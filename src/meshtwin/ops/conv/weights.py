@@ -122,6 +122,12 @@ def weights_spec(route: Route) -> TensorSpec:
     return spec.padded_to((1, 1, padded, _padded_filters(route)), _arrangement(blocking))
 
 
+@lru_cache(maxsize=4096)
+def plain(spec: TensorSpec) -> TensorSpec:
+    """Prepared weights, or a bias, as a matmul takes them."""
+    return TensorSpec(spec.shape, spec.dtype, spec.layout, spec.memory_config)
+
+
 def is_prepared(x: Tensor, filters: int, dtype: DataType | None) -> bool:
     """Whether TTNN trusts it. `dtype` is the config's `weights_dtype`."""
     spec = x._spec

@@ -124,8 +124,8 @@ def group_norm(
     if x.dtype is DataType.FLOAT32 and not t.fp32_dest:
         raise Refusal(f"input_tensor is {x.dtype}, which needs fp32_dest_acc_en; set it in compute_kernel_config")
     t.recorded_on_wormhole(Topic.WINDOWS)
-    if is_accurate or x.shape[2] % TILE_SIZE or negative_mask is not None:
-        t.guess(Percent("float32, use_welford, a negative_mask, or images that end within a tile"))
+    if is_accurate or (x.shape[2] % TILE_SIZE and (is_sharded or shared.cores > 1)) or negative_mask is not None:
+        t.guess(Percent("float32, use_welford, a negative_mask, or cores that share an image which ends within a tile"))
 
     reads = present(x, weight, bias, input_mask)
     builder, (batch, _, rows, channels) = Builder.of(reads, spec), x.shape

@@ -39,7 +39,7 @@ def ideal_max(
     return_indices: bool = False,
     **_: Any,
 ) -> Any:
-    window = window_of(batch_size, input_h, input_w, kernel_size, stride, padding, dilation)
+    window = window_of(batch_size, input_h, input_w, *map(tuple, (kernel_size, stride, padding, dilation)))
     window = with_ceiling(window) if ceil_mode else window
     image = _padded(_planes(x, window, channels), window.padding, -torch.inf)
     best, at = F.max_pool2d(image, window.kernel, window.stride, 0, window.dilation, return_indices=True)
@@ -61,7 +61,7 @@ def ideal_average(
     divisor_override: int | None = None,
     **_: Any,
 ) -> torch.Tensor:
-    given = window_of(batch_size, input_h, input_w, kernel_size, stride, padding, (1, 1))
+    given = window_of(batch_size, input_h, input_w, *map(tuple, (kernel_size, stride, padding, (1, 1))))
     window = with_ceiling(given) if ceil_mode else given
 
     def sums(image: torch.Tensor) -> torch.Tensor:

@@ -27,7 +27,7 @@ from meshtwin.programs.lowering import Write
 from meshtwin.programs.values import Stored, Value
 from meshtwin.runtime.calls import Buffers, Call
 from meshtwin.runtime.facts import Facts
-from meshtwin.runtime.guesses import Indices
+from meshtwin.runtime.guesses import Indices, LastBits
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.operands import Operand
 from meshtwin.runtime.tensor import Tensor, on_the_host
@@ -44,7 +44,6 @@ from meshtwin.spec import (
     Topic,
     WormholeComputeKernelConfig,
 )
-from meshtwin.spec.configs import snapshot
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
 
 OPTIONS = (
@@ -57,7 +56,7 @@ OPTIONS = (
     keyword("output_layout", Layout, Layout.ROW_MAJOR),
     keyword("config_tensor_in_dram", bool, False),
 )
-_DECLARED: dict[str, Any] = {"verified": "convolution", "options": OPTIONS, "stepwise": True}
+_DECLARED: dict[str, Any] = {"verified": "convolution, convolution_more", "options": OPTIONS, "stepwise": True}
 
 
 def _example(*arguments: Any, **options: Any) -> Example:
@@ -201,7 +200,7 @@ def _pool(x: Tensor, window: Window, channels: int, is_average: bool, options: d
 def _slide(x: Tensor, pool: Pool, compute: WormholeComputeKernelConfig | None, options: dict[str, Any]) -> Any:
     mesh, slices, memory = _mesh_of(x), options["dram_slice_config"], options["memory_config"]
     free_l1 = mesh.l1.capacity() - mesh.l1.used() if takes_strips(pool, x._spec, slices) else None
-    placed = placing(pool, x._spec, options["applied_shard_scheme"], slices and snapshot(slices), free_l1)
+    placed = placing(pool, x._spec, options["applied_shard_scheme"], slices, free_l1)
     if not pool.tables_in_dram:
         check_l1_small(mesh.mesh_spec.has_l1_small, "config_tensor_in_dram")
     taken = [x if placed.image == x._spec else relocated(x, placed.image, mesh)]
@@ -257,6 +256,8 @@ def _whole_average(
     dtype = in_rows(x.dtype) if pool.layout is Layout.ROW_MAJOR else x.dtype
     interleaved = MemoryConfig(buffer_type=(memory or x.memory_config).buffer_type)
     spec = TensorSpec((1, 1, batch, pool.channels), dtype, pool.layout, interleaved)
+    if x.dtype is DataType.FLOAT32:
+        t.guess(LastBits("the average of a whole image in float32"))
     by_rows = x.layout is Layout.ROW_MAJOR or pixels % TILE_SIZE != 0
     summation = Summation(t, x.format, machine.cores, fast=False, row_major=by_rows, is_mean=True)
 

@@ -21,7 +21,7 @@ from meshtwin.spec import (
     TensorMemoryLayout,
     TensorSpec,
 )
-from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS, TILE_BYTES, ceil_div, tiles, whole_tiles
+from meshtwin.spec.dtypes import BLOCK_FLOATS, TILE_BYTES, ceil_div, tiles, whole_tiles
 from meshtwin.spec.enums import SliceTypeEnum
 from meshtwin.spec.value import Record
 
@@ -76,8 +76,8 @@ def check_padding(window: Window) -> Window:
 
 
 def check_types(pool: Pool, x: TensorSpec) -> None:
-    if x.dtype in INTEGERS:
-        raise Refusal(f"input_tensor is {x.dtype}, and a pool takes only floats; convert it with typecast")
+    if x.dtype is not DataType.BFLOAT16 and x.dtype not in BLOCK_FLOATS:
+        raise Refusal(f"input_tensor is {x.dtype}, and a pool takes only bfloat16 and block floats; use typecast")
     if pool.dtype is not DataType.BFLOAT16 and pool.dtype not in BLOCK_FLOATS:
         raise Refusal(f"dtype is {pool.dtype}, but a pool gives only bfloat16 and block floats; use one of those")
     if pool.returns_indices and pool.layout is not Layout.ROW_MAJOR:

@@ -149,6 +149,8 @@ def _bilinear(x: Operand, spec: TensorSpec, scales: Pair, config: WormholeComput
         raise Refusal(f"input_tensor has {columns} channels, and the bilinear mode needs a multiple of 32; pad them")
     spec = in_shards(spec, cores.holding(ceil_div(math.prod(spec.shape[:3]), cores.down), columns))
     t, builder, places = configured(Kernel(machine.chip), config), Builder.of([x], spec), scales[0] * scales[1]
+    if t.fp32_dest:
+        raise Refusal("the bilinear mode does not take fp32_dest_acc_en; turn it off in compute_kernel_config")
     t.recorded_on_wormhole(Topic.WINDOWS)
 
     down, across = (np.stack([_ONE - each % _ONE, each % _ONE], 1) for each in map(_fractions, scales))

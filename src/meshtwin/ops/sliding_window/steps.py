@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 from meshtwin.backends.formats import stored_format
 from meshtwin.host.residence import reallocate
 from meshtwin.host.upload import to_device
@@ -61,5 +63,7 @@ def haloed(
     padded = _halo(x, window, spec, fill)
     if deallocate and is_in_l1(x):
         x.deallocate(force=True)
+    memory, held = x.buffer.memory, weakref.ref(x.buffer)
     del x
-    return reallocate(padded) if reallocates and is_in_l1(padded) else padded
+    has_room = memory is padded.buffer.memory and ((buffer := held()) is None or buffer.freed_at is not None)
+    return reallocate(padded) if reallocates and has_room and is_in_l1(padded) else padded

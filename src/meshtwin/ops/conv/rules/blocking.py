@@ -89,7 +89,7 @@ class Blocking(Record):
     def width(self) -> int:
         return ceil_div(tiles(self.problem.filters), self.result_cores.across)
 
-    @property
+    @cached_property
     def result_memory(self) -> MemoryConfig:
         return self.result_cores.holding(self.height * TILE_SIZE, self.width * TILE_SIZE)
 
@@ -113,7 +113,7 @@ class Blocking(Record):
         return self.problem.is_depthwise_line and self.cores.scheme is HEIGHT and not self.problem.is_matmul
 
     @cached_property
-    def _block(self) -> tuple[int, int, int]:
+    def block(self) -> tuple[int, int, int]:
         """The kernel's rows and columns, and the channels, that one block holds."""
         (rows, columns), config, scheme = self.problem.window.kernel, self.problem.config, self.cores.scheme
         if self.is_depthwise:
@@ -130,12 +130,12 @@ class Blocking(Record):
 
     @property
     def block_width(self) -> int:
-        rows, columns, channels = self._block
+        rows, columns, channels = self.block
         return tiles(rows * columns * channels)
 
     @property
     def blocks(self) -> int:
-        rows, columns, channels = self._block
+        rows, columns, channels = self.block
         return self.problem.window.taps // (rows * columns) * self.cores.across * self.channels // channels
 
     def accumulates_in_l1(self, blocks: int | None = None) -> bool:
@@ -143,7 +143,7 @@ class Blocking(Record):
 
     def order(self) -> np.ndarray:
         """For each place of K, its kernel row, kernel column and channel. The places that fill up a block have -1."""
-        (height, width), (rows, _, channels) = self.problem.window.kernel, self._block
+        (height, width), (rows, _, channels) = self.problem.window.kernel, self.block
         sizes = height // rows, self.channels // channels, self.cores.across, rows, width, channels
         band, part, core, row, column, channel = np.indices(sizes, np.int32).reshape(len(sizes), self.blocks, -1)
         places = np.stack([band * rows + row, column, core * self.channels + part * channels + channel])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from meshtwin.ops.conv.rules.buffers import partial_dtype
 from meshtwin.ops.conv.rules.route import Route
@@ -11,9 +12,13 @@ from meshtwin.spec import TILE_SIZE, Layout
 from meshtwin.spec.dtypes import BLOCK_FLOATS
 
 
+@lru_cache(maxsize=4096)
 def hazards_of(route: Route, spreads_rows: bool) -> list[str]:
     """With `spreads_rows`, the chip itself cuts an input of rows into shards."""
-    return [f"{each}. The result here is what the call means" for each in _wrong(route, spreads_rows)]
+    hazards = [f"{each}. The result here is what the call means" for each in _wrong(route, spreads_rows)]
+    if route.blocking.is_depthwise and (activation := route.problem.config.activation) is not None:
+        hazards.append(f"a depthwise line without a bias ignores {activation}, here as on TTNN; apply it afterwards")
+    return hazards
 
 
 def _wrong(route: Route, spreads_rows: bool) -> Iterator[str]:
@@ -40,7 +45,6 @@ def _wrong(route: Route, spreads_rows: bool) -> Iterator[str]:
         faults = {
             "config_tensors_in_dram": config.config_tensors_in_dram,
             "a dilation": window.dilation[1] > 1 and window.kernel[1] > 1,
-            "an activation": config.activation is not None,
             "a row-major result": route.result.layout is Layout.ROW_MAJOR and not route.strip_bytes,
             "another shard_layout than HEIGHT_SHARDED": scheme is not HEIGHT,
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 from meshtwin.ops.sliding_window.rules.window import NO_MARGINS, Pair, Window, both, positive
 from meshtwin.rules.memory import HEIGHT, WIDTH
@@ -38,7 +39,7 @@ class Problem(Record):
     machine: Machine
     is_transposed: bool = False
 
-    @property
+    @cached_property
     def is_matmul(self) -> bool:
         window = self.window
         is_pointwise = window.kernel == window.stride == window.dilation == window.spacing == (1, 1) and window.is_bare
@@ -54,6 +55,7 @@ class Problem(Record):
         return replace(self, config=replace(self.config, **changes))  # type: ignore[arg-type]
 
 
+@lru_cache(maxsize=4096)
 def problem_of(
     window: Window,
     sizes: tuple[int, int, int],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from meshtwin.ops.conv.rules.blocking import Blocking, alignment, input_cores, output_cores
 from meshtwin.ops.conv.rules.buffers import (
@@ -71,7 +71,6 @@ def takes_dram(problem: Problem, x: TensorSpec, slices: Op2DSliceConfig | None) 
     return slices.slice_type is not SliceTypeEnum.L1Full and not (problem.is_transposed and slices.num_slices == 1)
 
 
-@lru_cache(maxsize=4096)
 def l1_route(problem: Problem, x: TensorSpec) -> Route:
     config, is_sharded = problem.config, x.memory_config.is_sharded()
     is_automatic = not is_sharded and config.shard_layout is None
@@ -151,7 +150,6 @@ def _check_layout(problem: Problem) -> None:
         raise Refusal(f"the result is {problem.dtype}, which exists only in tiles; set output_layout=TILE_LAYOUT")
 
 
-@lru_cache(maxsize=4096)
 def dram_route(problem: Problem, x: TensorSpec, slices: Op2DSliceConfig | None, free_l1: int) -> Route:
     if problem.config.override_output_sharding_config and not problem.is_transposed:
         raise Refusal("override_output_sharding_config needs the L1 route; pass slice_config=Conv2dL1FullSliceConfig")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 from meshtwin.ops.sliding_window.rules.cores import Cores, fill
 from meshtwin.ops.sliding_window.rules.window import Window
@@ -40,6 +41,7 @@ def in_shards(spec: TensorSpec, memory: MemoryConfig) -> TensorSpec:
     return spec.padded_to((*spec.padded_shape[:-1], fill(spec.shape[-1], memory.shard_spec.shape[1])))
 
 
+@lru_cache(maxsize=4096)
 def flat(spec: TensorSpec) -> TensorSpec:
     return spec.replace(shape=(1, 1, rows_of(spec), spec.shape[-1]))
 

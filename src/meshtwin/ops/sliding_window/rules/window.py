@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -113,6 +113,7 @@ def transposed(window: Window, output_padding: Pair) -> Window:
     return Window(window.batch, window.size, window.kernel, (1, 1), padding, window.dilation, window.stride)
 
 
+@lru_cache(maxsize=4096)
 def window_of(
     batch_size: int,
     input_height: int,
