@@ -1,9 +1,10 @@
 """ResNet-50's convolutions over exact matmuls of the same sizes: `python benchmarks/convolution.py [THREADS]`.
 
-Times are of the CPU, for one image, and the fastest of several turns. A convolution adds a bias and takes ReLU, and is
-sharded as in tt-metal's model. A matmul does neither, and is given its windows ready.
+Times are of the CPU, for one image, and the fastest of several turns. A convolution is sharded as in tt-metal's model,
+and is timed alone, and with a bias and ReLU. A matmul has neither, and is given its windows ready.
 """
 
+import dataclasses
 import sys
 import time
 from collections import Counter, defaultdict
@@ -13,7 +14,7 @@ import torch
 
 import meshtwin as ttnn
 
-REPEATS = 5
+REPEATS = 9
 SETTINGS = {
     "bfloat8_b, LoFi": (ttnn.bfloat8_b, ttnn.MathFidelity.LoFi, True),  # as in tt-metal's model
     "bfloat16, HiFi4": (ttnn.bfloat16, ttnn.MathFidelity.HiFi4, False),  # the default
@@ -38,7 +39,7 @@ def contestants(chip, layer, dtype, fidelity, l1_acc):
     side, channels, filters, kernel, stride = layer
     compute = ttnn.WormholeComputeKernelConfig(math_fidelity=fidelity, packer_l1_acc=l1_acc)
     scheme = ttnn.TensorMemoryLayout.HEIGHT_SHARDED if side // stride > 14 else ttnn.TensorMemoryLayout.BLOCK_SHARDED
-    config = ttnn.Conv2dConfig(weights_dtype=dtype, activation=ttnn.UnaryOpType.RELU, shard_layout=scheme)
+    config = ttnn.Conv2dConfig(weights_dtype=dtype, shard_layout=scheme)
     tiles = partial(ttnn.from_torch, dtype=dtype, layout=ttnn.TILE_LAYOUT, device=chip)
     rows = partial(ttnn.from_torch, dtype=ttnn.bfloat16)
     convolve = partial(
@@ -61,10 +62,12 @@ def contestants(chip, layer, dtype, fidelity, l1_acc):
     convolve = partial(convolve, input_tensor=image, out_channels=filters, **window)
     raw = rows(torch.randn(filters, channels, kernel, kernel))
     _, (weights, prepared) = convolve(weight_tensor=raw, bias_tensor=rows(bias), return_weights_and_bias=True)
+    fused = dataclasses.replace(config, activation=ttnn.UnaryOpType.RELU)
     depth = kernel * kernel * channels
     a, b = tiles(torch.randn((side // stride) ** 2, depth)), tiles(torch.randn(depth, filters))
     return {
-        "convolution": partial(convolve, weight_tensor=weights, bias_tensor=prepared),
+        "alone": partial(convolve, weight_tensor=weights),
+        "with a bias and ReLU": partial(convolve, weight_tensor=weights, bias_tensor=prepared, conv_config=fused),
         "matmul": partial(ttnn.matmul, a, b, compute_kernel_config=compute),
     }
 
@@ -87,5 +90,6 @@ for name, setting in SETTINGS.items():
         times = {who: count * each for who, each in fastest(contestants(chip, layer, *setting)).items()}
         for kind in ("{0}x{0}".format(layer[3]), "all"):
             totals[kind].update(times)
-    ratios = ", ".join(f"{kind} {each['convolution'] / each['matmul']:.2f}" for kind, each in sorted(totals.items()))
-    print(f"{name}: {ratios}; the convolutions take {totals['all']['convolution']:.2f} s")
+    for who in ("alone", "with a bias and ReLU"):
+        ratios = ", ".join(f"{kind} {each[who] / each['matmul']:.2f}" for kind, each in sorted(totals.items()))
+        print(f"{name}, {who}: {ratios}; in all {totals['all'][who]:.2f} s")

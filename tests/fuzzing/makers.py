@@ -37,7 +37,7 @@ class Makers:
             self.dead = [self.dead[0], *self.pool[:2]]
         ttnn.set_fabric_config(ttnn.FabricConfig[pick(["FABRIC_1D", *["FABRIC_1D_RING"] * 6, "DISABLED"])])
         self.mesh = ttnn.open_mesh_device(
-            ttnn.MeshShape(*pick([(1, 1), (1, 2), (1, 3), (1, 4), (1, 4), (2, 2), (4, 2)]))
+            ttnn.MeshShape(*pick([(1, 1), (1, 2), (1, 3), (1, 4), (1, 4), (2, 2), (4, 2)])), l1_small_size=1 << 15
         )
         cores = ttnn.num_cores_to_corerangeset(4, (8, 8))
         self.semaphores = [ttnn.create_global_semaphore(self.mesh, cores, 0) for _ in range(8)]

@@ -36,7 +36,7 @@ CASES = [
 
 @pytest.fixture
 def mesh(open_mesh):
-    return open_mesh(1, DEVICES, "FABRIC_1D_RING", trace_region_size=1 << 20)
+    return open_mesh(1, DEVICES, "FABRIC_1D_RING", trace_region_size=1 << 20, l1_small_size=1 << 15)
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -49,7 +49,9 @@ def test_the_declaration_is_whole(name):
 
 @pytest.mark.parametrize(("declaration", "example", "dtype"), CASES)
 def test_example(open_mesh, declaration, example, dtype):
-    mesh = open_mesh(1, declaration.devices or DEVICES, "FABRIC_1D_RING", trace_region_size=1 << 20)
+    mesh = open_mesh(
+        1, declaration.devices or DEVICES, "FABRIC_1D_RING", trace_region_size=1 << 20, l1_small_size=1 << 15
+    )
     trial = Trial(declaration, example, mesh, dtype)
     trial.refill(1)
     try:

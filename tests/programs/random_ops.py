@@ -21,7 +21,7 @@ FUNCTIONS = [ttnn.UnaryWithParam(each, 0.1) if "LEAKY" in each.name else each fo
 DECLARED = itertools.cycle(declarations().values())
 warnings.simplefilter("ignore", ttnn.UnverifiedWarning)
 ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D_RING)
-CHIP, RING = (ttnn.open_mesh_device(ttnn.MeshShape(1, columns)) for columns in (1, 4))
+CHIP, RING = (ttnn.open_mesh_device(ttnn.MeshShape(1, columns), l1_small_size=1 << 15) for columns in (1, 4))
 
 
 def data(*shape):

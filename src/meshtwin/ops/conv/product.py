@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from meshtwin.backends.formats import PANEL, Format, format_of
 from meshtwin.backends.program import Affine
-from meshtwin.backends.protocol import MatmulFormats, MatmulPlan
+from meshtwin.backends.protocol import MatmulFormats, MatmulPlan, every
 from meshtwin.ops._define.builder import Builder, ref
 from meshtwin.ops.conv.bands import Blocks, InBands, band_shape
 from meshtwin.ops.conv.rules.blocking import Blocking
@@ -26,7 +26,9 @@ from meshtwin.programs.moves import upright
 from meshtwin.programs.values import NOWHERE, ZERO, Stored, Value, fold, indexed
 from meshtwin.programs.words import chop8, cut, plus, times
 from meshtwin.rules.activations import binary_activation_of
+from meshtwin.runtime.commands import RunCopy
 from meshtwin.runtime.launches import Multiply, Run
+from meshtwin.runtime.resolver import Ref, Resolver
 from meshtwin.spec import DataType, UnaryOpType, UnaryWithParam
 
 _VERIFIED = [UnaryWithParam(UnaryOpType[each]) for each in ("RELU", "RELU6", "GELU", "SILU")]
@@ -61,13 +63,46 @@ def _in_order(builder: Builder, w: Stored, rows: np.ndarray, filters: int) -> St
     return ordered
 
 
+@dataclass(frozen=True)
+class _ByCore:
+    """A launch that copies rows from the order [turn, tap, core, channel] to [turn, core, tap, channel]."""
+
+    out: Ref
+    source: Ref
+    sizes: tuple[int, int, int, int]
+
+    def resolve(self, resolver: Resolver) -> None:
+        turns, taps, cores, channels = self.sizes
+        count = resolver.size(self.source) * self.source.geometry.panels * turns
+        resolver.write(self.out, resolver.slots(self.source.number))
+        for core in range(cores):
+            out = resolver.reshaped(self.out, (count, cores, taps, channels), np.s_[:, core])
+            source = resolver.reshaped(self.source, (count, taps, cores, channels), np.s_[:, :, core])
+            resolver.issue(RunCopy(every(count)), out, source)
+
+
+def _weights(builder: Builder, w: Stored, blocking: Blocking) -> Stored:
+    """With their rows in the order of K. If it has no zeros, they only change places, which is much quicker."""
+    (rows, columns, channels), cores, order = blocking.block, blocking.cores.across, blocking.weight_rows()
+    if (
+        cores == 1
+        or channels != blocking.channels
+        or w.shape[2:] != (len(order), blocking.problem.filters)
+        or -1 in order
+    ):
+        return _in_order(builder, w, order, blocking.problem.filters)
+    ordered, turns = builder.scratch(w.shape, w.array.format), blocking.blocks // cores
+    builder.launches.append(_ByCore(ref(ordered), ref(w), (turns, rows * columns, cores, channels)))
+    return ordered
+
+
 def convolve(builder: Builder, t: Kernel, problem: Problem, blocking: Blocking) -> None:
     """The builder's inputs are the padded image, the weights, and perhaps the bias."""
     (image, w, *biases), (result,), window = builder.inputs, builder.results, problem.window
     out, given = result.array.format, image.array.format
     format = Format.BF16 if out is Format.F32 and not (given is Format.F32 and t.fp32_dest) else out
     depth = blocking.blocks * blocking.block_width * PANEL
-    w = _in_order(builder, w, blocking.weight_rows(), problem.filters)
+    w = _weights(builder, w, blocking)
     bias = _in_order(builder, biases[0], np.arange(1), problem.filters) if biases else None
     band = band_shape(window, depth // PANEL * format.segment_bytes)
     windows = builder.scratch((*band, depth), format)
