@@ -400,6 +400,8 @@ __all__ = [
     "UnverifiedWarning",
     "WormholeComputeKernelConfig",
     "abs",
+    "adaptive_avg_pool2d",
+    "adaptive_max_pool2d",
     "add",
     "add_",
     "aggregate_tensor",
@@ -699,6 +701,43 @@ def abs(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """The absolute value of each. A NaN keeps its sign."""
+
+def adaptive_avg_pool2d(
+    input_tensor: Tensor,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    output_size: Sequence[int],
+    *,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    memory_config: MemoryConfig | None = None,
+    dram_slice_config: Op2DSliceConfig | None = None,
+    applied_shard_scheme: TensorMemoryLayout | None = None,
+    deallocate_input: bool = False,
+    reallocate_output: bool = True,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`avg_pool2d` with the window that gives `output_size`. Sizes whose windows in PyTorch are uneven are refused."""
+
+def adaptive_max_pool2d(
+    input_tensor: Tensor,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    output_size: Sequence[int],
+    *,
+    memory_config: MemoryConfig | None = None,
+    dram_slice_config: Op2DSliceConfig | None = None,
+    applied_shard_scheme: TensorMemoryLayout | None = None,
+    deallocate_input: bool = False,
+    reallocate_output: bool = True,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`max_pool2d` with the window that gives `output_size`. Sizes whose windows in PyTorch are uneven are refused."""
 
 def add(
     input_tensor_a: Tensor | float,
