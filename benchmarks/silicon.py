@@ -207,7 +207,14 @@ class Row:
 
     def all_gather_minimal_matmul(self):
         x, w, *bias = self.inputs
-        return ttnn.experimental.all_gather_minimal_matmul_async(x, w, **self.route(2), **self.minimal_options(bias))
+        links, (columns, rows) = int(self.args["links"]), sizes(self.args["grid"])
+        transposes = columns % links == 0 or rows % links != 0  # one side of the grid sends, in a group for each link
+        senders = {
+            "force_transpose": transposes,
+            "num_workers_per_link": math.ceil((columns if transposes else rows) / links),
+        }
+        fused = ttnn.experimental.all_gather_minimal_matmul_async
+        return fused(x, w, **self.route(2), **senders, **self.minimal_options(bias))
 
     def in_turn(self, second):
         x, *rest = self.inputs
