@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import galaxy
 import offline
 import shrunk
 
@@ -30,6 +31,7 @@ class Tests(NamedTuple):
     longest: int = 1024  # a `seq_len` above this is left out
     model: str = offline.LLAMA_1B  # for tests that take theirs from HF_MODEL
     prepare: Callable[[Path, Path], dict[str, str]] | None = None  # makes another model, and returns its variables
+    runs_in_work: bool = False  # and not in the checkout. Its arguments must then be files
 
 
 PYTEST = {
@@ -53,6 +55,7 @@ PYTEST = {
         "t3k", [*shrunk.GPT_OSS, "mesh_1x8 and (low_latency or prefill_128 or b1_s1)"], 8, prepare=shrunk.gpt_oss
     ),
     "gpt-oss-galaxy": Tests("galaxy", [*shrunk.GPT_OSS, "mesh_4x8 and low_latency"], 8, prepare=shrunk.gpt_oss),
+    "galaxy-llama": Tests("galaxy", galaxy.TESTS, 100, prepare=galaxy.prepare, runs_in_work=True),
 }
 
 
@@ -101,6 +104,10 @@ class Runner:
         scripts = sorted(self.tt_metal.glob("ttnn/ttnn/examples/usage/[a-z]*.py"))
         return [self.run(each.stem, [each], self.work) for each in scripts]
 
+    def galaxy(self):
+        script = ["--machine", "galaxy", HERE / "galaxy_model.py"]
+        return [self.run("galaxy_model", script, self.work, **galaxy.prepare(self.work, self.tt_metal))]
+
     def tests(self, name, suite):
         if suite.prepare is None:
             offline.fill_hub(self.work / "hub", self.tt_metal)
@@ -116,15 +123,16 @@ class Runner:
         ]
         # The checkout's own options write reports into it, and its time limits are for hardware.
         quiet = ["-o", "addopts=--import-mode=importlib", "-p", "no:cacheprovider", "-p", "no:timeout"]
-        pytest = ["--machine", suite.machine, "-m", "pytest", *suite.arguments, *sampling, *quiet]
-        whole = self.run(name, pytest, self.tt_metal, **env)
+        arguments = [self.tt_metal / each for each in suite.arguments] if suite.runs_in_work else suite.arguments
+        pytest = ["--machine", suite.machine, "-m", "pytest", *arguments, *sampling, *quiet]
+        whole = self.run(name, pytest, self.work if suite.runs_in_work else self.tt_metal, **env)
         rows = list(map(json.loads, outcomes.read_text().splitlines()))
         explained = any(row.get("outcome") == "failed" for row in rows)
         return rows + [whole] * (whole["outcome"] == "failed" and not explained)
 
 
 def main():
-    suites = ["llama", "tutorials", "examples", *PYTEST]
+    suites = ["llama", "tutorials", "examples", "galaxy", *PYTEST]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tt_metal", type=Path, help="a checkout of tt-metal")
     parser.add_argument("ttnn_models", type=Path, help="a checkout of yieldthought/ttnn_models")

@@ -13,17 +13,20 @@ TESTS = [
     f"{DEMO}/tests/test_llama_decoder.py",
 ]
 _PARAMS = f"{DEMO}/model_params/Llama-3.3-70B-Instruct"
-_VOCABULARY, _HIDDEN = 1024, 28672
+_VOCABULARY, _HIDDEN, _LAYERS = 1024, 28672, 2
 
 
-def fill_checkpoint(work: Path, tt_metal: Path, layers: int) -> Path:
-    """Returns the folder for LLAMA_DIR. Tests with dummy weights find the same params.json if they run in `work`."""
-    folder = work / _PARAMS
-    if (folder / "params.json").exists():
-        return folder
+def prepare(work: Path, tt_metal: Path) -> dict[str, str]:
+    """Tests with dummy weights read a params.json by a relative path, and find ours if they run in `work`."""
+    if not (work / _PARAMS / "params.json").exists():
+        _fill(work / _PARAMS, tt_metal)
+    return {"LLAMA_DIR": str(work / _PARAMS), "TT_CACHE_PATH": str(work / "weights/galaxy"), "FAKE_DEVICE": "TG"}
+
+
+def _fill(folder: Path, tt_metal: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     params = json.loads((tt_metal / _PARAMS / "params.json").read_bytes())
-    params |= {"vocab_size": _VOCABULARY, "n_layers": layers}
+    params |= {"vocab_size": _VOCABULARY, "n_layers": _LAYERS}
     dim, kv = params["dim"], params["dim"] // params["n_heads"] * params["n_kv_heads"]
     shapes = {
         "attention.wq": (dim, dim),
@@ -37,7 +40,7 @@ def fill_checkpoint(work: Path, tt_metal: Path, layers: int) -> Path:
         "ffn_norm": (dim,),
     }
     torch.manual_seed(0)
-    for layer in range(layers):
+    for layer in range(_LAYERS):
         own = {f"layers.{layer}.{name}": shape for name, shape in shapes.items()}
         if layer == 0:
             own |= {"tok_embeddings": (_VOCABULARY, dim), "output": (_VOCABULARY, dim), "norm": (dim,)}
@@ -45,7 +48,6 @@ def fill_checkpoint(work: Path, tt_metal: Path, layers: int) -> Path:
         torch.save(weights, folder / f"layers_{layer}-{layer}.pth")
     (folder / "tokenizer.model").write_bytes(b"".join(b"%s %d\n" % (b64encode(bytes([n])), n) for n in range(256)))
     (folder / "params.json").write_text(json.dumps(params))
-    return folder
 
 
 def _random(name: str, shape: tuple[int, ...]) -> torch.Tensor:
