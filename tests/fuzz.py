@@ -48,10 +48,14 @@ class Fuzzer:
         self.clear_errors, self.faults = 0, {}
 
     def call_the_api(self, number):
-        """Functions with more parameters get more calls, and so does whichever has had the fewest results."""
-        neglected = min(self.recipes, key=self.results.get)
-        function = neglected if random.random() < 0.1 else random.choices([*self.recipes], self.weights)[0]
-        given, named = embellished(self.make, function, *self.recipes[function]())
+        """Functions with more parameters get more calls, and so do those that have had the fewest results."""
+        fewest = min(map(self.results.get, self.recipes))
+        neglected = pick([each for each in self.recipes if self.results[each] == fewest])
+        function = neglected if random.random() < 0.2 else random.choices([*self.recipes], self.weights)[0]
+        self.make.keeps_sizes = function is neglected and not fewest
+        given, named = self.recipes[function]()
+        if not (self.make.keeps_sizes and random.random() < 0.7):
+            given, named = embellished(self.make, function, given, named)
         try:
             with ttnn.numerics(pick(["exact", "exact", "fast"])):
                 self.make.keep(function(*given, **named))

@@ -30,18 +30,19 @@ def recipes(make):
 def _varied(make, examples):
     """One of the examples, with other sizes, ranks, numbers, dtypes, layouts and memory."""
     example, usual = pick(examples), pick(FLOATS)
-    if random.random() < (0.2 if any(like.memory_config for like in found(example, Like)) else 0.8):
+    is_sharded = any(like.memory_config for like in found(example, Like))
+    if not make.keeps_sizes and random.random() < (0.2 if is_sharded else 0.8):
         example = resized(example, _other_sizes(example, make.mesh.get_num_devices()))
-    if random.random() < 0.3:
+    if not make.keeps_sizes and random.random() < 0.3:
         dropped, added = pick([(1, []), (2, []), (9, []), (0, [1]), (0, [2]), (0, [1, 3])])
         example = mapped(example, Like, lambda like: like._replace(shape=[*added, *like.shape[dropped:]]))
     example = mapped(example, float, lambda number: make.number() if random.random() < 0.3 else number)
     example = mapped(example, int, lambda number: number + pick([-1, 1]) if random.random() < 0.05 else number)
 
     def tensor(like):
-        if random.random() < 0.08:
+        if not make.keeps_sizes and random.random() < 0.08:
             return make.operand()
-        if random.random() < 0.1:
+        if not make.keeps_sizes and random.random() < 0.1:
             return make.fresh([pick([size, size, size, 1]) for size in like.shape])
         dtype, layout = like.dtype or usual, like.layout
         if dtype in (ttnn.bfloat8_b, ttnn.bfloat4_b):

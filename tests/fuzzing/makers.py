@@ -23,6 +23,8 @@ def sometimes(make, share=0.3):
 class Makers:
     """Makes plausible arguments. A method whose name is that of a parameter makes values for it."""
 
+    keeps_sizes = False  # of an example, for an op that has yet to give a result
+
     def __init__(self, folder):
         self.folder = Path(folder)
         self.closed = ttnn.open_device(device_id=0)
@@ -39,7 +41,7 @@ class Makers:
         self.mesh = ttnn.open_mesh_device(
             ttnn.MeshShape(*pick([(1, 1), (1, 2), (1, 3), (1, 4), (1, 4), (2, 2), (4, 2)])), l1_small_size=1 << 15
         )
-        cores = ttnn.num_cores_to_corerangeset(4, (8, 8))
+        cores = ttnn.num_cores_to_corerangeset(64, (8, 8))
         self.semaphores = [ttnn.create_global_semaphore(self.mesh, cores, 0) for _ in range(8)]
         self.pool, self.last = [], self.fresh()
 
@@ -102,6 +104,9 @@ class Makers:
             max(1, width) if kind == "HEIGHT" else pick([32, 64]),
         )
         cores = ttnn.CoreRangeSet([ttnn.CoreRange((0, 0), (pick([0, 3, 7, 7, 8]), pick([0, 3, 7])))])
+        if random.random() < 0.15:
+            blocks = ttnn.NdShardSpec([*pick([[], [1], [1, 2]]), 32, pick([16, 32, 64])], cores)
+            return ttnn.MemoryConfig(ttnn.BufferType.L1, blocks)
         spec = sometimes(lambda: ttnn.ShardSpec(cores, shard, pick([*ttnn.ShardOrientation])), 0.8)
         return ttnn.MemoryConfig(
             ttnn.TensorMemoryLayout[f"{kind}_SHARDED"], pick([ttnn.BufferType.L1] * 9 + [*ttnn.BufferType]), spec
