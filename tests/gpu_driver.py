@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 from functools import partial
 from unittest import mock
 
@@ -54,6 +55,7 @@ class Driver:
 
     @contextlib.contextmanager
     def capture(self, graph, **options):
+        assert not gc.isenabled(), "the collector could free an old graph, which spoils a capture"
         self.capturing = graph
         try:
             yield

@@ -8,13 +8,17 @@ import pytest
 import torch
 
 import meshtwin as ttnn
+from examples import DEVICES, declarations
 from gpu_driver import Driver
-from helpers import PROGRAMS, ROOT, output_of, put, python
+from helpers import PROGRAMS, ROOT, captured, output_of, put, python
+from ideals import Trial
 from primitive_cases import CASES
 from transformer import random_transformer
 
 pytest.importorskip("triton")
 gpu_code = runpy.run_path(str(ROOT / "benchmarks" / "gpu_code.py"))
+OPS = declarations(any_ring=True)
+WITH_PYTORCH = "sparse_matmul", "topk"  # whose graphs hold its kernels too
 
 
 @pytest.fixture
@@ -47,6 +51,17 @@ def test_a_token_is_one_graph_with_few_launches_for_each_layer(open_mesh, gpu, s
     one, two = a_warm_replay(1), a_warm_replay(2)
     assert 10 < two.pop("in graphs") - one.pop("in graphs") <= 30
     assert one == two == {"graphs": 1, "launches": 1}  # which puts the findings aside
+
+
+@pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in WITH_PYTORCH)) for x in OPS])
+def test_each_op_is_captured_without_an_upload_or_a_wait(open_mesh, gpu, name):
+    mesh = open_mesh(1, OPS[name].devices or DEVICES, "FABRIC_1D_RING", trace_region_size=1 << 20)
+    trial = Trial(OPS[name], OPS[name].examples[0], mesh, ttnn.bfloat16)
+    with mock.patch.object(ttnn.backends, "load", return_value=gpu), Driver(gpu, computes=False).installed() as driver:
+        captured(mesh, trial.run)
+        counts = [driver.counted(lambda: ttnn.execute_trace(mesh, *mesh.traces, blocking=False)) for _ in range(4)]
+    assert counts[-1].keys() <= {"graphs", "in graphs", "launches"} and counts[-1].get("graphs", 0) <= 1
 
 
 def test_the_profile_names_the_matmul_that_ran(chip, gpu):

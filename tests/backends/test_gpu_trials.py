@@ -1,5 +1,6 @@
 """Which matmul kernel a GPU is trusted with, and what `auto` takes. The GPUs are the emulator, with other models."""
 
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,8 @@ from helpers import meshtwin, output_of, python
 from meshtwin import backends
 
 pytest.importorskip("triton")
+import triton
+
 from meshtwin.backends import cuda
 from meshtwin.backends.cuda import trials
 from meshtwin.backends.cuda.products import Choice, Method
@@ -163,3 +166,19 @@ def test_auto_without_a_gpu(tmp_path):
     finished = meshtwin("run", "--backend", "auto", script, env={"CUDA_VISIBLE_DEVICES": ""})
     assert output_of(finished) == "cpu\n"
     assert finished.stderr == "meshtwin: computing on cpu: PyTorch finds no NVIDIA GPU\n"
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (subprocess.CalledProcessError(1, ["gcc"]), "Python's headers"),
+        (AssertionError("libcuda.so cannot found!\nPlease make sure"), "libcuda.so"),
+        (triton.OutOfResources(2, 1, "shared memory"), "shared memory"),
+    ],
+)
+def test_auto_takes_the_cpu_where_triton_cannot_build(gpu, capsys, error, cause):
+    gpu.outcomes = dict.fromkeys(Method, error)
+    with ttnn.backend("auto"):
+        assert ttnn.get_backend() == "cpu"
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line

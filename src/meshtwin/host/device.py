@@ -150,8 +150,13 @@ def open_device(
 
 def close_mesh_device(mesh_device: MeshDevice) -> None:
     """Close a mesh and its submeshes. Their tensors can no longer be used."""
-    for submesh in instance("mesh_device", mesh_device, MeshDevice).get_submeshes():
-        close_mesh_device(submesh)
+    _close(instance("mesh_device", mesh_device, MeshDevice))
+    report_findings()  # or a GPU's last refusal would be lost, or blamed on the next mesh
+
+
+def _close(mesh_device: MeshDevice) -> None:
+    for submesh in mesh_device.get_submeshes():
+        _close(submesh)
     mesh_device._close()
     _process.meshes.pop(mesh_device, None)
     if _process.default_device is mesh_device:

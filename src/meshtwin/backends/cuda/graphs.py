@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -68,8 +70,7 @@ class Graphs:
             with self._backend.keeping_tables(self._tables):
                 for launch in self._launches[first]:
                     launch()
-                # Other threads may go on using the GPU.
-                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+                with _capturing() as graph:
                     for launch in self._launches[first]:
                         launch()
             self._graphs[first] = graph
@@ -84,6 +85,19 @@ class Graphs:
             else:
                 launches += [partial(self._backend._launch_pass, x) if type(x) is PassCall else x for x in neighbours]
         return launches
+
+
+@contextmanager
+def _capturing() -> Iterator[torch.cuda.CUDAGraph]:
+    """Other threads may go on using the GPU. The collector waits, since freeing an old graph spoils a capture."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            yield graph
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def chains_work(backend: Cuda, rows: int = 4096) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -38,6 +39,9 @@ CANDIDATES = {
     "few_rows": (Method.ONE_ROW, Method.TRITON),
     "many_rows": (Method.TENSOR_CORES_DENORMAL, Method.TENSOR_CORES, Method.TRITON),
 }
+
+# Triton asserts that it has found the driver's library.
+_CANNOT_RUN = RuntimeError, ImportError, OSError, AssertionError, triton.TritonError
 
 _F32, _BF16, _BF8, _BF4 = Format.F32, Format.BF16, Format.BF8, Format.BF4
 # Between them: both registers, every phase and format, each kind of partial sums, and a ragged K.
@@ -84,7 +88,9 @@ def findings(backend: Cuda) -> list[Finding]:
 def finding(backend: Cuda, rows: str, method: Method) -> Finding:
     try:
         return (tried if backend.interpreted else _remembered)(backend, rows, method)
-    except (RuntimeError, ImportError, OSError) as error:  # not kept, since the user may mend it
+    except subprocess.CalledProcessError:  # the compiler has printed its own message
+        return Finding(rows, method, "could not run: Triton needs a C compiler and Python's headers, as in python3-dev")
+    except _CANNOT_RUN as error:  # not kept, since the user may mend it
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         return Finding(rows, method, f"could not run: {cause}")
 
