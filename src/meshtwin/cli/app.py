@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from meshtwin.cli import acceptance, bench, check, estimate, evaluate, generate, mlp, run, tune
+from meshtwin.cli import acceptance, bench, check, diff, estimate, evaluate, generate, mlp, run, tune
 from meshtwin.text import one_line
 
 # What bad input, a missing file or a missing feature raises. Refusals are RuntimeErrors.
@@ -52,6 +52,7 @@ def _options(
 
 _register("run", run.command, allow_interspersed_args=False)  # what follows the script is the script's
 _register("check", check.command)
+_register("diff", diff.command)
 _register("estimate", estimate.command)
 _register("mlp", mlp.command)
 _register("generate", generate.command)

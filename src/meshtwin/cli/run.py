@@ -17,12 +17,15 @@ import typer
 
 import meshtwin
 from meshtwin import _alias
+from meshtwin.cli.cells import Notebook
 from meshtwin.cli.options import BackendOption, MachineOption, NumericsOption, RanksOption, settings
 from meshtwin.cli.ranks import relaunch
+from meshtwin.notebook import is_notebook
 from meshtwin.reports.requested import HELP, check_files, reported
 from meshtwin.reports.requested_time import TIME_HELP, TimeRequest
 from meshtwin.runtime.dry import DRY_HELP
 
+_LAUNCHERS = __name__, runpy.__name__, Notebook.__module__
 _CANNOT_OPEN = 2  # Python's exit code
 
 
@@ -31,7 +34,9 @@ def _file_option(name: str, help: str) -> Any:
 
 
 def command(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module's name.")],
+    script: Annotated[
+        str, typer.Argument(metavar="SCRIPT", help="A Python file, a notebook, or with -m a module's name.")
+    ],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to the script.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Make every HazardWarning an error.")] = False,
@@ -64,6 +69,7 @@ def command(
     timed = TimeRequest.of(Path.cwd(), time, time_json, time_html, perf_report, host_us)
     files = {"--profile-csv": csv, "--profile-trace": trace, "--compare-json": json, "--compare-html": html}
     check_files(files | timed.files(), script)
+    notebook = Notebook(script) if not module and is_notebook(script) else None
     if dry and backend not in (None, "dry"):
         raise ValueError(f"--dry computes nothing, so it takes no --backend {backend}; leave one of them out")
     with settings("dry" if dry else backend, numerics, machine, may_be_dry=True):
@@ -81,7 +87,9 @@ def command(
         sys.argv = [script, *(arguments or [])]
         profiled = _profiled(table, csv, trace) if table or csv or trace else nullcontext()
         with reported(_show, compare, json, html, memory), timed.reported(_show), profiled:
-            _as_main(partial(_run_module if module else _run_script, script))
+            if notebook is not None:
+                _put_first_on_path(os.path.dirname(os.path.realpath(script)))
+            _as_main(notebook.run if notebook else partial(_run_module if module else _run_script, script))
 
 
 def _show(report: str) -> None:
@@ -138,7 +146,7 @@ def _as_main(program: Callable[[], None]) -> None:
         program()
     except (Exception, KeyboardInterrupt) as error:
         frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, runpy.__name__):
+        while frames is not None and frames.tb_frame.f_globals.get("__name__") in _LAUNCHERS:
             frames = frames.tb_next
         if frames is None and isinstance(error, ImportError):  # there was no module to run
             sys.exit(f"meshtwin run: {error}")

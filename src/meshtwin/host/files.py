@@ -26,6 +26,7 @@ from meshtwin.runtime.source import warn
 from meshtwin.runtime.store import jobs
 from meshtwin.runtime.tensor import Tensor, mesh_shape_of, readable
 from meshtwin.runtime.tensor_file import Contents
+from meshtwin.runtime.tensorbin import file as tensorbin
 from meshtwin.runtime.transfers import between_traces, name_among_ranks
 from meshtwin.spec import DataType, DumpTensorMode, Layout, MemoryConfig, Refusal, Shape
 from meshtwin.spec.value import instance, shown
@@ -40,10 +41,11 @@ _dry_dumps: dict[Path, Contents] = {}  # what dry runs would have written, so th
 def dump_tensor(
     file_name: FileName, tensor: Tensor, *, mode: DumpTensorMode = DumpTensorMode.DISTRIBUTED_GATHER
 ) -> None:
-    """Write every device's part, packed and with its padding, to one file. Among several ranks, the first writes it.
+    """Write every device's part to one file, which TTNN can load too. Among several ranks, the first writes it.
 
     Args:
-        file_name: Its folder is made if need be. A file that is there is replaced whole, or not at all.
+        file_name: TTNN takes only a name that ends in `.tensorbin`. Its folder is made if need be. A file that is
+            there is replaced whole, or not at all.
         tensor: On a mesh or on the host.
         mode: `LOCAL` is only for one rank.
 
@@ -70,7 +72,7 @@ def dump_tensor(
     )
     # The folder may differ, as each host's home or each rank's temporary folder does.
     op = f"dump_tensor of {name_among_ranks(tensor)}, as {path.name!r}" if transport.size > 1 else ""
-    exchange.on_first_rank(op, lambda: tensor_file.write(path, contents))
+    exchange.on_first_rank(op, lambda: tensorbin.write(path, contents))
     for observer in observers.active:
         observer._dumped(tensor)
     return None
@@ -109,10 +111,10 @@ def padding_of(tensor: Tensor, picks: list[int]) -> Packed | None:
 
 @on_a_queue
 def load_tensor(file_name: FileName, *, device: MeshDevice | None = None) -> Tensor:
-    """The tensor that `dump_tensor` wrote. The format is meshtwin's, not TTNN's, and a damaged file is a ValueError.
+    """The tensor that `dump_tensor` wrote, here or in TTNN. A damaged file is a ValueError.
 
     Args:
-        file_name: A dump of this release or of an earlier one.
+        file_name: A `.tensorbin`, such as a dump or a cached weight of TTNN's, or a dump of an earlier release.
         device: The mesh to put it on, in the memory config that it had.
 
     Returns:
@@ -124,7 +126,7 @@ def load_tensor(file_name: FileName, *, device: MeshDevice | None = None) -> Ten
         True
     """
     path = _path("file_name", file_name)
-    contents = (is_dry_run() and _dry_dumps.get(path.resolve())) or tensor_file.read(path)
+    contents = (is_dry_run() and _dry_dumps.get(path.resolve())) or tensorbin.read(path)
     if any(contents.slots[each] == NONE for each in contents.devices):
         raise ValueError(f"{os.fspath(file_name)!r} is one rank's part of a weight cache; load it with as_tensor")
     host = _tensor(contents, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -133,6 +134,12 @@ class Comparison:
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """One page that needs no other file. Among several ranks, only the first writes."""
         _write(path, lambda: page.render(self._findings(), self._verdict, self.memory, self.time))
+
+    def _repr_html_(self) -> str:
+        """The page, for Jupyter. A frame keeps its styles apart from the notebook's."""
+        text = page.render(self._findings(), self._verdict, self.memory, self.time)
+        text = html.escape(text.replace("<title>", '<base href="about:srcdoc"><title>', 1))
+        return f'<iframe sandbox srcdoc="{text}" style="width: 100%; height: 760px; border: 0"></iframe>'
 
     def _ended(self, name: str) -> Verdict:
         if self._hook is not None:

@@ -15,7 +15,7 @@ from meshtwin.text import printable
 _LAYERS = tuple(f"{PACKAGE}{room}{os.sep}" for room in ("nn", "models"))
 _LIBRARIES = frozenset(["torch", "transformers", "contextlib"])  # whose frames a program only passes through
 _RUNNERS = frozenset(
-    ["_pytest", "pluggy", "runpy", "typer", "click", "threading", "concurrent"]
+    ["_pytest", "pluggy", "runpy", "typer", "click", "threading", "concurrent", "IPython"]
 )  # nothing above these is the program
 _MOST_OWN = 6  # frames of the user's
 

@@ -127,7 +127,8 @@ class TensorSpec(Frozen):
         _check_size(shape, padded)
         memory = _memory(memory_config, memory_layout, shard_spec, buffer_type)
         if (nd := memory.nd_shard_spec) is not None and len(nd.shard_shape) <= len(padded):
-            memory = as_reported(memory, nd, padded)
+            overhang = -padded[-1] % nd.shard_shape[-1] * (layout is not Layout.TILE)  # rows are as wide as shards
+            memory = as_reported(memory, nd, (*padded[:-1], padded[-1] + overhang))
         self._freeze(
             shape=shape, dtype=dtype, layout=layout, memory_config=memory, padded_shape=Sizes(padded), tile=tile
         )

@@ -1,0 +1,1 @@
+"""TTNN's `.tensorbin`: a FlatBuffer that describes a tensor, and then each distinct part's bytes."""
