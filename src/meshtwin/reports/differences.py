@@ -67,8 +67,8 @@ def _files(folder: Path) -> set[str]:
 def _of_files(name: str, a: Path, b: Path) -> Difference:
     try:
         one, other = load_tensor(a), load_tensor(b)
-    except (ValueError, OSError) as error:
-        return Difference(name, "unreadable", str(error))
+    except (ValueError, OSError) as problem:
+        return Difference(name, "unreadable", str(problem))
     unlike = [f"{what} {x} and {y}" for what, x, y in _facts(one, other) if x != y]
     if unlike:
         return Difference(name, "different", "; ".join(unlike))

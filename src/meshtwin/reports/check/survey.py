@@ -163,7 +163,8 @@ class _Source:
         stars = [(node.module or "").split(".") for node in every if node.names[0].name == "*"]
         if len(stars) != 1 or stars[0][0] not in _PACKAGES:
             return {}
-        read, bound = set(), {*vars(builtins), "__file__", "display", "get_ipython"}
+        read: set[str] = set()
+        bound = {*vars(builtins), "__file__", "display", "get_ipython"}
         for node in (node for tree in self._trees.values() for node in ast.walk(tree)):
             if isinstance(node, ast.Name):
                 (read if isinstance(node.ctx, ast.Load) else bound).add(node.id)

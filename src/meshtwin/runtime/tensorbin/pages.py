@@ -124,7 +124,7 @@ class Pages:
             with np.errstate(over="ignore"):
                 scale = rows["exponent"].astype(np.int32) - 126 - self._bits
                 rows = (np.ldexp(rows["mantissa"].astype("<f4"), scale).view("<u4") >> 16).astype("<u2")
-        words = np.zeros((len(rows), panels * PANEL), "<i4" if format.is_32_bit else rows.dtype)
+        words: np.ndarray = np.zeros((len(rows), panels * PANEL), "<i4" if format.is_32_bit else rows.dtype)
         kept = min(self.width if self._tile else self._shape[-1], words.shape[1])
         words[:, :kept] = rows[:, :kept].view("<i4") if rows.dtype == "<u4" else rows[:, :kept]
         words = words.reshape(len(rows), panels, PANEL).swapaxes(0, 1)
