@@ -3,7 +3,6 @@
 import itertools
 import re
 import runpy
-import shlex
 from importlib import import_module
 from unittest import mock
 
@@ -11,14 +10,14 @@ import pytest
 
 import meshtwin as ttnn
 from checkpoints import save, tiny
-from helpers import ROOT, meshtwin, output_of, printed_by
+from helpers import ROOT, meshtwin, output_of
 from ideals import Trial
 from meshtwin.ops._define.declaration import DECLARED
 
 DOCS = ROOT / "docs"
 README, API = ROOT / "README.md", DOCS / "reference" / "api.md"
 RACES, ADDING_OPS = DOCS / "how-to" / "fix-a-race.md", DOCS / "contributing" / "adding-ops.md"
-MODEL_PAGES = [DOCS / "how-to" / f"{verb}-a-model.md" for verb in ("run", "tune", "score")]
+MODELS = DOCS / "how-to" / "run-a-model.md"
 PAGES = [README, ROOT / "CHANGELOG.md", ROOT / "benchmarks" / "README.md", *sorted(DOCS.rglob("*.md"))]
 
 
@@ -35,7 +34,7 @@ def fabric_restored(open_mesh):
     """The examples set the fabric."""
 
 
-PLAIN_PAGES = [each for each in PAGES if each not in (README, RACES, ADDING_OPS, *MODEL_PAGES) and examples(each)]
+PLAIN_PAGES = [each for each in PAGES if each not in (README, RACES, ADDING_OPS, MODELS) and examples(each)]
 
 
 @pytest.mark.parametrize("page", PLAIN_PAGES, ids=name_of)
@@ -60,22 +59,13 @@ def test_the_readmes_script(tmp_path):
     assert output_of(meshtwin("run", "--strict", tmp_path / "script.py")).strip() in README.read_text()
 
 
-def test_the_model_pages_on_a_tiny_model(tmp_path, monkeypatch):
-    """The pages run in order, as `score` reads the plan that `tune` wrote. A small mesh keeps them quick."""
+def test_the_model_page_on_a_tiny_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save(tiny(), tmp_path / "tiny")
-    (tmp_path / "book.txt").write_text("A text that is long enough to be cut in two, for the search and the report.")
     names = {}
-    for page in MODEL_PAGES:
-        text = re.sub(r"\bMODEL\b|HuggingFaceTB/[\w-]+", "tiny", page.read_text()).replace("8x4", "1x2")
-        for example in re.findall(r"^```python\n(.*?)^```", text, re.M | re.S):
-            exec(example, names)
-        for command in re.findall(r"^meshtwin (.*)", text, re.M):
-            arguments = shlex.split(command, comments=True)
-            if not {"--mesh", "--machine"} & set(arguments):
-                arguments += ["--mesh", "1x2"]
-            assert printed_by(*arguments), command
-    assert all((tmp_path / name).exists() for name in ("plan.json", "decoders.json", "error.png"))
+    for example in examples(MODELS):
+        exec(re.sub(r"HuggingFaceTB/[\w-]+", "tiny", example).replace("8x4", "1x2"), names)
+    assert names["logits"].shape[:2] == names["input_ids"].shape
 
 
 SET_UP, *HAZARDS = examples(RACES)

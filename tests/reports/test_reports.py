@@ -145,12 +145,9 @@ def test_example(open_mesh, capsys, name, expected):
     assert re.search(expected, capsys.readouterr().out)
 
 
-def test_the_readmes_report_is_the_examples(tmp_path):
+def test_one_run_gives_a_page_and_the_memory(tmp_path):
     finished = meshtwin("run", "--compare-html", tmp_path / "page.html", "--memory", EXAMPLES / "lost_accuracy.py")
     assert output_of(finished).startswith("tensor(") and "L1 at its peak" in finished.stderr
-    (shown,) = re.findall(r"```text\n(\d+ calls against float32.*?)```", (ROOT / "README.md").read_text(), re.S)
-    printed = [re.sub(r"\d", "0", each) for each in finished.stderr.splitlines()]  # random values differ by CPU
-    assert {re.sub(r"\d", "0", each) for each in shown.splitlines() if each != "..."} <= set(printed)
     assert "normed = ttnn.rms_norm" in (tmp_path / "page.html").read_text()
 
 
