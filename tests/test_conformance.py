@@ -148,9 +148,9 @@ def test_interpreted_attention_on_a_gpu_without_its_kernel():
 @pytest.mark.slow
 @pytest.mark.parametrize("group", SMALL_VALUES)
 def test_interpreted_gpu_kernels_in_full(group):
+    """With its cases of Llama's size, which are single ops."""
     pytest.importorskip("triton")
-    skip = () if group == "attention" else LARGE  # its Llamas are a few heads
-    replay_in_a_process(["--backend", "cuda"], [group], skip=skip, TRITON_INTERPRET="1")
+    replay_in_a_process(["--backend", "cuda"], [group], TRITON_INTERPRET="1")
 
 
 @pytest.mark.slow
@@ -158,7 +158,7 @@ def test_interpreted_gpu_kernels_in_full(group):
 def test_interpreted_gpu_kernels_on_blackhole(group):
     pytest.importorskip("triton")
     options = ["--backend", "cuda", "--machine", "p150"]
-    replay_in_a_process(options, [group], skip=LARGE, recordings=BLACKHOLE, TRITON_INTERPRET="1")
+    replay_in_a_process(options, [group], recordings=BLACKHOLE, TRITON_INTERPRET="1")
 
 
 DTYPES = {"f32": ttnn.float32, "bf16": ttnn.bfloat16, "bf8": ttnn.bfloat8_b, "bf4": ttnn.bfloat4_b}

@@ -88,8 +88,8 @@ def _link(function: Any, formats: Sequence[Traits]) -> Any:
     names, arguments = {function.fn.__name__: function}, list[str]()
     for at, traits in enumerate(formats):
         start, name = len(_HEAD) + at * len(ARRAY_FIELDS), "FORMAT_{}_{}_{}".format(*vars(traits).values())
-        arguments += *(f"tl.load(row + {start + each})" for each in range(len(ARRAY_FIELDS))), f"{name}.value"
-        names[name] = tl.constexpr(traits)
+        arguments += *(f"tl.load(row + {start + each})" for each in range(len(ARRAY_FIELDS))), name
+        names[name] = traits
     numbers, jobs, *table_shape = (f"tl.load(row + {at})" for at in range(2, len(_HEAD)))
     arguments += f"{numbers}.to(tl.pointer_type(tl.int64))", f"{jobs}.to(tl.pointer_type(tl.int32))", *table_shape
     call = f"{function.fn.__name__}({', '.join(arguments)}, first_block, RUN)"

@@ -251,6 +251,8 @@ def define(kind: str, parameters: tuple[str, ...], body: tuple[str, ...], **name
     text, file = f"def {name}{rest}", f"<meshtwin {name}>"
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     namespace = {"__name__": __name__, "tl": tl} | {each.fn.__name__: each for each in _CALLED} | names
+    if not triton.knobs.runtime.interpret:  # formats are wrapped only here, since Triton 3.4 cannot hash a constexpr
+        namespace |= {key: tl.constexpr(each) for key, each in names.items() if isinstance(each, Traits)}
     exec(compile(text, file, "exec", dont_inherit=True), namespace)
     running = [each.partition(":")[0] for each in parameters if not each.endswith("constexpr")]
     return triton.jit(namespace[name], do_not_specialize=running)
