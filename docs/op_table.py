@@ -14,19 +14,32 @@ TITLES |= {"conv": "Convolution", "pool": "Pools and sampling"}
 
 
 def tables():
-    """One for each family of `ops/`. Ops with the same status and notes share a row."""
-    groups = defaultdict(lambda: defaultdict(list))
+    """For each family of `ops/`, its ops and their guesses. Ops with the same status and notes share a row."""
+    groups, guesses = (defaultdict(lambda: defaultdict(list)) for _ in range(2))
     for name, declaration in sorted(DECLARED.items()):
         first_paragraph = (inspect.getdoc(declaration.function) or "").split("\n\n")[0]
         row = "verified" if declaration.verified else "read from source", " ".join(first_paragraph.split())
-        groups[declaration.module.split(".")[2]][row].append(f"`{name}`")
+        family = declaration.module.split(".")[2]
+        groups[family][row].append(f"`{name}`")
+        for guess in declaration.guesses:
+            guesses[family][guess].append(f"`{name}`")
     lines = []
     for group, rows in sorted(groups.items()):
         title = TITLES.get(group, group.replace("_", " ").capitalize())
         lines += ["", f"### {title}", "", "| names | status | notes |", "|---|---|---|"]
         for (status, notes), names in rows.items():
             lines.append(" | ".join(["", ", ".join(names), status, notes.replace("|", r"\|"), ""]).strip())
+        lines += guess_table(guesses[group])
     return "\n".join([*lines, "", ""])
+
+
+def guess_table(names_by_guess):
+    """Guesses that the same ops make share a row."""
+    rows = defaultdict(list)
+    for guess, names in names_by_guess.items():
+        rows[", ".join(names)].append(guess)
+    header = ["", "| ops | [warn](#guesses) for |", "|---|---|"] if rows else []
+    return [*header, *(f"| {names} | {'; '.join(own)} |" for names, own in sorted(rows.items()))]
 
 
 def fresh_page():

@@ -876,6 +876,9 @@ def all_reduce(
         >>> total = ttnn.to_torch(ttnn.get_device_tensors(ttnn.all_reduce(x))[0])
         >>> list(total.shape), total[0, 0].item()
         ([1, 256], 28.0)
+
+    Its bits are a guess, with a warning, for: what `reduce_scatter` warns for; tile padding in the dim that would
+    split.
     """
 
 def all_to_all_combine(
@@ -995,6 +998,8 @@ def avg_pool2d(
 ) -> Tensor:
     """The average of each window, with the arguments of `max_pool2d`. It is up to 0.8% low, unless its count is a power
     of two. That of a whole image is interleaved, and keeps the input's dtype.
+
+    Its bits are a guess, with a warning, for: the average of a whole image in float32.
     """
 
 def ceil(
@@ -1096,6 +1101,9 @@ def conv1d(
 ) -> Any:
     """`conv2d` of images that are one row high. The weights may have 3 dims, `padding` may be (left, right), and
     `return_output_dim` adds the result's length.
+
+    Its bits are a guess, with a warning, for: a fused activation other than `RELU`, `RELU6`, `GELU`, `SILU` and,
+    on the 16-bit register, `SIGMOID`; a depthwise line in float32.
     """
 
 def conv2d(
@@ -1151,6 +1159,9 @@ def conv2d(
         ... )
         >>> y.shape, size, ttnn.to_torch(y)[0, 0, 0, 0].item()
         (Shape([1, 1, 36, 16]), (6, 6), 36.0)
+
+    Its bits are a guess, with a warning, for: a fused activation other than `RELU`, `RELU6`, `GELU`, `SILU` and,
+    on the 16-bit register, `SIGMOID`; a depthwise line in float32.
     """
 
 def conv_transpose2d(
@@ -1183,6 +1194,9 @@ def conv_transpose2d(
 ) -> Any:
     """PyTorch's transposed convolution, with the arguments of `conv2d`. The weights are [in_channels, out_channels /
     groups, *kernel_size]. Without `mirror_kernel`, they have been turned by 180 degrees already.
+
+    Its bits are a guess, with a warning, for: a fused activation other than `RELU`, `RELU6`, `GELU`, `SILU` and,
+    on the 16-bit register, `SIGMOID`; a depthwise line in float32.
     """
 
 def copy(
@@ -1217,7 +1231,10 @@ def cumsum(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The running sum along `dim`. The total is kept in float32; for a float32 result, with Kahan's compensation."""
+    """The running sum along `dim`. The total is kept in float32; for a float32 result, with Kahan's compensation.
+
+    Its bits are a guess, with a warning, for: block floats; floats from another dtype.
+    """
 
 def divide(
     input_tensor_a: Tensor | float,
@@ -1298,6 +1315,8 @@ def embedding(
         >>> tokens = ttnn.from_torch(torch.tensor([[2, 0]]), ttnn.uint32, device=device)
         >>> ttnn.to_torch(ttnn.embedding(tokens, table)).tolist()
         [[[4.0, 5.0], [0.0, 1.0]]]
+
+    Its bits are a guess, with a warning, for: indices in tiles, of several users or in bfloat16.
     """
 
 def eq(
@@ -1425,7 +1444,11 @@ def fill(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """A tensor like this one, with `fill_value` everywhere. It is filled on the device, which chops the value."""
+    """A tensor like this one, with `fill_value` everywhere. It is filled on the device, which chops the value.
+
+    Its bits are a guess, with a warning, for: integers, with a value that is negative, fractional, or beyond the
+    dtype or 2²⁴.
+    """
 
 def fill_cache(
     cache_tensor: Tensor,
@@ -1436,7 +1459,11 @@ def fill_cache(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Writes whole tiles of one user in place, so the input's padding rows overwrite the cache too."""
+    """Writes whole tiles of one user in place, so the input's padding rows overwrite the cache too.
+
+    Its bits are a guess, with a warning, for: a float32 input into a narrower cache, with `fp32_dest_acc_en`;
+    row-major float32.
+    """
 
 def fill_implicit_tile_padding(
     input_tensor: Tensor,
@@ -1448,6 +1475,9 @@ def fill_implicit_tile_padding(
 ) -> Tensor:
     """Puts `fill_value` into the part of the tiles that lies beyond the shape. It works in place, but for block floats,
     and ignores `memory_config`.
+
+    Its bits are a guess, with a warning, for: integers, with a value that is negative, fractional, or beyond the
+    dtype or 2²⁴.
     """
 
 def floor(
@@ -1518,6 +1548,9 @@ def full_like(
 ) -> Tensor:
     """A tensor like this one, with `fill_value` everywhere. What is not given is the tensor's. Tiles in their own dtype
     are filled on the device, which chops the value.
+
+    Its bits are a guess, with a warning, for: integers, with a value that is negative, fractional, or beyond the
+    dtype or 2²⁴.
     """
 
 def fused_rms_minimal(
@@ -1553,6 +1586,8 @@ def fused_rms_minimal(
 
     Returns:
         A tensor of the input's shape.
+
+    Its bits are a guess, with a warning, for: float32; a negative `epsilon`.
     """
 
 def gather(
@@ -1650,7 +1685,10 @@ def global_avg_pool2d(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The average of each image of [N, H, W, C], as [N, 1, 1, C] in tiles."""
+    """The average of each image of [N, H, W, C], as [N, 1, 1, C] in tiles.
+
+    Its bits are a guess, with a warning, for: the average of a whole image in float32.
+    """
 
 def group_norm(
     input_tensor: Tensor,
@@ -1687,6 +1725,9 @@ def group_norm(
         >>> x = ttnn.from_torch(torch.randn(1, 1, 64, 64), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.group_norm(x, num_groups=4, inplace=False).shape
         Shape([1, 1, 64, 64])
+
+    Its bits are a guess, with a warning, for: float32; `use_welford`; a `negative_mask`; cores that share an
+    image which ends within a tile.
     """
 
 def gt(
@@ -1851,6 +1892,11 @@ def layer_norm(
         >>> x = ttnn.from_torch(torch.tensor([[1.0, 5.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.layer_norm(x, epsilon=1e-5)).tolist()
         [[-1.0, 1.0]]
+
+    Its bits are a guess, with a warning, for: a negative `epsilon`; a tensor without dims; streamed rows with a
+    residual, in float32; rows that stream only because the result is in L1; `use_welford`, except in interleaved
+    float32 up to 896 wide without a residual; sharded rows that are not whole tiles; a row-major input that is
+    float32 or streamed.
     """
 
 def le(
@@ -1946,6 +1992,16 @@ def linear(
         >>> result = ttnn.linear(ones(32, 64), ones(64, 96), bias=ones(1, 96))
         >>> result.shape, ttnn.to_torch(result)[0, 0].item()
         (Shape([32, 96]), 65.0)
+
+    Its bits are a guess, with a warning, for: a fused activation other than `RELU`, `SILU`, the fast `GELU` and,
+    on the 16-bit register, the accurate one; the default compute config, for a float32 result of other operands;
+    the default `in0_block_w`, for shards that overhang K; the default `in0_block_w` with `core_grid`, for a
+    sharded A or for matrices too large for one core; small or transposed tiles; an operand that is both sharded
+    and transposed; DRAM shards that are wider than an even share, or that skip banks; a bias without a
+    `program_config`, with a sharded A and a result in DRAM; a bias with `core_grid`, unless all is interleaved in
+    DRAM and B is one matrix; a bias with more rows than the product; a bias for one row of result, in
+    `MatmulMultiCoreReuseProgramConfig`; a bias with a transposed operand in the plain kernel, or in the matmul by
+    DRAM bank.
     """
 
 def log(
@@ -2185,6 +2241,12 @@ def matmul(
         >>> product = ttnn.matmul(a, a, transpose_b=True)
         >>> product.shape, ttnn.to_torch(product)[0, 0].item()
         (Shape([32, 32]), 64.0)
+
+    Its bits are a guess, with a warning, for: a fused activation other than `RELU`, `SILU`, the fast `GELU` and,
+    on the 16-bit register, the accurate one; the default compute config, for a float32 result of other operands;
+    the default `in0_block_w`, for shards that overhang K; the default `in0_block_w` with `core_grid`, for a
+    sharded A or for matrices too large for one core; small or transposed tiles; an operand that is both sharded
+    and transposed; DRAM shards that are wider than an even share, or that skip banks.
     """
 
 def max(
@@ -2218,6 +2280,9 @@ def max(
         >>> x = ttnn.from_torch(torch.tensor([[1.0, 2.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.max(x, dim=-1)).tolist()
         [2.0]
+
+    Its bits are a guess, with a warning, for: `uint32`; a `scalar`; float32 in the fast mode or on the 16-bit
+    register.
     """
 
 def max_pool2d(
@@ -2261,6 +2326,8 @@ def max_pool2d(
         >>> y = ttnn.max_pool2d(x, 1, 4, 4, 1, (2, 2), (2, 2), (0, 0), (1, 1), config_tensor_in_dram=True)
         >>> ttnn.to_torch(y).flatten().tolist()
         [5.0, 7.0, 13.0, 15.0]
+
+    Its bits are a guess, with a warning, for: equal values in one window, with `return_indices`.
     """
 
 def maximum(
@@ -2311,6 +2378,10 @@ def mean(
         >>> x = ttnn.from_torch(torch.tensor([[1.0, 2.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.mean(x, dim=-1)).tolist()
         [1.5]
+
+    Its bits are a guess, with a warning, for: `uint32`; a row-major input that is tall, or float32 but along the
+    last dim, or reduced over several dims; tall columns on the 16-bit register; an outer sum of float32 in the
+    fast mode; all of a single tile that is not bfloat16.
     """
 
 def mesh_partition(
@@ -2355,6 +2426,9 @@ def min(
         >>> x = ttnn.from_torch(torch.tensor([[1.0, 2.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.min(x, dim=-1)).tolist()
         [1.0]
+
+    Its bits are a guess, with a warning, for: `uint32`; a `scalar`; float32 in the fast mode or on the 16-bit
+    register.
     """
 
 def minimum(
@@ -2573,6 +2647,9 @@ def pad(
         >>> x = ttnn.from_torch(torch.arange(6.0).reshape(2, 3), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.pad(x, [(0, 0), (0, 1)], 9.0)).tolist()
         [[0.0, 1.0, 2.0, 9.0], [3.0, 4.0, 5.0, 9.0]]
+
+    Its bits are a guess, with a warning, for: integers, with a value that is negative, fractional, or beyond the
+    dtype or 2²⁴; new tiles for a tiled vector; tiles on the host.
     """
 @overload
 def pad(
@@ -2603,6 +2680,9 @@ def pad(
         >>> x = ttnn.from_torch(torch.arange(6.0).reshape(2, 3), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.pad(x, [(0, 0), (0, 1)], 9.0)).tolist()
         [[0.0, 1.0, 2.0, 9.0], [3.0, 4.0, 5.0, 9.0]]
+
+    Its bits are a guess, with a warning, for: integers, with a value that is negative, fractional, or beyond the
+    dtype or 2²⁴; new tiles for a tiled vector; tiles on the host.
     """
 
 def permute(
@@ -2739,6 +2819,11 @@ def reduce_scatter(
         >>> piece = ttnn.to_torch(ttnn.get_device_tensors(ttnn.reduce_scatter(x, dim=1))[0])
         >>> list(piece.shape), piece[0, 0].item()
         ([1, 32], 28.0)
+
+    Its bits are a guess, with a warning, for: a ring of other than 8 devices; on a ring, over 32 KiB of whole
+    tiles that no argument tunes; on a ring, a batch dim of a rank other than 4; on a ring, dim 0 with the 32-bit
+    register, or without both `num_links` and `num_workers_per_link`; both axes of a 2D mesh; a row-major input;
+    bfloat4_b that is summed as bfloat16.
     """
 
 def relu(
@@ -2804,6 +2889,8 @@ def repeat_interleave(
 ) -> Tensor:
     """Each element `repeats` times in a row, along `dim`. Along the last dim, block floats are packed twice. Tiles go
     by rows along the one before, and above rank 4.
+
+    Its bits are a guess, with a warning, for: bfloat16 tiles that go by way of rows.
     """
 
 def reshape(
@@ -2838,6 +2925,8 @@ def reshape(
         >>> x = ttnn.from_torch(torch.arange(6.0).reshape(2, 3), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.reshape(x, (3, -1))).tolist()
         [[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]]
+
+    Its bits are a guess, with a warning, for: tiles on the host, unless the result is a view.
     """
 
 def reshard(
@@ -2883,6 +2972,9 @@ def rms_norm(
         >>> x = ttnn.from_torch(torch.tensor([[4.0, -4.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.rms_norm(x, epsilon=1e-5)).tolist()
         [[1.0, -1.0]]
+
+    Its bits are a guess, with a warning, for: a negative `epsilon`; a tensor without dims; streamed rows with a
+    residual, in float32; rows that stream only because the result is in L1.
     """
 
 def rms_norm_post_all_gather(
@@ -2900,7 +2992,11 @@ def rms_norm_post_all_gather(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The second half of an `rms_norm` across chips. `stats` is the first's result, gathered along the last dim."""
+    """The second half of an `rms_norm` across chips. `stats` is the first's result, gathered along the last dim.
+
+    Its bits are a guess, with a warning, for: `use_2d_core_grid`; a negative `epsilon`; `stats` with fewer rows
+    than the input; interleaved float32, unless the whole width is a power of two.
+    """
 
 def rms_norm_pre_all_gather(
     input_tensor: Tensor,
@@ -2917,6 +3013,9 @@ def rms_norm_pre_all_gather(
 ) -> Tensor:
     """The first half of an `rms_norm` across chips: column 0 has the sum of each row's squares. For a sharded input
     it has their mean, and a residual is added to the input in place.
+
+    Its bits are a guess, with a warning, for: `use_2d_core_grid`; float32; `fast_and_approximate_mode`;
+    interleaved rows that are not whole tiles.
     """
 
 def round(
@@ -2959,6 +3058,8 @@ def sampling(
     """For each user, one of the `k` best indices, by the softmax of values * `temp`, cut where its sum passes `p`.
     A core's first draw after it is seeded, here or by `manual_seed`, follows TTNN's source. Later draws repeat with the
     seed, but are not the chip's.
+
+    Its bits are a guess, with a warning, for: any input.
     """
 
 def scale_mask_softmax(
@@ -2975,6 +3076,9 @@ def scale_mask_softmax(
 ) -> Tensor:
     """The softmax of x * `scale` + `mask` along the last dim. As in TTNN, `scale` must be exactly a float32. The
     mask's first row serves all, unless `is_causal_mask`.
+
+    Its bits are a guess, with a warning, for: a second last dim, or a last of more than 4 dims, that is too long
+    to stay in L1; sharded rows that are not whole tiles; a causal mask without a row for each of the input's.
     """
 
 def scale_mask_softmax_in_place(
@@ -2989,7 +3093,11 @@ def scale_mask_softmax_in_place(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """`scale_mask_softmax`, written into the input. It also takes a mask with a row for each of the input's."""
+    """`scale_mask_softmax`, written into the input. It also takes a mask with a row for each of the input's.
+
+    Its bits are a guess, with a warning, for: a second last dim, or a last of more than 4 dims, that is too long
+    to stay in L1; sharded rows that are not whole tiles; a causal mask without a row for each of the input's.
+    """
 
 def scatter(
     input: Tensor,
@@ -3005,6 +3113,8 @@ def scatter(
 ) -> Tensor:
     """A copy of `input` with `src` written along `dim` where `index` says, as by `torch.scatter`: in the order of
     `index`, and in float32. An index outside the dim is skipped.
+
+    Its bits are a guess, with a warning, for: float32 with a `reduce`.
     """
 
 def scatter_add(
@@ -3018,7 +3128,10 @@ def scatter_add(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """A copy of `input` with `src` added along `dim` where `index` says: `scatter` with `reduce="add"`."""
+    """A copy of `input` with `src` added along `dim` where `index` says: `scatter` with `reduce="add"`.
+
+    Its bits are a guess, with a warning, for: float32.
+    """
 
 def sharded_to_interleaved(
     input_tensor: Tensor,
@@ -3127,6 +3240,8 @@ def slice(
         >>> x = ttnn.from_torch(torch.arange(6.0).reshape(2, 3), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.slice(x, [0, 1], [2, 3])).tolist()
         [[1.0, 2.0], [4.0, 5.0]]
+
+    Its bits are a guess, with a warning, for: block floats on the host.
     """
 
 def softmax(
@@ -3155,6 +3270,9 @@ def softmax(
         >>> x = ttnn.from_torch(torch.tensor([[3.0, 3.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.softmax(x, dim=-1)).tolist()
         [[0.5, 0.5]]
+
+    Its bits are a guess, with a warning, for: a second last dim, or a last of more than 4 dims, that is too long
+    to stay in L1; sharded rows that are not whole tiles; a causal mask without a row for each of the input's.
     """
 
 def softmax_in_place(
@@ -3167,7 +3285,11 @@ def softmax_in_place(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """`softmax` along the last of 4 dims, written into the input. A sharded config defaults to the 16-bit register."""
+    """`softmax` along the last of 4 dims, written into the input. A sharded config defaults to the 16-bit register.
+
+    Its bits are a guess, with a warning, for: a second last dim, or a last of more than 4 dims, that is too long
+    to stay in L1; sharded rows that are not whole tiles; a causal mask without a row for each of the input's.
+    """
 
 def softplus(
     input_tensor: Tensor,
@@ -3193,7 +3315,11 @@ def sort(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> list[Tensor]:
-    """The values in order along `dim`, and their indices. Unless `stable`, equal values come as on the chip."""
+    """The values in order along `dim`, and their indices. Unless `stable`, equal values come as on the chip.
+
+    Its bits are a guess, with a warning, for: block floats; ties without `stable=True`, in uint16 or among more
+    than 2,048.
+    """
 
 def sparse_matmul(
     input_tensor_a: Tensor,
@@ -3245,6 +3371,8 @@ def sparse_matmul(
         ...     per_core_M=1, per_core_N=1, fuse_batch=False, mcast_in0=True)
         >>> ttnn.to_torch(ttnn.sparse_matmul(a, experts, sparsity=chosen, program_config=config))[:, 0, 0].tolist()
         [32.0, 0.0, 32.0]
+
+    Its bits are a guess, with a warning, for: what `matmul` warns for; sharded tensors.
     """
 
 def split(
@@ -3383,6 +3511,10 @@ def sum(
         >>> x = ttnn.from_torch(torch.tensor([[1.0, 2.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.sum(x, dim=-1)).tolist()
         [3.0]
+
+    Its bits are a guess, with a warning, for: `uint32`; a row-major input that is tall, or float32 but along the
+    last dim, or reduced over several dims; tall columns on the 16-bit register; an outer sum of float32 in the
+    fast mode; all of a single tile that is not bfloat16.
     """
 
 def tanh(
@@ -3530,6 +3662,9 @@ def topk(
         >>> x = ttnn.from_torch(torch.tensor([[1.0, 7.0, 3.0]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> [ttnn.to_torch(each).tolist() for each in ttnn.topk(x, k=2)]
         [[[7.0, 3.0]], [[1, 2]]]
+
+    Its bits are a guess, with a warning, for: ties without `stable=True`, for more than 32 on many cores; ties
+    without `stable=True`, with an `indices_tensor` whose rows are not two or more whole tiles.
     """
 
 def transpose(
@@ -3608,6 +3743,8 @@ def typecast(
         >>> x = ttnn.from_torch(torch.tensor([[1.75, -2.5]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.typecast(x, ttnn.int32)).tolist()
         [[1, -2]]
+
+    Its bits are a guess, with a warning, for: integers to block floats; to or from `uint16` or `uint8`.
     """
 
 def unsqueeze(
@@ -3662,6 +3799,9 @@ def update_cache(
 ) -> Tensor:
     """Writes one position of every user in place, from a [1, H, B, D]. It rounds as the packer does, not as
     `typecast`.
+
+    Its bits are a guess, with a warning, for: a float32 input into a narrower cache, with `fp32_dest_acc_en`;
+    row-major float32.
     """
 
 def upsample(

@@ -309,6 +309,8 @@ def all_gather_matmul_async(
     """Gathers the input's columns round a ring, multiplies them by each device's weight, and gives [gathered, product].
     Device r sums K's slices in the order r, r-1, r+1, r-2, ..., whenever they arrive. As on hardware, `activation` is
     ignored, and only the program config's `fused_activation` counts.
+
+    Its bits are a guess, with a warning, for: a ring of other than 8 devices; what `matmul` warns for.
     """
 
 def all_gather_minimal_matmul_async(
@@ -355,6 +357,9 @@ def all_gather_minimal_matmul_async(
         force_transpose: Whether N is shared out along the grid's y whatever the product's shape, which changes bits.
         num_workers_per_link: With `num_links`, it must cover the side of the grid along which M is shared out.
         chunk_sizes: The widths of the parts, if they are not equal.
+
+    Its bits are a guess, with a warning, for: a ring of other than 8 devices; a line; another `dtype` than the
+    input's, without a buffer.
     """
 
 @overload
@@ -380,6 +385,9 @@ def all_reduce_async(
     - `num_devices, barrier_semaphores, rs_global_semaphores, ag_global_semaphores, math_op`
     - `cluster_axis, mesh_device`, and the same four, of which the semaphores may be left out
     - `buffer_tensor, cluster_axis, mesh_device, multi_device_global_semaphore`, for WIDTH shards, added in pairs
+
+    Its bits are a guess, with a warning, for: what `reduce_scatter` warns for; tile padding in the dim that would
+    split; semaphores on a ring, up to 512 KiB; float32 with a `buffer_tensor`.
     """
 @overload
 def all_reduce_async(
@@ -405,6 +413,9 @@ def all_reduce_async(
     - `num_devices, barrier_semaphores, rs_global_semaphores, ag_global_semaphores, math_op`
     - `cluster_axis, mesh_device`, and the same four, of which the semaphores may be left out
     - `buffer_tensor, cluster_axis, mesh_device, multi_device_global_semaphore`, for WIDTH shards, added in pairs
+
+    Its bits are a guess, with a warning, for: what `reduce_scatter` warns for; tile padding in the dim that would
+    split; semaphores on a ring, up to 512 KiB; float32 with a `buffer_tensor`.
     """
 @overload
 def all_reduce_async(
@@ -432,6 +443,9 @@ def all_reduce_async(
     - `num_devices, barrier_semaphores, rs_global_semaphores, ag_global_semaphores, math_op`
     - `cluster_axis, mesh_device`, and the same four, of which the semaphores may be left out
     - `buffer_tensor, cluster_axis, mesh_device, multi_device_global_semaphore`, for WIDTH shards, added in pairs
+
+    Its bits are a guess, with a warning, for: what `reduce_scatter` warns for; tile padding in the dim that would
+    split; semaphores on a ring, up to 512 KiB; float32 with a `buffer_tensor`.
     """
 
 def all_reduce_create_qkv_heads(
@@ -457,6 +471,8 @@ def all_reduce_create_qkv_heads(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`all_reduce_async` into a buffer, and then `nlp_create_qkv_heads_decode` of `slice_size` users, from the one that
     each device's `batch_offset` names. Returns (the sum, q, k, v).
+
+    Its bits are a guess, with a warning, for: float32.
     """
 
 def all_to_all_async_generic(
@@ -487,6 +503,8 @@ def deepseek_moe_fast_reduce_nc(
 ) -> list[Tensor]:
     """Sums tiles along a batch dim, which stays with size 1, and returns the sum in slices of `split_size` columns. By
     default it adds in the 32-bit register.
+
+    Its bits are a guess, with a warning, for: float32.
     """
 
 def deepseek_moe_reduce_scatter(
@@ -517,6 +535,8 @@ def fast_reduce_nc(
 ) -> Tensor:
     """Sums tiles along batch dims, which stay with size 1; the result includes the tiles' padding. By default it
     adds in the 16-bit register.
+
+    Its bits are a guess, with a warning, for: float32.
     """
 
 def llama_all_gather_matmul_async(
@@ -550,6 +570,8 @@ def llama_all_gather_matmul_async(
         ag_memory_config: That of `intermediate_tensor`.
         mm_memory_config: The product's, on the weights' cores and in their order.
         program_config: A 1D config with `gather_in0`.
+
+    Its bits are a guess, with a warning, for: any input.
     """
 
 def llama_reduce_scatter(
@@ -572,6 +594,8 @@ def llama_reduce_scatter(
 
     Slices are whole shards. So 3584 columns on 24 cores give slices of 960, and the last 256 columns are the sum of
     the shards' overhang: garbage on the chip, and zeros here.
+
+    Its bits are a guess, with a warning, for: float32.
     """
 
 def llama_rs_create_heads(
@@ -598,6 +622,8 @@ def llama_rs_create_heads(
 
     All three are row-major [1, 8, 8, 128]. k and v are in head 0; the chip never writes their other heads, which are
     zeros here. As in TTNN, `memory_config` has no effect.
+
+    Its bits are a guess, with a warning, for: float32.
     """
 
 def llama_rs_matmul(
@@ -634,6 +660,8 @@ def llama_rs_matmul(
 
     With `rs_tensor`, it returns the product and the scatter of that tensor. With `second_weight_tensor`, which needs a
     `global_cb`, it returns both products and the scatter of the first.
+
+    Its bits are a guess, with a warning, for: float32; what `matmul` warns for.
     """
 
 def matmul_reduce_scatter_async(
@@ -672,6 +700,8 @@ def matmul_reduce_scatter_async(
         persistent_output_buffer: The second result.
         multi_device_global_semaphore: Three semaphores.
         reduce_scatter_core_grid_offset: The first core of the reduce-scatter, outside those of the matmul.
+
+    Its bits are a guess, with a warning, for: what `reduce_scatter` warns for; what `matmul` warns for.
     """
 
 def minimal_matmul(
@@ -691,6 +721,9 @@ def minimal_matmul(
     """activation(a @ b + bias), by default in HiFi2 on the 32-bit register. The packer always adds up K's blocks,
     in an order that depends on the column, and a float32 result has only 11 bits. `fuse_swiglu` and a pair of inputs
     are not implemented.
+
+    Its bits are a guess, with a warning, for: the fused activations that `matmul` warns for; a `GELU` without a
+    parameter.
     """
 
 def minimal_matmul_strided_reduce_scatter_async(
@@ -730,6 +763,8 @@ def minimal_matmul_strided_reduce_scatter_async(
     """Gives [each device's `minimal_matmul`, its slice of their sum]. Each tile of the sum goes all the way round the
     ring, in the direction of its worker, so the blocks, links and workers change the bits. `config` is required. A pair
     of inputs, the addcmul and a product in L1, with `mm_window_blocks`, are not implemented.
+
+    Its bits are a guess, with a warning, for: any input.
     """
 
 def nlp_concat_heads(
@@ -739,7 +774,10 @@ def nlp_concat_heads(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Puts the heads of a [B, H, S, D] side by side, as [B, 1, S, H * D]."""
+    """Puts the heads of a [B, H, S, D] side by side, as [B, 1, S, H * D].
+
+    Its bits are a guess, with a warning, for: heads that are not whole tiles; a sharded input.
+    """
 
 def nlp_concat_heads_decode(
     input_tensor: Tensor,
@@ -753,6 +791,8 @@ def nlp_concat_heads_decode(
 ) -> Tensor:
     """Puts each user's heads side by side: from [1, B, H, D] to [1, 1, 32, num_heads * D] with one head on each core,
     whatever `memory_config` says. The chip never writes the rows from B on; they hold zeros here.
+
+    Its bits are a guess, with a warning, for: an `output_tensor` with rows to spare.
     """
 
 def nlp_create_qkv_heads(
@@ -770,6 +810,8 @@ def nlp_create_qkv_heads(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Splits an interleaved projection [B, 1, S, W] into (q, k, v), each [B, heads, S, D]. By default k is transposed,
     and so packed again. With `num_kv_heads=0`, k and v are empty.
+
+    Its bits are a guess, with a warning, for: heads that are not whole tiles.
     """
 
 def nlp_create_qkv_heads_decode(
@@ -806,6 +848,9 @@ def paged_fill_cache(
 ) -> Tensor:
     """Writes one user's prompt into a paged cache, in place: `fill_cache` from position 0, through the user's pages. A
     page numbered -1 is skipped.
+
+    Its bits are a guess, with a warning, for: a float32 input into a narrower cache, with `fp32_dest_acc_en`;
+    row-major float32; a `batch_idx_tensor`.
     """
 
 def paged_fused_update_cache(
@@ -828,6 +873,9 @@ def paged_fused_update_cache(
 
     The inputs may both be row-major, as [1, B, 8, 128]. The positions and the page table may be in HEIGHT shards in
     L1, with a whole copy on each of the inputs' cores: int32 of [cores, B], and uint16 of [cores * B, pages of each].
+
+    Its bits are a guess, with a warning, for: a float32 input into a narrower cache, with `fp32_dest_acc_en`;
+    row-major float32.
     """
 
 def paged_update_cache(
@@ -868,6 +916,9 @@ def paged_update_cache(
         >>> cache = ttnn.experimental.paged_update_cache(cache, row, update_idxs=[2])
         >>> ttnn.to_torch(cache)[0, 0, :4, 0].tolist()
         [0.0, 0.0, 1.0, 0.0]
+
+    Its bits are a guess, with a warning, for: a float32 input into a narrower cache, with `fp32_dest_acc_en`;
+    row-major float32.
     """
 
 def reduce_scatter_minimal_async(
@@ -894,6 +945,8 @@ def reduce_scatter_minimal_async(
 
     Unverified: slices that are not whole tiles, rings of other than 8, and on a ring, a batch dim of a rank other than
     4, or dim 0 with the 32-bit register or without `num_links` and `num_workers_per_link`, which set its order.
+
+    Its bits are a guess, with a warning, for: what `reduce_scatter` warns for; slices that are not whole tiles.
     """
 
 def rotary_embedding(
@@ -910,6 +963,9 @@ def rotary_embedding(
     """Hugging Face's rotary embedding: x * cos + (minus the second half of x, then the first) * sin. Padding rows
     become rows of the result. As on the chip, the compute config is ignored, except for bfloat16 heads of 32 and by
     cores that get fewer rows than others.
+
+    Its bits are a guess, with a warning, for: sharded tables; a compute config other than the default, for a
+    sharded input or for tile rows that the cores share unevenly.
     """
 
 def rotary_embedding_llama(
@@ -980,6 +1036,8 @@ def strided_all_gather_minimal_matmul_async(
 
     It takes two semaphores, and unless `mm_signal_aggregator_mode` is Off or its two cores do not fit, two more for
     each worker of each link.
+
+    Its bits are a guess, with a warning, for: any input.
     """
 
 def typecast(
@@ -991,7 +1049,10 @@ def typecast(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The values in another dtype. Floats are converted as `copy` does, and integers as `ttnn.typecast` does."""
+    """The values in another dtype. Floats are converted as `copy` does, and integers as `ttnn.typecast` does.
+
+    Its bits are a guess, with a warning, for: what `typecast` warns for.
+    """
 
 @overload
 def view(
@@ -1003,6 +1064,8 @@ def view(
 ) -> Tensor:
     """The same buffer in another shape, given as a list or as four sizes. Unlike `ttnn.view`, it can change the last
     dim of rows that are sharded at their full width.
+
+    Its bits are a guess, with a warning, for: a new last dim, unless both widths are whole tiles.
     """
 @overload
 def view(
@@ -1017,4 +1080,6 @@ def view(
 ) -> Tensor:
     """The same buffer in another shape, given as a list or as four sizes. Unlike `ttnn.view`, it can change the last
     dim of rows that are sharded at their full width.
+
+    Its bits are a guess, with a warning, for: a new last dim, unless both widths are whole tiles.
     """

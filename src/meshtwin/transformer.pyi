@@ -43,6 +43,8 @@ def attention_softmax(
 ) -> Tensor:
     """`scale_mask_softmax` by 1 / sqrt(`head_size`); without a mask, `mul` and `softmax`. As in TTNN,
     `program_config` has no effect.
+
+    Its bits are a guess, with a warning, for: what `softmax` warns for.
     """
 
 def attention_softmax_(
@@ -56,7 +58,10 @@ def attention_softmax_(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """`attention_softmax`, written into `tensor`. It needs a mask, and `memory_config` has no effect."""
+    """`attention_softmax`, written into `tensor`. It needs a mask, and `memory_config` has no effect.
+
+    Its bits are a guess, with a warning, for: what `softmax` warns for.
+    """
 
 def chunked_flash_mla_prefill(
     input_tensor_q: Tensor,
@@ -72,7 +77,11 @@ def chunked_flash_mla_prefill(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Causal latent attention of the rows from a start on, against a paged cache of keys."""
+    """Causal latent attention of the rows from a start on, against a paged cache of keys.
+
+    Its bits are a guess, with a warning, for: what `scaled_dot_product_attention` warns for; a `head_dim_v` that
+    is not whole tiles.
+    """
 
 def chunked_scaled_dot_product_attention(
     input_tensor_q: Tensor,
@@ -94,6 +103,8 @@ def chunked_scaled_dot_product_attention(
 ) -> Tensor:
     """Causal attention of the rows from a start on, against a paged cache that holds their keys and the earlier ones.
     `scale` must be exactly a float32.
+
+    Its bits are a guess, with a warning, for: what `scaled_dot_product_attention` warns for.
     """
 
 def concatenate_heads(
@@ -122,6 +133,9 @@ def flash_mla_prefill(
 ) -> Tensor:
     """Latent attention over a whole prompt. V is the first `head_dim_v` columns of K, or a tensor in that argument's
     place, and the result has its width.
+
+    Its bits are a guess, with a warning, for: what `scaled_dot_product_attention` warns for; a `head_dim_v` that
+    is not whole tiles.
     """
 @overload
 def flash_mla_prefill(
@@ -140,6 +154,9 @@ def flash_mla_prefill(
 ) -> Tensor:
     """Latent attention over a whole prompt. V is the first `head_dim_v` columns of K, or a tensor in that argument's
     place, and the result has its width.
+
+    Its bits are a guess, with a warning, for: what `scaled_dot_product_attention` warns for; a `head_dim_v` that
+    is not whole tiles.
     """
 
 def flash_multi_latent_attention_decode(
@@ -163,6 +180,9 @@ def flash_multi_latent_attention_decode(
 ) -> Tensor:
     """Latent attention of each user's next token. Without `input_tensor_v`, V is the first `head_dim_v` columns of K.
     A sharded Q may spread a user's heads over several cores, which leaves fewer for its keys, and changes the bits.
+
+    Its bits are a guess, with a warning, for: what `scaled_dot_product_attention` warns for; a `head_dim_v` that
+    is not whole tiles; `input_tensor_v` or `attention_sink`.
     """
 
 def paged_flash_multi_latent_attention_decode(
@@ -186,6 +206,9 @@ def paged_flash_multi_latent_attention_decode(
 ) -> Tensor:
     """Latent attention of each user's next token over a paged cache. Unlike the plain op, it spreads the keys over all
     cores by default.
+
+    Its bits are a guess, with a warning, for: what `scaled_dot_product_attention` warns for; a `head_dim_v` that
+    is not whole tiles; `input_tensor_v` or `attention_sink`.
     """
 
 def paged_scaled_dot_product_attention_decode(
@@ -214,6 +237,9 @@ def paged_scaled_dot_product_attention_decode(
 
     The positions and the page table may be in HEIGHT shards in L1, with a whole copy on each core that the op uses:
     int32 of [cores, users], and uint16 of [cores * users, pages of each].
+
+    Its bits are a guess, with a warning, for: what `scaled_dot_product_attention` warns for; causal decode
+    without positions.
     """
 
 def ring_distributed_scaled_dot_product_attention(
@@ -252,6 +278,8 @@ def ring_distributed_scaled_dot_product_attention(
         >>> q, k, v = (ttnn.from_torch(torch.randn(1, 1, 512, 32), **on) for _ in "qkv")
         >>> list(ttnn.transformer.ring_distributed_scaled_dot_product_attention(q, k, v, ring_size=8).shape)
         [1, 1, 64, 32]
+
+    Its bits are a guess, with a warning, for: what `scaled_dot_product_attention` warns for.
     """
 
 def scaled_dot_product_attention(
@@ -298,6 +326,9 @@ def scaled_dot_product_attention(
         >>> q, k, v = (ttnn.from_torch(torch.randn(1, heads, 64, 32), **on) for heads in (4, 2, 2))
         >>> list(ttnn.transformer.scaled_dot_product_attention(q, k, v).shape)
         [1, 4, 64, 32]
+
+    Its bits are a guess, with a warning, for: a `scale` that is not positive; `dst_full_sync_en`; `max_k_splits`,
+    `matmul_math_fidelity` or `segmented_accumulation`.
     """
 
 def scaled_dot_product_attention_decode(
@@ -343,6 +374,9 @@ def scaled_dot_product_attention_decode(
         >>> k, v = (ttnn.from_torch(torch.randn(2, 1, 128, 32), **on) for _ in "kv")
         >>> list(ttnn.transformer.scaled_dot_product_attention_decode(q, k, v, cur_pos=[5, 70]).shape)
         [1, 2, 4, 32]
+
+    Its bits are a guess, with a warning, for: what `scaled_dot_product_attention` warns for; causal decode
+    without positions.
     """
 
 def split_query_key_value_and_split_heads(

@@ -77,6 +77,12 @@ class AttachedMethods:
             >>> product = ttnn.matmul(a, a, transpose_b=True)
             >>> product.shape, ttnn.to_torch(product)[0, 0].item()
             (Shape([32, 32]), 64.0)
+
+        Its bits are a guess, with a warning, for: a fused activation other than `RELU`, `SILU`, the fast `GELU` and,
+        on the 16-bit register, the accurate one; the default compute config, for a float32 result of other operands;
+        the default `in0_block_w`, for shards that overhang K; the default `in0_block_w` with `core_grid`, for a
+        sharded A or for matrices too large for one core; small or transposed tiles; an operand that is both sharded
+        and transposed; DRAM shards that are wider than an even share, or that skip banks.
         """
 
     def __mul__(self, other: Tensor | float, /) -> Tensor:

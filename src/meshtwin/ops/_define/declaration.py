@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import textwrap
 import traceback
 import types
 import typing
@@ -96,6 +97,7 @@ class Declaration:
     returns: Any = Operand  # the type of its result
     devices: int | None = None  # on the ring that its examples need, if not the usual 4
     overwrites: Sequence[str] = ()  # keywords that it writes but does not return; its ideal gives them last
+    guesses: Sequence[str] = ()  # the calls for which it issues an UnverifiedWarning, each in a phrase
 
 
 DECLARED: dict[str, Declaration] = {}  # by public name, such as "exp" or "experimental.all_gather_async"
@@ -112,6 +114,7 @@ def op(
     returns: Any = Operand,
     devices: int | None = None,
     overwrites: Sequence[str] = (),
+    guesses: Sequence[str] = (),
     **how: Any,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Declare an op by its rule, and publish it under that name. `how` is for `applied`.
@@ -123,6 +126,9 @@ def op(
 
     def publish(rule: Callable[..., Any]) -> Callable[..., Any]:
         function = applied(rule, returns=returns, **how)
+        if guesses:
+            listed = textwrap.fill(f"Its bits are a guess, with a warning, for: {'; '.join(guesses)}.", 110)
+            function.__doc__ = f"{inspect.getdoc(function)}\n\n{listed}"
         declaration = Declaration(
             function,
             ideal,
@@ -135,6 +141,7 @@ def op(
             returns,
             devices,
             overwrites,
+            guesses,
         )
         for name in (function.__name__, *aliases):
             DECLARED[f"{within}.{name}" if within else name] = declaration

@@ -89,6 +89,7 @@ def _ideal(
     within="experimental",
     across_devices=True,
     returns=list[Operand],
+    guesses=["a ring of other than 8 devices", "what `matmul` warns for"],
 )
 def all_gather_matmul_async(
     input_tensor: Operand,

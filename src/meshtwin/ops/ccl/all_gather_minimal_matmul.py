@@ -82,6 +82,7 @@ def _ideal_products(
     ideal=_ideal_products,
     verified="galaxy_ring",
     **_FACTS,
+    guesses=["a ring of other than 8 devices", "a line", "another `dtype` than the input's, without a buffer"],
 )
 def all_gather_minimal_matmul_async(
     input_tensor: Operand,
@@ -185,6 +186,7 @@ def _ideal_strided(
     ideal=_ideal_strided,
     verified=None,
     **_FACTS,
+    guesses=["any input"],
 )
 def strided_all_gather_minimal_matmul_async(
     input_tensor: Operand,

@@ -41,7 +41,15 @@ def _ideal(parts: torch.Tensor, num_devices: Any = None, math_op: Any = None) ->
     return parts.sum(0).expand_as(parts)
 
 
-@op(example(_SPLITS), example(_RAGGED), ideal=_ideal, verified="collectives_generic", across_devices=True, error=0.001)
+@op(
+    example(_SPLITS),
+    example(_RAGGED),
+    ideal=_ideal,
+    verified="collectives_generic",
+    across_devices=True,
+    error=0.001,
+    guesses=["what `reduce_scatter` warns for", "tile padding in the dim that would split"],
+)
 def all_reduce(
     input_tensor: Operand,
     *,
@@ -154,6 +162,12 @@ def reduce_in_buffer(
     across_devices=True,
     error=0.001,
     overloads=[_along_axis, _into_buffer],
+    guesses=[
+        "what `reduce_scatter` warns for",
+        "tile padding in the dim that would split",
+        "semaphores on a ring, up to 512 KiB",
+        "float32 with a `buffer_tensor`",
+    ],
 )
 def all_reduce_async(
     input_tensor: Operand,

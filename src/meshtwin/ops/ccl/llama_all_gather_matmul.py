@@ -75,6 +75,7 @@ def _ideal(x: torch.Tensor, weight: torch.Tensor, dim: int) -> torch.Tensor:
     error=0.03,
     within="experimental",
     across_devices=True,
+    guesses=["any input"],
 )
 def llama_all_gather_matmul_async(
     input_tensor0: Operand,

@@ -59,6 +59,7 @@ def _scatter_ideal(parts: torch.Tensor, dim: int, num_heads: int, num_kv_heads: 
     error=0.001,
     returns=tuple[Operand, Operand, Operand],
     **_FACTS,
+    guesses=["float32"],
 )
 def llama_rs_create_heads(
     input_tensor: Operand,
@@ -125,6 +126,7 @@ def _reduce_ideal(parts: torch.Tensor, batch_offset: torch.Tensor, **counts: Any
     error=0.001,
     returns=tuple[Operand, Operand, Operand, Operand],
     **_FACTS,
+    guesses=["float32"],
 )
 def all_reduce_create_qkv_heads(
     input_tensor: Operand,

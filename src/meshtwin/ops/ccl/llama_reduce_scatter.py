@@ -66,6 +66,7 @@ def _ideal(parts: torch.Tensor, dim: int, input_tensor_spec: TensorSpec | None =
     within="experimental",
     across_devices=True,
     error=0.001,
+    guesses=["float32"],
 )
 def llama_reduce_scatter(
     input_tensor: Operand,
@@ -124,6 +125,7 @@ def _matmul_ideal(
     across_devices=True,
     error=0.005,
     returns=list[Operand],
+    guesses=["float32", "what `matmul` warns for"],
 )
 def llama_rs_matmul(
     input_tensor: Operand,

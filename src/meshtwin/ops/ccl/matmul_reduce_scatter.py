@@ -97,6 +97,7 @@ def _ideal(
     ideal=_ideal,
     verified="galaxy_ring",
     **_FACTS,
+    guesses=["what `reduce_scatter` warns for", "what `matmul` warns for"],
 )
 def matmul_reduce_scatter_async(
     input_tensor: Operand,
@@ -199,6 +200,7 @@ def matmul_reduce_scatter_async(
     ideal=_ideal,
     verified=None,
     **_FACTS,
+    guesses=["any input"],
 )
 def minimal_matmul_strided_reduce_scatter_async(
     input_tensor: Operand | Sequence[Operand],

@@ -38,6 +38,7 @@ def _ideal(parts: torch.Tensor, dim: int) -> torch.Tensor:
     within="experimental",
     across_devices=True,
     error=0.001,
+    guesses=["what `reduce_scatter` warns for", "slices that are not whole tiles"],
 )
 def reduce_scatter_minimal_async(
     input_tensor: Operand,
@@ -91,6 +92,15 @@ def reduce_scatter_minimal_async(
     verified="collectives_generic",
     across_devices=True,
     error=0.001,
+    guesses=[
+        "a ring of other than 8 devices, which if odd takes a line's order unless it goes directly",
+        "on a ring, over 32 KiB of whole tiles that no argument tunes",
+        "on a ring, a batch dim of a rank other than 4",
+        "on a ring, dim 0 with the 32-bit register, or without both `num_links` and `num_workers_per_link`",
+        "both axes of a 2D mesh",
+        "a row-major input",
+        "bfloat4_b that is summed as bfloat16",
+    ],
 )
 def reduce_scatter(
     input_tensor: Operand,

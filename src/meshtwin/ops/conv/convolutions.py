@@ -65,11 +65,18 @@ def _example(pixels: int, taps: int, activation: UnaryOpType | None = None, **ar
     )
 
 
+_GUESSES = (
+    "a fused activation other than `RELU`, `RELU6`, `GELU`, `SILU` and, on the 16-bit register, `SIGMOID`",
+    "a depthwise line in float32",
+)
+
+
 @op(
     _example(60, 6, input_height=5, input_width=6, kernel_size=(2, 3), stride=(2, 1), padding=(1, 1)),
     _example(60, 1, UnaryOpType.RELU, input_height=5, input_width=6, kernel_size=(1, 1)),
     ideal=ideal_conv2d,
     **_DECLARED,
+    guesses=_GUESSES,
 )
 def conv2d(
     *,
@@ -120,7 +127,12 @@ def conv2d(
     return _convolve(window, input_tensor, weight_tensor, device, in_channels, out_channels, slice_config, **options)
 
 
-@op(_example(40, 3, input_length=20, kernel_size=3, padding=(2, 0), dilation=2), ideal=ideal_conv1d, **_DECLARED)
+@op(
+    _example(40, 3, input_length=20, kernel_size=3, padding=(2, 0), dilation=2),
+    ideal=ideal_conv1d,
+    **_DECLARED,
+    guesses=_GUESSES,
+)
 def conv1d(
     *,
     input_tensor: Tensor,
@@ -153,6 +165,7 @@ def conv1d(
     _example(24, 6, input_height=3, input_width=4, kernel_size=(2, 3), stride=(2, 2), output_padding=(1, 0)),
     ideal=ideal_conv_transpose2d,
     **_DECLARED,
+    guesses=_GUESSES,
 )
 def conv_transpose2d(
     *,

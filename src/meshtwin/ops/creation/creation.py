@@ -156,7 +156,14 @@ _LIKE = [
 ]
 
 
-@op(example(Like(), 1.5), ideal=torch.full_like, verified="movement", options=_LIKE, any_tile=True)
+@op(
+    example(Like(), 1.5),
+    ideal=torch.full_like,
+    verified="movement",
+    options=_LIKE,
+    any_tile=True,
+    guesses=["integers, with a value that is negative, fractional, or beyond the dtype or 2²⁴"],
+)
 def full_like(tensor: AnyOperand, fill_value: float, **options: Any) -> Call | OnHost:
     """A tensor like this one, with `fill_value` everywhere. What is not given is the tensor's. Tiles in their own dtype
     are filled on the device, which chops the value."""
@@ -170,7 +177,13 @@ def full_like(tensor: AnyOperand, fill_value: float, **options: Any) -> Call | O
     return OnHost(_full_beside, given, tensor, tensor.spec)
 
 
-@op(example(Like(), 1.5), ideal=torch.full_like, verified="experts", options=(*OUTPUT, SUB_CORE_GRIDS))
+@op(
+    example(Like(), 1.5),
+    ideal=torch.full_like,
+    verified="experts",
+    options=(*OUTPUT, SUB_CORE_GRIDS),
+    guesses=["integers, with a value that is negative, fractional, or beyond the dtype or 2²⁴"],
+)
 def fill(input_tensor: Operand, fill_value: float, **options: Any) -> Call:
     """A tensor like this one, with `fill_value` everywhere. It is filled on the device, which chops the value."""
     return _filled_like(input_tensor, fill_value, options["memory_config"], options["output_tensor"])

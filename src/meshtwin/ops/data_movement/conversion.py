@@ -120,6 +120,7 @@ def converted_on_host(op: str, x: Operand, spec: TensorSpec, pad_value: float = 
     example(Like(low=0, high=999, dtype=DataType.UINT32), DataType.FLOAT32),
     ideal=_ideal_cast,
     verified="formats, vector",
+    guesses=["integers to block floats", "to or from `uint16` or `uint8`"],
 )
 def typecast(
     input_tensor: AnyOperand,

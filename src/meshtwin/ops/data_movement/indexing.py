@@ -98,7 +98,13 @@ def _ideal(x: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor, re
     return x.scatter_reduce(dim, index, src, _REDUCTIONS[reduce]) if reduce else x.scatter(dim, index, src)
 
 
-@op(example(_X, 1, _INDEX, _X), example(_X, -1, _INDEX, _X, reduce="multiply"), ideal=_ideal, verified="experts")
+@op(
+    example(_X, 1, _INDEX, _X),
+    example(_X, -1, _INDEX, _X, reduce="multiply"),
+    ideal=_ideal,
+    verified="experts",
+    guesses=["float32 with a `reduce`"],
+)
 def scatter(
     input: Operand,
     dim: int,
@@ -151,7 +157,13 @@ def _check_storage(reads: Sequence[Operand], dim: int) -> None:
             )
 
 
-@op(example(_ROWS, 1, _INDEX, _ROWS), example(_X, -1, _INDEX, _X), ideal=torch.scatter_add, verified=None)
+@op(
+    example(_ROWS, 1, _INDEX, _ROWS),
+    example(_X, -1, _INDEX, _X),
+    ideal=torch.scatter_add,
+    verified=None,
+    guesses=["float32"],
+)
 def scatter_add(
     input: Operand,
     dim: int,

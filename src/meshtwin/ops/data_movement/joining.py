@@ -154,7 +154,11 @@ def repeat(
 
 
 @op(
-    example(_X, 2, 0), example(Like(dtype=DataType.BFLOAT16), 2, -1), ideal=torch.repeat_interleave, verified="movement"
+    example(_X, 2, 0),
+    example(Like(dtype=DataType.BFLOAT16), 2, -1),
+    ideal=torch.repeat_interleave,
+    verified="movement",
+    guesses=["bfloat16 tiles that go by way of rows"],
 )
 def repeat_interleave(
     input_tensor: Operand, repeats: int, dim: int, *, memory_config: MemoryConfig | None = None

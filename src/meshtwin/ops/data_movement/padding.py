@@ -51,7 +51,13 @@ def _fill(op: str, x: Operand, number: float, spec: TensorSpec, doubts: Sequence
     return tile_by_tile(op, x, spec, lambda own, _: filled(own, x.spec, number), into, guesses=[*guesses, *doubts])
 
 
-@op(example(_X, 0.0), example(Like(dtype=DataType.BFLOAT16), 1.5), ideal=lambda x, _: x, verified="movement")
+@op(
+    example(_X, 0.0),
+    example(Like(dtype=DataType.BFLOAT16), 1.5),
+    ideal=lambda x, _: x,
+    verified="movement",
+    guesses=["integers, with a value that is negative, fractional, or beyond the dtype or 2²⁴"],
+)
 def fill_implicit_tile_padding(
     input_tensor: Operand, fill_value: float, *, memory_config: MemoryConfig | None = None
 ) -> Call | Alias:
@@ -98,6 +104,11 @@ def _to_shape(
     verified="movement",
     options=[keyword("use_multicore", bool, True), keyword("memory_config", MemoryConfig), SUB_CORE_GRIDS],
     overloads=[_to_shape],
+    guesses=[
+        "integers, with a value that is negative, fractional, or beyond the dtype or 2²⁴",
+        "new tiles for a tiled vector",
+        "tiles on the host",
+    ],
 )
 def pad(input_tensor: AnyOperand, padding: Margins, value: float, **options: Any) -> Call | Alias | Operand:
     """Surrounds a tensor with a value. Takes `(padding, value)`, or `(output_padded_shape, input_tensor_start, value)`.

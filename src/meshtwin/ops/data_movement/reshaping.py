@@ -39,7 +39,13 @@ def _ideal(x: torch.Tensor, shape: Any = None, padded_shape: Any = None, logical
     return tiles.reshape(*sizes[:-2], -1, x.shape[-1])[..., : sizes[-2], : sizes[-1]]
 
 
-@op(example(_X, [66, 70]), example(_X, [7, -1, 20]), ideal=_ideal, verified=_VERIFIED)
+@op(
+    example(_X, [66, 70]),
+    example(_X, [7, -1, 20]),
+    ideal=_ideal,
+    verified=_VERIFIED,
+    guesses=["tiles on the host, unless the result is a view"],
+)
 def reshape(
     input_tensor: AnyOperand,
     shape: Sequence[int] | None = None,

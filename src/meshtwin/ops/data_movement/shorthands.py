@@ -16,7 +16,13 @@ from meshtwin.spec.limits import MAX_SIZE
 from meshtwin.spec.value import integers
 
 
-@op(example(Like(), DataType.BFLOAT8_B), ideal=ops.unchanged, verified=None, within="experimental")
+@op(
+    example(Like(), DataType.BFLOAT8_B),
+    ideal=ops.unchanged,
+    verified=None,
+    within="experimental",
+    guesses=["what `typecast` warns for"],
+)
 def typecast(
     input_tensor: Operand,
     dtype: DataType,

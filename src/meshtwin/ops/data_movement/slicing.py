@@ -55,6 +55,7 @@ def _ideal_slice(x: torch.Tensor, *bounds: Sequence[int], **kwargs: Sequence[int
     example(Like(dtype=DataType.BFLOAT16), [1, 0, 0], [2, 33, 70], [1, 3, 2]),
     ideal=_ideal_slice,
     verified="movement",
+    guesses=["block floats on the host"],
 )
 def slice(
     input_tensor: Operand,

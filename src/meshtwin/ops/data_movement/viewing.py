@@ -26,6 +26,7 @@ def _by_sizes(input_tensor: Operand, N: int, C: int, H: int, W: int) -> Operand:
     verified="experts",
     within="experimental",
     overloads=[_by_sizes],
+    guesses=["a new last dim, unless both widths are whole tiles"],
 )
 def view(input_tensor: Operand, shape: Sequence[int]) -> Call | Alias:
     """The same buffer in another shape, given as a list or as four sizes. Unlike `ttnn.view`, it can change the last

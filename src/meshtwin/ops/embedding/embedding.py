@@ -25,6 +25,7 @@ from meshtwin.spec.value import integer
     example(indices(33, below=40, dtype=DataType.UINT32), Like((40, 64), layout=Layout.ROW_MAJOR)),
     ideal=lambda tokens, weight, padding_idx=None, embeddings_type=None: weight.flatten(0, -2)[tokens.long()],
     verified="heads",
+    guesses=["indices in tiles, of several users or in bfloat16"],
 )
 def embedding(
     input_tensor: Operand,

@@ -45,10 +45,14 @@ def _ideal_paged_fill(
     return _filled(cache, x, pages[batch_idx if batch_idx_tensor is None else batch_idx_tensor.flatten()[0]].long())
 
 
+_GUESSES = ("a float32 input into a narrower cache, with `fp32_dest_acc_en`", "row-major float32")
+
+
 @op(
     example(Like((3, 2, 96, 64)), Like((1, 2, 32, 64)), 1, update_idx=32),
     ideal=lambda cache, x, user, update_idx=0: _filled(cache, x, torch.tensor([user]), update_idx),
     verified="heads",
+    guesses=_GUESSES,
 )
 def fill_cache(cache_tensor: Operand, input_tensor: Operand, batch_idx: int, *, update_idx: int = 0) -> Call:
     """Writes whole tiles of one user in place, so the input's padding rows overwrite the cache too."""
@@ -62,6 +66,7 @@ def fill_cache(cache_tensor: Operand, input_tensor: Operand, batch_idx: int, *, 
     example(Like((5, 2, 64, 64)), Like((1, 2, 64, 64)), indices(3, 1, below=5), batch_idx=2),
     ideal=_ideal_paged_fill,
     **_EXPERIMENTAL,
+    guesses=[*_GUESSES, "a `batch_idx_tensor`"],
 )
 def paged_fill_cache(
     cache_tensor: Operand,
@@ -119,6 +124,7 @@ def _updated(
         cache, x.transpose(1, 2)[:, batch_offset:], [position] * len(cache)
     ),
     verified="heads",
+    guesses=_GUESSES,
 )
 def update_cache(
     cache: Operand,
@@ -143,6 +149,7 @@ def update_cache(
     example(_PAGES, per_user(1, 2, 64), update_idxs_tensor=indices(1, below=192), page_table=indices(1, 3, below=5)),
     ideal=_updated,
     **_EXPERIMENTAL,
+    guesses=_GUESSES,
 )
 def paged_update_cache(
     cache_tensor: Operand,
@@ -196,6 +203,7 @@ def paged_update_cache(
     ideal=lambda k_cache, k, v_cache, v, **where: [_updated(k_cache, k, **where), _updated(v_cache, v, **where)],
     **_EXPERIMENTAL,
     returns=tuple[Operand, Operand],
+    guesses=_GUESSES,
 )
 def paged_fused_update_cache(
     cache_tensor1: Operand,

@@ -37,6 +37,24 @@ def _ideal(
     return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b) + bias
 
 
+_GUESSES = (
+    "a fused activation other than `RELU`, `SILU`, the fast `GELU` and, on the 16-bit register, the accurate one",
+    "the default compute config, for a float32 result of other operands",
+    "the default `in0_block_w`, for shards that overhang K",
+    "the default `in0_block_w` with `core_grid`, for a sharded A or for matrices too large for one core",
+    "small or transposed tiles",
+    "an operand that is both sharded and transposed",
+    "DRAM shards that are wider than an even share, or that skip banks",
+)
+_BIAS_GUESSES = (
+    "a bias without a `program_config`, with a sharded A and a result in DRAM",
+    "a bias with `core_grid`, unless all is interleaved in DRAM and B is one matrix",
+    "a bias with more rows than the product",
+    "a bias for one row of result, in `MatmulMultiCoreReuseProgramConfig`",
+    "a bias with a transposed operand in the plain kernel, or in the matmul by DRAM bank",
+)
+
+
 @op(
     example(_A, _B),
     example(_A, Like((70,))),
@@ -46,6 +64,7 @@ def _ideal(
     verified="matmul, matmul_variants, galaxy_chip",
     error=0.005,
     any_tile=True,
+    guesses=_GUESSES,
 )
 def matmul(
     input_tensor_a: Operand,
@@ -101,6 +120,7 @@ def matmul(
     verified="matmul, matmul_variants",
     error=0.005,
     any_tile=True,
+    guesses=[*_GUESSES, *_BIAS_GUESSES],
 )
 def linear(
     input_tensor_a: Operand,

@@ -53,6 +53,7 @@ def _ideal(a: torch.Tensor, b: torch.Tensor, bias_tensor: Any = 0) -> torch.Tens
     verified="matmul_variants",
     error=0.01,  # HiFi2 is the default even for float32
     within="experimental",
+    guesses=["the fused activations that `matmul` warns for", "a `GELU` without a parameter"],
 )
 def minimal_matmul(
     input_tensor: Operand | Sequence[Operand],

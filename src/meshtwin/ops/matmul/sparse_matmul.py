@@ -114,6 +114,7 @@ def _example(a: tuple[int, ...], sparsity: tuple[int, ...], **options: Any) -> A
     verified="experts",
     error=0.04,  # LoFi is the default
     any_tile=True,
+    guesses=["what `matmul` warns for", "sharded tensors"],
 )
 def sparse_matmul(
     input_tensor_a: Operand,

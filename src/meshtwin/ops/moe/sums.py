@@ -49,6 +49,7 @@ _RING = 8
     within="experimental",
     returns=list[Operand],
     error=0.001,
+    guesses=["float32"],
 )
 def deepseek_moe_fast_reduce_nc(
     input_tensor: Operand,

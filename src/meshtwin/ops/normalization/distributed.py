@@ -58,7 +58,19 @@ def _ideal_result(
     return ideal_finish(x, mean_square, epsilon, weight, bias)
 
 
-@op(example(_X), example(_X, residual_input_tensor=_X), ideal=_ideal_statistics, verified="norms", error=_ERROR)
+@op(
+    example(_X),
+    example(_X, residual_input_tensor=_X),
+    ideal=_ideal_statistics,
+    verified="norms",
+    error=_ERROR,
+    guesses=[
+        "`use_2d_core_grid`",
+        "float32",
+        "`fast_and_approximate_mode`",
+        "interleaved rows that are not whole tiles",
+    ],
+)
 def rms_norm_pre_all_gather(
     input_tensor: Operand,
     *,
@@ -130,6 +142,12 @@ def _adding_in_place(call: NormCall, spec: TensorSpec, statistic: Callable[[Stor
     ideal=_ideal_result,
     verified="norms",
     error=_ERROR,
+    guesses=[
+        "`use_2d_core_grid`",
+        "a negative `epsilon`",
+        "`stats` with fewer rows than the input",
+        "interleaved float32, unless the whole width is a power of two",
+    ],
 )
 def rms_norm_post_all_gather(
     input_tensor: Operand,

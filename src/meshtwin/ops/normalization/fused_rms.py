@@ -68,6 +68,7 @@ def _ideal(
     across_devices=True,
     error=0.02,
     overwrites=["residual_input_tensor"],
+    guesses=["float32", "a negative `epsilon`"],
 )
 def fused_rms_minimal(
     input_tensor: Operand,

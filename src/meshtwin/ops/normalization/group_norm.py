@@ -70,6 +70,7 @@ _SHARDS = create_sharded_memory_config([128, 80], CoreGrid(x=2, y=4), ShardStrat
     ideal=_ideal,
     verified="convolution",
     error=0.04,
+    guesses=["float32", "`use_welford`", "a `negative_mask`", "cores that share an image which ends within a tile"],
 )
 def group_norm(
     input_tensor: Operand,

@@ -52,7 +52,15 @@ def _ideal(
     return ideal_finish(x, x.square().mean(-1, keepdim=True), epsilon, weight, bias)
 
 
-@op(*_EXAMPLES, ideal=partial(_ideal, centred=False), verified="norms", error=_ERROR)
+_GUESSES = (
+    "a negative `epsilon`",
+    "a tensor without dims",
+    "streamed rows with a residual, in float32",
+    "rows that stream only because the result is in L1",
+)
+
+
+@op(*_EXAMPLES, ideal=partial(_ideal, centred=False), verified="norms", error=_ERROR, guesses=_GUESSES)
 def rms_norm(
     input_tensor: Operand,
     *,
@@ -91,7 +99,18 @@ def rms_norm(
     return _normalised(call, epsilon, memory_config, free_l1)
 
 
-@op(*_EXAMPLES, ideal=partial(_ideal, centred=True), verified="norms", error=_ERROR)
+@op(
+    *_EXAMPLES,
+    ideal=partial(_ideal, centred=True),
+    verified="norms",
+    error=_ERROR,
+    guesses=[
+        *_GUESSES,
+        "`use_welford`, except in interleaved float32 up to 896 wide without a residual",
+        "sharded rows that are not whole tiles",
+        "a row-major input that is float32 or streamed",
+    ],
+)
 def layer_norm(
     input_tensor: Operand,
     *,

@@ -56,7 +56,22 @@ def _masked_ideal(x: torch.Tensor, scale: Any = None, mask: Any = None, is_causa
     return torch.softmax(x * (1 if scale is None else scale) + hidden, -1)
 
 
-@op(example(_X), example(_X, 1), example(Like((70,))), ideal=_ideal, verified="reductions", error=FAST_EXP)
+_GUESSES = (
+    "a second last dim, or a last of more than 4 dims, that is too long to stay in L1",
+    "sharded rows that are not whole tiles",
+    "a causal mask without a row for each of the input's",
+)
+
+
+@op(
+    example(_X),
+    example(_X, 1),
+    example(Like((70,))),
+    ideal=_ideal,
+    verified="reductions",
+    error=FAST_EXP,
+    guesses=_GUESSES,
+)
 def softmax(
     input_tensor: Operand,
     dim: int = -1,
@@ -85,7 +100,7 @@ def softmax(
     return _softmax("softmax", input_tensor, compute_kernel_config, numeric_stable, dim=dim, memory=memory_config)
 
 
-@op(example(_X), ideal=_ideal, verified="reductions", error=FAST_EXP)
+@op(example(_X), ideal=_ideal, verified="reductions", error=FAST_EXP, guesses=_GUESSES)
 def softmax_in_place(
     input_tensor: Operand,
     dim: int = -1,
@@ -99,7 +114,7 @@ def softmax_in_place(
     return _softmax("softmax_in_place", input_tensor, compute_kernel_config, numeric_stable, **options)
 
 
-@op(example(_X, 0.5, _ROW), ideal=_masked_ideal, verified="reductions", error=FAST_EXP)
+@op(example(_X, 0.5, _ROW), ideal=_masked_ideal, verified="reductions", error=FAST_EXP, guesses=_GUESSES)
 def scale_mask_softmax(
     input_tensor: Operand,
     scale: float | None = None,
@@ -125,6 +140,7 @@ def scale_mask_softmax(
     ideal=_masked_ideal,
     verified="reductions",
     error=FAST_EXP,
+    guesses=_GUESSES,
 )
 def scale_mask_softmax_in_place(
     input_tensor: Operand,

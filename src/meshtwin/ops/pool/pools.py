@@ -78,6 +78,7 @@ def _example(*arguments: Any, **options: Any) -> Example:
     ideal=ideal_max,
     returns=Any,
     **_DECLARED,
+    guesses=["equal values in one window, with `return_indices`"],
 )
 def max_pool2d(
     input_tensor: Tensor,
@@ -124,6 +125,7 @@ def max_pool2d(
     ideal=ideal_average,
     error=0.01,
     **_DECLARED,
+    guesses=["the average of a whole image in float32"],
 )
 def avg_pool2d(
     input_tensor: Tensor,
@@ -161,6 +163,7 @@ def avg_pool2d(
     verified="convolution",
     error=0.01,
     stepwise=True,
+    guesses=["the average of a whole image in float32"],
 )
 def global_avg_pool2d(
     input_tensor: Tensor, *, memory_config: MemoryConfig | None = None, dtype: DataType | None = None

@@ -97,6 +97,10 @@ def argmax(
     ideal=lambda x, k=32, dim=-1, largest=True, sorted=True, stable=False: list(torch.topk(x, k, dim, largest)),
     verified="reductions",
     returns=list[Operand],
+    guesses=[
+        "ties without `stable=True`, for more than 32 on many cores",
+        "ties without `stable=True`, with an `indices_tensor` whose rows are not two or more whole tiles",
+    ],
 )
 def topk(
     input_tensor: Operand,
@@ -166,6 +170,7 @@ def topk(
     ideal=lambda x, dim=-1, descending=False, stable=True: list(x.sort(dim=dim, descending=descending, stable=True)),
     returns=list[Operand],
     verified="audit",
+    guesses=["block floats", "ties without `stable=True`, in uint16 or among more than 2,048"],
 )
 def sort(
     input_tensor: Operand,

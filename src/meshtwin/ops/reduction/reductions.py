@@ -45,6 +45,14 @@ _OPTIONS = (
 )
 _X = Like((2, 3, 33, 70), low=-1)
 _EXAMPLES = example(_X, -1), example(_X, 2, True), example(_X, [0, 1]), example(_X), example(Like((700, 40), low=-1), 0)
+_SUM_GUESSES = (
+    "`uint32`",
+    "a row-major input that is tall, or float32 but along the last dim, or reduced over several dims",
+    "tall columns on the 16-bit register",
+    "an outer sum of float32 in the fast mode",
+    "all of a single tile that is not bfloat16",
+)
+_EXTREME_GUESSES = "`uint32`", "a `scalar`", "float32 in the fast mode or on the 16-bit register"
 
 
 def _reduction(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Callable[..., Any]:
@@ -60,7 +68,10 @@ def _reduction(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Calla
 
     whole = [] if name == "mean" else [example(Like(low=-99, high=99, dtype=DataType.INT32), [1, 2])]
     options = *_OPTIONS, *[keyword("output_layout", Layout)] * (name in ("sum", "mean"))
-    return op(*_EXAMPLES, *whole, ideal=meaning, verified="reductions", name=name, doc=doc, options=options)(rule)
+    guesses = _SUM_GUESSES if name in ("sum", "mean") else _EXTREME_GUESSES
+    return op(
+        *_EXAMPLES, *whole, ideal=meaning, verified="reductions", guesses=guesses, name=name, doc=doc, options=options
+    )(rule)
 
 
 def _reduce(
@@ -158,6 +169,7 @@ min = _reduction("min", torch.amin, _DOC.format("The smallest value over `dim`."
     verified="audit, galaxy_chip",
     within="experimental",
     error=0.005,
+    guesses=["float32"],
 )
 def fast_reduce_nc(
     input: Operand,

@@ -127,6 +127,7 @@ _TOKENS = Like(_SCORES.shape, 0, 999, DataType.INT32, Layout.ROW_MAJOR)
     example(_SCORES, _TOKENS, _SETTING._replace(high=2, dtype=DataType.UINT32), _SETTING, _SETTING),
     ideal=_greedy,
     verified=None,
+    guesses=["any input"],
 )
 def sampling(
     input_values_tensor: Operand,

@@ -33,6 +33,7 @@ def _ideal(x: torch.Tensor, dim: int, reverse_order: bool = False) -> torch.Tens
     example(Like(low=-99, high=99, dtype=DataType.INT32), 0),
     ideal=_ideal,
     verified="audit",
+    guesses=["block floats", "floats from another dtype"],
 )
 def cumsum(
     input: Operand,

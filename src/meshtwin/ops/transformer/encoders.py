@@ -88,6 +88,7 @@ def _scale(head_size: int | None) -> float:
     ideal=_softmax_ideal,
     error=softmax.FAST_EXP,
     **_FACTS,
+    guesses=["what `softmax` warns for"],
 )
 def attention_softmax(
     tensor: Operand,
@@ -107,7 +108,13 @@ def attention_softmax(
     return softmax.scale_mask_softmax(tensor, scale, attention_mask, memory_config=memory, is_causal_mask=causal)
 
 
-@op(example(_SCORES, head_size=16, attention_mask=_MASK), ideal=_softmax_ideal, error=softmax.FAST_EXP, **_FACTS)
+@op(
+    example(_SCORES, head_size=16, attention_mask=_MASK),
+    ideal=_softmax_ideal,
+    error=softmax.FAST_EXP,
+    **_FACTS,
+    guesses=["what `softmax` warns for"],
+)
 def attention_softmax_(
     tensor: Operand,
     *,

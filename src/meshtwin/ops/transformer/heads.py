@@ -42,6 +42,7 @@ def split_ideal(
     ideal=split_ideal,
     **_FACTS,
     returns=tuple[Operand, Operand, Operand],
+    guesses=["heads that are not whole tiles"],
 )
 def nlp_create_qkv_heads(
     input: Operand,
@@ -131,7 +132,12 @@ def _check_offset(builder: Builder, inputs: Sequence[Tiles], most: int) -> Seque
     return inputs
 
 
-@op(example(Like((2, 3, 40, 64))), ideal=lambda x: x.transpose(1, 2).flatten(2)[:, None], **_FACTS)
+@op(
+    example(Like((2, 3, 40, 64))),
+    ideal=lambda x: x.transpose(1, 2).flatten(2)[:, None],
+    **_FACTS,
+    guesses=["heads that are not whole tiles", "a sharded input"],
+)
 def nlp_concat_heads(input_tensor: Operand, *, memory_config: MemoryConfig | None = None) -> Call:
     """Puts the heads of a [B, H, S, D] side by side, as [B, 1, S, H * D]."""
     x = input_tensor
@@ -148,6 +154,7 @@ def nlp_concat_heads(input_tensor: Operand, *, memory_config: MemoryConfig | Non
     example(per_user(4, 6, 64), num_heads=5),
     ideal=lambda x, num_heads: F.pad(x[:, :, :num_heads].flatten(2), (0, 0, 0, TILE_SIZE - x.shape[1]))[None],
     **_FACTS,
+    guesses=["an `output_tensor` with rows to spare"],
 )
 def nlp_concat_heads_decode(
     input_tensor: Operand,

@@ -62,6 +62,7 @@ def _prefill_with_values(
     options=_PREFILL,
     overloads=[_prefill_with_values],
     **_ABOUT,
+    guesses=["what `scaled_dot_product_attention` warns for", "a `head_dim_v` that is not whole tiles"],
 )
 def flash_mla_prefill(input_tensor_q: Operand, input_tensor_k: Operand, head_dim_v: int, **options: Any) -> Call:
     """Latent attention over a whole prompt. V is the first `head_dim_v` columns of K, or a tensor in that argument's
@@ -69,7 +70,13 @@ def flash_mla_prefill(input_tensor_q: Operand, input_tensor_k: Operand, head_dim
     return _prefill(input_tensor_q, input_tensor_k, None, head_dim_v, options)
 
 
-@op(example(_ROWS, _PAGES, 32, _TABLE, 32), ideal=ideals.latent_chunked, options=_CONFIGS, **_ABOUT)
+@op(
+    example(_ROWS, _PAGES, 32, _TABLE, 32),
+    ideal=ideals.latent_chunked,
+    options=_CONFIGS,
+    **_ABOUT,
+    guesses=["what `scaled_dot_product_attention` warns for", "a `head_dim_v` that is not whole tiles"],
+)
 def chunked_flash_mla_prefill(
     input_tensor_q: Operand,
     input_tensor_k: Operand,
@@ -103,7 +110,17 @@ def _decode(
     return decode(name, given, options["is_causal"], options["memory_config"], *where)
 
 
-@op(example(_TOKENS, _KEYS, head_dim_v=32, cur_pos=[5, 60]), ideal=ideals.latent_decode, options=_DECODE, **_ABOUT)
+@op(
+    example(_TOKENS, _KEYS, head_dim_v=32, cur_pos=[5, 60]),
+    ideal=ideals.latent_decode,
+    options=_DECODE,
+    **_ABOUT,
+    guesses=[
+        "what `scaled_dot_product_attention` warns for",
+        "a `head_dim_v` that is not whole tiles",
+        "`input_tensor_v` or `attention_sink`",
+    ],
+)
 def flash_multi_latent_attention_decode(
     input_tensor_q: Operand,
     input_tensor_k: Operand,
@@ -124,6 +141,11 @@ def flash_multi_latent_attention_decode(
     ideal=ideals.latent_decode,
     options=_DECODE,
     **_ABOUT,
+    guesses=[
+        "what `scaled_dot_product_attention` warns for",
+        "a `head_dim_v` that is not whole tiles",
+        "`input_tensor_v` or `attention_sink`",
+    ],
 )
 def paged_flash_multi_latent_attention_decode(
     input_tensor_q: Operand,

@@ -131,6 +131,10 @@ def _halves_ideal(
     example(Like((1, 3, 5, 32), dtype=DataType.BFLOAT16), *[Like((1, 1, 50, 32), -1, 1)] * 2, 45),
     ideal=_halves_ideal,
     **_FACTS,
+    guesses=[
+        "sharded tables",
+        "a compute config other than the default, for a sharded input or for tile rows that the cores share unevenly",
+    ],
 )
 def rotary_embedding(
     input_tensor: Operand,

@@ -71,6 +71,7 @@ _POSITIONS, _TABLE = (
     error=ideals.ERROR,
     verified="attention",
     within="transformer",
+    guesses=["what `scaled_dot_product_attention` warns for", "causal decode without positions"],
 )
 def scaled_dot_product_attention_decode(
     input_tensor_q: Operand,
@@ -126,6 +127,7 @@ def scaled_dot_product_attention_decode(
     error=ideals.ERROR,
     verified="attention",
     within="transformer",
+    guesses=["what `scaled_dot_product_attention` warns for", "causal decode without positions"],
 )
 def paged_scaled_dot_product_attention_decode(
     input_tensor_q: Operand,

@@ -65,6 +65,11 @@ _Q, _KV = (Like((2, heads, 40, 32), -1, 1, DataType.BFLOAT16) for heads in (4, 2
     error=ideals.ERROR,
     verified="attention",
     within="transformer",
+    guesses=[
+        "a `scale` that is not positive",
+        "`dst_full_sync_en`",
+        "`max_k_splits`, `matmul_math_fidelity` or `segmented_accumulation`",
+    ],
 )
 def scaled_dot_product_attention(
     input_tensor_q: Operand,
@@ -129,6 +134,7 @@ _PAGES = Like((4, 2, 32, 32), -1, 1, DataType.BFLOAT16)
     error=ideals.ERROR,
     verified="attention",
     within="transformer",
+    guesses=["what `scaled_dot_product_attention` warns for"],
 )
 def chunked_scaled_dot_product_attention(
     input_tensor_q: Operand,

@@ -76,6 +76,7 @@ _Q, _KV, _PAGES = (
     verified="galaxy_chip, galaxy_line",
     within="transformer",
     across_devices=True,
+    guesses=["what `scaled_dot_product_attention` warns for"],
 )
 def ring_distributed_scaled_dot_product_attention(
     input_tensor_q: Operand,
