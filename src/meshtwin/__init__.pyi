@@ -2820,10 +2820,10 @@ def reduce_scatter(
         >>> list(piece.shape), piece[0, 0].item()
         ([1, 32], 28.0)
 
-    Its bits are a guess, with a warning, for: a ring of other than 8 devices; on a ring, over 32 KiB of whole
-    tiles that no argument tunes; on a ring, a batch dim of a rank other than 4; on a ring, dim 0 with the 32-bit
-    register, or without both `num_links` and `num_workers_per_link`; both axes of a 2D mesh; a row-major input;
-    bfloat4_b that is summed as bfloat16.
+    Its bits are a guess, with a warning, for: a ring of other than 8 devices, which if odd takes a line's order
+    unless it goes directly; on a ring, over 32 KiB of whole tiles that no argument tunes; on a ring, a batch dim
+    of a rank other than 4; on a ring, dim 0 with the 32-bit register, or without both `num_links` and
+    `num_workers_per_link`; both axes of a 2D mesh; a row-major input; bfloat4_b that is summed as bfloat16.
     """
 
 def relu(
