@@ -1,4 +1,4 @@
-"""The time of a mixture's sparse matmuls, which have no cost rule, since it depends on how the tokens are routed."""
+"""The time of a mixture's sparse matmuls, which their cost rule lacks, as it depends on the tokens' routes."""
 
 from __future__ import annotations
 

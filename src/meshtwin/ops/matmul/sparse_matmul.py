@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
+from meshtwin.backends.formats import Format
 from meshtwin.backends.protocol import NONE, MatmulPlan
 from meshtwin.ops._define.builder import Builder, Finding, call_of, ref
 from meshtwin.ops._define.declaration import Like, example, op
@@ -37,6 +40,8 @@ from meshtwin.spec import (
     Tile,
     WormholeComputeKernelConfig,
 )
+
+_PADDING_OF_B = "a K beyond that of input_tensor_b, whose padding the chip multiplies, and which counts as zeros here"
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,8 @@ def _ideal(
     bias: torch.Tensor | None = None,
     optional_output_tensor: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    left, right = a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:])
+    depth = min(a.shape[-1], b.shape[-2])
+    left, right = a.reshape(-1, *a.shape[-2:])[..., :depth], b.reshape(-1, *b.shape[-2:])[:, :depth]
     group = torch.arange(len(right)) if indices is None else indices.flatten().long()
     of_b = b.shape[:-2] if indices is None else (*b.shape[:-3], len(group))
     batch = (*a.shape[:-2], *of_b) if not is_input_a_sparse else of_b if is_input_b_sparse else a.shape[:-2]
@@ -81,7 +87,7 @@ def _ideal(
     for n in live:
         expert = group[n % len(group)]
         matrices[n] = left[n if is_input_a_sparse else n // len(group)] @ right[expert]
-        matrices[n] += 0 if bias is None else bias.flatten(0, -2)[expert]
+        matrices[n] += 0 if bias is None else F.pad(bias.flatten(0, -3)[expert, 0], (0, b.shape[-1] - bias.shape[-1]))
     return matrices[list(live)][None] if is_compact else out
 
 
@@ -137,8 +143,8 @@ def sparse_matmul(
     bias: Operand | None = None,
 ) -> Call:
     """The products of those matrices whose entry in `sparsity` has any bit set, by default in LoFi. The other matrices
-    of the result are zeros: they take no work, and their weights are not read. As in TTNN, `core_grid` has no effect.
-    A fused activation is not implemented.
+    of the result are zeros: they take no work, and their weights are not read. The two K need only have as many
+    tiles. As in TTNN, `core_grid` is refused. The config's `fused_activation` has no effect, which is a hazard.
 
     Args:
         input_tensor_a: [a..., M, K], in tiles.
@@ -150,7 +156,7 @@ def sparse_matmul(
         is_input_b_sparse: Whether B has a matrix for each product, if A has. Otherwise its matrices repeat.
         optional_output_tensor: With `nnz`, it may be [1, nnz, M, N], and then gets only the products.
         indices: One row-major row of uint16. B[indices] takes the place of B, and `sparsity` is not read.
-        bias: With `indices`, [E, 1, N]: a row to add for each matrix of B.
+        bias: With `indices`, [E, 1, N]: a row to add for each matrix of B. Further rows of its tiles are not read.
 
     Returns:
         [a..., b..., M, N]; if both are sparse, [b..., M, N]; and if only A is, [a..., M, N].
@@ -177,7 +183,7 @@ def sparse_matmul(
     given = destination(DESTINATION, into, a, common_devices(*operands))
     configs: dict[str, Any] = {"program_config": program_config, "compute_kernel_config": compute_kernel_config}
     configs |= {"memory_config": memory_config, "dtype": dtype, "output_tile": output_tile, "global_cb": global_cb}
-    asked = request(a.spec, b.spec, spec_of(bias), given, **configs)
+    asked = request(a.spec, b.spec, spec_of(bias), given, core_grid=core_grid, **configs)
     products = nnz if indices is None else pairing.entries
     one, plan, output = sparse.plan_sparse(asked, pairing, products, a.mesh_spec.machine)
     if given is not None:
@@ -192,7 +198,10 @@ def sparse_matmul(
         _route_by_sparsity(builder, routes, chooser, pairing, nnz)
     else:
         _route_by_indices(builder, routes, chooser, pairing, experts)
-    batched = replace(multiplier.plan, a_batches=math.prod(a.shape[:-2]), w_batches=experts)
+    left = _resized(builder, left, a.shape[-2], plan.k)
+    row = [_resized(builder, each, 1, b.shape[-1]) for each in row]
+    formats = multiplier.plan.formats._replace(a=left.array.format)
+    batched = replace(multiplier.plan, formats=formats, a_batches=math.prod(a.shape[:-2]), w_batches=experts)
     arrays = ref(builder.results[0]), ref(left), ref(right), ref(row[0]) if row else None, ref(routes)
     builder.launches.append(MultiplyRouted(batched, *arrays))
     is_sharded = any(each.memory_config.is_sharded() for each in (*(x.spec for x in operands), output))
@@ -203,11 +212,22 @@ def sparse_matmul(
         builder.launches,
         [into],
         topologies=[propagate(a.topology, b.topology)],
-        guesses=[*multiplier.guesses, *["sharded tensors"] * is_sharded],
+        guesses=[*multiplier.guesses, *["sharded tensors"] * is_sharded, *[_PADDING_OF_B] * (a.shape[-1] > plan.k)],
         facts=multiplier.facts,
+        cost=partial(sparse.cost, one, plan, products),
+        hazards=sparse.ignored_activation(asked),
         apart=[(into, each) for each in operands] if into else (),
         buffers=buffers_of(plan),
     )
+
+
+def _resized(builder: Builder, x: Stored, rows: int, width: int) -> Stored:
+    """Within its tiles, with zeros for its padding. bfloat16 holds the values of a block float exactly."""
+    if x.shape[-2:] == (rows, width):
+        return x
+    copy = builder.scratch((*x.shape[:-2], rows, width), Format.BF16 if x.array.format.block_bits else x.array.format)
+    builder.run(Write(copy, x.window(-2, 0, rows).padded(-1, 0).resized(width)))
+    return copy
 
 
 def _route_by_sparsity(

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
+from meshtwin.ops.matmul.rules.costs import MatmulCost
 from meshtwin.ops.matmul.rules.kinds import Wide
 from meshtwin.ops.matmul.rules.plan import DESTINATION, Product, plan_matmul
 from meshtwin.ops.matmul.rules.problem import Pair, Problem
 from meshtwin.ops.matmul.rules.request import Request
+from meshtwin.rules.costs import Work
+from meshtwin.rules.cycles import Cycles
 from meshtwin.rules.destination import requested
 from meshtwin.rules.memory import check_placeable
 from meshtwin.rules.operands import Named, check_dtype, check_interleaved
 from meshtwin.spec import DRAM_MEMORY_CONFIG, DataType, Layout, Machine, Refusal, TensorSpec
-from meshtwin.spec.dtypes import divisors
+from meshtwin.spec.dtypes import divisors, tiles
+
+_UNMEASURED = "no sparse_matmul was measured: its products count as one batched matmul"
 
 
 class Pairing(NamedTuple):
@@ -115,7 +120,9 @@ def check_bias(bias: Named, b: Named, has_indices: bool) -> None:
     check_dtype(bias, [DataType.BFLOAT16])
     check_interleaved(bias)
     wanted = [b.shape[-3], 1, b.shape[-1]]
-    if bias.layout is not Layout.TILE or list(bias.shape[-3:]) != wanted or math.prod(bias.shape[:-3]) != 1:
+    experts, rows, width = (0, 0, 0, *bias.shape)[-3:]
+    in_tiles = math.prod(bias.shape[:-3]), experts, tiles(rows), tiles(width)
+    if bias.layout is not Layout.TILE or in_tiles != (1, wanted[0], 1, tiles(wanted[2])):
         raise Refusal(f"bias is {list(bias.shape)} in {bias.layout}; give {wanted} in TILE_LAYOUT")
 
 
@@ -125,15 +132,14 @@ def plan_sparse(
     """The request and the plan for one pair of matrices, and the spec of the whole result."""
     if type(asked.blocking) is not Wide:
         raise Refusal("program_config must be a MatmulMultiCoreReuseMultiCast1DProgramConfig with mcast_in0=True")
-    if asked.blocking.activation is not None:
-        raise NotImplementedError("sparse_matmul's fused_activation is not implemented; apply it as a separate op")
     dtype, memory = requested(DESTINATION, asked.destination, asked.dtype, asked.memory_config)
-    fields: dict[str, Any] = vars(asked.blocking) | {"fuse_batch": False}
+    settings: dict[str, Any] = vars(asked.blocking) | {"fuse_batch": False, "activation": None}
+    a, depth = _one_matrix(asked.a), asked.b.shape[-2]
     one = asked._replace(
-        a=_one_matrix(asked.a),
+        a=a.replace(shape=(a.shape[0], depth)) if tiles(a.shape[1]) == tiles(depth) else a,  # TTNN compares only tiles
         b=_one_matrix(asked.b),
-        bias=asked.bias and _one_matrix(asked.bias),
-        blocking=Sparse(**fields, entries=pairing.entries, products=products),
+        bias=asked.bias and _one_matrix(asked.bias).replace(shape=(1, asked.b.shape[-1])),
+        blocking=Sparse(**settings, entries=pairing.entries, products=products),
         dtype=dtype,
         memory_config=None,
         destination=None,
@@ -142,6 +148,26 @@ def plan_sparse(
     output = plan.output.replace(shape=(*pairing.batch, *plan.output.shape), memory_config=memory or DRAM_MEMORY_CONFIG)
     check_placeable(output, machine, "the output's memory config")
     return one, plan, output
+
+
+def ignored_activation(asked: Request) -> list[str]:
+    """The hazard of a config that has one."""
+    if asked.blocking is None or asked.blocking.activation is None:
+        return []
+    return [
+        f"sparse_matmul ignores fused_activation={asked.blocking.activation}, as it does on hardware, so the products "
+        "have none. Leave it out, and apply it as a separate op"
+    ]
+
+
+def cost(one: Request, plan: Product, products: int | None, work: Work) -> Cycles | None:
+    """Unknown where only the values of `sparsity` tell how many products there are."""
+    if products is None:
+        return None
+    plain = Wide(**{each.name: getattr(plan.blocking, each.name) for each in fields(Wide)})
+    batched = replace(plan, blocking=plain, problem=plan.problem._replace(b_batch=products))
+    zeros = work.output.written(work.output.count * (work.output.batch > products))
+    return (zeros + (MatmulCost(one, batched)(work) or 0)).doubted(_UNMEASURED)
 
 
 def _one_matrix(spec: TensorSpec) -> TensorSpec:
