@@ -92,3 +92,11 @@ def test_one_slice_of_a_sum_is_still_a_list(chip):
     x = small_integers(3, 1, 32, 64)
     (total,) = ttnn.experimental.deepseek_moe_fast_reduce_nc(put(chip, x), 0, split_size=64)
     assert torch.equal(parts(total)[0], x.sum(0, keepdim=True))
+
+
+def test_a_broadcast_without_an_axis_goes_over_the_whole_mesh(open_mesh):
+    mesh, values = open_mesh(2, 3), small_integers(6, 1, 1, 2, 40)
+    arrived = ttnn.all_broadcast(each_device(mesh, values))
+    assert torch.equal(
+        torch.stack([torch.stack(parts(each)) for each in arrived]), values[:, None].expand(6, *values.shape)
+    )

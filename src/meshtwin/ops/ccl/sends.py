@@ -76,8 +76,14 @@ def all_broadcast(
     num_links: int | None = 1,
     topology: Topology | None = Topology.Linear,
     use_l1_small_for_semaphores: bool = False,
-) -> Call:
-    """Gives every device of a line a list of tensors, of which the n-th is the part of the line's n-th device."""
+) -> Call | list[Operand]:
+    """Gives every device of a line a list of tensors, of which the n-th is the part of the line's n-th device. Without
+    `cluster_axis`, the line is the whole mesh, row by row."""
+    if cluster_axis is None and min(input_tensor.mesh_spec.shape) > 1:
+        options: dict[str, Any] = {"memory_config": memory_config, "num_links": num_links, "topology": topology}
+        options["subdevice_id"] = subdevice_id
+        rows = all_broadcast(input_tensor, cluster_axis=0, **options)
+        return [each for row in rows for each in all_broadcast(row, cluster_axis=1, **options)]
     x, route = input_tensor, route_of(input_tensor, CclArgs(cluster_axis, topology, num_links))
     specs = [x.spec.replace(memory_config=memory_config or x.memory_config)] * route.size
     builder = Builder.of([x], *specs)

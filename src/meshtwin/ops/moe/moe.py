@@ -52,11 +52,14 @@ def moe(
     if k != TILE_SIZE or len(x.shape) != 4 or width <= TILE_SIZE or width.bit_count() != 1:
         raise Refusal(f"k is {k} for {list(x.shape)}; moe takes k={TILE_SIZE}, 4 dims, and rows of 64, 128, 256, ...")
     masks = ("expert_mask_tensor", expert_mask_tensor, width), ("topk_mask_tensor", topk_mask_tensor, k)
-    for name, each, shape in (("input_tensor", x, x.shape), *((a, b, (1, 1, 1, size)) for a, b, size in masks)):
+    rows = ((name, mask, (*[1] * (len(mask.shape) - 1), size)) for name, mask, size in masks)
+    for name, each, shape in (("input_tensor", x, x.shape), *rows):
         if (each.shape, each.dtype, each.layout) != (shape, DataType.BFLOAT16, Layout.TILE):
             raise Refusal(f"{name} is {each.spec}; give tiles of bfloat16, of shape {list(shape)}")
     given = destination("output_tensor", output_tensor, x, x.devices)
     memory = requested("output_tensor", given, None, memory_config)[1] or DRAM_MEMORY_CONFIG
+    if memory.is_sharded():
+        raise Refusal(f"the result would be in {memory}, but it cannot be sharded; pass an interleaved memory_config")
     spec = x.spec.replace(shape=[*x.spec.shape[:-1], 1], memory_config=memory)
     if given is not None:
         check_destination("output_tensor", given, spec)
