@@ -10,8 +10,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import meshtwin as ttnn
 from checkpoints import complaint, edited, lively, report, save
-from helpers import error, meshtwin, output_of, printed_by
+from helpers import PROGRAMS, error, meshtwin, output_of, printed_by
 from meshtwin.models import load_model, load_on_mesh, on_mesh
+from meshtwin.models.checkpoint import weight_file
 from meshtwin.models.checkpoint.loading import Checkpoint
 from meshtwin.models.families.float32 import Float32
 
@@ -112,10 +113,30 @@ def test_mxfp4_weights_are_those_that_transformers_reads(tmp_path):
     assert error(float32_logits(packed, ids), plain(ids[None]).logits[0]) < 1e-5
     with load_on_mesh(folder, "1x1") as one, load_on_mesh(packed, "1x1") as other:
         assert torch.equal(one(ids[None]).logits, other(ids[None]).logits)
+    options = "Hi", "--mesh=1x1", "--max-new-tokens=4", "--compare"
+    assert len({report("generate", each, *options)["float32_text"] for each in (folder, packed)}) == 1
+    assert error(Checkpoint(packed).load_plain_model()(ids[None]).logits.detach(), plain(ids[None]).logits) < 1e-5
 
     tensors[f"{name}_scales"][1, 2, 0] = 255
     broken = rewritten(packed, tmp_path / "broken", tensors)
     assert f"{name}_scales stands for NaN" in complaint("generate", broken, "Hi", "--mesh=1x1")
+
+
+@pytest.mark.parametrize("is_aligned", [True, False])
+def test_a_header_is_not_parsed_again_for_each_expert(tmp_path, monkeypatch, is_aligned):
+    tensors = {str(each): torch.rand(3, 5).mul(99).to(each) for each in (torch.bfloat16, torch.float16, torch.float32)}
+    tensors |= {"bytes": torch.arange(7, dtype=torch.uint8), "scalar": torch.tensor(2.0)}
+    data = safetensors.torch.save(tensors | {"empty": torch.ones(0, 2), "rare": torch.arange(3)})
+    length = int.from_bytes(data[:8], "little")
+    shifted = (length + 1).to_bytes(8, "little") + data[8 : 8 + length] + b" " + data[8 + length :]
+    (path := tmp_path / "model.safetensors").write_bytes(data if is_aligned else shifted)
+    file = weight_file.WeightFile(path)
+    assert (file.read("empty").shape, file.read("rare").tolist()) == ((0, 2), [0, 1, 2])
+    if is_aligned:
+        monkeypatch.delattr(weight_file, "safe_open")
+    for name, expected in tensors.items():
+        file.read(name).zero_()  # which must not reach the file
+        torch.testing.assert_close(file.read(name), expected, rtol=0, atol=0)
 
 
 def test_eval_gives_the_rerouted_tokens_and_what_they_cost(saved):
@@ -171,9 +192,10 @@ def test_a_faulty_checkpoint_is_named(saved, tmp_path):
 
 
 @pytest.mark.slow
-def test_granite_answers_alike_on_two_ranks():
-    for mesh in ("1x1", "1x8", "8x4"):
-        options = "generate", GRANITE, "What is the capital of France?", f"--mesh={mesh}", "--max-new-tokens=12"
-        answer = output_of(meshtwin(*options))
-        assert "Paris" in answer
-    assert output_of(meshtwin(*options, "--ranks=2")) == answer
+def test_granite_answers_on_each_mesh_with_the_same_bits_on_two_ranks():
+    def digests(meshes, *options):
+        return output_of(meshtwin("run", "--strict", *options, PROGRAMS / "whole_model.py", GRANITE, *meshes))
+
+    alone = digests(["1x1", "1x8", "8x4"]).splitlines()
+    assert len(alone) == 3 and all("Paris" in each for each in alone)
+    assert digests(["1x8", "8x4"], "--ranks", 2).splitlines() == alone[1:]

@@ -54,6 +54,15 @@ class ExpertSite:
             self.mixture, weight, matrix, self.files.tensor(f"{path}.{router}.bias", [experts]), biases
         )
 
+    @torch.no_grad()
+    def decode_into(self, model: torch.nn.Module) -> None:
+        """Gives transformers' model the experts that are stored in MXFP4, if these are."""
+        first, down = (f"{self.path}.{name}" for name in self.names.stacked[0])
+        if self.names.as_gpt_oss and any(self.files.holds(f"{each}_blocks") for each in (first, down)):
+            both, weights = model.get_parameter(first), self.read()
+            for projection, stack in enumerate((both[..., GATE::2], both[..., UP::2], model.get_parameter(down))):
+                stack.copy_(weights.stacked(projection))
+
     def _scaled(self, read: Callable[[int, int], torch.Tensor], projection: int, expert: int) -> torch.Tensor:
         matrix = read(projection, expert).T
         return matrix.float() * self.scale if projection == DOWN and self.scale != 1 else matrix

@@ -182,13 +182,20 @@ class Checkpoint:
         return model
 
     def load_plain_model(self, device: torch.device | str = "cpu") -> Any:
-        """The whole model in float32, as transformers alone would load it."""
+        """The whole model in float32, as transformers alone would load it, but for MXFP4, which we decode."""
         self._check_unchanged()
         generation_config = self.read_generation_config()
         with quiet():
             model = self._model_class.from_pretrained(
-                self._folder, generation_config=generation_config, dtype=torch.float32, use_safetensors=True
+                self._folder,
+                config=copy.deepcopy(self.config),
+                generation_config=generation_config,
+                dtype=torch.float32,
+                use_safetensors=True,
             )
+        for site in self.empty_sites:
+            if isinstance(site, ExpertSite):
+                site.decode_into(model)
         self._tie_embedding(model)
         return model.to(device)
 
