@@ -801,7 +801,9 @@ def all_broadcast(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> list[Tensor]:
-    """Gives every device of a line a list of tensors, of which the n-th is the part of the line's n-th device."""
+    """Gives every device of a line a list of tensors, of which the n-th is the part of the line's n-th device. Without
+    `cluster_axis`, the line is the whole mesh, row by row.
+    """
 
 def all_gather(
     input_tensor: Tensor,
@@ -3344,8 +3346,8 @@ def sparse_matmul(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """The products of those matrices whose entry in `sparsity` has any bit set, by default in LoFi. The other matrices
-    of the result are zeros: they take no work, and their weights are not read. As in TTNN, `core_grid` has no effect.
-    A fused activation is not implemented.
+    of the result are zeros: they take no work, and their weights are not read. The two K need only have as many
+    tiles. As in TTNN, `core_grid` is refused. The config's `fused_activation` has no effect, which is a hazard.
 
     Args:
         input_tensor_a: [a..., M, K], in tiles.
@@ -3357,7 +3359,7 @@ def sparse_matmul(
         is_input_b_sparse: Whether B has a matrix for each product, if A has. Otherwise its matrices repeat.
         optional_output_tensor: With `nnz`, it may be [1, nnz, M, N], and then gets only the products.
         indices: One row-major row of uint16. B[indices] takes the place of B, and `sparsity` is not read.
-        bias: With `indices`, [E, 1, N]: a row to add for each matrix of B.
+        bias: With `indices`, [E, 1, N]: a row to add for each matrix of B. Further rows of its tiles are not read.
 
     Returns:
         [a..., b..., M, N]; if both are sparse, [b..., M, N]; and if only A is, [a..., M, N].
