@@ -196,6 +196,46 @@ def test_however_the_port_lays_it_out(mesh, port):
     assert compared(lambda: model(x), lambda: port(mesh, model, x, 1.5)).divergence.module == "2"
 
 
+@pytest.mark.parametrize(
+    ("planted", "cause", "code"),
+    [
+        ("mean", "before the bias, the port's value is 1/4 times", "0.25"),
+        ("minus", "the bias is counted -1 times", "y - bias"),
+        ("no activation", "leaves out the activation", "ttnn.linear"),
+        ("summed again", "the port's value is 4 times", "summed again"),
+        ("bias again", "the bias is counted 2 times", "bias again"),
+    ],
+)
+def test_a_bias_that_is_added_after_the_sum(mesh, planted, cause, code):
+    model, x = two_layers(), torch.randn(1, 12, 64)
+
+    def port():
+        y, bias = linear(mesh, put(mesh, x), model[0].weight.T, model[0].bias), put(mesh, model[2].bias[None])
+        y = linear(mesh, y if planted == "no activation" else ttnn.relu(y), model[2].weight.T, dim=0)
+        y = ttnn.all_reduce(y, cluster_axis=1)
+        y = y * 0.25 if planted == "mean" else y
+        y = y - bias if planted == "minus" else y + bias
+        y = ttnn.all_reduce(y, cluster_axis=1) if planted == "summed again" else y
+        return y + bias if planted == "bias again" else y
+
+    found = compared(lambda: model(x), port).divergence
+    assert found.module == ("1" if planted == "no activation" else "2")
+    assert cause in found.cause and code in linecache.getline(found.file, found.line)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gain_and_a_scale_that_are_folded_into_the_next_weight(mesh, dtype):
+    model, x = nn.Sequential(nn.RMSNorm(64, 1e-5), *two_layers()).to(dtype), torch.randn(1, 12, 64).to(dtype)
+    nn.init.normal_(model[0].weight, 1, 0.2)
+
+    def port():
+        y = ttnn.rms_norm(put(mesh, x), epsilon=1e-5)
+        y = linear(mesh, y, (model[1].weight * model[0].weight).T / 3, model[1].bias / 3, activation="relu")
+        reduced(mesh, y, model[3].weight.T * 3, model[3].bias)
+
+    assert follows(report := compared(lambda: model(x), port), 2) and report.reference.fused == 3
+
+
 def test_channels_last(chip):
     model, x = nn.Sequential(nn.Conv2d(32, 32, 1), nn.Tanh()), torch.randn(2, 32, 5, 5)
 

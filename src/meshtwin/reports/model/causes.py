@@ -23,6 +23,8 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
+GELUS_APART = 0.003  # at most
+NO_BIAS = "the bias is left out"
 _LEFT_OVER = 0.02  # of the difference, which an explanation may leave
 HINT_FOR_ROWS = "in attention, see the mask, the scale, the positions and the cache"
 
@@ -47,6 +49,12 @@ class Expected:
 
 def explain(layout: Layout, model: Expected) -> Cause | None:
     return next(_causes(layout, model), None)
+
+
+def activation_between(before: torch.Tensor, after: torch.Tensor) -> str | None:
+    """The name of the function that makes the one of the other."""
+    is_alike = before.shape == after.shape
+    return next((name for name, each in _ACTIVATIONS.items() if is_alike and apart(each(before), after) < 1e-5), None)
 
 
 def factor(actual: torch.Tensor, expected: torch.Tensor, noise: float) -> float | None:
@@ -100,6 +108,8 @@ def _causes(layout: Layout, model: Expected) -> Iterator[Cause]:
             yield Cause(
                 f"a constant factor: before the bias, the port's value is {in_words(more + 1)} times the model's"
             )
+        if apart((actual - bias).sort().values, product.sort().values) <= 2 * model.noise:
+            yield Cause("before the bias, the port has the columns in another order; see the order of the shards")
     if model.input is not None and model.weight is not None:
         shift = 0 if bias is None else bias
         if any(accounts(model.input @ each + shift - expected) for each in (model.weight, model.weight.T)):
@@ -111,7 +121,8 @@ def _causes(layout: Layout, model: Expected) -> Iterator[Cause]:
             times = f"counts {name} {in_words(more + 1)} times, a constant factor"
             yield Cause(f"the port {f'does not add {name}' if abs(more + 1) < 0.01 else times}", term=number)
         for kind, function in _ACTIVATIONS.items():
-            if accounts(function(values) - expected):
+            is_other_form = kind in GELUS and apart(actual, expected) < GELUS_APART  # which ports choose on purpose
+            if not is_other_form and accounts(function(values) - expected):
                 yield Cause(f"another activation: the port applies {kind}")
     yield from _patterns(actual, expected, accounts, model.noise)
 
@@ -144,7 +155,7 @@ def _patterns(
 
 def _of_bias(times: float) -> str:
     if abs(times) < 0.01:
-        return "the bias is left out"
+        return NO_BIAS
     if times > 1.5 and abs(times - round(times)) < 0.03 * times:
         return f"the bias is counted {round(times)} times, as when every device adds it before the sum"
     return f"the bias is counted {in_words(times)} times"

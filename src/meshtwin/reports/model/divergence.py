@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -18,7 +20,8 @@ from meshtwin.reports.places import way_to
 
 _AKIN = 0.3  # the correlation at which a value is taken for an attempt at the model's
 _REACH = 4  # values, after the first that has the right shape
-_GRAVE = 0.2  # an error that no rounding excuses, in a module that matches in other layers
+_GRAVE = 0.05  # an error that no rounding excuses, in a module that matches in other layers
+_DILUTION = 15  # how much smaller a real error may become, where it joins the residual stream
 _MOST_LINES = 40
 _MOST_EARLIER = 6
 _TRANSPOSITIONS = "transpose", "permute"
@@ -89,6 +92,8 @@ class Diagnosis:
             suspect, cause = changed
         if (cause is None or not cause.is_sure) and (dropped := self._dropped_term([*before[:1], number][0], frontier)):
             (suspect, cause), output = dropped, None
+        if cause is None and (name := self._skipped_activation([*before[:1], number][0], frontier)):
+            suspect, cause = frontier[0], Cause(f"the port leaves out the activation before this line, {name}")
         if not frontier and cause is None:
             cause = Cause(self._why_nothing(number))
         elif any(each.drops_out for each in self._run.calls):
@@ -111,6 +116,13 @@ class Diagnosis:
                 if call and call.has_weights and not matcher.ancestors([number]).intersection(missing) - {number}:
                     return number
         return missing[0]
+
+    def _skipped_activation(self, number: int, frontier: list[int]) -> str | None:
+        records, last = self._records, self._matcher.contexts[number].last
+        steps = [records.port[each].op for each in frontier if not records.port[each].only_moves]
+        if last is None or not steps or not any(name in steps[0] for name in ("linear", "matmul", "conv")):
+            return None
+        return causes.activation_between(records.expected(last), records.expected(number))
 
     def _dropped_term(self, number: int, frontier: list[int]) -> tuple[int, Cause] | None:
         """The value is a sum of two that the port has, and it goes on with just one."""
@@ -135,28 +147,60 @@ class Diagnosis:
         matcher, model, suspects = self._matcher, self._records.model, []
         for number in (each for each in self._run.values if each < before and model[each].module is not None):
             match, context = matcher.matches.get(number), matcher.contexts[number]
-            is_worse = match is not None and not match.is_given and match.error > max(ROUNDED / 10, 2 * context.level)
-            is_passed = match is None and number in matcher.vouched and _role(model[number].module) in self._apparent
-            if context.last is not None and (is_worse or (is_passed and context.level > EXACT)):
+            is_worse = match is not None and not match.is_given and match.error > max(EXACT, 2 * context.level)
+            is_passed = match is None and number in matcher.vouched
+            is_passed &= self._best_after.get(number, math.inf) > max(EXACT, 1.5 * context.level)
+            if context.last is not None and (is_worse or is_passed):
                 suspects.append((number, matcher.after(matcher.matches[context.last].values[0], 4 * _REACH)[1:]))
         for number, near in suspects[:_MOST_LINES]:
             match = matcher.matches.get(number)
             attempt = self._attempt(number, [*match.values[:1]] if match else near)
+            error = (attempt and attempt.error) or 0
+            if self._best_after.get(number, math.inf) < error / _DILUTION:
+                continue  # the port makes up for it, as when it folds a scale or a gain into the next weight
             is_plain = attempt and attempt.cause and attempt.cause.is_sure and attempt.error
-            if attempt and is_plain and not self.is_mended(number, attempt.error or 0):
+            if attempt and is_plain:
                 between = self._leading_to([attempt.value], near) or [attempt.value]
                 origin = self._origin(attempt, between)
                 return self._divergence(number, origin, between, attempt.cause, attempt.error, False)
-            error = (attempt and attempt.error) or 0
-            if match is None and error > max(_GRAVE, 10 * matcher.contexts[number].level):
+            is_known = _role(model[number].module) in self._apparent or (attempt and attempt.cause)
+            if match is None and is_known and error > max(_GRAVE, 10 * matcher.contexts[number].level):
                 return self._of_output(number, near)
+        return None
+
+    def of_ending(self) -> Divergence | None:
+        """The port has the model's result, and then sums its copies or adds the bias again."""
+        matcher, port, number = self._matcher, self._records.port, self._run.calls[0].output
+        if (
+            number is None
+            or (match := matcher.matches.get(number)) is None
+            or self._records.model[number].module is None
+        ):
+            return None
+        reached, taken = {match.values[-1]}, {x for each in matcher.matches.values() for x in each.values}
+        for value in matcher.after(match.values[-1], _REACH)[1:]:
+            if reached & port[value].lineage.port and value not in taken:
+                attempt = self._attempt(number, [value])
+                text = attempt.cause.text if attempt and attempt.cause else ""
+                if attempt and ("bias is counted" in text or ("reduce" in port[value].op and "factor" in text)):
+                    return self._divergence(number, value, [value], attempt.cause, attempt.error, False)
+                reached |= {value} if port[value].only_moves else set()
         return None
 
     def is_mended(self, number: int, error: float) -> bool:
         """Whether a far better match follows from it, so that it was fused away and something else lies near it."""
-        matches = self._matcher.matches
-        later = (x for x in self._run.values if x > number and x in matches and not matches[x].is_given)
-        return number in self._matcher.ancestors(x for x in later if matches[x].error < error / 50)
+        return self._best_after.get(number, math.inf) < error / 50
+
+    @cached_property
+    def _best_after(self) -> dict[int, float]:
+        """For each value, the least error among the matches that are computed from it."""
+        best: dict[int, float] = {}
+        for number in reversed(self._run.values):
+            match = self._matcher.matches.get(number)
+            error = min(best.get(number, math.inf), math.inf if match is None or match.is_given else match.error)
+            for parent in self._records.model[number].parents:
+                best[parent] = min(best.get(parent, math.inf), error)
+        return best
 
     def of_slight(self, number: int) -> Divergence | None:
         """The value has a match, though not to float32's rounding."""
@@ -167,9 +211,9 @@ class Diagnosis:
         shown = self.first_output(number)
         attempt = self._attempt(number, [value]) or _Attempt(value, matcher.matches[number].error, None)
         for each in sorted(passed, reverse=True):
-            is_apparent = model[each].module is not None and _role(model[each].module) in self._apparent
+            is_apparent = model[each].module is None or _role(model[each].module) in self._apparent
             if is_apparent and (earlier := self._attempt(each, near[:-1])) and earlier.error:
-                number, shown, attempt = each, each, earlier
+                number, shown, attempt = each, self.first_output(each), earlier
         if shown is None:
             return None
         between = self._leading_to([attempt.value], near) or [attempt.value]
@@ -225,11 +269,15 @@ class Diagnosis:
             for layout in layouts(self._records.parts(value), whole):
                 if layout.summed > 1 and is_handed_on:
                     continue  # it may yet be reduced
+                if any(apart(layout.values, each) <= expected.noise for _, each in expected.earlier.values()):
+                    continue  # a copy of an earlier value is no attempt at this one
                 cause, error = causes.explain(layout, expected), apart(layout.values, expected.values)
+                is_early = layout.summed == 1 and any(map(self._adds_a_bias, candidates[at + 1 : at + 2 * _REACH]))
+                if cause is not None and cause.text == causes.NO_BIAS and is_early:
+                    continue
                 if cause is not None and cause.is_sure:
                     return _Attempt(value, error if layout.summed == 1 else None, cause)
-                is_copy = any(apart(layout.values, each) <= expected.noise for _, each in expected.earlier.values())
-                if layout.summed > 1 or is_copy or error <= expected.noise:
+                if layout.summed > 1 or error <= expected.noise:
                     continue
                 if shaped is None and not self._records.port[value].only_moves:
                     shaped = _Attempt(value, None, None)
@@ -240,6 +288,12 @@ class Diagnosis:
                 elif unlike < distance / (1 if nearest is None else 4) and (is_near or unlike < 0.02):
                     nearest, distance = _Attempt(value, error, cause), unlike
         return nearest or shaped
+
+    def _adds_a_bias(self, value: int) -> bool:
+        """Whether it is the sum of a matrix and a row."""
+        port = self._records.port
+        rows = (port[each].values for each in port[value].lineage.port & port.keys() if not port[each].is_computed)
+        return port[value].op.startswith(("add", "sub")) and any(x.size == x.shape[0] * x.shape[-1] for x in rows)
 
     def _expected(self, number: int) -> Expected:
         records, matcher = self._records, self._matcher
@@ -296,8 +350,19 @@ class Diagnosis:
         if attempt.cause is not None and (match := self._matcher.matches.get(attempt.cause.term or -1)) is not None:
             users = (each for each in between if port[each].lineage.port.intersection(match.values))
             return next(users, value)
-        while port[value].only_moves and (sources := port[value].lineage.port.intersection(between)):
-            value = max(sources)
+        text = attempt.cause.text if attempt.cause else ""
+        scalings = [
+            x
+            for x in between
+            if x <= value and port[x].op.startswith(("mul", "div")) and len(port[x].lineage.port) == 1
+        ]
+        if "constant factor" in text and scalings:
+            return scalings[-1]
+        is_of_bias = "bias is" in text or "same vector" in text
+        while sources := port[value].lineage.port.intersection(between):
+            if not (port[value].only_moves or (self._adds_a_bias(value) and not is_of_bias)):
+                break
+            value = max(sources, key=lambda each: (port[each].is_computed, each))
         return value
 
     def _why_nothing(self, number: int) -> str:

@@ -8,15 +8,13 @@ import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from meshtwin.reports.model.causes import GELUS, HINT_FOR_ROWS
+from meshtwin.reports.model.causes import GELUS, GELUS_APART, HINT_FOR_ROWS, activation_between
 from meshtwin.reports.model.divergence import Diagnosis, Divergence, PortLine
-from meshtwin.reports.model.layouts import apart
 from meshtwin.reports.model.matching import EXACT, GROWTH, WINDOW, Matcher
 from meshtwin.reports.model.records import ModelRun, ModuleCall, Records
 from meshtwin.reports.places import Place
 from meshtwin.text import columns, counted, percent, printable
 
-_GELUS_APART = 0.003
 _NEXT_RUNS = 4  # in which a match may vouch for the result of the one before
 _MOST_NOTES = 5
 _WIDTH = 118
@@ -83,6 +81,7 @@ class Verdict:
             self._name_values(matcher, run, name_of)
             diagnosis = Diagnosis(matcher, run, name_of)
             found = diagnosis.of_hidden(missing[0] if missing else math.inf)
+            found = found or (None if missing else diagnosis.of_ending())
             if found or missing:
                 self.divergence, self.is_slight = found or diagnosis.of_missing(missing), False
                 return
@@ -149,7 +148,7 @@ class Verdict:
             since = (
                 f"From {printable(name_of(call)) or 'its output'} on, the port is {percent(match.error)} from the model"
             )
-            if match.error < _GELUS_APART and _is_gelu(records, number):
+            if match.error < GELUS_APART and _is_gelu(records, number):
                 self.note(f"{since}, since one has GELU's tanh form and the other the exact one.")
             elif run.is_narrow or any(records.port[each].lineage.slack for each in match.values):
                 self.note(f"{since}, which values that one side rounded beforehand may explain.")
@@ -227,7 +226,8 @@ def _namer(runs: Sequence[ModelRun], scope: Scope | None) -> Callable[[ModuleCal
 
     def name_of(call: ModuleCall) -> str:
         prefix = shared.get(call.family, ())
-        return ".".join(call.path[len(prefix) :] if call.path[: len(prefix)] == prefix else call.path)
+        path = call.path[len(prefix) :] if call.path[: len(prefix)] == prefix else call.path
+        return ".".join(each for each in path if each != "_orig_mod")  # which torch.compile puts there
 
     return name_of
 
@@ -240,4 +240,4 @@ def _common_start(paths: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
 def _is_gelu(records: Records, number: int) -> bool:
     values = records.expected(number)
     inputs = (records.expected(each) for each in records.model[number].parents & records.model.keys())
-    return any(x.shape == values.shape and apart(f(x), values) < 1e-5 for x in inputs for f in GELUS.values())
+    return any(activation_between(each, values) in GELUS for each in inputs)

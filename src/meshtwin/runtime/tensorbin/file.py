@@ -29,7 +29,7 @@ _CHUNK = 2**22
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    spec, padding = contents.spec.unpadded(), contents.padding
+    spec, padding = contents.spec, contents.padding
     pages = Pages(spec, alignment := alignment_of(spec))
     step = pages.size + -pages.size % _ALIGNMENT
     parts = {device: (contents.slots[device] * step, pages.size) for device in contents.devices}
