@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import meshtwin as ttnn
-from examples import INTEGERS, found, instantiated, mapped, random_values, spread
+from examples import DEVICES, INTEGERS, found, instantiated, mapped, random_values, spread
 from helpers import TILE, semaphores
 from meshtwin.ops._define.ideals import ideal_result
 
@@ -69,6 +69,13 @@ class Trial:
         for tensor, ideal in zip(found((result, overwritten), ttnn.Tensor), expected, strict=True):
             _check_close(tensor, ideal.double(), self.declaration.error)
         return result
+
+
+def first_trial(declaration, open_mesh):
+    """Its first example in bfloat16, on a new ring."""
+    room = {"trace_region_size": 1 << 20, "l1_small_size": 1 << 15}
+    mesh = open_mesh(1, declaration.devices or DEVICES, "FABRIC_1D_RING", **room)
+    return Trial(declaration, declaration.examples[0], mesh, ttnn.bfloat16)
 
 
 def _check_close(tensor, ideal, error):

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import meshtwin as ttnn
-from examples import DEVICES, declarations
+from examples import declarations
 from gpu_driver import Driver
 from helpers import PROGRAMS, ROOT, captured, output_of, put, python
-from ideals import Trial
+from ideals import first_trial
 from primitive_cases import CASES
 from transformer import random_transformer
 
@@ -56,12 +56,14 @@ def test_a_token_is_one_graph_with_few_launches_for_each_layer(open_mesh, gpu, s
 @pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in WITH_PYTORCH)) for x in OPS])
 def test_each_op_is_captured_without_an_upload_or_a_wait(open_mesh, gpu, name):
-    mesh = open_mesh(1, OPS[name].devices or DEVICES, "FABRIC_1D_RING", trace_region_size=1 << 20)
-    trial = Trial(OPS[name], OPS[name].examples[0], mesh, ttnn.bfloat16)
+    trial = first_trial(OPS[name], open_mesh)
+    mesh = trial.mesh
     with mock.patch.object(ttnn.backends, "load", return_value=gpu), Driver(gpu, computes=False).installed() as driver:
         captured(mesh, trial.run)
-        counts = [driver.counted(lambda: ttnn.execute_trace(mesh, *mesh.traces, blocking=False)) for _ in range(4)]
-    assert counts[-1].keys() <= {"graphs", "in graphs", "launches"} and counts[-1].get("graphs", 0) <= 1
+        for _ in range(4):
+            ttnn.synchronize_device(mesh)
+            counts = driver.counted(lambda: ttnn.execute_trace(mesh, *mesh.traces, blocking=False))
+    assert counts.keys() <= {"graphs", "in graphs", "launches"} and counts.get("graphs", 0) <= 1
 
 
 def test_the_profile_names_the_matmul_that_ran(chip, gpu):

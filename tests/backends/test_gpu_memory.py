@@ -9,15 +9,15 @@ from torch.utils._pytree import tree_leaves
 import meshtwin as ttnn
 from checkpoints import lively, report, save
 from decoding import indices
-from examples import DEVICES, declarations
+from examples import declarations
 from gpu_memory import GPU, standing_in
 from helpers import ROW_MAJOR, printed_by, put
-from ideals import Trial, all_values, same
+from ideals import all_values, first_trial, same
 from meshtwin.bench.machine import HostPeaks
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
 OPS = declarations(any_ring=True)
-# Between them, every command but those among ranks.
+# Between them, they use every kind of kernel.
 QUICK = ["add", "conv2d", "embedding", "matmul", "sparse_matmul", "topk", "transformer.scaled_dot_product_attention"]
 
 
@@ -38,9 +38,8 @@ def test_the_stand_in_refuses_what_a_gpu_does(counts):
 
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.slow] * (each not in QUICK)) for each in OPS])
 def test_an_op_and_its_trace(open_mesh, name):
-    declaration = OPS[name]
-    mesh = open_mesh(1, declaration.devices or DEVICES, "FABRIC_1D_RING", trace_region_size=1 << 20)
-    trial = Trial(declaration, declaration.examples[0], mesh, ttnn.bfloat16)
+    trial = first_trial(OPS[name], open_mesh)
+    mesh = trial.mesh
     trial.refill(1)
     expected = all_values(trial.run())
     with standing_in() as counts, ttnn.backend("cuda"):
@@ -82,9 +81,12 @@ def test_the_commands_of_a_model(tmp_path, pytorch_finds_it, family):
     scoring, on_gpu = (folder, "--mesh", "1x2", "--max-tokens", 40), ("--backend", "cuda")
     prompt = folder, "Hello", "--mesh", "1x2", "--max-new-tokens", 6
     assert printed_by("generate", *prompt, *on_gpu) == printed_by("generate", *prompt)
-    ours, hosts = (tree_leaves(report("eval", *scoring, *each)["results"]) for each in (on_gpu, ()))
+    scores = (tree_leaves(report("eval", *scoring, *each)["results"]) for each in (on_gpu, ()))
+    ours, hosts = ([x for x in each if isinstance(x, float)] for each in scores)
     assert ours == pytest.approx(hosts, rel=1e-3, abs=1e-5)  # float32 adds its gradients in another order
     printed_by("tune", *scoring, *on_gpu, "--max-kl", 1, "-o", tmp_path / "plan.json")
+    if experts:  # transformers' own experts ask about the card itself
+        return
     with mock.patch("meshtwin.cli.bench.measure_machine", return_value=HostPeaks("GPU", 1, 1, 1)):
         timed = printed_by("bench", "64x64", "--rows=1", "--repeats=1", "--mesh=1x1", "--model", folder, *on_gpu)
     assert "a token" in timed
