@@ -59,6 +59,13 @@ def test_it_has_the_bits_of_the_simulator(chip):
     assert hashes == ["2604e2fdcd9079be", "277a00971bd56e1d", "3c3aa266b29d4049"]
 
 
+def test_a_comparison_sees_the_rounding_of_the_scores(chip, weights):
+    with ttnn.compare() as found:
+        build(chip, weights | {"router": torch.randn(DIM, EXPERTS)}, top_k=2).run_torch(torch.randn(8, DIM))
+    (scores,) = (each for each in found.lines if each.op == "linear")
+    assert 0.0005 < scores.own_error < 0.005
+
+
 def test_a_row_has_the_same_bits_whatever_its_neighbours_choose(chip, weights):
     layer, x = build(chip, weights, top_k=2), torch.randn(20, DIM)
     assert torch.equal(layer.run_torch(x), torch.cat([layer.run_torch(row) for row in x.split(1)]))
@@ -71,7 +78,9 @@ def test_a_row_has_the_same_bits_whatever_its_neighbours_choose(chip, weights):
         ({"w1": torch.ones(DIM, HIDDEN)}, {}, r"w1 has shape \[40, 50\]"),
         ({"w2": torch.ones(EXPERTS, DIM, HIDDEN)}, {}, r"w2 .* must be \[5, 50, 40\]"),
         ({}, {"w1_bias": torch.ones(EXPERTS, HIDDEN)}, "w1_bias must be a LazyWeight"),
-        ({}, {"router_bias": nn.LazyWeight(torch.ones(EXPERTS), dtype=ttnn.bfloat8_b)}, "router_bias.dtype"),
+        ({}, {"swiglu_alpha": 2}, "only the gate of swiglu_limit"),
+        ({}, {"normalize": "no"}, "normalize must be True or False"),
+        ({}, {"ccl_dtype": ttnn.uint16}, "ccl_dtype is"),
         ({}, {"swiglu_limit": 7, "activation": ttnn.UnaryOpType.GELU}, "a gate of its own"),
         ({}, {"swiglu_limit": 0}, "swiglu_limit is 0"),
     ],

@@ -14,6 +14,7 @@ from meshtwin.nn.sharding import Sharding, cast, first_columns, free
 from meshtwin.nn.target import ttnn
 
 _EXPERTS_FIRST = 0, 3, 2, 1  # from [1, 1, rows, experts] to [1, experts, rows, 1], and back
+_ALPHA = 1.702  # gpt-oss's
 
 
 class MoE(Layer):
@@ -42,7 +43,7 @@ class MoE(Layer):
         w3_bias: LazyWeight | None = None,
         activation: ttnn.UnaryOpType = ttnn.UnaryOpType.SILU,
         swiglu_limit: float | None = None,
-        swiglu_alpha: float = 1.702,
+        swiglu_alpha: float = _ALPHA,
         mesh_device: ttnn.MeshDevice | None = None,
         ccl_dtype: ttnn.DataType = ttnn.bfloat16,
         ff1_compute_kernel_cfg: ttnn.WormholeComputeKernelConfig | None = None,
@@ -60,6 +61,10 @@ class MoE(Layer):
         w2_bias = None if w2_bias is None else _shaped("w2_bias", w2_bias, experts, dim)
         w3_bias = None if w3_bias is None else _shaped("w3_bias", w3_bias, experts, hidden)
         check_count("top_k", top_k, 1, experts)
+        if not isinstance(normalize, bool):
+            raise TypeError(f"normalize must be True or False, not {normalize!r}")
+        if ccl_dtype not in (ttnn.float32, ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b):
+            raise ValueError(f"ccl_dtype is {ccl_dtype!r}; give a dtype of floats, such as bfloat16 or bfloat8_b")
         _check_gate(activation, swiglu_limit, swiglu_alpha)
         self.mesh_device = find_mesh(mesh_device, router=router, w1=w1, w2=w2, w3=w3)
         self.activation, self.swiglu_limit, self.swiglu_alpha = activation, swiglu_limit, swiglu_alpha
@@ -138,6 +143,8 @@ def _check_gate(activation: ttnn.UnaryOpType, limit: float | None, alpha: float)
         raise TypeError(f"activation must be a UnaryOpType, such as UnaryOpType.SILU, not {activation!r}")
     if limit is not None and activation != ttnn.UnaryOpType.SILU:
         raise ValueError(f"swiglu_limit brings a gate of its own, so activation cannot be {activation}; give one")
+    if limit is None and alpha != _ALPHA:
+        raise ValueError(f"swiglu_alpha is {alpha!r}, but only the gate of swiglu_limit has one; give both, or neither")
     for name, value in (("swiglu_limit", 1.0 if limit is None else limit), ("swiglu_alpha", alpha)):
         if not (isinstance(value, int | float) and 0 < value < math.inf):
             raise ValueError(f"{name} is {value!r}; it must be a number above 0")

@@ -28,17 +28,19 @@ class Router(Layer):
         self.experts, self.top_k, self.normalize = weight.source.shape[-1], top_k, normalize
         width = max(round_up(width, TILE), _NARROWEST)
         bias = bias or LazyWeight(torch.zeros(self.experts, dtype=torch.bfloat16))
-        if bias.dtype not in (None, ttnn.bfloat16):  # in a block format, the padding would wipe out its neighbours
-            raise ValueError(f"router_bias.dtype is {bias.dtype}; a router's bias is bfloat16")
         self._weight = on.place(weight, grow(weight.source, [width]), {})
-        row = bias.source.to(torch.promote_types(bias.source.dtype, torch.bfloat16))  # float16 cannot hold the padding
-        self._bias = on.place(bias, grow(row, [width], _NEVER), {})
+        self._bias = on.place(bias, grow(bias.source, [width]), {})
+        self._mask = None  # in the bias, its size would hide the product's error from a comparison
+        if width > self.experts:
+            mask = LazyWeight(grow(torch.zeros(self.experts, dtype=torch.bfloat16), [width], _NEVER))
+            self._mask = on.place(mask, mask.source, {})
         # One rounding can send a token to another expert, and this product is small.
         self._compute = compute_config("HiFi4", fp32_dest_acc_en=True)
 
     def forward(self, x: ttnn.Tensor) -> ttnn.Tensor:
         precisely: dict[str, Any] = {"compute_kernel_config": self._compute}
         scores = ttnn.linear(x, self._weight, bias=self._bias, dtype=ttnn.bfloat16, **precisely)
+        scores = scores if self._mask is None else ttnn.add(scores, self._mask)
         if self.normalize:
             best, experts = ttnn.topk(scores, self.top_k)
             shares = ttnn.softmax(best, -1, numeric_stable=True, **precisely)
@@ -47,4 +49,4 @@ class Router(Layer):
         return ttnn.scatter(ttnn.zeros_like(scores), 3, experts, shares)
 
     def deallocate(self) -> None:
-        free(self._weight, self._bias)
+        free(self._weight, self._bias, self._mask)
