@@ -73,7 +73,7 @@ def command(
         print_json(about | (asdict(results[0]) if len(results) == 1 else {}) | {"results": [*map(asdict, results)]})
     else:
         _print(results)
-        say(*preset_lines(*presets.values()))
+        say(*(f"Note: {each}." for each in config.left_out), *preset_lines(*presets.values()))
     if plot is not None:
         _plot(results, f"{model}\n{_setting(results[0])}", plot)
     if not any(each.fits for each in results):

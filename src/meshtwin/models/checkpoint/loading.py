@@ -216,20 +216,11 @@ class Checkpoint:
         return tokenizer
 
     def _read_config(self, path: Path) -> Any:
-        from transformers import CONFIG_MAPPING, AutoConfig
+        from transformers import AutoConfig
 
-        kind = _read_json(path).get("model_type")
-        if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
-            raise ValueError(
-                f"{self.name} has the model_type {kind!r}, which transformers does not know, "
-                "and meshtwin never runs a checkpoint's own code"
-            )
-        try:
+        with valid_config(path, self._model_type(read_json(path))):
             config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
-        except Exception as error:  # config validators raise exceptions of their own
-            raise ValueError(f"{path} is not a valid {kind} config: {error}") from error
-        experts, quantisation = experts_of(config), getattr(config, "quantization_config", None)
-        if experts and experts.as_gpt_oss and dict(quantisation or {}).get("quant_method") == "mxfp4":
+        if is_read_by_us(config, getattr(config, "quantization_config", None)):
             del config.quantization_config  # we read those tensors ourselves, and transformers must not try to
         check_config(self.name, config)
         weights = getattr(config, "transformers_weights", None)
@@ -240,13 +231,25 @@ class Checkpoint:
         config.return_dict = True
         return config
 
+    def _model_type(self, fields: dict[str, Any]) -> str:
+        from transformers import CONFIG_MAPPING
+
+        if (kind := fields.get("model_type")) is None:
+            raise ValueError(f"{self.name} has no model_type in its config; give the config.json from Hugging Face")
+        if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+            raise ValueError(
+                f"{self.name} has the model_type {kind!r}, which transformers does not know, "
+                "and meshtwin never runs a checkpoint's own code"
+            )
+        return kind
+
     def read_generation_config(self) -> Any:
         from transformers import GenerationConfig
 
         path = self._source.fetch(_GENERATION_CONFIG)
         if path is None:
             return None
-        fields = _read_json(path, "utf-8-sig")  # transformers reads the other files too, and takes no byte-order mark
+        fields = read_json(path, "utf-8-sig")  # transformers reads the other files too, and takes no byte-order mark
         for key in SPECIAL_TOKENS:
             ids = fields.get(key)
             if ids is not None and any(type(each) is not int for each in (ids if isinstance(ids, list) else [ids])):
@@ -324,6 +327,20 @@ class Checkpoint:
         return similar[0] if len(similar) == 1 else None
 
 
+@contextmanager
+def valid_config(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # config validators raise exceptions of their own
+        raise ValueError(f"{path} is not a valid {kind} config: {error}") from error
+
+
+def is_read_by_us(config: Any, quantisation: Any) -> bool:
+    """Of quantised checkpoints, only gpt-oss's."""
+    experts, method = experts_of(config), quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+    return bool(experts and experts.as_gpt_oss and method == "mxfp4")
+
+
 def rope_settings(config: Any) -> dict[str, Any]:
     return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
 
@@ -337,7 +354,7 @@ def _max_positions(config: Any) -> int | None:
 
 
 def _shard_names(index: Path) -> list[str]:
-    fields = _read_json(index)
+    fields = read_json(index)
     files = fields.get("weight_map")
     if not (isinstance(files, dict) and files and all(isinstance(each, str) for each in files.values())):
         raise ValueError(f"{index} needs a weight_map from each tensor's name to its file's; download it again")
@@ -346,9 +363,10 @@ def _shard_names(index: Path) -> list[str]:
     return sorted(set(files.values()))
 
 
-def _read_json(path: Path, encoding: str = "utf-8") -> dict[str, Any]:
+def read_json(path: Path, encoding: str | None = "utf-8") -> dict[str, Any]:
+    """Without an `encoding`, the file's first bytes tell it."""
     try:
-        return dict(json.loads(path.read_text(encoding=encoding)))
+        return dict(json.loads(path.read_text(encoding=encoding) if encoding else path.read_bytes()))
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is not a JSON object in UTF-8: {error}") from error
 

@@ -52,6 +52,7 @@ class ModelEstimate:
     token_parts: dict[str, float] = field(default_factory=dict)
     unknown_ops: list[str] = field(default_factory=list)  # they have no cost rule, so their time comes on top
     doubts: list[str] = field(default_factory=list)  # the known misses that the estimate touches on
+    left_out: list[str] = field(default_factory=list)  # what the config has, and the figures do not
 
 
 def estimate_model(
@@ -107,6 +108,7 @@ def estimate(
         dram, l1 = (ttnn.get_memory_view(mesh, each) for each in (ttnn.BufferType.DRAM, ttnn.BufferType.L1))
         sizes = weights, caches, weights + caches, dram.num_banks * dram.total_bytes_per_bank, l1.total_bytes_per_bank
         found = ModelEstimate(_machine_name(place), place.mesh, precision.name, batch, context, prompt, *sizes)
+        found.left_out.extend(model.left_out)
         task = f"Running {precision.name} dry on {found.machine}"
         progress(task, 0, 2)
         try:
