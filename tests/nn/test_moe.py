@@ -40,6 +40,13 @@ def test_it_is_its_mathematics_and_an_expert_that_nobody_chose_has_no_effect(ope
     assert error(layer.run_torch(x), expected) < 0.03
 
 
+def test_the_zeros_that_widen_a_prime_number_of_tiles_have_no_effect(chip):
+    x, w1, w2, w3 = torch.randn(3, DIM), torch.randn(DIM, 352) / 6, torch.randn(352, DIM) / 6, torch.randn(DIM, 352) / 6
+    twins = {"w1": w1.expand(2, -1, -1), "w2": w2.expand(2, -1, -1), "w3": w3.expand(2, -1, -1)}
+    layer = build(chip, twins | {"router": torch.eye(DIM, 2)}, top_k=1)
+    assert error(layer.run_torch(x), (F.silu(x @ w1) * (x @ w3)) @ w2) < 0.03
+
+
 def test_it_has_the_bits_of_the_simulator(chip):
     """The hashes are from the same calls with MESHTWIN_TARGET=ttnn, on TTNN 0.81.1 and ttsim 1.10.0."""
     random, matrices = np.random.default_rng(1), [(64, 5), (5, 64, 40), (5, 40, 64), (5, 64, 40)]

@@ -90,6 +90,16 @@ def test_a_mixture_pays_for_the_experts_that_are_chosen(config, tmp_path):
     assert "unknown, and comes on top: scatter, topk" in table and "no expert was measured" in table
 
 
+def test_experts_of_a_prime_width_are_shared_out_over_the_cores(config):
+    def mlp_seconds(tiles):
+        path = config(
+            model_type="mixtral", intermediate_size=32 * tiles, num_hidden_layers=1, max_position_embeddings=32
+        )
+        return models.estimate_model(path, "1x1").token_parts["mlp"]
+
+    assert mlp_seconds(23) <= mlp_seconds(24)
+
+
 def test_the_busiest_chip_has_more_than_its_share_of_experts():
     assert [busiest(128, 8, 1, 1), busiest(8, 2, 1, 8), busiest(128, 8, 512, 8)] == pytest.approx([8, 1, 16])
     torch.manual_seed(0)
@@ -119,6 +129,23 @@ def test_a_wrong_config_is_named(config, tmp_path):
     assert "only these run whole" in complaint("estimate", config(model_type="gemma"))
     config().write_text("[1")
     assert "is not a JSON object" in complaint("estimate", tmp_path / "config.json")
+
+
+def test_a_config_counts_however_it_was_saved_stored_or_wrapped(tmp_path):
+    def estimated(fields, encoding="utf-8"):
+        (tmp_path / "config.json").write_text(json.dumps(fields, indent=1), encoding, newline="\r\n")
+        found = models.estimate_model(tmp_path, "1x1")
+        return (found.dram_bytes, found.token_seconds), " ".join(found.left_out)
+
+    plain = LLAMA | {"num_hidden_layers": 1, "max_position_embeddings": 32}
+    figures, nothing = estimated(plain)
+    assert not nothing and estimated(plain, "utf-8-sig") == estimated(plain, "utf-16") == (figures, "")
+    quantised = estimated(plain | {"quantization_config": {"quant_method": "fp8"}})
+    assert quantised[0] == figures and "unquantised" in quantised[1]
+    assert estimated({"model_type": "llava", "text_config": plain})[0] == figures
+    assert "Note: this is the llama in the config's text_config alone" in printed_by("estimate", tmp_path, "--mesh=1x1")
+    with pytest.raises(ValueError, match="has no model_type"):
+        estimated({"dim": 4096, "n_layers": 32})
 
 
 @pytest.mark.parametrize("on_mesh", ["all", "mlp"])

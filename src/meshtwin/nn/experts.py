@@ -13,11 +13,15 @@ from meshtwin.nn.sharding import Sharding, free
 from meshtwin.nn.target import ttnn
 
 _DEEPEST_BLOCK = 8  # tiles of K, as in the MLPs. It decides the order of the sums, so it follows from K alone
+_ROW = 8  # of cores. The smallest grid has one row fewer than that
 
 
 def padded_sizes(on: Sharding, experts: int, hidden_dim: int) -> tuple[int, int]:
     """Over all devices. One axis shares out whole experts, and on a 2D mesh the other splits each one's hidden dim."""
-    return round_up(experts, on.hidden_parts), round_up(hidden_dim, TILE * on.dim_parts)
+    tiles = math.ceil(hidden_dim / (TILE * on.dim_parts))
+    while (across := _divisor(tiles, _ROW)) * _divisor(tiles // across, _ROW - 1) < min(tiles, _ROW):
+        tiles += 1  # cores take equal shares and form a rectangle, so gpt-oss's 23 tiles would get a single one
+    return round_up(experts, on.hidden_parts), tiles * TILE * on.dim_parts
 
 
 class ExpertLinear(Layer):
