@@ -29,6 +29,8 @@ OTHER_CARDS = {"p150_130": (13, 10, 8), "p100": (11, 10, 7), "bh20": (5, 4, 8)}
 DTYPES = {"bf16": ttnn.bfloat16, "bf8": ttnn.bfloat8_b, "bf4": ttnn.bfloat4_b, "f32": ttnn.float32}
 DTYPES |= {"u32": ttnn.uint32, "i32": ttnn.int32, "u16": ttnn.uint16, "u8": ttnn.uint8}
 ACTIVATIONS = {"act": "activations", "act_a": "input_tensor_a_activations", "act_b": "input_tensor_b_activations"}
+# The table has no scalars, as they take no time.
+SCALARS = {"pow": [2.5], "leaky_relu": [0.1], "clamp": [0.0, 1.0], "where": [1.0, 0.0]}
 
 
 def sizes(text):
@@ -126,7 +128,7 @@ class Row:
     def activation(self, name="act"):
         if name not in self.args:
             return None
-        return ttnn.UnaryWithParam(ttnn.UnaryOpType[self.args[name].upper()])
+        return ttnn.UnaryWithParam(ttnn.UnaryOpType[self.args[name].upper().removesuffix("_APPROX")])
 
     def program_config(self):
         args, kind = self.args, self.args.get("config")
@@ -151,8 +153,15 @@ class Row:
         return ttnn.MatmulMultiCoreReuseMultiCast1DProgramConfig(**fields, mcast_in0=kind == "wide")
 
     def matmul(self):
-        (a, b, *bias), options = self.inputs, {"program_config": self.program_config(), "dtype": self.out.dtype}
-        return ttnn.linear(a, b, bias=bias[0] if bias else None, **options, **self.memory, **self.compute)
+        return self.product(self.inputs, **self.memory)
+
+    def product(self, inputs, **options):
+        (a, b, *bias), config = inputs, self.program_config()
+        if bias and self.args.get("config") == "dram_sharded":  # whose kernel reads no other, whatever the table says
+            in_banks = self.memory_config("dram_width", list(bias[0].shape), True)
+            bias = [self.tensor(self.specs[2], memory_config=in_banks)]
+        options |= {"program_config": config} if config else {"activation": self.activation()}
+        return ttnn.linear(a, b, bias=bias[0] if bias else None, dtype=self.out.dtype, **options, **self.compute)
 
     def minimal_config(self):
         if "blocks" not in self.args and "grid" not in self.args:
@@ -184,9 +193,9 @@ class Row:
             x or self.inputs[0], dim=int(self.args["dim"]), **self.route(2), **memory
         )
 
-    def reduce_scatter(self):
+    def reduce_scatter(self, x=None):
         scatter = ttnn.experimental.reduce_scatter_minimal_async
-        return scatter(self.inputs[0], dim=int(self.args["dim"]), **self.route(3), **self.memory)
+        return scatter(x or self.inputs[0], dim=int(self.args["dim"]), **self.route(3), **self.memory)
 
     def all_reduce(self):
         route = {name: value for name, value in self.route(0).items() if "semaphore" not in name}
@@ -221,8 +230,7 @@ class Row:
         gathered = self.all_gather(x)
         if second == "minimal_matmul":
             return self.minimal_matmul([gathered, *rest])
-        options = {"program_config": self.program_config(), "dtype": self.out.dtype, **self.memory, **self.compute}
-        return ttnn.matmul(gathered, rest[0], **options)
+        return self.product([gathered, *rest], **self.memory)
 
     def binary(self, op):
         a, b = (*self.inputs, 2.0)[:2]
@@ -231,8 +239,14 @@ class Row:
             options["fast_and_approximate_mode"] = not self.flag("sfpu")
         return getattr(ttnn, op)(a, b, dtype=self.out.dtype, **options, **self.memory)
 
+    def dim(self):
+        """Where the row names none, it is the last in which the result differs."""
+        if "dim" in self.args:
+            return int(self.args["dim"])
+        return next((at for at in range(-1, -5, -1) if self.specs[0].shape[at] != self.out.shape[at]), -1)
+
     def reduction(self, op):
-        return getattr(ttnn, op)(self.inputs[0], int(self.args["dim"]), keepdim=True, **self.memory, **self.compute)
+        return getattr(ttnn, op)(self.inputs[0], self.dim(), keepdim=True, **self.memory, **self.compute)
 
     def softmax(self):
         return ttnn.softmax(self.inputs[0], int(self.args.get("dim", -1)), **self.memory, **self.compute)
@@ -242,9 +256,8 @@ class Row:
         if op == "rms_norm_pre_all_gather":
             return ttnn.rms_norm_pre_all_gather(x, dtype=self.out.dtype, **self.compute)
         stats = [others.pop(0)] if op == "rms_norm_post_all_gather" else []
-        named = (
-            {"residual_input_tensor": others.pop(0)} if others and others[0].volume() > 32 * x.padded_shape[-1] else {}
-        )
+        adds = len(others) == 3 or (others and others[0].shape == x.shape and math.prod(x.shape) > x.shape[-1])
+        named = {"residual_input_tensor": others.pop(0)} if adds else {}
         named |= dict(zip(("weight", "bias"), others, strict=False))
         return getattr(ttnn, op)(x, *stats, **named, **self.memory, **self.compute)
 
@@ -298,6 +311,9 @@ class Row:
         turn = self.tensor(self.specs[0], shape=shape, memory_config=self.memory_config("height/32x32", shape, True))
         return ttnn.experimental.rotary_embedding_llama(x, table, table, turn, is_decode_mode=True)
 
+    def rotary_embedding(self):
+        return ttnn.experimental.rotary_embedding(*self.inputs, **self.memory)
+
     def paged_update_cache(self):
         cache, x = self.inputs[:2]
         users = x.shape[1]
@@ -307,6 +323,13 @@ class Row:
 
     def fill_cache(self):
         return ttnn.fill_cache(*self.inputs[:2], 0)
+
+    def paged_fill_cache(self):
+        cache, x = self.inputs[:2]
+        return ttnn.experimental.paged_fill_cache(cache, x, self.page_table(cache, 1), batch_idx=0)
+
+    def update_cache(self):
+        return ttnn.update_cache(*self.inputs[:2], 0)
 
     def embedding(self):
         tokens, table = self.specs
@@ -320,7 +343,7 @@ class Row:
         into = self.tensor(self.out, shape=list(self.specs[0].shape))  # the table may count a shard's padding
         return ttnn.to_memory_config(self.inputs[0], self.out.memory_config, self.out.dtype, into)
 
-    copy = to_memory_config
+    copy = move = to_memory_config
 
     def tilize(self):
         return ttnn.to_layout(self.inputs[0], self.out.layout, self.out.dtype, **self.memory)
@@ -336,7 +359,15 @@ class Row:
         return ttnn.slice(self.inputs[0], [0] * len(ends), ends, **self.memory)
 
     def concat(self):
-        return ttnn.concat(self.inputs, int(self.args["dim"]), **self.memory)
+        return ttnn.concat(self.inputs, self.dim(), **self.memory)
+
+    def pad(self):
+        padding = [(0, after - before) for before, after in zip(self.specs[0].shape, self.out.shape, strict=True)]
+        return ttnn.pad(self.inputs[0], padding, 0.0, **self.memory)
+
+    def repeat(self):
+        times = [after // before for before, after in zip(self.specs[0].shape, self.out.shape, strict=True)]
+        return ttnn.repeat(self.inputs[0], times, **self.memory)
 
     def dims(self):
         return [int(each) for each in self.args["dims"].split(",")]
@@ -350,6 +381,10 @@ class Row:
     def call(self, op):
         if op.startswith("all_gather+"):
             return self.in_turn(op.partition("+")[2])
+        if op == "matmul+reduce_scatter":
+            return self.reduce_scatter(self.product(self.inputs))
+        if op in SCALARS:
+            return getattr(ttnn, op)(*self.inputs, *SCALARS[op][len(self.specs) - 1 :], **self.memory)
         if "_norm" in op:
             return self.norm(op)
         if op in ("sum", "mean", "max", "min"):
@@ -379,7 +414,7 @@ def estimate_us(row):
 
 def is_met(row, ours):
     measured, spec = float(row["us"]), float(row.get("spec_us") or ours)
-    return abs(ours / spec - 1) <= 0.02 or abs(ours - measured) <= abs(spec - measured)
+    return abs(ours - spec) <= 0.02 * spec or abs(ours - measured) <= abs(spec - measured)
 
 
 def summary(name, results):
@@ -398,8 +433,8 @@ def read(path):
         if missing := [each for each in NEEDED if each not in (table.fieldnames or ())]:
             raise ValueError(f"it lacks the columns {', '.join(missing)}; give a table with commas between its columns")
     for number, row in enumerate(rows, 2):
-        if None in row.values() or not min(float(row["us"]), float(row.get("spec_us") or 1)) > 0:
-            raise ValueError(f"line {number} is cut short, or has a time that is not above 0")
+        if None in row.values() or not (float(row["us"]) > 0 and float(row.get("spec_us") or 0) >= 0):  # a view's is 0
+            raise ValueError(f"line {number} is cut short, or has a measurement that is not above 0")
     return rows
 
 
@@ -417,7 +452,7 @@ def main():
     for number, row in enumerate(rows, 2):
         try:
             ours = estimate_us(row)
-        except (ttnn.Refusal, NotImplementedError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except Exception as error:  # whatever is wrong with one row, the others still count
             ours = f"not rebuilt: {type(error).__name__}: {error}"
         (by_op[row["op"]] if row["card"] in OURS else others).append((row, ours))
         met = isinstance(ours, float) and is_met(row, ours)

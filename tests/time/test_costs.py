@@ -25,6 +25,28 @@ def test_a_measured_call_has_the_pages_time(row):
     assert SILICON["estimate_us"](row) == pytest.approx(float(row["spec_us"]), rel=0.005)
 
 
+def rebuilt(op, inputs, output, args=""):
+    row = {"card": "n150", "mesh": "1x1", "op": op, "inputs": inputs, "output": output, "args": args}
+    return SILICON["estimate_us"](row)
+
+
+def test_the_benchmark_rebuilds_forms_that_the_table_lacks():
+    x, row, w = "32x1024:bf16:dram", "1x1024:bf16:dram", "1024x1024:bf8:dram"
+    assert rebuilt("matmul", f"{x} {w}", x, "act=gelu") > rebuilt("matmul", f"{x} {w}", x)
+    assert rebuilt("layer_norm", f"{x} {x} {row} {row}", x) > rebuilt("layer_norm", f"{x} {row} {row}", x)
+    assert rebuilt("leaky_relu", x, x) == rebuilt("relu", x, x)
+    assert rebuilt("sum", x, row) == rebuilt("sum", x, row, "dim=-2")
+    shards, config = "32x1024:bf16:width/32x128", "config=dram_sharded in0_block_w=4 per_core=1x4"
+    assert rebuilt("matmul", f"{shards} {w}_width {row}", shards, config) > 0
+
+
+def test_the_benchmark_takes_a_view_which_has_no_time(tmp_path):
+    call = "n150,1x1,reshape,64x64:bf16:dram,2x32x64:bf16:dram,,1.5,0"
+    (table := tmp_path / "timings.csv").write_text(f"card,mesh,op,inputs,output,args,us,spec_us\n{call}\n")
+    (row,) = SILICON["read"](table)
+    assert SILICON["is_met"](row, SILICON["estimate_us"](row))
+
+
 def timed(action):
     with ttnn.profile() as profile:
         action()
