@@ -30,8 +30,9 @@ def record_event(
     mesh = open_mesh("mesh_device", mesh_device)
     arguments.queue("cq_id", cq_id, mesh)
     arguments.not_implemented(device_range=device_range)
-    mesh.sub_devices.numbers("sub_device_ids", sub_device_ids)
+    awaited = mesh.sub_devices.numbers("sub_device_ids", sub_device_ids)
     between_traces("record_event", mesh)
+    mesh.sub_devices.check_wait("record_event", awaited)
     return MeshEvent(mesh, mesh.hazards.mark())
 
 

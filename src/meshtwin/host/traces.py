@@ -97,6 +97,7 @@ def execute_trace(
     between_traces("execute_trace", mesh_device)
     trace.replay()
     if blocking:
+        mesh_device.sub_devices.check_wait("a blocking execute_trace")
         mesh_device.hazards.synchronize()
         report_findings()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,8 +19,10 @@ from meshtwin.runtime.semaphore import GlobalSemaphore
 from meshtwin.runtime.store import Devices, Store
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.runtime.weight_queue import GlobalCircularBuffer
+from meshtwin.spec import CoreRangeSet
 from meshtwin.spec.configs import Config, snapshot
 from meshtwin.spec.dtypes import INTEGERS
+from meshtwin.spec.global_cb import GlobalCbSpec
 
 Values = dict[Handle, Parts]
 _CALLS_IN_FULL = 100
@@ -28,6 +31,9 @@ _KINDS = Tensor, Config, GlobalSemaphore, GlobalCircularBuffer
 
 class Signal:
     """In the place of a semaphore or a global circular buffer, whose L1 a trace must not keep."""
+
+    def __init__(self, of: GlobalSemaphore | GlobalCircularBuffer) -> None:
+        self.place: CoreRangeSet | GlobalCbSpec = of.cores if isinstance(of, GlobalSemaphore) else of.layout
 
 
 class Outcome(NamedTuple):
@@ -44,7 +50,7 @@ def detached(argument: Any) -> Any:
     def detach(each: Any) -> Any:
         if isinstance(each, Tensor):
             return handles.setdefault(id(each), Handle(each))
-        return snapshot(each) if isinstance(each, Config) else Signal()
+        return snapshot(each) if isinstance(each, Config) else Signal(each)
 
     return mapped(argument, _KINDS, detach)
 
@@ -75,16 +81,35 @@ class ComparedCall:
 
     def __init__(self, declaration: Declaration, args: Any, kwargs: Any, mesh: MeshDevice | None) -> None:
         self.declaration, self.mesh = declaration, mesh
-        self.given, self.named = detached((args, kwargs))
-        self.meaning = Meaning(declaration, self.given, self.named)
-        self.operands: list[Handle] = list(dict.fromkeys(self.meaning.operands(Handle)))
+        self._as_called = detached((args, kwargs))
+        self._take(*self._as_called)
         self.lowest_in_l1 = 0 if mesh is None else mesh.l1.lowest()
         self.actual: Values = {}
         self.ideal: Values = {}
         self.unactivated: list[torch.Tensor] = []  # the ideal's distinct parts, before a fused activation
 
+    def _take(self, given: Any, named: Any) -> None:
+        self.given, self.named, self.meaning = given, named, Meaning(self.declaration, given, named)
+        self.operands: list[Handle] = list(dict.fromkeys(self.meaning.operands(Handle)))
+
+    def substitute(self, argument: str, store: Store, golden: GoldenValues) -> None:
+        """The op has begun, and reads this store in the place of the argument."""
+        given, named = list(self.given), dict(self.named)
+        if argument in named:
+            named[argument] = named[argument].with_values_of(store)
+        else:
+            at = list(inspect.signature(self.declaration.function).parameters).index(argument)
+            given[at] = given[at].with_values_of(store)
+        self._take(given, named)
+        known = {each: (self.actual[each], self.ideal[each]) for each in self.actual}
+        self.end()
+        for each in self.operands:
+            self.actual[each], self.ideal[each] = known.get(each) or golden.read(each)
+
     def begin(self, golden: GoldenValues) -> None:
         """Before the op, which may overwrite an operand."""
+        if self.given is not self._as_called[0]:  # the last replay's weights may be gone
+            self._take(*self._as_called)
         for each in self.operands:
             self.actual[each], self.ideal[each] = golden.read(each)
 

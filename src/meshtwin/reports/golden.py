@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -36,6 +37,11 @@ class Handle:
     def __init__(self, tensor: Tensor) -> None:
         self.spec, self.topology, self.devices = tensor._spec, tensor.topology, tensor.devices
         self.store, self.key = tensor.store, tensor.buffer.store
+
+    def with_values_of(self, store: Store) -> Handle:
+        other = copy.copy(self)
+        other.store = other.key = store
+        return other
 
 
 @dataclass

@@ -21,6 +21,7 @@ from meshtwin.host.upload import Conversion, cut_parts
 from meshtwin.ops._define.declaration import DECLARED, Declaration
 from meshtwin.ops._define.ideals import found
 from meshtwin.ops.data_movement import slicing
+from meshtwin.ops.prefetcher.prefetcher import dram_prefetcher
 from meshtwin.reports import choices
 from meshtwin.reports.compared_call import ComparedCall, Outcome, Record, between, of_every_rank
 from meshtwin.reports.golden import GoldenValues, Handle, Parts, decoded
@@ -46,6 +47,8 @@ from meshtwin.text import one_line
 _INDEXING = Declaration(slicing.getitem, operator.getitem, (), None, False, 0.0, "")
 _MOVING = Declaration(residence._move, lambda tensor, spec: tensor, (), None, False, 0.0, "")
 _DOWNLOADS = "to_torch", "from_device"
+# The first two are a download and an upload. The prefetcher's result means nothing, and its matmuls read its weights.
+_UNFOLLOWED = parts.distribute_tensor, parts.aggregate_tensor, dram_prefetcher
 
 
 class Event(NamedTuple):
@@ -67,6 +70,7 @@ class Listener(Protocol):
 
 class _Thread(threading.local):
     written: set[Store] | None = None  # by the public call that is under way, if one is
+    run: _Run | None = None  # the call that has begun and not finished, in a replay too
 
 
 class ComparisonHook(Observer):
@@ -90,8 +94,8 @@ class ComparisonHook(Observer):
         self.modules.begin_anew()
 
     def _around(self, public: Any, proceed: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        if self._thread.written is not None or public in (parts.distribute_tensor, parts.aggregate_tensor):
-            return proceed()  # those two are a download and an upload
+        if self._thread.written is not None or public in _UNFOLLOWED:
+            return proceed()
         self.modules.port_runs()
         with unwatched():
             return self._followed(public, proceed, args, kwargs)
@@ -114,7 +118,7 @@ class ComparisonHook(Observer):
         try:
             result = proceed()
         except BaseException:
-            run.step = None
+            run.step = thread.run = None
             for store in written:
                 self.golden.forget(store)
             raise
@@ -142,6 +146,10 @@ class ComparisonHook(Observer):
                 self.golden.forget(each.buffer.store)
         elif run.op not in _DOWNLOADS:
             written.update(each.buffer.store for each in writes)
+
+    def _sent(self, argument: str, weight: Buffer) -> None:
+        if (run := self._thread.run) is not None and run.step is not None:
+            run.attempt(partial(run.step.substitute, argument, weight.store, self.golden))
 
     def _uploaded(self, source: torch.Tensor, how: Conversion, result: Tensor) -> None:
         if self._thread.written is not None or how.spec.dtype in INTEGERS or not math.prod(how.spec.shape):
@@ -273,9 +281,11 @@ class _Run:
 
     def begin(self) -> None:
         if self.step is not None and self._hook in observers.active:
+            self._hook._thread.run = self
             self.attempt(partial(self.step.begin, self._hook.golden))
 
     def finish(self) -> None:
+        self._hook._thread.run = None
         if self._hook not in observers.active:
             return
         golden, step = self._hook.golden, self.step

@@ -26,12 +26,13 @@ from meshtwin.runtime.settings import current_backend, get_numerics, numerics
 from meshtwin.runtime.source import user_line
 from meshtwin.runtime.store import Devices, jobs
 from meshtwin.runtime.tensor import Tensor
+from meshtwin.runtime.weight_queue import GlobalCircularBuffer
 from meshtwin.spec import (
     BufferType,
     CoreRangeSet,
     DataType,
     MeshShape,
-    SubDeviceId,
+    SubDevice,
     TensorSpec,
     UnverifiedWarning,
 )
@@ -87,6 +88,7 @@ class OpCase:
     def __init__(self, step: ComparedCall, mesh: MeshDevice, made: Sequence[Handle], golden: GoldenValues) -> None:
         self._function, self._mesh, self._lowest = step.declaration.function, mesh, step.lowest_in_l1
         self._dtype, self._numerics = made[-1].spec.dtype, get_numerics()
+        self._sub_devices = [SubDevice([each]) for each in mesh.sub_devices.workers]
         self._together = step.declaration.across_devices
         devices = step.devices(made[0])
         if not self._together:
@@ -124,6 +126,7 @@ class OpCase:
 
     def _tried(self, change: Change, devices: Devices, ideals: _Ideals) -> list[Any]:
         mesh = rehearsal_mesh(self._mesh, self._mesh.shape if self._together else MeshShape(1, 1))
+        mesh.load_sub_device_manager(mesh.create_sub_device_manager(self._sub_devices, 0))
         sources = mesh.devices if self._together else devices
         tensors: dict[_Saved, Tensor] = {}
 
@@ -135,10 +138,12 @@ class OpCase:
             if isinstance(each, DataType):
                 return WIDER[each] if each is change.widened else each
             if isinstance(each, Signal):
-                return GlobalSemaphore(mesh, CoreRangeSet([]), BufferType.L1)
-            return mesh if isinstance(each, MeshDevice) else None
+                if isinstance(each.place, CoreRangeSet):
+                    return GlobalSemaphore(mesh, each.place, BufferType.L1)
+                return GlobalCircularBuffer(mesh, each.place, BufferType.L1)  # it is empty, so the named weight counts
+            return mesh
 
-        given, named = mapped(self._arguments, (_Saved, DataType, Signal, MeshDevice, SubDeviceId), real_argument)
+        given, named = mapped(self._arguments, (_Saved, DataType, Signal, MeshDevice), real_argument)
         if (taken := mesh.l1.lowest() - self._lowest) > 0:
             mesh.l1.allocate(mesh, taken, "the program's other tensors", user_line())
         places = devices if self._together else (0,)

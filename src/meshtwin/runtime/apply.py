@@ -101,7 +101,7 @@ def _issue(call: Call, tensors: Sequence[Tensor], resources: Sequence[Any], argu
                 )
             run.announce(writes)
         mesh.hazards.last_op = line
-        use = call.prefetch and _queue_use(call.prefetch, resources, reads, line)
+        use = call.prefetch and _queue_use(call.prefetch, call.reads[1].name, resources, reads, line)
         if trace is not None:
             trace.add(call, run, reads, writes, 0 if staged is None else staged.address, use)
             return writes
@@ -126,9 +126,9 @@ def _issue(call: Call, tensors: Sequence[Tensor], resources: Sequence[Any], argu
             mesh.memories[staging.buffer_type].release(staged)
 
 
-def _queue_use(prefetch: Prefetch, resources: Sequence[Any], reads: Sequence[Tensor], line: Line) -> QueueUse:
+def _queue_use(prefetch: Prefetch, argument: str, resources: Sequence[Any], reads: Sequence[Tensor], line: Line) -> QueueUse:
     operands = [Named(each._spec, each.buffer.address) for each in reads]
-    return QueueUse(resources[prefetch.global_cb.number].queue, prefetch.layers, operands, line)
+    return QueueUse(resources[prefetch.global_cb.number].queue, prefetch.layers, operands, line, argument)
 
 
 def _is_output(call: Call, operand: Operand) -> bool:

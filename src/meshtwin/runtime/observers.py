@@ -104,6 +104,9 @@ class Observer:
     def _copied(self, source: Any, target: Any, devices: tuple[int, ...]) -> None:
         """A tensor has gone to a mesh or come from one."""
 
+    def _sent(self, argument: str, weight: Any) -> None:
+        """The op that is about to run reads a prefetcher's buffer in the place of this argument."""
+
     def _replaying(self, trace: object, outputs: Iterable[Any], stand_ins: Mapping[Any, Any]) -> None:
         """`outputs` are stores. `stand_ins` has the buffers that now lie where some of the trace's stores did."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,6 @@ from meshtwin.backends.dry import DRY
 from meshtwin.backends.protocol import Backend
 from meshtwin.runtime import observers
 from meshtwin.runtime.addresses import Addresses, Region
-from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.executor import execute
 from meshtwin.runtime.mesh import MeshDevice
@@ -30,12 +29,19 @@ from meshtwin.spec.dtypes import ceil_div
 _PROGRAM_BYTES, _PAGE_BYTES = 192, 1024
 
 
+class _Queued(NamedTuple):
+    use: QueueUse
+    sources: list[Store]  # its call's
+    named: Store  # the second of those, as it was captured
+
+
 class _Captured(NamedTuple):
     call: Call
     run: OpRun
     sources: list[Store]
     targets: Sequence[Store]
     asides: Sequence[Callable[[], None]]  # what observers do before it
+    queued: _Queued | None
 
 
 class Trace:
@@ -46,7 +52,8 @@ class Trace:
         self._built = set((mesh.programs or {}).values())
         self._calls: list[_Captured] = []
         self._asides: list[Callable[[], None]] = []  # after the last call
-        self._queue_uses: list[tuple[QueueUse, list[Store]]] = []  # each with its call's sources
+        self._queued: list[_Queued] = []
+        self._writes_addresses = False  # that its prefetcher reads, which are then not known ahead of a replay
         self._last_uses: dict[Region, int] = {}
         self._new: list[Region] = []  # the results that the capture allocated
         self._misplaced: list[Region] = []  # results that lie in whole shards
@@ -95,12 +102,16 @@ class Trace:
                 region.is_carried, addresses.kept[region] = True, None
             if is_first_use and call.edits and any(each is x for x in writes) and each.buffer in addresses.arrivals:
                 self._blank.append(region)
-        self._calls.append(_Captured(call, run, [x.store for x in reads], [x.store for x in writes], self._asides))
+        sources = [x.store for x in reads]
+        queued = use and _Queued(use, sources, sources[1])
+        self._calls.append(_Captured(call, run, sources, [x.store for x in writes], self._asides, queued))
         self._asides = []
         if call.misplaces:
             self._misplaced.append(addresses.regions[writes[0].buffer.store])
-        if use is not None:
-            self._queue_uses.append((use, self._calls[-1].sources))
+        if queued is not None:
+            self._queued.append(queued)
+            if queued.use.layers and addresses.regions[reads[-1].buffer.store].last_written is not None:
+                self._writes_addresses = True
 
     def aside(self, action: Callable[[], None]) -> None:
         """Have each observed replay do this between the calls before and after."""
@@ -134,17 +145,18 @@ class Trace:
         if self._settings is None:
             addresses.kept |= {each: None for each in addresses.regions.values() if each.live_holder() is not None}
         stand_ins = addresses.settle()
-        self._prefetch(stand_ins)
-        if (settings := (backend, get_numerics(), torch.get_num_threads(), len(addresses.kept))) != self._settings:
-            self._settings = settings
-            self._pin()
+        self._pin_for(backend)
         for region, buffer in stand_ins.items():
             if region.is_carried:
                 _copy(backend, buffer.store, region.store)
+        is_recorded = not (observers.active or mesh.fabric.size > 1 or backend is DRY or self._writes_addresses)
+        for queued in self._queued if is_recorded else ():
+            self._prefetch(queued)
+        self._pin_for(backend)  # again, if other weights have come
         for each in self._inputs:
             if each.device is not backend.device:
                 each.bring(backend)
-        if observers.active or mesh.fabric.size > 1 or backend is DRY:
+        if not is_recorded:
             outputs = [region.store for region in addresses.regions.values() if region.last_written is not None]
             for observer in observers.active:
                 observer._replaying(self, outputs, {region.store: each for region, each in stand_ins.items()})
@@ -164,21 +176,22 @@ class Trace:
         while addresses.spoils:
             buffer, buffer.spoiled = addresses.spoils.popitem()
 
-    def _prefetch(self, stand_ins: Mapping[Region, Buffer]) -> None:
+    def _prefetch(self, queued: _Queued) -> None:
         """Which weight a ring matmul gets is known only now. If it is another than before, the recording is void."""
-        addresses = self.addresses
-        for use, sources in self._queue_uses:
-            table = stand_ins.get(addresses.regions[sources[-1]]) if use.layers else None
-            weight = use.carry_out(sources if table is None else [table.store])
-            if weight is not None and weight.store is not sources[1]:
-                addresses.use(weight, weight.store, use.line, writes=False)
-                sources[1], self._settings = weight.store, ()
+        use, sources, named = queued
+        weight = use.carry_out(sources)
+        if (store := named if weight is None else weight.store) is not sources[1]:
+            sources[1], self._settings = store, ()
 
-    def _pin(self) -> None:
-        self.release()
+    def _pin_for(self, backend: Backend) -> None:
         kept = self.addresses.kept
-        self._pinned = [store for region in kept for store in region.stores]
-        self._inputs = [store for region in kept if region.is_carried for store in region.stores]
+        if (settings := (backend, get_numerics(), torch.get_num_threads(), len(kept))) == self._settings:
+            return
+        self._settings = settings
+        self.release()
+        sent = [sources[1] for _, sources, named in self._queued if sources[1] is not named]
+        self._pinned = [store for region in kept for store in region.stores] + sent
+        self._inputs = [store for region in kept if region.is_carried for store in region.stores] + sent
         self._outputs = [region for region in kept if region.last_written is not None]
         for each in self._pinned:
             each.pins += 1
@@ -201,11 +214,13 @@ class Trace:
         fabric, is_observed = self._mesh.fabric, recording is None
         dead: list[Store] = []
         try:
-            for (call, run, sources, targets, asides), dropped in zip(self._calls, self._dropped, strict=True):
+            for (call, run, sources, targets, asides, queued), dropped in zip(self._calls, self._dropped, strict=True):
                 for action in asides if is_observed else ():
                     action()
                 while dead and (asides or not (is_observed and self._asides)):
                     dead.pop().drop()
+                if queued is not None and is_observed:
+                    self._prefetch(queued)
                 for each in sources:
                     if each.device is not backend.device:
                         each.bring(recording or backend)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from meshtwin.backends.formats import as_torch
-from meshtwin.runtime import exchange
+from meshtwin.runtime import exchange, observers
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.dry import is_dry_run
 from meshtwin.runtime.mesh import MeshDevice
@@ -38,13 +38,17 @@ class QueueUse(NamedTuple):
     layers: int  # to send, or 0 to take a weight
     operands: Sequence[Named]
     line: Line
+    argument: str  # the name of the second operand
 
     def carry_out(self, sources: Sequence[Store]) -> Buffer | None:
         """Returns the weight that takes the place of the second operand, if there is one."""
         if self.layers:
             self.queue.send(self.operands, sources[-1], self.layers, self.line)
             return None
-        return self.queue.take(self.operands[1], _cores(self.operands[0].spec), self.line)
+        weight = self.queue.take(self.operands[1], _cores(self.operands[0].spec), self.line)
+        for each in observers.active if weight is not None else ():
+            each._sent(self.argument, weight)
+        return weight
 
 
 class _Sent(NamedTuple):

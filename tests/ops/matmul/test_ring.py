@@ -106,6 +106,59 @@ def test_a_replay_reads_the_addresses_again(prefetching):
         assert taken(products) == [n + 1 for n in order]
 
 
+def test_a_trace_may_write_its_own_addresses(prefetching):
+    p, memory = prefetching, prefetching.table.memory_config()
+    in_dram = ttnn.to_device(p.addresses(p.weights), p.mesh)
+
+    def work():
+        p.table = ttnn.to_memory_config(in_dram, memory)
+        return p.layers()
+
+    work()
+    trace, products = traced(p.mesh, work)
+    for order in ([0, 1], [1, 0], [1, 1]):
+        ttnn.copy_host_to_device_tensor(p.addresses([p.weights[n] for n in order]), in_dram)
+        ttnn.execute_trace(p.mesh, trace)
+        assert taken(products) == [n + 1 for n in order]
+
+
+def test_a_trace_forgets_the_weights_of_earlier_replays(prefetching):
+    p = prefetching
+    p.layers()
+    trace, products = traced(p.mesh, p.layers)
+    ttnn.execute_trace(p.mesh, trace)
+    p.weights[1].deallocate()
+    with pytest.warns(ttnn.HazardWarning, match="here it uses the weight that it names"):
+        ttnn.execute_trace(p.mesh, trace)
+    assert taken(products) == [1, 1]
+    ttnn.copy_host_to_device_tensor(p.addresses([p.weights[0]] * 2), p.table)
+    ttnn.execute_trace(p.mesh, trace)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_the_comparison_follows_the_weight_that_was_sent(open_mesh, is_traced):
+    with ttnn.compare() as report:
+        p = Prefetching(open_mesh(1, 1, trace_region_size=1 << 20))
+        products = p.layers()
+        if is_traced:
+            trace, products = traced(p.mesh, p.layers)
+            for order in ([1, 0], [0, 1]):
+                ttnn.copy_host_to_device_tensor(p.addresses([p.weights[n] for n in order]), p.table)
+                ttnn.execute_trace(p.mesh, trace)
+        assert taken(products) == [1, 2]
+    errors = [each.accumulated_error for each in report.calls if each.op == "matmul"]
+    assert errors == [0] * (6 if is_traced else 2) and not report.gaps
+
+
+def test_a_prefetched_matmul_gets_remedies(open_mesh):
+    with ttnn.compare() as report:
+        p = Prefetching(open_mesh(1, 1))
+        p.x = put(p.mesh, torch.randn(1, 1, 32, 128), memory=shards(RECEIVERS, (32, 32)))
+        p.layers()
+    (line,) = (each for each in report.lines if each.op == "matmul")
+    assert min(each.own_error for each in line.remedies) < line.own_error / 2
+
+
 def test_a_traced_matmul_takes_what_was_sent_outside_the_trace(prefetching):
     prefetching.layers()
     trace, product = traced(prefetching.mesh, prefetching.multiply)
@@ -130,6 +183,8 @@ def test_a_weight_that_never_comes(prefetching):
         lambda p: (p.mesh.reset_sub_device_stall_group(), ttnn.to_torch(p.x)),
         lambda p: p.mesh.clear_loaded_sub_device_manager(),
         lambda p: p.send(),
+        lambda p: ttnn.record_event(p.mesh, sub_device_ids=[ttnn.SubDeviceId(0)]),
+        lambda p: (p.mesh.reset_sub_device_stall_group(), ttnn.execute_trace(p.mesh, traced(p.mesh, list)[0])),
     ],
 )
 def test_a_wait_for_the_senders_hangs_while_weights_are_left(prefetching, wait):
