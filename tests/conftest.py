@@ -23,8 +23,6 @@ def seeded_and_strict():
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("error", ttnn.HazardWarning)
-        # Its example runs on chips that lack the cores that it is written for.
-        warnings.filterwarnings("ignore", "all_gather_concat has its result's cores built in")
         yield
 
 

@@ -11,7 +11,7 @@ from meshtwin.ops._define.declaration import DECLARED, Example, ItsMesh, Like, S
 INTEGERS = ttnn.int32, ttnn.uint32, ttnn.uint16, ttnn.uint8
 DEVICES = 4  # of the ring that examples are written for
 # Their examples need chips of 7 x 10 cores, so they have tests of their own.
-ON_LLAMAS_GRID = ["experimental.llama_all_gather_matmul_async"]
+ON_LLAMAS_GRID = ["experimental.all_gather_concat", "experimental.llama_all_gather_matmul_async"]
 
 
 def declarations(any_ring=False):
@@ -89,7 +89,7 @@ def spread(mesh, stacked, dtype, layout, **options):
 
 def destination_of(function):
     """The name of the parameter that takes it, if there is one."""
-    if function is ttnn.concat:  # which has the parameter only to refuse it
+    if function in (ttnn.concat, ttnn.experimental.llama_rs_matmul):  # which refuse or ignore the parameter
         return None
     if function in (ttnn.experimental.all_gather_minimal_matmul_async, ttnn.experimental.matmul_reduce_scatter_async):
         return None  # whose buffer is not for the first result

@@ -126,7 +126,9 @@ def _issue(call: Call, tensors: Sequence[Tensor], resources: Sequence[Any], argu
             mesh.memories[staging.buffer_type].release(staged)
 
 
-def _queue_use(prefetch: Prefetch, argument: str, resources: Sequence[Any], reads: Sequence[Tensor], line: Line) -> QueueUse:
+def _queue_use(
+    prefetch: Prefetch, argument: str, resources: Sequence[Any], reads: Sequence[Tensor], line: Line
+) -> QueueUse:
     operands = [Named(each._spec, each.buffer.address) for each in reads]
     return QueueUse(resources[prefetch.global_cb.number].queue, prefetch.layers, operands, line, argument)
 

@@ -199,7 +199,8 @@ def test_the_example_of_an_op_for_llamas_grid(llamas_line, open_mesh, name):
     ttnn.synchronize_device(mesh)
     with ttnn.backend("reference"), ttnn.compare() as report:
         assert same(all_values(trial.run()), expected)
-    assert not report.gaps and 0 < report.lines[0].own_error < declaration.error
+    error = report.lines[0].own_error
+    assert not report.gaps and (0 < error < declaration.error if declaration.error else error == 0)
     ttnn.synchronize_device(mesh)
     trace = ttnn.begin_trace_capture(mesh)
     traced = trial.run()

@@ -11,7 +11,8 @@ from cases import galaxy_chip as chip  # noqa: E402
 from cases.attention import configs  # noqa: E402
 from cases.builders import ROW_MAJOR  # noqa: E402
 from cases.galaxy_chip import LLAMA_RING, RING, put, shards, workers  # noqa: E402
-from cases.galaxy_line import LINEAR, PACKET_CORES, RESIDUAL, WHOLE_CHIP, buffer, per_device, semaphore  # noqa: E402
+from cases.galaxy_line import BESIDE_PACKETS, LINEAR, PACKET_CORES, RESIDUAL, WHOLE_CHIP, buffer, per_device, semaphore  # noqa: E402
+from cases.rules_galaxy import norm  # noqa: E402
 
 COLUMNS = ttnn.DispatchCoreConfig(axis=ttnn.DispatchCoreAxis.COL)
 
@@ -30,7 +31,7 @@ class Attention:
     """Decode attention of 8 users on each device, and the gather of its heads."""
 
     def __init__(self, mesh):
-        self.mesh, self.signal, self.staging = mesh, semaphore(mesh), buffer(mesh, PACKET_CORES, 32, "bf16")
+        self.mesh, self.signal, self.staging = mesh, semaphore(mesh), buffer(mesh, PACKET_CORES, 128, "bf16")
         self.q = per_device(mesh, "q", (1, 8, 8, 128), memory=shards(workers(8), (8, 128), "HEIGHT"), layout=ROW_MAJOR)
         self.caches = [per_device(mesh, name, (8, 1, 64, 128), "bf8") for name in "kv"]
 
@@ -44,9 +45,9 @@ class Attention:
             **options,
         )
 
-    def concat(self, heads):
+    def concat(self, heads, cores=LLAMA_RING):
         return ttnn.experimental.all_gather_concat(
-            heads, self.staging, 1, 1, self.mesh, self.signal, 8, shards(LLAMA_RING, (32, 64))
+            heads, self.staging, 1, 1, self.mesh, self.signal, 8, shards(cores, (32, 64))
         )
 
     def expected(self):
@@ -96,6 +97,68 @@ def test_an_overhang_that_nothing_wrote_is_garbage(line):
         Attention(line).concat(uploaded)
 
 
+def test_the_gather_of_heads_has_its_cores_and_sizes_built_in(line):
+    attention = Attention(line)
+    with pytest.warns(ttnn.HazardWarning, match="has its result's cores built in"):
+        attention.concat(attention.q, LLAMA_RING[::-1])
+    few = put(line, torch.ones(1, 8, 4, 128), memory=shards(workers(8), (4, 128), "HEIGHT"), layout=ROW_MAJOR)
+    with pytest.raises(ttnn.Refusal, match="needs 8 and not 4"):
+        attention.concat(few)
+    for cores, width in ((PACKET_CORES, 96), (workers(6), 512)):
+        attention.staging = buffer(line, cores, width, "bf16")
+        with pytest.raises(ttnn.Refusal, match="65,536 bytes over a multiple of 4 cores"):
+            attention.concat(attention.q)
+
+
+def test_a_fused_norm_prefers_its_destination_and_fits_its_register(line):
+    """As on the mock cluster."""
+    assert norm(line, inplace=True, destination=True)["in_place"]
+    wide = {"x": shards([(1, 0, 2, 1)], (32, 512)), "grid": (2, 2), "block": 16, "subblock": 16}
+    with pytest.raises(ttnn.Refusal, match=r"use one of \[1, 2, 4, 8\]"):
+        norm(line, **wide)
+    ttnn.synchronize_device(line)
+    norm(
+        line,
+        compute_kernel_config=ttnn.WormholeComputeKernelConfig(
+            math_fidelity=ttnn.MathFidelity.HiFi4, dst_full_sync_en=True
+        ),
+        **wide,
+    )
+
+
+def scatter_beside_matmul(mesh, fields=(), **options):
+    memory = shards(BESIDE_PACKETS[:4], (32, 128))
+    x, w = per_device(mesh, "x", (1, 1, 32, 512), "bf8", memory), per_device(mesh, "w", (1, 1, 512, 512), "bf8")
+    ttnn.synchronize_device(mesh)
+    return ttnn.experimental.llama_rs_matmul(
+        *(x, w, buffer(mesh, PACKET_CORES, 128, "bf8"), 3, semaphore(mesh), 1, mesh, None, WHOLE_CHIP),
+        rs_tensor=x,
+        memory_config_rs=shards(workers(4), (32, 32)),
+        program_config=chip.ring_config(4, 4, **dict(fields)),
+        **options,
+    )[0]
+
+
+def test_what_the_matmul_beside_a_scatter_ignores(line):
+    """The specs are the mock cluster's. The buffer is large enough only for the default, which is all four links."""
+    plain = scatter_beside_matmul(line)
+    assert plain.memory_config() == shards(BESIDE_PACKETS[:4], (32, 128))
+    assert scatter_beside_matmul(line, {"untilize_out": True}, dtype=ttnn.bfloat16).layout == ttnn.TILE_LAYOUT
+    with pytest.warns(ttnn.HazardWarning, match="ignores activation='relu'"):
+        assert torch.equal(parts(scatter_beside_matmul(line, activation="relu")), parts(plain))
+    into = buffer(line, BESIDE_PACKETS[:4], 128, "bf16")
+    with pytest.warns(ttnn.HazardWarning, match="leaves optional_output_tensor as it was"):
+        assert torch.equal(parts(scatter_beside_matmul(line, optional_output_tensor=into)), parts(plain))
+    assert not parts(into).any()
+
+
+def test_the_comparison_follows_an_activation_beside_a_scatter(line):
+    with ttnn.compare() as report:
+        scatter_beside_matmul(line, {"fused_activation": ttnn.UnaryWithParam(ttnn.UnaryOpType.RELU)})
+    (fused,) = (each for each in report.lines if each.op == "llama_rs_matmul")
+    assert not report.gaps and fused.own_error < 0.1 and fused.remedies
+
+
 def test_the_comparison_follows_the_overhang_and_the_residual(line):
     memory = shards(RESIDUAL, (32, 64))
     config = ttnn.LayerNormShardedMultiCoreProgramConfig(
@@ -110,6 +173,7 @@ def test_the_comparison_follows_the_overhang_and_the_residual(line):
         )
     assert not report.gaps
     assert {"all_gather_concat", "fused_rms_minimal"} <= {each.op for each in report.calls}
+    assert all(each.remedies for each in report.lines if each.op == "fused_rms_minimal")
     assert 0 < max(each.accumulated_error for each in report.calls) < 0.05
 
 

@@ -36,6 +36,13 @@ def test_a_core_has_the_bits_of_a_plain_matmul_that_starts_at_its_place(chip, ba
         assert torch.equal(actual, ttnn.to_torch(plain))
 
 
+def test_a_tall_subblock_must_be_as_wide_as_the_shard(chip):
+    x, w = put(chip, torch.ones(64, 128), memory=shards(FOUR, (64, 32))), put(chip, torch.ones(128, 256))
+    with pytest.raises(ttnn.Refusal, match="out_subblock_h must be 1 or out_subblock_w must be per_core_N"):
+        config = ring_config(4, 2, 1, rows=2, out_subblock_h=2)
+        ttnn.matmul(x, w, program_config=config, memory_config=shards(FOUR, (64, 64)))
+
+
 class Prefetching:
     """Weight n holds n + 1 everywhere, so a product shows which one was taken."""
 

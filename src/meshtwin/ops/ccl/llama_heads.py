@@ -25,7 +25,7 @@ from meshtwin.ops.transformer.rules.heads import some_users
 from meshtwin.programs.lowering import Write
 from meshtwin.programs.values import less, select
 from meshtwin.programs.words import fit
-from meshtwin.rules.memory import HEIGHT, WIDTH
+from meshtwin.rules.memory import HEIGHT
 from meshtwin.rules.operands import check_tiles
 from meshtwin.rules.shard_cores import on_cores
 from meshtwin.runtime.calls import Call, result_of
@@ -85,7 +85,7 @@ def llama_rs_create_heads(
     zeros here. As in TTNN, `memory_config` has no effect.
     """
     name, x, packets = "llama_rs_create_heads", input_tensor, intermediate_packet_buffer
-    route = route_of(x, CclArgs(cluster_axis, topology, 1 if num_links is None else num_links), mesh_device)
+    route = route_of(x, CclArgs(cluster_axis, topology, num_links), mesh_device)
     specs = rules.scattered_heads(x.spec, packets.spec, dim, route, (num_heads, num_kv_heads), qkv_memory_config)
     builder, own = Builder.of([x], *specs), x.spec.replace(shape=(1, 1, USERS, x.shape[-1]))
     total = builder.scratch(own.shape, x.format)
@@ -165,7 +165,7 @@ def _concat_ideal(parts: torch.Tensor, dim: int, num_heads: int) -> torch.Tensor
 @op(
     example(
         *(Like((1, USERS, TILE_SIZE, HEAD_WIDTH), memory_config=_EIGHT_USERS, **_ROWS), _BUFFER, 1, 1, ItsMesh()),
-        *(Semaphores(), HEADS, on_cores(WIDTH, [(x, y) for y in range(4) for x in range(4)], TILE_SIZE, 64)),
+        *(Semaphores(), HEADS, rules.RING_MEMORY),
     ),
     ideal=_concat_ideal,
     verified=None,
@@ -194,6 +194,7 @@ def all_gather_concat(
     name, x = "all_gather_concat", input_tensor
     route = route_of(x, CclArgs(cluster_axis, topology, 1 if num_links is None else num_links), mesh_device)
     plan, hazards = rules.plan_concat(x.spec, dim, num_heads, memory_config, route)
+    rules.check_concat_buffer(buffer_tensor.spec, route.machine)
     builder, height = (
         Builder.of([x], plan.output),
         x.memory_config.shard_spec.shape[0] if x.memory_config.shard_spec else 0,

@@ -10,17 +10,18 @@ import torch.nn.functional as F
 from meshtwin.ops._define.builder import Builder
 from meshtwin.ops._define.declaration import ItsMesh, Like, Semaphores, example, op
 from meshtwin.ops._define.examples import in_columns
-from meshtwin.ops.ccl.call import collective, route_of, through_buffer
+from meshtwin.ops.ccl.call import collective, ignored_activation, route_of, through_buffer
 from meshtwin.ops.ccl.rules.algorithms import direct_link_bytes
 from meshtwin.ops.ccl.rules.ccl_args import CclArgs, Route
 from meshtwin.ops.ccl.rules.llama import plan_llama_scatter, slice_width
 from meshtwin.ops.ccl.rules.verdicts import topology_after
 from meshtwin.ops.ccl.sums import summed_in_pairs
+from meshtwin.ops.eltwise.activations import ideal_activated
 from meshtwin.ops.matmul.matmul import multiply
 from meshtwin.programs.lowering import Write
 from meshtwin.rules.activations import Activation
 from meshtwin.rules.shard_cores import Core
-from meshtwin.runtime.calls import result_of
+from meshtwin.runtime.calls import Alias, result_of
 from meshtwin.runtime.operands import GlobalCb, Mesh, Operand, Semaphore
 from meshtwin.spec import (
     CoreGrid,
@@ -87,7 +88,7 @@ def llama_reduce_scatter(
     Slices are whole shards. So 3584 columns on 24 cores give slices of 960, and the last 256 columns are the sum of
     the shards' overhang: garbage on the chip, and zeros here.
     """
-    route = route_of(input_tensor, CclArgs(cluster_axis, topology, 1 if num_links is None else num_links), mesh_device)
+    route = route_of(input_tensor, CclArgs(cluster_axis, topology, num_links), mesh_device)
     arguments = intermediate_packet_buffer, dim, cross_device_semaphore, route, memory_config
     return _scatter("llama_reduce_scatter", input_tensor, *arguments)
 
@@ -100,15 +101,21 @@ def _matmul_ideal(
     rs_tensor: Any = None,
     rs_tensor_spec: TensorSpec | None = None,
     memory_config_mm: MemoryConfig | None = None,
-    optional_output_tensor_spec: TensorSpec | None = None,
+    program_config: Any = None,
+    activation: Any = None,
     input_tensor_spec: TensorSpec | None = None,
 ) -> list[torch.Tensor]:
-    product = x @ w.reshape(len(w), 1, 1, *w.shape[-2:])
+    """`activation` does not count."""
+    fused = [] if getattr(program_config, "fused_activation", None) is None else [program_config.fused_activation]
+
+    def times(weight: torch.Tensor) -> torch.Tensor:
+        return ideal_activated(fused, x @ weight.reshape(len(w), 1, 1, *w.shape[-2:]))
+
+    product, spec = times(w), input_tensor_spec
     if rs_tensor is not None:
         return [product, _ideal(rs_tensor, dim, rs_tensor_spec)]
-    spec = input_tensor_spec and input_tensor_spec.replace(shape=product.shape[1:], memory_config=memory_config_mm)
-    second = x @ second_weight_tensor.reshape(len(w), 1, 1, *w.shape[-2:])
-    return [product, second, _ideal(product, dim, optional_output_tensor_spec or spec)]
+    spec = spec and spec.replace(shape=product.shape[1:], memory_config=memory_config_mm or spec.memory_config)
+    return [product, times(second_weight_tensor), _ideal(product, dim, spec)]
 
 
 @op(
@@ -159,7 +166,8 @@ def llama_rs_matmul(
     """A ring matmul and a `llama_reduce_scatter`, with the bits of each.
 
     With `rs_tensor`, it returns the product and the scatter of that tensor. With `second_weight_tensor`, which needs a
-    `global_cb`, it returns both products and the scatter of the first.
+    `global_cb`, it returns both products and the scatter of the first. As in TTNN, `memory_config_mm` is the input's by
+    default, and `activation`, `optional_output_tensor` and the config's `untilize_out` have no effect.
     """
     name, x = "llama_rs_matmul", input_tensor
     if (rs_tensor is None) == (second_weight_tensor is None):
@@ -168,22 +176,25 @@ def llama_rs_matmul(
         raise Refusal(f"program_config is {program_config}, but {name} is a ring matmul; give a 1D one with gather_in0")
     if second_weight_tensor is not None and (global_cb is None or second_weight_tensor.spec != weight_tensor.spec):
         raise Refusal("second_weight_tensor needs a global_cb, and the spec of weight_tensor; or pass rs_tensor")
+    hazards = [] if activation is None else [ignored_activation(name, activation)]
+    if optional_output_tensor is not None:
+        hazards.append(f"{name} leaves optional_output_tensor as it was, as it does on hardware; use what it returns")
+    x = result_of(Alias(x, hazards=hazards)) if hazards else x
     options = {
         "transpose_a": transpose_a,
         "transpose_b": transpose_b,
-        "memory_config": memory_config_mm,
+        "memory_config": memory_config_mm or x.memory_config,
         "dtype": dtype,
         "program_config": program_config,
-        "activation": activation,
         "compute_kernel_config": compute_kernel_config,
         "core_grid": core_grid,
         "output_tile": output_tile,
         "global_cb": global_cb,
     }
-    products = [multiply(name, x, weight_tensor, optional_output_tensor, subdevice_id, free_l1, None, **options)]
+    products = [multiply(name, x, weight_tensor, None, subdevice_id, free_l1, None, **options)]
     if second_weight_tensor is not None:
         products.append(multiply(name, x, second_weight_tensor, None, subdevice_id, free_l1, None, **options))
-    route = route_of(x, CclArgs(cluster_axis, topology, 1 if num_links is None else num_links), mesh_device)
+    route = route_of(x, CclArgs(cluster_axis, topology, num_links), mesh_device)
     ring = cores_of(x.memory_config.shard_spec.grid) if x.memory_config.shard_spec else frozenset()
     arguments = intermediate_packet_buffer, dim, cross_device_semaphore, route, memory_config_rs, ring
     return [*products, _scatter(name, rs_tensor or products[0], *arguments)]

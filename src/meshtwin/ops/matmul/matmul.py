@@ -183,7 +183,7 @@ def multiply(
     prefetch = None
     if isinstance(ring := asked.blocking, Ring):
         workers = a.mesh_spec.sub_devices[0 if sub_device_id is None else sub_device_id.id]
-        ring = replace(ring, untilize_out=False) if op == "linear" else ring  # which ignores it, in TTNN too
+        ring = ring if op == "matmul" else replace(ring, untilize_out=False)  # as in TTNN, the others ignore it
         asked, global_cb = asked._replace(blocking=ring, sub_device=workers), options.get("global_cb")
         prefetch = global_cb and Prefetch(global_cb)
     plan = plan_matmul(asked, a.mesh_spec.machine, free_l1)

@@ -108,9 +108,11 @@ def fused_rms_minimal(
     route = route_of(x, CclArgs(cluster_axis, topology, 1 if num_links is None else num_links), mesh_device)
     t = configured(Kernel(route.machine.chip, False, MathFidelity.HiFi4, approximate=True), compute_kernel_config)
     norm = Norm(_NAME, x.spec, spec_of(residual), spec_of(weight), None, spec_of(stats))
-    shared = fused_sharing(norm, config, global_semaphore.cores)
+    full_sync = compute_kernel_config is not None and compute_kernel_config.dst_full_sync_en
+    room = route.machine.chip.register_tiles(t.fp32_dest, full_sync)
+    shared = fused_sharing(norm, config, global_semaphore.cores, room)
     check_others(norm, t.fp32_dest)
-    into = x if config.inplace else persistent_output_tensor
+    into = persistent_output_tensor or (x if config.inplace else None)
     spec, reads = _result_spec(x, into, dtype, memory_config), present(x, weight, residual)
     if x.dtype is DataType.FLOAT32 or not epsilon >= 0:
         t.guess("a float32 input, or an epsilon that is negative or NaN")

@@ -9,7 +9,20 @@ from meshtwin.ops.ccl.rules.ccl_args import Route
 from meshtwin.ops.ccl.rules.verdicts import Transfer
 from meshtwin.rules.memory import HEIGHT, WIDTH, bank_bytes, check_placeable
 from meshtwin.rules.shard_cores import Core, cores_in_order, on_cores
-from meshtwin.spec import TILE_SIZE, BufferType, DataType, Layout, Machine, MemoryConfig, Refusal, ShardSpec, TensorSpec
+from meshtwin.spec import (
+    TILE_SIZE,
+    BufferType,
+    CoreRange,
+    CoreRangeSet,
+    DataType,
+    Layout,
+    Machine,
+    MemoryConfig,
+    Refusal,
+    ShardOrientation,
+    ShardSpec,
+    TensorSpec,
+)
 from meshtwin.spec.cores import rectangle
 from meshtwin.spec.dtypes import FLOATS, TILE_BYTES, ceil_div, whole_tiles
 
@@ -21,6 +34,8 @@ _PACKET_BYTES = 4352
 _USERS_CORES = [((1, 0), (3, 1)), ((1, 2), (2, 2))]
 _RING_CORES = [(6, y) for y in (6, 7, 9, 0, 1, 2, 4, 5)] + [(5, y) for y in (5, 6, 7, 9, 0, 1, 2, 4)]
 _RING_SHARD = TILE_SIZE, 64
+_RING_GRID = CoreRangeSet([CoreRange(core, core) for core in _RING_CORES])
+RING_MEMORY = MemoryConfig(WIDTH, BufferType.L1, ShardSpec(_RING_GRID, _RING_SHARD, ShardOrientation.ROW_MAJOR))
 
 
 # The gathers for which TTNN has a kernel of Llama's: the input's padded shape, the kind of shards, and then the shape
@@ -138,6 +153,13 @@ def plan_concat(x: TensorSpec, dim: int, heads: int, memory: MemoryConfig, route
         raise Refusal(f"input_tensor is in {x.memory_config}; shard it by HEIGHT on the rectangles {_USERS_CORES}")
     if len(x.shape) != 4 or (x.shape[0], x.shape[1], x.shape[3]) != (1, USERS, HEAD_WIDTH):
         raise Refusal(f"input_tensor is {list(x.shape)}; make it [1, {USERS}, heads, {HEAD_WIDTH}]")
+    if x.shape[2] < HEADS:
+        raise _built_in("the heads of each user", [HEADS], [x.shape[2]])
+    if route.machine.grid.y <= max(y for _, y in _RING_CORES):
+        raise Refusal(
+            f"all_gather_concat writes to the cores {_RING_CORES}, and the chip has {route.machine.grid.y} rows; "
+            "open a Galaxy with DispatchCoreAxis.COL"
+        )
     if memory.shard_spec is None:
         raise Refusal(f"memory_config is {memory}; give WIDTH shards on the cores of the ring matmul that follows")
     given = x.dtype, x.layout, dim % 4, heads, route.size
@@ -152,6 +174,17 @@ def plan_concat(x: TensorSpec, dim: int, heads: int, memory: MemoryConfig, route
         f"or hangs; here it does not. Use shards of {list(_RING_SHARD)}, on single cores that start {_RING_CORES}"
     )
     return Transfer(output, 2, True, route), [] if is_built_in else [hazard]
+
+
+def check_concat_buffer(buffer: TensorSpec, machine: Machine) -> None:
+    """Each device's users land on its own quarter of the cores."""
+    cores = shards.num_cores() if (shards := buffer.memory_config.shard_spec) else 0
+    least = LINE * USERS * HEADS * HEAD_WIDTH * 2
+    if (cores % LINE and cores > 1) or cores * bank_bytes(buffer, machine) < least:
+        raise Refusal(
+            f"buffer_tensor is {buffer}, but the users of {LINE} devices land in it; shard at least {least:,} bytes "
+            f"over a multiple of {LINE} cores"
+        )
 
 
 def _check_scatter(x: TensorSpec, packets: TensorSpec, dim: int, route: Route) -> tuple[ShardSpec, ShardSpec]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from meshtwin import spec
 from meshtwin.ops.matmul.rules.blocking import Blocking
 from meshtwin.ops.matmul.rules.problem import Problem
+from meshtwin.ops.matmul.rules.shards import check_written_in_order
 from meshtwin.rules.memory import WIDTH
 from meshtwin.rules.shard_cores import Core, cores_in_order
 from meshtwin.spec import (
@@ -105,6 +106,7 @@ class Ring(Blocking):
                 f"memory_config has shards {result.shape[1]} wide, and each core writes per_core_N={n} tiles into its "
                 f"own; make them {n * TILE_SIZE} wide"
             )
+        check_written_in_order("the result is sharded", self)
         self._check_weights(problem, a, result)
         self._check_cores(problem, a)
 

@@ -44,7 +44,7 @@ def _check_a(problem: Problem, blocking: Blocking, shards: ShardSpec) -> None:
 
 
 def _check_output(problem: Problem, blocking: Blocking) -> None:
-    memory, wanted, n = problem.out_memory, blocking.sharded_as, blocking.per_core[1]
+    memory, wanted = problem.out_memory, blocking.sharded_as
     what = f"memory_config is {memory}"
     if memory.buffer_type is not BufferType.L1:
         raise Refusal(f"{what}, but a matmul shards its output only in L1; use L1, or interleaved memory")
@@ -61,6 +61,12 @@ def _check_output(problem: Problem, blocking: Blocking) -> None:
                 f"{what}, which reaches outside the matmul's {grid.x}x{grid.y} grid; "
                 "leave out the shard spec, since the matmul chooses its own"
             )
+    check_written_in_order(what, blocking)
+
+
+def check_written_in_order(what: str, blocking: Blocking) -> None:
+    """A sharded result is packed where it lies, so its tiles must come row by row. `what` says that it is sharded."""
+    n = blocking.per_core[1]
     for name, (height, width) in (("out_subblock", blocking.subblock), ("out_block", blocking.block)):
         if height != 1 and width != n:
             raise Refusal(

@@ -32,7 +32,9 @@ def width_shards(name: str, memory: MemoryConfig) -> ShardSpec:
     return shards
 
 
-def fused_sharing(norm: Norm, config: LayerNormShardedMultiCoreProgramConfig, signalled: CoreRangeSet) -> Sharing:
+def fused_sharing(
+    norm: Norm, config: LayerNormShardedMultiCoreProgramConfig, signalled: CoreRangeSet, register_tiles: int
+) -> Sharing:
     """How the input's cores share a row. `signalled` are the semaphore's cores."""
     x, shards = norm.x, width_shards("input_tensor", norm.x.memory_config)
     is_one_row = len(x.shape) == 4 and x.shape[:2] == (1, 1) and x.shape[2] <= TILE_SIZE
@@ -58,8 +60,11 @@ def fused_sharing(norm: Norm, config: LayerNormShardedMultiCoreProgramConfig, si
             f"program_config has block_w={config.block_w}, and the input shards of {width} tiles; on {cores} cores, "
             f"make both {even}"
         )
-    if config.subblock_w not in divisors(width):
-        raise Refusal(f"program_config has subblock_w={config.subblock_w}; use one of {divisors(width)}")
+    if config.subblock_w not in (choices := [each for each in divisors(width) if each <= register_tiles]):
+        raise Refusal(
+            f"program_config has subblock_w={config.subblock_w}, which must divide block_w and fit the register's "
+            f"{register_tiles} tiles; use one of {choices}"
+        )
     return Sharing(cores, across if across > 1 and down > 1 else cores, 1, width, True)
 
 
