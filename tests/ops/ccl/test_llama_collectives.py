@@ -12,7 +12,7 @@ from cases.attention import configs  # noqa: E402
 from cases.builders import ROW_MAJOR  # noqa: E402
 from cases.galaxy_chip import LLAMA_RING, RING, put, shards, workers  # noqa: E402
 from cases.galaxy_line import BESIDE_PACKETS, LINEAR, PACKET_CORES, RESIDUAL, WHOLE_CHIP, buffer, per_device, semaphore  # noqa: E402
-from cases.rules_galaxy import norm  # noqa: E402
+from cases.rules_galaxy import PER_USER, norm  # noqa: E402
 
 COLUMNS = ttnn.DispatchCoreConfig(axis=ttnn.DispatchCoreAxis.COL)
 
@@ -124,6 +124,13 @@ def test_a_fused_norm_prefers_its_destination_and_fits_its_register(line):
         ),
         **wide,
     )
+
+
+def test_the_scatter_of_heads_needs_room_for_its_packets(line):
+    x = put(line, torch.zeros(1, 1, 32, 1280), memory=shards(chip.RECEIVERS, (32, 64)), layout=ROW_MAJOR)
+    given = buffer(line, PACKET_CORES, 224, "bf16"), 3, semaphore(line), WHOLE_CHIP, 1, line, LINEAR
+    with pytest.raises(ttnn.Refusal, match="at least 16,384 bytes"):
+        ttnn.experimental.llama_rs_create_heads(x, *given, num_heads=8, num_kv_heads=1, qkv_memory_config=PER_USER)
 
 
 def scatter_beside_matmul(mesh, fields=(), **options):

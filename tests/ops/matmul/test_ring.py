@@ -234,6 +234,12 @@ def test_a_refused_matmul_takes_no_weight(prefetching):
     assert taken([prefetching.multiply(), prefetching.multiply()]) == [1, 2]
 
 
+def test_receivers_get_whole_tiles(prefetching):
+    odd = put(prefetching.mesh, torch.zeros(128, 192), "bf8", in_banks(128, 96, 2))
+    with pytest.raises(ttnn.Refusal, match="a multiple of 64"):
+        ttnn.dram_prefetcher([odd, prefetching.table], 1, prefetching.queue)
+
+
 def test_a_dry_run_counts_the_weights(prefetching):
     with ttnn.dry_run():
         prefetching.layers()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from meshtwin.rules.memory import HEIGHT, WIDTH
 from meshtwin.rules.shard_cores import cores_in_order
-from meshtwin.spec import BufferType, DataType, Layout, Refusal, ShardSpec, TensorSpec
+from meshtwin.spec import TILE_SIZE, BufferType, DataType, Layout, Refusal, ShardSpec, TensorSpec
 from meshtwin.spec.dtypes import TILE_BYTES, ceil_div, tiles
 from meshtwin.spec.global_cb import GlobalCbSpec
 
@@ -28,9 +28,10 @@ def check_prefetch(tensors: Sequence[TensorSpec], layers: int, global_cb: Global
             "a sender, and each of those equally many receivers"
         )
     for at, each in enumerate(shards):
-        if each.shape[1] % receivers:
+        if tiles(each.shape[1]) % receivers:
             raise Refusal(
-                f"tensors[{at}] has shards {each.shape[1]} wide; make that a multiple of {receivers} receivers"
+                f"tensors[{at}] has shards {each.shape[1]} wide, and {receivers} receivers each get equally many tiles "
+                f"of them; make that a multiple of {receivers * TILE_SIZE}"
             )
     blocks = banks * receivers
     block = max(ceil_div(tiles(each.shape[0]), blocks) * tiles(each.shape[1]) for each in shards)

@@ -30,7 +30,7 @@ PACKETS = "intermediate_packet_buffer"
 LINE = 4  # the devices that the kernels are written for
 USERS, HEADS, HEAD_WIDTH = 8, 8, 128  # of each
 _QKV_SHAPE, _QKV_SHARD = (1, 1, LINE * USERS, (HEADS + 2) * HEAD_WIDTH), (LINE * USERS, 64)
-_PACKET_BYTES = 4352
+_PACKET_BYTES, _QKV_PACKETS_BYTES = 4352, LINE * 4096
 _USERS_CORES = [((1, 0), (3, 1)), ((1, 2), (2, 2))]
 _RING_CORES = [(6, y) for y in (6, 7, 9, 0, 1, 2, 4, 5)] + [(5, y) for y in (5, 6, 7, 9, 0, 1, 2, 4)]
 _RING_SHARD = TILE_SIZE, 64
@@ -107,7 +107,7 @@ def scattered_heads(
     x: TensorSpec, packets: TensorSpec, dim: int, route: Route, heads: Sequence[int], memory: MemoryConfig | None
 ) -> list[TensorSpec]:
     """q, k and v, which all have the shape of q. `heads` counts those of q, and of k or v."""
-    shards, _ = _check_scatter(x, packets, dim, route)
+    shards, room = _check_scatter(x, packets, dim, route)
     if x.layout is not Layout.ROW_MAJOR:
         raise Refusal(f"input_tensor is {x.layout}; make it row-major, as a ring matmul does with untilize_out")
     if memory is None or memory.shard_spec is None or memory.memory_layout is not HEIGHT:
@@ -115,6 +115,11 @@ def scattered_heads(
     given = x.shape, x.dtype, shards.shape, route.size, tuple(heads)
     if given != (wanted := (_QKV_SHAPE, DataType.BFLOAT16, _QKV_SHARD, LINE, (HEADS, 1))):
         raise _built_in("the input's shape, dtype and shards, the line's length and the heads", wanted, given)
+    if bank_bytes(packets, route.machine) < _QKV_PACKETS_BYTES:
+        raise Refusal(
+            f"{PACKETS} has shards of {list(room.shape)}, too small for a packet from each device; give each at least "
+            f"{_QKV_PACKETS_BYTES:,} bytes"
+        )
     return [
         x.replace(shape=(1, USERS, HEADS, HEAD_WIDTH), memory_config=_per_user(cores, HEADS, HEAD_WIDTH))
         for cores in _in_turn("qkv_memory_config", memory.shard_spec, USERS)
