@@ -659,7 +659,8 @@ def llama_rs_matmul(
     """A ring matmul and a `llama_reduce_scatter`, with the bits of each.
 
     With `rs_tensor`, it returns the product and the scatter of that tensor. With `second_weight_tensor`, which needs a
-    `global_cb`, it returns both products and the scatter of the first.
+    `global_cb`, it returns both products and the scatter of the first. As in TTNN, `memory_config_mm` is the input's by
+    default, and `activation`, `optional_output_tensor` and the config's `untilize_out` have no effect.
 
     Its bits are a guess, with a warning, for: float32; what `matmul` warns for.
     """

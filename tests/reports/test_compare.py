@@ -347,7 +347,7 @@ def test_an_empty_run_has_reports(tmp_path):
 
 
 def test_every_example_is_followed(open_mesh):
-    mesh, problems = open_mesh(1, DEVICES, "FABRIC_1D_RING"), []
+    mesh, problems = open_mesh(1, DEVICES, "FABRIC_1D_RING", l1_small_size=1 << 15), []
     for name, declaration in declarations().items():
         trial = Trial(declaration, declaration.examples[-1], mesh, ttnn.bfloat16)
         with ttnn.compare() as report:
