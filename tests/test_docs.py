@@ -117,3 +117,11 @@ def test_links(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_code_cites_pages_and_sections_that_exist():
+    source = " ".join(each.read_text() for each in (ROOT / "src").rglob("*.py"))
+    cited = set(re.findall(r"(?:sections? (\d+)(?: (?:and|to) (\d+))? of )?(docs/[\w/-]+\.md)", source))
+    assert cited
+    for *numbers, page in cited:
+        assert set(filter(None, numbers)) <= set(re.findall(r"^## (\d+)\.", (ROOT / page).read_text(), re.M)), page

@@ -1,4 +1,4 @@
-"""The routes by which a value reaches another dtype on the device."""
+"""The routes by which a value reaches another dtype on the device. See sections 3 and 4 of docs/spec/formats.md."""
 
 from __future__ import annotations
 

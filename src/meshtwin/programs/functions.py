@@ -1,4 +1,7 @@
-"""The vector unit's quotients, exponentials and powers, which several kernels share."""
+"""The vector unit's quotients, exponentials and powers, which several kernels share.
+
+See sections 1 to 3 of docs/spec/vector.md.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""One kernel on the chip: its register and its fidelity, and the units whose arithmetic depends on them."""
+"""One kernel on the chip: its register and its fidelity, and the units whose arithmetic depends on them.
+
+See section 1 of docs/spec/vector.md.
+"""
 
 from __future__ import annotations
 

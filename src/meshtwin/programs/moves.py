@@ -1,4 +1,4 @@
-"""Values that only change places."""
+"""Values that only change places. See section 1 of docs/spec/movement.md."""
 
 from __future__ import annotations
 

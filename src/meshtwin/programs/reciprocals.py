@@ -1,4 +1,7 @@
-"""The vector unit's reciprocals. A chip starts them from an instruction of its own, or else from a polynomial."""
+"""The vector unit's reciprocals. A chip starts them from an instruction of its own, or else from a polynomial.
+
+See section 1 of docs/spec/vector.md, and docs/spec/blackhole.md.
+"""
 
 from __future__ import annotations
 

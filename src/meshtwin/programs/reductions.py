@@ -1,4 +1,7 @@
-"""Sums and extremes along one dim, in the chip's orders. Each result keeps that dim, with size 1."""
+"""Sums and extremes along one dim, in the chip's orders. Each result keeps that dim, with size 1.
+
+See section 4 of docs/spec/vector.md.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Float32 words: their fields, their order, and the roundings that need no unit of the chip."""
+"""Float32 words: their fields, their order, and the roundings that need no unit of the chip.
+
+See docs/spec/formats.md.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Every fact that another chip would change. Rules, plans and programs read these, and never ask which chip it is."""
+"""Every fact that another chip would change. Rules, plans and programs read these, and never ask which chip it is.
+
+See docs/spec/blackhole.md.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The `reference` back end: the chip's arithmetic in plain NumPy. The other back ends are held to its bytes."""
+"""The `reference` back end: the chip's arithmetic in plain NumPy. The other back ends are held to its bytes.
+
+See docs/spec/formats.md and docs/spec/matmul.md.
+"""
 
 from collections.abc import Sequence
 

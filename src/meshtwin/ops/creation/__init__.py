@@ -1,1 +1,1 @@
-"""New tensors."""
+"""New tensors. See section 6 of docs/spec/movement.md."""

@@ -1,1 +1,4 @@
-"""Ops that move values about within each device's part, or into another layout, dtype or memory."""
+"""Ops that move values about within each device's part, or into another layout, dtype or memory.
+
+See docs/spec/movement.md.
+"""

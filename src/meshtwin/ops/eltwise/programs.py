@@ -1,4 +1,7 @@
-"""What each binary operation leaves in the register. Which unit does the work depends on the operands' formats."""
+"""What each binary operation leaves in the register. Which unit does the work depends on the operands' formats.
+
+See section 5 of docs/spec/formats.md, and section 3 of docs/spec/vector.md.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The unary ops. Each is also an activation."""
+"""The unary ops. Each is also an activation. See section 2 of docs/spec/vector.md."""
 
 from __future__ import annotations
 

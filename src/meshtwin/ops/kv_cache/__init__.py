@@ -1,1 +1,1 @@
-"""Writes to KV caches, plain and paged."""
+"""Writes to KV caches, plain and paged. See section 4 of docs/spec/heads.md."""

@@ -1,1 +1,1 @@
-"""Mixtures of experts."""
+"""Mixtures of experts. See docs/spec/experts.md."""

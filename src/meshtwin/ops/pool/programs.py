@@ -1,4 +1,4 @@
-"""The largest value and the average of each window of a padded image."""
+"""The largest value and the average of each window of a padded image. See section 7 of docs/spec/convolution.md."""
 
 from __future__ import annotations
 

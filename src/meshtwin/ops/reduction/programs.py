@@ -1,4 +1,7 @@
-"""sum, mean, max and min: the stages that TTNN takes for each choice of dims, and what it stores between them."""
+"""sum, mean, max and min: the stages that TTNN takes for each choice of dims, and what it stores between them.
+
+See section 4 of docs/spec/vector.md.
+"""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The arithmetic of the collectives' sums."""
+"""The arithmetic of the collectives' sums. See docs/spec/collectives.md."""

@@ -1,4 +1,7 @@
-"""group_norm: sums of whole tiles, in which the columns of other groups are zeros."""
+"""group_norm: sums of whole tiles, in which the columns of other groups are zeros.
+
+See section 8 of docs/spec/convolution.md.
+"""
 
 from __future__ import annotations
 

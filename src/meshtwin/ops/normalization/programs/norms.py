@@ -1,4 +1,7 @@
-"""The norms over the last dim. Every intermediate is stored in the register's own format, which rounds nothing."""
+"""The norms over the last dim. Every intermediate is stored in the register's own format, which rounds nothing.
+
+See docs/spec/norms.md.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The mean of rows that several cores share: each sums its own columns, and one or two stages join those sums."""
+"""The mean of rows that several cores share: each sums its own columns, and one or two stages join those sums.
+
+See section 4 of docs/spec/norms.md.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Softmax: the kernel for attention's rows, and the general one."""
+"""Softmax: the kernel for attention's rows, and the general one. See section 5 of docs/spec/vector.md."""
 
 from __future__ import annotations
 

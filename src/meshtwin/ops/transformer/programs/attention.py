@@ -1,6 +1,8 @@
 """Attention's arithmetic around its two products: a running softmax, over chunks of keys and over cores.
 
 A row's *state* is its output o, its sums l and its maximum m. Each KV chunk moves it on.
+
+See docs/spec/attention.md.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """Heads: cut from the columns of a projection, and put back side by side.
 
 Each function gives the writes of an op of `tiled.py`.
+
+See section 3 of docs/spec/heads.md.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """Rotary embeddings: x * cos + t * sin, where t is x turned by a quarter.
 
 The functions that take `places` give the writes of an op of `tiled.py`.
+
+See sections 1 and 2 of docs/spec/heads.md.
 """
 
 from __future__ import annotations
