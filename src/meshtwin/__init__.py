@@ -33,6 +33,7 @@ from meshtwin.host.group_norm_inputs import (
     dram_group_norm_params_from_torch,
     get_group_norm_cores_across_channel,
 )
+from meshtwin.host.landing import allocate_tensor_on_host, copy_device_to_host_tensor
 from meshtwin.host.methods import attach as _attach_methods
 from meshtwin.host.parts import aggregate_tensor, combine_device_tensors, distribute_tensor, from_host_shards
 from meshtwin.host.placement import (
@@ -115,6 +116,7 @@ __all__ = [
     "TimeEstimate",
     "aggregate_tensor",
     "allocate_tensor_on_device",
+    "allocate_tensor_on_host",
     "arange",
     "as_tensor",
     "backend",
@@ -125,6 +127,7 @@ __all__ = [
     "command_queue",
     "compare",
     "concat_mesh_to_tensor_composer",
+    "copy_device_to_host_tensor",
     "copy_host_to_device_tensor",
     "corerange_to_cores",
     "create_global_semaphore",

@@ -1,4 +1,4 @@
-"""Makes `import ttnn` give meshtwin, and `import tracy` its signposts."""
+"""Makes `import ttnn` give meshtwin, `import tracy` its signposts, and `import tt_lib` its oldest helpers."""
 
 import os
 import sys
@@ -15,6 +15,8 @@ def install() -> None:
     for space in ("experimental", "transformer", *layout.SPACES, *layout.other_spaces()):
         sys.modules[f"ttnn.{space}"] = import_module(f"meshtwin.{space}")
     sys.modules["tracy"] = import_module("meshtwin.compat.tracy")
+    old = sys.modules["tt_lib"] = import_module("meshtwin.compat.tt_lib")
+    sys.modules.update({f"tt_lib.{name}": module for name, module in old.SUBMODULES.items()})
     if os.environ.get("MESHTWIN_STRICT"):
         warnings.simplefilter("error", sys.modules["ttnn"].HazardWarning)
 

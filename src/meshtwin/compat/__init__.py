@@ -10,9 +10,10 @@ from meshtwin.compat.config import (
     manage_config,
     save_config_to_json_file,
 )
+from meshtwin.compat.distributing import distribute
 from meshtwin.compat.events import MeshEvent, event_synchronize, record_event, wait_for_event
 from meshtwin.compat.golden import get_fallback_function, get_golden_function
-from meshtwin.compat.inert import ReadDeviceProfiler
+from meshtwin.compat.inert import ReadDeviceProfiler, dump_device_memory_state, tracy_message
 from meshtwin.compat.system import (
     CreateDevice,
     GetPCIeDeviceID,
@@ -49,7 +50,9 @@ __all__ = [
     "ReadDeviceProfiler",
     "create_global_circular_buffer",
     "create_mesh_device",
+    "distribute",
     "dram_prefetcher",
+    "dump_device_memory_state",
     "event_synchronize",
     "get_device_ids",
     "get_dram_alignment",
@@ -67,6 +70,7 @@ __all__ = [
     "manage_device",
     "record_event",
     "save_config_to_json_file",
+    "tracy_message",
     "using_distributed_env",
     "wait_for_event",
 ]

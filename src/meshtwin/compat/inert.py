@@ -23,6 +23,16 @@ def ReadDeviceProfiler(device: MeshDevice) -> None:
     open_mesh("device", device)
 
 
+def tracy_message(message: str, color: int = 0xF0F8FF) -> None:
+    """No effect here, where no Tracy listens."""
+
+
+def dump_device_memory_state(device: MeshDevice, prefix: str = "") -> None:
+    """Only warns: meshtwin writes none of TTNN's memory reports."""
+    open_mesh("device", device)
+    warn("meshtwin writes none of TTNN's memory reports; see `memory_use` and `get_memory_view`")
+
+
 def import_report(report_path: object, output_dir: object, *args: object, **kwargs: object) -> None:
     """Only warns: meshtwin writes no database for TTNN's visualizer."""
     warn(f"meshtwin writes no database for TTNN's visualizer, so {output_dir} gets none; see `meshtwin run --profile`")

@@ -7,10 +7,21 @@ from collections import ChainMap
 from types import ModuleType
 from typing import Any
 
-from meshtwin.compat import golden, graph, inert, json_forms, model_preprocessing, system, tracer
+from meshtwin.compat import (
+    dot_access,
+    golden,
+    graph,
+    inert,
+    json_forms,
+    model_preprocessing,
+    module_args,
+    system,
+    tracer,
+)
 from meshtwin.host.device import MemoryView
 from meshtwin.host.group_norm_inputs import dram_group_norm_virtual_columns
 from meshtwin.ops._define.placeholders import stand_in, ttnn_names
+from meshtwin.ops.kv_cache import older_names
 from meshtwin.spec import enums
 from meshtwin.spec.dtypes import ceil_div
 
@@ -47,9 +58,12 @@ SPACES = {
         disable_detailed_buffer_tracing
     """,
     "graph_report": "import_report",
+    "kv_cache": "fill_cache_for_user_ update_cache_for_token_",
     "model_preprocessing": """
         ParameterDict ParameterList make_parameter_dict move_to_device preprocess_model preprocess_model_parameters
         preprocess_linear_weight preprocess_linear_bias preprocess_layernorm_parameter preprocess_embedding_weight
+        convert_torch_model_to_ttnn_model fold_batch_norm2d_into_conv2d infer_ttnn_module_args make_dot_access_dict
+        ModuleArgs Conv2dArgs ConvTranspose2dArgs MaxPool2dArgs GroupNormArgs
     """,
     "operation_tracer": "_ENABLE_TRACE",
     "operations": "",
@@ -129,7 +143,11 @@ def lay_out(package: dict[str, Any]) -> None:
         "dump_tensor_flatbuffer": package["dump_tensor"],
         "load_tensor_flatbuffer": package["load_tensor"],
     }
-    known = ChainMap(package, renamed, *map(vars, (enums, golden, inert, model_preprocessing, system)))
+    known = ChainMap(
+        package,
+        renamed,
+        *map(vars, (enums, dot_access, golden, inert, model_preprocessing, module_args, older_names, system)),
+    )
     for name in ttnn_names()["ttnn.UnaryOpType"].keys() - enums.UnaryOpType.__members__.keys():
         setattr(enums.UnaryOpType, name, stand_in("ttnn.UnaryOpType", name, list))
     for path, names in (SPACES | dict.fromkeys(other_spaces(), "")).items():

@@ -1,4 +1,4 @@
-"""`ttnn.model_preprocessing` and `dot_access`: a module's parameters, as a tree that is read by attribute."""
+"""`ttnn.model_preprocessing`: a module's parameters, as a tree that is read by attribute."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from meshtwin.compat.dot_access import DotAccessDict, nested
+from meshtwin.compat.module_args import ModuleArgs
 from meshtwin.host.upload import from_torch, to_device
 from meshtwin.ops._define import arguments
 from meshtwin.runtime.mesh import MeshDevice
@@ -21,22 +23,6 @@ _INTEGERS = {
     torch.int32: DataType.INT32,
     torch.int64: DataType.UINT32,
 }
-
-
-class _NoSuchParameter(KeyError, AttributeError):
-    """TTNN raises a KeyError, and `hasattr` and `copy` need the other."""
-
-
-class DotAccessDict(dict[Any, Any]):
-    """A dictionary whose entries can also be read as attributes."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise _NoSuchParameter(f"there is no parameter {name}, only {list(self)}")
-        return self[name]
-
-    def __delattr__(self, name: str) -> None:
-        del self[name]
 
 
 class ParameterDict(DotAccessDict):
@@ -53,18 +39,7 @@ class ParameterList(list[Any]):
 
 def make_parameter_dict(dictionary: Mapping[Any, Any]) -> ParameterDict:
     """A dictionary, and those nested in it, as `ParameterDict`s."""
-    return _nested(ParameterDict, dictionary, ())
-
-
-def make_dot_access_dict(dictionary: Mapping[Any, Any], *, ignore_types: Any = None) -> DotAccessDict:
-    """A dictionary, and those nested in it, as `DotAccessDict`s. Those of `ignore_types` stay as they are."""
-    return _nested(DotAccessDict, dictionary, ignore_types or ())
-
-
-def _nested(kind: type[DotAccessDict], tree: Any, left_alone: Any) -> Any:
-    if isinstance(tree, (kind, left_alone)):
-        return tree
-    return kind({k: _nested(kind, v, left_alone) if isinstance(v, dict) else v for k, v in tree.items()})
+    return nested(ParameterDict, dictionary, ModuleArgs)
 
 
 def move_to_device(object: Any, device: MeshDevice) -> Any:
@@ -122,27 +97,48 @@ def preprocess_model_parameters(
     if initialize_model is None:
         raise TypeError("initialize_model is None, and meshtwin caches no model; pass a function that returns it")
     wanted = convert_to_ttnn or (lambda module, name: True)
-    optional = {"convert_to_ttnn": wanted, "ttnn_module_args": None}
-    asked = inspect.signature(custom_preprocessor).parameters if custom_preprocessor else ()
-    extras = {name: value for name, value in optional.items() if name in asked}
-
-    def tree(module: torch.nn.Module, name: Any) -> Any:
-        children = {int(key) if key.isdigit() else key: child for key, child in module.named_children()}
-        if isinstance(module, torch.nn.ModuleList):
-            return ParameterList(tree(child, f"{name}.{key}" if name else str(key)) for key, child in children.items())
-        if custom_preprocessor and (custom := custom_preprocessor(module, name, **extras)):
-            return make_parameter_dict(custom)
-        own = _converted(module) if wanted(module, name) else _kept(module)
-        branches = {key: tree(child, f"{name}.{key}" if name else key) for key, child in children.items()}
-        return ParameterDict(own | {key: branch for key, branch in branches.items() if branch})
-
     model = instance("the result of initialize_model", initialize_model(), torch.nn.Module)
-    parameters = tree(model.eval(), prefix or "")
+    parameters = convert_torch_model_to_ttnn_model(
+        model.eval(),
+        convert_to_ttnn=wanted,
+        custom_preprocessor=custom_preprocessor,
+        name=prefix or "",
+        ttnn_module_args=None,
+    )
     return parameters if device is None else move_to_device(parameters, device)
 
 
+def convert_torch_model_to_ttnn_model(
+    model: torch.nn.Module,
+    *,
+    convert_to_ttnn: Callable[[torch.nn.Module, str], bool],
+    custom_preprocessor: Callable[..., Any] | None,
+    name: Any,
+    ttnn_module_args: Any,
+) -> Any:
+    """One module's tree of parameters, for a `custom_preprocessor` that leaves some of its children to the default."""
+    asked = inspect.signature(custom_preprocessor).parameters if custom_preprocessor else ()
+
+    def tree(module: torch.nn.Module, name: Any, args: Any) -> Any:
+        children = {int(key) if key.isdigit() else key: child for key, child in module.named_children()}
+
+        def branch(key: Any, alone: Any) -> Any:
+            return tree(children[key], f"{name}.{key}" if name else alone, args and args.get(key))
+
+        if isinstance(module, torch.nn.ModuleList):
+            return ParameterList(branch(key, str(key)) for key in children)
+        optional = {"convert_to_ttnn": convert_to_ttnn, "ttnn_module_args": args}
+        extras = {key: value for key, value in optional.items() if key in asked}
+        if custom_preprocessor and (custom := custom_preprocessor(module, name, **extras)):
+            return make_parameter_dict(custom)
+        own = _converted(module) if convert_to_ttnn(module, name) else _kept(module)
+        return ParameterDict(own | {key: each for key in children if (each := branch(key, key))})
+
+    return tree(model, name, ttnn_module_args)
+
+
 def preprocess_model(*, run_model: None = None, reader_patterns_cache: object = None, **options: Any) -> Any:
-    """`preprocess_model_parameters`. `run_model` finds the sizes of convolutions, which meshtwin lacks."""
+    """`preprocess_model_parameters`. For `run_model`, call `infer_ttnn_module_args`."""
     arguments.not_implemented(run_model=run_model)
     return preprocess_model_parameters(**options)
 

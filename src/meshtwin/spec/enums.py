@@ -123,6 +123,22 @@ class PaddingMode(_Choice):
     Replicate = 1
 
 
+class BcastOpMath(_Choice):
+    """What `bcast` computes."""
+
+    ADD = 0
+    SUB = 1
+    MUL = 2
+
+
+class BcastOpDim(_Choice):
+    """Whether `bcast` spreads a row down the height, a column along the width, or one value over both."""
+
+    H = 0
+    W = 1
+    HW = 2
+
+
 class SliceTypeEnum(_Choice):
     """Whether a sliding window takes an image in DRAM by strips of rows or of columns, or has it whole in L1."""
 

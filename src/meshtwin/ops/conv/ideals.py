@@ -42,8 +42,8 @@ def ideal_conv2d(
     sides = (in_channels, out_channels) if is_transposed else (out_channels, in_channels)
     is_line = input_height == kernel[0] == 1 and bias_tensor is None and not is_transposed
     filters = Filters(
-        (sides[0], sides[1] // groups, *kernel),
-        groups,
+        (sides[0], sides[1] // (groups or 1), *kernel),
+        groups or 1,
         window.stride if config.enable_kernel_stride_folding and not is_transposed else (1, 1),
         is_transposed,
         mirror_kernel,

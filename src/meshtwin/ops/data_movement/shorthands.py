@@ -66,3 +66,11 @@ def untilize_with_unpadding(
         return layouts.untilize(input_tensor, memory_config=memory_config, **options)
     rows = layouts.untilize(input_tensor, memory_config=DRAM_MEMORY_CONFIG, **options)
     return slicing.slice(rows, [0] * len(ends), ends, memory_config=memory_config or input_tensor.memory_config)
+
+
+@op(example(Like((1, 2, 32, 64)), 2, 1, 32, 64), ideal=lambda x, *shape: x.reshape(shape), verified=None)
+def reshape_on_device(
+    input_tensor: Operand, W: int, Z: int, Y: int, X: int, *, memory_config: MemoryConfig | None = None
+) -> Operand:
+    """`reshape` to four dims, of which one may be -1."""
+    return reshaping.reshape(input_tensor, [W, Z, Y, X], memory_config=memory_config)

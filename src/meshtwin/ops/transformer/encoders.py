@@ -12,6 +12,7 @@ from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.reshaping import squeeze, unsqueeze
 from meshtwin.ops.eltwise import binary
 from meshtwin.ops.normalization import softmax
+from meshtwin.ops.transformer.grouped_heads import split_groups
 from meshtwin.ops.transformer.heads import nlp_concat_heads, nlp_create_qkv_heads, split_ideal
 from meshtwin.runtime.operands import Operand
 from meshtwin.spec import TILE_SIZE, MemoryConfig, Refusal, SoftmaxDefaultProgramConfig
@@ -55,14 +56,16 @@ def split_query_key_value_and_split_heads(
     memory_config: MemoryConfig | None = None,
     use_falcon7b_backend: bool = False,
 ) -> tuple[Operand, ...]:
-    """`nlp_create_qkv_heads` of [B, S, W]. A sharded input is not implemented."""
+    """`nlp_create_qkv_heads` of [B, S, W]. In shards, the columns go by key head: its queries, its key, its value."""
     x, heads = _with_rank("input_tensor", input_tensor, 3), integer("num_heads", num_heads, low=1)
     arguments.not_implemented(use_falcon7b_backend=use_falcon7b_backend)
-    if x.memory_config.is_sharded():
-        raise NotImplementedError("a sharded input_tensor is not implemented; use sharded_to_interleaved")
     kv = None if kv_input_tensor is None else unsqueeze(_with_rank("kv_input_tensor", kv_input_tensor, 3), 1)
     kv_heads = heads if num_kv_heads is None else integer("num_kv_heads", num_kv_heads, low=1)
     _check_heads(x.shape[-1], heads + 2 * kv_heads * (kv is None))
+    if x.memory_config.is_sharded():
+        if kv is not None:
+            raise Refusal("a sharded input_tensor takes no kv_input_tensor; use sharded_to_interleaved")
+        return split_groups(unsqueeze(x, 1), heads, kv_heads, kv_heads, transpose_key, memory_config)
     options = {"transpose_k_heads": transpose_key, "memory_config": memory_config}
     return tuple(nlp_create_qkv_heads(unsqueeze(x, 1), kv, num_heads=heads, num_kv_heads=kv_heads, **options))
 

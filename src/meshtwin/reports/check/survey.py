@@ -11,7 +11,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import EnumMeta
-from functools import cache, partial
+from functools import cache, partial, reduce
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,7 +26,7 @@ from meshtwin.reports.check.imports import imported_files
 
 _SUFFIXES = ".py", ".ipynb"
 _PACKAGES = "ttnn", "meshtwin"
-_OLD_PACKAGE = "tt_lib"  # which TTNN's wheel still ships, and meshtwin lacks altogether
+_OLD_PACKAGE = "tt_lib"  # which TTNN's wheel still ships, and meshtwin has a part of
 _MAGIC = re.compile(r"^(\s*)(?:[\w, ]+=\s*)?[%!].*", re.M)  # IPython's own lines
 _PYTHON_CELL_MAGICS = "%%time", "%%capture"
 _MOST_ROOTS = 16
@@ -88,7 +89,8 @@ def _short(path: Path) -> Path:
 def _look_up(package: ModuleType, chain: tuple[str, ...]) -> tuple[str, Any]:
     """The name as far as modules and enums lead, with its value or the error. Classes are not looked into."""
     if chain[0] == _OLD_PACKAGE:
-        return ".".join(chain), AttributeError()
+        old = reduce(lambda owner, name: getattr(owner, name, None), chain[1:], import_module("meshtwin.compat.tt_lib"))
+        return ".".join(chain), AttributeError() if old is None else old
     value: Any = package
     for count, name in enumerate(chain, 1):
         try:

@@ -68,7 +68,7 @@ def problem_of(
 ) -> Problem:
     """With TTNN's defaults. `sizes` are the channels, the filters and the groups. `dtypes` are the input's, the
     weights' and the one that is asked for the result."""
-    channels, filters, groups = positive(in_channels=sizes[0], out_channels=sizes[1], groups=sizes[2])
+    channels, filters, groups = positive(in_channels=sizes[0], out_channels=sizes[1], groups=sizes[2] or 1)  # 0 is 1
     config = snapshot(config or Conv2dConfig())
     x, w, out = dtypes[0], storable("weights_dtype", config.weights_dtype or dtypes[1]), dtypes[2] or dtypes[0]
     for name, dtype in (("input_tensor", x), ("the weights", w), ("dtype", out)):
