@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import overload
 
 from meshtwin.spec.enums import Arch as Arch
+from meshtwin.spec.enums import BcastOpDim as BcastOpDim
+from meshtwin.spec.enums import BcastOpMath as BcastOpMath
 from meshtwin.spec.enums import BufferType as BufferType
 from meshtwin.compat import CONFIG as CONFIG
 from meshtwin.compat import CONFIG_OVERRIDES as CONFIG_OVERRIDES
@@ -134,6 +136,7 @@ from meshtwin.spec.errors import UnverifiedWarning as UnverifiedWarning
 from meshtwin.spec.configs import WormholeComputeKernelConfig as WormholeComputeKernelConfig
 from meshtwin.host.parts import aggregate_tensor as aggregate_tensor
 from meshtwin.ops.creation.creation import allocate_tensor_on_device as allocate_tensor_on_device
+from meshtwin.host.landing import allocate_tensor_on_host as allocate_tensor_on_host
 from meshtwin.ops.creation.creation import arange as arange
 from meshtwin.host.files import as_tensor as as_tensor
 from meshtwin.runtime.settings import backend as backend
@@ -147,6 +150,7 @@ from meshtwin.host.parts import combine_device_tensors as combine_device_tensors
 from meshtwin.runtime.queues import command_queue as command_queue
 from meshtwin.reports.comparison import compare as compare
 from meshtwin.host.placement import ConcatMeshToTensor as concat_mesh_to_tensor_composer
+from meshtwin.host.landing import copy_device_to_host_tensor as copy_device_to_host_tensor
 from meshtwin.host.upload import copy_host_to_device_tensor as copy_host_to_device_tensor
 from meshtwin.ops._define.core_lists import corerange_to_cores as corerange_to_cores
 from meshtwin.ops.prefetcher.prefetcher import create_global_circular_buffer as create_global_circular_buffer
@@ -163,10 +167,12 @@ from meshtwin.spec.memory import create_sharded_memory_config_ as create_sharded
 from meshtwin.ops.creation.creation import deallocate as deallocate
 from meshtwin.host.group_norm_inputs import determine_expected_group_norm_dram_grid_size as determine_expected_group_norm_dram_grid_size
 from meshtwin.host.group_norm_inputs import determine_expected_group_norm_sharded_config_and_grid_size as determine_expected_group_norm_sharded_config_and_grid_size
+from meshtwin.compat.distributing import distribute as distribute
 from meshtwin.host.parts import distribute_tensor as distribute_tensor
 from meshtwin.host.group_norm_inputs import dram_group_norm_params_from_torch as dram_group_norm_params_from_torch
 from meshtwin.ops.prefetcher.prefetcher import dram_prefetcher as dram_prefetcher
 from meshtwin.runtime.dry import dry_run as dry_run
+from meshtwin.compat.inert import dump_device_memory_state as dump_device_memory_state
 from meshtwin.host.files import dump_tensor as dump_tensor
 from meshtwin.ops.creation.creation import empty as empty
 from meshtwin.host.traces import end_trace_capture as end_trace_capture
@@ -246,6 +252,7 @@ from meshtwin.host.device import synchronize_device as synchronize_device
 from meshtwin.host.upload import to_device as to_device
 from meshtwin.host.residence import to_dtype as to_dtype
 from meshtwin.host.download import to_torch as to_torch
+from meshtwin.compat.inert import tracy_message as tracy_message
 from meshtwin.spec import uint16 as uint16
 from meshtwin.spec import uint32 as uint32
 from meshtwin.spec import uint8 as uint8
@@ -265,6 +272,7 @@ distributed: ModuleType
 dot_access: ModuleType
 graph: ModuleType
 graph_report: ModuleType
+kv_cache: ModuleType
 model_preprocessing: ModuleType
 operation_tracer: ModuleType
 operations: ModuleType
@@ -274,6 +282,8 @@ _ttnn: ModuleType
 
 __all__ = [
     "Arch",
+    "BcastOpDim",
+    "BcastOpMath",
     "BufferType",
     "CONFIG",
     "CONFIG_OVERRIDES",
@@ -411,11 +421,14 @@ __all__ = [
     "all_to_all_combine",
     "all_to_all_dispatch",
     "allocate_tensor_on_device",
+    "allocate_tensor_on_host",
     "arange",
     "argmax",
     "as_tensor",
     "avg_pool2d",
     "backend",
+    "batch_norm",
+    "bcast",
     "begin_trace_capture",
     "bfloat16",
     "bfloat4_b",
@@ -435,6 +448,7 @@ __all__ = [
     "conv2d",
     "conv_transpose2d",
     "copy",
+    "copy_device_to_host_tensor",
     "copy_host_to_device_tensor",
     "corerange_to_cores",
     "cos",
@@ -453,6 +467,7 @@ __all__ = [
     "deallocate",
     "determine_expected_group_norm_dram_grid_size",
     "determine_expected_group_norm_sharded_config_and_grid_size",
+    "distribute",
     "distribute_tensor",
     "div",
     "div_",
@@ -461,6 +476,7 @@ __all__ = [
     "dram_group_norm_params_from_torch",
     "dram_prefetcher",
     "dry_run",
+    "dump_device_memory_state",
     "dump_tensor",
     "elu",
     "embedding",
@@ -530,6 +546,7 @@ __all__ = [
     "init_device_compute_kernel_config",
     "int32",
     "interleaved_to_sharded",
+    "interleaved_to_sharded_partial",
     "is_dry_run",
     "is_sharded",
     "is_tensor_storage_on_device",
@@ -621,6 +638,7 @@ __all__ = [
     "replicate_tensor_to_mesh_mapper",
     "reset_global_semaphore_value",
     "reshape",
+    "reshape_on_device",
     "reshard",
     "rms_norm",
     "rms_norm_post_all_gather",
@@ -637,6 +655,7 @@ __all__ = [
     "set_printoptions",
     "shard_tensor_to_mesh_mapper",
     "sharded_to_interleaved",
+    "sharded_to_interleaved_partial",
     "sigmoid",
     "sign",
     "silu",
@@ -653,6 +672,7 @@ __all__ = [
     "square",
     "squeeze",
     "stack",
+    "std",
     "sub",
     "sub_",
     "subtract",
@@ -669,6 +689,7 @@ __all__ = [
     "to_memory_config",
     "to_torch",
     "topk",
+    "tracy_message",
     "transformer",
     "transpose",
     "tril",
@@ -684,6 +705,7 @@ __all__ = [
     "update_cache",
     "upsample",
     "using_distributed_env",
+    "var",
     "view",
     "wait_for_event",
     "where",
@@ -1003,6 +1025,37 @@ def avg_pool2d(
 
     Its bits are a guess, with a warning, for: the average of a whole image in float32.
     """
+
+def batch_norm(
+    input: Tensor,
+    *,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    training: bool = False,
+    eps: float = 1e-05,
+    momentum: float = 0.1,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    output: Tensor | None = None,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Normalises each channel of an [N, C, H, W] by running statistics of [1, C, 1, 1]. Training is not implemented."""
+
+def bcast(
+    input_a: Tensor,
+    input_b: Tensor,
+    math_op: BcastOpMath,
+    dim: BcastOpDim,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`add`, `sub` or `mul` with the first row (`H`), column (`W`) or value (`HW`) of each matrix of `input_b`."""
 
 def ceil(
     input_tensor: Tensor,
@@ -1826,6 +1879,21 @@ def interleaved_to_sharded(
     """Cuts an interleaved tensor into shards. Takes `(sharded_memory_config, output_dtype=None, *,
     preallocated_output=None)`, or `(grid, shard_shape, shard_scheme, shard_orientation, output_dtype=None)`.
     """
+
+def interleaved_to_sharded_partial(
+    input_tensor: Tensor,
+    grid: CoreRangeSet | CoreCoord | tuple[int, int],
+    shard_shape: Sequence[int],
+    num_slices: int,
+    slice_index: int,
+    shard_scheme: TensorMemoryLayout,
+    shard_orientation: ShardOrientation,
+    *,
+    output_dtype: DataType | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """One of `num_slices` equal runs of the rows, as a [1, 1, rows, W] in shards on as much of `grid` as they need."""
 
 def isfinite(
     input_tensor: Tensor,
@@ -2931,6 +2999,19 @@ def reshape(
     Its bits are a guess, with a warning, for: tiles on the host, unless the result is a view.
     """
 
+def reshape_on_device(
+    input_tensor: Tensor,
+    W: int,
+    Z: int,
+    Y: int,
+    X: int,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`reshape` to four dims, of which one may be -1."""
+
 def reshard(
     input_tensor: Tensor,
     output_memory_config: MemoryConfig,
@@ -3144,6 +3225,19 @@ def sharded_to_interleaved(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Spreads a sharded tensor over all banks, of DRAM by default. An interleaved one is returned as it is."""
+
+def sharded_to_interleaved_partial(
+    input_tensor: Tensor,
+    cache_tensor: Tensor,
+    num_slices: int,
+    slice_index: int,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_dtype: DataType | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Writes a sharded tensor over one of `num_slices` equal runs of the rows of `cache_tensor`, and returns that."""
 
 def sigmoid(
     input_tensor: Tensor,
@@ -3430,6 +3524,21 @@ def stack(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Joins tensors of one shape along a new dim: an `unsqueeze` of each, and a `concat`."""
+
+def std(
+    input_tensor: Tensor,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    scalar: float = 1.0,
+    correction: bool = True,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The square root of `var`."""
 
 def subtract(
     input_tensor_a: Tensor | float,
@@ -3828,6 +3937,21 @@ def upsample(
         >>> ttnn.to_torch(ttnn.upsample(x, (1, 2))).flatten().tolist()
         [1.0, 1.0, 2.0, 2.0]
     """
+
+def var(
+    input_tensor: Tensor,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    scalar: float = 1.0,
+    correction: bool = True,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The variance along `dim`, or of all. With `correction` it divides by one less."""
 
 def view(
     input_tensor: Tensor,

@@ -41,9 +41,13 @@ __all__ = [
     "all_reduce_async",
     "all_reduce_create_qkv_heads",
     "all_to_all_async_generic",
+    "attn_matmul",
+    "convert_to_chw",
+    "convert_to_hwc",
     "deepseek_moe_fast_reduce_nc",
     "deepseek_moe_reduce_scatter",
     "fast_reduce_nc",
+    "group_attn_matmul",
     "llama_all_gather_matmul_async",
     "llama_reduce_scatter",
     "llama_rs_create_heads",
@@ -62,6 +66,7 @@ __all__ = [
     "rotary_embedding",
     "rotary_embedding_llama",
     "rotary_embedding_llama_fused_qk",
+    "split_query_key_value_and_split_heads",
     "strided_all_gather_minimal_matmul_async",
     "typecast",
     "view",
@@ -491,6 +496,39 @@ def all_to_all_async_generic(
 ) -> Tensor:
     """The n-th device of a line gets everyone's n-th slice along `out_dim`, joined along `in_dim`."""
 
+def attn_matmul(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    compute_with_storage_grid_size: CoreCoord,
+    output_tensor: Tensor | None = None,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`group_attn_matmul` with one key head."""
+
+def convert_to_chw(
+    input: Tensor,
+    *,
+    dtype: DataType | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """From tiles of [1, 1, HW, C], sharded by height, to rows of [1, 1, C, HW] on the same cores."""
+
+def convert_to_hwc(
+    input: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """From rows of [1, B, C, HW], sharded by width, to [1, 1, B * HW, C], sharded by height. C is padded to 8s."""
+
 def deepseek_moe_fast_reduce_nc(
     input_tensor: Tensor,
     dim: int,
@@ -538,6 +576,20 @@ def fast_reduce_nc(
 
     Its bits are a guess, with a warning, for: float32.
     """
+
+def group_attn_matmul(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    compute_with_storage_grid_size: CoreCoord,
+    optional_output_tensor: Tensor | None = None,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Each user's row of a [1, heads, users, K], times that user's own matrix of a [users, key heads, K, N]."""
 
 def llama_all_gather_matmul_async(
     input_tensor0: Tensor,
@@ -1001,6 +1053,18 @@ def rotary_embedding_llama_fused_qk(
     q, k and the tables may all be row-major, if a user's heads have 1024 values in all. Each head then has its own row
     of the tables, and `trans_mat` meets those values as one tile.
     """
+
+def split_query_key_value_and_split_heads(
+    input_tensor: Tensor,
+    compute_with_storage_grid_size: CoreCoord,
+    *,
+    memory_config: MemoryConfig | None = None,
+    num_heads: int = 16,
+    output_tensors: Sequence[Tensor | None] | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """BERT's split of a [B, 1, S, W] into (q, transposed k, v). In shards, each core holds its q, then k, then v."""
 
 def strided_all_gather_minimal_matmul_async(
     input_tensor: Tensor,

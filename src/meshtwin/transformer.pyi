@@ -391,4 +391,4 @@ def split_query_key_value_and_split_heads(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`nlp_create_qkv_heads` of [B, S, W]. A sharded input is not implemented."""
+    """`nlp_create_qkv_heads` of [B, S, W]. In shards, the columns go by key head: its queries, its key, its value."""

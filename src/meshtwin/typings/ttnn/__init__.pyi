@@ -11,6 +11,7 @@ from . import distributed as distributed
 from . import dot_access as dot_access
 from . import graph as graph
 from . import graph_report as graph_report
+from . import kv_cache as kv_cache
 from . import model_preprocessing as model_preprocessing
 from . import operation_tracer as operation_tracer
 from . import operations as operations

@@ -11,10 +11,28 @@ from meshtwin.compat.model_preprocessing import preprocess_linear_weight as prep
 from meshtwin.compat.model_preprocessing import preprocess_linear_bias as preprocess_linear_bias
 from meshtwin.compat.model_preprocessing import preprocess_layernorm_parameter as preprocess_layernorm_parameter
 from meshtwin.compat.model_preprocessing import preprocess_embedding_weight as preprocess_embedding_weight
+from meshtwin.compat.model_preprocessing import convert_torch_model_to_ttnn_model as convert_torch_model_to_ttnn_model
+from meshtwin.compat.module_args import fold_batch_norm2d_into_conv2d as fold_batch_norm2d_into_conv2d
+from meshtwin.compat.module_args import infer_ttnn_module_args as infer_ttnn_module_args
+from meshtwin.compat.dot_access import make_dot_access_dict as make_dot_access_dict
+from meshtwin.compat.module_args import ModuleArgs as ModuleArgs
+from meshtwin.compat.module_args import Conv2dArgs as Conv2dArgs
+from meshtwin.compat.module_args import ConvTranspose2dArgs as ConvTranspose2dArgs
+from meshtwin.compat.module_args import MaxPool2dArgs as MaxPool2dArgs
+from meshtwin.compat.module_args import GroupNormArgs as GroupNormArgs
 
 __all__ = [
+    "Conv2dArgs",
+    "ConvTranspose2dArgs",
+    "GroupNormArgs",
+    "MaxPool2dArgs",
+    "ModuleArgs",
     "ParameterDict",
     "ParameterList",
+    "convert_torch_model_to_ttnn_model",
+    "fold_batch_norm2d_into_conv2d",
+    "infer_ttnn_module_args",
+    "make_dot_access_dict",
     "make_parameter_dict",
     "move_to_device",
     "preprocess_embedding_weight",
