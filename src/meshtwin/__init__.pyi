@@ -596,6 +596,7 @@ __all__ = [
     "moe",
     "moe_expert_token_remap",
     "moe_routing_remap",
+    "moreh_norm",
     "move",
     "mul",
     "mul_",
@@ -1042,7 +1043,10 @@ def batch_norm(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Normalises each channel of an [N, C, H, W] by running statistics of [1, C, 1, 1]. Training is not implemented."""
+    """Normalises each channel of an [N, C, H, W] by running statistics of [1, C, 1, 1]. Training is not implemented.
+
+    Its bits are a guess, with a warning, for: every call.
+    """
 
 def bcast(
     input_a: Tensor,
@@ -1055,7 +1059,10 @@ def bcast(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """`add`, `sub` or `mul` with the first row (`H`), column (`W`) or value (`HW`) of each matrix of `input_b`."""
+    """`add`, `sub` or `mul` with the first row (`H`), column (`W`) or value (`HW`) of each matrix of `input_b`.
+
+    Its bits are a guess, with a warning, for: every call.
+    """
 
 def ceil(
     input_tensor: Tensor,
@@ -2573,6 +2580,23 @@ def moe_routing_remap(
     n-th share of them, from the left, and has zeros elsewhere.
     """
 
+def moreh_norm(
+    input: Tensor,
+    p: float,
+    *,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    output: Tensor | None = None,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The length of the vectors along `dim`. Only a `p` of 2 is implemented.
+
+    Its bits are a guess, with a warning, for: every call.
+    """
+
 def mul(
     input_tensor_a: Tensor | float,
     input_tensor_b: Tensor | float,
@@ -3538,7 +3562,10 @@ def std(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The square root of `var`."""
+    """The square root of `var`.
+
+    Its bits are a guess, with a warning, for: every call.
+    """
 
 def subtract(
     input_tensor_a: Tensor | float,
@@ -3951,7 +3978,10 @@ def var(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The variance along `dim`, or of all. With `correction` it divides by one less."""
+    """The variance along `dim`, or of all. With `correction` it divides by one less.
+
+    Its bits are a guess, with a warning, for: every call.
+    """
 
 def view(
     input_tensor: Tensor,

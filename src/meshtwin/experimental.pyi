@@ -508,7 +508,10 @@ def attn_matmul(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """`group_attn_matmul` with one key head."""
+    """`group_attn_matmul` with one key head.
+
+    Its bits are a guess, with a warning, for: every call.
+    """
 
 def convert_to_chw(
     input: Tensor,
@@ -589,7 +592,10 @@ def group_attn_matmul(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Each user's row of a [1, heads, users, K], times that user's own matrix of a [users, key heads, K, N]."""
+    """Each user's row of a [1, heads, users, K], times that user's own matrix of a [users, key heads, K, N].
+
+    Its bits are a guess, with a warning, for: every call.
+    """
 
 def llama_all_gather_matmul_async(
     input_tensor0: Tensor,

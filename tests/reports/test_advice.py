@@ -131,7 +131,8 @@ def test_check_follows_imports_keywords_methods_and_tt_lib(tmp_path):
 
 
 def test_check_reads_a_notebook_whatever_its_case(tmp_path):
-    (tmp_path / "A.IPYNB").write_text(json.dumps({"cells": [{"cell_type": "code", "source": "from tt_lib import gone"}]}))
+    cell = {"cell_type": "code", "source": "from tt_lib import gone"}
+    (tmp_path / "A.IPYNB").write_text(json.dumps({"cells": [cell]}))
     for path in (tmp_path, tmp_path / "A.IPYNB"):
         result = invoke("check", path)
         assert result.exit_code == 1 and re.search(r"tt_lib.gone +1 .*A.IPYNB:cell 1:1", result.stdout)

@@ -77,6 +77,7 @@ SPACES = {
         MatmulMultiCoreReuseMultiCast1DProgramConfig MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig
         MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig
     """,
+    "operations.moreh": "norm",
     "operations.normalization": """
         LayerNormDefaultProgramConfig LayerNormShardedMultiCoreProgramConfig SoftmaxDefaultProgramConfig
         SoftmaxShardedMultiCoreProgramConfig create_group_norm_input_mask create_group_norm_weight_bias_rm
@@ -139,6 +140,7 @@ def lay_out(package: dict[str, Any]) -> None:
         "MemoryView": MemoryView,
         "divup": ceil_div,
         "dram_group_norm_virtual_columns": dram_group_norm_virtual_columns,
+        "norm": package["moreh_norm"],
         "roundup": roundup,
         "dump_tensor_flatbuffer": package["dump_tensor"],
         "load_tensor_flatbuffer": package["load_tensor"],

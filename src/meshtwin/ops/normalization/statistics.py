@@ -1,4 +1,4 @@
-"""batch_norm, var and std. They are put together from other ops here, where the chip has a kernel for each."""
+"""batch_norm, var, std and moreh_norm. They are put together from other ops here, where the chip has a kernel for each."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from meshtwin.spec import (
 )
 
 _FLOATS = DataType.BFLOAT16, DataType.FLOAT32
+_FACTS: dict[str, Any] = {"verified": None, "stepwise": True, "guesses": ["every call"]}
 _CHANNELS = Like((1, 3, 1, 1), 0.5, 2, DataType.BFLOAT16)
 
 
@@ -52,9 +53,8 @@ def _ideal_batch_norm(
         Like((2, 3, 5, 40), dtype=DataType.BFLOAT16), running_mean=_CHANNELS, running_var=_CHANNELS, bias=_CHANNELS
     ),
     ideal=_ideal_batch_norm,
-    verified=None,
     error=0.01,
-    stepwise=True,
+    **_FACTS,
 )
 def batch_norm(
     input: Tensor,
@@ -117,8 +117,31 @@ def _spread(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Callable
 
     rule.__name__, rule.__doc__ = name, doc
     examples = example(Like(), -1), example(Like(), 1, True, correction=False)
-    return op(*examples, ideal=exact, verified=None, error=0.02, stepwise=True)(rule)
+    return op(*examples, ideal=exact, error=0.02, **_FACTS)(rule)
 
 
 var = _spread("var", torch.var, "The variance along `dim`, or of all. With `correction` it divides by one less.")
 std = _spread("std", torch.std, "The square root of `var`.")
+
+
+def _ideal_norm(x: torch.Tensor, p: float, dim: Any = None, keepdim: bool = False) -> Any:
+    return torch.linalg.vector_norm(x, p, dim, keepdim)
+
+
+@op(example(Like(dtype=DataType.BFLOAT16), 2.0, dim=1, keepdim=True), ideal=_ideal_norm, error=0.01, **_FACTS)
+def moreh_norm(
+    input: Tensor,
+    p: float,
+    *,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    output: Tensor | None = None,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+) -> Tensor:
+    """The length of the vectors along `dim`. Only a `p` of 2 is implemented."""
+    if p != 2:
+        raise NotImplementedError(f"p={p} is not implemented, only 2; use abs, pow and sum")
+    x = _wide("input", input)
+    result = _finished("moreh_norm", unary.sqrt(reductions.sum(binary.mul(x, x), dim, keepdim)), input, memory_config)
+    return result if output is None else copy(result, output)

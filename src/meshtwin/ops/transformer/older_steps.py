@@ -61,6 +61,7 @@ def _ideal_bcast(a: torch.Tensor, b: torch.Tensor, math_op: BcastOpMath, dim: Bc
     verified=None,
     error=0.02,
     stepwise=True,
+    guesses=["every call"],
 )
 def bcast(
     input_a: Tensor,
@@ -100,7 +101,14 @@ def _by_user(kv_heads: int) -> Any:
     operands = Like((1, 4, 32, 32)), Like((32, kv_heads, 32, 32))
     given = example(*operands, compute_with_storage_grid_size=CoreCoord(8, 8))
     return op(
-        given, ideal=_ideal_by_user, verified=None, error=0.03, within="experimental", options=_OPTIONS, stepwise=True
+        given,
+        ideal=_ideal_by_user,
+        verified=None,
+        error=0.03,
+        within="experimental",
+        options=_OPTIONS,
+        stepwise=True,
+        guesses=["every call"],
     )
 
 

@@ -7,6 +7,7 @@ from . import conv2d as conv2d
 from . import core as core
 from . import embedding as embedding
 from . import matmul as matmul
+from . import moreh as moreh
 from . import normalization as normalization
 from . import reduction as reduction
 from . import transformer as transformer
