@@ -1,4 +1,4 @@
-"""batch_norm, var, std and moreh_norm. They are put together from other ops here, where the chip has a kernel for each."""
+"""batch_norm, var, std and moreh_norm, put together from other ops. The chip has a kernel for each."""
 
 from __future__ import annotations
 
