@@ -23,7 +23,6 @@ GROUPS = {path.name: import_module(f"cases.{path.name}") for path in sorted(RECO
 # These recordings are not reproduced. Every other is, so a case that is mended must leave its list.
 # These differ and warn. Each has what the warning says of its result, and the relative error up to which that is true.
 WARNED = {
-    "audit/f32-power-fraction": ("last bits", 1e-8),
     "audit/unsafe-gather-bf8": ("garbage", math.inf),
 }
 NOT_IMPLEMENTED = [
@@ -33,6 +32,7 @@ NOT_IMPLEMENTED = [
 
 # A group or a case with one of these in its name has a real model's size, which only `cpu` replays in seconds.
 LARGE = ["llama", "smollm"]
+EXHAUSTIVE = "-exhaustive"  # of every bfloat16, by long formulas, which the tests of ideals run on `reference` too
 DOWNLOADS = "smollm"  # a checkpoint of 270 MB
 VALUES = [name for name, group in GROUPS.items() if group.VALUES]
 SMALL_VALUES = [name for name in VALUES if not any(text in name for text in LARGE)]
@@ -70,7 +70,7 @@ def replay(backend, folder, cases):
 )
 def test_group(open_mesh, backend, group):
     """`open_mesh` restores the fabric afterwards."""
-    replay(backend, RECORDINGS / group, cases_of(group, skip=() if backend == "cpu" else LARGE))
+    replay(backend, RECORDINGS / group, cases_of(group, skip=() if backend == "cpu" else [*LARGE, EXHAUSTIVE]))
 
 
 def program_of(name, open_mesh):

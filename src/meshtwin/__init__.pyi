@@ -410,10 +410,15 @@ __all__ = [
     "UnverifiedWarning",
     "WormholeComputeKernelConfig",
     "abs",
+    "acos",
+    "acosh",
     "adaptive_avg_pool2d",
     "adaptive_max_pool2d",
     "add",
     "add_",
+    "addalpha",
+    "addcdiv",
+    "addcmul",
     "aggregate_tensor",
     "all_broadcast",
     "all_gather",
@@ -425,6 +430,11 @@ __all__ = [
     "arange",
     "argmax",
     "as_tensor",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
     "avg_pool2d",
     "backend",
     "batch_norm",
@@ -433,9 +443,22 @@ __all__ = [
     "bfloat16",
     "bfloat4_b",
     "bfloat8_b",
+    "bias_gelu",
+    "bias_gelu_",
+    "bitcast",
+    "bitwise_and",
+    "bitwise_left_shift",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
+    "cbrt",
     "ceil",
+    "celu",
     "chunk",
     "clamp",
+    "clamped_silu_glu",
+    "clip",
     "clone",
     "close_device",
     "close_mesh_device",
@@ -452,6 +475,7 @@ __all__ = [
     "copy_host_to_device_tensor",
     "corerange_to_cores",
     "cos",
+    "cosh",
     "create_global_circular_buffer",
     "create_global_semaphore",
     "create_group_norm_input_mask",
@@ -465,12 +489,15 @@ __all__ = [
     "create_sharded_memory_config_",
     "cumsum",
     "deallocate",
+    "deg2rad",
     "determine_expected_group_norm_dram_grid_size",
     "determine_expected_group_norm_sharded_config_and_grid_size",
+    "digamma",
     "distribute",
     "distribute_tensor",
     "div",
     "div_",
+    "div_no_nan",
     "divide",
     "divide_",
     "dram_group_norm_params_from_torch",
@@ -486,6 +513,8 @@ __all__ = [
     "eq_",
     "eqz",
     "erf",
+    "erfc",
+    "erfinv",
     "estimate_time",
     "event_synchronize",
     "execute_trace",
@@ -501,7 +530,9 @@ __all__ = [
     "float32",
     "floor",
     "floor_div",
+    "fmod",
     "fold",
+    "frac",
     "from_device",
     "from_host_shards",
     "from_torch",
@@ -509,8 +540,10 @@ __all__ = [
     "full_like",
     "fused_rms_minimal",
     "gather",
+    "gcd",
     "ge",
     "ge_",
+    "geglu",
     "gelu",
     "get_arch_name",
     "get_backend",
@@ -536,13 +569,22 @@ __all__ = [
     "gez",
     "global_avg_pool2d",
     "global_semaphore",
+    "glu",
     "grid_to_cores",
     "group_norm",
     "gt",
     "gt_",
     "gtz",
+    "hardmish",
+    "hardshrink",
     "hardsigmoid",
     "hardswish",
+    "hardtanh",
+    "heaviside",
+    "hypot",
+    "i0",
+    "i1",
+    "identity",
     "init_device_compute_kernel_config",
     "int32",
     "interleaved_to_sharded",
@@ -551,32 +593,50 @@ __all__ = [
     "is_sharded",
     "is_tensor_storage_on_device",
     "is_trace_capture_active",
+    "isclose",
     "isfinite",
     "isinf",
     "isnan",
+    "isneginf",
+    "isposinf",
     "layer_norm",
+    "lcm",
+    "ldexp",
+    "ldexp_",
     "le",
     "le_",
     "leaky_relu",
+    "lerp",
     "lez",
+    "lgamma",
     "linear",
     "load_config_from_dictionary",
     "load_config_from_json_file",
     "load_tensor",
     "log",
+    "log10",
     "log1p",
     "log2",
     "log_sigmoid",
+    "logaddexp",
+    "logaddexp2",
+    "logaddexp2_",
+    "logaddexp_",
     "logical_and",
     "logical_and_",
+    "logical_left_shift",
     "logical_not",
+    "logical_not_",
     "logical_or",
     "logical_or_",
+    "logical_right_shift",
     "logical_xor",
     "logical_xor_",
+    "logit",
     "lt",
     "lt_",
     "ltz",
+    "mac",
     "machine",
     "manage_config",
     "manage_device",
@@ -600,12 +660,16 @@ __all__ = [
     "move",
     "mul",
     "mul_",
+    "multigammaln",
     "multiply",
     "multiply_",
     "ne",
     "ne_",
     "neg",
+    "nextafter",
     "nez",
+    "normalize_global",
+    "normalize_hw",
     "num_cores_to_corerangeset",
     "num_cores_to_corerangeset_in_subcoregrids",
     "numerics",
@@ -613,26 +677,34 @@ __all__ = [
     "ones_like",
     "open_device",
     "open_mesh_device",
+    "outer",
     "pad",
     "pearson_correlation_coefficient",
     "permute",
     "plus_one",
     "point_to_point",
+    "polygamma",
+    "polyval",
     "pow",
+    "prelu",
     "prepare_conv_bias",
     "prepare_conv_transpose2d_bias",
     "prepare_conv_transpose2d_weights",
     "prepare_conv_weights",
     "profile",
+    "rad2deg",
     "rand",
     "rdiv",
     "reallocate",
     "reciprocal",
     "record_event",
     "reduce_scatter",
+    "reglu",
     "release_trace",
     "relu",
     "relu6",
+    "relu_max",
+    "relu_min",
     "remainder",
     "repeat",
     "repeat_interleave",
@@ -645,42 +717,61 @@ __all__ = [
     "rms_norm_post_all_gather",
     "rms_norm_pre_all_gather",
     "round",
+    "rpow",
     "rsqrt",
+    "rsub",
+    "rsub_",
     "sampling",
     "save_config_to_json_file",
     "scale_mask_softmax",
     "scale_mask_softmax_in_place",
     "scatter",
     "scatter_add",
+    "selu",
     "set_fabric_config",
     "set_printoptions",
     "shard_tensor_to_mesh_mapper",
     "sharded_to_interleaved",
     "sharded_to_interleaved_partial",
     "sigmoid",
+    "sigmoid_accurate",
     "sign",
+    "signbit",
     "silu",
     "sin",
+    "sinh",
     "slice",
+    "snake_beta",
     "softmax",
     "softmax_in_place",
     "softplus",
+    "softshrink",
+    "softsign",
     "sort",
     "sparse_matmul",
     "split",
     "split_work_to_cores",
     "sqrt",
     "square",
+    "squared_difference",
+    "squared_difference_",
     "squeeze",
     "stack",
     "std",
+    "std_hw",
     "sub",
     "sub_",
+    "subalpha",
     "subtract",
     "subtract_",
     "sum",
+    "swiglu",
+    "swish",
     "synchronize_device",
+    "tan",
     "tanh",
+    "tanhshrink",
+    "threshold",
     "tilize",
     "tilize_with_val_padding",
     "tilize_with_zero_padding",
@@ -695,10 +786,12 @@ __all__ = [
     "transpose",
     "tril",
     "triu",
+    "trunc",
     "typecast",
     "uint16",
     "uint32",
     "uint8",
+    "unary_chain",
     "unsqueeze",
     "unsqueeze_to_4D",
     "untilize",
@@ -707,9 +800,12 @@ __all__ = [
     "upsample",
     "using_distributed_env",
     "var",
+    "var_hw",
     "view",
     "wait_for_event",
     "where",
+    "xielu",
+    "xlogy",
     "zeros",
     "zeros_like",
 ]
@@ -724,6 +820,28 @@ def abs(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """The absolute value of each. A NaN keeps its sign."""
+
+def acos(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The angle whose cosine is each value, in radians."""
+
+def acosh(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The inverse of the hyperbolic cosine."""
 
 def adaptive_avg_pool2d(
     input_tensor: Tensor,
@@ -811,6 +929,50 @@ def add_(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """`add`, written into the first operand, whose shape and dtype stay."""
+
+def addalpha(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    alpha: float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """a + `alpha` * b. The product is chopped to b's precision first."""
+
+def addcdiv(
+    input_a: Tensor,
+    input_b: Tensor,
+    input_c: Tensor,
+    *,
+    value: float = 1.0,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """a + `value` * b / c."""
+
+def addcmul(
+    input_a: Tensor,
+    input_b: Tensor,
+    input_c: Tensor,
+    *,
+    value: float = 1.0,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """a + `value` * b * c.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.addcmul(x, x, x, value=0.5)).tolist()
+        [1.5, 4.0]
+    """
 
 def all_broadcast(
     input_tensor: Tensor,
@@ -996,6 +1158,60 @@ def argmax(
         [1]
     """
 
+def asin(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The angle whose sine is each value, in radians."""
+
+def asinh(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The inverse of the hyperbolic sine."""
+
+def atan(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The angle whose tangent is each value, in radians."""
+
+def atan2(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The angle of the point whose height is a and whose width is b, in radians."""
+
+def atanh(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The inverse of the hyperbolic tangent."""
+
 def avg_pool2d(
     input_tensor: Tensor,
     batch_size: int,
@@ -1064,6 +1280,158 @@ def bcast(
     Its bits are a guess, with a warning, for: every call.
     """
 
+def bias_gelu(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | float,
+    *,
+    fast_and_approximate_mode: bool = False,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """gelu(a + b)."""
+
+def bias_gelu_(
+    input_a: Tensor,
+    input_b: Tensor | float,
+    *,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    fast_and_approximate_mode: bool | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`bias_gelu`, written into the first operand, whose shape and dtype stay."""
+
+def bitcast(
+    input_tensor: Tensor,
+    dtype: DataType,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The same bits, as another `dtype` of the same width."""
+
+def bitwise_and(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | int | None = None,
+    *,
+    input_b: int | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The bits that both integers have."""
+
+def bitwise_left_shift(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | int | None = None,
+    *,
+    input_b: int | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """a, shifted left by b places. A count that is not from 0 to 31 gives 0."""
+
+def bitwise_not(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Each integer, with every bit flipped."""
+
+def bitwise_or(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | int | None = None,
+    *,
+    input_b: int | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The bits that either integer has."""
+
+def bitwise_right_shift(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | int | None = None,
+    *,
+    input_b: int | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """a, shifted right by b places, with copies of its top bit. Past 31, a tensor gives 0, and a scalar acts as 31."""
+
+def bitwise_xor(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | int | None = None,
+    *,
+    input_b: int | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The bits in which two integers differ."""
+
+def cbrt(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The cube root of each value."""
+
 def ceil(
     input_tensor: Tensor,
     *,
@@ -1074,6 +1442,18 @@ def ceil(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Each value, rounded up to a whole number."""
+
+def celu(
+    input_tensor: Tensor,
+    *,
+    alpha: float = 1.0,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """x where it is positive, and `alpha` * (exp(x / `alpha`) - 1) elsewhere."""
 
 def chunk(
     input_tensor: Tensor,
@@ -1096,6 +1476,30 @@ def clamp(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Each value, held between `min` and `max`. Scalar bounds are chopped to the tensor's precision."""
+
+def clamped_silu_glu(
+    gate: Tensor,
+    up: Tensor,
+    limit: float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """silu(`gate`) * `up`, where `gate` is first held below `limit`, and `up` within it on both sides."""
+
+def clip(
+    input_tensor: Tensor,
+    min: Tensor | float | None = None,
+    max: Tensor | float | None = None,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`clamp`, whose scalar bounds are floats, so that it makes float32 of int32."""
 
 def clone(
     input: Tensor,
@@ -1281,6 +1685,17 @@ def cos(
 ) -> Tensor:
     """The cosine of each value, in radians."""
 
+def cosh(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The hyperbolic cosine of each value."""
+
 def cumsum(
     input: Tensor,
     dim: int,
@@ -1297,6 +1712,39 @@ def cumsum(
 
     Its bits are a guess, with a warning, for: block floats; floats from another dtype.
     """
+
+def deg2rad(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Degrees as radians. The product is chopped to the tensor's precision."""
+
+def digamma(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The derivative of `lgamma`. It is right only from 0.01 on."""
+
+def div_no_nan(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | float | None = None,
+    *,
+    value: float | None = None,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """a / b, or 0 where b is 0. With a number, it is a product with the reciprocal."""
 
 def divide(
     input_tensor_a: Tensor | float,
@@ -1435,6 +1883,28 @@ def erf(
 ) -> Tensor:
     """The error function of each value."""
 
+def erfc(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """1 - erf(x). Beyond 5 it stays at its value there."""
+
+def erfinv(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The inverse of the error function, by Winitzki's approximation."""
+
 def exp(
     input_tensor: Tensor,
     *,
@@ -1564,6 +2034,19 @@ def floor_div(
 ) -> Tensor:
     """a / b, rounded down. A number's reciprocal is rounded first, so its exact multiples may come out one too low."""
 
+def fmod(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | float | None = None,
+    *,
+    scalar: float | None = None,
+    memory_config: MemoryConfig | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """What is left of a after dividing it by b. It has a's sign."""
+
 def fold(
     input: Tensor,
     stride_h: int,
@@ -1595,6 +2078,17 @@ def fold(
         >>> ttnn.fold(ttnn.from_torch(torch.ones(1, 4, 6, 8), ttnn.bfloat16, device=device), 2, 3).shape
         Shape([1, 2, 2, 48])
     """
+
+def frac(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """What each value has beyond a whole number, with its sign."""
 
 def full_like(
     tensor: Tensor,
@@ -1668,6 +2162,21 @@ def gather(
     and gives 0 here. Along any dim but the last, the result lies where `index` does.
     """
 
+def gcd(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The greatest common divisor of two tensors of int32."""
+
 def ge(
     input_tensor_a: Tensor,
     input_tensor_b: Tensor | float,
@@ -1698,6 +2207,17 @@ def ge_(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """`ge`, written into the first operand, whose shape and dtype stay."""
+
+def geglu(
+    input_tensor: Tensor,
+    dim: int = -1,
+    *,
+    memory_config: MemoryConfig | None = None,
+    variant: GeluVariant = GeluVariant.Accurate,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The first half of the last dim, times `gelu` of the second half."""
 
 def gelu(
     input_tensor: Tensor,
@@ -1751,6 +2271,16 @@ def global_avg_pool2d(
 
     Its bits are a guess, with a warning, for: the average of a whole image in float32.
     """
+
+def glu(
+    input_tensor: Tensor,
+    dim: int = -1,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The first half of the last dim, times `sigmoid` of the second half."""
 
 def group_norm(
     input_tensor: Tensor,
@@ -1834,6 +2364,29 @@ def gtz(
 ) -> Tensor:
     """1 where a value is above 0, and 0 elsewhere."""
 
+def hardmish(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """x times x / 2 + 1, which is held between 0 and 1."""
+
+def hardshrink(
+    input_tensor: Tensor,
+    *,
+    lambd: float = 0.5,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """0 for each value whose size is at most `lambd`. The others stay."""
+
 def hardsigmoid(
     input_tensor: Tensor,
     *,
@@ -1855,6 +2408,74 @@ def hardswish(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """x * hardsigmoid(x)."""
+
+def hardtanh(
+    input_tensor: Tensor,
+    *,
+    min_val: float = -1.0,
+    max_val: float = 1.0,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Each value, held between `min_val` and `max_val`."""
+
+def heaviside(
+    input_tensor: Tensor,
+    value: float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """0 where x is negative, 1 where it is positive, and `value` at 0."""
+
+def hypot(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """sqrt(a * a + b * b). The squares are rounded, and may overflow."""
+
+def i0(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The modified Bessel function of order 0, by twelve terms of its series, which fall short beyond 13."""
+
+def i1(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The modified Bessel function of order 1. Beyond 88.5 it stays at its value there."""
+
+def identity(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """A copy, by way of the register and the packer."""
 
 @overload
 def interleaved_to_sharded(
@@ -1902,6 +2523,19 @@ def interleaved_to_sharded_partial(
 ) -> Tensor:
     """One of `num_slices` equal runs of the rows, as a [1, 1, rows, W] in shards on as much of `grid` as they need."""
 
+def isclose(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    rtol: float = 1e-05,
+    atol: float = 1e-08,
+    equal_nan: bool = False,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """1 where abs(a - b) is at most `atol` + `rtol` * abs(b), and 0 elsewhere. Of int32, that is in float32."""
+
 def isfinite(
     input_tensor: Tensor,
     *,
@@ -1934,6 +2568,28 @@ def isnan(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """1 where a value is NaN, and 0 elsewhere."""
+
+def isneginf(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """1 where a value is -infinity, and 0 elsewhere."""
+
+def isposinf(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """1 where a value is +infinity, and 0 elsewhere."""
 
 def layer_norm(
     input_tensor: Tensor,
@@ -1975,6 +2631,52 @@ def layer_norm(
     float32 up to 896 wide without a residual; sharded rows that are not whole tiles; a row-major input that is
     float32 or streamed.
     """
+
+def lcm(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The least common multiple of two tensors of int32. The chip's is right only for sizes below 32,768."""
+
+def ldexp(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | float,
+    *,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """a * 2^b, for any b."""
+
+def ldexp_(
+    input_a: Tensor,
+    input_b: Tensor | float,
+    *,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`ldexp`, written into the first operand, whose shape and dtype stay."""
 
 def le(
     input_tensor_a: Tensor,
@@ -2019,6 +2721,18 @@ def leaky_relu(
 ) -> Tensor:
     """x where it is positive, and x * `negative_slope` elsewhere."""
 
+def lerp(
+    input: Tensor,
+    end: Tensor,
+    weight: Tensor | float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The point that lies `weight` of the way from `input` to `end`."""
+
 def lez(
     input_tensor: Tensor,
     *,
@@ -2029,6 +2743,17 @@ def lez(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """1 where a value is at most 0, and 0 elsewhere."""
+
+def lgamma(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The logarithm of the gamma function's size, by Stirling's series. Below 0.5 it is reflected."""
 
 def linear(
     input_tensor_a: Tensor,
@@ -2093,6 +2818,18 @@ def log(
 ) -> Tensor:
     """The natural logarithm of each value."""
 
+def log10(
+    input_tensor: Tensor,
+    *,
+    fast_and_approximate_mode: bool = False,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The logarithm of each value to base 10."""
+
 def log1p(
     input_tensor: Tensor,
     *,
@@ -2126,7 +2863,69 @@ def log_sigmoid(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The logarithm of each value's sigmoid."""
+    """The logarithm of each value's sigmoid. Float32 is no more precise than bfloat16."""
+
+def logaddexp(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | float,
+    *,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """log(exp(a) + exp(b)), without overflow."""
+
+def logaddexp2(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | float,
+    *,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """log2(2^a + 2^b), without overflow."""
+
+def logaddexp2_(
+    input_a: Tensor,
+    input_b: Tensor | float,
+    *,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`logaddexp2`, written into the first operand, whose shape and dtype stay."""
+
+def logaddexp_(
+    input_a: Tensor,
+    input_b: Tensor | float,
+    *,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`logaddexp`, written into the first operand, whose shape and dtype stay."""
 
 def logical_and(
     input_tensor_a: Tensor,
@@ -2168,7 +2967,16 @@ def logical_not(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The logical negation: 1 for each zero, and 0 for any other value."""
+    """The logical negation: 1 for each +0, and 0 for any other value, even -0."""
+
+def logical_not_(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`logical_not`, written into its input."""
 
 def logical_or(
     input_tensor_a: Tensor,
@@ -2201,6 +3009,23 @@ def logical_or_(
 ) -> Tensor:
     """`logical_or`, written into the first operand, whose shape and dtype stay."""
 
+def logical_right_shift(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | float,
+    *,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """a, shifted right by b places, with zeros. A count that is not from 0 to 31 gives 0."""
+
 def logical_xor(
     input_tensor_a: Tensor,
     input_tensor_b: Tensor | float,
@@ -2231,6 +3056,18 @@ def logical_xor_(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """`logical_xor`, written into the first operand, whose shape and dtype stay."""
+
+def logit(
+    input_tensor: Tensor,
+    *,
+    eps: float | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """log(x / (1 - x)). With `eps`, x is first held that far from 0 and from 1."""
 
 def lt(
     input_tensor_a: Tensor,
@@ -2273,6 +3110,22 @@ def ltz(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """1 where a value is below 0, and 0 elsewhere."""
+
+def mac(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | float | None = None,
+    input_tensor_c: Tensor | float | None = None,
+    *,
+    value: float | None = None,
+    value1: float | None = None,
+    value2: float | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """a * b + c, rounded once. b and c may be numbers, which are chopped to the tensor's precision."""
 
 def matmul(
     input_tensor_a: Tensor,
@@ -2647,6 +3500,15 @@ def mul_(
 ) -> Tensor:
     """`mul`, written into the first operand, whose shape and dtype stay."""
 
+def multigammaln(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The logarithm of the multivariate gamma function of 4 dimensions, as a sum of four `lgamma`."""
+
 def ne(
     input_tensor_a: Tensor,
     input_tensor_b: Tensor | float,
@@ -2689,6 +3551,16 @@ def neg(
 ) -> Tensor:
     """Each value, with the other sign."""
 
+def nextafter(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The next value of a's dtype, towards b. Denormals count as 0, so no step leaves 0."""
+
 def nez(
     input_tensor: Tensor,
     *,
@@ -2699,6 +3571,24 @@ def nez(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """1 where a value is other than 0, and 0 elsewhere."""
+
+def normalize_global(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`normalize_hw` of the whole tensor as one matrix."""
+
+def normalize_hw(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Each matrix, less its mean and over its `std_hw`."""
 
 def ones_like(
     tensor: Tensor,
@@ -2712,6 +3602,16 @@ def ones_like(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Ones in the tensor's shape. What is not given is the tensor's, as for `full_like`."""
+
+def outer(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The product of each value in a's last dim with each in b's. Lone vectors of under 32 bits go by `matmul`."""
 
 @overload
 def pad(
@@ -2830,6 +3730,28 @@ def point_to_point(
     they keep what `output_tensor` held, and are zeros here without one.
     """
 
+def polygamma(
+    input_tensor: Tensor,
+    k: int,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The `k`-th derivative of `digamma`, for a `k` from 1 to 11, and a positive x."""
+
+def polyval(
+    input_tensor_a: Tensor,
+    coeffs: Sequence[float],
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """A polynomial of each value, by Horner's rule. `coeffs` start at the highest power."""
+
 def pow(
     input_tensor: Tensor | float,
     exponent: Tensor | float,
@@ -2844,6 +3766,27 @@ def pow(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """The base to the power of `exponent`. Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm."""
+
+def prelu(
+    input_tensor_a: Tensor,
+    weight: Tensor | float | Sequence[float],
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """x where it is positive, and x * `weight` elsewhere. A tensor has one weight for each index of dim 1."""
+
+def rad2deg(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Radians as degrees. The product is chopped to the tensor's precision."""
 
 def rdiv(
     input_tensor: Tensor,
@@ -2920,6 +3863,16 @@ def reduce_scatter(
     `num_workers_per_link`; both axes of a 2D mesh; a row-major input; bfloat4_b that is summed as bfloat16.
     """
 
+def reglu(
+    input_tensor: Tensor,
+    dim: int = -1,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The first half of the last dim, times `relu` of the second half."""
+
 def relu(
     input_tensor: Tensor,
     *,
@@ -2941,6 +3894,30 @@ def relu6(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Each value, held between 0 and 6."""
+
+def relu_max(
+    input_tensor: Tensor,
+    upper_limit: float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Each value, held between 0 and `upper_limit`."""
+
+def relu_min(
+    input_tensor: Tensor,
+    lower_limit: float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Each value, or `lower_limit` if that is larger."""
 
 def remainder(
     input_tensor_a: Tensor,
@@ -3137,6 +4114,18 @@ def round(
 ) -> Tensor:
     """Each value, rounded to so many `decimals`. Ties go to even."""
 
+def rpow(
+    input_tensor: Tensor,
+    exponent: float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """A number to the power of each value. TTNN calls that number, which is the base, `exponent`."""
+
 def rsqrt(
     input_tensor: Tensor,
     *,
@@ -3148,6 +4137,40 @@ def rsqrt(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """1 / sqrt(x)."""
+
+def rsub(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | float | None = None,
+    *,
+    input_b: float | None = None,
+    fast_and_approximate_mode: bool = True,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """b - a."""
+
+def rsub_(
+    input_a: Tensor,
+    input_b: Tensor | float,
+    *,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    fast_and_approximate_mode: bool | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`rsub`, written into the first operand, whose shape and dtype stay."""
 
 def sampling(
     input_values_tensor: Tensor,
@@ -3240,6 +4263,19 @@ def scatter_add(
     Its bits are a guess, with a warning, for: float32.
     """
 
+def selu(
+    input_tensor: Tensor,
+    *,
+    scale: float = 1.0507,
+    alpha: float = 1.67326,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`scale` times `elu`."""
+
 def sharded_to_interleaved(
     input_tensor: Tensor,
     memory_config: MemoryConfig | None = None,
@@ -3276,6 +4312,18 @@ def sigmoid(
 ) -> Tensor:
     """1 / (1 + exp(-x)). The mode `FastApproximate` is made of straight lines, and is off by up to 0.12."""
 
+def sigmoid_accurate(
+    input_tensor: Tensor,
+    fast_and_approximate_mode: bool = False,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`sigmoid` in its mode `Accurate`, or if fast, `AccurateWithFastExp`."""
+
 def sign(
     input_tensor: Tensor,
     *,
@@ -3286,6 +4334,17 @@ def sign(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """-1, 0 or 1, as each value is negative, zero or positive."""
+
+def signbit(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """1 where a value has its sign bit set, as -0 has, and 0 elsewhere."""
 
 def silu(
     input_tensor: Tensor,
@@ -3322,6 +4381,17 @@ def sin(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """The sine of each value, in radians."""
+
+def sinh(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The hyperbolic sine of each value."""
 
 def slice(
     input_tensor: Tensor,
@@ -3363,6 +4433,18 @@ def slice(
 
     Its bits are a guess, with a warning, for: block floats on the host.
     """
+
+def snake_beta(
+    input_tensor: Tensor,
+    alpha: Tensor,
+    beta: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """x + sin(`alpha` * x)^2 / `beta`. Those two have x's shape, or one value for each of its columns."""
 
 def softmax(
     input_tensor: Tensor,
@@ -3423,6 +4505,29 @@ def softplus(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """log(1 + exp(`beta` * x)) / `beta`, or x where `beta` * x is above `threshold`."""
+
+def softshrink(
+    input_tensor: Tensor,
+    *,
+    lambd: float = 0.5,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Each value, moved towards 0 by `lambd`, but not past it."""
+
+def softsign(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """x / (1 + abs(x))."""
 
 def sort(
     input_tensor: Tensor,
@@ -3531,6 +4636,37 @@ def square(
 ) -> Tensor:
     """x * x. Integers wrap round."""
 
+def squared_difference(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | float,
+    *,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The square of a - b."""
+
+def squared_difference_(
+    input_a: Tensor,
+    input_b: Tensor | float,
+    *,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`squared_difference`, written into the first operand, whose shape and dtype stay."""
+
 def squeeze(
     input_tensor: Tensor,
     dim: Any = None,
@@ -3566,6 +4702,27 @@ def std(
 
     Its bits are a guess, with a warning, for: every call.
     """
+
+def std_hw(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The square root of `var_hw`."""
+
+def subalpha(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    alpha: float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """a - `alpha` * b. The product is chopped to b's precision first."""
 
 def subtract(
     input_tensor_a: Tensor | float,
@@ -3655,6 +4812,27 @@ def sum(
     fast mode; all of a single tile that is not bfloat16.
     """
 
+def swiglu(
+    input_tensor: Tensor,
+    dim: int = -1,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The first half of the last dim, times `silu` of the second half."""
+
+def tan(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The tangent of each value, in radians."""
+
 def tanh(
     input_tensor: Tensor,
     *,
@@ -3666,6 +4844,30 @@ def tanh(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """The hyperbolic tangent of each value. The fast mode is made of six straight lines."""
+
+def tanhshrink(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """x - tanh(x), without the loss of precision near 0."""
+
+def threshold(
+    input_tensor: Tensor,
+    threshold: float,
+    value: float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """x where it is above `threshold`, and `value` elsewhere."""
 
 def tilize(
     input_tensor: Tensor,
@@ -3853,6 +5055,17 @@ def triu(
 ) -> Tensor:
     """Keeps what lies on and above each matrix's `diagonal`, and zeroes the rest, by a `mul`."""
 
+def trunc(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Each value, rounded towards 0 to a whole number."""
+
 def typecast(
     input_tensor: Tensor,
     *dtypes: DataType | None,
@@ -3883,6 +5096,25 @@ def typecast(
         [[1, -2]]
 
     Its bits are a guess, with a warning, for: integers to block floats; to or from `uint16` or `uint8`.
+    """
+
+def unary_chain(
+    input_tensor: Tensor,
+    ops_chain: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]],
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Several activations in turn. Between them the values stay in the register, and are not packed.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([-1.0, 3.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> steps = [ttnn.UnaryWithParam(ttnn.UnaryOpType.RELU), ttnn.UnaryWithParam(ttnn.UnaryOpType.RSUB, 1)]
+        >>> ttnn.to_torch(ttnn.unary_chain(x, steps)).tolist()
+        [1.0, -2.0]
     """
 
 def unsqueeze(
@@ -3983,6 +5215,15 @@ def var(
     Its bits are a guess, with a warning, for: every call.
     """
 
+def var_hw(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The variance of each matrix. As in TTNN, tile padding counts towards the divisor."""
+
 def view(
     input_tensor: Tensor,
     shape: Sequence[int],
@@ -4021,6 +5262,36 @@ def where(
         [0.5, 2.0]
     """
 
+def xielu(
+    input_tensor: Tensor,
+    *,
+    alpha_p: float = 0.8,
+    alpha_n: float = 0.8,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """x / 2, and `alpha_p` * x * x where x is positive, or `alpha_n` * (exp(x) - 1 - x) elsewhere."""
+
+def xlogy(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor | float,
+    *,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_a_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    input_tensor_b_activations: Sequence[str | UnaryOpType | UnaryWithParam | Sequence[Any]] | None = ...,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """a * log(b), with a logarithm that is off by about 0.001, and no exception for an a of 0."""
+
 def zeros_like(
     tensor: Tensor,
     dtype: DataType | None = None,
@@ -4038,6 +5309,8 @@ div = divide
 
 div_ = divide_
 
+logical_left_shift = bitwise_left_shift
+
 multiply = mul
 
 multiply_ = mul_
@@ -4045,3 +5318,5 @@ multiply_ = mul_
 sub = subtract
 
 sub_ = subtract_
+
+swish = silu

@@ -7,7 +7,6 @@ import torch
 
 import meshtwin as ttnn
 from helpers import TILE, compute
-from meshtwin.programs import approximation
 from meshtwin.runtime import prepared
 
 WIDE = compute("HiFi4", wide=True)
@@ -31,7 +30,6 @@ CALLS = [
 def bits_of_all(chip, values):
     """No call is remembered, so that every constant and table is worked out again."""
     prepared._kept.clear()
-    approximation._coefficients.cache_clear()
     operands = [ttnn.from_torch(values, x, layout=TILE, device=chip) for x in (ttnn.float32, ttnn.bfloat16)]
     return [ttnn.to_torch(call(x)).view(torch.int16) for x in operands for call in CALLS]
 

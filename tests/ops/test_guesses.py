@@ -30,8 +30,8 @@ def test_each_guess_warns_once_at_the_callers_line(operands):
     with warnings.catch_warnings(record=True) as caught:
         warnings.resetwarnings()
         line = inspect.currentframe().f_lineno + 1
-        ttnn.mish(wide), ttnn.mish(x, fast_and_approximate_mode=True), ttnn.log2(wide)
-        ttnn.mish(wide), ttnn.mish(wide[:3])
+        ttnn.exp(x, output_tensor=wide), ttnn.tanh(x, fast_and_approximate_mode=True), ttnn.lgamma(wide)
+        ttnn.lgamma(wide), ttnn.lgamma(wide[:3])
     assert [(x.category, x.filename, x.lineno) for x in caught] == [(ttnn.UnverifiedWarning, __file__, line)] * 3
     effects = ["not only in rounding", "several percent", "last bits"]
     assert all(words in str(each.message) for words, each in zip(effects, caught, strict=True))
@@ -40,9 +40,9 @@ def test_each_guess_warns_once_at_the_callers_line(operands):
 def test_an_error_is_raised_for_a_guess_that_has_warned_before(operands):
     with warnings.catch_warnings(record=True):
         warnings.resetwarnings()
-        ttnn.mish(operands[1])
+        ttnn.lgamma(operands[1])
     with pytest.raises(ttnn.UnverifiedWarning):
-        ttnn.mish(operands[1])
+        ttnn.lgamma(operands[1])
 
 
 def test_as_an_error_it_is_raised_every_time_and_nothing_is_written(operands):
@@ -52,27 +52,25 @@ def test_as_an_error_it_is_raised_every_time_and_nothing_is_written(operands):
     before = [read(each) for each in (into, *places)]
     for _ in range(2):
         with pytest.raises(ttnn.UnverifiedWarning):
-            ttnn.mish(wide, output_tensor=into)
+            ttnn.lgamma(wide, output_tensor=into)
         with pytest.raises(ttnn.UnverifiedWarning, match=r"equal values.*indices may be others"):
             ttnn.topk(tied, 40, output_tensor=places)
     assert all(map(torch.equal, before, map(read, (into, *places))))
 
 
 GUESSES = [
-    lambda x, wide, n: ttnn.expm1(wide),
+    lambda x, wide, n: ttnn.hardswish(wide),
     lambda x, wide, n: ttnn.tanh(x, fast_and_approximate_mode=True),
-    lambda x, wide, n: ttnn.elu(x, alpha=2),
+    lambda x, wide, n: ttnn.atan2(wide, wide),
     lambda x, wide, n: ttnn.exp(x, output_tensor=wide),
-    lambda x, wide, n: ttnn.divide(x, x, rounding_mode="floor"),
+    lambda x, wide, n: ttnn.divide(x, x, rounding_mode="floor", activations=SILU),
+    lambda x, wide, n: ttnn.lcm(n, n),
     lambda x, wide, n: n / n,
-    lambda x, wide, n: ttnn.pow(wide, wide),
     lambda x, wide, n: ttnn.pow(n, 2),
-    lambda x, wide, n: ttnn.pow(x, torch.nan),
     lambda x, wide, n: ttnn.clamp(put(x.device(), torch.ones(2, 2), ttnn.uint16), 0, 1),
     lambda x, wide, n: ttnn.where(put(x.device(), torch.ones(2, 2), ttnn.uint16), 0, 1),
     lambda x, wide, n: ttnn.max(wide, 0, fast_and_approximate_mode=True),
     lambda x, wide, n: ttnn.min(wide, 0, compute_kernel_config=compute()),
-    lambda x, wide, n: ttnn.pow(x, 1e35),
     lambda x, wide, n: ttnn.add(x, x, dtype=ttnn.float32, activations=SILU),
     lambda x, wide, n: ttnn.where(x, x, wide),
     lambda x, wide, n: ttnn.typecast(n, ttnn.uint16),
@@ -89,7 +87,7 @@ GUESSES = [
     lambda x, wide, n: ttnn.sum(ttnn.to_layout(x, ROW_MAJOR)),
     lambda x, wide, n: ttnn.max(x, 0, scalar=2.0),
     lambda x, wide, n: ttnn.softmax(put(x.device(), torch.ones(2048, 2)), 0),
-    lambda x, wide, n: ttnn.matmul(wide, wide, activation="mish"),
+    lambda x, wide, n: ttnn.matmul(wide, wide, activation="hardswish"),
     lambda x, wide, n: ttnn.matmul(x, x, compute_kernel_config=ttnn.WormholeComputeKernelConfig()),
 ]
 

@@ -12,12 +12,13 @@ import torch
 import ttnn
 
 sys.path.append(str(Path(__file__).parent.parent))
+from activations import OF_FLOATS, PARAMETERS
 from examples import INTEGERS, declarations, found, instantiated, mapped, random_values, resized, sizes_in, spread
 from helpers import FUSABLE
 from meshtwin.ops._define.declaration import Like
 
 FLOATS = [ttnn.float32, ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b]
-FUNCTIONS = [ttnn.UnaryWithParam(each, 0.1) if "LEAKY" in each.name else each for each in ttnn.UnaryOpType]
+FUNCTIONS = [ttnn.UnaryWithParam(each, *PARAMETERS.get(each.name, ())) for each in OF_FLOATS]
 DECLARED = itertools.cycle(declarations().values())
 warnings.simplefilter("ignore", ttnn.UnverifiedWarning)
 ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D_RING)

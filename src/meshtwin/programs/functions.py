@@ -40,6 +40,7 @@ from meshtwin.programs.words import (
 )
 
 _LOG2_E = 1.442695
+_INVERSE_FACTORIALS = [1 / math.factorial(n) for n in reversed(range(8))]
 ROUNDER = 1.5 * 2.0**PLACES  # a sum with it is a whole number, whose word counts from its own
 FAST_SLOPE, FAST_OFFSET = 369.3299255371094, 32500.818359375
 
@@ -67,10 +68,14 @@ def fast_exponential(x: Value) -> Value:
 
 
 def bfloat16_exponential(x: Value, at_zero: float = 1.001953125) -> Value:
-    z = smaller(larger(mad(x, 1.4426950216293335, float(BIAS)), 0), 255.0)
-    fixed_point = to_integer(z + (PLACES << PLACES))
+    return near(power_of_two(mad(x, 1.4426950216293335, float(BIAS)), at_zero))
+
+
+def power_of_two(field: Value, at_zero: float) -> Value:
+    """2^(field - 127). The whole part is the result's exponent field, and a parabola in the rest its fraction."""
+    fixed_point = to_integer(smaller(larger(field, 0), 255.0) + (PLACES << PLACES))
     y = polynomial(to_float(fixed_point & FRACTION), 4.791750143340323e-15, 7.839635491371155e-8, at_zero)
-    return near(y & FRACTION | fixed_point & EXPONENT)
+    return y & FRACTION | fixed_point & EXPONENT
 
 
 def full_exponential(x: Value) -> Value:
@@ -88,7 +93,8 @@ def power(a: Value, b: Value) -> Value:
     series = map(float.fromhex, ("0x2.44734p-4", "-0xd.e712ap-4", "0x2.4f5388p0", "-0x1.952992p0"))
     logarithm = mad(polynomial(significand(a & MAGNITUDE), *series), _LOG2_E, to_float(exponent_field(a) - BIAS))
     z = maximum(times(b, logarithm), -float(BIAS))
-    n = to_integer(plus(times(z, 2.0**PLACES), BIAS * 2.0**PLACES))
+    shifted = select(equal(z & EXPONENT, EXPONENT), z, doubled(z, PLACES))  # from 2^105 on, it wraps round
+    n = to_integer(plus(shifted, BIAS * 2.0**PLACES))
     u = times(times(0.40196114e-7, to_float((n & FRACTION) + 16338663)), to_float((n & FRACTION) + 22030))
     return _with_signs(a, b, n & EXPONENT | to_integer(u) & FRACTION)
 
@@ -100,33 +106,57 @@ def doubled(x: Value, times: Word) -> Value:
 
 def series_exponential(x: Value) -> Value:
     """Near 0, by the first eight terms."""
-    return polynomial(x, *(1 / math.factorial(n) for n in reversed(range(8))))
+    return polynomial(x, *_INVERSE_FACTORIALS)
 
 
 def wide_power(a: Value, b: Value) -> Value:
-    """The same on the 32-bit register, where b * log2 |a| is kept as a sum of two floats."""
+    """The same on the 32-bit register, for a scalar b."""
+    total, lost = _exponent_of_two(a, b, 1.003, 0.244)
+    count, rest = _split(maximum(total, -126.99999237060547), lost)
+    r = mad(rest, 0.693359375, times(rest, -2.1219444e-4))
+    tail = plus(times(r, polynomial(r, *_INVERSE_FACTORIALS[:5])), 0.5)  # the compiler leaves this one step unfused
+    series = polynomial(r, tail, 1.0, 1.0)
+    return _with_signs(a, b, select(less(total, 128.0), flush(doubled(series, count)), INFINITY))
+
+
+def wide_tensor_power(a: Value, b: Value) -> Value:
+    """For a tensor b. This kernel follows IEEE where the base is zero; the others give NaN or +0."""
+    total, lost = _exponent_of_two(a, b, 1.0, 0.2426406871192851)
+    vanishes = plus(total, float(BIAS)) & SIGN
+    count, rest = _split(select(vanishes, -float(BIAS), total), select(vanishes, 0, lost))
+    y = full_exponential(times(rest, math.log(2)))
+    y = select(less(exponent_field(y) + count - 255, 0), doubled(y, count), INFINITY)
+    whole = nearest_integer(b, most=32767)
+    y = select(a & SIGN, select(equal(to_float(whole), b & MAGNITUDE), y & MAGNITUDE | whole << 31, NAN), y)
+    of_zero = select(is_nan(b), NAN, y & SIGN | select(b & SIGN, INFINITY, 0))
+    return flush(select(is_zero(a) & ~is_zero(b), of_zero, y))
+
+
+def _exponent_of_two(a: Value, b: Value, intercept: float, slope: float) -> tuple[Value, Value]:
+    """b * log2 |a|, and what its rounding lost. A reciprocal on the way starts from the given line."""
     m = significand(a & MAGNITUDE)
     is_high = ~less(m, 2**0.5)
     m, octaves = select(is_high, doubled(m, -1), m), to_float(exponent_field(a) - BIAS - is_high)
     below = plus(m, 1.0)
-    inverse = mad(-0.244, below, 1.003)
+    inverse = plus(intercept, negated(times(slope, below)))
     for _ in range(3):
-        inverse = times(inverse, plus(2.0, negated(times(below, inverse))))  # the chip rounds this product
+        inverse = times(
+            inverse, plus(2.0, negated(times(below, inverse)))
+        )  # the chip rounds a product that it subtracts
     z = times(plus(m, -1.0), inverse)
     logarithm = times(2.0, times(z, polynomial(times(z, z), *(1 / n for n in range(11, 0, -2)))))
     spread = times(b, 4097.0)
-    b_high = plus(spread, negated(plus(spread, negated(b))))
-    low = mad(plus(b, negated(b_high)), octaves, times(b, times(logarithm, 1 / math.log(2))))
-    return _with_signs(a, b, _power_of_two(times(b_high, octaves), low))
-
-
-def _power_of_two(high: Value, low: Value) -> Value:
+    b_high = mad(mad(b, -1.0, spread), -1.0, spread)
+    low = mad(mad(b_high, -1.0, b), octaves, times(b, times(logarithm, 1 / math.log(2))))
+    high = times(b_high, octaves)
     total = plus(high, low)
-    lost, total = plus(low, negated(plus(total, negated(high)))), maximum(total, -126.99999237060547)
+    return total, mad(mad(high, -1.0, total), -1.0, low)
+
+
+def _split(total: Value, lost: Value) -> tuple[Value, Value]:
+    """The nearest whole number, and the rest."""
     rounded = plus(total, ROUNDER)
-    rest = plus(plus(total, negated(plus(rounded, -ROUNDER))), lost)
-    series = series_exponential(mad(rest, 0.693359375, times(rest, -2.1219444e-4)))
-    return select(less(total, 128.0), flush(doubled(series, rounded - ROUNDER)), INFINITY)
+    return rounded - ROUNDER, plus(mad(plus(rounded, -ROUNDER), -1.0, total), lost)
 
 
 def _with_signs(a: Value, b: Value, y: Value) -> Value:
@@ -134,10 +164,3 @@ def _with_signs(a: Value, b: Value, y: Value) -> Value:
     whole = signed_like(b, nearest_integer(b, most=32767))
     y = select(a & SIGN, select(equal(to_float(whole), b), y | whole << 31, NAN), y)
     return select(is_zero(a) & ~equal(b, 0), select(less(b, 0), NAN, 0), y)
-
-
-def with_powers_of_zero(a: Value, b: Value, y: Value) -> Value:
-    """The kernel for a float32 tensor of exponents follows IEEE where the base is zero. The others give NaN or +0."""
-    whole = signed_like(b, nearest_integer(b, most=32767))
-    size = select(b & SIGN, INFINITY, 0) | select(equal(to_float(whole), b), a & whole << 31, 0)
-    return select(is_zero(a) & ~is_zero(b), select(less(INFINITY, b & MAGNITUDE), NAN, size), y)

@@ -10,8 +10,15 @@ from meshtwin.spec.configs import unary
 
 Activation: TypeAlias = str | UnaryOpType | UnaryWithParam | Sequence[Any]  # the last is a type and its parameters
 
+_NAMED = """
+    relu relu6 gelu gelu_tanh silu sigmoid hardsigmoid hardtanh sqrt rsqrt exp recip log log1p tanh log2 log10 sin cos
+    cosh sinh abs abs_int32 sign square softplus xielu hardmish mish
+    erf hardswish expm1 exp2 elu logsigmoid neg floor ceil round
+"""
 _BY_NAME = {
-    **{each.name.lower(): UnaryWithParam(each) for each in UnaryOpType if each is not UnaryOpType.LEAKY_RELU},
+    **{name: UnaryWithParam(UnaryOpType[name.upper()]) for name in _NAMED.split()},
+    "selu": UnaryWithParam(UnaryOpType.SELU, 1.0507010221481323, 1.6732631921768188),
+    "mish_approx": UnaryWithParam(UnaryOpType.MISH, True),
     "gelu_approx": UnaryWithParam(UnaryOpType.GELU, True),
     "sigmoid_approx": UnaryWithParam(UnaryOpType.SIGMOID, 4, True),
 }

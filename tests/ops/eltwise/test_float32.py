@@ -34,12 +34,19 @@ def slack(name, x):
         return 1e-6 * (x < -0.5)
     if name == "softplus":  # a short polynomial
         return 5e-5 * (x.abs() <= 5)
+    if name == "log_sigmoid":  # a short polynomial, and beyond it x itself or the fast exponential
+        return torch.where(x < -3.9, 0.021, 0.018) * (x.abs() < 90)
+    if name == "mish":  # a quotient, whose roundings add up to five steps
+        return 6e-7 * F.mish(x).abs()
+    if name in ("hardsigmoid", "hardswish"):  # x / 6 + 1 / 2 cancels
+        return 3e-7 * (x < -1)
     return 4e-7 * (x.abs() > 1) if name == "erf" else 0  # a quotient of two polynomials
 
 
 def is_covered(name, x):
-    """Sines lose their phase, softplus overflows far below 0, and silu is 0 where its sigmoid would be denormal."""
-    covered = {"sin": x.abs() < 1e5, "cos": x.abs() < 1e5, "softplus": x > -2.9e6, "silu": (x > -87) | (x < -93)}
+    """Sines lose their phase, softplus overflows far below 0, and silu and mish are 0 where exp would be denormal."""
+    covered = {"sin": x.abs() < 1e5, "cos": x.abs() < 1e5, "softplus": x > -2.9e6}
+    covered |= dict.fromkeys(["silu", "mish"], (x > -87) | (x < -93))
     return covered.get(name, torch.ones_like(x, dtype=torch.bool))
 
 
@@ -64,7 +71,7 @@ def test_special_values(chip, name):
     actual, true = read(getattr(ttnn, name)(put(chip, x, ttnn.float32))), TRUE[name](x.double())
     known = is_covered(name, x) & (~true.isnan() | x.isfinite())  # PyTorch misses limits such as silu(-inf)
     assert steps(actual, true, slack(name, x))[known].max() <= 4, (actual, true)
-    if name not in ("sign", "relu6", "reciprocal", "sigmoid", "erf"):  # whose rules give a NaN a value
+    if name not in ("sign", "relu6", "reciprocal", "erf") and "sigmoid" not in name:  # these give a NaN a value
         assert not read(getattr(ttnn, name)(put(chip, torch.tensor([torch.nan]), ttnn.float32))).isfinite()
 
 

@@ -12,13 +12,13 @@ from meshtwin.backends.formats import format_of
 from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, WHOLE_BLOCKS, Like, example, op
 from meshtwin.ops.eltwise import costs
-from meshtwin.programs.approximation import approximate
 from meshtwin.programs.conversions import wrapped
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value
-from meshtwin.programs.words import flush, near
+from meshtwin.programs.words import fit
 from meshtwin.rules.eltwise import elementwise_spec
 from meshtwin.runtime.calls import Call
+from meshtwin.runtime.guesses import LastBits
 from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import DataType, GeluVariant, Refusal, SigmoidMode, UnaryOpType, UnaryWithParam
 from meshtwin.spec.dtypes import INTEGERS
@@ -33,10 +33,10 @@ _PRECISION = "fast_and_approximate_mode", "mode", "vector_mode"  # parameters th
 
 
 class Integers(NamedTuple):
-    """A function of integers."""
+    """A function of integers, which takes the formula's parameters too."""
 
-    signed: Callable[[Value], Value]
-    unsigned: Callable[[Value], Value] | None = None
+    signed: Callable[..., Value] | None
+    unsigned: Callable[..., Value] | None = None
     refused: Sequence[DataType] = ()  # of the unsigned dtypes
 
 
@@ -45,17 +45,19 @@ class Function(NamedTuple):
     formula: Formula
     parameters: Sequence[inspect.Parameter]
     on_integers: Integers | None
+    dtypes: Sequence[DataType] | None = None  # the floats that it takes, if not all
 
     def __call__(self, t: Kernel, x: Value, dtype: DataType, **parameters: Any) -> Value:
-        if dtype not in INTEGERS:
+        if dtype not in INTEGERS and (self.dtypes is None or dtype in self.dtypes):
             return self.formula(t, x, **parameters)
-        if (how := self.on_integers) is not None and dtype is DataType.INT32:
-            return how.signed(x)
-        if how is None or how.unsigned is None or dtype in how.refused:
+        how = self.on_integers if dtype in INTEGERS else None
+        if how is not None and how.signed is not None and dtype is DataType.INT32:
+            return how.signed(x, **parameters)
+        if how is None or how.unsigned is None or dtype is DataType.INT32 or dtype in how.refused:
             raise Refusal(f"the input is {dtype}, which {self.name} does not take; convert it with typecast")
         if dtype is not DataType.UINT32:
             t.guess(f"{dtype}")
-        return wrapped(how.unsigned(x), dtype)
+        return wrapped(how.unsigned(x, **parameters), dtype)
 
 
 _ACTIVATIONS: dict[UnaryOpType, Callable[..., Value]] = {}
@@ -69,33 +71,29 @@ def unary(
     domain: tuple[float, float] = (-3, 3),
     verified: str | None = "vector",
     on_integers: Integers | None = None,
+    dtypes: Sequence[DataType] | None = None,
     error: float = 0.0,
+    aliases: Sequence[str] = (),
     **needed: Any,
 ) -> Callable[[Formula], Callable[..., Any]]:
     """Declare a unary op by its formula. The formula's own parameters join the op's signature, and in their order,
     are those of its activation. `domain` and the `needed` parameters make its example."""
 
     def declare(formula: Formula) -> Callable[..., Any]:
-        own = list(inspect.signature(formula).parameters.values())[2:]
-        function = Function(formula.__name__, formula, own, on_integers)
-
-        def meaning(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-            return ideal(x, *args, **{name: value for name, value in kwargs.items() if name not in _PRECISION})
-
-        if activation is not None:
-            _ACTIVATIONS[activation] = lambda t, x, dtype, *args: function(t, x, dtype, **_by_position(function, args))
-            _IDEALS[activation] = lambda x, *args: meaning(x, **_by_position(function, args))
+        function, meaning = _registered(formula, ideal, activation, on_integers, dtypes)
+        own = function.parameters
 
         def rule(input_tensor: Operand, **options: Any) -> Call:
             return _unary_call(function, input_tensor, **options)
 
         options = *(each.replace(annotation=_kind(each)) for each in own), *OUTPUT, SUB_CORE_GRIDS
-        first = example(Like(WHOLE_BLOCKS, *domain), **needed)
+        first = example(Like(WHOLE_BLOCKS, *domain, DataType.INT32 if dtypes == () else None), **needed)
         return op(
             first,
             ideal=meaning,
             verified=verified,
             error=error,
+            aliases=aliases,
             name=function.name,
             doc=formula.__doc__,
             options=options,
@@ -104,27 +102,46 @@ def unary(
     return declare
 
 
-def tabulated(
-    name: str, doc: str, ideal: Callable[..., torch.Tensor], activation: UnaryOpType | None = None, **facts: Any
-) -> Callable[..., Any]:
-    """Declare a unary op without parameters, of which the chip has a table by the same name."""
+def only_activation(
+    ideal: Callable[..., torch.Tensor],
+    kind: UnaryOpType,
+    on_integers: Integers | None = None,
+    dtypes: Sequence[DataType] | None = None,
+) -> Callable[[Formula], Formula]:
+    """Declare a formula that is no op of its own."""
 
-    def formula(t: Kernel, x: Value) -> Value:
-        return measured(t, name, ideal, x)
+    def declare(formula: Formula) -> Formula:
+        _registered(formula, ideal, kind, on_integers, dtypes, kind.name)
+        return formula
 
-    formula.__name__, formula.__doc__ = name, doc
-    return unary(ideal, activation, **facts)(formula)
-
-
-def measured(t: Kernel, table: str, ideal: Callable[..., torch.Tensor], x: Value) -> Value:
-    """The table on the 16-bit register. No table covers the 32-bit one, which gets the ideal."""
-    return guessed(t, f"{table} in float32", ideal, x) if t.fp32_dest else t.measured(table, x)
+    return declare
 
 
-def guessed(t: Kernel, what: str, ideal: Callable[..., torch.Tensor], x: Value, *parameters: float) -> Value:
-    """The ideal, rounded to the register, where the chip's arithmetic is unknown. That may be much coarser."""
-    t.guess(what)
-    return (flush if t.fp32_dest else near)(approximate(ideal, x, *parameters))
+def _registered(
+    formula: Formula,
+    ideal: Callable[..., torch.Tensor],
+    kind: UnaryOpType | None,
+    on_integers: Integers | None,
+    dtypes: Sequence[DataType] | None,
+    name: str = "",
+) -> tuple[Function, Callable[..., torch.Tensor]]:
+    """The formula for any dtype, and its ideal for any of its parameters."""
+    own = list(inspect.signature(formula, eval_str=True).parameters.values())[2:]
+    function = Function(name or formula.__name__, formula, own, on_integers, dtypes)
+
+    def meaning(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return ideal(x, *args, **{name: value for name, value in kwargs.items() if name not in _PRECISION})
+
+    if kind is not None:
+        _ACTIVATIONS[kind] = lambda t, x, dtype, *args: function(t, x, dtype, **_by_position(function, args))
+        _IDEALS[kind] = lambda x, *args: meaning(x, **_by_position(function, args))
+    return function, meaning
+
+
+def unrecorded_in_float32(t: Kernel) -> None:
+    """For a kernel of which float32 operands have a form of their own, which has only been read."""
+    if t.fp32_dest:
+        t.guess(LastBits("float32"))
 
 
 def also_activation(kind: UnaryOpType, same_as: UnaryWithParam) -> None:
@@ -143,6 +160,11 @@ def activated(t: Kernel, activations: Sequence[UnaryWithParam], x: Value, dtype:
     for each in activations:
         x = _ACTIVATIONS[each.op_type](t, x, dtype, *each.params)
     return x
+
+
+def applying(t: Kernel, kind: UnaryOpType, x: Value, *parameters: float) -> Value:
+    """One activation of floats, as a step of another kernel."""
+    return _ACTIVATIONS[kind](t, x, DataType.FLOAT32 if t.fp32_dest else DataType.BFLOAT16, *parameters)
 
 
 def activation_call(x: Operand, activation: UnaryWithParam, into: Operand | None) -> Call:
@@ -167,13 +189,18 @@ def elementwise(name: str, x: Operand, formula: Formula, memory_config: Any, int
     t = Kernel(x.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in (x.dtype, spec.dtype))
     if spec.dtype is not x.dtype:
         t.guess("an output_tensor of another dtype")
-    return programmed(
-        name, [x], spec, lambda value: pack(formula(t, value), format_of(spec.dtype)), into, t, cost=costs.unary
-    )
+
+    def result(value: Value) -> Value:
+        is_widened = t.fp32_dest and x.dtype is not DataType.FLOAT32  # by the matrix unit, which knows no NaN
+        return pack(formula(t, fit(value) if is_widened else value), format_of(spec.dtype))
+
+    return programmed(name, [x], spec, result, into, t, cost=costs.unary)
 
 
 def _kind(parameter: inspect.Parameter) -> Any:
-    """A parameter's default tells its type. One without a default is a number."""
+    """Without an annotation, a parameter's default tells its type. One with neither is a number."""
+    if parameter.annotation is not parameter.empty:
+        return parameter.annotation
     return float if parameter.default is parameter.empty else type(parameter.default)
 
 
@@ -185,7 +212,7 @@ def _by_position(function: Function, given: Sequence[float]) -> dict[str, Any]:
         raise Refusal(f"the activation {function.name} needs its {names}; give it as UnaryWithParam(type, value)")
     named = {}
     for parameter, value in zip(function.parameters, given, strict=False):
-        kind = _kind(parameter)
+        kind = float if parameter.default is None else _kind(parameter)
         choices = _CHOICES[kind] if kind not in (bool, int, float) else None
         if kind is not float and not (value.is_integer() and (choices is None or 0 <= value < len(choices))):
             raise ValueError(f"the activation {function.name} cannot take {value} as its {parameter.name}")

@@ -16,23 +16,29 @@ from meshtwin.ops.eltwise.operands import ACTIVATIONS, Arithmetic, Side, binary_
 from meshtwin.ops.eltwise.programs import Pair, Relation
 from meshtwin.ops.eltwise.unary import floor
 from meshtwin.programs import functions, words
-from meshtwin.programs.kernel import Kernel
-from meshtwin.programs.reciprocals import refined_reciprocal
+from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value, equal, select
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call
-from meshtwin.runtime.guesses import LastBits
 from meshtwin.runtime.operands import Operand
 from meshtwin.spec import DataType, MemoryConfig, Refusal, SubDeviceId, Topic
 from meshtwin.spec.dtypes import INTEGERS
 
 RELATIONS = {"eq": "equal to", "ne": "other than", "lt": "below", "le": "at most", "gt": "above", "ge": "at least"}
-_HUGE_EXPONENT = 2.0**98  # from here, its product with a logarithm may overflow the kernel's fixed point
-_BASIC = keyword("dtype", DataType), *OUTPUT, *ACTIVATIONS
-_FULL = *_BASIC, SUB_CORE_GRIDS, keyword("sub_device_id", SubDeviceId)
+BASIC_OPTIONS = keyword("dtype", DataType), *OUTPUT, *ACTIVATIONS
+FULL_OPTIONS = *BASIC_OPTIONS, SUB_CORE_GRIDS, keyword("sub_device_id", SubDeviceId)
 _X, _INTEGERS = Like(), Like(low=-99, high=99, dtype=DataType.INT32)
 _SIGNED, _POSITIVE = Like(WHOLE_BLOCKS), Like(WHOLE_BLOCKS, low=0.5)
 _EXAMPLES = example(_X, _X), example(Like((33, 1)), Like((2, 1, 70))), example(_X, 0.5), example(_INTEGERS, _INTEGERS)
+
+
+def check_accurate_sum(call: Call, name: str, fast: bool) -> Call:
+    if not fast and (dtype := call.outputs[0].spec.dtype) is not DataType.BFLOAT16:
+        raise Refusal(
+            f"fast_and_approximate_mode=False rounds {name}'s result to the nearest bfloat16, but the result is "
+            f"{dtype}; leave it out"
+        )
+    return call
 
 
 def _arithmetic(how: Arithmetic, ideal: Callable[..., Any], doc: str, *aliases: str) -> Callable[..., Any]:
@@ -47,12 +53,7 @@ def _arithmetic(how: Arithmetic, ideal: Callable[..., Any], doc: str, *aliases: 
     ) -> Call:
         a, b = (input_tensor_a, input_tensor_b) if fast else _as_floats(input_tensor_a, input_tensor_b)
         call = binary_call(how, a, b, fast_and_approximate_mode, **options)
-        if fast and not fast_and_approximate_mode and (dtype := call.outputs[0].spec.dtype) is not DataType.BFLOAT16:
-            raise Refusal(
-                f"fast_and_approximate_mode=False rounds {name}'s result to the nearest bfloat16, but the result is "
-                f"{dtype}; leave it out"
-            )
-        return call
+        return check_accurate_sum(call, name, fast_and_approximate_mode) if fast else call
 
     return op(
         *_EXAMPLES,
@@ -62,7 +63,7 @@ def _arithmetic(how: Arithmetic, ideal: Callable[..., Any], doc: str, *aliases: 
         aliases=aliases,
         name=name,
         doc=doc,
-        options=_FULL,
+        options=FULL_OPTIONS,
     )(rule)
 
 
@@ -114,7 +115,12 @@ def _as_floats(a: Side, b: Side) -> tuple[Side, Side]:
     return a, b
 
 
-def _second(op: str, tensor: Any, scalar: Any, scalar_name: str) -> Side:
+def for_float_scalars(x: Operand) -> Operand:
+    """Where TTNN's own code multiplies by a float, even a whole one makes float32 of 32-bit integers."""
+    return typecast(x, DataType.FLOAT32) if x.dtype in (DataType.INT32, DataType.UINT32) else x
+
+
+def second_operand(op: str, tensor: Any, scalar: Any, scalar_name: str) -> Side:
     """TTNN gives the second operand another name when it is a number."""
     if (tensor is None) == (scalar is None):
         raise TypeError(f"{op} takes one second operand, as input_tensor_b or as {scalar_name}")
@@ -135,26 +141,30 @@ def _divide(
     rounding_mode: str | None = None,
     **options: Any,
 ) -> Call:
-    a, b = _as_floats(input_tensor_a, _second("divide", input_tensor_b, value, "value"))
+    a, b = _as_floats(input_tensor_a, second_operand("divide", input_tensor_b, value, "value"))
     _check_rounding(rounding_mode)
     if rounding_mode is None:
         into = options["output_tensor"]
         dtype = into.dtype if isinstance(into, Operand) else options.get("dtype")
-        of_integers = isinstance(a, Operand) and a.dtype is DataType.INT32 and not is_fraction(b)
+        of_integers = isinstance(a, Operand) and a.dtype is DataType.INT32 and not isinstance(b, float)
         if of_integers and dtype not in (None, DataType.FLOAT32):
             raise Refusal(f"a quotient of int32 is float32, not {dtype}; ask for that, or give a rounding_mode")
         return binary_call(Arithmetic("divide", binary.divide, None), a, b, fast_and_approximate_mode, **options)
 
     def floats(t: Kernel, x: Pair) -> Value:
-        return binary.whole_part(binary.divide(t, x), -(rounding_mode == "floor"))
+        return binary.whole_part(pack(binary.divide(t, x), t.format), -(rounding_mode == "floor"))
 
     def integers(x: Value, y: Value, dtype: DataType) -> Value:
         if dtype is DataType.INT32:
             return binary.integer_quotient(x, y, rounding_mode == "floor")
         return binary.unsigned_quotient(x, y)
 
+    first = tensors_of("divide", (a, b))[0]
+    fast = fast_and_approximate_mode and first.dtype is not DataType.BFLOAT16
+    is_recorded = first.dtype in (DataType.BFLOAT16, DataType.FLOAT32, DataType.INT32) and not options["activations"]
     how = Arithmetic("divide", floats, integers, takes_fractions=True)
-    return binary_call(how, a, b, fast_and_approximate_mode, guess="a rounding_mode", **options)
+    guess = "" if is_recorded else "a rounding_mode, with activations, block floats or unsigned integers"
+    return binary_call(how, a, b, fast, guess=guess, **options)
 
 
 divide = op(
@@ -169,19 +179,20 @@ divide = op(
     aliases=["div"],
     name="divide",
     doc="Divides a by b. Integers give float32, unless there is a `rounding_mode`.",
-    options=_FULL,
+    options=FULL_OPTIONS,
 )(_divide)
 
 
 def _remainder(input_tensor_a: Operand, input_tensor_b: Operand | float, **options: Any) -> Call:
     a, b = input_tensor_a, input_tensor_b
-    is_plain = not any(options[each.name] for each in (*ACTIVATIONS, _FULL[0])) and options["sub_device_id"] is None
+    is_plain = (
+        not any(options[each.name] for each in (*ACTIVATIONS, FULL_OPTIONS[0])) and options["sub_device_id"] is None
+    )
 
     def floats(t: Kernel, x: Pair) -> Value:
         if is_plain and not isinstance(b, Operand):
             t.recorded_on_wormhole(Topic.FUNCTIONS)
             return binary.scalar_remainder(t, x.a, b)
-        t.guess("floats, with a tensor as the divisor, a dtype or activations")
         return binary.remainder(t, x)
 
     how = Arithmetic("remainder", floats, binary.integer_remainder, scalars_whole=True, takes_fractions=True)
@@ -197,7 +208,7 @@ remainder = op(
     verified="audit",
     name="remainder",
     doc="What is left of a after dividing it by b. It has the divisor's sign.",
-    options=_FULL,
+    options=FULL_OPTIONS,
 )(_remainder)
 
 
@@ -214,9 +225,7 @@ def rdiv(input_tensor: Operand, value: float, *, rounding_mode: str | None = Non
     check_dtype("rdiv", input_tensor.spec, [each for each in DataType if each not in INTEGERS])
 
     def formula(t: Kernel, x: Value) -> Value:
-        t.recorded_on_wormhole(Topic.FUNCTIONS)
-        y = words.times(refined_reciprocal(x, 2) if t.fp32_dest else words.near(refined_reciprocal(x, 1)), float(value))
-        return t.store(y if rounding_mode is None else binary.whole_part(y, -(rounding_mode == "floor")))
+        return binary.scalar_over(t, value, x, rounding_mode)
 
     return elementwise("rdiv", input_tensor, formula, options["memory_config"], options["output_tensor"])
 
@@ -234,7 +243,7 @@ def floor_div(
     memory_config: MemoryConfig | None = None,
 ) -> Operand:
     """a / b, rounded down. A number's reciprocal is rounded first, so its exact multiples may come out one too low."""
-    a, b = input_tensor_a, _second("floor_div", input_tensor_b, value, "value")
+    a, b = input_tensor_a, second_operand("floor_div", input_tensor_b, value, "value")
     a = typecast(a, DataType.FLOAT32) if a.dtype is DataType.INT32 else a
     if isinstance(b, Operand):
         b = typecast(b, DataType.FLOAT32) if b.dtype is DataType.INT32 else b
@@ -262,7 +271,7 @@ def _logical(name: str, which: str, join: Callable[[Value, Value], Value]) -> Ca
         verified=None,
         name=name,
         doc=f"1 where {which} of a and b is not zero, and 0 elsewhere, in the first operand's dtype.",
-        options=_FULL,
+        options=FULL_OPTIONS,
     )(rule)
 
 
@@ -290,7 +299,7 @@ def _comparison(name: str, holds: Callable[[Relation], Value]) -> Callable[..., 
         verified="vector",
         name=name,
         doc=f"1 where a is {RELATIONS[name]} b, and 0 elsewhere, in the first operand's dtype.",
-        options=_FULL,
+        options=FULL_OPTIONS,
     )(rule)
 
 
@@ -315,7 +324,7 @@ def _extreme(name: str, floats: Callable[[Value, Value], Value], takes_lower: bo
         input_b: Operand | float | None = None,
         **options: Any,
     ) -> Call:
-        a, b = input_tensor_a, _second(name, input_tensor_b, input_b, "input_b")
+        a, b = input_tensor_a, second_operand(name, input_tensor_b, input_b, "input_b")
         return binary_call(how, a, b, **options)
 
     def ideal(a: torch.Tensor, input_b: Any) -> torch.Tensor:
@@ -327,7 +336,7 @@ def _extreme(name: str, floats: Callable[[Value, Value], Value], takes_lower: bo
         verified="vector",
         name=name,
         doc=f"The {'smaller' if takes_lower else 'larger'} of a and b. A scalar is chopped to the tensor's precision.",
-        options=_BASIC,
+        options=BASIC_OPTIONS,
     )(rule)
 
 
@@ -341,19 +350,14 @@ def _pow(input_tensor: Operand | float, exponent: Operand | float, **options: An
     whole = None if isinstance(power, Operand) or is_fraction(power) else int(power)
 
     def floats(t: Kernel, x: Pair) -> Value:
-        if t.fp32_dest and whole not in (1, 2, 3):
-            t.guess(LastBits("float32, to another power than 1, 2 or 3"))
-        elif not isinstance(base, Operand):
+        if (t.fp32_dest and whole not in (1, 2, 3)) or not isinstance(base, Operand):
             t.recorded_on_wormhole(Topic.FUNCTIONS)
         if whole in (1, 2, 3):
             square = words.times(x.a, x.a)
             return x.a if whole == 1 else t.store(square if whole == 2 else words.times(x.a, square))
-        if not isinstance(power, Operand) and not abs(power) < _HUGE_EXPONENT:
-            t.guess("so large an exponent")
         if not t.fp32_dest:
             return words.near(functions.power(x.a, x.b))
-        y = functions.wide_power(x.a, x.b)
-        return functions.with_powers_of_zero(x.a, x.b, y) if isinstance(power, Operand) else y
+        return (functions.wide_tensor_power if isinstance(power, Operand) else functions.wide_power)(x.a, x.b)
 
     how = Arithmetic("pow", floats, None, mixes=False, scalars_whole=isinstance(base, Operand))
     if first.dtype not in INTEGERS:
@@ -377,5 +381,5 @@ pow = op(
     verified="vector",
     name="pow",
     doc="The base to the power of `exponent`. Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm.",
-    options=_BASIC,
+    options=BASIC_OPTIONS,
 )(_pow)

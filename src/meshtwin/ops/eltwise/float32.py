@@ -2,7 +2,19 @@
 
 from __future__ import annotations
 
-from meshtwin.programs.functions import ROUNDER, doubled, series_exponential
+from meshtwin.ops.eltwise.vector_unit import (
+    EXPM1,
+    LN_2,
+    LOG2_E,
+    absolute,
+    between,
+    count_of,
+    hexadecimal,
+    is_below,
+    minus,
+    root_estimate,
+)
+from meshtwin.programs.functions import ROUNDER, doubled, fast_exponential, power_of_two, series_exponential
 from meshtwin.programs.reciprocals import refined_reciprocal
 from meshtwin.programs.values import Value, equal, less, select
 from meshtwin.programs.words import (
@@ -24,21 +36,16 @@ from meshtwin.programs.words import (
     negated,
     plus,
     polynomial,
+    signed_like,
     times,
     to_float,
     with_sign_of,
 )
 
-
-def _floats(hexadecimal: str) -> list[float]:
-    return [float.fromhex(each) for each in hexadecimal.split()]
-
-
 # Every polynomial is given from its highest power.
-_LOG = _floats("-1.92cp-5 1.b84p-4 -1.0c4p-3 1.274p-3 -1.55p-3 1.998p-3 -1.00001ap-2 1.555572p-2 -1p-1")
-_SINE = _floats("1.5dc908p-19 -1.9f70fp-13 1.110edap-7 -1.55554cp-3")
-_PI = _floats("1.92p1 1.fbp-11 1.51p-21 1.0b4612p-33")  # in parts, whose products with a count lose little
-_EXPM1 = 1.974105835e-4, 1.393318176e-3, 8.331298828e-3, 4.166680202e-2, 1.666667163e-1, 0.5
+_SINE = hexadecimal("1.5dc908p-19 -1.9f70fp-13 1.110edap-7 -1.55554cp-3")
+_PI = hexadecimal("1.92p1 1.fbp-11 1.51p-21 1.0b4612p-33")  # in parts, whose products with a count lose little
+_TANH_EXPM1 = 1.974105835e-4, 1.393318176e-3, 8.331298828e-3, 4.166680202e-2, 1.666667163e-1, 0.5
 _ERF_ABOVE = (
     *(-2.8632063387e-10, 2.7384647439e-8, 1.7678321456e-5, 6.1307044234e-4),
     *(5.6230435148e-3, 6.213343516e-2, 2.1477432549e-1, 1.1283791065),
@@ -55,53 +62,60 @@ _NARROW_SOFTPLUS = (
     *(-3.1273466851e-5, 5.0152968088e-4, -1.8627923291e-3, -1.3000584069e-2),
     *(1.4279095486e-1, -5.0932420424e-1, 6.9423984729e-1),
 )
-_LN_2, _LOG2_E = 0.6931471805599453, 1.4426950408889634
+_NARROW_ERF_ABOVE = 7.4481184425e-4, 4.5400281738e-2, 2.7609212279e-1, 1.1280932447
+_NARROW_ERF_BELOW = 2.4813862145e-5, 8.2844606784e-3, 1.367576481e-1, 5.7439188334e-1, 1.0
+_EXP2 = hexadecimal("1.41cp-13 1.5f4p-10 1.3b4p-7 1.c6afd8p-5 1.ebfbap-3 1.62e42ep-1 1p0")
+_LOG_SIGMOID = (
+    *(7.4961114648886e-8, 7.1853546614875086e-6, 5.3185409342404455e-5, -2.8794066747650504e-4),
+    *(-0.00330807245336473, 0.0031102809589356184, 0.12142381817102432, 0.49275708198547363, 0.6924354434013367),
+)
+COARSE_ONE = 1.0017248  # what the short exponential of several kernels gives at 0
 
 
-def _root_estimate(x: Value) -> tuple[Value, Value, Value]:
-    """About 1 / sqrt(x), about sqrt(x), and how far their product is below 1."""
-    seed = 0x5F1110A0 - (x >> 1)
-    c = times(negated(seed), times(x, seed))
-    inverse = times(seed, mad(c, plus(2.2533049, c), 2.2825186))
-    root = times(x, inverse)
-    return inverse, root, mad(negated(inverse), root, 1.0)
+def sqrt(x: Value, fast: bool = False) -> Value:
+    """The `fast` one makes no exception of a negative value."""
+    inverse, root, lack = root_estimate(x)
+    y = select(less(x - INFINITY, 0), mad(lack, times(0.5, root), root), inverse)
+    return flush(y if fast else select(is_zero(x), 0, select(x & SIGN, NAN, y)))
 
 
-def sqrt(x: Value) -> Value:
-    inverse, root, lack = _root_estimate(x)
-    y = select(less(x, INFINITY), mad(lack, times(0.5, root), root), inverse)
-    return flush(select(is_zero(x), 0, select(x & SIGN, NAN, y)))
+def rsqrt(x: Value, fast: bool = False) -> Value:
+    inverse, _, lack = root_estimate(x)
+    y = mad(lack, doubled(inverse, -1), inverse)
+    return flush(select(is_zero(x) | equal(x, INFINITY), INFINITY - x, y if fast else select(x & SIGN, NAN, y)))
 
 
-def rsqrt(x: Value) -> Value:
-    inverse, _, lack = _root_estimate(x)
-    y = select(x & SIGN, NAN, mad(lack, doubled(inverse, -1), inverse))
-    return flush(select(is_zero(x) | equal(x, INFINITY), INFINITY - x, y))
+def coarse_exponential(x: Value) -> Value:
+    """Off by up to 0.2%, and not yet rounded to the register."""
+    return power_of_two(mad(x, 1.4426950216293335, float(BIAS)), COARSE_ONE)
 
 
-def _octaves(x: Value) -> Value:
-    """What to take from x's word to bring it between 0.75 and 1.5."""
-    return x - 0.75 & (SIGN | EXPONENT)
+def exp2(x: Value) -> Value:
+    count = signed_like(x, nearest_integer(x, most=32767))
+    rest = minus(x, to_float(count))
+    y = polynomial(rest, *_EXP2)
+    field, beyond = exponent_field(y) + count, times(polynomial(rest, *_EXP2[:4]), INFINITY)
+    return select(less(field, 255) & ~less(absolute(x), 0), select(less(field, 1), 0, doubled(y, count)), beyond)
 
 
-def _log_near_one(offset: Value) -> Value:
-    return mad(polynomial(offset, *_LOG), times(offset, offset), offset)
+def expm1(x: Value) -> Value:
+    """Half of it is worked out, which cannot overflow early."""
+    doublings = mad(1.442695, x, ROUNDER)
+    count = count_of(doublings)
+    rest = mad(count, -1.42860677e-6, mad(count, -0.693145752, x))
+    doubles_once = equal(count, 1.0)
+    y = mad(polynomial(rest, *EXPM1[True]), times(rest, rest), select(doubles_once, plus(rest, 0.5), rest))
+    scale = (doublings << PLACES) + 0.5
+    offset, distance = plus(scale, -0.5), plus(plus(count, -1.0), -1.0)
+    half = plus(mad(y, scale, plus(minus(scale, offset), -0.5)), offset)
+    half = select(less(absolute(distance), 126.5), half, select(distance & SIGN, -0.5, times(distance, INFINITY)))
+    return select(count, times(select(doubles_once, y, half), 2.0), y)
 
 
-def log(x: Value, base_two: bool = False) -> Value:
-    x = times(x, 1.0)
-    octaves = _octaves(x)
-    rest, count = _log_near_one(plus(x - octaves, -1.0)), to_float(octaves)
-    y = mad(count, 2.0**-PLACES, times(rest, _LOG2_E)) if base_two else mad(count, _LN_2 * 2.0**-PLACES, rest)
-    return select(is_zero(x), SIGN | INFINITY, select(x & SIGN, NAN, select(less(x, INFINITY), y, x)))
-
-
-def log1p(x: Value) -> Value:
-    whole = plus(x, 1.0)
-    octaves = _octaves(whole)
-    offset = plus(x - octaves, mad(-0.25, -4.0 - octaves, -1.0))
-    y = mad(to_float(octaves), _LN_2 * 2.0**-PLACES, _log_near_one(offset))
-    return select(whole & SIGN, NAN, select(less(whole, INFINITY), y, whole))
+def log_sigmoid(x: Value) -> Value:
+    """x below -4, a polynomial up to 4, and from there on the fast exponential."""
+    middle = select(is_below(negated(x), 4.0), negated(polynomial(negated(x), *_LOG_SIGMOID)), x)
+    return flush(select(is_below(negated(x), -4.0), negated(flush(fast_exponential(flush(negated(x))))), middle))
 
 
 def sine(x: Value, cosine: bool = False) -> Value:
@@ -118,9 +132,9 @@ def sine(x: Value, cosine: bool = False) -> Value:
 def tanh(x: Value) -> Value:
     """h / (h + 1), where h is half of expm1(2 |x|)."""
     doublings, twice = nearest_integer(times(x, 2 * 1.442695), most=255), plus(x, x) & MAGNITUDE
-    rest = mad(to_float(doublings), -_LN_2, twice)
+    rest = mad(to_float(doublings), -LN_2, twice)
     scale = doublings + (BIAS - 1) << PLACES & EXPONENT
-    above = mad(mad(polynomial(rest, *_EXPM1), times(rest, rest), rest), scale, plus(scale, -0.5))
+    above = mad(mad(polynomial(rest, *_TANH_EXPM1), times(rest, rest), rest), scale, plus(scale, -0.5))
     below = plus(above, 1.0)
     seed = 0xFEF30000 - below  # about -1 / below
     error = mad(below, seed, 1.0)
@@ -130,11 +144,12 @@ def tanh(x: Value) -> Value:
     return flush(with_sign_of(x, select(less(doublings, 61), y, mad(twice - 1, 0.0, 1.0)) & MAGNITUDE))
 
 
-def erf(x: Value) -> Value:
-    x = with_sign_of(x, minimum(x & MAGNITUDE, 10.0))
-    square = times(x, x)
-    y = times(times(polynomial(square, *_ERF_ABOVE), x), refined_reciprocal(polynomial(square, *_ERF_BELOW), 2))
-    return minimum(maximum(y, -1.0), 1.0)
+def erf(x: Value, wide: bool = True, steps: int = 2) -> Value:
+    """A quotient of polynomials, with a reciprocal of so many steps."""
+    x = with_sign_of(x, minimum(absolute(x), 10.0))
+    series = (_ERF_ABOVE, _ERF_BELOW) if wide else (_NARROW_ERF_ABOVE, _NARROW_ERF_BELOW)
+    above, below = (polynomial(times(x, x), *each) for each in series)
+    return between(times(times(above, x), refined_reciprocal(below, steps)), -1.0, 1.0)
 
 
 def gelu(x: Value) -> Value:
@@ -153,7 +168,7 @@ def softplus_of_scaled(x: Value, wide: bool) -> Value:
     size = x & MAGNITUDE
     tail: Value | int = 0
     if wide:
-        rounded = mad(size | SIGN, _LOG2_E, ROUNDER)
+        rounded = mad(size | SIGN, LOG2_E, ROUNDER)
         count = plus(rounded, -ROUNDER)
         series = series_exponential(mad(count, -3.19461832987e-5, mad(count, -0.693115234375, size | SIGN)))
         # As on the chip, the count of doublings is right only within 2^22, and the exponent wraps round.

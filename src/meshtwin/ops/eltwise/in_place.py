@@ -6,7 +6,7 @@ from inspect import Parameter
 from typing import Any
 
 from meshtwin.ops._define.declaration import DECLARED, SUB_CORE_GRIDS, Like, example, keyword, op
-from meshtwin.ops.eltwise import binary
+from meshtwin.ops.eltwise import binary, binary_functions
 from meshtwin.ops.eltwise.operands import ACTIVATIONS
 from meshtwin.runtime.operands import Operand
 from meshtwin.spec import SubDeviceId
@@ -25,8 +25,9 @@ def _in_place(function: Any, alias: str = "", names: tuple[str, str] = ("input_a
     operands = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, annotation=kind) for name, kind in kinds]
     op(
         example(_X, _POSITIVE),
-        example(_X, 0.5),
+        *[example(_X, 0.5)] * (function.__module__ == binary.__name__),
         ideal=DECLARED[function.__name__].ideal,
+        error=DECLARED[function.__name__].error,
         verified=None,
         aliases=[alias] if alias else [],
         name=f"{function.__name__}_",
@@ -43,3 +44,5 @@ for _comparison in (binary.eq, binary.ne, binary.lt, binary.le, binary.gt, binar
     _in_place(_comparison)
 for _logical in (binary.logical_and, binary.logical_or, binary.logical_xor):
     _in_place(_logical)
+for _name in ("rsub", "ldexp", "logaddexp", "logaddexp2", "squared_difference", "bias_gelu"):
+    _in_place(getattr(binary_functions, _name))

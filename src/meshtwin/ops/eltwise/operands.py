@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,9 +16,10 @@ from meshtwin.ops.eltwise.programs import Pair
 from meshtwin.programs import conversions
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value, constant
-from meshtwin.programs.words import bfloat16_bits, flush
+from meshtwin.programs.words import bfloat16_bits, fit
 from meshtwin.rules.activations import Activation, binary_activation_of
 from meshtwin.rules.eltwise import elementwise_spec
+from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, common_devices, destination
 from meshtwin.spec import DataType, Layout, Refusal, TensorSpec, UnaryWithParam
@@ -26,6 +27,9 @@ from meshtwin.spec.dtypes import INTEGERS, integer_range
 
 Side: TypeAlias = Operand | int | float
 NARROW_INTEGERS = frozenset([DataType.UINT16, DataType.UINT8])  # no rule covers their arithmetic
+FLOATS = frozenset([DataType.BFLOAT16, DataType.FLOAT32, DataType.BFLOAT8_B, DataType.BFLOAT4_B])
+_ON_MATRIX_UNIT = "squared_difference", "hypot", "ldexp", "bias_gelu"
+_RECORDED_IN_UINT16 = "add", "subtract", "mul", "lt", "bitwise_xor", "bitwise_left_shift"
 ACTIVATIONS = [
     keyword(name, Sequence[Activation] | None, ())
     for name in ("activations", "input_tensor_a_activations", "input_tensor_b_activations")
@@ -40,7 +44,8 @@ class Arithmetic(NamedTuple):
     integers: Callable[[Value, Value, DataType], Value] | None  # without this, integers are taken as float32
     mixes: bool = True  # whether it takes two float dtypes
     scalars_whole: bool = False  # whether a scalar keeps its float32 bits, where others round it to bfloat16
-    takes_fractions: bool = False  # whether integers and a fraction give float32, where others refuse them
+    takes_fractions: bool = False  # whether integers and a float give float32, where others refuse them
+    dtypes: Collection[DataType] | None = None  # those that it takes, if not all
 
 
 def tensors_of(op: str, sides: Sequence[Side]) -> list[Operand]:
@@ -51,6 +56,11 @@ def tensors_of(op: str, sides: Sequence[Side]) -> list[Operand]:
 
 def is_fraction(value: Side) -> bool:
     return isinstance(value, float) and not value.is_integer()
+
+
+def makes_floats(value: Side | None, dtype: DataType) -> bool:
+    """Whether a product with this scalar, say, is of floats. Beside 32-bit integers, even a whole float does that."""
+    return isinstance(value, float) and (dtype in (DataType.INT32, DataType.UINT32) or not value.is_integer())
 
 
 def whole_number(value: Any, dtype: DataType) -> Value:
@@ -93,12 +103,14 @@ def in_register(t: Kernel, x: Operand, value: Value, result: TensorSpec) -> Valu
     if x.layout is not result.layout and x.layout is Layout.ROW_MAJOR:
         value = value.padded(-1, 0) if value.shape[-1] > 1 else value
     value = value.expand(result.shape)
-    return flush(value) if t.fp32_dest and x.format not in (Format.F32, Format.INTEGER) else value
+    return fit(value) if t.fp32_dest and x.format not in (Format.F32, Format.INTEGER) else value
 
 
 def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: str = "", **options: Any) -> Call:
     tensors = tensors_of(how.name, (a, b))
     first, asked = tensors[0], options.get("dtype")
+    if how.dtypes is not None:
+        check_dtype(how.name, first.spec, [each for each in DataType if each in how.dtypes])
     if not how.mixes or any(each.dtype in INTEGERS for each in tensors):
         check_same_dtype(how.name, tensors)
     if options["output_tensor"] is not None and all(each.layout is Layout.ROW_MAJOR for each in tensors):
@@ -106,7 +118,7 @@ def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: st
             f"{first.name} is {first.layout}, with which {how.name} writes to no existing tensor; "
             "take a new result, or convert the operands with to_layout"
         )
-    fraction = how.takes_fractions and (is_fraction(a) or is_fraction(b))
+    fraction = how.takes_fractions and (makes_floats(a, first.dtype) or makes_floats(b, first.dtype))
     promoted = first.dtype in INTEGERS and (how.integers is None or fraction)
     dtype = DataType.FLOAT32 if promoted else first.dtype  # of the arithmetic, if that is on integers
     spec = result_spec(tensors, dtype if asked is None and options["output_tensor"] is None else asked, options)
@@ -117,7 +129,7 @@ def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: st
     is_mixed = t.fp32_dest and any(each.dtype is not DataType.FLOAT32 for each in tensors)
     if is_mixed and any(each.op_type.name != "RELU" for listed in (after, *before) for each in listed):
         t.guess("activations on the 32-bit register, with an operand that is not float32")
-    if dtype in NARROW_INTEGERS:
+    if dtype is DataType.UINT8 or (dtype is DataType.UINT16 and how.name not in _RECORDED_IN_UINT16):
         t.guess(f"{dtype}")
     if promoted or guess:
         t.guess(guess or "integers that are taken as float32")
@@ -157,9 +169,9 @@ def _takes_matrix_unit(name: str, tensors: Sequence[Operand], fast: bool) -> boo
     """For its time. Measured comparisons and logical ops are as quick as a sum there."""
     if all(each.format.is_32_bit for each in tensors):
         return False
-    if name in ("add", "subtract", "mul"):
+    if name in ("add", "subtract", "rsub", "addalpha", "subalpha", "mul"):
         return fast or (name == "mul" and any(each.format.block_bits for each in tensors))
-    return name in ("eq", "ne", "lt", "le", "gt", "ge") or name.startswith("logical")
+    return name in ("eq", "ne", "lt", "le", "gt", "ge", *_ON_MATRIX_UNIT) or name.startswith("logical")
 
 
 def finished(t: Kernel, register: Value, held: DataType, wanted: DataType) -> Value:

@@ -8,59 +8,84 @@ from typing import Any
 import torch
 
 from meshtwin.backends.formats import Format
-from meshtwin.ops._define.builder import costed, programmed
+from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, Like, example, op
 from meshtwin.ops.eltwise import binary, costs
-from meshtwin.ops.eltwise.activations import unary
+from meshtwin.ops.eltwise.activations import Integers, activated, elementwise, ideal_activated, unary
 from meshtwin.ops.eltwise.programs import Pair, multiply
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value, equal, less, select
-from meshtwin.programs.words import INFINITY, MAGNITUDE, ONE, is_nan
+from meshtwin.programs.words import INFINITY, MAGNITUDE, ONE, SIGN, is_nan
 from meshtwin.rules.eltwise import elementwise_spec
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.guesses import LastBits
 from meshtwin.runtime.operands import Operand
-from meshtwin.spec import TILE_SIZE, DataType, Layout, MemoryConfig, Refusal
-from meshtwin.spec.dtypes import INTEGERS
+from meshtwin.spec import TILE_SIZE, DataType, Layout, MemoryConfig, Refusal, UnaryWithParam
+from meshtwin.spec import UnaryOpType as Type
 from meshtwin.spec.limits import MAX_SIZE
 from meshtwin.spec.value import integer
 
 _FEW = Like(low=-1, high=2, dtype=DataType.INT32)
 
 
-def _against_zero(name: str, comparison: Callable[..., Any], doc: str) -> None:
-    def rule(input_tensor: Operand, **options: Any) -> Operand:
-        x = input_tensor
-        if comparison not in (binary.eq, binary.ne) and x.dtype in INTEGERS - {DataType.INT32}:
-            raise Refusal(f"input_tensor is {x.dtype}, but {name} takes floats or int32; use eqz or nez")
-        return costed(comparison(x, 0, **options), costs.unary)
+def _against_zero(name: str, kind: Type, doc: str) -> Callable[..., Any]:
+    test = [UnaryWithParam(kind)]
 
-    ideal = getattr(torch, comparison.__name__)
+    def rule(input_tensor: Operand, **options: Any) -> Call:
+        x, into = input_tensor, options["output_tensor"]
+        return elementwise(name, x, lambda t, value: activated(t, test, value, x.dtype), options["memory_config"], into)
+
     how: dict[str, Any] = {"name": name, "doc": doc, "options": [*OUTPUT, SUB_CORE_GRIDS]}
-    op(example(Like()), example(_FEW), ideal=lambda x: ideal(x, 0), verified=None, **how)(rule)
+    return op(example(Like()), example(_FEW), ideal=lambda x: ideal_activated(test, x), verified="unary", **how)(rule)
 
 
 for _name, _relation in binary.RELATIONS.items():
-    _against_zero(f"{_name}z", getattr(binary, _name), f"1 where a value is {_relation} 0, and 0 elsewhere.")
-_against_zero("logical_not", binary.eq, "The logical negation: 1 for each zero, and 0 for any other value.")
+    _against_zero(f"{_name}z", Type[f"{_name.upper()}Z"], f"1 where a value is {_relation} 0, and 0 elsewhere.")
+logical_not = _against_zero(
+    "logical_not", Type.LOGICAL_NOT_UNARY, "The logical negation: 1 for each +0, and 0 for any other value, even -0."
+)
 
 
-@unary(torch.isnan, verified=None)
+@unary(torch.isnan, Type.ISNAN, verified="unary")
 def isnan(t: Kernel, x: Value) -> Value:
     """1 where a value is NaN, and 0 elsewhere."""
     return is_nan(x) & ONE
 
 
-@unary(torch.isinf, verified=None)
+@unary(torch.isinf, Type.ISINF, verified="unary")
 def isinf(t: Kernel, x: Value) -> Value:
     """1 where a value is infinite, of either sign, and 0 elsewhere."""
     return equal(x & MAGNITUDE, INFINITY) & ONE
 
 
-@unary(torch.isfinite, verified=None)
+@unary(torch.isfinite, Type.ISFINITE, verified="unary")
 def isfinite(t: Kernel, x: Value) -> Value:
     """1 where a value is neither infinite nor NaN, and 0 elsewhere."""
     return less(x & MAGNITUDE, INFINITY) & ONE
+
+
+@unary(torch.isposinf, Type.ISPOSINF, verified="unary")
+def isposinf(t: Kernel, x: Value) -> Value:
+    """1 where a value is +infinity, and 0 elsewhere."""
+    return equal(x, INFINITY) & ONE
+
+
+@unary(torch.isneginf, Type.ISNEGINF, verified="unary")
+def isneginf(t: Kernel, x: Value) -> Value:
+    """1 where a value is -infinity, and 0 elsewhere."""
+    return equal(x, INFINITY | SIGN) & ONE
+
+
+@unary(torch.signbit, Type.SIGNBIT, verified="unary", on_integers=Integers(lambda n: n >> 31))
+def signbit(t: Kernel, x: Value) -> Value:
+    """1 where a value has its sign bit set, as -0 has, and 0 elsewhere."""
+    return less(x, 0) & ONE
+
+
+@op(example(Like()), ideal=torch.logical_not, verified=None)
+def logical_not_(input_tensor: Operand, *, memory_config: MemoryConfig | None = None) -> Operand:
+    """`logical_not`, written into its input."""
+    return logical_not(input_tensor, memory_config=memory_config, output_tensor=input_tensor)
 
 
 def _triangle(name: str, side: str, inside: Callable[[Value, int], Value]) -> None:

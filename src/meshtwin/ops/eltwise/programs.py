@@ -10,6 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from meshtwin.backends.formats import Format
+from meshtwin.ops.eltwise.vector_unit import (
+    absolute,
+    chopped,
+    is_below,
+    is_over,
+    minus,
+    rounded,
+    signed_as,
+    truncated,
+)
 from meshtwin.programs import functions
 from meshtwin.programs.conversions import integer_to_float
 from meshtwin.programs.kernel import Kernel, pack
@@ -133,17 +143,23 @@ def whole_part(x: Value, towards: int = 0) -> Value:
 
 def remainder(t: Kernel, x: Pair) -> Value:
     """With b's sign. The quotient is an estimate, so the result may need one more b added, or one taken away."""
-    rest = mad(negated(whole_part(times(x.a, refined_reciprocal(x.b, 2)), -1)), x.b, x.a)
-    rest = select(less(rest ^ x.b, 0) & ~is_zero(rest), plus(rest, x.b), rest)
-    too_far = ~less(x.a ^ x.b, 0) & ~less(rest & MAGNITUDE, x.b & MAGNITUDE)
-    rest = select(is_zero(x.b), NAN, select(too_far, plus(rest, negated(x.b)), rest))
-    return rest if t.fp32_dest else near(rest)
+    rest = minus(x.a, times(whole_part(times(x.a, refined_reciprocal(x.b, 2)), -1), x.b))
+    rest = select(less(rest ^ x.b, 0) & ~equal(rest, 0), plus(rest, x.b), rest)
+    fewer = minus(rest, x.b)
+    too_far = is_over(x.a, 0) & is_over(x.b, 0) & ~less(fewer, 0) | less(x.a & x.b, 0) & ~is_over(fewer, 0)
+    return rounded(t, select(x.b, select(too_far, fewer, rest), NAN))
 
 
 def float32_reciprocal(number: float) -> float:
     """As the host works it out for a kernel."""
     with np.errstate(all="ignore"):
         return float(1 / np.float32(number))
+
+
+def scalar_over(t: Kernel, value: float, x: Value, rounding_mode: str | None) -> Value:
+    """value / x, as the value times a rounded reciprocal."""
+    y = times(refined_reciprocal(x, 2) if t.fp32_dest else near(refined_reciprocal(x, 1)), float(value))
+    return chopped(t, y if rounding_mode is None else whole_part(y, -(rounding_mode == "floor")))
 
 
 def scalar_remainder(t: Kernel, x: Value, divisor: float) -> Value:
@@ -155,6 +171,33 @@ def scalar_remainder(t: Kernel, x: Value, divisor: float) -> Value:
     for _ in range(10):  # as often as the chip tries
         rest = select(less(rest, size), rest, plus(rest, -size))
     return t.store(select(equal(rest & MAGNITUDE, size), 0, rest)) if size else constant(NAN)
+
+
+def fmod(t: Kernel, x: Pair) -> Value:
+    """With a's sign. The quotient is an estimate, so the result may be mended by one b."""
+    size = absolute(x.b)
+    rest = minus(x.a, times(truncated(times(x.a, refined_reciprocal(x.b, 2))), x.b))
+    rest = select(is_below(absolute(rest), size), rest, select(rest & SIGN, plus(rest, size), minus(rest, size)))
+    rest = select(
+        x.a & SIGN, select(is_over(rest, 0), minus(rest, size), rest), select(rest & SIGN, plus(rest, size), rest)
+    )
+    return rounded(t, select(x.b, select(equal(x.a, x.b), 0, rest), NAN))
+
+
+def scalar_fmod(t: Kernel, x: Value, divisor: float) -> Value:
+    """Of the sizes, by the divisor's reciprocal. It is chopped to the register."""
+    size, top = abs(float(divisor)), absolute(x)
+    estimate = times(top, float32_reciprocal(size))
+    quotient = truncated(estimate)
+    too_many = less(estimate & MAGNITUDE, 2.0**23) & is_over(times(quotient, size), top)
+    rest = (
+        signed_as(x, minus(top, times(select(too_many, plus(quotient, -1.0), quotient), size)))
+        if size
+        else constant(NAN)
+    )
+    for _ in range(10):  # as often as the chip tries
+        rest = select(is_below(rest, size), rest, plus(rest, -size))
+    return chopped(t, select(equal(minus(absolute(rest), size), 0), 0, rest))
 
 
 def integer_remainder(a: Value, b: Value, dtype: DataType) -> Value:

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from meshtwin.backends.formats import Format
 from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops.data_movement.conversion import typecast
 from meshtwin.ops.eltwise import costs
 from meshtwin.ops.eltwise.operands import (
     NARROW_INTEGERS,
@@ -16,11 +18,11 @@ from meshtwin.ops.eltwise.operands import (
     far_broadcasts,
     finished,
     in_register,
-    is_fraction,
+    makes_floats,
     result_spec,
     whole_number,
 )
-from meshtwin.ops.eltwise.programs import compare_integers
+from meshtwin.ops.eltwise.programs import Pair, compare, compare_integers
 from meshtwin.programs import conversions, words
 from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.values import Value, constant, less, select
@@ -34,7 +36,9 @@ from meshtwin.spec.dtypes import INTEGERS, integer_range
 _X, _BITS = Like(), Like(low=0, high=2, dtype=DataType.INT32)
 
 
-def _values(t: Kernel, sides: list[Side], stored: tuple[Value, ...], dtype: DataType, spec: TensorSpec) -> list[Value]:
+def in_registers(
+    t: Kernel, sides: list[Side], stored: tuple[Value, ...], dtype: DataType, spec: TensorSpec
+) -> list[Value]:
     """Each side in the register. Scalars keep their float32 bits."""
     remaining, values = iter(stored), []
     for each in sides:
@@ -118,10 +122,15 @@ def where(
         )
 
     def result(*stored: Value) -> Value:
-        chosen = select(*_values(t, sides, stored, dtype, spec))
+        chosen = select(*in_registers(t, sides, stored, dtype, spec))
         return finished(t, chosen if dtype in INTEGERS else t.store(chosen), dtype, spec.dtype)
 
     return programmed("where", tensors, spec, result, output_tensor, t, hazards=hazards, cost=costs.unary)
+
+
+def _is_at_most(t: Kernel, a: Value, b: Value, format: Format) -> Value:
+    relation = compare(t, Pair(a, b, (format, format), fast=False))
+    return relation.below | relation.same
 
 
 @op(
@@ -149,12 +158,10 @@ def clamp(
     if 1 < len(tensors) <= len(bounds):
         raise TypeError("clamp takes two numbers or two tensors as min and max, not one of each")
     check_same_dtype("clamp", tensors)
-    dtype = DataType.FLOAT32 if x.dtype in INTEGERS and any(map(is_fraction, bounds)) else x.dtype
+    dtype = DataType.FLOAT32 if x.dtype in INTEGERS and any(makes_floats(each, x.dtype) for each in bounds) else x.dtype
     options = {"memory_config": memory_config, "output_tensor": output_tensor}
     spec = result_spec(tensors, dtype if output_tensor is None else None, options)
     t = Kernel(x.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in (dtype, spec.dtype))
-    if len(tensors) > 1:
-        t.guess("tensors as bounds")
     if x.dtype in NARROW_INTEGERS:
         t.guess(f"{x.dtype}")
     widest = (-(largest := torch.finfo(torch.float32).max), largest)
@@ -162,14 +169,36 @@ def clamp(
     sides = [x, ends[0] if min is None else bounds[0], ends[1] if max is None else bounds[-1]]
 
     def result(*stored: Value) -> Value:
-        value, low, high = _values(t, sides, stored, dtype, spec)
+        value, low, high = in_registers(t, sides, stored, dtype, spec)
         if dtype in INTEGERS:
             value = select(compare_integers(value, low, dtype).below, low, value)
             return finished(t, select(compare_integers(high, value, dtype).below, high, value), dtype, spec.dtype)
         value = conversions.integer_to_float(value, x.dtype) if x.dtype in INTEGERS else value
-        return finished(t, t.store(words.minimum(words.maximum(value, low), high)), dtype, spec.dtype)
+        if len(tensors) != 2:
+            value = words.minimum(words.maximum(value, low), high)
+        elif max is None:  # one tensor is met by a comparison, so a NaN becomes the bound
+            value = select(_is_at_most(t, low, value, x.format), value, low)
+        else:
+            value = select(_is_at_most(t, value, high, x.format), value, high)
+        return finished(t, t.store(value), dtype, spec.dtype)
 
     return programmed("clamp", tensors, spec, result, output_tensor, t, cost=costs.unary)
+
+
+@op(example(_X, -1.0, 0.5), ideal=torch.clip, verified="vector, binary")
+def clip(
+    input_tensor: Operand,
+    min: Operand | float | None = None,
+    max: Operand | float | None = None,
+    *,
+    memory_config: MemoryConfig | None = None,
+) -> Operand:
+    """`clamp`, whose scalar bounds are floats, so that it makes float32 of int32."""
+    if input_tensor.dtype in INTEGERS and not isinstance(min, Operand) and not isinstance(max, Operand):
+        if input_tensor.dtype is not DataType.INT32:
+            raise Refusal(f"input_tensor is {input_tensor.dtype}, which clip does not take; convert it with typecast")
+        input_tensor = typecast(input_tensor, DataType.FLOAT32, memory_config=memory_config)
+    return clamp(input_tensor, min, max, memory_config=memory_config)
 
 
 @op(

@@ -1,4 +1,4 @@
-"""The unary ops. Each is also an activation. See section 2 of docs/spec/vector.md."""
+"""The commonest unary ops. Each is also an activation. See section 2 of docs/spec/vector.md."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from meshtwin.ops.eltwise import float32
-from meshtwin.ops.eltwise.activations import Integers, also_activation, guessed, measured, tabulated, unary
+from meshtwin.ops.eltwise import float32, vector_unit
+from meshtwin.ops.eltwise.activations import Integers, also_activation, unary, unrecorded_in_float32
 from meshtwin.ops.eltwise.programs import float32_reciprocal, whole_part
+from meshtwin.ops.eltwise.vector_unit import chopped, is_below, is_over, minus, rounded, truncated
 from meshtwin.programs import functions
 from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.reciprocals import full_reciprocal, refined_reciprocal
@@ -32,12 +33,11 @@ from meshtwin.programs.words import (
     times,
     with_sign_of,
 )
-from meshtwin.runtime.guesses import LastBits, Percent
+from meshtwin.runtime.guesses import Percent
 from meshtwin.spec import DataType, GeluVariant, Refusal, SigmoidMode, Topic, UnaryWithParam
 from meshtwin.spec import UnaryOpType as Type
 
 _POSITIVE = 0.1, 9.0
-_FAST_LOGARITHM = "fast_and_approximate_mode, which does not take -0 and denormals as 0"
 _ALL_LANES = 4  # sigmoid's vector_mode
 # The piecewise linear functions: below each size, a slope and an intercept.
 _SIGMOID_PIECES = (2.0, 0.265625, -0.046875), (1.0, 0.2265625, 0.0)
@@ -56,12 +56,6 @@ _GELU_PIECES = (
     (0.5, 0.1928, -0.00010443),
 )
 
-hardsigmoid = tabulated("hardsigmoid", "x / 6 + 1 / 2, held between 0 and 1.", F.hardsigmoid, Type.HARDSIGMOID)
-hardswish = tabulated("hardswish", "x * hardsigmoid(x).", F.hardswish, Type.HARDSWISH)
-expm1 = tabulated("expm1", "exp(x) - 1, without the loss of precision near 0.", torch.expm1, Type.EXPM1)
-exp2 = tabulated("exp2", "2 to the power of each value.", torch.exp2, Type.EXP2)
-log_sigmoid = tabulated("log_sigmoid", "The logarithm of each value's sigmoid.", F.logsigmoid, Type.LOGSIGMOID)
-
 
 def _by_register(t: Kernel, table: str, wide: Callable[[Value], Value], x: Value) -> Value:
     if not t.fp32_dest:
@@ -70,60 +64,96 @@ def _by_register(t: Kernel, table: str, wide: Callable[[Value], Value], x: Value
     return wide(x)
 
 
+def _wide_hardsigmoid(x: Value) -> Value:
+    y = mad(x, 1 / 6, 0.5)
+    return larger(select(is_over(y, 1.0), 1.0, y), 0)
+
+
+@unary(F.hardsigmoid, Type.HARDSIGMOID)
+def hardsigmoid(t: Kernel, x: Value) -> Value:
+    """x / 6 + 1 / 2, held between 0 and 1."""
+    return _by_register(t, "hardsigmoid", _wide_hardsigmoid, x)
+
+
+@unary(F.hardswish, Type.HARDSWISH)
+def hardswish(t: Kernel, x: Value) -> Value:
+    """x * hardsigmoid(x)."""
+    unrecorded_in_float32(t)
+    return _by_register(t, "hardswish", lambda x: times(_wide_hardsigmoid(x), x), x)
+
+
+@unary(torch.expm1, Type.EXPM1)
+def expm1(t: Kernel, x: Value) -> Value:
+    """exp(x) - 1, without the loss of precision near 0."""
+    return _by_register(t, "expm1", float32.expm1, x)
+
+
+@unary(torch.exp2, Type.EXP2)
+def exp2(t: Kernel, x: Value) -> Value:
+    """2 to the power of each value."""
+    return _by_register(t, "exp2", float32.exp2, x)
+
+
+@unary(F.logsigmoid, Type.LOGSIGMOID, error=0.005)
+def log_sigmoid(t: Kernel, x: Value) -> Value:
+    """The logarithm of each value's sigmoid. Float32 is no more precise than bfloat16."""
+    return _by_register(t, "log_sigmoid", float32.log_sigmoid, x)
+
+
 @unary(torch.sqrt, Type.SQRT, domain=_POSITIVE)
 def sqrt(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
     """The square root of each value."""
     if fast_and_approximate_mode:
-        t.guess("fast_and_approximate_mode, which gives no NaN for a negative value")
+        return rounded(t, float32.sqrt(x, fast=True))
     return _by_register(t, "sqrt", float32.sqrt, x)
 
 
 @unary(torch.rsqrt, Type.RSQRT, domain=_POSITIVE)
 def rsqrt(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
     """1 / sqrt(x)."""
-    if fast_and_approximate_mode and t.fp32_dest:
-        t.guess("fast_and_approximate_mode in float32, which gives no NaN for a negative value")
-    return _by_register(t, "rsqrt_fast" if fast_and_approximate_mode else "rsqrt", float32.rsqrt, x)
+    fast = fast_and_approximate_mode
+    return _by_register(t, "rsqrt_fast" if fast else "rsqrt", lambda x: float32.rsqrt(x, fast), x)
 
 
 @unary(torch.log, Type.LOG, domain=_POSITIVE)
 def log(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
     """The natural logarithm of each value."""
     if fast_and_approximate_mode:
-        t.guess(_FAST_LOGARITHM)
-    return _by_register(t, "log", float32.log, x)
+        return rounded(t, vector_unit.log(x, t.fp32_dest, fast=True))
+    return _by_register(t, "log", vector_unit.log, x)
 
 
 @unary(torch.log2, Type.LOG2, domain=_POSITIVE)
 def log2(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
     """The logarithm of each value to base 2."""
     if fast_and_approximate_mode:
-        t.guess(_FAST_LOGARITHM)
-    if t.fp32_dest:
-        t.guess(LastBits("float32"))
-    return _by_register(t, "log2", lambda x: float32.log(x, base_two=True), x)
+        return rounded(t, vector_unit.log(x, t.fp32_dest, base=2, fast=True))
+    return _by_register(t, "log2", lambda x: vector_unit.log(x, base=2), x)
 
 
 @unary(torch.log1p, Type.LOG1P, domain=(-0.9, 9))
 def log1p(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
     """log(1 + x), without the loss of precision near 0. The fast mode is the same kernel."""
-    return _by_register(t, "log1p", float32.log1p, x)
+    return _by_register(t, "log1p", vector_unit.log1p, x)
 
 
 @unary(torch.erf, Type.ERF)
 def erf(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
     """The error function of each value."""
     if fast_and_approximate_mode:
-        t.guess(Percent("fast_and_approximate_mode"))
+        return chopped(t, float32.erf(x, t.fp32_dest, steps=1))
     return _by_register(t, "erf", float32.erf, x)
 
 
 @unary(F.mish, Type.MISH)
 def mish(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
     """x * tanh(softplus(x))."""
-    if fast_and_approximate_mode:
-        t.guess(Percent("fast_and_approximate_mode"))
-    return measured(t, "mish", F.mish, x)
+    if not fast_and_approximate_mode and not t.fp32_dest:
+        return t.measured("mish", x)
+    power = float32.coarse_exponential(x) if fast_and_approximate_mode else functions.full_exponential(x)
+    power = power if t.fp32_dest else near(power)
+    below = refined_reciprocal(mad(plus(power, 1.0), plus(power, 1.0), 1.0), 2 - fast_and_approximate_mode)
+    return rounded(t, select(is_below(x, 8.0), times(x, times(times(power, plus(power, 2.0)), below)), x))
 
 
 @unary(torch.tanh, Type.TANH)
@@ -181,19 +211,28 @@ def sigmoid(t: Kernel, x: Value, *, vector_mode: int = _ALL_LANES, mode: Sigmoid
     """1 / (1 + exp(-x)). The mode `FastApproximate` is made of straight lines, and is off by up to 0.12."""
     if vector_mode not in (2, _ALL_LANES):
         raise Refusal(f"vector_mode is {vector_mode}; use 2 or {_ALL_LANES}")
-    if mode is SigmoidMode.AccurateWithFastExp:
-        t.guess(Percent(mode))
-        total = t.store(plus(t.store(functions.fast_exponential(negated(x))), 1.0))
-        return full_reciprocal(total) if t.fp32_dest else t.measured("reciprocal", total)
-    if vector_mode != _ALL_LANES:
+    if vector_mode != _ALL_LANES and mode is not SigmoidMode.AccurateWithFastExp:
         t.guess("a vector_mode of 2, with which the chip skips the right half of each tile")
+    return _sigmoid(t, x, mode)
+
+
+def _sigmoid(t: Kernel, x: Value, mode: SigmoidMode) -> Value:
+    if mode is SigmoidMode.AccurateWithFastExp:
+        total = chopped(t, plus(t.store(functions.fast_exponential(negated(x))), 1.0))
+        return t.store(full_reciprocal(total)) if t.fp32_dest else t.measured("reciprocal", total)
     if mode is SigmoidMode.Accurate:
         return _by_register(t, "sigmoid", _wide_sigmoid, x)
     t.recorded_on_wormhole(Topic.FUNCTIONS)
     return t.store(plus(_piecewise(x, _SIGMOID_PIECES, (0, 0.5)) ^ x & SIGN, 0.5))
 
 
-@unary(F.silu, Type.SILU, verified="eltwise")
+@unary(torch.sigmoid, verified="unary")
+def sigmoid_accurate(t: Kernel, x: Value, fast_and_approximate_mode: bool = False) -> Value:
+    """`sigmoid` in its mode `Accurate`, or if fast, `AccurateWithFastExp`."""
+    return _sigmoid(t, x, SigmoidMode.AccurateWithFastExp if fast_and_approximate_mode else SigmoidMode.Accurate)
+
+
+@unary(F.silu, Type.SILU, verified="eltwise", aliases=["swish"])
 def silu(t: Kernel, x: Value) -> Value:
     """x * sigmoid(x), which is also called swish.
 
@@ -260,12 +299,6 @@ def gelu(
 also_activation(Type.GELU_TANH, UnaryWithParam(Type.GELU, False, GeluVariant.Tanh.value))
 
 
-@unary(F.elu, Type.ELU)
-def elu(t: Kernel, x: Value, *, alpha: float = 1.0) -> Value:
-    """x where it is positive, and `alpha` * (exp(x) - 1) elsewhere."""
-    return measured(t, "elu", F.elu, x) if alpha == 1 else guessed(t, LastBits("another alpha than 1"), F.elu, x, alpha)
-
-
 @unary(F.softplus, Type.SOFTPLUS, error=1e-5)
 def softplus(t: Kernel, x: Value, *, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """log(1 + exp(`beta` * x)) / `beta`, or x where `beta` * x is above `threshold`."""
@@ -294,7 +327,7 @@ def relu6(t: Kernel, x: Value) -> Value:
     return flush(smaller(larger(x, 0), 6.0))
 
 
-@unary(F.leaky_relu, Type.LEAKY_RELU, negative_slope=0.1)
+@unary(F.leaky_relu, Type.LEAKY_RELU, on_integers=Integers(None, lambda n, **_: n), negative_slope=0.1)
 def leaky_relu(t: Kernel, x: Value, negative_slope: float) -> Value:
     """x where it is positive, and x * `negative_slope` elsewhere."""
     return select(x & SIGN, t.store(times(x, negative_slope)), x)
@@ -336,6 +369,18 @@ def ceil(t: Kernel, x: Value) -> Value:
     return whole_part(x, towards=1)
 
 
+@unary(torch.trunc, Type.TRUNC, verified="unary")
+def trunc(t: Kernel, x: Value) -> Value:
+    """Each value, rounded towards 0 to a whole number."""
+    return flush(truncated(x))
+
+
+@unary(torch.frac, Type.FRAC, verified="unary")
+def frac(t: Kernel, x: Value) -> Value:
+    """What each value has beyond a whole number, with its sign."""
+    return t.store(minus(x, truncated(x)))
+
+
 @unary(torch.round, Type.ROUND)
 def round(t: Kernel, x: Value, *, decimals: int = 0) -> Value:
     """Each value, rounded to so many `decimals`. Ties go to even."""
@@ -343,7 +388,5 @@ def round(t: Kernel, x: Value, *, decimals: int = 0) -> Value:
         raise ValueError(f"decimals must be from -37 to 37, not {decimals}")
     scaled = times(x, 10.0**decimals) if decimals else x
     whole = with_sign_of(x, plus(plus(scaled & MAGNITUDE, 2.0**23), -(2.0**23)))
-    if decimals:
-        t.guess("decimals other than 0")
-        whole = t.store(times(whole, 10.0**-decimals))
-    return flush(select(less(scaled & MAGNITUDE, 2.0**23), whole, x))
+    whole = select(less(scaled & MAGNITUDE, 2.0**23), whole, scaled)
+    return chopped(t, times(10.0**-decimals, whole)) if decimals else flush(whole)
