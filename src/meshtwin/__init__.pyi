@@ -953,7 +953,10 @@ def addcdiv(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """a + `value` * b / c."""
+    """a + `value` * b / c.
+
+    Its bits are a guess, with a warning, for: mixed dtypes.
+    """
 
 def addcmul(
     input_a: Tensor,
@@ -972,6 +975,8 @@ def addcmul(
         >>> x = ttnn.from_torch(torch.tensor([1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.addcmul(x, x, x, value=0.5)).tolist()
         [1.5, 4.0]
+
+    Its bits are a guess, with a warning, for: mixed dtypes.
     """
 
 def all_broadcast(
@@ -1199,7 +1204,10 @@ def atan2(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The angle of the point whose height is a and whose width is b, in radians."""
+    """The angle of the point whose height is a and whose width is b, in radians.
+
+    Its bits are a guess, with a warning, for: float32.
+    """
 
 def atanh(
     input_tensor: Tensor,
@@ -1475,7 +1483,10 @@ def clamp(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Each value, held between `min` and `max`. Scalar bounds are chopped to the tensor's precision."""
+    """Each value, held between `min` and `max`. Scalar bounds are chopped to the tensor's precision.
+
+    Its bits are a guess, with a warning, for: `uint16` or `uint8`.
+    """
 
 def clamped_silu_glu(
     gate: Tensor,
@@ -1499,7 +1510,10 @@ def clip(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """`clamp`, whose scalar bounds are floats, so that it makes float32 of int32."""
+    """`clamp`, whose scalar bounds are floats, so that it makes float32 of int32.
+
+    Its bits are a guess, with a warning, for: `uint16` or `uint8`.
+    """
 
 def clone(
     input: Tensor,
@@ -1764,7 +1778,11 @@ def divide(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Divides a by b. Integers give float32, unless there is a `rounding_mode`."""
+    """Divides a by b. Integers give float32, unless there is a `rounding_mode`.
+
+    Its bits are a guess, with a warning, for: a `rounding_mode` with activations, block floats or unsigned
+    integers.
+    """
 
 def divide_(
     input_a: Tensor,
@@ -2407,7 +2425,10 @@ def hardswish(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """x * hardsigmoid(x)."""
+    """x * hardsigmoid(x).
+
+    Its bits are a guess, with a warning, for: float32.
+    """
 
 def hardtanh(
     input_tensor: Tensor,
@@ -2645,7 +2666,10 @@ def lcm(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The least common multiple of two tensors of int32. The chip's is right only for sizes below 32,768."""
+    """The least common multiple of two tensors of int32. The chip's is right only for sizes below 32,768.
+
+    Its bits are a guess, with a warning, for: any input.
+    """
 
 def ldexp(
     input_tensor_a: Tensor,
@@ -2731,7 +2755,10 @@ def lerp(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The point that lies `weight` of the way from `input` to `end`."""
+    """The point that lies `weight` of the way from `input` to `end`.
+
+    Its bits are a guess, with a warning, for: mixed dtypes.
+    """
 
 def lez(
     input_tensor: Tensor,
@@ -2753,7 +2780,10 @@ def lgamma(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The logarithm of the gamma function's size, by Stirling's series. Below 0.5 it is reflected."""
+    """The logarithm of the gamma function's size, by Stirling's series. Below 0.5 it is reflected.
+
+    Its bits are a guess, with a warning, for: float32.
+    """
 
 def linear(
     input_tensor_a: Tensor,
@@ -3067,7 +3097,10 @@ def logit(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """log(x / (1 - x)). With `eps`, x is first held that far from 0 and from 1."""
+    """log(x / (1 - x)). With `eps`, x is first held that far from 0 and from 1.
+
+    Its bits are a guess, with a warning, for: float32.
+    """
 
 def lt(
     input_tensor_a: Tensor,
@@ -3125,7 +3158,10 @@ def mac(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """a * b + c, rounded once. b and c may be numbers, which are chopped to the tensor's precision."""
+    """a * b + c, rounded once. b and c may be numbers, which are chopped to the tensor's precision.
+
+    Its bits are a guess, with a warning, for: mixed dtypes.
+    """
 
 def matmul(
     input_tensor_a: Tensor,
@@ -3507,7 +3543,10 @@ def multigammaln(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The logarithm of the multivariate gamma function of 4 dimensions, as a sum of four `lgamma`."""
+    """The logarithm of the multivariate gamma function of 4 dimensions, as a sum of four `lgamma`.
+
+    Its bits are a guess, with a warning, for: float32.
+    """
 
 def ne(
     input_tensor_a: Tensor,
@@ -3559,7 +3598,10 @@ def nextafter(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The next value of a's dtype, towards b. Denormals count as 0, so no step leaves 0."""
+    """The next value of a's dtype, towards b. Denormals count as 0, so no step leaves 0.
+
+    Its bits are a guess, with a warning, for: float32.
+    """
 
 def nez(
     input_tensor: Tensor,
@@ -3765,7 +3807,10 @@ def pow(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The base to the power of `exponent`. Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm."""
+    """The base to the power of `exponent`. Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm.
+
+    Its bits are a guess, with a warning, for: integers.
+    """
 
 def prelu(
     input_tensor_a: Tensor,
@@ -4310,7 +4355,10 @@ def sigmoid(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 / (1 + exp(-x)). The mode `FastApproximate` is made of straight lines, and is off by up to 0.12."""
+    """1 / (1 + exp(-x)). The mode `FastApproximate` is made of straight lines, and is off by up to 0.12.
+
+    Its bits are a guess, with a warning, for: a `vector_mode` of 2.
+    """
 
 def sigmoid_accurate(
     input_tensor: Tensor,
@@ -4444,7 +4492,10 @@ def snake_beta(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """x + sin(`alpha` * x)^2 / `beta`. Those two have x's shape, or one value for each of its columns."""
+    """x + sin(`alpha` * x)^2 / `beta`. Those two have x's shape, or one value for each of its columns.
+
+    Its bits are a guess, with a warning, for: mixed dtypes.
+    """
 
 def softmax(
     input_tensor: Tensor,
@@ -4597,7 +4648,8 @@ def sparse_matmul(
         >>> ttnn.to_torch(ttnn.sparse_matmul(a, experts, sparsity=chosen, program_config=config))[:, 0, 0].tolist()
         [32.0, 0.0, 32.0]
 
-    Its bits are a guess, with a warning, for: what `matmul` warns for; sharded tensors.
+    Its bits are a guess, with a warning, for: what `matmul` warns for; sharded tensors; a K beyond that of
+    `input_tensor_b`.
     """
 
 def split(
@@ -4843,7 +4895,10 @@ def tanh(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The hyperbolic tangent of each value. The fast mode is made of six straight lines."""
+    """The hyperbolic tangent of each value. The fast mode is made of six straight lines.
+
+    Its bits are a guess, with a warning, for: `fast_and_approximate_mode`.
+    """
 
 def tanhshrink(
     input_tensor: Tensor,
@@ -5043,7 +5098,10 @@ def tril(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Keeps what lies on and below each matrix's `diagonal`, and zeroes the rest, by a `mul`."""
+    """Keeps what lies on and below each matrix's `diagonal`, and zeroes the rest, by a `mul`.
+
+    Its bits are a guess, with a warning, for: block floats.
+    """
 
 def triu(
     input_tensor: Tensor,
@@ -5053,7 +5111,10 @@ def triu(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Keeps what lies on and above each matrix's `diagonal`, and zeroes the rest, by a `mul`."""
+    """Keeps what lies on and above each matrix's `diagonal`, and zeroes the rest, by a `mul`.
+
+    Its bits are a guess, with a warning, for: block floats.
+    """
 
 def trunc(
     input_tensor: Tensor,
@@ -5260,6 +5321,8 @@ def where(
         >>> x = ttnn.from_torch(torch.tensor([-1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.where(ttnn.gtz(x), x, 0.5)).tolist()
         [0.5, 2.0]
+
+    Its bits are a guess, with a warning, for: mixed dtypes; `uint16` or `uint8`.
     """
 
 def xielu(

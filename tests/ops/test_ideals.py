@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import typing
+import warnings
 
 import pytest
 import torch
@@ -55,11 +56,15 @@ def test_example(open_mesh, declaration, example, dtype):
     trial = Trial(declaration, example, mesh, dtype)
     trial.refill(1)
     try:
-        result = trial.check()
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always", ttnn.UnverifiedWarning)
+            result = trial.check()
     except ttnn.Refusal as refusal:
         if dtype in (None, ttnn.bfloat16) or str(dtype) not in str(refusal):
             raise
         pytest.skip(f"TTNN refuses {dtype}")
+    if any(f"bits of {declaration.function.__name__} with" in str(each.message) for each in warned):
+        assert declaration.guesses, f"say in its `guesses` when it warns: {warned[0].message}"
     expected = all_values(result)
     kind, parts = typing.get_origin(declaration.returns) or ttnn.Tensor, typing.get_args(declaration.returns)
     is_declared = type(result) is kind and (kind is not tuple or len(result) == len(parts))

@@ -172,7 +172,11 @@ class AttachedMethods:
         """
 
     def __rtruediv__(self, other: Tensor | float, /) -> Tensor:
-        """Divides a by b. Integers give float32, unless there is a `rounding_mode`."""
+        """Divides a by b. Integers give float32, unless there is a `rounding_mode`.
+
+        Its bits are a guess, with a warning, for: a `rounding_mode` with activations, block floats or unsigned
+        integers.
+        """
 
     def __sub__(self, other: Tensor | float, /) -> Tensor:
         """Subtracts b from a, on the matrix unit, which rounds twice; without `fast_and_approximate_mode`, on the vector unit.
@@ -195,7 +199,11 @@ class AttachedMethods:
         """
 
     def __truediv__(self, other: Tensor | float, /) -> Tensor:
-        """Divides a by b. Integers give float32, unless there is a `rounding_mode`."""
+        """Divides a by b. Integers give float32, unless there is a `rounding_mode`.
+
+        Its bits are a guess, with a warning, for: a `rounding_mode` with activations, block floats or unsigned
+        integers.
+        """
 
     def cpu(
         self,

@@ -74,6 +74,7 @@ def unary(
     dtypes: Sequence[DataType] | None = None,
     error: float = 0.0,
     aliases: Sequence[str] = (),
+    guesses: Sequence[str] = (),
     **needed: Any,
 ) -> Callable[[Formula], Callable[..., Any]]:
     """Declare a unary op by its formula. The formula's own parameters join the op's signature, and in their order,
@@ -94,6 +95,7 @@ def unary(
             verified=verified,
             error=error,
             aliases=aliases,
+            guesses=guesses,
             name=function.name,
             doc=formula.__doc__,
             options=options,

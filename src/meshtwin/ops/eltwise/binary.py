@@ -180,6 +180,7 @@ divide = op(
     name="divide",
     doc="Divides a by b. Integers give float32, unless there is a `rounding_mode`.",
     options=FULL_OPTIONS,
+    guesses=["a `rounding_mode` with activations, block floats or unsigned integers"],
 )(_divide)
 
 
@@ -382,4 +383,5 @@ pow = op(
     name="pow",
     doc="The base to the power of `exponent`. Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm.",
     options=BASIC_OPTIONS,
+    guesses=["integers"],
 )(_pow)

@@ -79,6 +79,7 @@ def _declared(
     first: Example,
     error: float = 0.0,
     options: Sequence[Parameter] = FULL_OPTIONS,
+    guesses: Sequence[str] = (),
 ) -> Callable[..., Any]:
     """With all of the usual keywords, an op takes a scalar too. The others take two tensors."""
 
@@ -93,6 +94,7 @@ def _declared(
         ideal=lambda a, b: ideal(a, torch.as_tensor(b, dtype=None if torch.is_tensor(b) else a.dtype)),
         verified="binary",
         error=error,
+        guesses=guesses,
         name=how.name,
         doc=doc,
         options=options,
@@ -163,6 +165,7 @@ atan2 = _declared(
     "The angle of the point whose height is a and whose width is b, in radians.",
     example(_X, _X),
     options=OUTPUT[:1],
+    guesses=["float32"],
 )
 hypot = _declared(
     _of_floats("hypot", _hypot),
@@ -178,6 +181,7 @@ nextafter = _declared(
     example(_X, _X),
     0.003,
     OUTPUT[:1],
+    guesses=["float32"],
 )
 ldexp = _declared(_of_floats("ldexp", _ldexp), lambda a, b: a * 2.0**b, "a * 2^b, for any b.", example(_X, _X))
 logaddexp = _declared(

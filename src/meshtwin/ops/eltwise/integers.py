@@ -160,7 +160,7 @@ def gcd(input_tensor_a: Operand, input_tensor_b: Operand, **options: Any) -> Cal
     return binary_call(how, input_tensor_a, input_tensor_b, **options)
 
 
-@op(example(_ANY, _ANY), ideal=torch.lcm, verified=None, options=BASIC_OPTIONS)
+@op(example(_ANY, _ANY), ideal=torch.lcm, verified=None, options=BASIC_OPTIONS, guesses=["any input"])
 def lcm(input_tensor_a: Operand, input_tensor_b: Operand, **options: Any) -> Call:
     """The least common multiple of two tensors of int32. The chip's is right only for sizes below 32,768."""
     how = Arithmetic("lcm", _no_floats, _common_multiple, dtypes=[DataType.INT32])

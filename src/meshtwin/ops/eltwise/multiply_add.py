@@ -95,6 +95,7 @@ def _to_even(t: Kernel, y: Value) -> Value:
     ideal=lambda a, b, c, value=1: a + value * b * c,
     verified="ternary",
     options=OUTPUT,
+    guesses=["mixed dtypes"],
 )
 def addcmul(input_a: Operand, input_b: Operand, input_c: Operand, *, value: float = 1.0, **options: Any) -> Any:
     """a + `value` * b * c.
@@ -124,6 +125,7 @@ def addcmul(input_a: Operand, input_b: Operand, input_c: Operand, *, value: floa
     ideal=lambda a, b, c, value=1: a + value * b / c,
     verified="ternary",
     options=OUTPUT,
+    guesses=["mixed dtypes"],
 )
 def addcdiv(input_a: Operand, input_b: Operand, input_c: Operand, *, value: float = 1.0, **options: Any) -> Any:
     """a + `value` * b / c."""
@@ -148,6 +150,7 @@ def addcdiv(input_a: Operand, input_b: Operand, input_c: Operand, *, value: floa
     ideal=lambda start, end, weight: start + weight * (end - start),
     verified="ternary",
     options=OUTPUT,
+    guesses=["mixed dtypes"],
 )
 def lerp(input: Operand, end: Operand, weight: Operand | float, **options: Any) -> Any:
     """The point that lies `weight` of the way from `input` to `end`."""
@@ -199,7 +202,13 @@ def _ideal_mac(a: Any, input_tensor_b: Any = None, input_tensor_c: Any = None, *
     return a * b + c
 
 
-@op(example(_X, _X, _X), ideal=_ideal_mac, verified="ternary", options=[*OUTPUT, SUB_CORE_GRIDS])
+@op(
+    example(_X, _X, _X),
+    ideal=_ideal_mac,
+    verified="ternary",
+    options=[*OUTPUT, SUB_CORE_GRIDS],
+    guesses=["mixed dtypes"],
+)
 def mac(
     input_tensor_a: Operand,
     input_tensor_b: Operand | float | None = None,
@@ -220,6 +229,7 @@ def mac(
     ideal=lambda x, alpha, beta: x + torch.sin(alpha * x) ** 2 / beta,
     verified="ternary",
     options=OUTPUT,
+    guesses=["mixed dtypes"],
 )
 def snake_beta(input_tensor: Operand, alpha: Operand, beta: Operand, **options: Any) -> Call:
     """x + sin(`alpha` * x)^2 / `beta`. Those two have x's shape, or one value for each of its columns."""

@@ -118,7 +118,7 @@ def _triangle(name: str, side: str, inside: Callable[[Value, int], Value]) -> No
 
     examples = example(Like()), example(Like(), diagonal=-2)
     doc = f"Keeps what lies on and {side} each matrix's `diagonal`, and zeroes the rest, by a `mul`."
-    op(*examples, ideal=getattr(torch, name), verified="audit", name=name, doc=doc)(rule)
+    op(*examples, ideal=getattr(torch, name), verified="audit", guesses=["block floats"], name=name, doc=doc)(rule)
 
 
 _triangle("tril", "below", lambda above, diagonal: ~less(diagonal, above))

@@ -173,7 +173,9 @@ def _stirling(z: Value, logarithm: Value, series: Sequence[float]) -> Value:
     return mad(inverse, polynomial(times(inverse, inverse), *series), main)
 
 
-@unary(torch.lgamma, Type.LGAMMA, domain=(0.1, 9), verified="unary", error=0.003, dtypes=_UNBLOCKED)
+@unary(
+    torch.lgamma, Type.LGAMMA, domain=(0.1, 9), verified="unary", error=0.003, dtypes=_UNBLOCKED, guesses=["float32"]
+)
 def lgamma(t: Kernel, x: Value) -> Value:
     """The logarithm of the gamma function's size, by Stirling's series. Below 0.5 it is reflected."""
     unrecorded_in_float32(t)
@@ -196,7 +198,13 @@ def lgamma(t: Kernel, x: Value) -> Value:
     return rounded(t, select(equal(x & MAGNITUDE, INFINITY), INFINITY, y) if t.fp32_dest else y)
 
 
-@op(example(Like(low=4, high=9)), ideal=lambda x: torch.mvlgamma(x, 4), verified="unary", error=0.005)
+@op(
+    example(Like(low=4, high=9)),
+    ideal=lambda x: torch.mvlgamma(x, 4),
+    verified="unary",
+    error=0.005,
+    guesses=["float32"],
+)
 def multigammaln(input_tensor: Operand, *, memory_config: MemoryConfig | None = None) -> Operand:
     """The logarithm of the multivariate gamma function of 4 dimensions, as a sum of four `lgamma`."""
     where = {"memory_config": memory_config}
@@ -265,7 +273,7 @@ def log10(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Va
     return rounded(t, log(x, t.fp32_dest, 10, fast_and_approximate_mode))
 
 
-@unary(torch.logit, Type.LOGIT, domain=(0.05, 0.95), verified="unary", error=0.003)
+@unary(torch.logit, Type.LOGIT, domain=(0.05, 0.95), verified="unary", error=0.003, guesses=["float32"])
 def logit(t: Kernel, x: Value, *, eps: float | None = None) -> Value:
     """log(x / (1 - x)). With `eps`, x is first held that far from 0 and from 1."""
     unrecorded_in_float32(t)

@@ -56,6 +56,7 @@ def in_registers(
     example(_BITS, 1.5, -2.0),
     ideal=lambda predicate, true_value, false_value: torch.where(predicate != 0, true_value, false_value),
     verified="vector",
+    guesses=["mixed dtypes", "`uint16` or `uint8`"],
 )
 def where(
     predicate: Operand,
@@ -140,6 +141,7 @@ def _is_at_most(t: Kernel, a: Value, b: Value, format: Format) -> Value:
     example(Like(low=-9, high=9, dtype=DataType.INT32), -2, 3),
     ideal=torch.clamp,
     verified="vector",
+    guesses=["`uint16` or `uint8`"],
 )
 def clamp(
     input_tensor: Operand,
@@ -185,7 +187,7 @@ def clamp(
     return programmed("clamp", tensors, spec, result, output_tensor, t, cost=costs.unary)
 
 
-@op(example(_X, -1.0, 0.5), ideal=torch.clip, verified="vector, binary")
+@op(example(_X, -1.0, 0.5), ideal=torch.clip, verified="vector, binary", guesses=["`uint16` or `uint8`"])
 def clip(
     input_tensor: Operand,
     min: Operand | float | None = None,

@@ -75,7 +75,7 @@ def hardsigmoid(t: Kernel, x: Value) -> Value:
     return _by_register(t, "hardsigmoid", _wide_hardsigmoid, x)
 
 
-@unary(F.hardswish, Type.HARDSWISH)
+@unary(F.hardswish, Type.HARDSWISH, guesses=["float32"])
 def hardswish(t: Kernel, x: Value) -> Value:
     """x * hardsigmoid(x)."""
     unrecorded_in_float32(t)
@@ -156,7 +156,7 @@ def mish(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Val
     return rounded(t, select(is_below(x, 8.0), times(x, times(times(power, plus(power, 2.0)), below)), x))
 
 
-@unary(torch.tanh, Type.TANH)
+@unary(torch.tanh, Type.TANH, guesses=["`fast_and_approximate_mode`"])
 def tanh(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
     """The hyperbolic tangent of each value. The fast mode is made of six straight lines."""
     if not fast_and_approximate_mode:
@@ -206,7 +206,7 @@ def cos(t: Kernel, x: Value) -> Value:
     return _by_register(t, "cos", lambda x: float32.sine(x, cosine=True), x)
 
 
-@unary(torch.sigmoid, Type.SIGMOID)
+@unary(torch.sigmoid, Type.SIGMOID, guesses=["a `vector_mode` of 2"])
 def sigmoid(t: Kernel, x: Value, *, vector_mode: int = _ALL_LANES, mode: SigmoidMode = SigmoidMode.Accurate) -> Value:
     """1 / (1 + exp(-x)). The mode `FastApproximate` is made of straight lines, and is off by up to 0.12."""
     if vector_mode not in (2, _ALL_LANES):

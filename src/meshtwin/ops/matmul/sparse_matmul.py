@@ -120,7 +120,7 @@ def _example(a: tuple[int, ...], sparsity: tuple[int, ...], **options: Any) -> A
     verified="experts",
     error=0.04,  # LoFi is the default
     any_tile=True,
-    guesses=["what `matmul` warns for", "sharded tensors"],
+    guesses=["what `matmul` warns for", "sharded tensors", "a K beyond that of `input_tensor_b`"],
 )
 def sparse_matmul(
     input_tensor_a: Operand,
