@@ -46,10 +46,12 @@ def _on_the_host(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _group_norm(input: torch.Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
-    return F.group_norm(input, num_groups, *tree_map_only(torch.Tensor, torch.flatten, (weight, bias)), eps)
+    weight, bias = tree_map_only(torch.Tensor, torch.flatten, (weight, bias))
+    return F.group_norm(input, num_groups, weight, bias, eps)
 
 
-concat, interpolate, pad, softmax = map(_on_the_host, (torch.concat, F.interpolate, F.pad, F.softmax))
+concat, interpolate = _on_the_host(torch.concat), _on_the_host(F.interpolate)
+pad, softmax = _on_the_host(F.pad), _on_the_host(F.softmax)
 full = _on_the_host(lambda size, fill_value: torch.full(tuple(size), float(fill_value)))
 group_norm = _on_the_host(_group_norm)
 tensor_slice = _on_the_host(lambda input, slices: input[tuple(slices)])

@@ -15,6 +15,7 @@ from meshtwin.ops.data_movement.reshaping import reshape
 from meshtwin.ops.eltwise import binary
 from meshtwin.ops.matmul.matmul import matmul
 from meshtwin.runtime.guesses import LastBits, admit
+from meshtwin.runtime.mesh import open_mesh
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
@@ -125,7 +126,9 @@ def _products(name: str, left: Tensor, right: Tensor, into: Tensor | None, optio
     result = permute(reshape(matmul(grouped, b, **options), [users, 1, heads, b.shape[3]]), (1, 2, 0, 3))
     admit(name, [LastBits("its order of sums and its default fidelity, which are taken to be matmul's")])
     if memory.is_sharded() and memory.shard_spec is None:
-        cores = num_cores_to_corerangeset(heads, left.device().compute_with_storage_grid_size())
+        cores = num_cores_to_corerangeset(
+            heads, open_mesh("input_tensor_a", left.mesh).compute_with_storage_grid_size()
+        )
         shards = ShardSpec(cores, list(result.padded_shape)[2:], ShardOrientation.COL_MAJOR)
         if (own := left.memory_config().shard_spec) is not None:
             shards = ShardSpec(own.grid, shards.shape, own.orientation)

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import EnumMeta
-from functools import cache, partial, reduce
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -89,7 +89,9 @@ def _short(path: Path) -> Path:
 def _look_up(package: ModuleType, chain: tuple[str, ...]) -> tuple[str, Any]:
     """The name as far as modules and enums lead, with its value or the error. Classes are not looked into."""
     if chain[0] == _OLD_PACKAGE:
-        old = reduce(lambda owner, name: getattr(owner, name, None), chain[1:], import_module("meshtwin.compat.tt_lib"))
+        old: Any = import_module("meshtwin.compat.tt_lib")
+        for name in chain[1:]:
+            old = getattr(old, name, None)
         return ".".join(chain), AttributeError() if old is None else old
     value: Any = package
     for count, name in enumerate(chain, 1):
