@@ -164,7 +164,9 @@ class Diagnosis:
                 origin = self._origin(attempt, between)
                 return self._divergence(number, origin, between, attempt.cause, attempt.error, False)
             is_known = _role(model[number].module) in self._apparent or (attempt and attempt.cause)
-            if match is None and is_known and error > max(_GRAVE, 10 * matcher.contexts[number].level):
+            level, slack = matcher.contexts[number].level, attempt and self._records.port[attempt.value].lineage.slack
+            may_be_rounding = self._run.is_narrow or slack or level > EXACT
+            if match is None and is_known and error > (max(_GRAVE, 10 * level) if may_be_rounding else EXACT):
                 return self._of_output(number, near)
         return None
 
@@ -210,9 +212,11 @@ class Diagnosis:
         passed = matcher.ancestors(model[number].parents, set(matcher.matches))
         shown = self.first_output(number)
         attempt = self._attempt(number, [value]) or _Attempt(value, matcher.matches[number].error, None)
+        most = 10 * _DILUTION * matcher.matches[number].error
+        near = near if len(passed) <= _MOST_EARLIER else []  # they come too late for a long stretch
         for each in sorted(passed, reverse=True):
             is_apparent = model[each].module is None or _role(model[each].module) in self._apparent
-            if is_apparent and (earlier := self._attempt(each, near[:-1])) and earlier.error:
+            if is_apparent and (earlier := self._attempt(each, near[:-1])) and 0 < (earlier.error or 0) < most:
                 number, shown, attempt = each, self.first_output(each), earlier
         if shown is None:
             return None

@@ -44,14 +44,13 @@ class Spool:
             return None
         try:
             if self._file is None:
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
                 self._room = min(MOST_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
             self.is_full = self._end + 4 * entry.size > self._room or self._entries >= MOST_ENTRIES
             if not self.is_full:
-                self._file.seek(self._end)
-                for part in parts:
-                    self._file.write(part.detach().to("cpu", torch.float32).contiguous().view(-1).numpy().data)
-                self._file.flush()
+                values = (parts[0] if len(parts) == 1 else torch.stack(list(parts))).to("cpu", torch.float32)
+                data = values.contiguous().view(-1).numpy(force=True).data
+                self.is_full = os.pwrite(self._file.fileno(), data, self._end) < data.nbytes
         except OSError:
             self.is_full = True
         if self.is_full:

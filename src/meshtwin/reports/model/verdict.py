@@ -16,6 +16,7 @@ from meshtwin.reports.places import Place
 from meshtwin.text import columns, counted, percent, printable
 
 _NEXT_RUNS = 4  # in which a match may vouch for the result of the one before
+_GROWS = 0.003  # a difference of this size may be what a later, graver one has grown from
 _MOST_NOTES = 5
 _WIDTH = 118
 Scope = tuple[int, tuple[str, ...]]  # a model's family, and its path in that
@@ -80,12 +81,18 @@ class Verdict:
             self._count(matcher, run, name_of, bool(missing))
             self._name_values(matcher, run, name_of)
             diagnosis = Diagnosis(matcher, run, name_of)
+            slight = self._look_closer(matcher, run, diagnosis, name_of, missing[0] if missing else math.inf)
             found = diagnosis.of_hidden(missing[0] if missing else math.inf)
-            found = found or (None if missing else diagnosis.of_ending())
-            if found or missing:
-                self.divergence, self.is_slight = found or diagnosis.of_missing(missing), False
+            found = found or (diagnosis.of_missing(missing) if missing else diagnosis.of_ending())
+            places = {name_of(call): each for each in run.values if (call := records.model[each].module)}
+            is_origin = found and slight and places.get(slight.module, 0) < places.get(found.module, 0)
+            if found and not (slight and is_origin and (slight.error or 0) > _GROWS):
+                self.divergence, self.is_slight = found, False
                 return
-            self._look_closer(matcher, run, diagnosis, name_of)
+            if slight and (found or self.divergence is None):
+                self.divergence, self.is_slight = slight, not found
+                if found:
+                    return
         for run, missing in strangers if not self.reference.models else ():
             if run.calls[0].tokens is not None or scope is not None:  # its very first module is wrong
                 self._count(matcher, run, name_of, True)
@@ -134,11 +141,11 @@ class Verdict:
         found.error = max([found.error, *(each.error for each in computed)])
 
     def _look_closer(
-        self, matcher: Matcher, run: ModelRun, diagnosis: Diagnosis, name_of: Callable[[ModuleCall], str]
-    ) -> None:
+        self, matcher: Matcher, run: ModelRun, diagnosis: Diagnosis, name_of: Callable[[ModuleCall], str], before: float
+    ) -> Divergence | None:
         """For the first match that is further off than float32's rounding and the error before it explain."""
         records, matches = matcher.records, matcher.matches
-        for number in (each for each in run.values if each in matches and not matches[each].is_given):
+        for number in (each for each in run.values if each < before and each in matches and not matches[each].is_given):
             match, level = matches[number], matcher.contexts[number].level
             if match.error <= max(EXACT, GROWTH * level) or diagnosis.is_mended(number, match.error):
                 continue
@@ -152,9 +159,10 @@ class Verdict:
                 self.note(f"{since}, since one has GELU's tanh form and the other the exact one.")
             elif run.is_narrow or any(records.port[each].lineage.slack for each in match.values):
                 self.note(f"{since}, which values that one side rounded beforehand may explain.")
-            elif self.divergence is None:
-                self.divergence, self.is_slight = diagnosis.of_slight(number), True
-            return
+            else:
+                return diagnosis.of_slight(number)
+            break
+        return None
 
     def summary(self) -> str:
         """One sentence."""
