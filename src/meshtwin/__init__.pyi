@@ -9,6 +9,7 @@ from typing import overload
 from meshtwin.spec.enums import Arch as Arch
 from meshtwin.spec.enums import BcastOpDim as BcastOpDim
 from meshtwin.spec.enums import BcastOpMath as BcastOpMath
+from meshtwin.spec.enums import BinaryOpType as BinaryOpType
 from meshtwin.spec.enums import BufferType as BufferType
 from meshtwin.compat import CONFIG as CONFIG
 from meshtwin.compat import CONFIG_OVERRIDES as CONFIG_OVERRIDES
@@ -284,6 +285,7 @@ __all__ = [
     "Arch",
     "BcastOpDim",
     "BcastOpMath",
+    "BinaryOpType",
     "BufferType",
     "CONFIG",
     "CONFIG_OVERRIDES",
@@ -4555,7 +4557,10 @@ def softplus(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """log(1 + exp(`beta` * x)) / `beta`, or x where `beta` * x is above `threshold`."""
+    """log(1 + exp(`beta` * x)) / `beta`, or x where `beta` * x is above `threshold`.
+
+    Its bits are a guess, with a warning, for: a `beta` of 0.
+    """
 
 def softshrink(
     input_tensor: Tensor,

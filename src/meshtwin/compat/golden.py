@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from meshtwin.host.download import to_torch
 from meshtwin.host.upload import from_torch
-from meshtwin.ops._define.declaration import DECLARED
+from meshtwin.ops._define.declaration import DECLARED, Declaration
 from meshtwin.ops._define.ideals import ideal_result
 from meshtwin.ops.eltwise.activations import ideal_activated
 from meshtwin.rules.activations import activation_of
@@ -19,13 +19,30 @@ from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import Refusal, UnaryOpType, UnaryWithParam
 from meshtwin.spec.value import shown
 
+_INFINITE_OUTSIDE_THEIR_DOMAIN = "acos", "asin", "acosh"  # in bfloat16, as TTNN's goldens and its packer have it
+
 
 def label_ops() -> None:
     """Give each op the attributes that TTNN's have."""
     for name, declaration in reversed(DECLARED.items()):  # so that an op's own name wins over its aliases
         vars(declaration.function).update(
-            python_fully_qualified_name=f"ttnn.{name}", golden_function=partial(ideal_result, declaration)
+            python_fully_qualified_name=f"ttnn.{name}", golden_function=_golden(name, declaration)
         )
+
+
+def _golden(name: str, declaration: Declaration) -> Callable[..., Any]:
+    ideal = partial(ideal_result, declaration)
+
+    def in_place(first: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return first.copy_(ideal(first, *args, **kwargs))
+
+    def packed(*args: Any, **kwargs: Any) -> torch.Tensor:
+        result = ideal(*args, **kwargs)
+        return result.masked_fill(result.isnan(), torch.inf) if result.dtype is torch.bfloat16 else result
+
+    if name.endswith("_") and ".eltwise." in declaration.module:
+        return in_place
+    return packed if name in _INFINITE_OUTSIDE_THEIR_DOMAIN else ideal
 
 
 def get_golden_function(operation: Callable[..., Any]) -> Callable[..., Any]:

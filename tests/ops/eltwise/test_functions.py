@@ -7,7 +7,7 @@ import torch
 
 import meshtwin as ttnn
 from activations import OF_FLOATS, OF_INTEGERS, PARAMETERS
-from helpers import put, read
+from helpers import put, read, width_sharded
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
 Type = ttnn.UnaryOpType
@@ -47,6 +47,17 @@ def test_common_divisors_at_the_ends_of_the_range(chip):
     pairs = [(0, 0), (0, -5), (2**31 - 1, 1), (1, 2**31 - 1), (2**30, -(2**20)), (1836311903, 1134903170), (-12, -18)]
     a, b = (put(chip, torch.tensor(each, dtype=torch.int32), ttnn.int32) for each in zip(*pairs, strict=True))
     assert ttnn.to_torch(ttnn.gcd(a, b)).tolist() == [math.gcd(*each) for each in pairs]
+
+
+def test_goldens_write_in_place_and_know_the_packer():
+    x = torch.tensor([0.0, 2.0], dtype=torch.bfloat16)
+    assert ttnn.get_golden_function(ttnn.asin)(x).tolist() == [0, math.inf]
+    assert ttnn.get_golden_function(ttnn.logical_and_)(x, x) is x and x.tolist() == [0, 1]
+
+
+def test_a_ternary_result_takes_the_shards_on_the_most_cores(chip):
+    a, b = (put(chip, torch.ones(32, 128), memory=width_sharded([32, 128 // cores], cores)) for cores in (2, 4))
+    assert ttnn.addcmul(a, b, a).memory_config() == ttnn.where(a, a, b).memory_config() == b.memory_config()
 
 
 def test_a_scalar_of_mac_has_any_of_its_names(chip):

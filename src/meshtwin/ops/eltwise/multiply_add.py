@@ -19,6 +19,7 @@ from meshtwin.ops.eltwise.operands import (
     check_same_dtype,
     far_broadcasts,
     finished,
+    most_cores_first,
     result_spec,
     tensors_of,
 )
@@ -52,7 +53,7 @@ def _call(name: str, sides: list[Side], formula: Callable[..., Value], options: 
         raise Refusal(f"{rows[0].name} is {rows[0].layout}, but {name} takes tiles; convert it with to_layout")
     for each in tensors if len(tensors) > 1 else ():
         check_not_nd(name, each.name, each.memory_config)
-    spec = result_spec(tensors, first.dtype if into is None else None, options)
+    spec = result_spec(most_cores_first(tensors), first.dtype if into is None else None, options)
     dtypes = {spec.dtype, *(each.dtype for each in tensors)}
     t = Kernel(first.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in dtypes)
     if len(dtypes) > 1:

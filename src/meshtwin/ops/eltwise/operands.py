@@ -87,6 +87,11 @@ def result_spec(tensors: Sequence[Operand], dtype: DataType | None, options: dic
     return elementwise_spec(tuple(each.spec for each in tensors), dtype, options["memory_config"], into)
 
 
+def most_cores_first(tensors: Sequence[Operand]) -> list[Operand]:
+    """A ternary kernel's result takes the shards of the operand that has the most cores."""
+    return sorted(tensors, key=lambda x: -shards.num_cores() if (shards := x.memory_config.shard_spec) else 0)
+
+
 def far_broadcasts(op: str, tensors: Sequence[Operand]) -> list[str]:
     """The kernels count through all dims before the last five as one."""
     outer = [math.prod(each.shape[:-5]) for each in tensors]

@@ -273,7 +273,11 @@ def log10(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Va
     return rounded(t, log(x, t.fp32_dest, 10, fast_and_approximate_mode))
 
 
-@unary(torch.logit, Type.LOGIT, domain=(0.05, 0.95), verified="unary", error=0.003, guesses=["float32"])
+def _ideal_logit(x: torch.Tensor, eps: float | None = None) -> torch.Tensor:
+    return torch.logit(x if eps is None or eps < 0 else x.clamp(min(eps, 1 - eps), max(eps, 1 - eps)))
+
+
+@unary(_ideal_logit, Type.LOGIT, domain=(0.05, 0.95), verified="unary", error=0.003, guesses=["float32"])
 def logit(t: Kernel, x: Value, *, eps: float | None = None) -> Value:
     """log(x / (1 - x)). With `eps`, x is first held that far from 0 and from 1."""
     unrecorded_in_float32(t)

@@ -19,6 +19,7 @@ from meshtwin.ops.eltwise.operands import (
     finished,
     in_register,
     makes_floats,
+    most_cores_first,
     result_spec,
     whole_number,
 )
@@ -99,7 +100,7 @@ def where(
         dtype = DataType.FLOAT32
     if len(tensors) == 2 or any(each.dtype in INTEGERS for each in tensors[1:]):
         check_same_dtype("where", tensors[-2:])
-    ranked = tensors[::-1] if len(tensors) == 2 else tensors
+    ranked = tensors[::-1] if len(tensors) == 2 else most_cores_first(tensors)
     if (
         len(tensors) == 2
         and memory_config is None

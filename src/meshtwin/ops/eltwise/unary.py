@@ -299,11 +299,11 @@ def gelu(
 also_activation(Type.GELU_TANH, UnaryWithParam(Type.GELU, False, GeluVariant.Tanh.value))
 
 
-@unary(F.softplus, Type.SOFTPLUS, error=1e-5)
+@unary(F.softplus, Type.SOFTPLUS, error=1e-5, guesses=["a `beta` of 0"])
 def softplus(t: Kernel, x: Value, *, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """log(1 + exp(`beta` * x)) / `beta`, or x where `beta` * x is above `threshold`."""
     if beta == 0:
-        raise Refusal("beta is 0, by which softplus would divide; use another")
+        t.guess("a beta of 0, by which it divides")
     if (beta, threshold) == (1, 20) and not t.fp32_dest:
         return t.measured("softplus", x)
     t.recorded_on_wormhole(Topic.FUNCTIONS)
