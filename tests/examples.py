@@ -50,7 +50,7 @@ def instantiated(example, tensor, semaphores):
     def take(wanted):
         return next(unused) if wanted.size is None else [next(unused) for _ in range(wanted.size)]
 
-    example = mapped(example, ItsMesh, lambda _: semaphores[0].mesh)
+    example = mapped(example, ItsMesh, lambda _: next(unused).mesh)
     return mapped(mapped(example, Like, tensor), Semaphores, take)
 
 

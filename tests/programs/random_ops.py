@@ -135,7 +135,7 @@ def scatter():
 
 def semaphores(mesh):
     while True:
-        yield ttnn.create_global_semaphore(mesh, ttnn.num_cores_to_corerangeset(1, (8, 8)), 0)
+        yield ttnn.create_global_semaphore(mesh, ttnn.num_cores_to_corerangeset(64, (8, 8)), 0)
 
 
 def fused():
