@@ -58,7 +58,7 @@ def _plain(value: Any) -> Any:
 
 
 def _renumbered(kind: Any, plain: Any) -> Any:
-    """Release 0.1.0 wrote a member's place in its enumeration. Its text is told from TTNN's by the keys."""
+    """Release 0.2.0 wrote a member's place in its enumeration. Its text is told from TTNN's by the keys."""
     if kind is spec.UnaryWithParam and "params" in plain:
         return {"op_type": list(spec.UnaryOpType)[plain["op_type"]].value, "param": plain["params"]}
     if kind is spec.MemoryConfig and not _MEMORY_FLAGS.keys() & plain.keys():
