@@ -148,7 +148,11 @@ _relation("GT", is_over, lambda a, b: less(b, a))
 _relation("LE", lambda a, b: ~is_over(a, b), lambda a, b: ~less(b, a))
 
 
-@only_activation(torch.logical_not, Type.LOGICAL_NOT_UNARY, Integers(*[lambda n: equal(n, 0) & 1] * 2))
+def _is_nought(n: Value) -> Value:
+    return equal(n, 0) & 1
+
+
+@only_activation(torch.logical_not, Type.LOGICAL_NOT_UNARY, Integers(_is_nought, _is_nought))
 def _logical_not(t: Kernel, x: Value) -> Value:
     return equal(x, 0) & ONE
 
