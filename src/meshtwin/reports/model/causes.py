@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 GELUS_APART = 0.003  # at most
 NO_BIAS = "the bias is left out"
+ROWS_SCALED = "each row is off by a factor of its own, as with a norm's epsilon or its statistics"
 _LEFT_OVER = 0.02  # of the difference, which an explanation may leave
 HINT_FOR_ROWS = "in attention, see the mask, the scale, the positions and the cache"
 
@@ -45,6 +47,15 @@ class Expected:
     input: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     weight: torch.Tensor | None = None
+
+    @cached_property
+    def gating(self) -> tuple[str, int, int] | None:
+        """If it is an activation of one earlier value times another: the activation, and those two."""
+        for gate, up in itertools.permutations(list(self.earlier)[:2], 2):
+            for kind, function in _ACTIVATIONS.items():
+                if apart(function(self.earlier[gate][1]) * self.earlier[up][1], self.values) < 1e-5:
+                    return kind, gate, up
+        return None
 
 
 def explain(layout: Layout, model: Expected) -> Cause | None:
@@ -114,7 +125,8 @@ def _causes(layout: Layout, model: Expected) -> Iterator[Cause]:
         shift = 0 if bias is None else bias
         if any(accounts(model.input @ each + shift - expected) for each in (model.weight, model.weight.T)):
             yield Cause("a transposition: the port multiplies by the transposed weight")
-    for number, (name, values) in model.earlier.items():
+    yield from _of_gating(model, accounts)
+    for number, (name, values) in model.earlier.items() if model.gating is None else ():
         if accounts(values - expected):
             continue  # a copy of an earlier value is no attempt at this one
         if accounts((more := fit(values)) * values):
@@ -125,6 +137,20 @@ def _causes(layout: Layout, model: Expected) -> Iterator[Cause]:
             if not is_other_form and accounts(function(values) - expected):
                 yield Cause(f"another activation: the port applies {kind}")
     yield from _patterns(actual, expected, accounts, model.noise)
+
+
+def _of_gating(model: Expected, accounts: Callable[[torch.Tensor], bool]) -> Iterator[Cause]:
+    if model.gating is None:
+        return
+    kind, first, second = model.gating
+    (gate_name, gate), (up_name, up) = model.earlier[first], model.earlier[second]
+    if accounts(_ACTIVATIONS[kind](up) * gate - model.values):
+        yield Cause(f"two values are swapped: the port applies {kind} to {up_name}, not to {gate_name}", term=second)
+    if accounts(gate * up - model.values):
+        yield Cause(f"the port leaves out the activation of {gate_name}, {kind}", term=first)
+    for other, function in _ACTIVATIONS.items():
+        if other != kind and not {kind, other} <= GELUS.keys() and accounts(function(gate) * up - model.values):
+            yield Cause(f"another activation: the port applies {other}", term=first)
 
 
 def _patterns(
@@ -146,7 +172,7 @@ def _patterns(
         )
     for dim, text in (
         (0, "each column is off by a factor of its own, as with a wrong gain"),
-        (1, "each row is off by a factor of its own, as with a norm's epsilon or its statistics"),
+        (1, ROWS_SCALED),
     ):
         ratios = (gap * expected).sum(dim, keepdim=True) / expected.square().sum(dim, keepdim=True).clamp(min=1e-30)
         if gap.shape[dim] > 2 and accounts(ratios * expected):

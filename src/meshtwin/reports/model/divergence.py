@@ -25,6 +25,7 @@ _DILUTION = 15  # how much smaller a real error may become, where it joins the r
 _MOST_LINES = 40
 _MOST_EARLIER = 6
 _TRANSPOSITIONS = "transpose", "permute"
+_ARITHMETIC = "add", "sub", "mul", "div"
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ class Diagnosis:
             (suspect, cause), output = dropped, None
         if cause is None and (name := self._skipped_activation([*before[:1], number][0], frontier)):
             suspect, cause = frontier[0], Cause(f"the port leaves out the activation before this line, {name}")
+        if not frontier and (passed := self._passed_over(number)):
+            between, cause = passed
         if not frontier and cause is None:
             cause = Cause(self._why_nothing(number))
         elif any(each.drops_out for each in self._run.calls):
@@ -116,6 +119,15 @@ class Diagnosis:
                 if call and call.has_weights and not matcher.ancestors([number]).intersection(missing) - {number}:
                     return number
         return missing[0]
+
+    def _passed_over(self, number: int) -> tuple[list[int], Cause] | None:
+        """The port has the module's input, and goes on with the value before that."""
+        matcher = self._matcher
+        if (last := matcher.contexts[number].last) is None or matcher.contexts[last].last is None:
+            return None
+        later = [each for each in matcher.frontier(last) if each > matcher.matches[last].values[-1]]
+        text = f"the port goes on with an earlier value, and no op reads {self._words(last)}, unless by way of NumPy"
+        return (later[:8], Cause(text, False)) if later else None
 
     def _skipped_activation(self, number: int, frontier: list[int]) -> str | None:
         records, last = self._records, self._matcher.contexts[number].last
@@ -226,6 +238,16 @@ class Diagnosis:
         origin = self._origin(attempt, between)
         return self._divergence(shown, origin, between, cause, attempt.error, number != shown, number)
 
+    def is_of_epsilon(self, number: int) -> bool:
+        """Whether a norm has the right input, and whole rows are off by a factor, which no rounded gain explains."""
+        matcher, call = self._matcher, self._records.model[number].module
+        if call is None or "norm" not in call.kinds[-1].lower() or matcher.contexts[number].level > EXACT / 10:
+            return False
+        if not matcher.matches.keys() >= {*call.inputs}:
+            return False
+        attempt = self._attempt(number, [matcher.matches[number].values[0]])
+        return bool(attempt and attempt.cause and attempt.cause.text == causes.ROWS_SCALED)
+
     def first_output(self, number: int) -> int | None:
         """The value itself, or the first output of a module that is computed from it."""
         reached, model = {number}, self._records.model
@@ -270,13 +292,15 @@ class Diagnosis:
                 break
             readers = (self._records.port[x] for x in candidates if value in self._records.port[x].lineage.port)
             is_handed_on = any(each.only_moves or each.is_on_host or "reduce" in each.op for each in readers)
+            onward = self._onward(value, candidates[at + 1 : at + 2 * _REACH])
+            is_handed_on |= any("reduce" in self._records.port[each].op for each in onward)
             for layout in layouts(self._records.parts(value), whole):
                 if layout.summed > 1 and is_handed_on:
                     continue  # it may yet be reduced
                 if any(apart(layout.values, each) <= expected.noise for _, each in expected.earlier.values()):
                     continue  # a copy of an earlier value is no attempt at this one
                 cause, error = causes.explain(layout, expected), apart(layout.values, expected.values)
-                is_early = layout.summed == 1 and any(map(self._adds_a_bias, candidates[at + 1 : at + 2 * _REACH]))
+                is_early = layout.summed == 1 and any(map(self._adds_a_bias, onward))
                 if cause is not None and cause.text == causes.NO_BIAS and is_early:
                     continue
                 if cause is not None and cause.is_sure:
@@ -292,6 +316,14 @@ class Diagnosis:
                 elif unlike < distance / (1 if nearest is None else 4) and (is_near or unlike < 0.02):
                     nearest, distance = _Attempt(value, error, cause), unlike
         return nearest or shaped
+
+    def _onward(self, value: int, later: list[int]) -> set[int]:
+        """What the port makes of it by moves, sums and scalings alone."""
+        port, reached = self._records.port, {value}
+        for each in later:
+            if reached & port[each].lineage.port and (port[each].only_moves or port[each].op.startswith(_ARITHMETIC)):
+                reached.add(each)
+        return reached - {value}
 
     def _adds_a_bias(self, value: int) -> bool:
         """Whether it is the sum of a matrix and a row."""
@@ -352,7 +384,9 @@ class Diagnosis:
         """The op that made the values, and not the collectives and reshapes that handed them on."""
         port, value = self._records.port, attempt.value
         if attempt.cause is not None and (match := self._matcher.matches.get(attempt.cause.term or -1)) is not None:
-            users = (each for each in between if port[each].lineage.port.intersection(match.values))
+            taken = {x for each in self._matcher.matches.values() for x in each.values}
+            steps = sorted({*between, *(port[value].lineage.port & port.keys() - taken)})  # with another branch's
+            users = (each for each in steps if port[each].lineage.port.intersection(match.values))
             return next(users, value)
         text = attempt.cause.text if attempt.cause else ""
         scalings = [

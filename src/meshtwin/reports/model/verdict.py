@@ -155,9 +155,10 @@ class Verdict:
             since = (
                 f"From {printable(name_of(call)) or 'its output'} on, the port is {percent(match.error)} from the model"
             )
+            may_be_rounding = run.is_narrow or any(records.port[each].lineage.slack for each in match.values)
             if match.error < GELUS_APART and _is_gelu(records, number):
                 self.note(f"{since}, since one has GELU's tanh form and the other the exact one.")
-            elif run.is_narrow or any(records.port[each].lineage.slack for each in match.values):
+            elif may_be_rounding and not diagnosis.is_of_epsilon(number):
                 self.note(f"{since}, which values that one side rounded beforehand may explain.")
             else:
                 return diagnosis.of_slight(number)
