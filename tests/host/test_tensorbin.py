@@ -139,3 +139,13 @@ def test_diff_names_the_first_bit_that_differs(open_mesh, tmp_path):
     assert invoke("diff", a / "same.tensorbin", b).exit_code == 0
     (b / "same.tensorbin").write_text("no tensor")
     assert invoke("diff", a, b).exit_code == invoke("diff", a, tmp_path / "nothing").exit_code == 2
+
+
+def test_diff_follows_links_to_folders(tmp_path):
+    for at, name in enumerate("ab"):
+        ttnn.dump_tensor(tmp_path / name / "same.tensorbin", ttnn.from_torch(torch.ones(2)))
+        ttnn.dump_tensor(tmp_path / f"cache-{name}" / "x.tensorbin", ttnn.from_torch(torch.ones(2) * at))
+        (tmp_path / name / "weights").symlink_to(tmp_path / f"cache-{name}")
+        (tmp_path / f"cache-{name}" / "back").symlink_to(tmp_path / name)
+    result = invoke("diff", tmp_path / "a", tmp_path / "b")
+    assert result.exit_code == 1 and "2 files: 1 same, 1 different" in result.stdout

@@ -60,7 +60,11 @@ def _files(folder: Path) -> set[str]:
     def refuse(error: OSError) -> None:
         raise error
 
-    paths = (Path(root, name) for root, _, names in os.walk(folder, onerror=refuse) for name in names)
+    paths: list[Path] = []
+    for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        above = {each.resolve() for each in (Path(root), *Path(root).parents)}
+        folders[:] = [each for each in folders if Path(root, each).resolve() not in above]  # a link may lead back
+        paths += (Path(root, name) for name in names)
     return {each.relative_to(folder).as_posix() for each in paths if each.suffix.lower() == SUFFIX}
 
 
