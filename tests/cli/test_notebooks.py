@@ -61,3 +61,17 @@ print(json.dumps(shown))
     page, *others = json.loads(output_of(done).splitlines()[-1])
     assert page["text/html"].startswith("<iframe sandbox") and "the port applies sigmoid" in page["text/html"]
     assert len(others) == 3 and all("exp" in each["text/plain"] for each in others)
+
+
+def test_check_reads_the_python_among_ipythons_own_syntax(tmp_path):
+    sources = [
+        "import ttnn",
+        "%%meshtwin --compare\nttnn.no1()",
+        "!pip list \\\n  --local\nttnn.no2",
+        "ttnn.add?\nx = (1\n  % 2\n  != 3)\ny = %time ttnn.no3()\n%timeit -n 3 ttnn.no4()",
+        "\n%%bash\nls -l /a b",
+    ]
+    file = tmp_path / "x.ipynb"
+    file.write_text(json.dumps({"cells": [{"cell_type": "code", "source": each} for each in sources]}))
+    text = invoke("check", file).stdout
+    assert "4 missing" in text and "Could not" not in text and "cell 3:3" in text

@@ -27,8 +27,10 @@ from meshtwin.reports.check.imports import imported_files
 _SUFFIXES = ".py", ".ipynb"
 _PACKAGES = "ttnn", "meshtwin"
 _OLD_PACKAGE = "tt_lib"  # which TTNN's wheel still ships, and meshtwin has a part of
-_MAGIC = re.compile(r"^(\s*)(?:[\w, ]+=\s*)?[%!].*", re.M)  # IPython's own lines
-_PYTHON_CELL_MAGICS = "%%time", "%%capture"
+# IPython's own lines: magics and shell commands, with their continuations, and requests for help.
+_MAGIC = re.compile(r"^([ \t]*)(?:(?:[\w, ]+=[ \t]*)?(?:%+[a-zA-Z]|!(?!=))(?:.*\\\n)*.*|\?.*|[\w.*]+\?\??$)", re.M)
+_TIMED = re.compile(r"^([ \t]*(?:[\w, ]+=[ \t]*)?)%time(?:it)? +(?:-\w ?\d* +)*", re.M)
+_PYTHON_CELL_MAGICS = "%%time", "%%capture", "%%meshtwin"
 _MOST_ROOTS = 16
 _NOT_THE_PROGRAM = "__pycache__", "site-packages", "node_modules"
 
@@ -187,11 +189,11 @@ class _Source:
 def _cells(data: bytes, name: str) -> dict[str, ast.AST]:
     trees: dict[str, ast.AST] = {}
     for at, source in code_cells(data).items():
-        if not source.startswith("%%") or source.startswith(_PYTHON_CELL_MAGICS):
+        if not source.lstrip().startswith("%%") or source.lstrip().startswith(_PYTHON_CELL_MAGICS):
             try:
                 trees[f":cell {at}"] = ast.parse(source)
             except SyntaxError:
-                plain = _MAGIC.sub(r"\1pass", re.sub(r"(?m)^(\s*)%time(?:it)? ", r"\1", source))
+                plain = _MAGIC.sub(lambda x: f"{x[1]}pass" + "\n" * x[0].count("\n"), _TIMED.sub(r"\1", source))
                 trees[f":cell {at}"] = ast.parse(plain, f"cell {at} of {name}")
     return trees
 
