@@ -61,3 +61,29 @@ def test_a_mistake_in_a_gated_block(open_mesh, mistake, dtype, module, cause, co
     found = report.divergence
     assert (found and found.module) == module, report.table()
     assert found is None or (cause in found.cause and code in linecache.getline(found.file, found.line)), report.table()
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.o = (nn.Linear(64, 64, bias=False) for _ in range(4))
+
+    def forward(self, x):
+        q, k, v = (each(x).view(1, 32, 2, 32).transpose(1, 2) for each in (self.q, self.k, self.v))
+        return x + self.o(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(x.shape))
+
+
+@pytest.mark.parametrize(("scale", "module"), [(32**-0.5, None), (64**-0.5, "o")])
+def test_a_wrong_scale_in_a_long_attention_of_a_bfloat16_model(chip, scale, module):
+    model, x = Attention().bfloat16(), torch.randn(1, 1, 32, 64).bfloat16()
+    with ttnn.compare() as report, torch.no_grad():
+        model(x)
+        x = put(chip, x)
+        q, k, v = [ttnn.linear(x, put(chip, each.weight.T)) for each in (model.q, model.k, model.v)]
+        q, k, v = (ttnn.permute(ttnn.reshape(each, (1, 32, 2, 32)), (0, 2, 1, 3)) for each in (q, k, v))
+        scores = ttnn.matmul(q, ttnn.transpose(k, -1, -2)) * scale + put(chip, torch.full((32, 32), -1e9).triu(1))
+        y = ttnn.reshape(ttnn.permute(ttnn.matmul(ttnn.softmax(scores, -1), v), (0, 2, 1, 3)), (1, 1, 32, 64))
+        ttnn.add(x, ttnn.linear(y, put(chip, model.o.weight.T)))
+    found = report.divergence
+    assert (found and found.module) == module, report.table()
+    assert found is None or "the scale" in found.cause

@@ -163,7 +163,7 @@ class Diagnosis:
             is_passed = match is None and number in matcher.vouched
             is_passed &= self._best_after.get(number, math.inf) > max(EXACT, 1.5 * context.level)
             if context.last is not None and (is_worse or is_passed):
-                suspects.append((number, matcher.after(matcher.matches[context.last].values[0], 4 * _REACH)[1:]))
+                suspects.append((number, self._stretch(context.last, number)))
         for number, near in suspects[:_MOST_LINES]:
             match = matcher.matches.get(number)
             attempt = self._attempt(number, [*match.values[:1]] if match else near)
@@ -181,6 +181,13 @@ class Diagnosis:
             if match is None and is_known and error > (max(_GRAVE, 10 * level) if may_be_rounding else EXACT):
                 return self._of_output(number, near)
         return None
+
+    def _stretch(self, last: int, number: int) -> list[int]:
+        """The port's values after the last match: a few, or as in attention, all until the next match."""
+        matches = self._matcher.matches
+        values = self._matcher.after(matches[last].values[0])[1:]
+        end = next((matches[each].values[0] for each in self._run.values if each > number and each in matches), -1)
+        return [each for at, each in enumerate(values, 1) if at < 4 * _REACH or each < end <= values[-1]]
 
     def of_ending(self) -> Divergence | None:
         """The port has the model's result, and then sums its copies or adds the bias again."""
