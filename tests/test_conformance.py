@@ -26,7 +26,6 @@ WARNED = {
     "audit/unsafe-gather-bf8": ("garbage", math.inf),
 }
 NOT_IMPLEMENTED = [
-    "field_second/layer-norm-first-half",
     "field_second/paged-decode-pages-of-16",
 ]
 

@@ -31,7 +31,7 @@ from meshtwin.spec.norm_configs import LayerNormShardedMultiCoreProgramConfig, N
 
 _X, _ROW, _STATS = Like((1, 2, 33, 96)), Like((1, 96), dtype=DataType.BFLOAT16), Like((1, 2, 33, 64), 0.0, 6.0)
 _ERROR = 0.01
-_NARROWER = "split the rows over more chips"
+NARROWER = "split the rows over more chips"
 _ELEVEN_BITS = 0xFFFFE000
 
 
@@ -106,7 +106,7 @@ def rms_norm_pre_all_gather(
             residual, exact = call.value("residual_input_tensor", tensors), x.dtype is DataType.FLOAT32 and not fast
             return stored(program.sum_of_squares(t, program.read(t, tensors[0]), residual, on_vector_unit=exact))
 
-        needs = call.buffers(buffers.first_half(call.norm, spec, t.chip, t.fp32_dest), _NARROWER)
+        needs = call.buffers(buffers.first_half(call.norm, spec, t.chip, t.fp32_dest), NARROWER)
         return programmed(name, call.reads, spec, total, t=t, buffers=needs, cost=costs.norm, facts=call.facts)
 
     def mean(rows: Stored) -> Value:
@@ -170,8 +170,8 @@ def rms_norm_post_all_gather(
     spec, epsilon = call.result_spec(dtype, memory_config), call.epsilon(epsilon)
     check_dtype(name, spec, (*ACTIVATIONS, DataType.BFLOAT4_B), "dtype")
     if call.shared is None:
-        factor, biased = _interleaved_factor(call, chips), weight is not None
-        needs = call.buffers(buffers.second_half(call.norm, stats.spec, spec, t.fp32_dest), _NARROWER)
+        factor, biased = interleaved_factor(call, chips), weight is not None
+        needs = call.buffers(buffers.second_half(call.norm, stats.spec, spec, t.fp32_dest), NARROWER)
     else:
         factor, biased, needs = bfloat16_bits(1 / chips), True, None
         _check_sharded_stats(call, stats)
@@ -208,7 +208,7 @@ def _check(call: NormCall, config: NormConfig | None, use_2d_core_grid: bool | N
         call.t.guess("use_2d_core_grid")
 
 
-def _interleaved_factor(call: NormCall, chips: int) -> int:
+def interleaved_factor(call: NormCall, chips: int) -> int:
     """One over the whole row's width, chopped to what the matrix unit reads of the input's dtype."""
     exact = 1 / max(chips * call.norm.width, 1)
     short, long = bfloat16_bits(exact, nearest=False), bits_of(exact) & _ELEVEN_BITS

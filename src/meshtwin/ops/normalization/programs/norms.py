@@ -13,7 +13,7 @@ from meshtwin.backends.formats import PANEL, Format
 from meshtwin.backends.program import LANE, Affine
 from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.reductions import over_runs, row_sum, tree_sum
-from meshtwin.programs.values import ZERO, Index, Stored, Value, Word, equal, keep, select
+from meshtwin.programs.values import ZERO, Index, Stored, Value, Word, equal, fold, keep, select
 from meshtwin.programs.words import INFINITY, NAN, SIGN, bfloat16_bits, chop, even8, mad, near, negated, plus, times
 from meshtwin.spec.dtypes import whole_tiles
 
@@ -131,3 +131,29 @@ def sum_of_squares(t: Kernel, x: Value, residual: Value | None, on_vector_unit: 
         return tree_sum(times(x, x), -1)
     x = x if residual is None else t.fadd(x, residual)
     return row_sum(t, t.fmul(x, x))
+
+
+def sum_of_values(t: Kernel, x: Value, residual: Value | None, on_vector_unit: bool) -> Value:
+    if on_vector_unit:
+        return tree_sum(x if residual is None else plus(x, residual), -1)
+    return row_sum(t, x if residual is None else t.fadd(x, residual))
+
+
+def two_tiles(first: Value, second: Value) -> Value:
+    """Each is one column, which starts a tile of zeros."""
+    first, second = (keep(each).expand((*each.shape[:-1], 2 * PANEL)) for each in (first, second))
+    column = first.position(-1)
+    return select(equal(column, 0), first, select(equal(column, PANEL), second, 0))
+
+
+def centred_by(t: Kernel, x: Value, stats: Value, factor: Word) -> Normalised:
+    """`stats` has two tiles from each chip: the sum of its squares, and the sum of its values."""
+
+    def mean_of(tile: int) -> Value:
+        def add(total: Value, chip: Affine) -> Value:
+            return t.add_lanes(total, stats.panel(chip.times(2).plus(tile)), factor)
+
+        return keep(fold(stats.shape[-1] // (2 * PANEL), 0, (*stats.shape[:-1], PANEL), add).resized(1), t.format)
+
+    mean_square, mean = mean_of(0), mean_of(1)
+    return Normalised(_less(t, x, mean), t.fadd(mean_square, negated(t.fmul(mean, mean))))

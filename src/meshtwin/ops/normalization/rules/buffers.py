@@ -57,6 +57,11 @@ def second_half(norm: Norm, stats: TensorSpec, result: TensorSpec, fp32_dest: bo
     return count * row + tiles(stats.shape[-1]) * _tile(stats) + 2 * between + 2 * _CONSTANT
 
 
+def centred_second_half(norm: Norm, stats: TensorSpec, result: TensorSpec, fp32_dest: bool) -> int:
+    """It also keeps a row less its mean, the mean, its square and the variance."""
+    return second_half(norm, stats, result, fp32_dest) + (tiles(norm.width) + 3) * _register_tile(fp32_dest)
+
+
 def overflow(op: str, chip: Chip, size: int, remedy: str, lowest_tensor: int) -> Refusal:
     return Refusal(
         f"the circular buffers of {op} need {size:,} bytes of L1 on each core, but "

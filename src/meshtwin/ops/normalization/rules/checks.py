@@ -153,7 +153,7 @@ def result_memory(x: TensorSpec, asked: MemoryConfig | None) -> MemoryConfig:
     return memory._with_shards(own.shard_spec) if memory.is_sharded() and memory.shard_spec is None else memory
 
 
-def stats_spec(x: TensorSpec, dtype: DataType, asked: MemoryConfig | None) -> TensorSpec:
+def stats_spec(x: TensorSpec, dtype: DataType, asked: MemoryConfig | None, width: int = TILE_SIZE) -> TensorSpec:
     """The result of the first half."""
     memory, shards = result_memory(x, asked), x.memory_config.shard_spec
     if shards is not None:
@@ -162,4 +162,4 @@ def stats_spec(x: TensorSpec, dtype: DataType, asked: MemoryConfig | None) -> Te
         dtype, memory = DataType.BFLOAT16, memory._with_shards(one)
     elif memory.is_sharded():
         raise Refusal(f"memory_config is {memory}, but an interleaved input gives interleaved statistics; leave it out")
-    return TensorSpec((*x.shape[:-1], TILE_SIZE), dtype, Layout.TILE, memory)
+    return TensorSpec((*x.shape[:-1], width), dtype, Layout.TILE, memory)
