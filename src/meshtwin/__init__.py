@@ -69,7 +69,17 @@ from meshtwin.ops.conv.preparing import (
     prepare_conv_transpose2d_weights,
     prepare_conv_weights,
 )
-from meshtwin.ops.creation.creation import allocate_tensor_on_device, arange, deallocate, empty, full, ones, rand, zeros
+from meshtwin.ops.creation.creation import (
+    allocate_tensor_on_device,
+    arange,
+    deallocate,
+    empty,
+    empty_like,
+    full,
+    ones,
+    rand,
+    zeros,
+)
 from meshtwin.ops.matmul.choices import MatmulChoice, matmul_configs
 from meshtwin.ops.matmul.explain import MatmulExplanation, explain_matmul, matmul_output_spec
 from meshtwin.ops.reduction.sampling import manual_seed
@@ -145,6 +155,7 @@ __all__ = [
     "dry_run",
     "dump_tensor",
     "empty",
+    "empty_like",
     "end_trace_capture",
     "estimate_time",
     "execute_trace",

@@ -293,6 +293,20 @@ def empty(
 
 
 @on_a_queue
+def empty_like(
+    tensor: Tensor,
+    *,
+    dtype: DataType | None = None,
+    layout: Layout | None = None,
+    device: MeshDevice | None = None,
+    memory_config: MemoryConfig | None = None,
+) -> Tensor:
+    """`empty`, in the tensor's shape. What is not given is the tensor's."""
+    x = instance("tensor", tensor, Tensor)
+    return empty(x.shape, dtype or x.dtype, layout or x.layout, device or x.mesh, memory_config or x.memory_config())
+
+
+@on_a_queue
 def allocate_tensor_on_device(*args: Any, **kwargs: Any) -> Tensor:
     """`empty`, from `(tensor_spec, mesh_device)` or `(shape, dtype, layout, mesh_device, memory_config=None)`."""
 

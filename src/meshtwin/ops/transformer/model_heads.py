@@ -1,0 +1,94 @@
+"""Moves of heads that were written for one model each: SegFormer and Grok."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from meshtwin.ops._define import arguments
+from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops.creation.creation import zeros_like
+from meshtwin.ops.data_movement import slicing
+from meshtwin.ops.data_movement.conversion import copy
+from meshtwin.ops.data_movement.reshaping import reshape
+from meshtwin.ops.transformer.heads import nlp_create_qkv_heads
+from meshtwin.runtime.operands import Operand
+from meshtwin.spec import (
+    TILE_SIZE,
+    BufferType,
+    Layout,
+    MemoryConfig,
+    Refusal,
+    ShardOrientation,
+    ShardSpec,
+    TensorMemoryLayout,
+    num_cores_to_corerangeset,
+)
+from meshtwin.spec.value import integer
+
+
+def _check_tiles(name: str, x: Operand) -> None:
+    if x.layout is not Layout.TILE or len(x.shape) != 4:
+        raise Refusal(f"{x.name} is {x.spec}, but {name} takes tiles in 4 dims; use to_layout and unsqueeze_to_4D")
+
+
+def _ideal_heads_of_32(x: torch.Tensor) -> list[torch.Tensor]:
+    whole = torch.nn.functional.pad(x[:, 0], (0, -x.shape[3] % TILE_SIZE, 0, -x.shape[2] % TILE_SIZE))
+    heads = whole.unflatten(-1, (-1, TILE_SIZE)).transpose(1, 2)
+    return [heads, torch.zeros_like(heads), torch.zeros_like(heads)]
+
+
+@op(
+    example(Like((2, 1, 64, 96))),
+    ideal=_ideal_heads_of_32,
+    verified="model_steps",
+    within="experimental",
+    returns=tuple[Operand, Operand, Operand],
+)
+def nlp_create_qkv_heads_segformer(
+    input: Operand, memory_config: MemoryConfig | None = None, output_tensors: Sequence[Operand | None] | None = None
+) -> tuple[Operand, Operand, Operand]:
+    """Splits [B, 1, S, W], with its padding, into heads of 32 as the first of three results. The chip never writes the
+    other two; they hold zeros here."""
+    arguments.not_implemented(output_tensors=output_tensors or None)
+    _check_tiles("nlp_create_qkv_heads_segformer", input)
+    whole = reshape(input, input.spec.padded_shape)
+    heads, *_ = nlp_create_qkv_heads(
+        whole, num_heads=whole.shape[3] // TILE_SIZE, num_kv_heads=0, memory_config=memory_config
+    )
+    return heads, zeros_like(heads), zeros_like(heads)
+
+
+@op(
+    example(Like((2, 3, 96, 64)), 32, 96),
+    ideal=lambda x, seq_len_start, seq_len_end: x[:, :, seq_len_start:seq_len_end],
+    verified="model_steps",
+    within="experimental",
+)
+def nlp_kv_cache_load_slice(
+    input_tensor: Operand,
+    seq_len_start: int,
+    seq_len_end: int,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Operand | None = None,
+) -> Operand:
+    """Whole tile rows of a cache [B, H, S, D], with a user's head on each core, whatever `memory_config` says."""
+    x, start, end = input_tensor, integer("seq_len_start", seq_len_start), integer("seq_len_end", seq_len_end)
+    _check_tiles("nlp_kv_cache_load_slice", x)
+    (users, heads, rows, width), grid = x.spec.padded_shape, x.mesh_spec.machine.grid
+    if not start < end <= rows or start % TILE_SIZE or end % TILE_SIZE:
+        raise Refusal(
+            f"seq_len_start is {start} and seq_len_end {end}, for {rows} rows; give rising multiples of {TILE_SIZE} "
+            "within them"
+        )
+    if not 0 < users * heads <= grid.x * grid.y:
+        raise Refusal(
+            f"input_tensor has {users} x {heads} heads, but each needs one of {grid.x * grid.y} cores; use slice"
+        )
+    cores = num_cores_to_corerangeset(users * heads, grid, row_wise=True)
+    shards = ShardSpec(cores, (end - start, width), ShardOrientation.ROW_MAJOR)
+    memory = MemoryConfig(TensorMemoryLayout.HEIGHT_SHARDED, BufferType.L1, shards)
+    whole = reshape(x, x.spec.padded_shape)
+    result = slicing.slice(whole, [0, 0, start, 0], [users, heads, end, width], memory_config=memory)
+    return result if output_tensor is None else copy(result, output_tensor)
