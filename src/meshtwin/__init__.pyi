@@ -176,6 +176,7 @@ from meshtwin.runtime.dry import dry_run as dry_run
 from meshtwin.compat.inert import dump_device_memory_state as dump_device_memory_state
 from meshtwin.host.files import dump_tensor as dump_tensor
 from meshtwin.ops.creation.creation import empty as empty
+from meshtwin.ops.creation.creation import empty_like as empty_like
 from meshtwin.host.traces import end_trace_capture as end_trace_capture
 from meshtwin.reports.time import estimate_time as estimate_time
 from meshtwin.compat.events import event_synchronize as event_synchronize
@@ -510,6 +511,7 @@ __all__ = [
     "elu",
     "embedding",
     "empty",
+    "empty_like",
     "end_trace_capture",
     "eq",
     "eq_",
@@ -529,6 +531,8 @@ __all__ = [
     "fill",
     "fill_cache",
     "fill_implicit_tile_padding",
+    "fill_ones_rm",
+    "fill_rm",
     "float32",
     "floor",
     "floor_div",
@@ -602,6 +606,8 @@ __all__ = [
     "isneginf",
     "isposinf",
     "layer_norm",
+    "layer_norm_post_all_gather",
+    "layer_norm_pre_all_gather",
     "lcm",
     "ldexp",
     "ldexp_",
@@ -2032,6 +2038,40 @@ def fill_implicit_tile_padding(
     dtype or 2²⁴.
     """
 
+def fill_ones_rm(
+    N: int,
+    C: int,
+    H: int,
+    W: int,
+    hOnes: int,
+    wOnes: int,
+    any: Tensor,
+    memory_config: MemoryConfig | None = None,
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`fill_rm` with ones in the corner, and zeros elsewhere."""
+
+def fill_rm(
+    N: int,
+    C: int,
+    H: int,
+    W: int,
+    hOnes: int,
+    wOnes: int,
+    any: Tensor,
+    val_hi: float,
+    val_lo: float,
+    memory_config: MemoryConfig | None = None,
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Rows of [N, C, H, W], with `val_hi` in the first `hOnes` x `wOnes` of each matrix and `val_lo` elsewhere.
+    `any` gives the devices and the memory.
+    """
+
 def floor(
     input_tensor: Tensor,
     *,
@@ -2653,6 +2693,47 @@ def layer_norm(
     residual, in float32; rows that stream only because the result is in L1; `use_welford`, except in interleaved
     float32 up to 896 wide without a residual; sharded rows that are not whole tiles; a row-major input that is
     float32 or streamed.
+    """
+
+def layer_norm_post_all_gather(
+    input_tensor: Tensor,
+    stats: Tensor,
+    *,
+    epsilon: float = 1e-12,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    program_config: LayerNormDefaultProgramConfig | LayerNormShardedMultiCoreProgramConfig | None = None,
+    dtype: DataType | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The second half of a `layer_norm` across chips. `stats` is the first's result, gathered along the last dim. The
+    variance is the mean square less the squared mean. Shards and `use_welford` are not implemented.
+
+    Its bits are a guess, with a warning, for: rows that are not whole tiles; a negative `epsilon`; `stats` with
+    fewer rows than the input; interleaved float32, unless the whole width is a power of two.
+    """
+
+def layer_norm_pre_all_gather(
+    input_tensor: Tensor,
+    *,
+    dtype: DataType = DataType.BFLOAT16,
+    residual_input_tensor: Tensor | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    program_config: LayerNormDefaultProgramConfig | LayerNormShardedMultiCoreProgramConfig | None = None,
+    memory_config: MemoryConfig | None = None,
+    recip_tensor: Tensor | None = None,
+    fast_and_approximate_mode: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The first half of a `layer_norm` across chips: column 0 has the sum of each row's squares, and column 32 its sum.
+    Shards are not implemented, nor is `use_welford`, which alone reads `recip_tensor`.
+
+    Its bits are a guess, with a warning, for: float32; `fast_and_approximate_mode`; rows that are not whole
+    tiles.
     """
 
 def lcm(

@@ -59,6 +59,8 @@ __all__ = [
     "nlp_concat_heads_decode",
     "nlp_create_qkv_heads",
     "nlp_create_qkv_heads_decode",
+    "nlp_create_qkv_heads_segformer",
+    "nlp_kv_cache_load_slice",
     "paged_fill_cache",
     "paged_fused_update_cache",
     "paged_update_cache",
@@ -889,6 +891,30 @@ def nlp_create_qkv_heads_decode(
     """Splits a projection [1, 1, B, W] into (q, k, v), each [1, B, heads, D] with one user on each core. Only the cores
     of `memory_config` count. With `batch_offset`, each device takes only `slice_size` users, from the one it names.
     """
+
+def nlp_create_qkv_heads_segformer(
+    input: Tensor,
+    memory_config: MemoryConfig | None = None,
+    output_tensors: Sequence[Tensor | None] | None = None,
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Splits [B, 1, S, W], with its padding, into heads of 32 as the first of three results. The chip never writes the
+    other two; they hold zeros here.
+    """
+
+def nlp_kv_cache_load_slice(
+    input_tensor: Tensor,
+    seq_len_start: int,
+    seq_len_end: int,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Whole tile rows of a cache [B, H, S, D], with a user's head on each core, whatever `memory_config` says."""
 
 def paged_fill_cache(
     cache_tensor: Tensor,

@@ -17,7 +17,12 @@ from meshtwin.ops._define.declaration import Like
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
 OPS = declarations(any_ring=True)
-WRITE_A_PART = ttnn.all_to_all_dispatch, ttnn.all_to_all_combine, ttnn.point_to_point
+WRITE_A_PART = (
+    ttnn.all_to_all_dispatch,
+    ttnn.all_to_all_combine,
+    ttnn.point_to_point,
+    ttnn.experimental.nlp_create_qkv_heads_segformer,
+)
 
 
 def dtypes_of(example):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 
-from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.creation.creation import zeros_like
 from meshtwin.ops.data_movement import slicing
@@ -50,14 +49,16 @@ def nlp_create_qkv_heads_segformer(
     input: Operand, memory_config: MemoryConfig | None = None, output_tensors: Sequence[Operand | None] | None = None
 ) -> tuple[Operand, Operand, Operand]:
     """Splits [B, 1, S, W], with its padding, into heads of 32 as the first of three results. The chip never writes the
-    other two; they hold zeros here."""
-    arguments.not_implemented(output_tensors=output_tensors or None)
+    other two; new ones hold zeros here."""
+    given = [each for each in output_tensors or () if each is not None]
+    if output_tensors and (len(given), len(output_tensors)) != (3, 3):
+        raise Refusal(f"output_tensors has {len(given)} tensors in {len(output_tensors)} places; give three, or none")
     _check_tiles("nlp_create_qkv_heads_segformer", input)
     whole = reshape(input, input.spec.padded_shape)
     heads, *_ = nlp_create_qkv_heads(
         whole, num_heads=whole.shape[3] // TILE_SIZE, num_kv_heads=0, memory_config=memory_config
     )
-    return heads, zeros_like(heads), zeros_like(heads)
+    return (copy(heads, given[0]), given[1], given[2]) if given else (heads, zeros_like(heads), zeros_like(heads))
 
 
 @op(
