@@ -88,7 +88,7 @@ def test_hazards(example):
 
 def test_the_api_page_lists_every_public_name_once():
     rows = re.findall(r"^\| (`.*?) \| (?:verified|read from source|ours) \|", API.read_text(), re.M)
-    spaces = ["experimental", "transformer", "nn", "models", "ranks"]
+    spaces = ["experimental", "transformer", "kv_cache", "nn", "models", "ranks"]
     public = [
         *ttnn.__all__,
         *(f"{space}.{name}" for space in spaces for name in import_module(f"meshtwin.{space}").__all__),

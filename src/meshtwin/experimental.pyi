@@ -901,7 +901,7 @@ def nlp_create_qkv_heads_segformer(
     cq_id: QueueId | int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Splits [B, 1, S, W], with its padding, into heads of 32 as the first of three results. The chip never writes the
-    other two; they hold zeros here.
+    other two; new ones hold zeros here.
     """
 
 def nlp_kv_cache_load_slice(
