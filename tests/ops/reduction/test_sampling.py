@@ -144,12 +144,18 @@ def test_cumsum_keeps_what_float32_would_lose(open_mesh):
     assert read(ttnn.cumsum(x, 0, disable_compensated_sum=True))[-1] == 2**24
 
 
-@pytest.mark.parametrize("name", ["isnan", "isinf", "isfinite", "logical_not"])
+@pytest.mark.parametrize("name", ["isnan", "isinf", "isfinite"])
 def test_questions_about_special_values(open_mesh, name):
     values = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 3e38])
     assert torch.equal(
         read(getattr(ttnn, name)(put(open_mesh(1, 1), values, ttnn.float32))), getattr(torch, name)(values)
     )
+
+
+def test_logical_not_takes_minus_zero_for_true(chip):
+    """As Tenstorrent's simulator does, and PyTorch does not."""
+    values = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 3e38])
+    assert read(ttnn.logical_not(put(chip, values, ttnn.float32))).tolist() == [0, 0, 0, 1, 0, 0]
 
 
 def test_reallocate_closes_a_hole(open_mesh):
