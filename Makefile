@@ -15,7 +15,9 @@ demo: $(READY)
 	$(BIN)/meshtwin mlp $(DEMO_MODEL) --mesh 8x4
 	$(BIN)/meshtwin generate $(DEMO_MODEL) "What is the capital of France?" --mesh 8x4
 
+# Hundreds of tests start a Python, and each would compile the package again where it may write no bytecode.
 test: $(READY)
+	$(BIN)/python -m compileall -q src conformance
 	$(PYTEST)
 
 test-all: $(READY)

@@ -1,6 +1,7 @@
 """Gathers the commands, and reports a user's mistake in one line."""
 
 import functools
+import gc
 import os
 from collections.abc import Callable
 from importlib.metadata import version
@@ -63,4 +64,5 @@ _register("acceptance", acceptance.command)
 
 
 def main() -> None:
+    gc.freeze()  # What was imported stays, and searching it for garbage costs a command half a second.
     app(prog_name="meshtwin")
