@@ -145,9 +145,8 @@ def test_interpreted_attention_on_a_gpu_without_its_kernel():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group", SMALL_VALUES)
+@pytest.mark.parametrize("group", VALUES)
 def test_interpreted_gpu_kernels_in_full(group):
-    """With its cases of Llama's size, which are single ops."""
     pytest.importorskip("triton")
     replay_in_a_process(["--backend", "cuda"], [group], TRITON_INTERPRET="1")
 
