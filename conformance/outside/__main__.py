@@ -16,11 +16,14 @@ from typing import NamedTuple
 import galaxy
 import offline
 import shrunk
+import unit_tests
 
 HERE = Path(__file__).resolve().parent
 MODULES, MATMUL = "models/common/tests/modules", "tests/ttnn/unit_tests/operations/matmul"
 TRANSFORMERS = ["models/tt_transformers/tests/test_model.py", "models/tt_transformers/tests/test_model_prefill.py"]
 CHIPS = {"n150": [1], "n300": [2], "t3k": [4, 8], "galaxy": [32]}  # so that each mesh runs on its smallest machine
+# The checkout's own options write reports into it.
+QUIET = ["-o", "addopts=--import-mode=importlib", "-p", "no:cacheprovider"]
 
 
 class Tests(NamedTuple):
@@ -108,6 +111,26 @@ class Runner:
         script = ["--machine", "galaxy", HERE / "galaxy_model.py"]
         return [self.run("galaxy_model", script, self.work, **galaxy.prepare(self.work, self.tt_metal))]
 
+    def unit(self, count, seed, only):
+        functions, rows = unit_tests.sample(self.tt_metal, count, seed, only), []
+        for machine in sorted({each.machine for each in functions}):
+            name, left = f"unit-{machine}", [each for each in functions if each.machine == machine]
+            (outcomes := self.work / f"{name}.jsonl").write_text("")
+            options, last = self.work / f"{name}.json", {}
+            pytest = ["--machine", machine, "-m", "pytest", "-p", "unit_tests", f"--unit-tests={options}", *QUIET]
+            pytest += ["--continue-on-collection-errors", f"--timeout={unit_tests.SECONDS}"]
+            # A test that takes its process down fails, and another process goes on from there.
+            while left:
+                tests = [each.test for each in left]
+                options.write_text(json.dumps({"tests": tests, "seed": seed, "outcomes": str(outcomes)}))
+                whole = self.run(name, [*pytest, *sorted({each.file for each in left})], self.tt_metal)
+                last = {row["test"]: row for row in map(json.loads, outcomes.read_text().splitlines())}
+                if not any(test in last for test in tests):
+                    last |= {test: whole | {"test": test, "outcome": "failed"} for test in tests}
+                left = [each for each in left if each.test not in last]
+            rows += last.values()
+        return rows
+
     def tests(self, name, suite):
         if suite.prepare is None:
             offline.fill_hub(self.work / "hub", self.tt_metal)
@@ -121,10 +144,8 @@ class Runner:
             "sampling_plugin",
             f"--outside={json.dumps(options | suite._replace(prepare=None)._asdict())}",
         ]
-        # The checkout's own options write reports into it, and its time limits are for hardware.
-        quiet = ["-o", "addopts=--import-mode=importlib", "-p", "no:cacheprovider", "-p", "no:timeout"]
         arguments = [self.tt_metal / each for each in suite.arguments] if suite.runs_in_work else suite.arguments
-        pytest = ["--machine", suite.machine, "-m", "pytest", *arguments, *sampling, *quiet]
+        pytest = ["--machine", suite.machine, "-m", "pytest", *arguments, *sampling, *QUIET, "-p", "no:timeout"]
         whole = self.run(name, pytest, self.work if suite.runs_in_work else self.tt_metal, **env)
         rows = list(map(json.loads, outcomes.read_text().splitlines()))
         explained = any(row.get("outcome") == "failed" for row in rows)
@@ -132,12 +153,15 @@ class Runner:
 
 
 def main():
-    suites = ["llama", "tutorials", "examples", "galaxy", *PYTEST]
+    suites = ["llama", "tutorials", "examples", "galaxy", "unit", *PYTEST]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tt_metal", type=Path, help="a checkout of tt-metal")
     parser.add_argument("ttnn_models", type=Path, help="a checkout of yieldthought/ttnn_models")
     parser.add_argument("suites", nargs="*", help=f"default: {' '.join(suites)}")
     parser.add_argument("--work", type=Path, default=Path("build/outside"), help="for logs and weights (%(default)s)")
+    parser.add_argument("--functions", type=int, default=400, help="the size of `unit`'s sample (%(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="of `unit`'s sample (%(default)s)")
+    parser.add_argument("--only", default="", metavar="REGEX", help="draw that sample from the functions that match")
     args = parser.parse_intermixed_args()
     for checkout, sign in ((args.tt_metal, MODULES), (args.ttnn_models, "models/meta-llama")):
         if not (checkout / sign).is_dir():
@@ -147,7 +171,10 @@ def main():
     args.work.mkdir(parents=True, exist_ok=True)
     runner, failures = Runner(args.tt_metal.resolve(), args.ttnn_models.resolve(), args.work.resolve()), 0
     for name in args.suites or suites:
-        rows = runner.tests(name, PYTEST[name]) if name in PYTEST else getattr(runner, name)()
+        if name == "unit":
+            rows = runner.unit(args.functions, args.seed, args.only)
+        else:
+            rows = runner.tests(name, PYTEST[name]) if name in PYTEST else getattr(runner, name)()
         counts = Counter(row.get("outcome") for row in rows)
         pool = "".join(f" (sampled from {r['eligible']} of {r['collected']})" for r in rows if "collected" in r)
         print(
