@@ -108,6 +108,7 @@ from meshtwin.host.device import SetDefaultDevice as SetDefaultDevice
 from meshtwin.spec.shapes import Shape as Shape
 from meshtwin.spec.enums import ShardDistributionStrategy as ShardDistributionStrategy
 from meshtwin.spec.enums import ShardOrientation as ShardOrientation
+from meshtwin.spec.enums import ShardShapeAlignment as ShardShapeAlignment
 from meshtwin.spec.memory import ShardSpec as ShardSpec
 from meshtwin.spec.enums import ShardStrategy as ShardStrategy
 from meshtwin.host.placement import ShardTensor2dMesh as ShardTensor2dMesh
@@ -385,6 +386,7 @@ __all__ = [
     "Shape",
     "ShardDistributionStrategy",
     "ShardOrientation",
+    "ShardShapeAlignment",
     "ShardSpec",
     "ShardStrategy",
     "ShardTensor2dMesh",

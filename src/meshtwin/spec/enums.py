@@ -99,6 +99,14 @@ class ShardDistributionStrategy(_Choice):
     CONTIGUOUS_1D = 2
 
 
+class ShardShapeAlignment(_Choice):
+    """Whether `TensorSpec.sharded` rounds shards up: not at all, to whole tiles, or also rows to 64 bytes."""
+
+    NONE = 0
+    REQUIRED = 1
+    RECOMMENDED = 2
+
+
 class NOC(_Choice):
     """One of a chip's two networks."""
 

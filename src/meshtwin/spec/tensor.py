@@ -108,7 +108,12 @@ class TensorSpec(Frozen):
         tile: Tile | None = None,
         *,
         memory_config: MemoryConfig | None = None,
+        nd_shard_spec: NdShardSpec | None = None,
     ) -> None:
+        if nd_shard_spec is not None:
+            if memory_layout is not None:
+                raise TypeError("give a TensorSpec either an nd_shard_spec or a memory_layout, not both")
+            memory_layout = instance("nd_shard_spec", nd_shard_spec, NdShardSpec)
         shape = Sizes(shape)
         storable("dtype", dtype)
         if isinstance(memory_layout, BufferType) and isinstance(shard_spec, Tile) and tile is None:
