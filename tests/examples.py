@@ -93,5 +93,7 @@ def destination_of(function):
         return None
     if function in (ttnn.experimental.all_gather_minimal_matmul_async, ttnn.experimental.matmul_reduce_scatter_async):
         return None  # whose buffer is not for the first result
+    if function is ttnn.experimental.slice_write:  # whose destination is an operand
+        return None
     pattern = r"(optional_)?output_tensors?|persistent_output_buffer"
     return next((name for name in inspect.signature(function).parameters if re.fullmatch(pattern, name)), None)

@@ -75,11 +75,14 @@ from meshtwin.ops.creation.creation import (
     deallocate,
     empty,
     empty_like,
+    from_buffer,
     full,
     ones,
-    rand,
     zeros,
 )
+from meshtwin.ops.creation.draws import uniform
+from meshtwin.ops.creation.filled import moreh_full
+from meshtwin.ops.creation.random_tensors import rand, randn
 from meshtwin.ops.matmul.choices import MatmulChoice, matmul_configs
 from meshtwin.ops.matmul.explain import MatmulExplanation, explain_matmul, matmul_output_spec
 from meshtwin.ops.reduction.sampling import manual_seed
@@ -161,6 +164,7 @@ __all__ = [
     "execute_trace",
     "experimental",
     "explain_matmul",
+    "from_buffer",
     "from_device",
     "from_host_shards",
     "from_torch",
@@ -187,6 +191,7 @@ __all__ = [
     "matmul_configs",
     "matmul_output_spec",
     "memory_use",
+    "moreh_full",
     "move",
     "num_cores_to_corerangeset_in_subcoregrids",
     "numerics",
@@ -200,6 +205,7 @@ __all__ = [
     "prepare_conv_weights",
     "profile",
     "rand",
+    "randn",
     "reallocate",
     "release_trace",
     "replicate_tensor_to_mesh_mapper",
@@ -213,6 +219,7 @@ __all__ = [
     "to_dtype",
     "to_torch",
     "transformer",
+    "uniform",
     "zeros",
 ]
 __all__ += spec.__all__

@@ -184,6 +184,7 @@ from meshtwin.compat.events import event_synchronize as event_synchronize
 from meshtwin.host.traces import execute_trace as execute_trace
 from meshtwin.ops.matmul.explain import explain_matmul as explain_matmul
 from meshtwin.spec import float32 as float32
+from meshtwin.ops.creation.creation import from_buffer as from_buffer
 from meshtwin.host.download import from_device as from_device
 from meshtwin.host.parts import from_host_shards as from_host_shards
 from meshtwin.host.upload import from_torch as from_torch
@@ -227,6 +228,7 @@ from meshtwin.ops.reduction.sampling import manual_seed as manual_seed
 from meshtwin.ops.matmul.choices import matmul_configs as matmul_configs
 from meshtwin.ops.matmul.explain import matmul_output_spec as matmul_output_spec
 from meshtwin.reports.memory import memory_use as memory_use
+from meshtwin.ops.creation.filled import moreh_full as moreh_full
 from meshtwin.host.residence import move as move
 from meshtwin.spec.cores import num_cores_to_corerangeset as num_cores_to_corerangeset
 from meshtwin.ops._define.core_lists import num_cores_to_corerangeset_in_subcoregrids as num_cores_to_corerangeset_in_subcoregrids
@@ -240,7 +242,8 @@ from meshtwin.ops.conv.preparing import prepare_conv_transpose2d_bias as prepare
 from meshtwin.ops.conv.preparing import prepare_conv_transpose2d_weights as prepare_conv_transpose2d_weights
 from meshtwin.ops.conv.preparing import prepare_conv_weights as prepare_conv_weights
 from meshtwin.runtime.profile import profile as profile
-from meshtwin.ops.creation.creation import rand as rand
+from meshtwin.ops.creation.random_tensors import rand as rand
+from meshtwin.ops.creation.random_tensors import randn as randn
 from meshtwin.host.residence import reallocate as reallocate
 from meshtwin.compat.events import record_event as record_event
 from meshtwin.host.traces import release_trace as release_trace
@@ -259,6 +262,7 @@ from meshtwin.compat.inert import tracy_message as tracy_message
 from meshtwin.spec import uint16 as uint16
 from meshtwin.spec import uint32 as uint32
 from meshtwin.spec import uint8 as uint8
+from meshtwin.ops.creation.draws import uniform as uniform
 from meshtwin.compat.system import using_distributed_env as using_distributed_env
 from meshtwin.compat.events import wait_for_event as wait_for_event
 from meshtwin.ops.creation.creation import zeros as zeros
@@ -437,6 +441,7 @@ __all__ = [
     "as_tensor",
     "asin",
     "asinh",
+    "assign",
     "atan",
     "atan2",
     "atanh",
@@ -445,6 +450,7 @@ __all__ = [
     "batch_norm",
     "bcast",
     "begin_trace_capture",
+    "bernoulli",
     "bfloat16",
     "bfloat4_b",
     "bfloat8_b",
@@ -541,6 +547,7 @@ __all__ = [
     "fmod",
     "fold",
     "frac",
+    "from_buffer",
     "from_device",
     "from_host_shards",
     "from_torch",
@@ -593,6 +600,9 @@ __all__ = [
     "i0",
     "i1",
     "identity",
+    "index_fill",
+    "index_fill_new",
+    "indexed_fill",
     "init_device_compute_kernel_config",
     "int32",
     "interleaved_to_sharded",
@@ -666,6 +676,8 @@ __all__ = [
     "moe",
     "moe_expert_token_remap",
     "moe_routing_remap",
+    "moreh_full",
+    "moreh_full_like",
     "moreh_norm",
     "move",
     "mul",
@@ -673,11 +685,13 @@ __all__ = [
     "multigammaln",
     "multiply",
     "multiply_",
+    "narrow",
     "ne",
     "ne_",
     "neg",
     "nextafter",
     "nez",
+    "nonzero",
     "normalize_global",
     "normalize_hw",
     "num_cores_to_corerangeset",
@@ -704,6 +718,7 @@ __all__ = [
     "profile",
     "rad2deg",
     "rand",
+    "randn",
     "rdiv",
     "reallocate",
     "reciprocal",
@@ -726,6 +741,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_post_all_gather",
     "rms_norm_pre_all_gather",
+    "roll",
     "round",
     "rpow",
     "rsqrt",
@@ -791,6 +807,8 @@ __all__ = [
     "to_memory_config",
     "to_torch",
     "topk",
+    "tosa_gather",
+    "tosa_scatter",
     "tracy_message",
     "transformer",
     "transpose",
@@ -802,6 +820,7 @@ __all__ = [
     "uint32",
     "uint8",
     "unary_chain",
+    "uniform",
     "unsqueeze",
     "unsqueeze_to_4D",
     "untilize",
@@ -1195,6 +1214,31 @@ def asinh(
 ) -> Tensor:
     """The inverse of the hyperbolic sine."""
 
+@overload
+def assign(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig,
+    dtype: DataType | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """A copy, converted as `to_memory_config` converts. Takes `(input_tensor, *, memory_config, dtype=None,
+    output_tensor=None)`, or `(input_a, input_b)`, which is `copy`.
+    """
+@overload
+def assign(
+    input_a: Tensor,
+    input_b: Tensor,
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """A copy, converted as `to_memory_config` converts. Takes `(input_tensor, *, memory_config, dtype=None,
+    output_tensor=None)`, or `(input_a, input_b)`, which is `copy`.
+    """
+
 def atan(
     input_tensor: Tensor,
     *,
@@ -1296,6 +1340,23 @@ def bcast(
     """`add`, `sub` or `mul` with the first row (`H`), column (`W`) or value (`HW`) of each matrix of `input_b`.
 
     Its bits are a guess, with a warning, for: every call.
+    """
+
+def bernoulli(
+    input: Tensor,
+    seed: int = 0,
+    *,
+    output: Tensor | None = None,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """1 with the probability that each element gives, and else 0, by default in float32. With seed 0, each call draws
+    anew. Its ideal is the mean.
+
+    Its bits are a guess, with a warning, for: any input.
     """
 
 def bias_gelu(
@@ -2542,6 +2603,32 @@ def identity(
 ) -> Tensor:
     """A copy, by way of the register and the packer."""
 
+def index_fill(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    value: int | float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """A copy of rows with `value` at the places of `dim` that `index` names. An index outside the dim is skipped."""
+
+def indexed_fill(
+    batch_id: Tensor,
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    dim: int = 0,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """A copy of `input_tensor_a`, of four dims, in which place `batch_id[i]` of `dim` is place i of `input_tensor_b`.
+    Of equal indices the last counts, and one outside the dim is skipped.
+    """
+
 @overload
 def interleaved_to_sharded(
     input_tensor: Tensor,
@@ -3554,6 +3641,18 @@ def moe_routing_remap(
     n-th share of them, from the left, and has zeros elsewhere.
     """
 
+def moreh_full_like(
+    input: Tensor,
+    fill_value: float,
+    dtype: DataType | None = None,
+    layout: Layout | None = None,
+    memory_config: MemoryConfig | None = None,
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`moreh_full`, in the input's shape. What is not given is the input's."""
+
 def moreh_norm(
     input: Tensor,
     p: float,
@@ -3633,6 +3732,21 @@ def multigammaln(
     Its bits are a guess, with a warning, for: float32.
     """
 
+def narrow(
+    input_tensor: Tensor,
+    dim: int,
+    start: int,
+    length: int,
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`length` places of `dim` from `start`. In DRAM, they must be of the first dim above 1 and start in the first
+    bank. In L1, they must be whole shards, or the same part of each. TTNN gives a view.
+
+    Its bits are a guess, with a warning, for: any part, which is a copy here.
+    """
+
 def ne(
     input_tensor_a: Tensor,
     input_tensor_b: Tensor | float,
@@ -3698,6 +3812,17 @@ def nez(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """1 where a value is other than 0, and 0 elsewhere."""
+
+def nonzero(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> list[Tensor]:
+    """Two rows of uint32: one that starts with the number of elements that are not zero, and one that starts with the
+    four indices of each. The rest is zeros here, and anything on the chip.
+    """
 
 def normalize_global(
     input_tensor: Tensor,
@@ -4230,6 +4355,19 @@ def rms_norm_pre_all_gather(
 
     Its bits are a guess, with a warning, for: `use_2d_core_grid`; float32; `fast_and_approximate_mode`;
     interleaved rows that are not whole tiles.
+    """
+
+def roll(
+    input_tensor: Tensor,
+    shifts: int | Sequence[int],
+    dim: int | Sequence[int] | None = None,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """As `torch.roll`: along one dim, along several, or without `dim` through all elements. Each shift of an
+    interleaved tensor is two slices and a `concat`, so block floats move only by whole tiles.
     """
 
 def round(
@@ -5150,6 +5288,27 @@ def topk(
     without `stable=True`, with an `indices_tensor` whose rows are not two or more whole tiles.
     """
 
+def tosa_gather(
+    input: Tensor,
+    index: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The [N, W, C] of those rows of an [N, K, C] that an [N, W] names: a `gather` along dim 1."""
+
+def tosa_scatter(
+    input: Tensor,
+    index: Tensor,
+    src: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """A copy of an [N, K, C] in which the rows that an [N, W] names are those of an [N, W, C]."""
+
 def transpose(
     input_tensor: Tensor,
     dim1: int,
@@ -5459,6 +5618,8 @@ def zeros_like(
 div = divide
 
 div_ = divide_
+
+index_fill_new = index_fill
 
 logical_left_shift = bitwise_left_shift
 

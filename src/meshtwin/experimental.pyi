@@ -42,12 +42,15 @@ __all__ = [
     "all_reduce_create_qkv_heads",
     "all_to_all_async_generic",
     "attn_matmul",
+    "broadcast_to",
     "convert_to_chw",
     "convert_to_hwc",
     "deepseek_moe_fast_reduce_nc",
     "deepseek_moe_reduce_scatter",
+    "dropout",
     "fast_reduce_nc",
     "group_attn_matmul",
+    "isin",
     "llama_all_gather_matmul_async",
     "llama_reduce_scatter",
     "llama_rs_create_heads",
@@ -61,6 +64,7 @@ __all__ = [
     "nlp_create_qkv_heads_decode",
     "nlp_create_qkv_heads_segformer",
     "nlp_kv_cache_load_slice",
+    "padded_slice",
     "paged_fill_cache",
     "paged_fused_update_cache",
     "paged_update_cache",
@@ -68,8 +72,10 @@ __all__ = [
     "rotary_embedding",
     "rotary_embedding_llama",
     "rotary_embedding_llama_fused_qk",
+    "slice_write",
     "split_query_key_value_and_split_heads",
     "strided_all_gather_minimal_matmul_async",
+    "transpose_rm",
     "typecast",
     "view",
 ]
@@ -515,6 +521,19 @@ def attn_matmul(
     Its bits are a guess, with a warning, for: every call.
     """
 
+def broadcast_to(
+    input: Tensor,
+    output_shape: Sequence[int],
+    *,
+    memory_config: MemoryConfig | None = None,
+    output: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """A copy of interleaved tiles in which dims of size 1 have grown to `output_shape`, of at most four dims. A row or
+    a column that is repeated fills the padding too.
+    """
+
 def convert_to_chw(
     input: Tensor,
     *,
@@ -565,6 +584,24 @@ def deepseek_moe_reduce_scatter(
     in turn.
     """
 
+def dropout(
+    input_tensor: Tensor,
+    probability: float,
+    scale: float,
+    seed: int,
+    *,
+    use_per_device_seed: bool = True,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Zeros with this `probability`, and elsewhere the bfloat16 input times `scale`. All tiles of a chip lose the same
+    places. Its ideal is the mean.
+
+    Its bits are a guess, with a warning, for: sharded tensors.
+    """
+
 def fast_reduce_nc(
     input: Tensor,
     *,
@@ -597,6 +634,20 @@ def group_attn_matmul(
     """Each user's row of a [1, heads, users, K], times that user's own matrix of a [users, key heads, K, N].
 
     Its bits are a guess, with a warning, for: every call.
+    """
+
+def isin(
+    elements: Tensor,
+    test_elements: Tensor,
+    *,
+    assume_unique: bool = False,
+    invert: bool = False,
+    out: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """A uint32 of all ones for each of `elements` that is among `test_elements`, and else 0. Bfloat16 is
+    compared by its bits.
     """
 
 def llama_all_gather_matmul_async(
@@ -916,6 +967,22 @@ def nlp_kv_cache_load_slice(
 ) -> Tensor:
     """Whole tile rows of a cache [B, H, S, D], with a user's head on each core, whatever `memory_config` says."""
 
+def padded_slice(
+    input_tensor: Tensor,
+    padded_slice_start: Sequence[int],
+    padded_slice_end: Sequence[int],
+    padded_slice_step: Sequence[int] | None = None,
+    *,
+    memory_config: MemoryConfig,
+    output_tensor: Tensor | None = None,
+    pad_value: float | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """A slice of four interleaved dims, as sharded rows of [1, 1, rows, W]. HEIGHT shards that are wider than the
+    slice add zeros to it, whatever `pad_value` says.
+    """
+
 def paged_fill_cache(
     cache_tensor: Tensor,
     input_tensor: Tensor,
@@ -1086,6 +1153,20 @@ def rotary_embedding_llama_fused_qk(
     of the tables, and `trans_mat` meets those values as one tile.
     """
 
+def slice_write(
+    input_tensor: Tensor,
+    output_tensor: Tensor,
+    start: Sequence[int],
+    end: Sequence[int],
+    step: Sequence[int],
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Writes over a slice of the interleaved `output_tensor`, and returns that. A sharded input may hold the slice as
+    [1, 1, rows, W]. Interleaved tiles go by way of rows.
+    """
+
 def split_query_key_value_and_split_heads(
     input_tensor: Tensor,
     compute_with_storage_grid_size: CoreCoord,
@@ -1136,6 +1217,14 @@ def strided_all_gather_minimal_matmul_async(
 
     Its bits are a guess, with a warning, for: any input.
     """
+
+def transpose_rm(
+    input: Tensor,
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Swaps the last two dims of bfloat16 or float32 rows, which must be multiples of 32. It keeps every bit."""
 
 def typecast(
     input_tensor: Tensor,

@@ -31,6 +31,11 @@ def check_dtype(x: Named, dtypes: Collection[DataType]) -> None:
         raise Refusal(f"{x.name} is {x.dtype}; use {' or '.join(each.name.lower() for each in dtypes)}")
 
 
+def check_layout(x: Named, layout: Layout) -> None:
+    if x.layout is not layout:
+        raise Refusal(f"{x.name} is {x.layout}; convert it with to_layout({x.name}, {layout.name}_LAYOUT)")
+
+
 def check_tiles(x: Named, form: str, dtypes: Collection[DataType]) -> None:
     check_form(x, form, dtypes, Layout.TILE)
 
@@ -38,8 +43,7 @@ def check_tiles(x: Named, form: str, dtypes: Collection[DataType]) -> None:
 def check_form(x: Named, form: str, dtypes: Collection[DataType], layout: Layout) -> None:
     """`form` is a shape such as "1, B, H, D". Its numbers are required."""
     check_dtype(x, dtypes)
-    if x.layout is not layout:
-        raise Refusal(f"{x.name} is {x.layout}; convert it with to_layout({x.name}, {layout.name}_LAYOUT)")
+    check_layout(x, layout)
     dims = form.split(", ")
     if (
         len(x.shape) != len(dims)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from inspect import Parameter
 from typing import Any
 
-import numpy as np
 import torch
 
 from meshtwin.backends.denormals import as_float32
-from meshtwin.host.placement import create_mesh_mapper
 from meshtwin.host.upload import check_mesh, conversion, convert, copy_host_to_device_tensor, from_torch
 from meshtwin.ops._define import arguments, dense
 from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, Like, example, keyword, op
@@ -28,8 +25,6 @@ from meshtwin.rules.placement import replicated
 from meshtwin.runtime import observers, results
 from meshtwin.runtime.buffer import UNWRITTEN
 from meshtwin.runtime.calls import Call, OnHost
-from meshtwin.runtime.dry import is_dry_run
-from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.operands import AnyOperand, Mesh, Operand, check_full_tile, destination
 from meshtwin.runtime.queues import on_a_queue
@@ -42,17 +37,15 @@ from meshtwin.spec import (
     DataType,
     Layout,
     MemoryConfig,
-    MeshMapperConfig,
     Refusal,
     Shape,
     TensorSpec,
 )
-from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
+from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS, integer_range
 from meshtwin.spec.public import internal
-from meshtwin.spec.value import instance, integer, number, optional
+from meshtwin.spec.value import instance, integer, items, number, optional
 
 _FARTHEST = 2**61  # of arange's bounds, so that their difference is an int64
-_unseeded = itertools.count(1)  # every rank counts alike, and so draws alike
 
 
 @on_a_queue
@@ -240,44 +233,31 @@ def arange(
 
 
 @on_a_queue
-def rand(
+def from_buffer(
+    buffer: Sequence[float],
     shape: Sequence[int],
+    dtype: DataType,
     device: MeshDevice,
-    *,
-    dtype: DataType = DataType.BFLOAT16,
-    layout: Layout = Layout.TILE,
-    memory_config: MemoryConfig = DRAM_MEMORY_CONFIG,
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: int = 0,
-    mesh_mapper: MeshMapperConfig | None = None,
+    layout: Layout | None = None,
+    memory_config: MemoryConfig | None = None,
 ) -> Tensor:
-    """Uniform from `low` to below `high`, but not the chip's numbers. With seed 0, each call gives new ones."""
-    mesh, low, high = open_mesh("device", device), number("low", low), number("high", high)
-    kind = torch.bfloat16 if dtype is DataType.BFLOAT16 else torch.float32
-    shape, (least, most) = TensorSpec(shape, dtype, layout).shape, _held_range(low, high, kind)
-    if dtype is DataType.UINT8:
-        raise Refusal(f"dtype is {dtype}, which rand cannot make; make uint16, and typecast it")
-    mapper = None if mesh_mapper is None else create_mesh_mapper(mesh, mesh_mapper)
-    key = [integer("seed", seed, high=2**32 - 1)]
-    admit("rand", ["the random numbers"])
-    if is_dry_run():
-        values = torch.empty(tuple(shape), dtype=kind, device="meta")
+    """A tensor on a mesh from a flat list of numbers, which are rounded as `from_torch` rounds. By default in rows."""
+    if instance("dtype", dtype, DataType) in BLOCK_FLOATS:
+        raise Refusal(f"dtype is {dtype}, which from_buffer cannot make; use from_torch")
+    sizes, listed, name = (
+        TensorSpec(shape, dtype, Layout.ROW_MAJOR).shape,
+        items("buffer", buffer),
+        "an entry of buffer",
+    )
+    if len(listed) != math.prod(sizes):
+        raise Refusal(f"buffer has {len(listed)} numbers, and shape {list(sizes)} needs {math.prod(sizes)}")
+    if dtype in INTEGERS:
+        held = integer_range(dtype)
+        source = torch.tensor([integer(name, each, held[0], held[-1]) for each in listed], dtype=torch.int64)
     else:
-        unit = np.random.default_rng(key if seed else [0, next(_unseeded)]).random(tuple(shape))
-        values = torch.as_tensor(low + (high - low) * unit).to(kind).clamp(least, most)
-    return from_torch(values, dtype, layout=layout, device=mesh, memory_config=memory_config, mesh_mapper=mapper)
-
-
-def _held_range(low: float, high: float, kind: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """The first and the last value of `kind` from `low` to below `high`."""
-    least, most, far = torch.tensor([low, high, math.inf], dtype=torch.float64, device="cpu").to(kind)
-    finite = bool(least.isfinite() and most.isfinite())
-    least = least if least.item() >= low else least.nextafter(far)
-    most = most if most.item() < high else most.nextafter(-far)
-    if not (finite and least <= most):
-        raise Refusal(f"low is {low} and high is {high}; give finite bounds with a value of {kind} between them")
-    return least, most
+        source = as_float32(torch.tensor([number(name, each) for each in listed], dtype=torch.float64))
+    mesh = open_mesh("device", device)
+    return from_torch(source.reshape(tuple(sizes)), dtype, layout=layout, device=mesh, memory_config=memory_config)
 
 
 @on_a_queue

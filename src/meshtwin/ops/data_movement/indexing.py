@@ -14,7 +14,7 @@ from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.programs.conversions import wrapped
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.lowering import InTurn, Write
-from meshtwin.programs.moves import along, with_dim_at
+from meshtwin.programs.moves import along, through_register, with_dim_at
 from meshtwin.programs.values import Value, within
 from meshtwin.programs.words import even8, plus, times
 from meshtwin.rules.destination import check_destination, requested
@@ -86,6 +86,8 @@ def gather(
     message = f"index holds {{value}}, but dim {dim} has {size}; the chip gives anything"
     builder.run(findings=[Finding(~within(listed, size), listed, message, HazardWarning)])
     picked = along(values, dim, places)
+    if dim < len(x.shape) - 1:  # TTNN transposes
+        picked = through_register(picked, x.format)
     builder.run(Write(builder.results[0], pack(picked, x.format) if x.format.block_bits else picked))
     garbage = (
         f"gather of {x.dtype} gives garbage on the chip, which moves its bytes without their exponents. Here it gives "

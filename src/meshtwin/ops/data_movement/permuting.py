@@ -18,9 +18,10 @@ from meshtwin.programs.kernel import pack, share
 from meshtwin.programs.moves import through_register
 from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.dims import dim_of
+from meshtwin.rules.operands import PLAIN_FLOATS, check_dtype, check_layout
 from meshtwin.runtime.calls import Alias, Call
 from meshtwin.runtime.operands import Operand
-from meshtwin.spec import DataType, Layout, MemoryConfig, Refusal, TensorSpec
+from meshtwin.spec import TILE_SIZE, DataType, Layout, MemoryConfig, Refusal, TensorSpec
 
 _X = Like()
 
@@ -133,3 +134,21 @@ def _transposed(op: str, x: Operand, spec: TensorSpec, order: list[int]) -> Call
         return repacked(tiles.permute(order), x)
 
     return tile_by_tile(op, x, spec, result, shows_padding=shows, reads_padding=False)
+
+
+@op(
+    example(Like((2, 32, 64), dtype=DataType.FLOAT32, layout=Layout.ROW_MAJOR)),
+    ideal=lambda x: x.mT,
+    verified="movement_more",
+    within="experimental",
+)
+def transpose_rm(input: Operand) -> Call:
+    """Swaps the last two dims of bfloat16 or float32 rows, which must be multiples of 32. It keeps every bit."""
+    x, rank = input, len(input.shape)
+    check_dtype(x, PLAIN_FLOATS)
+    check_layout(x, Layout.ROW_MAJOR)
+    if rank < 2 or any(size % TILE_SIZE or not size for size in x.shape[-2:]):
+        raise Refusal(f"input is {list(x.shape)}; make its last two dims multiples of {TILE_SIZE}, or use transpose")
+    order = [*range(rank - 2), rank - 1, rank - 2]
+    spec = x.spec.replace(shape=[x.shape[dim] for dim in order])
+    return rearranged("transpose_rm", [x], spec, whole(lambda value: value.permute(order)), cost=None)

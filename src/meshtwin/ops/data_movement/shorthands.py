@@ -74,3 +74,26 @@ def reshape_on_device(
 ) -> Operand:
     """`reshape` to four dims, of which one may be -1."""
     return reshaping.reshape(input_tensor, [W, Z, Y, X], memory_config=memory_config)
+
+
+def _assign_to(input_a: Operand, input_b: Operand) -> Operand:
+    return ops.copy(input_a, input_b)
+
+
+@op(
+    example(Like(), memory_config=DRAM_MEMORY_CONFIG, dtype=DataType.BFLOAT8_B),
+    example(Like(), Like()),
+    ideal=ops.unchanged,
+    verified="movement_more",
+    overloads=[_assign_to],
+)
+def assign(
+    input_tensor: Operand,
+    *,
+    memory_config: MemoryConfig,
+    dtype: DataType | None = None,
+    output_tensor: Operand | None = None,
+) -> Call:
+    """A copy, converted as `to_memory_config` converts. Takes `(input_tensor, *, memory_config, dtype=None,
+    output_tensor=None)`, or `(input_a, input_b)`, which is `copy`."""
+    return ops.moved("assign", input_tensor, memory_config, dtype, "output_tensor", output_tensor)
