@@ -10,7 +10,7 @@ from meshtwin.ops._define.catalogue import DECLARED
 PAGE = Path(__file__).parent / "reference" / "api.md"
 GENERATED = re.compile(r"(?<=<!-- `make docs` writes from here -->\n).*(?=<!-- to here -->)", re.S)
 TITLES = {"ccl": "Collectives", "eltwise": "Elementwise", "kv_cache": "KV cache", "moe": "Mixture of experts"}
-TITLES |= {"conv": "Convolution", "pool": "Pools and sampling"}
+TITLES |= {"conv": "Convolution", "pool": "Pools and sampling", "ssm": "State spaces"}
 
 
 def tables():

@@ -30,7 +30,7 @@ NOT_IMPLEMENTED = [
 ]
 
 # A group or a case with one of these in its name has a real model's size, which only `cpu` replays in seconds.
-LARGE = ["llama", "smollm"]
+LARGE = ["llama", "smollm", "mamba"]
 EXHAUSTIVE = "-exhaustive"  # of every bfloat16, by long formulas, which the tests of ideals run on `reference` too
 DOWNLOADS = "smollm"  # a checkpoint of 270 MB
 VALUES = [name for name, group in GROUPS.items() if group.VALUES]

@@ -51,6 +51,7 @@ from meshtwin.host.placement import (
 from meshtwin.host.printing import set_printoptions
 from meshtwin.host.reciprocals import create_layer_norm_reciprocals
 from meshtwin.host.residence import get_memory_config, is_sharded, move, reallocate, to_dtype
+from meshtwin.host.sampling_grids import prepare_grid_sample_grid
 from meshtwin.host.traces import begin_trace_capture, end_trace_capture, execute_trace, release_trace
 from meshtwin.host.upload import copy_host_to_device_tensor, from_torch, to_device
 from meshtwin.ops._define.catalogue import declared_in as _declared_in
@@ -203,6 +204,7 @@ __all__ = [
     "prepare_conv_transpose2d_bias",
     "prepare_conv_transpose2d_weights",
     "prepare_conv_weights",
+    "prepare_grid_sample_grid",
     "profile",
     "rand",
     "randn",

@@ -15,6 +15,7 @@ from meshtwin.compat import (
     json_forms,
     model_preprocessing,
     module_args,
+    pool_goldens,
     system,
     tracer,
 )
@@ -83,6 +84,10 @@ SPACES = {
         SoftmaxShardedMultiCoreProgramConfig create_group_norm_input_mask create_group_norm_weight_bias_rm
         dram_group_norm_virtual_columns dram_group_norm_params_from_torch get_group_norm_cores_across_channel
     """,
+    "operations.pool": """
+        golden_maxpool2d golden_avg_pool2d golden_global_avg_pool2d golden_adaptive_avg_pool2d
+        golden_adaptive_max_pool2d golden_upsample golden_grid_sample golden_rotate
+    """,
     "operations.reduction": "ReduceType",
     "operations.transformer": "SDPAProgramConfig",
     "tracer": "trace visualize disable_tracing is_tracing_enabled",
@@ -148,6 +153,7 @@ def lay_out(package: dict[str, Any]) -> None:
     known = ChainMap(
         package,
         renamed,
+        vars(pool_goldens),
         *map(vars, (enums, dot_access, golden, inert, model_preprocessing, module_args, older_names, system)),
     )
     for name in ttnn_names()["ttnn.UnaryOpType"].keys() - enums.UnaryOpType.__members__.keys():

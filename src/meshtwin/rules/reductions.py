@@ -25,6 +25,13 @@ def check_dtype(op: str, x: TensorSpec, accepted: Sequence[DataType], what: str 
         raise Refusal(f"{what} is {x.dtype}, but {op} takes only {names}; convert it with typecast")
 
 
+def check_interleaved_tiles(op: str, x: TensorSpec, what: str = "input_tensor") -> None:
+    if x.memory_config.is_sharded():
+        raise Refusal(f"{what} is {x}, but {op} takes interleaved memory; use sharded_to_interleaved")
+    if x.layout is not Layout.TILE:
+        raise Refusal(f"{what} is {x.layout}, but {op} takes tiles; use to_layout with TILE_LAYOUT")
+
+
 def reduced_dims(dim: Any, shape: Sizes) -> list[int]:
     """In rising order. A tensor without dims counts as having one."""
     listed = () if dim is None else (dim,) if isinstance(dim, Integral) else items("dim", dim)

@@ -21,7 +21,7 @@ from meshtwin.spec.enums import (
     ThrottleLevel,
     UnaryOpType,
 )
-from meshtwin.spec.value import Frozen, flag, instance, integer, optional, shown
+from meshtwin.spec.value import Frozen, flag, instance, integer, integers, optional, shown
 
 _ONE_CORE = CoreCoord(1, 1)
 
@@ -72,6 +72,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "MathFidelity": lambda name, value: instance(name, value, MathFidelity),
     "DataType | None": lambda name, value: optional(name, value, DataType),
     "TensorMemoryLayout | None": lambda name, value: optional(name, value, TensorMemoryLayout),
+    "DataType": lambda name, value: instance(name, value, DataType),
+    "Sequence[int]": lambda name, value: tuple(integers(name, value)),
     "Layout": lambda name, value: instance(name, value, Layout),
     "PaddingMode": lambda name, value: instance(name, value, PaddingMode),
     "SliceTypeEnum": lambda name, value: instance(name, value, SliceTypeEnum),

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from meshtwin.spec.configs import Config, UnaryWithParam
-from meshtwin.spec.cores import CoreRangeSet
+from meshtwin.spec.cores import CoreCoord, CoreRangeSet
 from meshtwin.spec.enums import DataType, Layout, PaddingMode, SliceTypeEnum, TensorMemoryLayout
 
 
@@ -38,6 +39,28 @@ class Conv2dConfig(Config):
     force_split_reader: bool | None = None
     override_output_sharding_config: bool = False
     padding_mode: PaddingMode = PaddingMode.Zeros
+
+
+@dataclass(kw_only=True, eq=False)
+class Conv3dConfig(Config):
+    """How `experimental.conv3d` is cut into blocks. A `C_out_block` of 0 has all channels, and a `C_in_block` of 0 the
+    fewest that fill whole tiles.
+
+    `C_in_block` sets the order of the sums and of the prepared weights' rows. The other blocks change only the L1 that
+    is needed.
+    """
+
+    weights_dtype: DataType = DataType.BFLOAT16
+    output_layout: Layout = Layout.ROW_MAJOR
+    T_out_block: int = 1
+    W_out_block: int = 1
+    H_out_block: int = 1
+    C_out_block: int = 0
+    C_in_block: int = 0
+    dilation: Sequence[int] = (1, 1, 1)
+    alignment: int = 32
+    compute_with_storage_grid_size: CoreCoord | tuple[int, int] = 1, 1
+    enable_fp32_operand_split: bool = False
 
 
 @dataclass(kw_only=True, eq=False)

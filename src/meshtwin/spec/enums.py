@@ -360,6 +360,14 @@ class SigmoidMode(_Choice):
     FastApproximate = 0
 
 
+class LossReductionMode(_Choice):
+    """What a loss makes of its elements."""
+
+    NONE = 0
+    MEAN = 1
+    SUM = 2
+
+
 class ReduceType(_Choice):
     """How a reduction combines values."""
 

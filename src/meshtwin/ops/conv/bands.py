@@ -6,14 +6,13 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from meshtwin.backends.formats import Packed
 from meshtwin.backends.protocol import Backend, Indices, MatmulPlan, Slices, every
 from meshtwin.fabric import Fabric
-from meshtwin.ops.sliding_window.rules.window import Window
 from meshtwin.runtime.launches import Multiply, by_numerics, product_jobs
 from meshtwin.runtime.resolver import Launch, Ref, Resolver
 from meshtwin.runtime.settings import get_numerics
@@ -23,10 +22,20 @@ BAND_BYTES = 8 << 20
 _LEAST_PIXELS = 256  # so that every thread has rows
 
 
-def band_shape(window: Window, pixel_bytes: int) -> list[int]:
+class Sliding(Protocol):
+    """A kernel's places on images of any number of sides."""
+
+    @property
+    def batch(self) -> int: ...
+    @property
+    def output(self) -> tuple[int, ...]: ...
+    def corner(self, pixel: int) -> int: ...
+
+
+def band_shape(window: Sliding, pixel_bytes: int) -> list[int]:
     """The images, lines and columns of one band of outputs. Its pixels follow each other."""
     sizes, room = [window.batch, *window.output], max(BAND_BYTES // pixel_bytes, _LEAST_PIXELS)
-    dim = next(dim for dim in range(3) if math.prod(sizes[dim + 1 :]) <= room)
+    dim = next(dim for dim in range(len(sizes)) if math.prod(sizes[dim + 1 :]) <= room)
     bands = ceil_div(sizes[dim], room // math.prod(sizes[dim + 1 :]))
     return [*[1] * dim, ceil_div(sizes[dim], bands), *sizes[dim + 1 :]]
 
@@ -67,7 +76,7 @@ class InBands:
     """Launches that are written for the first band, for each band in turn. Arrays are given by their numbers."""
 
     launches: Sequence[Launch]
-    window: Window
+    window: Sliding
     band: Sequence[int]
     image: int
     row_pixels: int  # of the padded image, in each row of that array
@@ -76,7 +85,7 @@ class InBands:
 
     def resolve(self, resolver: Resolver) -> None:
         sizes = self.window.batch, *self.window.output
-        for start in itertools.product(*map(range, (0, 0, 0), sizes, self.band)):
+        for start in itertools.product(*map(range, [0] * len(sizes), sizes, self.band)):
             first = int(np.ravel_multi_index(start, sizes))
             count = math.prod(min(step, size - at) for step, size, at in zip(self.band, sizes, start, strict=True))
             rows = dict.fromkeys(self.scratch, slice(count))

@@ -38,7 +38,7 @@ from meshtwin.spec.value import Record
 class Filters(Record):
     """What a call's raw weights hold."""
 
-    shape: tuple[int, int, int, int]  # PyTorch's
+    shape: tuple[int, ...]  # PyTorch's
     groups: int = 1
     fold: Pair = 1, 1
     is_transposed: bool = False

@@ -139,3 +139,13 @@ def of_integers(x: Value, dims: Sequence[int], kind: str, signed: bool) -> Value
             x = reductions.combined(x ^ turn, dim, SIGN, larger) ^ turn
         x = keep(x.padded(-1, 0), Format.INTEGER)
     return x
+
+
+def without(x: Value, dims: Sequence[int]) -> Value:
+    """Without these dims, which have size 1. If the last is among them, the one before it has size 1 too."""
+    if len(x.shape) - 1 in dims:
+        kept = [dim for dim in range(len(x.shape) - 1) if dim not in dims]
+        dims = [*dims[:-1], *kept[-1:]]
+    for dim in sorted(dims, reverse=True):
+        x = x.squeeze(dim)
+    return x

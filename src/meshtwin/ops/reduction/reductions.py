@@ -121,19 +121,9 @@ def _reduce(
         value = total(value)
         if len(x.shape) - 1 in dims and value.shape[-1:] != (spec.shape or (1,))[-1:]:
             return packed(keep(value, format).reshape(spec.shape), format)
-        return _without(value, () if keepdim else dims) if x.shape else value
+        return totals.without(value, () if keepdim else dims) if x.shape else value
 
     return programmed(name, [x], spec, result, None, t, cost=costs.reduction)
-
-
-def _without(x: Value, dims: Sequence[int]) -> Value:
-    """Without these dims, which have size 1. If the last is among them, the one before it has size 1 too."""
-    if len(x.shape) - 1 in dims:
-        kept = [dim for dim in range(len(x.shape) - 1) if dim not in dims]
-        dims = [*dims[:-1], *kept[-1:]]
-    for dim in sorted(dims, reverse=True):
-        x = x.squeeze(dim)
-    return x
 
 
 _DOC = """{}

@@ -1,0 +1,1 @@
+"""`experimental.conv3d`, which shares no host code with the other convolutions."""

@@ -1,0 +1,1 @@
+"""The ops of Mamba's state-space block."""
