@@ -26,6 +26,7 @@ from meshtwin.spec import Conv2dDRAMSliceWidth as Conv2dDRAMSliceWidth
 from meshtwin.spec import Conv2dL1Full as Conv2dL1Full
 from meshtwin.spec import Conv2dL1FullSliceConfig as Conv2dL1FullSliceConfig
 from meshtwin.spec.conv_configs import Op2DSliceConfig as Conv2dSliceConfig
+from meshtwin.spec.conv_configs import Conv3dConfig as Conv3dConfig
 from meshtwin.spec.cores import CoreCoord as CoreCoord
 from meshtwin.spec.cores import CoreGrid as CoreGrid
 from meshtwin.spec.cores import CoreRange as CoreRange
@@ -62,6 +63,7 @@ from meshtwin.spec import L1_WIDTH_SHARDED_MEMORY_CONFIG as L1_WIDTH_SHARDED_MEM
 from meshtwin.spec.norm_configs import LayerNormDefaultProgramConfig as LayerNormDefaultProgramConfig
 from meshtwin.spec.norm_configs import LayerNormShardedMultiCoreProgramConfig as LayerNormShardedMultiCoreProgramConfig
 from meshtwin.spec.enums import Layout as Layout
+from meshtwin.spec.enums import LossReductionMode as LossReductionMode
 from meshtwin.spec.enums import MMSignalAggregatorMode as MMSignalAggregatorMode
 from meshtwin.spec.enums import MathFidelity as MathFidelity
 from meshtwin.ops.matmul.choices import MatmulChoice as MatmulChoice
@@ -241,6 +243,7 @@ from meshtwin.ops.conv.preparing import prepare_conv_bias as prepare_conv_bias
 from meshtwin.ops.conv.preparing import prepare_conv_transpose2d_bias as prepare_conv_transpose2d_bias
 from meshtwin.ops.conv.preparing import prepare_conv_transpose2d_weights as prepare_conv_transpose2d_weights
 from meshtwin.ops.conv.preparing import prepare_conv_weights as prepare_conv_weights
+from meshtwin.host.sampling_grids import prepare_grid_sample_grid as prepare_grid_sample_grid
 from meshtwin.runtime.profile import profile as profile
 from meshtwin.ops.creation.random_tensors import rand as rand
 from meshtwin.ops.creation.random_tensors import randn as randn
@@ -308,6 +311,7 @@ __all__ = [
     "Conv2dL1Full",
     "Conv2dL1FullSliceConfig",
     "Conv2dSliceConfig",
+    "Conv3dConfig",
     "CoreCoord",
     "CoreGrid",
     "CoreRange",
@@ -344,6 +348,7 @@ __all__ = [
     "LayerNormDefaultProgramConfig",
     "LayerNormShardedMultiCoreProgramConfig",
     "Layout",
+    "LossReductionMode",
     "MMSignalAggregatorMode",
     "MathFidelity",
     "MatmulChoice",
@@ -498,6 +503,7 @@ __all__ = [
     "create_mesh_mapper",
     "create_sharded_memory_config",
     "create_sharded_memory_config_",
+    "cumprod",
     "cumsum",
     "deallocate",
     "deg2rad",
@@ -517,6 +523,7 @@ __all__ = [
     "dump_device_memory_state",
     "dump_tensor",
     "elu",
+    "ema",
     "embedding",
     "empty",
     "empty_like",
@@ -585,6 +592,7 @@ __all__ = [
     "global_avg_pool2d",
     "global_semaphore",
     "glu",
+    "grid_sample",
     "grid_to_cores",
     "group_norm",
     "gt",
@@ -617,6 +625,7 @@ __all__ = [
     "isnan",
     "isneginf",
     "isposinf",
+    "l1_loss",
     "layer_norm",
     "layer_norm_post_all_gather",
     "layer_norm_pre_all_gather",
@@ -676,10 +685,12 @@ __all__ = [
     "moe",
     "moe_expert_token_remap",
     "moe_routing_remap",
+    "moreh_cumsum",
     "moreh_full",
     "moreh_full_like",
     "moreh_norm",
     "move",
+    "mse_loss",
     "mul",
     "mul_",
     "multigammaln",
@@ -715,6 +726,8 @@ __all__ = [
     "prepare_conv_transpose2d_bias",
     "prepare_conv_transpose2d_weights",
     "prepare_conv_weights",
+    "prepare_grid_sample_grid",
+    "prod",
     "profile",
     "rad2deg",
     "rand",
@@ -742,6 +755,7 @@ __all__ = [
     "rms_norm_post_all_gather",
     "rms_norm_pre_all_gather",
     "roll",
+    "rotate",
     "round",
     "rpow",
     "rsqrt",
@@ -1781,6 +1795,19 @@ def cosh(
 ) -> Tensor:
     """The hyperbolic cosine of each value."""
 
+def cumprod(
+    input_tensor: Tensor,
+    dim: int,
+    *,
+    dtype: DataType | None = None,
+    reverse_order: bool = False,
+    out: Tensor | None = None,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The running product along `dim`. It is kept in float32, or for integers, in 32 bits."""
+
 def cumsum(
     input: Tensor,
     dim: int,
@@ -1793,10 +1820,7 @@ def cumsum(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The running sum along `dim`. The total is kept in float32; for a float32 result, with Kahan's compensation.
-
-    Its bits are a guess, with a warning, for: block floats; floats from another dtype.
-    """
+    """The running sum along `dim`. The total is kept in float32; for a float32 result, with Kahan's compensation."""
 
 def deg2rad(
     input_tensor: Tensor,
@@ -1881,6 +1905,21 @@ def elu(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """x where it is positive, and `alpha` * (exp(x) - 1) elsewhere."""
+
+def ema(
+    input_tensor: Tensor,
+    alpha: float,
+    *,
+    out: Tensor | None = None,
+    core_grid: CoreGrid | None = None,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The exponential moving average along the last dim of a [1, B, C, T]: `alpha` times the one before, plus
+    `1 - alpha` times the input. It starts from 0.
+    """
 
 def embedding(
     input_tensor: Tensor,
@@ -2405,6 +2444,30 @@ def glu(
 ) -> Tensor:
     """The first half of the last dim, times `sigmoid` of the second half."""
 
+def grid_sample(
+    input_tensor: Tensor,
+    grid: Tensor,
+    *,
+    mode: str = 'bilinear',
+    padding_mode: str = 'zeros',
+    align_corners: bool = False,
+    use_precomputed_grid: bool = False,
+    batch_output_channels: bool = False,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Images of [N, H, W, C] in rows, read at the points of a grid. Outside them lie zeros.
+
+    Args:
+        grid: [N, H', W', 2 * K], with K points in each row. A point is (x, y), from -1 to 1 across the image.
+        mode: "bilinear", or with a precomputed grid, "nearest".
+        use_precomputed_grid: Whether the grid comes from `prepare_grid_sample_grid`.
+        batch_output_channels: Whether the result is [N, H', W', K * C], and not [N, H', W' * K, C].
+        memory_config: By default the grid's. The nearest mode and a sharded grid give shards by height.
+    """
+
 def group_norm(
     input_tensor: Tensor,
     *,
@@ -2742,6 +2805,18 @@ def isposinf(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """1 where a value is +infinity, and 0 elsewhere."""
+
+def l1_loss(
+    input_reference: Tensor,
+    input_prediction: Tensor,
+    *,
+    reduction: LossReductionMode = LossReductionMode.NONE,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The absolute differences, or their mean or sum."""
 
 def layer_norm(
     input_tensor: Tensor,
@@ -3641,6 +3716,17 @@ def moe_routing_remap(
     n-th share of them, from the left, and has zeros elsewhere.
     """
 
+def moreh_cumsum(
+    input: Tensor,
+    dim: int,
+    *,
+    output: Tensor | None = None,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`cumsum`, by an older name."""
+
 def moreh_full_like(
     input: Tensor,
     fill_value: float,
@@ -3669,6 +3755,18 @@ def moreh_norm(
 
     Its bits are a guess, with a warning, for: every call.
     """
+
+def mse_loss(
+    input_reference: Tensor,
+    input_prediction: Tensor,
+    *,
+    reduction: LossReductionMode = LossReductionMode.NONE,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The squared differences, or their mean or sum."""
 
 def mul(
     input_tensor_a: Tensor | float,
@@ -4032,6 +4130,29 @@ def prelu(
 ) -> Tensor:
     """x where it is positive, and x * `weight` elsewhere. A tensor has one weight for each index of dim 1."""
 
+@overload
+def prod(
+    input_tensor: Tensor,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The product along `dim`, or of all values, in tiles. With an `output_tensor`, `dims` lists batch dims."""
+@overload
+def prod(
+    input_tensor: Tensor,
+    output_tensor: Tensor,
+    *,
+    dims: Sequence[int],
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The product along `dim`, or of all values, in tiles. With an `output_tensor`, `dims` lists batch dims."""
+
 def rad2deg(
     input_tensor: Tensor,
     *,
@@ -4368,6 +4489,26 @@ def roll(
 ) -> Tensor:
     """As `torch.roll`: along one dim, along several, or without `dim` through all elements. Each shift of an
     interleaved tensor is two slices and a `concat`, so block floats move only by whole tiles.
+    """
+
+def rotate(
+    input_tensor: Tensor,
+    angle: float,
+    *,
+    center: Sequence[float] | None = None,
+    fill: float = 0.0,
+    expand: bool = False,
+    interpolation_mode: str = 'nearest',
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Images of [N, H, W, C] in rows, turned anticlockwise by `angle` degrees. They keep their size.
+
+    Args:
+        center: (x, y), from the image's corner; by default, its middle.
+        fill: What lies outside the image.
+        interpolation_mode: "nearest" or "bilinear".
     """
 
 def round(

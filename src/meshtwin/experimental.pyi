@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from collections.abc import Set
 from typing import overload
 
+from meshtwin.spec.conv_configs import Conv3dConfig
 from meshtwin.spec.cores import CoreCoord
 from meshtwin.spec.cores import CoreGrid
 from meshtwin.spec.cores import CoreRangeSet
 from meshtwin.spec.enums import DataType
 from meshtwin.runtime.weight_queue import GlobalCircularBuffer
 from meshtwin.spec.enums import MMSignalAggregatorMode
+from meshtwin.spec.enums import MathFidelity
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCast1DProgramConfig
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig
@@ -43,6 +45,7 @@ __all__ = [
     "all_to_all_async_generic",
     "attn_matmul",
     "broadcast_to",
+    "conv3d",
     "convert_to_chw",
     "convert_to_hwc",
     "deepseek_moe_fast_reduce_nc",
@@ -50,6 +53,8 @@ __all__ = [
     "dropout",
     "fast_reduce_nc",
     "group_attn_matmul",
+    "hc_sum_reduce",
+    "intimg",
     "isin",
     "llama_all_gather_matmul_async",
     "llama_reduce_scatter",
@@ -68,7 +73,10 @@ __all__ = [
     "paged_fill_cache",
     "paged_fused_update_cache",
     "paged_update_cache",
+    "prefix_scan",
+    "prepare_conv3d_weights",
     "reduce_scatter_minimal_async",
+    "repeat_and_interleave_eltwise_mul",
     "rotary_embedding",
     "rotary_embedding_llama",
     "rotary_embedding_llama_fused_qk",
@@ -534,6 +542,43 @@ def broadcast_to(
     a column that is repeated fills the padding too.
     """
 
+def conv3d(
+    *,
+    input_tensor: Tensor,
+    weight_tensor: Tensor,
+    device: MeshDevice | None = None,
+    bias_tensor: Tensor | None = None,
+    config: Conv3dConfig | None = None,
+    dtype: DataType,
+    output_channels: int,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = ...,
+    padding: Sequence[int] = ...,
+    dilation: Sequence[int] = ...,
+    padding_mode: str = 'zeros',
+    groups: int = 1,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    halo_buffer: Tensor | None = None,
+    logical_h_mask: int = 0,
+    logical_w_mask: int = 0,
+    pad_offset_tensor: Tensor | None = None,
+    output_pad_h: int = 0,
+    output_pad_w: int = 0,
+    weight_lo_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The convolution of volumes of [N, D, H, W, C] in rows. Halos, masks and output padding are not implemented.
+
+    Args:
+        weight_tensor: PyTorch's, on the host, or the matrix of `prepare_conv3d_weights`.
+        bias_tensor: Tiles of [1, output_channels].
+        dtype: The input's.
+        padding_mode: "zeros" or "replicate".
+        weight_lo_tensor: For `enable_fp32_operand_split`, what bfloat16 leaves of the weights.
+    """
+
 def convert_to_chw(
     input: Tensor,
     *,
@@ -635,6 +680,25 @@ def group_attn_matmul(
 
     Its bits are a guess, with a warning, for: every call.
     """
+
+def hc_sum_reduce(
+    input: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    math_fidelity: MathFidelity | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The sum of each run of 32 columns. The width is a multiple of 1024."""
+
+def intimg(
+    input_tensor: Tensor,
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """For each pixel of a [1, H, W, 256], the sum of all that lie neither below it nor to its right."""
 
 def isin(
     elements: Tensor,
@@ -1073,6 +1137,36 @@ def paged_update_cache(
     row-major float32.
     """
 
+def prefix_scan(
+    a: Tensor,
+    bx: Tensor,
+    h_prev: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    math_fidelity: MathFidelity | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Each row's state: `a` times the one before, plus `bx`. `h_prev` is the state before the first row, and is
+    overwritten with the last. All three are sharded by width.
+    """
+
+def prepare_conv3d_weights(
+    *,
+    weight_tensor: Tensor,
+    groups: int = 1,
+    C_in_block: int = 0,
+    alignment: int = 32,
+    device: MeshDevice | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """PyTorch's weights as a matrix for `conv3d`, in rows on `device`. Give the `C_in_block` of that call's config.
+
+    The channels are filled up with zeros to a multiple of `alignment`.
+    """
+
 def reduce_scatter_minimal_async(
     input_tensor: Tensor,
     persistent_output_buffers: Sequence[Tensor] | None = None,
@@ -1100,6 +1194,18 @@ def reduce_scatter_minimal_async(
 
     Its bits are a guess, with a warning, for: what `reduce_scatter` warns for; slices that are not whole tiles.
     """
+
+def repeat_and_interleave_eltwise_mul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    math_fidelity: MathFidelity | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The products of rows of 5120 x 32. An `a` of 32 columns is repeated; each of a `b` of 5120 stands 32 times."""
 
 def rotary_embedding(
     input_tensor: Tensor,

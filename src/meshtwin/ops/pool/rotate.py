@@ -30,7 +30,9 @@ _MOST_CHANNELS = 256  # of the bilinear mode
 def _sources(size: Sequence[int], angle: float, center: Sequence[float] | None, is_nearest: bool) -> list[np.ndarray]:
     """The y and the x that each pixel reads. The two modes round their products at different places."""
     radians = float(np.float32(float(np.float32(angle)) * math.pi / 180))
-    middle = [(size[1] - 1) / 2, (size[0] - 1) / 2] if center is None else np.float32(center) - np.float32(0.5)
+    middle = (
+        [(size[1] - 1) / 2, (size[0] - 1) / 2] if center is None else [float(np.float32(each)) - 0.5 for each in center]
+    )
     cos, sin, left, top = (int(np.float32(each) * _ONE) for each in (math.cos(radians), math.sin(radians), *middle))
     y, x = np.indices(size, np.int64).reshape(2, -1) * _ONE - [[top], [left]]
     if is_nearest:
@@ -103,7 +105,9 @@ def rotate(
     else:
         top, left = (of_points(each >> _PLACES) for each in sources)
         down, across = ((_ONE - each % _ONE, each % _ONE) for each in sources)
-        weights = [np.float32((down[i] * across[j] >> _PLACES) / _ONE).view(np.int32) & -_ONE for i, j in CORNERS]
+        weights = [
+            ((down[i] * across[j] >> _PLACES) / _ONE).astype(np.float32).view(np.int32) & -_ONE for i, j in CORNERS
+        ]
         write_points(builder, interpolated(builder, t, image, top, left, list(map(of_points, weights)), outside))
     return call_of("rotate", [x], [spec], builder.launches, t=t)
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from meshtwin.host.download import from_device
 from meshtwin.host.upload import to_device
 from meshtwin.ops._define.arguments import not_implemented
 from meshtwin.ops._define.builder import Builder, call_of, configured
@@ -98,7 +97,8 @@ def prepare_conv3d_weights(
     if (mesh := device or w.mesh) is None:
         raise Refusal("weight_tensor is on the host, and device is None; give the mesh that is to hold the result")
     spec = TensorSpec((filters.channels * math.prod(filters.shape[2:]), filters.shape[0]), w.dtype, w.layout)
-    return to_device(arranged(w if w.mesh is None else from_device(w), spec, filters), mesh)
+    matrix = arranged(w, spec, filters)
+    return to_device(matrix, mesh) if w.mesh is None else matrix
 
 
 def _ideal(

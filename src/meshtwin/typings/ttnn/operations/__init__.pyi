@@ -9,5 +9,6 @@ from . import embedding as embedding
 from . import matmul as matmul
 from . import moreh as moreh
 from . import normalization as normalization
+from . import pool as pool
 from . import reduction as reduction
 from . import transformer as transformer
