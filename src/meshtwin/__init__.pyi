@@ -1629,6 +1629,7 @@ def concat(
         tensors: Of one dtype, and of the same sizes outside `dim`. Tiles with padding along `dim` do not mix with rows.
         dim: The dim that grows.
         memory_config: Where the result lies.
+        groups: Two tensors in HEIGHT shards are cut into so many runs of columns, which alternate in the result.
 
     Returns:
         One tensor, in the first one's layout unless some rows fill no whole tiles.
@@ -4824,8 +4825,8 @@ def slice(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """The part of each dim from a start to before an end, in steps; TTNN has two sets of names for the three. No bound
-    is clamped. A part of bfloat8_b that starts inside a tile comes as bfloat16. With tensors as bounds, which no
-    recording covers, it is one of `num_devices` parts of `slice_dim`.
+    is clamped. A part of bfloat8_b that starts inside a tile comes as bfloat16. With tensors as bounds, tiles in steps
+    of 1 give one of `num_devices` parts of `slice_dim`; otherwise the host reads the bounds.
 
     Args:
         input_tensor: On a mesh.
@@ -5318,7 +5319,7 @@ def tilize_with_val_padding(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Changes rows to tiles, and fills the rest of those with `pad_value`. `output_tensor_shape` is the result's
-    padded shape.
+    padded shape. Tiles beyond those that hold values take memory, but only `to_torch_with_padded_shape` shows them.
     """
 
 def tilize_with_zero_padding(

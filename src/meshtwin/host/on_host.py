@@ -16,10 +16,11 @@ from meshtwin.host.placement import MeshToTensor, TensorToMesh
 from meshtwin.host.upload import from_torch, host_source
 from meshtwin.ops._define import arguments
 from meshtwin.ops.data_movement import padding, reshaping
+from meshtwin.runtime.guesses import admit
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.source import warn
 from meshtwin.runtime.tensor import Tensor, allocated, view
-from meshtwin.spec import DataType, HazardWarning, Layout, MemoryConfig, QueueId, Refusal, Shape, Tile
+from meshtwin.spec import DataType, HazardWarning, Layout, MemoryConfig, QueueId, Refusal, Shape, TensorSpec, Tile
 from meshtwin.spec.value import instance, integers, number
 
 
@@ -115,9 +116,26 @@ def to_numpy(self: Tensor, mesh_composer: MeshToTensor | None = None) -> np.ndar
 
 def to_torch_with_padded_shape(self: Tensor) -> torch.Tensor:
     """The values of a tensor with one part, and its padding too."""
-    shape = self._spec.padded_shape
+    spec = self._spec
+    if spec.arrangement == 0:
+        return _with_further_tiles(self)
+    shape = spec.padded_shape
     values = to_torch(reshaping.reshape(self, shape, shape))
     return torch.cat([values, values.new_zeros(*shape[:-1], self.padded_shape[-1] - shape[-1])], -1)
+
+
+def _with_further_tiles(x: Tensor) -> torch.Tensor:
+    """Of a tensor that is padded beyond the tiles that hold its values."""
+    spec = x._spec
+    plain = TensorSpec(spec.shape, spec.dtype, spec.layout, MemoryConfig(buffer_type=spec.memory_config.buffer_type))
+    own = to_torch_with_padded_shape(view(x, plain, x.devices))
+    if spec.surplus is None:
+        admit("to_torch_with_padded_shape", ["padding beyond the last tiles, which is zeros here"])
+    word = torch.tensor(spec.surplus or 0, device="cpu").to(torch.int32)
+    fill = word.view(torch.float32) if own.is_floating_point() else word
+    values = fill.to(own.device, own.dtype).expand(tuple(spec.padded_shape)).clone()
+    values[tuple(map(slice, own.shape))] = own
+    return values
 
 
 def _rows(method: str, x: Tensor) -> torch.Tensor:

@@ -138,7 +138,7 @@ def ShardTensor2dMesh(mesh_device: MeshDevice, mesh_shape: Sequence[int], dims: 
         >>> ttnn.from_torch(torch.ones(16, 4), device=mesh, mesh_mapper=mapper).shape
         Shape([2, 4])
     """
-    placements = [placement_of(dim) for dim in items("dims", dims)]
+    placements = [placement_of(dim) for dim in items("dims", dims)[:2]]  # TTNN ignores any others
     return create_mesh_mapper(mesh_device, MeshMapperConfig(placements, MeshShape(mesh_shape)))
 
 

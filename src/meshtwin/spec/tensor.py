@@ -96,6 +96,7 @@ class TensorSpec(Frozen):
     padded_shape: Sizes
     tile: Tile = FULL_TILE
     arrangement: int | None = None  # of a spec from `padded_to`
+    surplus: int | None = None  # the word in its further tiles, if that is known. No `replace` keeps it
 
     def __init__(
         self,
@@ -158,13 +159,16 @@ class TensorSpec(Frozen):
             else new.padded_to(self.padded_shape, self.arrangement)
         )
 
-    def padded_to(self, padded_shape: Sequence[int], arrangement: int | None = None) -> TensorSpec:
+    def padded_to(
+        self, padded_shape: Sequence[int], arrangement: int | None = None, surplus: int | None = None
+    ) -> TensorSpec:
         """A copy that takes the memory of another padded shape, as results of sliding windows do. Values are stored as
         ever. `arrangement` stands for the order that the chip has them in; 0 is their own."""
         if tuple(padded_shape) == tuple(self.padded_shape) and arrangement is self.arrangement is None:
             return self
         spec = object.__new__(type(self))
-        spec._freeze(**self._fields | {"padded_shape": Sizes(padded_shape), "arrangement": arrangement or 0})
+        changes = {"padded_shape": Sizes(padded_shape), "arrangement": arrangement or 0}
+        spec._freeze(**self._fields | changes | ({} if surplus is None else {"surplus": surplus}))
         return spec
 
     def __repr__(self) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 
 from meshtwin.backends.formats import BLOCK, Format
-from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.calls import Padding, Writes, is_unaligned, rearranged, tile_by_tile
 from meshtwin.ops.data_movement.conversion import itself_or_moved, to_memory_config
@@ -20,10 +19,12 @@ from meshtwin.programs.lowering import Write
 from meshtwin.programs.values import Stored, Value, keep
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
+from meshtwin.rules.memory import HEIGHT
 from meshtwin.runtime.calls import Alias, Call
 from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
+    BufferType,
     CoreRangeSet,
     DataType,
     Layout,
@@ -36,7 +37,17 @@ from meshtwin.spec.value import integer, integers
 _X = Like()
 
 
-@op(example([_X, Like((2, 33, 5)), _X], -1), example([_X, _X], 0), ideal=torch.cat, verified="movement")
+def _ideal_concat(tensors: Sequence[torch.Tensor], dim: int = 0, groups: int = 1) -> torch.Tensor:
+    pieces = [each.chunk(groups, dim) for each in tensors] if groups > 1 else [[each] for each in tensors]
+    return torch.cat([piece for group in zip(*pieces, strict=True) for piece in group], dim)
+
+
+@op(
+    example([_X, Like((2, 33, 5)), _X], -1),
+    example([_X, _X], 0),
+    ideal=_ideal_concat,
+    verified="movement, movement_options",
+)
 def concat(
     tensors: Sequence[Operand],
     dim: int = 0,
@@ -53,6 +64,7 @@ def concat(
         tensors: Of one dtype, and of the same sizes outside `dim`. Tiles with padding along `dim` do not mix with rows.
         dim: The dim that grows.
         memory_config: Where the result lies.
+        groups: Two tensors in HEIGHT shards are cut into so many runs of columns, which alternate in the result.
 
     Returns:
         One tensor, in the first one's layout unless some rows fill no whole tiles.
@@ -65,7 +77,6 @@ def concat(
     parts = tensors
     if not parts:
         raise Refusal("tensors is empty; give at least one")
-    arguments.not_implemented(groups=integer("groups", groups, low=1) > 1)
     if output_tensor is not None:
         raise Refusal("TTNN's concat takes no output_tensor; leave it out, and use copy to fill a destination")
     first, specs, asked = parts[0], [each.spec for each in parts], memory_config or DRAM_MEMORY_CONFIG
@@ -74,6 +85,8 @@ def concat(
         return itself_or_moved("concat", first, asked)
     spec = first.spec.replace(shape=movement.concatenated(specs, dim))
     dim -= len(first.shape)
+    if integer("groups", groups, low=1) > 1:
+        return _in_groups(parts, spec, dim, asked, groups)
     by_rows = any(x.layout is Layout.TILE and (len(x.shape) == 1 or x.shape[dim] != x.padded_shape[dim]) for x in specs)
     if any(each.layout is not first.layout for each in parts):
         return concat(_in_one_layout(parts, dim, asked, by_rows), dim, memory_config=asked)
@@ -99,6 +112,32 @@ def concat(
     if by_rows:
         return rearranged("concat", parts, spec, by_register, padding=Padding.ZEROS)
     return rearranged("concat", parts, spec, joined, padding=Padding.CARRIED)
+
+
+def _in_groups(parts: Sequence[Operand], spec: TensorSpec, dim: int, asked: MemoryConfig, groups: int) -> Call:
+    specs, first = [each.spec for each in parts], parts[0]
+    places = {(each.memory_layout, each.buffer_type) for each in (asked, *(x.memory_config for x in parts))}
+    if len(parts) != 2 or dim != -1 or places != {(HEIGHT, BufferType.L1)} or first.layout is not parts[1].layout:
+        raise Refusal(
+            f"groups is {groups}, which TTNN heeds only along the last dim of two tensors of one layout, from and to "
+            "HEIGHT shards in L1; split the tensors, and join their parts"
+        )
+    unit, widths = groups * (BLOCK if first.layout is Layout.TILE else 1), [each.shape[-1] for each in parts]
+    if any(width % unit for width in widths):
+        raise Refusal(f"tensors have {widths} columns; for {groups} groups in {first.layout}, give multiples of {unit}")
+    spec = spec.replace(memory_config=shards.of_concat(specs, spec, dim, asked, first.mesh_spec.machine.chip))
+
+    def writes(place: Stored, *values: Value) -> list[Write]:
+        sizes = [(x, x.shape[-1] // groups) for x in values]
+        joined = moves.joined(place, [x.window(-1, at * size, size) for at in range(groups) for x, size in sizes], -1)
+        return [Write(where, repacked(x, first)) for where, x in joined] if first.layout is Layout.TILE else joined
+
+    alignment = first.mesh_spec.machine.chip.l1_alignment
+    is_off = first.layout is Layout.ROW_MAJOR and any(
+        movement.row_bytes(n // groups, spec.dtype) % alignment for n in widths
+    )
+    hazard = f"the chip's copies of groups that are no multiple of {alignment} bytes are undefined; use fewer groups"
+    return rearranged("concat", parts, spec, writes, hazards=[hazard] * is_off)
 
 
 def _in_one_layout(parts: Sequence[Operand], dim: int, asked: MemoryConfig, by_rows: bool) -> list[Operand]:

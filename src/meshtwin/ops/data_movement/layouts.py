@@ -85,10 +85,20 @@ def _to_rows(op: str, x: Operand, dtype: DataType | None, memory: MemoryConfig |
     return rearranged(op, [x], spec, whole(lambda value: through_register(value, x.format)), cost=costs.to_other_layout)
 
 
-def _to_tiles(op: str, x: Operand, dtype: DataType | None, memory: MemoryConfig | None, fill: float = 0.0) -> Call:
+def _to_tiles(
+    op: str,
+    x: Operand,
+    dtype: DataType | None,
+    memory: MemoryConfig | None,
+    fill: float = 0.0,
+    padded_shape: Sequence[int] | None = None,
+) -> Call:
     spec = x.spec.replace(dtype=dtype or x.dtype, layout=Layout.TILE, memory_config=memory or x.memory_config)
     check_floats(op, x.dtype, spec.dtype)
     word = dense.word_of(fill, x.dtype)
+    if padded_shape is not None:
+        spec = spec.replace(memory_config=shards.of_tilize(x.spec, spec.memory_config, padded_shape))
+        spec = spec.padded_to(padded_shape, surplus=word if spec.dtype is x.dtype else None)
 
     def result(value: Stored, *_: Value) -> Value:
         padded = value.padded(-1, word).padded(-2, word) if word else value.padded(-1, 0)
@@ -152,17 +162,12 @@ def tilize_with_val_padding(
     sub_core_grids: CoreRangeSet | None = None,
 ) -> Call:
     """Changes rows to tiles, and fills the rest of those with `pad_value`. `output_tensor_shape` is the result's
-    padded shape."""
+    padded shape. Tiles beyond those that hold values take memory, but only `to_torch_with_padded_shape` shows them."""
     x, asked = _in_layout(Layout.ROW_MAJOR, input_tensor), [*integers("output_tensor_shape", output_tensor_shape)]
     least = [*x.spec.replace(layout=Layout.TILE).padded_shape]
     if len(asked) != len(least) or any(map(int.__lt__, asked, least)) or any(x % TILE_SIZE for x in asked[-2:]):
         raise Refusal(f"output_tensor_shape is {asked}; give whole tiles that hold {list(x.shape)}, such as {least}")
-    if asked != least:
-        raise NotImplementedError(
-            f"output_tensor_shape is {asked}, but padding beyond the last tiles is not implemented; pass {least}, "
-            "or use pad first"
-        )
-    return _to_tiles("tilize_with_val_padding", x, dtype, memory_config, pad_value)
+    return _to_tiles("tilize_with_val_padding", x, dtype, memory_config, pad_value, asked)
 
 
 @op(example(_TILES), ideal=unchanged, verified="movement")

@@ -14,19 +14,17 @@ from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, common_devices, destination
-from meshtwin.spec import TILE_SIZE, DataType, HazardWarning, Layout, MemoryConfig, Refusal
-from meshtwin.spec.value import integer, integers
+from meshtwin.spec import TILE_SIZE, DataType, HazardWarning, MemoryConfig, Refusal
+from meshtwin.spec.value import integer
 
 
 def located_slice(
     x: Operand, bounds: Sequence[Any], dim: Any, parts: Any, memory: MemoryConfig | None, into: Operand | None
 ) -> Call:
     """One of `parts` equal parts of `dim`. As on the chip, the ends are never read."""
-    start, end, steps = bounds
-    if not (isinstance(start, Operand) and isinstance(end, Operand)):
-        raise TypeError("slice takes its start and its end both as lists, or both as tensors")
-    if x.layout is not Layout.TILE or len(x.shape) < 2 or (steps is not None and {*integers("steps", steps)} - {1}):
-        raise NotImplementedError("tensors as bounds are implemented only for tiled matrices and steps of 1; use lists")
+    start, end, _ = bounds
+    if len(x.shape) < 2:
+        raise NotImplementedError("tensors as bounds are not implemented for a tiled vector; use lists")
     if dim is None or parts is None:
         raise Refusal("with tensors as bounds, slice_dim and num_devices give the result's shape; pass both")
     for each in (start, end):

@@ -140,6 +140,9 @@ def pad(input_tensor: AnyOperand, padding: Margins, value: float, **options: Any
     if x.layout is Layout.TILE and spec.padded_shape == x.spec.padded_shape:
         return _within_tiles(x, spec, asked or x.memory_config, value)
     spec = spec.replace(memory_config=shards.of_pad(x.spec, spec, asked, x.mesh_spec.machine.chip))
+    is_sharded = x.memory_config.is_sharded() or spec.memory_config.is_sharded()
+    if options["sub_core_grids"] is not None and (is_sharded or not options["use_multicore"]):
+        raise Refusal("sub_core_grids needs use_multicore=True and interleaved tensors; leave it out")
     if x.layout is not Layout.TILE:
         return _pad_rows(x, spec, margins, value)
     return _pad_tiles(x, spec, margins, value, options["use_multicore"])

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from meshtwin.host.download import to_torch
 from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, applied, example, op
 from meshtwin.ops.data_movement.calls import Padding, rearranged, tile_by_tile, whole
@@ -23,7 +24,7 @@ from meshtwin.programs.kernel import pack
 from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.destination import check_destination, requested
 from meshtwin.rules.dims import dim_of
-from meshtwin.runtime.calls import Alias, Call
+from meshtwin.runtime.calls import Alias, Call, OnHost
 from meshtwin.runtime.observers import as_one_call
 from meshtwin.runtime.operands import AnyOperand, Operand, destination
 from meshtwin.runtime.tensor import Tensor
@@ -38,7 +39,7 @@ from meshtwin.spec import (
     TensorSpec,
 )
 from meshtwin.spec.dtypes import ceil_div, whole_tiles
-from meshtwin.spec.value import integer, shown
+from meshtwin.spec.value import integer, integers, shown
 
 _X = Like()
 _KEEP_THEIR_DIMS = frozenset([builtins.slice, type(...)])
@@ -59,12 +60,12 @@ def _ideal_slice(x: torch.Tensor, *bounds: Sequence[int], **kwargs: Sequence[int
 )
 def slice(
     input_tensor: Operand,
-    slice_start: Sequence[int] | Operand | None = None,
-    slice_end: Sequence[int] | Operand | None = None,
+    slice_start: Sequence[int] | AnyOperand | None = None,
+    slice_end: Sequence[int] | AnyOperand | None = None,
     slice_step: Sequence[int] | None = None,
     *,
-    starts: Sequence[int] | Operand | None = None,
-    ends: Sequence[int] | Operand | None = None,
+    starts: Sequence[int] | AnyOperand | None = None,
+    ends: Sequence[int] | AnyOperand | None = None,
     steps: Sequence[int] | None = None,
     memory_config: MemoryConfig | None = None,
     output_tensor: Operand | None = None,
@@ -72,10 +73,10 @@ def slice(
     slice_dim: int | None = None,
     num_devices: int | None = None,
     sub_core_grids: CoreRangeSet | None = None,
-) -> Call | Alias:
+) -> Call | Alias | OnHost:
     """The part of each dim from a start to before an end, in steps; TTNN has two sets of names for the three. No bound
-    is clamped. A part of bfloat8_b that starts inside a tile comes as bfloat16. With tensors as bounds, which no
-    recording covers, it is one of `num_devices` parts of `slice_dim`.
+    is clamped. A part of bfloat8_b that starts inside a tile comes as bfloat16. With tensors as bounds, tiles in steps
+    of 1 give one of `num_devices` parts of `slice_dim`; otherwise the host reads the bounds.
 
     Args:
         input_tensor: On a mesh.
@@ -97,6 +98,10 @@ def slice(
     pairs = (slice_start, starts), (slice_end, ends), (slice_step, steps)
     bounds: list[Any] = [other if one is None else one for one, other in pairs]
     if any(isinstance(each, Operand) for each in bounds):
+        if not all(isinstance(each, Operand) for each in bounds[:2]):
+            raise TypeError("slice takes its start and its end both as lists, or both as tensors")
+        if x.layout is not Layout.TILE or {*integers("steps", bounds[2] or ())} - {1}:
+            return OnHost(_slice_as_read, [x, *bounds, memory_config, output_tensor, pad_value], x, x.spec)
         arguments.not_implemented(**{"a pad_value with tensors as bounds": pad_value})
         return located_slice(x, bounds, slice_dim, num_devices, memory_config, output_tensor)
     if slice_dim is not None or num_devices is not None:
@@ -111,6 +116,12 @@ def slice(
         return rearranged("slice", [x], spec, whole(lambda value: moves.sliced(value, kept)), output_tensor)
     writes = whole(lambda value: moves.through_register(moves.sliced(value, kept), x.format).padded(-1, 0))
     return rearranged("slice", [x], spec, writes, output_tensor, padding=Padding.ZEROS)
+
+
+def _slice_as_read(x: Tensor, start: Tensor, end: Tensor, steps: Any, memory: Any, into: Any, fill: Any) -> Tensor:
+    """The result's shape depends on the bounds, so the host reads them."""
+    starts, ends = (to_torch(each).long().tolist() for each in (start, end))
+    return slice(x, starts, ends, steps, memory_config=memory, output_tensor=into, pad_value=fill)
 
 
 def _has_unit_steps(kept: Sequence[range]) -> bool:

@@ -61,10 +61,10 @@ def embedding(
     tokens, weight = reads = input_tensor, weight
     if padding_idx is not None:
         integer("padding_idx", padding_idx)
-    if embeddings_type is not EmbeddingsType.GENERIC and (
-        padding_idx is None or embeddings_type is EmbeddingsType.BINARY
-    ):
-        raise NotImplementedError(f"embeddings_type {embeddings_type} is not implemented; leave it out")
+    elif embeddings_type is EmbeddingsType.PADDED:
+        raise Refusal(f"embeddings_type is {embeddings_type}, but padding_idx is None; give one, or leave both out")
+    if embeddings_type is EmbeddingsType.BINARY and padding_idx is None and weight.shape[-2:-1] != (2,):
+        raise Refusal(f"embeddings_type is {embeddings_type}, but weight is {list(weight.shape)}; give it two rows")
     devices = common_devices(*reads)
     into = destination("output_tensor", output_tensor, tokens, devices)
     asked = requested("output_tensor", into, dtype, memory_config)

@@ -61,9 +61,7 @@ def same_tiles(
         return None
     result = spec.replace(shape=shape)
     if padded_shape is None:
-        same = (
-            result.padded_shape == spec.padded_shape and result.shape[-1:] == spec.shape[-1:] == spec.padded_shape[-1:]
-        )
+        same = result.padded_shape == spec.padded_shape and result.shape[-1:] == spec.padded_shape[-1:]
         return result if same and _stays(spec.memory_config, memory_config) else None
     wanted = f"padded_shape {list(padded_shape)}"
     if any(size % TILE_SIZE for size in padded_shape[-2:]) or math.prod(padded_shape) > math.prod(spec.padded_shape):

@@ -286,6 +286,15 @@ def in_rows(x: TensorSpec, asked: MemoryConfig | None = None, unpads: bool = Fal
     return _resized(own, (each * x.shape[-2] if each > 1 else whole_tiles(fitted.shape[0]), max(width, 1)))
 
 
+def of_tilize(x: TensorSpec, asked: MemoryConfig, padded_shape: Sequence[int]) -> MemoryConfig:
+    """WIDTH shards in L1 that only grow higher stay on their cores, whatever shards are asked for."""
+    stays = all((each.memory_layout, each.buffer_type) == (WIDTH, BufferType.L1) for each in (x.memory_config, asked))
+    shards, others = x.memory_config.shard_spec, [(*each[:-2], each[-1]) for each in (x.padded_shape, padded_shape)]
+    if not (stays and shards and others[0] == others[1]):
+        return asked
+    return _resized(x.memory_config, (math.prod(padded_shape[:-1]), shards.shape[1]))
+
+
 def of_reshape(x: TensorSpec, result: TensorSpec, asked: MemoryConfig | None) -> MemoryConfig:
     """For one that copies."""
     memory, shards = asked or x.memory_config, x.memory_config.shard_spec
