@@ -236,6 +236,8 @@ _keep_eager([*map(globals().get, __all__), *(each.function for each in _DECLARED
 def __getattr__(name: str) -> object:
     if name in ("nn", "models", "ranks"):
         return _import_module(f"meshtwin.{name}")
+    if name == "ttnn":  # TTNN's package imports itself, and models reach through that name.
+        return _import_module("meshtwin")
     if name == "load_ipython_extension":  # for `%load_ext meshtwin`
         return _import_module("meshtwin.cli.jupyter").load_ipython_extension
     return _stand_in("ttnn", name, lambda: [*__all__, *(each for each in _DECLARED if "." in each)])

@@ -220,6 +220,33 @@ def test_a_models_parameters(chip):
     assert ttnn.model_preprocessing.preprocess_model(initialize_model=Tiny).norm.bias.shape == [1, 32]
 
 
+def test_a_graph_follows_tensors_and_memory(chip, tmp_path):
+    older = put(chip, torch.ones(64, 32), memory=ttnn.L1_MEMORY_CONFIG)
+    ttnn.graph.begin_graph_capture()
+    a = ttnn.neg(older)
+    b = ttnn.add(a, older)
+    a.deallocate()
+    ttnn.concat([b, b], -1, memory_config=ttnn.DRAM_MEMORY_CONFIG)
+    graph = ttnn.graph.end_graph_capture_to_file(tmp_path / "graph.json")
+    assert ttnn.graph.extract_peak_L1_memory_usage(graph) == 2 * 4096
+    assert ttnn.graph.extract_resource_usage_per_core(graph).peak_l1 == 2 * 2048
+    assert ttnn.graph.extract_output_info(graph) == [ttnn.graph.TensorInfo([64, 64], 8192, ttnn.BufferType.DRAM)]
+    assert ttnn.graph.count_intermediate_and_output_tensors(graph) == (2, 1)
+    assert [each["node_type"] for each in graph].count("buffer_deallocate") == 2
+    neg, add, _ = json.loads((tmp_path / "graph.python_io.json").read_text())
+    assert add["input_tensor_ids"] == neg["output_tensor_ids"] + neg["input_tensor_ids"]
+    assert __file__ in add["python_stack_trace"][0]
+
+
+def test_a_graph_counts_circular_buffers_as_the_report_of_memory_does(chip):
+    x = put(chip, torch.ones(64, 64))
+    with ttnn.memory_use() as seen:
+        ttnn.graph.begin_graph_capture()
+        x @ x
+        usage = ttnn.graph.extract_resource_usage_per_core(ttnn.graph.end_graph_capture())
+    assert usage.peak_total == usage.peak_cb == seen.peaks["L1"].circular_buffer_bytes > 0
+
+
 def test_graphs_and_traces_list_the_calls(chip, tmp_path):
     x = put(chip, torch.ones(32, 32))
     with ttnn.tracer.trace():
@@ -321,3 +348,11 @@ def test_a_composer_of_one_part_ignores_its_dims(open_mesh):
     assert torch.equal(joined(1, 1), torch.eye(4))
     with pytest.raises(ttnn.Refusal, match="twice"):
         joined(1, 2)
+
+
+def test_readers_of_the_vendors_profiler_fail_only_when_they_are_called(tmp_path):
+    (script := tmp_path / "perf.py").write_text(
+        "from tracy.process_model_log import run_device_profiler\nprint('imported')\nrun_device_profiler('x', 'y')"
+    )
+    done = meshtwin("run", script)
+    assert done.stdout == "imported\n" and "run_device_profiler is not implemented" in done.stderr

@@ -58,3 +58,10 @@ def test_tt_lib_runs_pytorch_between_a_download_and_an_upload(open_mesh):
     assert fallback_ops.reshape(y, 1, 1, -1, 1).storage_type() is ttnn.StorageType.HOST
     assert utils.pad_activation(torch.ones(2, 5)).shape == (2, 1, 32, 32)
     assert utils.pad_weight(torch.ones(2, 5)).shape == (1, 1, 32, 32)
+
+
+def test_tt_lib_compares_tensors(capsys):
+    a = torch.tensor([[100.0, 0.0], [1.0, 2.0]])
+    assert utils.is_close(a, a + torch.tensor([[5.0, 0.05], [0.0, 0.0]]))
+    assert not utils.is_close(a, far := a + torch.tensor([[0.0, 0.0], [0.5, 0.0]]))
+    assert utils.print_diff_argmax(a, far) == 0.5 and "at [1, 0]: 1.0 and 1.5" in capsys.readouterr().out

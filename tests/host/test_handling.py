@@ -56,6 +56,16 @@ def test_print_options(options):
     assert body(ramp([5])) == "..."
 
 
+def test_one_chip_prints_no_device_id(open_mesh):
+    assert str(put(open_mesh(1, 1), torch.ones(1))).startswith("ttnn.Tensor([ 1.0000]")
+
+
+def test_a_mesh_is_drawn_in_its_rows_and_columns(open_mesh, capsys):
+    ttnn.visualize_mesh_device(mesh := open_mesh(2, 4))
+    rows = capsys.readouterr().out.splitlines()[1:]
+    assert len(rows) == 2 and rows[1].endswith(f"{mesh.get_device_ids()[-1]} at (1, 3)")
+
+
 def test_printing_a_mesh_in_every_state(open_mesh):
     mesh = open_mesh(1, 2, trace_region_size=1 << 20)
     x = put(mesh, torch.tensor([1.0, 2.0]), dim=0)

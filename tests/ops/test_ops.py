@@ -158,7 +158,7 @@ def test_limits_come_before_allocation(chip):
         ttnn.MeshShape(33, 32)
     with pytest.raises(ttnn.Refusal, match="past the limit"):
         ttnn.zeros([2**20, 2**20])
-    with pytest.raises(ttnn.Refusal, match="Out of Memory in DRAM"):
+    with pytest.raises(ttnn.Refusal, match=r"Out of Memory: .* of DRAM"):
         ttnn.from_torch(torch.zeros(1).expand(2**16, 2**16), layout=TILE, device=chip)
 
 

@@ -31,7 +31,7 @@ def test_l1_stacks_down_and_reuses_holes(chip):
 
 def test_out_of_memory_ends_with_deallocate(chip):
     large = tiles_per_core(chip, 400)
-    with pytest.raises(ttnn.Refusal, match=r"Out of Memory in L1.*819,200 bytes in each bank"):
+    with pytest.raises(ttnn.Refusal, match=r"Out of Memory: .*819,200 bytes in each bank of L1"):
         tiles_per_core(chip, 400)
     ttnn.deallocate(large)
     assert tiles_per_core(chip, 400).is_allocated()

@@ -14,9 +14,9 @@ def install() -> None:
     layout = import_module("meshtwin.compat.layout")
     for space in ("experimental", "transformer", *layout.SPACES, *layout.other_spaces()):
         sys.modules[f"ttnn.{space}"] = import_module(f"meshtwin.{space}")
-    sys.modules["tracy"] = import_module("meshtwin.compat.tracy")
-    old = sys.modules["tt_lib"] = import_module("meshtwin.compat.tt_lib")
-    sys.modules.update({f"tt_lib.{name}": module for name, module in old.SUBMODULES.items()})
+    for package in ("tracy", "tt_lib"):
+        ours = sys.modules[package] = import_module(f"meshtwin.compat.{package}")
+        sys.modules.update({f"{package}.{name}": module for name, module in ours.SUBMODULES.items()})
     if os.environ.get("MESHTWIN_STRICT"):
         warnings.simplefilter("error", sys.modules["ttnn"].HazardWarning)
 

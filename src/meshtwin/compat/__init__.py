@@ -28,6 +28,7 @@ from meshtwin.compat.system import (
     is_trace_capture_active,
     manage_device,
     using_distributed_env,
+    visualize_mesh_device,
 )
 from meshtwin.host.device import close_device, get_num_devices
 from meshtwin.ops.prefetcher.prefetcher import create_global_circular_buffer, dram_prefetcher
@@ -72,5 +73,6 @@ __all__ = [
     "save_config_to_json_file",
     "tracy_message",
     "using_distributed_env",
+    "visualize_mesh_device",
     "wait_for_event",
 ]

@@ -19,6 +19,7 @@ from meshtwin.compat import (
     system,
     tracer,
 )
+from meshtwin.compat.graph import queries
 from meshtwin.host.device import MemoryView
 from meshtwin.host.group_norm_inputs import dram_group_norm_virtual_columns
 from meshtwin.ops._define.placeholders import stand_in, ttnn_names
@@ -41,7 +42,7 @@ _MESH = "MeshDevice open_mesh_device close_mesh_device"
 _DISTRIBUTED = f"""
     {_MESH} create_mesh_device get_num_devices get_device_ids get_num_pcie_devices get_pcie_device_ids
     TensorToMesh MeshToTensor ShardTensorToMesh ShardTensor2dMesh ReplicateTensorToMesh ConcatMeshToTensor
-    ConcatMesh2dToTensor
+    ConcatMesh2dToTensor visualize_mesh_device
 """
 
 SPACES = {
@@ -49,14 +50,16 @@ SPACES = {
     "core": "divup roundup create_sharded_memory_config num_cores_to_corerangeset is_tensor_storage_on_device",
     "database": "SQLITE_CONNECTION DEVICE_IDS_IN_DATABASE",
     "decorators": "get_golden_function get_fallback_function",
-    "device": f"{_DEVICE} is_wormhole_b0 is_blackhole manage_device init_device_compute_kernel_config",
+    "device": f"{_DEVICE} is_wormhole_b0 is_blackhole is_grayskull manage_device init_device_compute_kernel_config",
     "distributed": _DISTRIBUTED,
     "distributed.distributed": _DISTRIBUTED,
     "dot_access": "DotAccessDict make_dot_access_dict",
     "graph": """
         RunMode begin_graph_capture end_graph_capture end_graph_capture_to_file is_graph_capture_active
         extract_calltrace pretty_format pretty_print visualize enable_detailed_buffer_tracing
-        disable_detailed_buffer_tracing
+        disable_detailed_buffer_tracing REPORT_VERSION TensorInfo extract_output_tensors extract_output_info
+        count_intermediate_and_output_tensors extract_peak_L1_memory_usage extract_resource_usage_per_core
+        extract_total_duration_from_graph
     """,
     "graph_report": "import_report",
     "kv_cache": "fill_cache_for_user_ update_cache_for_token_",
@@ -113,7 +116,7 @@ SPACES = {
     "_ttnn.types": "Shape CoreGrid QueueId",
 }
 
-_OWN = {"graph": graph, "tracer": tracer}  # which each have a `visualize`
+_OWN = {"graph": [graph, queries], "tracer": [tracer]}  # which each have a `visualize`
 
 
 class _Space(ModuleType):
@@ -161,7 +164,7 @@ def lay_out(package: dict[str, Any]) -> None:
     for path, names in (SPACES | dict.fromkeys(other_spaces(), "")).items():
         space = sys.modules[f"meshtwin.{path}"] = _Space(f"meshtwin.{path}")
         space.__path__, space.__all__ = [], names.split()
-        own = known.new_child(vars(_OWN[path]) if path in _OWN else {})
+        own = ChainMap(*map(vars, _OWN.get(path, ())), known)
         vars(space).update({name: own[name] for name in space.__all__})
         parent, _, last = space.__name__.rpartition(".")
         setattr(sys.modules[parent], last, space)

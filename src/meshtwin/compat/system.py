@@ -20,6 +20,7 @@ from meshtwin.runtime.settings import product_of
 from meshtwin.spec import Arch, DispatchCoreConfig, MeshShape
 from meshtwin.spec.enums import ClusterType
 from meshtwin.spec.value import instance, integer
+from meshtwin.text import columns
 
 DEFAULT_L1_SMALL_SIZE = DEFAULT_TRACE_REGION_SIZE = DEFAULT_WORKER_L1_SIZE = 0
 
@@ -55,6 +56,12 @@ def is_blackhole(device: MeshDevice | None = None) -> bool:
     return _arch(device) is Arch.BLACKHOLE
 
 
+def is_grayskull(device: MeshDevice | None = None) -> bool:
+    """Always false. TTNN has dropped this name, and torch-ttnn still asks."""
+    _arch(device)
+    return False
+
+
 def get_device_ids() -> list[int]:
     """The ids of all the machine's chips."""
     return list(range(get_num_devices()))
@@ -75,6 +82,14 @@ def get_pcie_device_ids() -> list[int]:
 def GetPCIeDeviceID(device_id: int) -> int:
     """The chip through which the host reaches this one."""
     return integer("device_id", device_id, high=get_num_devices() - 1) % get_num_pcie_devices()
+
+
+def visualize_mesh_device(mesh_device: MeshDevice) -> None:
+    """Print each chip's id and coordinates, in the mesh's rows and columns."""
+    height, width = instance("mesh_device", mesh_device, MeshDevice).shape
+    ids = mesh_device.get_device_ids()
+    rows = [[f"{ids[y * width + x]} at ({y}, {x})" for x in range(width)] for y in range(height)]
+    print(mesh_device, *columns(rows, ">" * width), sep="\n")
 
 
 def using_distributed_env() -> bool:

@@ -74,6 +74,11 @@ def set_fabric_config(
     _process.fabric_config = instance("config", config, FabricConfig)
 
 
+def open_meshes() -> list[MeshDevice]:
+    """With their submeshes."""
+    return [each for mesh in list(_process.meshes) for each in mesh._family()]
+
+
 def get_fabric_config() -> FabricConfig:
     """The fabric that the next mesh will be opened with."""
     return _process.fabric_config

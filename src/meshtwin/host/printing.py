@@ -64,7 +64,7 @@ def as_text(x: Tensor) -> str:
             bodies[slot] = _body(part[0].cpu().to(arguments.TORCH_INTEGERS.get(x.dtype, torch.float32)).numpy())
     lines = []
     for device in own:
-        if mesh is not None:
+        if mesh is not None and len(mesh.devices) > 1:
             place = MeshCoordinate(divmod(device, mesh.shape[1]))
             lines.append(f"device_id: {mesh.get_device_id(place)}, {place}")
         lines.append(_OPENING + bodies[store.slots[device]] + closing)

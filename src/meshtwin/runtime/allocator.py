@@ -79,7 +79,7 @@ class Allocator:
         if address is None:
             is_fragmented = self.name == "L1" and size <= self.capacity() - self._used
             raise Refusal(
-                f"Out of Memory in {self.name}: {purpose} needs {size:,} bytes in each bank, but {self._used:,} of "
+                f"Out of Memory: {purpose} needs {size:,} bytes in each bank of {self.name}, but {self._used:,} of "
                 f"{self.capacity():,} are in use, and the largest gap has {self.largest_gap():,}. "
                 f"{self._about_moving() if is_fragmented else self.remedy}{self._largest()}"
             )

@@ -152,6 +152,13 @@ class MeshDevice:
         instance("noc", noc, NOC)
         return bank_workers(self.machine)
 
+    def worker_core_from_logical_core(self, logical_core: CoreCoord) -> CoreCoord:
+        """Where a core that computes lies on its chip's network, as kernels address it."""
+        core, grid, chip = instance("logical_core", logical_core, CoreCoord), self.machine.grid, self.machine.chip
+        if core.x >= grid.x or core.y >= grid.y:
+            raise Refusal(f"logical_core is {core}; choose one of the {grid.x} columns and {grid.y} rows that compute")
+        return CoreCoord(chip.worker_columns[core.x], chip.first_worker_row + core.y)
+
     def enable_program_cache(self) -> None:
         """Count the programs that ops build, as a new mesh does. A trace can capture only those."""
         self.programs = self.programs or {}

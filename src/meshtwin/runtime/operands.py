@@ -21,7 +21,8 @@ def place_of(mesh: MeshDevice | None) -> str:
 class Scope:
     """One call of a public op. Its tensors are numbered: the arguments, and then the results of its `steps`."""
 
-    def __init__(self) -> None:
+    def __init__(self, free_l1: int = 0) -> None:
+        self.free_l1, self.sees_l1 = free_l1, False  # whether a rule that it calls depends on those bytes
         self.count = 0
         self.steps: list[Any] = []
 

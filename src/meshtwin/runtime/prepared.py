@@ -54,7 +54,10 @@ def look_up(
         key += kwargs
         _describe(kwargs.values(), key, tensors, resources)
     if not tensors:  # the arguments are wrong, or they are the operands of another op's rule
-        return Prepared((), result_of(_answer(rule, args, kwargs, (), 0)[0]))
+        first = next(_operands([*args, *kwargs.values()]), None)
+        if first is not None and rule.sees_l1:
+            first.scope.sees_l1 = True
+        return Prepared((), result_of(_answer(rule, args, kwargs, (), first.scope.free_l1 if first else 0)[0]))
     mesh = tensors[0].mesh
     if queues.chosen.get() and mesh is not None and all(kwargs.get(name) is None for name in queues.NAMES):
         queues.check_queue("", None, mesh.queues)
@@ -65,17 +68,20 @@ def look_up(
     for resource in resources:
         if resource is not mesh and (type(resource) is MeshDevice or resource.mesh is not mesh):
             usual = False
-    free_l1 = mesh.l1.lowest() - mesh.l1.base if rule.sees_l1 and mesh is not None else 0
-    whole = (*key, mesh and mesh.mesh_spec, free_l1)
-    if usual and (found := _kept.get(whole)) is not None:
+    key.append(mesh and mesh.mesh_spec)
+    if usual and (found := _kept.get((*key, rule.sees_l1 and _free_l1(mesh)))) is not None:
         return found
     with keeping_denormals():  # in the constants and tables that a rule works out
-        found = _prepare(rule, args, kwargs, tensors, free_l1)
+        found = _prepare(rule, args, kwargs, tensors, free_l1 := _free_l1(mesh))
     if usual and not any(each is _Unforeseen for each in key):
         if len(_kept) >= _MOST_KEPT:
             _kept.clear()
-        _kept[whole] = found
+        _kept[(*key, rule.sees_l1 and free_l1)] = found
     return found
+
+
+def _free_l1(mesh: MeshDevice | None) -> int:
+    return 0 if mesh is None else mesh.l1.lowest() - mesh.l1.base
 
 
 def key_of(rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...] | None:
@@ -130,7 +136,7 @@ def _describe_rare(argument: object) -> tuple[Any, ...]:
 def _prepare(
     rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[Tensor], free_l1: int
 ) -> Prepared:
-    scope, numbers = Scope(), itertools.count()
+    scope, numbers = Scope(free_l1), itertools.count()
 
     def without_state(argument: Any) -> Any:
         if type(argument) is Tensor:
@@ -147,6 +153,7 @@ def _prepare(
 
     args, values = each_leaf([list(args), list(kwargs.values())], without_state)
     answer, arguments = _answer(rule, args, dict(zip(kwargs, values, strict=True)), tensors, free_l1)
+    rule.sees_l1 |= scope.sees_l1
     words = in_words(arguments) if fabric.launched() else ""
     result = result_of(answer)
     is_only_result = type(result) is Operand and result.number == len(tensors) == scope.count - 1

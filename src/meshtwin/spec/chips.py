@@ -40,6 +40,8 @@ class Chip:
     l1_reserved: int  # at the bottom; circular buffers start here, and tensors stack down from the top
     most_worker_l1: int  # that `worker_l1_size` may ask for
     l1_alignment: int  # of a page
+    worker_columns: tuple[int, ...]  # where the logical columns of cores lie on the network
+    first_worker_row: int
     dram_banks: int
     dram_reserved: int  # at the bottom of each bank; tensors stack up from here
     dram_bank_size: int  # usable bytes
@@ -84,6 +86,8 @@ WORMHOLE = Chip(
     l1_reserved=105_824,
     most_worker_l1=1_463_968,
     l1_alignment=16,
+    worker_columns=(*range(18, 26),),
+    first_worker_row=18,
     dram_banks=12,
     dram_reserved=1_048_640,
     dram_bank_size=1_072_693_184,
@@ -109,6 +113,8 @@ BLACKHOLE = Chip(
     l1_reserved=111_744,
     most_worker_l1=1_531_776,
     l1_alignment=16,
+    worker_columns=(*range(1, 8), *range(10, 17)),
+    first_worker_row=2,
     dram_banks=8,
     dram_reserved=1_048_704,
     dram_bank_size=4_277_141_376,

@@ -112,6 +112,8 @@ class TensorSpec(tensor.TensorSpec):
             raise Refusal(f"shard_shape is {shard}, but shards of {self.layout} need at least {len(units)} dims")
         for dim in range(-len(units), 0):
             shard[dim] += -shard[dim] % units[dim]
+        if self.layout is Layout.TILE and (whole := tensor.in_whole_tiles([1, *shard][-2:], self.tile)) != shard[-2:]:
+            raise Refusal(f"shard_shape is {shard}; give whole tiles, such as {shard[:-2] + whole}, or an alignment")
         nd = NdShardSpec(shard, grid, orientation, shard_distribution_strategy)
         return self.replace(memory_config=MemoryConfig(self.memory_config.buffer_type, nd))
 

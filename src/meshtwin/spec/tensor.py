@@ -132,9 +132,10 @@ class TensorSpec(Frozen):
             raise Refusal(f"tile is {tile}, but {layout} has no tiles; pass layout=TILE_LAYOUT, or leave tile out")
         _check_size(shape, padded)
         memory = _memory(memory_config, memory_layout, shard_spec, buffer_type)
-        if (nd := memory.nd_shard_spec) is not None and len(nd.shard_shape) <= len(padded):
+        if (nd := memory.nd_shard_spec) is not None:
             overhang = -padded[-1] % nd.shard_shape[-1] * (layout is not Layout.TILE)  # rows are as wide as shards
-            memory = as_reported(memory, nd, (*padded[:-1], padded[-1] + overhang))
+            ones = (1,) * (len(nd.shard_shape) - len(padded))
+            memory = as_reported(memory, nd, (*ones, *padded[:-1], padded[-1] + overhang))
         self._freeze(
             shape=shape, dtype=dtype, layout=layout, memory_config=memory, padded_shape=Sizes(padded), tile=tile
         )

@@ -14,6 +14,10 @@ roundup32 = _nearest_32 = whole_tiles
 tt2torch = to_torch
 
 
+def _nearest_y(x: int, y: int) -> int:
+    return x + -x % y
+
+
 def _in_whole_tiles(x: torch.Tensor) -> torch.Tensor:
     if x.dim() > 4:
         raise ValueError(f"x is {list(x.shape)}; give at most 4 dims")
@@ -42,3 +46,27 @@ untilize = tilize
 def tilize_to_list(x: torch.Tensor) -> list[float]:
     """The values, row by row."""
     return x.flatten().tolist()
+
+
+def print_diff_argmax(a: torch.Tensor, b: torch.Tensor, annotation: str = "") -> float:
+    """Print where the two differ most, and return by how much."""
+    a, b = torch.broadcast_tensors(a, b)
+    gap, at = (a - b).abs().flatten().max(0)
+    place = tuple(map(int, torch.unravel_index(at, a.shape)))
+    print(f"{annotation} The largest difference is {gap} at {list(place)}: {a[place]} and {b[place]}.".lstrip())
+    return gap.item()
+
+
+def is_close(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    rtol: float = 0.08,
+    atol: float = 0.08,
+    max_mag: float = 4.0,
+    max_mag_fraction: float = 0.02,
+) -> torch.Tensor:
+    """Whether each pair is near, or has magnitudes that are. As in TTNN, the second test ignores signs."""
+    near = (a - b).abs() < max(atol, max_mag * max_mag_fraction)
+    for shift in (0, 1):
+        near |= ((a.abs() + shift) / (b.abs() + shift) - 1).abs() < rtol
+    return near.all()

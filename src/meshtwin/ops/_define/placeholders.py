@@ -34,7 +34,7 @@ def stand_in(space: str, name: str, offered: Callable[[], Sequence[str]], within
     if mark == _OF_THE_PACKAGE:
         return getattr(sys.modules["meshtwin"], name)
     if (space, name) not in _made:
-        make = _function if mark == _FUNCTION else _class
+        make = _function if mark == _FUNCTION else lacking_class
         _made[space, name] = make(space, name, lambda: missing(space, name, offered(), within))
     return _made[space, name]
 
@@ -66,7 +66,7 @@ class _Lacking(type):
     def __getattr__(cls, name: str) -> type:
         if name.startswith("_"):
             raise AttributeError(name)
-        setattr(cls, name, member := _class(f"{cls.__module__}.{cls.__name__}", name, cls._error))
+        setattr(cls, name, member := lacking_class(f"{cls.__module__}.{cls.__name__}", name, cls._error))
         return member
 
     __iter__ = __len__ = __index__ = __float__ = __call__
@@ -83,5 +83,5 @@ class _Lacking(type):
         return f"{cls!r}, which is not implemented by meshtwin"
 
 
-def _class(space: str, name: str, error: Callable[[], MissingName]) -> type:
+def lacking_class(space: str, name: str, error: Callable[[], MissingName]) -> type:
     return _Lacking(name, (), {"__module__": space, "_error": staticmethod(error)})

@@ -1,4 +1,4 @@
-"""minimal_matmul, with which Tenstorrent's Llama prefills."""
+"""minimal_matmul, with which Tenstorrent's Llama prefills, and its split form."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from meshtwin.backends.protocol import MatmulFormats, MatmulPlan, every
 from meshtwin.ops._define import arguments
 from meshtwin.ops._define.builder import Builder, call_of, ref
 from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops.data_movement.slicing import split
 from meshtwin.ops.matmul.products import fused_activation_program
 from meshtwin.ops.matmul.rules import costs, minimal
 from meshtwin.ops.matmul.rules.request import Compute, or_default
@@ -31,13 +32,14 @@ from meshtwin.spec import (
     DataType,
     MemoryConfig,
     MinimalMatmulConfig,
+    Refusal,
     TensorSpec,
     UnaryOpType,
     UnaryWithParam,
     WormholeComputeKernelConfig,
 )
 from meshtwin.spec.configs import unary
-from meshtwin.spec.dtypes import ceil_div, tiles
+from meshtwin.spec.dtypes import TILE_SIZE, ceil_div, tiles
 
 _SMALL_BLOCKS = MinimalMatmulConfig(K_block_size=2, compute_with_storage_grid_size=CoreCoord(2, 2))
 
@@ -88,6 +90,49 @@ def minimal_matmul(
         buffers=product.buffers,
         cost=product.cost,
     )
+
+
+@op(
+    example(Like(), Like((70, 192)), bias_tensor=Like((192,))),
+    ideal=lambda a, b, chunks=3, dim=-1, bias_tensor=0: _ideal(a, b, bias_tensor).chunk(chunks, dim),
+    verified="matmul_composite",
+    error=0.01,
+    within="experimental",
+    returns=list[Operand],
+)
+def minimal_matmul_split(
+    input_tensor: Operand,
+    weight_tensor: Operand,
+    *,
+    chunks: int = 3,
+    dim: int = -1,
+    bias_tensor: Operand | None = None,
+    fused_activation: Activation | None = None,
+    config: MinimalMatmulConfig | None = None,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    fuse_swiglu: bool = False,
+) -> list[Operand]:
+    """`minimal_matmul`'s columns, in `chunks` equal parts of whole tiles. Unlike TTNN, it also holds the whole product
+    in memory for a moment."""
+    width = (1, *weight_tensor.shape)[-1]
+    if dim != -1:
+        raise Refusal(f"dim is {dim}, but only the columns can be split; pass -1")
+    if chunks < 1 or width % (chunks * TILE_SIZE):
+        raise Refusal(f"chunks is {chunks}; choose a number that cuts {width} columns into equal runs of whole tiles")
+    product = minimal_matmul(
+        input_tensor,
+        weight_tensor,
+        bias_tensor=bias_tensor,
+        fused_activation=fused_activation,
+        config=config,
+        memory_config=memory_config,
+        dtype=dtype,
+        compute_kernel_config=compute_kernel_config,
+        fuse_swiglu=fuse_swiglu,
+    )
+    return split(product, width // chunks, -1)
 
 
 def one_input(given: Operand | Sequence[Operand]) -> Operand:

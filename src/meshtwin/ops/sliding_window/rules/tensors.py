@@ -14,7 +14,7 @@ from meshtwin.spec.dtypes import BLOCK_FLOATS
 def check_l1_small(has_l1_small: bool, option: str = "") -> None:
     if not has_l1_small:
         raise Refusal(
-            "Out of Memory in L1_SMALL: a sliding window keeps its index tables there, and the mesh has none. Open it "
+            "Out of Memory: a sliding window keeps its index tables in L1_SMALL, and the mesh has none. Open it "
             f"with an l1_small_size such as 32768{f', or set {option}' if option else ''}"
         )
 

@@ -1,4 +1,4 @@
-"""`ttnn.graph`: the ops of a stretch of the program, as a list of TTNN's nodes. It has none for buffers."""
+"""`ttnn.graph`: the ops of a stretch of the program, as a list of TTNN's nodes."""
 
 from __future__ import annotations
 
@@ -7,17 +7,20 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
+from meshtwin.compat.graph.nodes import Graph, Nodes
+from meshtwin.compat.graph.queries import of_type
+from meshtwin.runtime import observers
 from meshtwin.runtime.dry import dry_run
 from meshtwin.runtime.files import replacing
-from meshtwin.runtime.profile import Profile, profile
 from meshtwin.spec import Refusal
 from meshtwin.spec.value import optional
 
-Graph = list[dict[str, Any]]
+REPORT_VERSION = 1  # of TTNN's format
 
-_captures: list[tuple[Profile, ExitStack]] = []
+_captures: list[tuple[Nodes, ExitStack]] = []
 
 
 class RunMode(Enum):
@@ -33,7 +36,8 @@ def begin_graph_capture(run_mode: RunMode | None = None) -> None:
     stack = ExitStack()
     if run_mode is RunMode.NO_DISPATCH:
         stack.enter_context(dry_run())
-    _captures.append((stack.enter_context(profile()), stack))
+    stack.enter_context(observers.attached(nodes := Nodes()))
+    _captures.append((nodes, stack))
 
 
 def is_graph_capture_active() -> bool:
@@ -42,43 +46,33 @@ def is_graph_capture_active() -> bool:
 
 
 def end_graph_capture() -> Graph:
-    """End the innermost capture, and give its nodes: a start and an end for each op."""
-    if not _captures:
-        raise Refusal("no graph is being captured; call begin_graph_capture first")
-    captured, stack = _captures.pop()
-    stack.close()
-    nodes: list[tuple[str, dict[str, str]]] = [("capture_start", {})]
-    for each in captured.ops:
-        name = {"name": f"ttnn.{each.op}"}
-        nodes += (
-            ("function_start", name | {"operands": each.operands}),
-            ("function_end", name | {"results": each.results}),
-        )
-    nodes.append(("capture_end", {}))
-    return [
-        {"counter": at, "node_type": kind, "params": params, "connections": [at + 1][: len(nodes) - at - 1]}
-        for at, (kind, params) in enumerate(nodes)
-    ]
+    """End the innermost capture, and give its nodes."""
+    return _end().graph
 
 
 def end_graph_capture_to_file(report_path: str | os.PathLike[str]) -> Graph:
-    """`end_graph_capture`, which also writes the nodes to a JSON file of meshtwin's own form."""
-    graph = end_graph_capture()
-    with replacing(report_path) as draft:
-        draft.write_text(json.dumps({"graph": graph, "meshtwin_format_version": 1}), encoding="utf-8")
-    return graph
+    """`end_graph_capture`, which also writes TTNN's report, and a `.python_io.json` of source lines beside it."""
+    path = Path(report_path)
+    nodes = _end()
+    report = {"version": REPORT_VERSION, "graph": nodes.graph, "devices": [*nodes.devices.values()], "metadata": {}}
+    with replacing(path) as draft, replacing(path.with_suffix(".python_io.json")) as beside:
+        draft.write_text(json.dumps(report | {"meshtwin_format_version": 2}), encoding="utf-8")
+        beside.write_text(json.dumps(nodes.calls), encoding="utf-8")
+    return nodes.graph
 
 
-def extract_calltrace(trace: Graph) -> list[str]:
-    """The names of a graph's ops, in the order in which they ran."""
-    return [node["params"]["name"] for node in trace if node["node_type"] == "function_start"]
+def _end() -> Nodes:
+    if not _captures:
+        raise Refusal("no graph is being captured; call begin_graph_capture first")
+    nodes, stack = _captures.pop()
+    stack.close()
+    nodes.close()
+    return nodes
 
 
 def pretty_format(captured_graph: Graph) -> str:
     """A graph as text: a line for each op, with its operands and results."""
-    starts, ends = (
-        [n["params"] for n in captured_graph if n["node_type"] == f"function_{k}"] for k in ("start", "end")
-    )
+    starts, ends = ([n["params"] for n in of_type(captured_graph, f"function_{k}")] for k in ("start", "end"))
     return "".join(f"{a['name']}({a['operands']}) -> {b['results']}\n" for a, b in zip(starts, ends, strict=True))
 
 
