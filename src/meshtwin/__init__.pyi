@@ -267,6 +267,7 @@ from meshtwin.spec import uint32 as uint32
 from meshtwin.spec import uint8 as uint8
 from meshtwin.ops.creation.draws import uniform as uniform
 from meshtwin.compat.system import using_distributed_env as using_distributed_env
+from meshtwin.compat.system import visualize_mesh_device as visualize_mesh_device
 from meshtwin.compat.events import wait_for_event as wait_for_event
 from meshtwin.ops.creation.creation import zeros as zeros
 from meshtwin import experimental as experimental
@@ -433,6 +434,7 @@ __all__ = [
     "addalpha",
     "addcdiv",
     "addcmul",
+    "addmm",
     "aggregate_tensor",
     "all_broadcast",
     "all_gather",
@@ -845,6 +847,7 @@ __all__ = [
     "var",
     "var_hw",
     "view",
+    "visualize_mesh_device",
     "wait_for_event",
     "where",
     "xielu",
@@ -1020,6 +1023,27 @@ def addcmul(
         [1.5, 4.0]
 
     Its bits are a guess, with a warning, for: mixed dtypes.
+    """
+
+def addmm(
+    input_tensor: Tensor,
+    mat1_tensor: Tensor,
+    mat2_tensor: Tensor,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    program_config: MatmulMultiCoreReuseMultiCast1DProgramConfig | MatmulMultiCoreReuseMultiCastProgramConfig | MatmulMultiCoreReuseProgramConfig | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig | MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    core_grid: CoreGrid | None = None,
+    output_tile: Tile | None = None,
+    optional_output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """alpha * (mat1 @ mat2) + beta * input, rounded after each step. The input does not broadcast, and a `beta` of 0
+    leaves it unread.
     """
 
 def all_broadcast(

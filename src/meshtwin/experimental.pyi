@@ -62,6 +62,7 @@ __all__ = [
     "llama_rs_matmul",
     "matmul_reduce_scatter_async",
     "minimal_matmul",
+    "minimal_matmul_split",
     "minimal_matmul_strided_reduce_scatter_async",
     "nlp_concat_heads",
     "nlp_concat_heads_decode",
@@ -900,6 +901,26 @@ def minimal_matmul(
 
     Its bits are a guess, with a warning, for: the fused activations that `matmul` warns for; a `GELU` without a
     parameter.
+    """
+
+def minimal_matmul_split(
+    input_tensor: Tensor,
+    weight_tensor: Tensor,
+    *,
+    chunks: int = 3,
+    dim: int = -1,
+    bias_tensor: Tensor | None = None,
+    fused_activation: str | UnaryOpType | UnaryWithParam | Sequence[Any] | None = None,
+    config: MinimalMatmulConfig | None = None,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    fuse_swiglu: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> list[Tensor]:
+    """`minimal_matmul`'s columns, in `chunks` equal parts of whole tiles. Unlike TTNN, it also holds the whole product
+    in memory for a moment.
     """
 
 def minimal_matmul_strided_reduce_scatter_async(

@@ -185,6 +185,7 @@ def test_golden_and_fallback_functions(chip):
     norm = ttnn.get_golden_function(ttnn.rms_norm)
     assert torch.equal(norm(a, a[0]), norm(a, weight=a[0])) and not torch.equal(norm(a, a[0]), norm(a))
     assert ttnn.transformer.scaled_dot_product_attention.python_fully_qualified_name.startswith("ttnn.transformer.")
+    assert ttnn.from_torch.python_fully_qualified_name == "ttnn.from_torch"
     result = ttnn.get_fallback_function(ttnn.reshape)(put(chip, a), (64, 32))
     assert result.device() is chip and result.layout is TILE and torch.equal(read(result), a.reshape(64, 32).float())
     for activation in ("relu", ttnn.UnaryOpType.RELU, ttnn.UnaryWithParam(ttnn.UnaryOpType.RELU)):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -22,8 +23,11 @@ from meshtwin.spec.value import shown
 _INFINITE_OUTSIDE_THEIR_DOMAIN = "acos", "asin", "acosh"  # in bfloat16, as TTNN's goldens and its packer have it
 
 
-def label_ops() -> None:
-    """Give each op the attributes that TTNN's have."""
+def label_ops(package: Mapping[str, Any]) -> None:
+    """Give each op the attributes that TTNN's have. Compilers find any other function again by its label too."""
+    for name in package["__all__"]:
+        if isinstance(package[name], FunctionType):
+            vars(package[name]).setdefault("python_fully_qualified_name", f"ttnn.{name}")
     for name, declaration in reversed(DECLARED.items()):  # so that an op's own name wins over its aliases
         vars(declaration.function).update(
             python_fully_qualified_name=f"ttnn.{name}", golden_function=_golden(name, declaration)

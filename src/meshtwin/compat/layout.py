@@ -140,7 +140,7 @@ def other_spaces() -> list[str]:
 
 def lay_out(package: dict[str, Any]) -> None:
     """Add the submodules to the package, whose names these are."""
-    golden.label_ops()
+    golden.label_ops(package)
     json_forms.attach()
     renamed = {
         "BlackholeComputeKernelConfig": package["WormholeComputeKernelConfig"],

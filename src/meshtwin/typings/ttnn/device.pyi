@@ -32,6 +32,7 @@ from meshtwin.compat.inert import _nothing as EnableMemoryReports
 from meshtwin.compat.inert import _nothing as DisableMemoryReports
 from meshtwin.compat.system import is_wormhole_b0 as is_wormhole_b0
 from meshtwin.compat.system import is_blackhole as is_blackhole
+from meshtwin.compat.system import is_grayskull as is_grayskull
 from meshtwin import manage_device as manage_device
 from meshtwin import init_device_compute_kernel_config as init_device_compute_kernel_config
 
@@ -64,6 +65,7 @@ __all__ = [
     "get_memory_view",
     "init_device_compute_kernel_config",
     "is_blackhole",
+    "is_grayskull",
     "is_trace_capture_active",
     "is_wormhole_b0",
     "manage_device",

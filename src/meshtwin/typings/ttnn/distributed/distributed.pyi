@@ -16,6 +16,7 @@ from meshtwin import ShardTensor2dMesh as ShardTensor2dMesh
 from meshtwin import ReplicateTensorToMesh as ReplicateTensorToMesh
 from meshtwin import ConcatMeshToTensor as ConcatMeshToTensor
 from meshtwin import ConcatMesh2dToTensor as ConcatMesh2dToTensor
+from meshtwin import visualize_mesh_device as visualize_mesh_device
 
 __all__ = [
     "ConcatMesh2dToTensor",
@@ -33,4 +34,5 @@ __all__ = [
     "get_num_pcie_devices",
     "get_pcie_device_ids",
     "open_mesh_device",
+    "visualize_mesh_device",
 ]
