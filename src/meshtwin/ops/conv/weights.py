@@ -68,6 +68,8 @@ class _Arrange:
     filters: Filters | None  # or else it is a bias
     arrays: tuple[Ref, Ref]
 
+    on_host = True  # a replay returns to Python for it
+
     def resolve(self, resolver: Resolver) -> None:
         x, out = self.arrays
         resolver.issue(self, resolver.part(x, 0), resolver.write(out, resolver.slots(0)))
