@@ -234,3 +234,22 @@ def test_a_part_of_a_large_tensor_costs_its_own_memory(chip, move):
     finally:
         tracemalloc.stop()
     assert 2 * result.logical_volume() <= peak < 2 * x.volume() / 10
+
+
+def test_groups_that_ttnn_ignores_warn(chip):
+    a, b = small_integers(32, 64), small_integers(32, 32)
+    with pytest.warns(ttnn.HazardWarning, match="ignores groups=2"):
+        joined = ttnn.concat([put(chip, a), put(chip, b)], -1, groups=2)
+    assert torch.equal(read(joined).float(), torch.cat([a, b], -1).float())
+
+
+def test_a_write_into_a_slice_spares_copies_and_the_columns_beside_it(open_mesh):
+    mesh = open_mesh(1, 2)
+    old, new = small_integers(3, 100), small_integers(4, 9)
+    into = put(mesh, old, layout=ROW_MAJOR)
+    kept = ttnn.clone(into)
+    ttnn.experimental.slice_write(put(mesh, new, dim=0, layout=ROW_MAJOR), into, [0, 40], [3, 83], [2, 5])
+    for part, own, written in zip(parts(into), parts(kept), new.chunk(2), strict=True):
+        assert torch.equal(own.float(), old.float())
+        own[::2, 40:83:5] = written
+        assert torch.equal(part, own)

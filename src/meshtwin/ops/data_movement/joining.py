@@ -114,14 +114,17 @@ def concat(
     return rearranged("concat", parts, spec, joined, padding=Padding.CARRIED)
 
 
-def _in_groups(parts: Sequence[Operand], spec: TensorSpec, dim: int, asked: MemoryConfig, groups: int) -> Call:
+def _in_groups(parts: Sequence[Operand], spec: TensorSpec, dim: int, asked: MemoryConfig, groups: int) -> Call | Alias:
     specs, first = [each.spec for each in parts], parts[0]
-    places = {(each.memory_layout, each.buffer_type) for each in (asked, *(x.memory_config for x in parts))}
-    if len(parts) != 2 or dim != -1 or places != {(HEIGHT, BufferType.L1)} or first.layout is not parts[1].layout:
-        raise Refusal(
-            f"groups is {groups}, which TTNN heeds only along the last dim of two tensors of one layout, from and to "
-            "HEIGHT shards in L1; split the tensors, and join their parts"
+    own = first.memory_config
+    if own.is_sharded() and (own.memory_layout is not HEIGHT or own.buffer_type is not BufferType.L1):
+        raise Refusal(f"groups is {groups}, but tensors[0] is in {own}; shard the tensors by HEIGHT in L1")
+    if len(parts) != 2 or dim != -1 or own.interleaved or asked.interleaved or first.layout is not parts[1].layout:
+        ignored = (
+            f"concat ignores groups={groups}, as TTNN does, but along the last dim of two tensors of one layout, from "
+            "and to HEIGHT shards; split the tensors, and join their parts"
         )
+        return Alias(concat(parts, dim, memory_config=asked), hazards=[ignored])
     unit, widths = groups * (BLOCK if first.layout is Layout.TILE else 1), [each.shape[-1] for each in parts]
     if any(width % unit for width in widths):
         raise Refusal(f"tensors have {widths} columns; for {groups} groups in {first.layout}, give multiples of {unit}")

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from meshtwin.host.download import to_torch
 from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, applied, example, op
 from meshtwin.ops.data_movement.calls import Padding, rearranged, tile_by_tile, whole
@@ -19,6 +18,7 @@ from meshtwin.ops.data_movement.located import located_slice
 from meshtwin.ops.data_movement.padding import filled
 from meshtwin.ops.data_movement.reshaping import reshape
 from meshtwin.ops.data_movement.rules import movement, shards
+from meshtwin.ops.data_movement.steps import read_bounds
 from meshtwin.programs import moves
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.values import Stored, Value
@@ -120,7 +120,7 @@ def slice(
 
 def _slice_as_read(x: Tensor, start: Tensor, end: Tensor, steps: Any, memory: Any, into: Any, fill: Any) -> Tensor:
     """The result's shape depends on the bounds, so the host reads them."""
-    starts, ends = (to_torch(each).long().tolist() for each in (start, end))
+    starts, ends = read_bounds("slice_start", start), read_bounds("slice_end", end)
     return slice(x, starts, ends, steps, memory_config=memory, output_tensor=into, pad_value=fill)
 
 
