@@ -94,6 +94,14 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+def pytest_runtest_logfinish():
+    """A test that fails in a capture would leave it open, and under `NO_DISPATCH` all later tests would get zeros."""
+    import ttnn
+
+    while ttnn.graph.is_graph_capture_active():
+        ttnn.graph.end_graph_capture()
+
+
 def _function(item):
     return item.nodeid.partition("[")[0]
 

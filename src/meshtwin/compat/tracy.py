@@ -41,8 +41,12 @@ def _lacking(name: str) -> ModuleType:
 
 
 __path__: list[str] = []
-SUBMODULES = {name: _lacking(name) for name in ("common", "process_device_log", "process_model_log")}
+SUBMODULES = {
+    name: _lacking(name) for name in ("common", "device_post_proc_config", "process_device_log", "process_model_log")
+}
 
 
 def __getattr__(name: str) -> Any:
+    if name in SUBMODULES:
+        return SUBMODULES[name]
     raise missing("tracy", name, __all__, "tracy")
