@@ -25,9 +25,7 @@ GROUPS = {path.name: import_module(f"cases.{path.name}") for path in sorted(RECO
 WARNED = {
     "audit/unsafe-gather-bf8": ("garbage", math.inf),
 }
-NOT_IMPLEMENTED = [
-    "field_second/paged-decode-pages-of-16",
-]
+NOT_IMPLEMENTED = []
 
 # A group or a case with one of these in its name has a real model's size, which only `cpu` replays in seconds.
 LARGE = ["llama", "smollm", "mamba"]

@@ -765,6 +765,7 @@ __all__ = [
     "rsub_",
     "sampling",
     "save_config_to_json_file",
+    "scale_causal_mask_hw_dims_softmax_in_place",
     "scale_mask_softmax",
     "scale_mask_softmax_in_place",
     "scatter",
@@ -1359,9 +1360,8 @@ def batch_norm(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Normalises each channel of an [N, C, H, W] by running statistics of [1, C, 1, 1]. Training is not implemented.
-
-    Its bits are a guess, with a warning, for: every call.
+    """Normalises each channel of an [N, C, H, W] by running statistics of [1, C, 1, 1]. In `training` it takes the
+    batch's own, and moves the running ones towards them in place.
     """
 
 def bcast(
@@ -2868,7 +2868,8 @@ def layer_norm(
         memory_config: Where the result lies; by default, as the input does.
         program_config: The blocks of a sharded input.
         compute_kernel_config: The fidelity and the register.
-        recip_tensor: 1 / n for each column, which `use_welford` needs.
+        recip_tensor: 1 / n for each column, which `use_welford` needs. That takes the sums on the vector unit, but
+            TTNN ignores it with the 16-bit register, and for shards other than float32.
 
     Returns:
         A tensor of the input's shape and dtype.
@@ -2879,9 +2880,8 @@ def layer_norm(
         [[-1.0, 1.0]]
 
     Its bits are a guess, with a warning, for: a negative `epsilon`; a tensor without dims; streamed rows with a
-    residual, in float32; rows that stream only because the result is in L1; `use_welford`, except in interleaved
-    float32 up to 896 wide without a residual; sharded rows that are not whole tiles; a row-major input that is
-    float32 or streamed.
+    residual, in float32; rows that stream only because the result is in L1; `use_welford` for interleaved rows,
+    unless they are float32 and at most 2048 wide; a row-major input that is float32 or streamed.
     """
 
 def layer_norm_post_all_gather(
@@ -2898,8 +2898,8 @@ def layer_norm_post_all_gather(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The second half of a `layer_norm` across chips. `stats` is the first's result, gathered along the last dim. The
-    variance is the mean square less the squared mean. Shards and `use_welford` are not implemented.
+    """The second half of a `layer_norm` across chips. `stats` is the first's result, gathered along the last dim.
+    Without `use_welford`, the variance is the mean square less the squared mean.
 
     Its bits are a guess, with a warning, for: rows that are not whole tiles; a negative `epsilon`; `stats` with
     fewer rows than the input; interleaved float32, unless the whole width is a power of two.
@@ -2919,7 +2919,8 @@ def layer_norm_pre_all_gather(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """The first half of a `layer_norm` across chips: column 0 has the sum of each row's squares, and column 32 its sum.
-    Shards are not implemented, nor is `use_welford`, which alone reads `recip_tensor`.
+    With `use_welford` they are its mean and its variance. For a sharded input they are its mean and its mean square,
+    and a residual is added to the input in place.
 
     Its bits are a guess, with a warning, for: float32; `fast_and_approximate_mode`; rows that are not whole
     tiles.
@@ -4626,6 +4627,21 @@ def sampling(
     Its bits are a guess, with a warning, for: any input.
     """
 
+def scale_causal_mask_hw_dims_softmax_in_place(
+    input_tensor: Tensor,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    *,
+    program_config: SoftmaxDefaultProgramConfig | SoftmaxShardedMultiCoreProgramConfig = ...,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    numeric_stable: bool = False,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`scale_mask_softmax_in_place` of shards, whose rows meet those of one interleaved [1, 1, H, W] mask in turn, over
+    and over. `scale` must be exactly a float32.
+    """
+
 def scale_mask_softmax(
     input_tensor: Tensor,
     scale: float | None = None,
@@ -4641,8 +4657,8 @@ def scale_mask_softmax(
     """The softmax of x * `scale` + `mask` along the last dim. As in TTNN, `scale` must be exactly a float32. The
     mask's first row serves all, unless `is_causal_mask`.
 
-    Its bits are a guess, with a warning, for: a second last dim, or a last of more than 4 dims, that is too long
-    to stay in L1; sharded rows that are not whole tiles; a causal mask without a row for each of the input's.
+    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a causal mask without a row
+    for each of the input's.
     """
 
 def scale_mask_softmax_in_place(
@@ -4657,10 +4673,11 @@ def scale_mask_softmax_in_place(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """`scale_mask_softmax`, written into the input. It also takes a mask with a row for each of the input's.
+    """`scale_mask_softmax`, written into the input. It also takes a mask with a row for each of the input's. With a
+    sharded config, a causal mask may be sharded as the input is, and another may be row-major [B, 1, W / 32, 32].
 
-    Its bits are a guess, with a warning, for: a second last dim, or a last of more than 4 dims, that is too long
-    to stay in L1; sharded rows that are not whole tiles; a causal mask without a row for each of the input's.
+    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a causal mask without a row
+    for each of the input's.
     """
 
 def scatter(
@@ -4913,8 +4930,8 @@ def softmax(
         >>> ttnn.to_torch(ttnn.softmax(x, dim=-1)).tolist()
         [[0.5, 0.5]]
 
-    Its bits are a guess, with a warning, for: a second last dim, or a last of more than 4 dims, that is too long
-    to stay in L1; sharded rows that are not whole tiles; a causal mask without a row for each of the input's.
+    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a causal mask without a row
+    for each of the input's.
     """
 
 def softmax_in_place(
@@ -4929,8 +4946,8 @@ def softmax_in_place(
 ) -> Tensor:
     """`softmax` along the last of 4 dims, written into the input. A sharded config defaults to the 16-bit register.
 
-    Its bits are a guess, with a warning, for: a second last dim, or a last of more than 4 dims, that is too long
-    to stay in L1; sharded rows that are not whole tiles; a causal mask without a row for each of the input's.
+    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a causal mask without a row
+    for each of the input's.
     """
 
 def softplus(

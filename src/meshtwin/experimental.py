@@ -3,8 +3,10 @@
 from meshtwin.ops._define.catalogue import declared_in as _declared_in
 from meshtwin.ops._define.declaration import DECLARED as _DECLARED
 from meshtwin.ops._define.placeholders import stand_in as _stand_in
+from meshtwin.ops.transformer.bert_heads import concatenate_heads
 
-__all__ = list(_declared_in("experimental"))
+__all__ = ["concatenate_heads"]
+__all__ += _declared_in("experimental")
 globals().update(_declared_in("experimental"))
 
 

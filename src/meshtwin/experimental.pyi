@@ -12,6 +12,8 @@ from meshtwin.spec.cores import CoreGrid
 from meshtwin.spec.cores import CoreRangeSet
 from meshtwin.spec.enums import DataType
 from meshtwin.runtime.weight_queue import GlobalCircularBuffer
+from meshtwin.spec.norm_configs import LayerNormDefaultProgramConfig
+from meshtwin.spec.norm_configs import LayerNormShardedMultiCoreProgramConfig
 from meshtwin.spec.enums import MMSignalAggregatorMode
 from meshtwin.spec.enums import MathFidelity
 from meshtwin.spec.configs import MatmulMultiCoreReuseMultiCast1DProgramConfig
@@ -33,6 +35,7 @@ from meshtwin.spec.enums import UnaryOpType
 from meshtwin.spec.configs import UnaryWithParam
 from meshtwin.spec.configs import WormholeComputeKernelConfig
 from meshtwin.runtime.semaphore import GlobalSemaphore as global_semaphore
+from meshtwin.ops.transformer.bert_heads import concatenate_heads as concatenate_heads
 
 __all__ = [
     "all_gather_async",
@@ -44,16 +47,24 @@ __all__ = [
     "all_reduce_create_qkv_heads",
     "all_to_all_async_generic",
     "attn_matmul",
+    "attn_matmul_from_cache",
     "broadcast_to",
+    "concatenate_heads",
     "conv3d",
     "convert_to_chw",
     "convert_to_hwc",
+    "create_qkv_heads",
+    "create_qkv_heads_from_separate_tensors",
     "deepseek_moe_fast_reduce_nc",
     "deepseek_moe_reduce_scatter",
+    "dit_layernorm_post_allgather",
+    "dit_layernorm_pre_allgather",
+    "dit_rms_norm_unary_fused",
     "dropout",
     "fast_reduce_nc",
     "group_attn_matmul",
     "hc_sum_reduce",
+    "indexed_fused_update_cache",
     "intimg",
     "isin",
     "llama_all_gather_matmul_async",
@@ -65,10 +76,15 @@ __all__ = [
     "minimal_matmul_split",
     "minimal_matmul_strided_reduce_scatter_async",
     "nlp_concat_heads",
+    "nlp_concat_heads_boltz",
     "nlp_concat_heads_decode",
+    "nlp_create_q_heads_split",
     "nlp_create_qkv_heads",
+    "nlp_create_qkv_heads_boltz",
     "nlp_create_qkv_heads_decode",
+    "nlp_create_qkv_heads_falcon7b",
     "nlp_create_qkv_heads_segformer",
+    "nlp_create_qkv_heads_vit",
     "nlp_kv_cache_load_slice",
     "padded_slice",
     "paged_fill_cache",
@@ -79,14 +95,18 @@ __all__ = [
     "reduce_scatter_minimal_async",
     "repeat_and_interleave_eltwise_mul",
     "rotary_embedding",
+    "rotary_embedding_hf",
     "rotary_embedding_llama",
     "rotary_embedding_llama_fused_qk",
+    "rotate_half",
     "slice_write",
     "split_query_key_value_and_split_heads",
     "strided_all_gather_minimal_matmul_async",
     "transpose_rm",
     "typecast",
     "view",
+    "wan_fused_rmsnorm_post_allgather",
+    "wan_fused_rmsnorm_pre_allgather",
 ]
 
 @overload
@@ -518,16 +538,35 @@ def attn_matmul(
     input_tensor_b: Tensor,
     *,
     compute_with_storage_grid_size: CoreCoord,
-    output_tensor: Tensor | None = None,
     memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
     dtype: DataType | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """`group_attn_matmul` with one key head.
+    """`group_attn_matmul` with one key head, and any multiple of 32 users.
 
-    Its bits are a guess, with a warning, for: every call.
+    Its bits are a guess, with a warning, for: float32 without `fp32_dest_acc_en`.
+    """
+
+def attn_matmul_from_cache(
+    input_tensor_a: Tensor,
+    input_tensor_b: Tensor,
+    *,
+    num_tokens: int,
+    transpose_hw: bool,
+    compute_with_storage_grid_size: CoreCoord,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    dtype: DataType | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`attn_matmul` with the first `num_tokens` rows of a cache, rounded up to 32, or with their transpose.
+
+    Its bits are a guess, with a warning, for: float32 without `fp32_dest_acc_en`.
     """
 
 def broadcast_to(
@@ -599,6 +638,35 @@ def convert_to_hwc(
 ) -> Tensor:
     """From rows of [1, B, C, HW], sharded by width, to [1, 1, B * HW, C], sharded by height. C is padded to 8s."""
 
+def create_qkv_heads(
+    input: Tensor,
+    *,
+    num_heads: int,
+    num_kv_heads: int | None = None,
+    transpose_k_heads: bool = True,
+    memory_config: MemoryConfig | None = None,
+    output_tensors: Sequence[Tensor] | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Splits a [B, 1, S, W] in BLOCK shards, with its padding rows, into (q, k, v) in HEIGHT shards. Its columns go by
+    key head: the queries, the key, the value. A transposed float32 key keeps 11 bits.
+    """
+
+def create_qkv_heads_from_separate_tensors(
+    input: Tensor,
+    input_kv: Tensor,
+    *,
+    num_heads: int,
+    num_kv_heads: int | None = None,
+    transpose_k_heads: bool = True,
+    memory_config: MemoryConfig | None = None,
+    output_tensors: Sequence[Tensor] | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`create_qkv_heads` with q in one tensor, and in another of any length, each key beside its value."""
+
 def deepseek_moe_fast_reduce_nc(
     input_tensor: Tensor,
     dim: int,
@@ -628,6 +696,56 @@ def deepseek_moe_reduce_scatter(
 ) -> Tensor:
     """On a ring of 8, the n-th device gets the sum of everyone's n-th slice. Shards go round it in the two directions
     in turn.
+    """
+
+def dit_layernorm_post_allgather(
+    input_tensor: Tensor,
+    stats: Tensor,
+    *,
+    epsilon: float = 1e-05,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    dtype: DataType | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`layer_norm` by the gathered results of `dit_layernorm_pre_allgather`. `weight` and `bias` go together, and may
+    have a row for each entry of the input's dim 1.
+    """
+
+def dit_layernorm_pre_allgather(
+    input_tensor: Tensor,
+    recip_tensor: Tensor,
+    *,
+    dtype: DataType = DataType.BFLOAT16,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Each row's mean in column 0, and its variance in column 32. `recip_tensor` is taken to be what
+    `create_layer_norm_reciprocals` gives.
+    """
+
+def dit_rms_norm_unary_fused(
+    input_tensor: Tensor,
+    epsilon: float = 1e-05,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual_input_tensor: Tensor | None = None,
+    *,
+    memory_config: MemoryConfig | None = None,
+    program_config: LayerNormDefaultProgramConfig | LayerNormShardedMultiCoreProgramConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    activation: str | UnaryOpType | UnaryWithParam | Sequence[Any] | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`rms_norm`, with an activation before the result leaves the register. Float32 defaults to the 32-bit one.
+
+    Its bits are a guess, with a warning, for: what `rms_norm` warns for.
     """
 
 def dropout(
@@ -670,16 +788,17 @@ def group_attn_matmul(
     input_tensor_b: Tensor,
     *,
     compute_with_storage_grid_size: CoreCoord,
+    memory_config: MemoryConfig | None = ...,
     optional_output_tensor: Tensor | None = None,
-    memory_config: MemoryConfig | None = None,
     dtype: DataType | None = None,
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Each user's row of a [1, heads, users, K], times that user's own matrix of a [users, key heads, K, N].
+    """Each user's row of a [1, heads, 32 users, K], times that user's own matrix of a [32, key heads, K, N]. The
+    default is LoFi.
 
-    Its bits are a guess, with a warning, for: every call.
+    Its bits are a guess, with a warning, for: float32 without `fp32_dest_acc_en`.
     """
 
 def hc_sum_reduce(
@@ -692,6 +811,20 @@ def hc_sum_reduce(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """The sum of each run of 32 columns. The width is a multiple of 1024."""
+
+def indexed_fused_update_cache(
+    cache_tensor1: Tensor,
+    input_tensor1: Tensor,
+    cache_tensor2: Tensor,
+    input_tensor2: Tensor,
+    physical_update_idxs_tensor: Tensor,
+    *,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Copies the rows of two [1, H, N, D] into two [pages, H, rows, D], in place. Each index counts rows through all
+    pages, and one outside them is skipped.
+    """
 
 def intimg(
     input_tensor: Tensor,
@@ -976,6 +1109,16 @@ def nlp_concat_heads(
     Its bits are a guess, with a warning, for: heads that are not whole tiles; a sharded input.
     """
 
+def nlp_concat_heads_boltz(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`nlp_concat_heads` of a [heads, S, S, D], into [1, S, S, heads * D]."""
+
 def nlp_concat_heads_decode(
     input_tensor: Tensor,
     *,
@@ -991,6 +1134,17 @@ def nlp_concat_heads_decode(
 
     Its bits are a guess, with a warning, for: an `output_tensor` with rows to spare.
     """
+
+def nlp_create_q_heads_split(
+    input: Tensor,
+    *,
+    num_heads: int,
+    split_head_dim: int,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The heads of a [B, 1, S, W] in two parts: the first `split_head_dim` columns of each, and the others."""
 
 def nlp_create_qkv_heads(
     input: Tensor,
@@ -1011,6 +1165,20 @@ def nlp_create_qkv_heads(
     Its bits are a guess, with a warning, for: heads that are not whole tiles.
     """
 
+def nlp_create_qkv_heads_boltz(
+    input: Tensor,
+    input_kv: Tensor | None = None,
+    *,
+    num_heads: int,
+    num_kv_heads: int | None = None,
+    transpose_k_heads: bool = True,
+    memory_config: MemoryConfig | None = None,
+    output_tensors: Sequence[Tensor | None] | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`nlp_create_qkv_heads` of a [1, S, S, W], into [heads, S, S, D]. As on the chip, a transposed k is scrambled."""
+
 def nlp_create_qkv_heads_decode(
     input_tensor: Tensor,
     *,
@@ -1028,6 +1196,15 @@ def nlp_create_qkv_heads_decode(
     of `memory_config` count. With `batch_offset`, each device takes only `slice_size` users, from the one it names.
     """
 
+def nlp_create_qkv_heads_falcon7b(
+    input: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Splits [B, 1, S, 4672], with its padding rows, into 71 heads of q, one of k and one of v."""
+
 def nlp_create_qkv_heads_segformer(
     input: Tensor,
     memory_config: MemoryConfig | None = None,
@@ -1039,6 +1216,16 @@ def nlp_create_qkv_heads_segformer(
     """Splits [B, 1, S, W], with its padding, into heads of 32 as the first of three results. The chip never writes the
     other two; new ones hold zeros here.
     """
+
+def nlp_create_qkv_heads_vit(
+    input: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensors: Sequence[Tensor | None] | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Splits [B, 1, S, 2304], with its padding rows, into 12 heads each of q, k and v."""
 
 def nlp_kv_cache_load_slice(
     input_tensor: Tensor,
@@ -1141,6 +1328,7 @@ def paged_update_cache(
         update_idxs: Each user's position, for a plain cache.
         update_idxs_tensor: The same as int32 rows in DRAM, where -1 skips the user.
         page_table: Int32 rows of [B, pages of each].
+        mesh_coords: The only devices that write, if not all.
         cache_position_modulo: The position, a multiple of a page's rows, at which a user's pages start again.
 
     Returns:
@@ -1247,6 +1435,21 @@ def rotary_embedding(
     sharded input or for tile rows that the cores share unevenly.
     """
 
+def rotary_embedding_hf(
+    input_tensor: Tensor,
+    cos_cache: Tensor,
+    sin_cache: Tensor,
+    *,
+    is_decode_mode: bool = False,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """x * cos + `rotate_half`(x) * sin, with the input's shape. In decode, x is [1, B, H, D] and the tables are
+    [1, B, 1, D], in HEIGHT shards on the same cores.
+    """
+
 def rotary_embedding_llama(
     input_tensor: Tensor,
     cos_cache: Tensor,
@@ -1279,6 +1482,15 @@ def rotary_embedding_llama_fused_qk(
     q, k and the tables may all be row-major, if a user's heads have 1024 values in all. Each head then has its own row
     of the tables, and `trans_mat` meets those values as one tile.
     """
+
+def rotate_half(
+    input: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Minus the second half of each row, and then the first. On the chip, it works only for bfloat16."""
 
 def slice_write(
     input_tensor: Tensor,
@@ -1396,3 +1608,34 @@ def view(
 
     Its bits are a guess, with a warning, for: a new last dim, unless both widths are whole tiles.
     """
+
+def wan_fused_rmsnorm_post_allgather(
+    input_tensor: Tensor,
+    stats: Tensor,
+    *,
+    epsilon: float = 1e-05,
+    num_heads_per_device: int = 1,
+    weight: Tensor | None = None,
+    transformation_mat: Tensor | None = None,
+    rope_cos: Tensor | None = None,
+    rope_sin: Tensor | None = None,
+    memory_config: MemoryConfig | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    dtype: DataType | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`rms_norm` of a [1, 1, S, W] by the first half's gathered results, as [1, heads, S, D]. With the three tables,
+    `rotary_embedding_llama` follows.
+    """
+
+def wan_fused_rmsnorm_pre_allgather(
+    input_tensor: Tensor,
+    *,
+    dtype: DataType = DataType.BFLOAT16,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    memory_config: MemoryConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """The sum of each row's squares, in column 0. As in TTNN, `memory_config` has no effect."""

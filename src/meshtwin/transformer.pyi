@@ -22,6 +22,7 @@ __all__ = [
     "concatenate_heads",
     "flash_mla_prefill",
     "flash_multi_latent_attention_decode",
+    "joint_scaled_dot_product_attention",
     "paged_flash_multi_latent_attention_decode",
     "paged_scaled_dot_product_attention_decode",
     "ring_distributed_scaled_dot_product_attention",
@@ -185,6 +186,28 @@ def flash_multi_latent_attention_decode(
     is not whole tiles; `input_tensor_v` or `attention_sink`.
     """
 
+def joint_scaled_dot_product_attention(
+    input_tensor_q: Tensor,
+    input_tensor_k: Tensor,
+    input_tensor_v: Tensor,
+    joint_tensor_q: Tensor,
+    joint_tensor_k: Tensor,
+    joint_tensor_v: Tensor,
+    *,
+    joint_strategy: str,
+    program_config: SDPAProgramConfig,
+    scale: Any = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attention without a mask over two sequences of [users, heads, rows, width], one after the other. It returns the
+    rows of each, and stores scores and sums as bfloat16. `joint_strategy` must be "rear", and `scale` exactly a
+    float32.
+
+    Its bits are a guess, with a warning, for: what `scaled_dot_product_attention` warns for.
+    """
+
 def paged_flash_multi_latent_attention_decode(
     input_tensor_q: Tensor,
     input_tensor_k: Tensor,
@@ -233,7 +256,7 @@ def paged_scaled_dot_product_attention_decode(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Attention of each user's next token over a paged cache, with K and V as `[pages, heads, rows, width]`. There is
-    one user for each row of the page table.
+    one user for each row of the page table. A page's rows are whole tiles, or fewer than 32.
 
     The positions and the page table may be in HEIGHT shards in L1, with a whole copy on each core that the op uses:
     int32 of [cores, users], and uint16 of [cores * users, pages of each].

@@ -28,7 +28,7 @@ class Topic(Enum):
     TIES = "the order of equal values"
     OTHER_SOFTMAXES = "a sharded program_config, another dim than the last, or more than 4 dims"
     EXPERTS = "attention sinks, latent attention and the sums over experts"
-    RING_ATTENTION = "attention that is distributed over a ring"
+    RING_ATTENTION = "attention that is joint, or distributed over a ring"
     WINDOWS = "a sliding window, or groups of channels"
     PREFILL_BUFFERS = "circular buffers that nearly fill L1, which TTNN may refuse"
 

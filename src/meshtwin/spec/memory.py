@@ -113,7 +113,7 @@ class MemoryConfig(Frozen):
         instance("memory_layout", memory_layout, TensorMemoryLayout)
         optional("shard_spec", shard_spec, ShardSpec)
         if shard_spec is not None and memory_layout is TensorMemoryLayout.INTERLEAVED:
-            raise Refusal(f"INTERLEAVED memory has no shards, so it cannot use {shard_spec}; choose a sharded layout")
+            shard_spec = None  # TTNN takes one, and never uses it
         if shard_spec is not None and memory_layout is ND:
             raise Refusal(
                 f"ND_SHARDED memory cannot use {shard_spec}; write MemoryConfig(buffer_type, NdShardSpec(...))"

@@ -209,3 +209,15 @@ def test_positions_wrap_round_in_a_float32_cache(chip, position, page, row):
     assert torch.equal(ttnn.to_torch(cache), expected)
     with pytest.raises(ttnn.Refusal, match="whole number of pages"):
         ttnn.experimental.paged_update_cache(*operands, **where, cache_position_modulo=48)
+
+
+def test_only_the_devices_of_mesh_coords_write(open_mesh):
+    mesh, row, prompt = open_mesh(2, 2), torch.ones(1, 1, 1, 32), torch.ones(1, 1, 32, 32)
+    cache = put(mesh, torch.zeros(1, 1, 64, 32))
+    chosen = {ttnn.MeshCoordinate(0, 1), ttnn.MeshCoordinate(1, 0)}
+    ops.paged_update_cache(cache, per_user(mesh, row), update_idxs=[40], mesh_coords=chosen)
+    assert [each.sum() for each in parts(cache)] == [0, 32, 32, 0]
+    ops.paged_fill_cache(cache, put(mesh, prompt), indices(mesh, [[0]]), mesh_coords={ttnn.MeshCoordinate(1, 0)})
+    assert [each.sum() for each in parts(cache)] == [0, 32, 33 * 32, 0]
+    with pytest.raises(RuntimeError, match=r"mesh_coords has \[2, 0\]"):
+        ops.paged_update_cache(cache, per_user(mesh, row), update_idxs=[0], mesh_coords={ttnn.MeshCoordinate(2, 0)})

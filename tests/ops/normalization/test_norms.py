@@ -220,7 +220,6 @@ GUESSES = {
         x := randn(m, 1, 16384, dtype=ttnn.float32), residual_input_tensor=x
     ),
     "use_welford": lambda m: ttnn.layer_norm(x := randn(m, 32, 32), program_config=WELFORD, recip_tensor=x),
-    "sharded rows": lambda m: ttnn.layer_norm(randn(m, 32, 50, memory=width_sharded([32, 32], 2))),
     "row-major": lambda m: ttnn.layer_norm(randn(m, 2, 32, dtype=ttnn.float32, layout=ROW_MAJOR)),
     "float32 input, or": lambda m: pre(randn(m, 1, 1, 32, 32, dtype=ttnn.float32), compute_kernel_config=WIDE),
     "padding the chip may count": lambda m: pre(randn(m, 1, 1, 32, 50)),
@@ -280,3 +279,10 @@ def test_full_sync_doubles_the_subblock(chip):
     config.dst_full_sync_en = True
     y = ttnn.rms_norm(x, program_config=blocks((2, 1), 8, 1, 8), compute_kernel_config=config)
     assert torch.equal(read(y), expected)
+
+
+def test_welford_of_bfloat16_is_close_far_from_zero(chip):
+    x = put(chip, torch.randn(5, 150) + 100)
+    with pytest.warns(ttnn.UnverifiedWarning, match="use_welford"):
+        y = ttnn.layer_norm(x, program_config=WELFORD, recip_tensor=x)
+    assert (read(y) - torch.nn.functional.layer_norm(read(x).float(), [150])).abs().max() < 0.02

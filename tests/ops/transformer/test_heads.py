@@ -231,3 +231,11 @@ def test_indices_in_bfloat16_lose_their_fraction(chip):
     table = torch.randn(100, 32).bfloat16()
     indices = put(chip, torch.tensor([[99, 0, 2.75]]), ttnn.bfloat16, layout=ttnn.ROW_MAJOR_LAYOUT)
     assert torch.equal(ttnn.to_torch(ttnn.embedding(indices, put(chip, table, ttnn.bfloat16)))[0], table[[99, 0, 2]])
+
+
+def test_berts_heads_are_joined_on_a_chip_with_12_columns(open_mesh):
+    values = small_integers(7, 16, 384, 64)
+    with ttnn.machine("p150"):
+        chip = open_mesh(1, 1, dispatch_core_config=ttnn.DispatchCoreConfig(ttnn.DispatchCoreType.ETH))
+        joined = ops.concatenate_heads(put(chip, values), ttnn.CoreCoord(12, 9))
+    assert torch.equal(read(joined), values.transpose(1, 2).flatten(2)[:, None])

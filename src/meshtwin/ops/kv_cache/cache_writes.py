@@ -5,13 +5,13 @@ A *move* takes one tile of a fill, or one user's row of an update, to its place 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from meshtwin.backends.formats import Format
 from meshtwin.backends.program import Affine
-from meshtwin.ops._define.builder import Builder, Finding, call_of
+from meshtwin.ops._define.builder import Builder, Finding, call_of, ref
 from meshtwin.ops._define.index_copies import first_copy, unequal_copies
 from meshtwin.ops.kv_cache import costs, rules
 from meshtwin.programs.kernel import pack, share
@@ -36,8 +36,9 @@ from meshtwin.programs.words import chop, fit
 from meshtwin.rules.index_copies import copies
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Call
+from meshtwin.runtime.launches import Listed
 from meshtwin.runtime.operands import Operand, present
-from meshtwin.spec import TILE_SIZE, Chip, DataType, HazardWarning, Layout, Refusal, TensorSpec, Topic
+from meshtwin.spec import TILE_SIZE, Chip, DataType, HazardWarning, Layout, MeshCoordinate, Refusal, TensorSpec, Topic
 from meshtwin.spec.dtypes import tiles
 from meshtwin.spec.limits import MAX_SIZE
 
@@ -66,16 +67,19 @@ def cache_call(
     table: Operand | None = None,
     guesses: Sequence[str] = (),
     hazards: Sequence[str] = (),
+    only: Set[MeshCoordinate] | None = None,
 ) -> Call:
     """Write each input into its cache, and return the caches.
 
     `where` has each user's position for an update, and for a fill the user, and as a list also the first position.
+    With `only`, the other devices keep their caches as they are.
     """
     caches, inputs = [cache for cache, _ in pairs], [x for _, x in pairs]
     tensor, listed = (where, ()) if isinstance(where, Operand) else (None, where)
     reads, chip = [*caches, *inputs, *present(table, tensor)], caches[0].mesh_spec.machine.chip
     names = tuple(each.name for each in caches), tensor and tensor.name
-    builder = _launches(tuple(each.spec for each in reads), *names, len(listed), table is not None, update, chip)
+    specs, chosen = tuple(each.spec for each in reads), rules.chosen_devices(only, caches[0].mesh_spec.shape)
+    builder = _launches(specs, *names, len(listed), table is not None, update, chip, chosen)
     is_narrowed = any(x.dtype is DataType.FLOAT32 and cache.dtype is not x.dtype for cache, x in pairs)
     doubts = {"a float32 input with fp32_dest_acc_en": update and update.fp32_dest and is_narrowed}
     doubts["row-major float32"] = any(x.layout is Layout.ROW_MAJOR and x.dtype is DataType.FLOAT32 for x in inputs)
@@ -106,6 +110,7 @@ def _launches(
     is_paged: bool,
     update: Update | None,
     chip: Chip,
+    chosen: tuple[int, ...] | None,
 ) -> Builder:
     """Every index is checked before any cache is written."""
     count, builder = len(caches), Builder(specs, specs[: len(caches)], chip)
@@ -144,6 +149,11 @@ def _launches(
         )
         for place, cache, cache_name in zip(starts, builder.inputs, caches, strict=False)
     ]
+    if chosen is not None:
+        builder.launches.append(Listed(ref(flag := builder.scratch([1])), [[0], [-1]], chosen))
+        is_chosen = flag.view((1, 1), lambda _: (ZERO,))
+        located = [Write(place, select(is_chosen, start, NOWHERE)) for place, start in located]
+        findings = [each._replace(found=each.found & is_chosen) for each in findings]
     builder.run(*located, findings=findings)
     for at, cache in enumerate(builder.results):
         x = builder.tiles(builder.inputs[count + at])

@@ -86,7 +86,6 @@ def paged_fill_cache(
     cache, x = cache_tensor, input_tensor
     user = integer("batch_idx", batch_idx)
     arguments.not_implemented(
-        mesh_coords=mesh_coords,
         block_size=block_size,
         cache_position_modulo=cache_position_modulo,
         valid_seq_len_tensor=valid_seq_len_tensor,
@@ -97,7 +96,8 @@ def paged_fill_cache(
     else:
         rules.check_user_tensor(batch_idx_tensor)
     guesses = [] if batch_idx_tensor is None else ["a batch_idx_tensor"]
-    return cache_call("paged_fill_cache", [(cache, x)], None, batch_idx_tensor or [user, 0], page_table, guesses)
+    where = batch_idx_tensor or [user, 0], page_table
+    return cache_call("paged_fill_cache", [(cache, x)], None, *where, guesses, only=mesh_coords)
 
 
 def _updated(
@@ -175,6 +175,7 @@ def paged_update_cache(
         update_idxs: Each user's position, for a plain cache.
         update_idxs_tensor: The same as int32 rows in DRAM, where -1 skips the user.
         page_table: Int32 rows of [B, pages of each].
+        mesh_coords: The only devices that write, if not all.
         cache_position_modulo: The position, a multiple of a page's rows, at which a user's pages start again.
 
     Returns:
@@ -189,11 +190,9 @@ def paged_update_cache(
         [0.0, 0.0, 1.0, 0.0]
     """
     pair = cache_tensor, input_tensor
-    arguments.not_implemented(
-        share_cache=share_cache, mesh_coords=mesh_coords, block_size=block_size, num_kv_heads=num_kv_heads
-    )
+    arguments.not_implemented(share_cache=share_cache, block_size=block_size, num_kv_heads=num_kv_heads)
     where = update_idxs, update_idxs_tensor, page_table, batch_offset
-    return _per_user("paged_update_cache", [pair], *where, compute_kernel_config, cache_position_modulo)
+    return _per_user("paged_update_cache", [pair], *where, compute_kernel_config, mesh_coords, cache_position_modulo)
 
 
 @op(
@@ -228,10 +227,10 @@ def paged_fused_update_cache(
         (cache_tensor1, input_tensor1),
         (cache_tensor2, input_tensor2),
     ]
-    arguments.not_implemented(share_cache=share_cache, mesh_coords=mesh_coords)
+    arguments.not_implemented(share_cache=share_cache)
     check_disjoint(input_tensor1, input_tensor2)
     where = update_idxs, update_idxs_tensor, page_table, batch_offset
-    return _per_user("paged_fused_update_cache", pairs, *where, compute_kernel_config)
+    return _per_user("paged_fused_update_cache", pairs, *where, compute_kernel_config, mesh_coords)
 
 
 def _per_user(
@@ -242,6 +241,7 @@ def _per_user(
     page_table: Operand | None,
     batch_offset: int,
     config: WormholeComputeKernelConfig | None,
+    only: Set[MeshCoordinate] | None,
     modulo: int | None = None,
 ) -> Call:
     listed = integers("update_idxs", update_idxs)
@@ -256,7 +256,7 @@ def _per_user(
     cores = [core for _, x in pairs for core in cores_in_order(height_shards(x).grid)]
     hazards = [each for x in present(tensor, page_table) for each in missing_copies(x.name, x.spec, cores)]
     update = Update(1, pairs[0][1].shape[1], 0, _has_fp32_dest(config), modulo)
-    return cache_call(op, pairs, update, tensor or listed, page_table, hazards=hazards)
+    return cache_call(op, pairs, update, tensor or listed, page_table, hazards=hazards, only=only)
 
 
 def _has_fp32_dest(config: WormholeComputeKernelConfig | None) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Set
 
 from meshtwin.rules.index_copies import check_copies, copies
 from meshtwin.rules.memory import WIDTH
@@ -17,7 +19,7 @@ from meshtwin.rules.operands import (
     check_tiles,
     per_user_shards,
 )
-from meshtwin.spec import TILE_SIZE, BufferType, DataType, Layout, Refusal, ShardOrientation
+from meshtwin.spec import TILE_SIZE, BufferType, DataType, Layout, MeshCoordinate, MeshShape, Refusal, ShardOrientation
 from meshtwin.spec.dtypes import whole_tiles
 
 
@@ -168,3 +170,13 @@ def _check_plain(cache: Named, x: Named) -> None:
 def _check_heads(cache: Named, x: Named) -> None:
     if x.spec.padded_shape[1::2] != cache.spec.padded_shape[1::2]:
         raise Refusal(f"{x.name} is {list(x.shape)} and {cache.name} is {list(cache.shape)}; make dims 1 and 3 equal")
+
+
+def chosen_devices(coordinates: Set[MeshCoordinate] | None, mesh: MeshShape) -> tuple[int, ...] | None:
+    """1 for each device that `mesh_coords` names, and 0 for the others."""
+    if coordinates is None:
+        return None
+    places, named = [*itertools.product(*map(range, mesh))], {tuple(each) for each in coordinates}
+    if outside := named.difference(places):
+        raise Refusal(f"mesh_coords has {list(min(outside))}; give coordinates of the {mesh[0]}x{mesh[1]} mesh")
+    return tuple(int(each in named) for each in places)

@@ -11,6 +11,7 @@ import torch
 
 from meshtwin.backends.formats import format_of
 from meshtwin.ops._define.builder import configured, cores_for
+from meshtwin.ops.eltwise.activations import activated
 from meshtwin.ops.normalization.programs import norms as program
 from meshtwin.ops.normalization.rules.buffers import overflow
 from meshtwin.ops.normalization.rules.checks import Norm, check_config, check_operands, result_memory
@@ -28,6 +29,7 @@ from meshtwin.spec import (
     MathFidelity,
     MemoryConfig,
     TensorSpec,
+    UnaryWithParam,
     WormholeComputeKernelConfig,
 )
 from meshtwin.spec.dtypes import tiles
@@ -91,10 +93,17 @@ class NormCall:
         return program.read(self.t, stored)
 
     def finished(
-        self, rows: program.Normalised, epsilon: float, tensors: Sequence[Stored], spec: TensorSpec, biased: bool = True
+        self,
+        rows: program.Normalised,
+        epsilon: float,
+        tensors: Sequence[Stored],
+        spec: TensorSpec,
+        biased: bool = True,
+        activation: UnaryWithParam | None = None,
     ) -> Value:
         weight, bias = self.value("weight", tensors), self.value("bias", tensors) if biased else None
-        return pack(program.finish(self.t, rows, epsilon, weight, bias), format_of(spec.dtype))
+        y = program.finish(self.t, rows, epsilon, weight, bias)
+        return pack(y if activation is None else activated(self.t, [activation], y, spec.dtype), format_of(spec.dtype))
 
     def buffers(self, size: int, remedy: str) -> Buffers:
         return Buffers(size, partial(overflow, self.norm.op, self.machine.chip, size, remedy))

@@ -115,10 +115,10 @@ def rms_norm_pre_all_gather(
 
     if residual_input_tensor is None:
         return programmed(name, call.reads, spec, mean, t=t, cost=costs.norm)
-    return _adding_in_place(call, spec, mean)
+    return adding_in_place(call, spec, mean)
 
 
-def _adding_in_place(call: NormCall, spec: TensorSpec, statistic: Callable[[Stored], Value]) -> Call:
+def adding_in_place(call: NormCall, spec: TensorSpec, statistic: Callable[[Stored], Value]) -> Call:
     """The input becomes its sum with the residual, and the result is the statistic of that."""
     t, x, builder = call.t, call.x, Builder.of(call.reads, spec, call.x.spec)
     result, total = builder.results
@@ -174,7 +174,7 @@ def rms_norm_post_all_gather(
         needs = call.buffers(buffers.second_half(call.norm, stats.spec, spec, t.fp32_dest), NARROWER)
     else:
         factor, biased, needs = bfloat16_bits(1 / chips), True, None
-        _check_sharded_stats(call, stats)
+        check_stats_of_shards(call, stats)
     if bias is not None and not biased:
         call.hazards.append(f"{name} ignores a bias that comes without a weight; pass a weight of ones")
     if (1, 1, *stats.shape)[-2] < (1, 1, *call.x.shape)[-2]:
@@ -218,7 +218,7 @@ def interleaved_factor(call: NormCall, chips: int) -> int:
     return long
 
 
-def _check_sharded_stats(call: NormCall, stats: Operand) -> None:
+def check_stats_of_shards(call: NormCall, stats: Operand) -> None:
     check_sharded_stats(call.norm.op, stats.spec)
     first, own = (each.memory_config.shard_spec for each in (call.x, stats))
     if first and own and not own.grid.contains(core := first.grid.bounding_box().start):

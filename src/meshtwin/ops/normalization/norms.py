@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,13 +12,16 @@ from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.normalization.call import NormCall, ideal_finish
 from meshtwin.ops.normalization.programs import norms as program
-from meshtwin.ops.normalization.programs.sharded_mean import sharded_mean
+from meshtwin.ops.normalization.programs import welford
+from meshtwin.ops.normalization.programs.sharded_mean import centred_and_masked, sharded_mean
 from meshtwin.ops.normalization.rules import buffers, costs
 from meshtwin.ops.normalization.rules.shards import Sharing
-from meshtwin.programs.values import Stored, Value
+from meshtwin.programs.kernel import pack
+from meshtwin.programs.values import Stored, Value, keep
+from meshtwin.programs.words import plus
 from meshtwin.rules.memory import bank_bytes
 from meshtwin.runtime.calls import Buffers, Call
-from meshtwin.runtime.guesses import Percent
+from meshtwin.runtime.guesses import LastBits
 from meshtwin.runtime.operands import Operand
 from meshtwin.spec import (
     TILE_SIZE,
@@ -28,17 +32,18 @@ from meshtwin.spec import (
     Refusal,
     TensorSpec,
     Topic,
+    UnaryWithParam,
     WormholeComputeKernelConfig,
 )
 from meshtwin.spec.norm_configs import NormConfig
 
 _X, _ROW = Like((2, 33, 70)), Like((1, 70))
 _EXAMPLES = example(_X), example(_X, epsilon=0.5, weight=_ROW, bias=_ROW, residual_input_tensor=_X)
-_WIDEST_IN_TWO_PASSES = 28 * TILE_SIZE  # TTNN may stream wider rows, with another kernel
+_WIDEST_IN_TWO_PASSES = 64 * TILE_SIZE  # TTNN may stream wider rows, with another kernel
 _ERROR = 0.01  # the 16-bit register's sums, and the rough reciprocal square root
 
 
-def _ideal(
+def ideal_norm(
     x: torch.Tensor,
     weight: Any = None,  # TTNN's golden function takes it by position too
     *,
@@ -46,6 +51,7 @@ def _ideal(
     epsilon: float = 1e-12,
     bias: Any = None,
     residual_input_tensor: Any = None,
+    **_: Any,  # TTNN's golden function ignores other keywords
 ) -> torch.Tensor:
     x = x if residual_input_tensor is None else x + residual_input_tensor
     x = x - x.mean(-1, keepdim=True) if centred else x
@@ -60,7 +66,7 @@ _GUESSES = (
 )
 
 
-@op(*_EXAMPLES, ideal=partial(_ideal, centred=False), verified="norms", error=_ERROR, guesses=_GUESSES)
+@op(*_EXAMPLES, ideal=partial(ideal_norm, centred=False), verified="norms", error=_ERROR, guesses=_GUESSES)
 def rms_norm(
     input_tensor: Operand,
     *,
@@ -96,18 +102,17 @@ def rms_norm(
     """
     tensors = {"residual_input_tensor": residual_input_tensor, "weight": weight, "bias": bias}
     call = NormCall("rms_norm", input_tensor, program_config, compute_kernel_config, **tensors)
-    return _normalised(call, epsilon, memory_config, free_l1)
+    return normalised(call, epsilon, memory_config, free_l1)
 
 
 @op(
     *_EXAMPLES,
-    ideal=partial(_ideal, centred=True),
-    verified="norms",
+    ideal=partial(ideal_norm, centred=True),
+    verified="norms, norms_more",
     error=_ERROR,
     guesses=[
         *_GUESSES,
-        "`use_welford`, except in interleaved float32 up to 896 wide without a residual",
-        "sharded rows that are not whole tiles",
+        "`use_welford` for interleaved rows, unless they are float32 and at most 2048 wide",
         "a row-major input that is float32 or streamed",
     ],
 )
@@ -135,7 +140,8 @@ def layer_norm(
         memory_config: Where the result lies; by default, as the input does.
         program_config: The blocks of a sharded input.
         compute_kernel_config: The fidelity and the register.
-        recip_tensor: 1 / n for each column, which `use_welford` needs.
+        recip_tensor: 1 / n for each column, which `use_welford` needs. That takes the sums on the vector unit, but
+            TTNN ignores it with the 16-bit register, and for shards other than float32.
 
     Returns:
         A tensor of the input's shape and dtype.
@@ -150,17 +156,42 @@ def layer_norm(
     if program_config is not None and program_config.use_welford:
         if recip_tensor is None:
             raise Refusal("program_config has use_welford=True, but recip_tensor is None; pass one, or turn that off")
-        x, t = input_tensor, call.t
-        is_plain = t.fp32_dest and call.shared is None and residual_input_tensor is None and x.layout is Layout.TILE
-        if is_plain and x.dtype is DataType.FLOAT32 and x.spec.padded_shape[-1] <= _WIDEST_IN_TWO_PASSES:
-            t.recorded_on_wormhole(Topic.FUNCTIONS)
-            return _normalised(call, epsilon, memory_config, free_l1, in_two_passes=True)
-        t.guess(Percent(f"use_welford, except for interleaved float32 up to {_WIDEST_IN_TWO_PASSES} wide"))
-    return _normalised(call, epsilon, memory_config, free_l1)
+        x = input_tensor
+        if x.layout is not Layout.TILE:
+            raise Refusal(f"input_tensor is {x.layout}, but use_welford takes tiles; use to_layout, or turn that off")
+        is_obeyed = call.t.fp32_dest and (call.shared is None or x.dtype is DataType.FLOAT32)
+        if is_obeyed and x.shape and 0 not in x.shape:
+            return _by_welford(call, epsilon, memory_config)
+    return normalised(call, epsilon, memory_config, free_l1)
 
 
-def _normalised(
-    call: NormCall, epsilon: float, memory: MemoryConfig | None, free_l1: int, in_two_passes: bool = False
+def _by_welford(call: NormCall, epsilon: float, memory: MemoryConfig | None) -> Call:
+    t, x, shared = call.t, call.x, call.shared
+    spec, epsilon, is_exact = call.result_spec(None, memory), call.epsilon(epsilon), x.dtype is DataType.FLOAT32
+    needs = None if shared is None else _sharded_buffers(call, spec, shared)
+    t.recorded_on_wormhole(Topic.FUNCTIONS)
+    if not is_exact:
+        t.guess(LastBits("use_welford for interleaved bfloat16 or bfloat8_b, which the simulator cannot run"))
+    if shared is None and call.norm.width > _WIDEST_IN_TWO_PASSES:
+        t.guess(LastBits(f"use_welford for interleaved rows that are more than {_WIDEST_IN_TWO_PASSES} wide"))
+
+    def result(*tensors: Stored) -> Value:
+        rows, residual = program.read(t, tensors[0]), call.value("residual_input_tensor", tensors)
+        rows = rows if residual is None else plus(rows, residual) if is_exact else t.fadd(rows, residual)
+        rows = rows if isinstance(rows, Stored) else keep(rows, t.format)
+        if shared is None:
+            return call.finished(welford.on_one_core(t, rows, is_exact), epsilon, tensors, spec)
+        vectors = call.value("weight", tensors), call.value("bias", tensors)
+        return pack(
+            program.affine(t, welford.in_shards(t, shared, rows, epsilon), *vectors, call.norm.width),
+            x.format,
+        )
+
+    return _call(call, spec, result, needs)
+
+
+def normalised(
+    call: NormCall, epsilon: float, memory: MemoryConfig | None, free_l1: int, activation: UnaryWithParam | None = None
 ) -> Call:
     t, norm, shared = call.t, call.norm, call.shared
     spec, epsilon = call.result_spec(None, memory), call.epsilon(epsilon)
@@ -172,25 +203,19 @@ def _normalised(
         mean, needs = partial(sharded_mean, t, shared), _sharded_buffers(call, spec, shared)
 
     def result(*tensors: Stored) -> Value:
-        x, residual = program.read(t, tensors[0]), call.value("residual_input_tensor", tensors)
-        if in_two_passes:
-            return call.finished(program.two_passes(tensors[0]), epsilon, tensors, spec)
-        if needs is None:
-            return call.finished(program.streamed(t, x, residual, norm.is_centred), epsilon, tensors, spec)
-        return call.finished(program.resident(t, x, residual, norm.is_centred, mean), epsilon, tensors, spec)
+        given = t, program.read(t, tensors[0]), call.value("residual_input_tensor", tensors), norm.is_centred
+        if shared is not None and norm.is_centred and norm.width % TILE_SIZE:
+            rows = centred_and_masked(t, shared, *given[1:3])
+        else:
+            rows = program.streamed(*given) if needs is None else program.resident(*given, mean)
+        return call.finished(rows, epsilon, tensors, spec, activation=activation)
 
-    return programmed(
-        norm.op,
-        call.reads,
-        spec,
-        result,
-        call.into,
-        t,
-        hazards=call.hazards,
-        buffers=needs,
-        facts=call.facts,
-        cost=costs.norm,
-    )
+    return _call(call, spec, result, needs)
+
+
+def _call(call: NormCall, spec: TensorSpec, result: Callable[..., Value], needs: Buffers | None) -> Call:
+    facts: dict[str, Any] = {"hazards": call.hazards, "buffers": needs, "facts": call.facts, "cost": costs.norm}
+    return programmed(call.norm.op, call.reads, spec, result, call.into, call.t, **facts)
 
 
 def _resident_buffers(call: NormCall, spec: TensorSpec, free_l1: int) -> Buffers | None:
@@ -215,8 +240,6 @@ def _sharded_buffers(call: NormCall, spec: TensorSpec, shared: Sharing) -> Buffe
     norm, own = call.norm, call.x.memory_config
     if norm.is_centred:
         call.t.guesses += call.t.chip.guesses(Topic.SHARDED_LAYER_NORM)
-    if norm.is_centred and norm.width % TILE_SIZE:
-        call.t.guess("sharded rows that are not whole tiles")
     if not shared.is_rectangle and shared.height > 1:
         call.hazards.append(
             f"{norm.op} has input_tensor in {own}, whose cores are not a rectangle. On the chip, rows after the first "

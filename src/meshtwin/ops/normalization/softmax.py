@@ -15,18 +15,21 @@ from meshtwin.ops.normalization.programs import softmax as program
 from meshtwin.ops.normalization.rules import costs
 from meshtwin.ops.normalization.rules.softmax import (
     check_blocks,
+    check_cyclic_mask,
     check_mask,
+    check_mask_of_shards,
     check_softmax,
     fits_general_kernel,
     is_long,
 )
 from meshtwin.programs.kernel import Kernel, pack
-from meshtwin.programs.values import Value
+from meshtwin.programs.values import Stored, Value
 from meshtwin.rules.dims import dim_of
 from meshtwin.rules.eltwise import elementwise_spec
+from meshtwin.rules.memory import HEIGHT
+from meshtwin.rules.shard_cores import on_cores
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.facts import Facts
-from meshtwin.runtime.guesses import Percent
 from meshtwin.runtime.operands import Operand, spec_of
 from meshtwin.spec import (
     TILE_SIZE,
@@ -57,7 +60,6 @@ def _masked_ideal(x: torch.Tensor, scale: Any = None, mask: Any = None, is_causa
 
 
 _GUESSES = (
-    "a second last dim, or a last of more than 4 dims, that is too long to stay in L1",
     "sharded rows that are not whole tiles",
     "a causal mask without a row for each of the input's",
 )
@@ -68,7 +70,7 @@ _GUESSES = (
     example(_X, 1),
     example(Like((70,))),
     ideal=_ideal,
-    verified="reductions",
+    verified="reductions, softmax_masks",
     error=FAST_EXP,
     guesses=_GUESSES,
 )
@@ -100,7 +102,7 @@ def softmax(
     return _softmax("softmax", input_tensor, compute_kernel_config, numeric_stable, dim=dim, memory=memory_config)
 
 
-@op(example(_X), ideal=_ideal, verified="reductions", error=FAST_EXP, guesses=_GUESSES)
+@op(example(_X), ideal=_ideal, verified="reductions, softmax_masks", error=FAST_EXP, guesses=_GUESSES)
 def softmax_in_place(
     input_tensor: Operand,
     dim: int = -1,
@@ -114,7 +116,7 @@ def softmax_in_place(
     return _softmax("softmax_in_place", input_tensor, compute_kernel_config, numeric_stable, **options)
 
 
-@op(example(_X, 0.5, _ROW), ideal=_masked_ideal, verified="reductions", error=FAST_EXP, guesses=_GUESSES)
+@op(example(_X, 0.5, _ROW), ideal=_masked_ideal, verified="reductions, softmax_masks", error=FAST_EXP, guesses=_GUESSES)
 def scale_mask_softmax(
     input_tensor: Operand,
     scale: float | None = None,
@@ -127,9 +129,7 @@ def scale_mask_softmax(
 ) -> Call:
     """The softmax of x * `scale` + `mask` along the last dim. As in TTNN, `scale` must be exactly a float32. The
     mask's first row serves all, unless `is_causal_mask`."""
-    with np.errstate(over="ignore"):
-        if scale is not None and abs((nearest := float(np.float32(scale))) - scale) > 0:
-            raise TypeError(f"scale is {scale}, but TTNN takes only what is exactly a float32; use {nearest}")
+    _check_exact(scale)
     options = {"scale": scale, "mask": mask, "causal": is_causal_mask, "memory": memory_config}
     return _softmax("scale_mask_softmax", input_tensor, compute_kernel_config, numeric_stable, **options)  # type: ignore[arg-type]
 
@@ -138,7 +138,7 @@ def scale_mask_softmax(
     example(_X, 0.5, _ROW),
     example(_X, 0.25, Like((2, 1, 64, 70)), is_causal_mask=True),
     ideal=_masked_ideal,
-    verified="reductions",
+    verified="reductions, softmax_masks",
     error=FAST_EXP,
     guesses=_GUESSES,
 )
@@ -152,7 +152,8 @@ def scale_mask_softmax_in_place(
     compute_kernel_config: WormholeComputeKernelConfig | None = None,
     numeric_stable: bool = False,
 ) -> Call:
-    """`scale_mask_softmax`, written into the input. It also takes a mask with a row for each of the input's."""
+    """`scale_mask_softmax`, written into the input. It also takes a mask with a row for each of the input's. With a
+    sharded config, a causal mask may be sharded as the input is, and another may be row-major [B, 1, W / 32, 32]."""
     options: dict[str, Any] = {
         "scale": scale,
         "mask": mask,
@@ -160,6 +161,47 @@ def scale_mask_softmax_in_place(
         "in_place": program_config,
     }
     return _softmax("scale_mask_softmax_in_place", input_tensor, compute_kernel_config, numeric_stable, **options)
+
+
+def _cyclic_ideal(x: torch.Tensor, scale: float, mask: torch.Tensor) -> torch.Tensor:
+    rows = torch.arange(math.prod(x.shape[:-1])).view(x.shape[:-1]) % mask.shape[-2]
+    return torch.softmax(x * scale + mask.flatten(0, -2)[rows], -1)
+
+
+@op(
+    example(
+        Like((1, 3, 64, 64), memory_config=on_cores(HEIGHT, [(0, 0), (1, 0)], 96, 64)),
+        0.5,
+        Like((1, 1, 64, 64)),
+        program_config=SoftmaxShardedMultiCoreProgramConfig(
+            compute_with_storage_grid_size=(2, 1), subblock_w=1, block_h=3, block_w=2
+        ),
+    ),
+    ideal=_cyclic_ideal,
+    verified="softmax_masks",
+    error=FAST_EXP,
+)
+def scale_causal_mask_hw_dims_softmax_in_place(
+    input_tensor: Operand,
+    scale: float | None = None,
+    mask: Operand | None = None,
+    *,
+    program_config: ProgramConfig = _DEFAULT,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    numeric_stable: bool = False,
+) -> Call:
+    """`scale_mask_softmax_in_place` of shards, whose rows meet those of one interleaved [1, 1, H, W] mask in turn, over
+    and over. `scale` must be exactly a float32."""
+    _check_exact(scale)
+    options: dict[str, Any] = {"scale": scale, "mask": mask, "causal": True, "in_place": program_config, "cyclic": True}
+    name = "scale_causal_mask_hw_dims_softmax_in_place"
+    return _softmax(name, input_tensor, compute_kernel_config, numeric_stable, **options)
+
+
+def _check_exact(scale: float | None) -> None:
+    with np.errstate(over="ignore"):
+        if scale is not None and abs((nearest := float(np.float32(scale))) - scale) > 0:
+            raise TypeError(f"scale is {scale}, but TTNN takes only what is exactly a float32; use {nearest}")
 
 
 def _softmax(
@@ -174,14 +216,20 @@ def _softmax(
     scale: float | None = None,
     mask: Operand | None = None,
     causal: bool = False,
+    cyclic: bool = False,
 ) -> Call:
     x = input_tensor
     shape, chip, reads = x.shape or (1,), x.mesh_spec.machine.chip, [x] if mask is None else [x, mask]
     dim, factor = dim_of("dim", dim, shape), 1.0 if scale is None else scale
     check_softmax(name, x.spec, dim, in_place is not None, masked=name.startswith("scale"))
-    check_mask(x.spec, spec_of(mask), scale, takes_full=in_place is not None)
     spec = elementwise_spec((x.spec.replace(layout=Layout.TILE),), None, memory)
     is_sharded = isinstance(in_place, SoftmaxShardedMultiCoreProgramConfig)
+    if cyclic and mask is not None:
+        check_cyclic_mask(x.spec, mask.spec, scale, is_sharded)
+    elif mask is not None and is_sharded and (mask.layout is Layout.ROW_MAJOR or mask.memory_config.is_sharded()):
+        check_mask_of_shards(x.spec, mask.spec, causal)
+    else:
+        check_mask(x.spec, spec_of(mask), scale, takes_full=in_place is not None)
     is_float32, is_general = x.dtype is DataType.FLOAT32, dim < len(shape) - 1 or len(shape) > 4
     wide = is_float32 or not is_sharded
     t = configured(Kernel(chip, wide, chip.accurate_fidelity if wide else MathFidelity.HiFi4, not is_float32), compute)
@@ -195,17 +243,22 @@ def _softmax(
             t.guess("a sharded program_config for rows that are not whole tiles, whose padding the chip counts")
     if is_general or is_sharded:
         t.recorded_on_wormhole(Topic.OTHER_SOFTMAXES)
-    if is_general and dim >= len(shape) - 2 and not fits_general_kernel(chip, x.spec, dim, t.fp32_dest):
-        t.guess(Percent("a dim that is too long for the general kernel to hold"))
-    by_row = mask is not None and causal and mask.shape[-2] >= x.shape[-2]
+    by_tile = is_general and dim >= len(shape) - 2 and not fits_general_kernel(chip, x.spec, dim, t.fp32_dest)
+    by_row = mask is not None and causal and (cyclic or mask.shape[-2] >= x.shape[-2])
     if mask is not None and causal and not by_row:
         t.guess("a causal mask that lacks a row for each of the input's")
 
-    def result(scores: Value, hidden: Value | None = None) -> Value:
+    def result(scores: Stored, given: Stored | None = None) -> Value:
         if is_general:
-            return pack(program.general_softmax(t, scores, dim), x.format)
-        if hidden is not None:
-            hidden = hidden.window(-2, 0, scores.shape[-2] if by_row else 1)
+            return pack(program.general_softmax(t, scores, dim, by_tile), x.format)
+        hidden = None
+        if given is not None and mask is not None:
+            if cyclic:
+                hidden = program.cyclic_rows(given, shape)
+            elif is_sharded and mask.layout is Layout.ROW_MAJOR:
+                hidden = program.joined_rows(given, shape)
+            else:
+                hidden = given.window(-2, 0, scores.shape[-2] if by_row else 1)
             while 2 < len(hidden.shape) < len(shape):  # its first dim is the input's first, whatever its rank
                 hidden = hidden.split(0, hidden.shape[0], 1)
         return pack(program.softmax(t, scores, hidden, factor, format_of(between), stable, long), x.format)
@@ -218,5 +271,6 @@ def _softmax(
         None if in_place is None else x,
         t,
         cost=costs.softmax,
+        variant=dim,
         facts=Facts(cores_for(x, spec, tiles(math.prod(x.spec.padded_shape[:-1])))),
     )

@@ -1,4 +1,4 @@
-"""batch_norm, var, std and moreh_norm, put together from other ops. The chip has a kernel for each."""
+"""var, std and moreh_norm, put together from other ops. The chip has a kernel for each."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.conversion import copy, to_memory_config, typecast
 from meshtwin.ops.eltwise import binary, unary
@@ -27,7 +26,6 @@ from meshtwin.spec import (
 
 _FLOATS = DataType.BFLOAT16, DataType.FLOAT32
 _FACTS: dict[str, Any] = {"verified": None, "stepwise": True, "guesses": ["every call"]}
-_CHANNELS = Like((1, 3, 1, 1), 0.5, 2, DataType.BFLOAT16)
 
 
 def _wide(name: str, x: Tensor, dtypes: Sequence[DataType] = _FLOATS) -> Tensor:
@@ -40,54 +38,6 @@ def _wide(name: str, x: Tensor, dtypes: Sequence[DataType] = _FLOATS) -> Tensor:
 def _finished(name: str, result: Tensor, x: Tensor, memory: MemoryConfig | None) -> Tensor:
     admit(name, [LastBits("its steps, which are in float32 here")])
     return to_memory_config(typecast(result, x.dtype), memory or x.memory_config())
-
-
-def _ideal_batch_norm(
-    x: torch.Tensor, *, running_mean: Any, running_var: Any, eps: float = 1e-5, weight: Any = 1, bias: Any = 0, **_: Any
-) -> torch.Tensor:
-    return (x - running_mean) * (running_var + eps).rsqrt() * weight + bias
-
-
-@op(
-    example(
-        Like((2, 3, 5, 40), dtype=DataType.BFLOAT16), running_mean=_CHANNELS, running_var=_CHANNELS, bias=_CHANNELS
-    ),
-    ideal=_ideal_batch_norm,
-    error=0.01,
-    **_FACTS,
-)
-def batch_norm(
-    input: Tensor,
-    *,
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
-    training: bool = False,
-    eps: float = 1e-5,
-    momentum: float = 0.1,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    output: Tensor | None = None,
-    memory_config: MemoryConfig | None = None,
-    compute_kernel_config: WormholeComputeKernelConfig | None = None,
-) -> Tensor:
-    """Normalises each channel of an [N, C, H, W] by running statistics of [1, C, 1, 1]. Training is not implemented."""
-    arguments.not_implemented(training=training)
-    if len(input.shape) != 4 or running_mean is None or running_var is None:
-        raise Refusal(f"input is {list(input.shape)}; give [N, C, H, W], a running_mean and a running_var")
-
-    def of_channels(name: str, tensor: Tensor) -> Tensor:
-        if list(tensor.shape) != (wanted := [1, input.shape[1], 1, 1]):
-            raise Refusal(f"{name} is {list(tensor.shape)}; reshape it to {wanted}")
-        return _wide(name, tensor)
-
-    gain = unary.rsqrt(binary.add(of_channels("running_var", running_var), eps))
-    result = binary.mul(binary.subtract(_wide("input", input), of_channels("running_mean", running_mean)), gain)
-    if weight is not None:
-        result = binary.mul(result, of_channels("weight", weight))
-    if bias is not None:
-        result = binary.add(result, of_channels("bias", bias))
-    result = _finished("batch_norm", result, input, memory_config)
-    return result if output is None else copy(result, output)
 
 
 def _spread(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Callable[..., Any]:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.reshaping import squeeze, unsqueeze
 from meshtwin.ops.eltwise import binary
@@ -20,6 +19,7 @@ from meshtwin.spec.value import integer
 
 _FACTS: dict[str, Any] = {"verified": None, "within": "transformer"}
 _SCORES, _MASK = Like((2, 2, 64, 70)), Like((2, 1, 1, 70))
+_FALCON = 4672, 71, 1  # its width, heads and key heads
 _DEFAULT = SoftmaxDefaultProgramConfig()
 
 
@@ -58,10 +58,14 @@ def split_query_key_value_and_split_heads(
 ) -> tuple[Operand, ...]:
     """`nlp_create_qkv_heads` of [B, S, W]. In shards, the columns go by key head: its queries, its key, its value."""
     x, heads = _with_rank("input_tensor", input_tensor, 3), integer("num_heads", num_heads, low=1)
-    arguments.not_implemented(use_falcon7b_backend=use_falcon7b_backend)
     kv = None if kv_input_tensor is None else unsqueeze(_with_rank("kv_input_tensor", kv_input_tensor, 3), 1)
     kv_heads = heads if num_kv_heads is None else integer("num_kv_heads", num_kv_heads, low=1)
     _check_heads(x.shape[-1], heads + 2 * kv_heads * (kv is None))
+    if use_falcon7b_backend and (transpose_key or kv is not None or (x.shape[-1], heads, num_kv_heads) != _FALCON):
+        raise Refusal(
+            f"use_falcon7b_backend takes one input of {_FALCON[0]} columns, num_heads={_FALCON[1]}, num_kv_heads=1 and "
+            f"transpose_key=False, not {list(x.shape)}, {heads}, {num_kv_heads} and {transpose_key}; leave it out"
+        )
     if x.memory_config.is_sharded():
         if kv is not None:
             raise Refusal("a sharded input_tensor takes no kv_input_tensor; use sharded_to_interleaved")
@@ -77,8 +81,8 @@ def concatenate_heads(input_tensor: Operand, *, memory_config: MemoryConfig | No
     return squeeze(nlp_concat_heads(input_tensor, memory_config=memory_config), 1)
 
 
-def _softmax_ideal(x: torch.Tensor, head_size: int, attention_mask: Any = 0) -> torch.Tensor:
-    return torch.softmax(x * head_size**-0.5 + attention_mask, -1)
+def _softmax_ideal(x: torch.Tensor, head_size: int | None = None, attention_mask: Any = 0, **_: Any) -> torch.Tensor:
+    return torch.softmax(x * (head_size or 1) ** -0.5 + attention_mask, -1)
 
 
 def _scale(head_size: int | None) -> float:

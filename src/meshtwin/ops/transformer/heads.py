@@ -59,7 +59,9 @@ def nlp_create_qkv_heads(
     and so packed again. With `num_kv_heads=0`, k and v are empty."""
     x, kv, transposed, reads = input, input_kv, transpose_k_heads, present(input, input_kv)
     arguments.not_implemented(kv_tied=kv_tied)
-    specs, width = rules.split(x, kv, *_counts(num_heads, num_kv_heads, int(kv is not None)), transposed, memory_config)
+    specs, width = rules.split(
+        x, kv, *head_counts(num_heads, num_kv_heads, int(kv is not None)), transposed, memory_config
+    )
     shows = bool(x.format.block_bits and x.shape[2] % BLOCK)
     recipe = Recipe((programs.split, width, transposed), carried=len(reads), shows_padding=shows)
     return tiled(
@@ -67,10 +69,30 @@ def nlp_create_qkv_heads(
         reads,
         specs,
         recipe,
-        into=_three(output_tensors),
+        into=three_places(output_tensors),
         cost=costs.split_heads,
         **_ragged_heads(x, width),
     )
+
+
+def _ideal_regions(x: torch.Tensor, num_heads: int, split_head_dim: int) -> Sequence[torch.Tensor]:
+    return x[:, 0].unflatten(-1, (num_heads, -1)).transpose(1, 2).tensor_split([split_head_dim], -1)
+
+
+@op(
+    example(Like((2, 1, 40, 192)), num_heads=2, split_head_dim=64),
+    ideal=_ideal_regions,
+    verified="model_heads",
+    within="experimental",
+    returns=tuple[Operand, Operand],
+)
+def nlp_create_q_heads_split(
+    input: Operand, *, num_heads: int, split_head_dim: int, memory_config: MemoryConfig | None = None
+) -> Call:
+    """The heads of a [B, 1, S, W] in two parts: the first `split_head_dim` columns of each, and the others."""
+    heads, first = integer("num_heads", num_heads, low=1), integer("split_head_dim", split_head_dim)
+    specs = rules.regions(input, heads, first, memory_config)
+    return tiled("nlp_create_q_heads_split", [input], specs, Recipe((programs.regions,), carried=1))
 
 
 def by_user_ideal(
@@ -109,9 +131,9 @@ def nlp_create_qkv_heads_decode(
         arguments.not_implemented(batch_offset=batch_offset, slice_size=slice_size)
     overlap = overlap_qk_coregrid is not False
     specs, _ = rules.split_by_user(
-        x, *_counts(num_heads, num_kv_heads, 1), overlap, memory_config, x.mesh_spec.machine.grid, slice_size
+        x, *head_counts(num_heads, num_kv_heads, 1), overlap, memory_config, x.mesh_spec.machine.grid, slice_size
     )
-    return by_user("nlp_create_qkv_heads_decode", x, batch_offset, specs, _three(output_tensors))
+    return by_user("nlp_create_qkv_heads_decode", x, batch_offset, specs, three_places(output_tensors))
 
 
 def by_user(
@@ -176,12 +198,12 @@ def nlp_concat_heads_decode(
     )
 
 
-def _counts(num_heads: int, num_kv_heads: int | None, fewest_kv: int) -> tuple[int, int]:
+def head_counts(num_heads: int, num_kv_heads: int | None, fewest_kv: int) -> tuple[int, int]:
     heads = integer("num_heads", num_heads, low=1)
     return heads, heads if num_kv_heads is None else integer("num_kv_heads", num_kv_heads, low=fewest_kv)
 
 
-def _three(output_tensors: Sequence[Operand | None] | None) -> Sequence[Operand | None]:
+def three_places(output_tensors: Sequence[Operand | None] | None) -> Sequence[Operand | None]:
     given = output_tensors or ()
     if len(given) not in (0, 3):
         raise Refusal(f"output_tensors has {len(given)} entries; give one each for q, k and v")

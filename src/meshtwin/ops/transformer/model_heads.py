@@ -1,17 +1,19 @@
-"""Moves of heads that were written for one model each: SegFormer and Grok."""
+"""Moves of heads that were written for one model each: Falcon, ViT, SegFormer and Grok."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.creation.creation import zeros_like
 from meshtwin.ops.data_movement import slicing
-from meshtwin.ops.data_movement.conversion import copy
+from meshtwin.ops.data_movement.conversion import copy, to_memory_config
 from meshtwin.ops.data_movement.reshaping import reshape
-from meshtwin.ops.transformer.heads import nlp_create_qkv_heads
+from meshtwin.ops.transformer.heads import nlp_create_qkv_heads, split_ideal
+from meshtwin.rules.operands import NO_BF4, check_tiles
 from meshtwin.runtime.operands import Operand
 from meshtwin.spec import (
     TILE_SIZE,
@@ -32,6 +34,59 @@ def _check_tiles(name: str, x: Operand) -> None:
         raise Refusal(f"{x.name} is {x.spec}, but {name} takes tiles in 4 dims; use to_layout and unsqueeze_to_4D")
 
 
+def _three_or_none(output_tensors: Sequence[Operand | None] | None) -> list[Operand]:
+    given = [each for each in output_tensors or () if each is not None]
+    if output_tensors and (len(given), len(output_tensors)) != (3, 3):
+        raise Refusal(f"output_tensors has {len(given)} tensors in {len(output_tensors)} places; give three, or none")
+    return given
+
+
+def _ideal_heads_of_64(heads: int, kv_heads: int, x: torch.Tensor) -> list[torch.Tensor]:
+    whole = torch.nn.functional.pad(x, (0, -x.shape[3] % TILE_SIZE, 0, -x.shape[2] % TILE_SIZE))
+    return split_ideal(whole, num_heads=heads, num_kv_heads=kv_heads, transpose_k_heads=False)
+
+
+def _heads_of_64(
+    heads: int, kv_heads: int, x: Operand, memory: MemoryConfig | None, into: Sequence[Operand] = ()
+) -> tuple[Operand, ...]:
+    check_tiles(x, "B, 1, S, W", NO_BF4)
+    if x.spec.padded_shape[3] != (width := (heads + 2 * kv_heads) * 2 * TILE_SIZE):
+        raise Refusal(f"{x.name} is {list(x.shape)}; give it {width} columns, or use nlp_create_qkv_heads")
+    if (memory := memory or x.memory_config).is_sharded():
+        raise Refusal(f"the results would be in {memory}; give an interleaved memory_config")
+    whole = reshape(to_memory_config(x, memory) if x.memory_config.is_sharded() else x, x.spec.padded_shape)
+    counts = {"num_heads": heads, "num_kv_heads": kv_heads}
+    return tuple(
+        nlp_create_qkv_heads(whole, **counts, transpose_k_heads=False, memory_config=memory, output_tensors=into)
+    )
+
+
+@op(
+    example(Like((1, 1, 32, 4672))),
+    ideal=partial(_ideal_heads_of_64, 71, 1),
+    verified="model_heads",
+    within="experimental",
+    returns=tuple[Operand, Operand, Operand],
+)
+def nlp_create_qkv_heads_falcon7b(input: Operand, *, memory_config: MemoryConfig | None = None) -> tuple[Operand, ...]:
+    """Splits [B, 1, S, 4672], with its padding rows, into 71 heads of q, one of k and one of v."""
+    return _heads_of_64(71, 1, input, memory_config)
+
+
+@op(
+    example(Like((1, 1, 32, 2304))),
+    ideal=partial(_ideal_heads_of_64, 12, 12),
+    verified="model_heads",
+    within="experimental",
+    returns=tuple[Operand, Operand, Operand],
+)
+def nlp_create_qkv_heads_vit(
+    input: Operand, *, memory_config: MemoryConfig | None = None, output_tensors: Sequence[Operand | None] | None = None
+) -> tuple[Operand, ...]:
+    """Splits [B, 1, S, 2304], with its padding rows, into 12 heads each of q, k and v."""
+    return _heads_of_64(12, 12, input, memory_config, _three_or_none(output_tensors))
+
+
 def _ideal_heads_of_32(x: torch.Tensor) -> list[torch.Tensor]:
     whole = torch.nn.functional.pad(x[:, 0], (0, -x.shape[3] % TILE_SIZE, 0, -x.shape[2] % TILE_SIZE))
     heads = whole.unflatten(-1, (-1, TILE_SIZE)).transpose(1, 2)
@@ -50,9 +105,7 @@ def nlp_create_qkv_heads_segformer(
 ) -> tuple[Operand, Operand, Operand]:
     """Splits [B, 1, S, W], with its padding, into heads of 32 as the first of three results. The chip never writes the
     other two; new ones hold zeros here."""
-    given = [each for each in output_tensors or () if each is not None]
-    if output_tensors and (len(given), len(output_tensors)) != (3, 3):
-        raise Refusal(f"output_tensors has {len(given)} tensors in {len(output_tensors)} places; give three, or none")
+    given = _three_or_none(output_tensors)
     _check_tiles("nlp_create_qkv_heads_segformer", input)
     whole = reshape(input, input.spec.padded_shape)
     heads, *_ = nlp_create_qkv_heads(

@@ -17,7 +17,7 @@ from meshtwin.ops._define.builder import Builder, Finding, call_of, ref
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops._define.index_copies import first_copy, unequal_copies
 from meshtwin.ops.transformer import sdpa_ideals as ideals
-from meshtwin.ops.transformer.programs.attention import Attention, State
+from meshtwin.ops.transformer.programs.attention import HIDDEN, Attention, State
 from meshtwin.ops.transformer.programs.heads import a_shard_each
 from meshtwin.ops.transformer.programs.spans import Seen, of_decode
 from meshtwin.ops.transformer.rules import costs
@@ -35,7 +35,7 @@ from meshtwin.ops.transformer.sdpa_kernel import Attend
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.lowering import InTurn, Write, lower
 from meshtwin.programs.moves import upright
-from meshtwin.programs.values import ZERO, Array, Stored, select, within
+from meshtwin.programs.values import ZERO, Array, Stored, less, select, within
 from meshtwin.rules.index_copies import copies
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.facts import Facts
@@ -125,7 +125,7 @@ def scaled_dot_product_attention_decode(
     example(_Q, _PAGES, _PAGES, _TABLE, cur_pos_tensor=_POSITIONS),
     ideal=ideals.decode,
     error=ideals.ERROR,
-    verified="attention",
+    verified="attention, attention_more",
     within="transformer",
     guesses=["what `scaled_dot_product_attention` warns for", "causal decode without positions"],
 )
@@ -149,7 +149,7 @@ def paged_scaled_dot_product_attention_decode(
     spec_multi_pos_tiles: int = 0,
 ) -> Call:
     """Attention of each user's next token over a paged cache, with K and V as `[pages, heads, rows, width]`. There is
-    one user for each row of the page table.
+    one user for each row of the page table. A page's rows are whole tiles, or fewer than 32.
 
     The positions and the page table may be in HEIGHT shards in L1, with a whole copy on each core that the op uses:
     int32 of [cores, users], and uint16 of [cores * users, pages of each].
@@ -221,6 +221,8 @@ def _launches(problem: Decode, reads: Sequence[TensorSpec], how: Attention, is_l
     positions, spans = builder.listed(users) if is_listed else next(others), builder.scratch((users, cores, PANEL))
     by_core = upright(positions.resized(users), 3)
     builder.run(Write(spans, of_decode(problem, spans, by_core, rows)), findings=_findings(problem, positions, table))
+    if problem.small_page:
+        mask = _hiding_padding(builder, problem, mask)
     user, core, head = np.indices((users, cores, heads), sparse=True)
     masked_user = user % problem.mask.shape[0] if problem.mask else 0
     tasks = tasks_of(
@@ -256,6 +258,14 @@ def _launches(problem: Decode, reads: Sequence[TensorSpec], how: Attention, is_l
     return builder
 
 
+def _hiding_padding(builder: Builder, problem: Decode, given: Stored | None) -> Stored:
+    """A mask that also hides the rest of each small page's tile."""
+    mask = builder.scratch(given.shape if given else (problem.q.shape[2], problem.keys), Format.BF16)
+    is_key = less(mask.position(-1) & PANEL - 1, problem.small_page)
+    builder.run(Write(mask, select(is_key, 0 if given is None else given, HIDDEN)))
+    return mask
+
+
 @lru_cache(maxsize=64)
 def _merge(how: Attention, rows: int, width: int) -> Program:
     """One pass, in which a point reads its lane of every panel before it writes any."""
@@ -271,7 +281,10 @@ def _merge(how: Attention, rows: int, width: int) -> Program:
 
 
 def _findings(problem: Decode, positions: Stored, table: Stored | None) -> list[Finding]:
-    keys, row = problem.keys, positions.view((1, problem.users), lambda i: (*[ZERO] * (len(positions.shape) - 1), i[1]))
+    keys, row = (
+        problem.length,
+        positions.view((1, problem.users), lambda i: (*[ZERO] * (len(positions.shape) - 1), i[1])),
+    )
     outside = (
         f"cur_pos_tensor[{{column}}] is {{value}}, but a user has {keys} keys. The chip does not check that, and "
         f"returns garbage; use 0 to {keys - 1}, or {IDLE} for an idle user"
@@ -290,5 +303,5 @@ def _findings(problem: Decode, positions: Stored, table: Stored | None) -> list[
         findings.append(Finding(Seen.at(problem, row).sees_ahead.expand(row.shape), row, ahead, HazardWarning))
     if table is not None:
         seen = Seen.at(problem, upright(row).expand(table.shape))
-        findings.append(missing_pages(problem.k, table, seen.lowest, select(seen.is_active, seen.position, -1)))
+        findings.append(missing_pages(problem.padded_k, table, seen.lowest, select(seen.is_active, seen.position, -1)))
     return findings

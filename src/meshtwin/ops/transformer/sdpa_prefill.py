@@ -156,7 +156,7 @@ def chunked_scaled_dot_product_attention(
     `scale` must be exactly a float32."""
     arguments.not_implemented(paged_cache_geometry=paged_cache_geometry)
     if scale is not None:
-        _check_exact(scale)
+        check_exact(scale)
     tensors = input_tensor_q, input_tensor_k, input_tensor_v
     given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config, attention_sink)
     starts = chunk_start_idx_tensor
@@ -167,7 +167,7 @@ def chunked_scaled_dot_product_attention(
     return prefill("chunked_scaled_dot_product_attention", given, True, memory_config, False, *where)
 
 
-def _check_exact(scale: Any) -> None:
+def check_exact(scale: Any) -> None:
     """TTNN's binding of this one argument converts nothing."""
     nearest = torch.tensor(number("scale", scale), dtype=torch.float32, device="cpu").item()
     if type(scale) is not float or not (scale == nearest or math.isnan(scale)):
@@ -276,7 +276,7 @@ def attend(
     )
     pages, finish = (
         (kv_heads, page_rows, table.shape[1] if table else 1),
-        _finish(how, problem, result.shape != problem.result_shape, sink and sink_by_table(sink, len(tasks))),
+        finishing(how, problem, result.shape != problem.result_shape, sink and sink_by_table(sink, len(tasks))),
     )
     out, chunk = ref(result), problem.chunk_tiles[1]
     builder.launches.append(
@@ -284,7 +284,7 @@ def attend(
     )
 
 
-def _finish(how: Attention, problem: Prefill, joins_heads: bool, sink: Stored | None) -> Program:
+def finishing(how: Attention, problem: Prefill, joins_heads: bool, sink: Stored | None) -> Program:
     """From the states to the result. A head's last task may have fewer rows than the others."""
     users, heads, rows, width = shape = problem.result_shape
     format, scores = format_of(problem.q.dtype), sink and sink.split(2, 1, 1)

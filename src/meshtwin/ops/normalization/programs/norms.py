@@ -5,14 +5,13 @@ See docs/spec/norms.md.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.backends.program import LANE, Affine
 from meshtwin.programs.kernel import Kernel
-from meshtwin.programs.reductions import over_runs, row_sum, tree_sum
+from meshtwin.programs.reductions import row_sum, tree_sum
 from meshtwin.programs.values import ZERO, Index, Stored, Value, Word, equal, fold, keep, select
 from meshtwin.programs.words import INFINITY, NAN, SIGN, bfloat16_bits, chop, even8, mad, near, negated, plus, times
 from meshtwin.spec.dtypes import whole_tiles
@@ -73,7 +72,11 @@ def finish(t: Kernel, rows: Normalised, epsilon: float, weight: Value | None, bi
     width = rows.x.shape[-1]
     scale = keep(rsqrt(t, t.fadd(rows.mean_square, bfloat16_bits(epsilon, nearest=False))), t.format)
     x = rows.x.resized(whole_tiles(width))
-    y = times(x, chop(scale, 11)) if rows.on_vector_unit else t.fmul(x, scale)
+    return affine(t, times(x, chop(scale, 11)) if rows.on_vector_unit else t.fmul(x, scale), weight, bias, width)
+
+
+def affine(t: Kernel, y: Value, weight: Value | None, bias: Value | None, width: int) -> Value:
+    """`y` has whole tiles."""
     y = y if weight is None else t.fmul(y, weight)
     return (y if bias is None else t.fadd(y, bias)).resized(width)
 
@@ -82,7 +85,7 @@ def _divided(t: Kernel, total: Value, width: int) -> Value:
     return t.store(times(total, 1 / max(width, 1)))
 
 
-def _less(t: Kernel, x: Value, mean: Value) -> Value:
+def less_mean(t: Kernel, x: Value, mean: Value) -> Value:
     """The padding too."""
     return t.fadd(x.resized(whole_tiles(x.shape[-1])), keep(negated(mean), t.format)).resized(x.shape[-1])
 
@@ -94,7 +97,7 @@ def mean_on_one_core(t: Kernel, x: Value) -> Value:
 def resident(t: Kernel, x: Value, residual: Value | None, centred: bool, mean: Mean) -> Normalised:
     """The kernels that hold whole rows, on one core or in shards."""
     x = x if residual is None else t.fadd(x, residual)
-    x = _less(t, x, mean(x)) if centred else x
+    x = less_mean(t, x, mean(x)) if centred else x
     return Normalised(x, mean(t.fmul(x, x)))
 
 
@@ -102,27 +105,11 @@ def streamed(t: Kernel, x: Value, residual: Value | None, centred: bool) -> Norm
     """It adds the residual later, and squares on the vector unit."""
     if centred:
         total = row_sum(t, x) if residual is None else row_sum(t, residual, start=row_sum(t, x))
-        x = _less(t, x, _divided(t, total, x.shape[-1]))
+        x = less_mean(t, x, _divided(t, total, x.shape[-1]))
     else:
         x = chop(x, 11)
     x = x if residual is None else t.fadd(chop(x, 8), residual)
     return Normalised(x, mean_on_one_core(t, times(x, x) if t.fp32_dest else even8(times(x, x))))
-
-
-def two_passes(x: Stored) -> Normalised:
-    """What `use_welford` chooses for float32: the mean of the distances from a row's first value, then the variance."""
-    *batch, width = x.shape
-    columns = x.reshape((math.prod(batch), width)).permute((1, 0))
-
-    def mean(origin: Value, add: Callable[[Value, Value], Value], start: Word) -> Stored:
-        """The even columns and the odd ones have a sum each."""
-        distances = plus(columns, negated(origin))
-        even, odd = (over_runs(distances.window(0, n, (width + 1 - n) // 2, 2), 0, 1, 0, 0, add) for n in (0, 1))
-        return keep(mad(plus(even, odd), 1 / max(width, 1), start))
-
-    centre = mean(first := columns.window(0, 0), plus, first)
-    variance = mean(centre, lambda total, distance: mad(distance, distance, total), 0)
-    return Normalised(plus(x, negated(centre.reshape((*batch, 1)))), variance.reshape((*batch, 1)), True)
 
 
 def sum_of_squares(t: Kernel, x: Value, residual: Value | None, on_vector_unit: bool) -> Value:
@@ -146,8 +133,8 @@ def two_tiles(first: Value, second: Value) -> Value:
     return select(equal(column, 0), first, select(equal(column, PANEL), second, 0))
 
 
-def centred_by(t: Kernel, x: Value, stats: Value, factor: Word) -> Normalised:
-    """`stats` has two tiles from each chip: the sum of its squares, and the sum of its values."""
+def centred_by(t: Kernel, x: Value, stats: Value, factor: Word, squares: int = 0) -> Normalised:
+    """`stats` has two tiles from each chip, of which the one numbered `squares` is of its squares."""
 
     def mean_of(tile: int) -> Value:
         def add(total: Value, chip: Affine) -> Value:
@@ -155,5 +142,5 @@ def centred_by(t: Kernel, x: Value, stats: Value, factor: Word) -> Normalised:
 
         return keep(fold(stats.shape[-1] // (2 * PANEL), 0, (*stats.shape[:-1], PANEL), add).resized(1), t.format)
 
-    mean_square, mean = mean_of(0), mean_of(1)
-    return Normalised(_less(t, x, mean), t.fadd(mean_square, negated(t.fmul(mean, mean))))
+    mean_square, mean = mean_of(squares), mean_of(1 - squares)
+    return Normalised(less_mean(t, x, mean), t.fadd(mean_square, negated(t.fmul(mean, mean))))

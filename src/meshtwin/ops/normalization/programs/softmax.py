@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.programs import functions
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.reciprocals import full_reciprocal, reciprocal
 from meshtwin.programs.reductions import largest, matrix_sum, over_runs, row_sum
-from meshtwin.programs.values import Value, keep
-from meshtwin.programs.words import INFINITY, SIGN, bfloat16_bits, cut, negated, plus
+from meshtwin.programs.values import NOWHERE, Stored, Value, constant, divided, indexed, keep, less, select
+from meshtwin.programs.words import INFINITY, SIGN, bfloat16_bits, chop8, cut, negated, plus
+from meshtwin.spec.dtypes import whole_tiles
 
 _LONG_RUN = 80 * PANEL  # values of a long row that have a sum of their own
 
 
-def softmax(t: Kernel, x: Value, mask: Value | None, scale: float, between: Format, stable: bool, long: bool) -> Value:
+def softmax(
+    t: Kernel, scores: Stored, mask: Value | None, scale: float, between: Format, stable: bool, long: bool
+) -> Value:
     """The register before the last pack. Intermediates are stored in `between`."""
+    x: Value = scores
+    is_float32 = scores.array.format is Format.F32
     stored = mask is not None or x.shape[-1] % PANEL != 0
     if mask is not None:
         x = t.fadd(pack(t.fmul(x, bfloat16_bits(scale, nearest=False)), between), mask)
     x = x.padded(-1, SIGN | INFINITY)
     if stable:
         x = keep(pack(x, between), between) if stored else x
-        x = t.fadd(x, negated(largest(x, -1)))
+        x = t.fadd(x, negated(largest(x, -1) if is_float32 else chop8(largest(x, -1))))
     elif mask is None:
         x = t.store(cut(x))
     powers = keep(pack(t.store(functions.exponential(t, x)), between), between)
@@ -29,14 +37,34 @@ def softmax(t: Kernel, x: Value, mask: Value | None, scale: float, between: Form
     return t.fmul(powers, t.store(full_reciprocal(total) if t.fp32_dest else reciprocal(t, total)))
 
 
-def general_softmax(t: Kernel, x: Value, dim: int) -> Value:
-    """Always stable, with the exact exponential. It keeps every step in the register's format."""
+def general_softmax(t: Kernel, x: Value, dim: int, by_tile: bool) -> Value:
+    """Always stable, with the exact exponential. It keeps every step in the register's format. A dim that is too long
+    for L1 is added up `by_tile` first."""
     shifted = t.store(cut(t.fadd(x, negated(keep(largest(x, dim))))))
     exact = functions.full_exponential if t.fp32_dest else functions.bfloat16_exponential
     powers = keep(t.store(exact(shifted)), t.format)
     is_batch = dim < len(x.shape) - 2
-    total = cut(over_runs(powers, dim, 1, 0, 0, t.fadd)) if is_batch else matrix_sum(t, powers, dim, 1.0)
+    terms = keep(over_runs(powers, dim, PANEL, 0, 0, t.fadd, PANEL), t.format) if by_tile else powers
+    total = cut(over_runs(powers, dim, 1, 0, 0, t.fadd)) if is_batch else matrix_sum(t, terms, dim, 1.0)
     return t.fmul(powers, keep(t.store(reciprocal(t, total))))
+
+
+def cyclic_rows(mask: Stored, shape: Sequence[int]) -> Value:
+    """For each row of a tensor of `shape`, the mask's next, and after the last its first. Padding rows count."""
+    height, width = mask.shape[-2:]
+    first, period = mask.reshape((math.prod(mask.shape[:-1]), width)).window(0, 0, height), whole_tiles(height)
+    if len(shape) > 1 and height == shape[-2]:
+        return first.resized(shape[-1])
+    anywhere, row, padded = constant(0).expand(shape), constant(0), [*shape[:-2], *map(whole_tiles, shape[-2:-1])]
+    for dim, size in enumerate(padded):
+        row = row * size + anywhere.position(dim)
+    row = divided(row, period, math.prod(padded))[1]
+    return indexed(first.window(0, 0).resized(shape[-1]), select(less(row, height), row, NOWHERE))
+
+
+def joined_rows(mask: Stored, shape: Sequence[int]) -> Value:
+    """Of a [B, 1, W / 32, 32], as [B, 1, 1, W]."""
+    return mask.reshape((shape[0], 1, 1, whole_tiles(shape[-1]))).resized(shape[-1])
 
 
 def _long_sum(t: Kernel, x: Value) -> Value:

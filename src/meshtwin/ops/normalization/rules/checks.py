@@ -61,7 +61,7 @@ def check_operands(norm: Norm) -> None:
         _check_tiled(op, "input_tensor", x)
     for name, vector in norm.vectors.items():
         check_dtype(op, vector, _ANY_FLOAT, name)
-        _check_vector(name, vector, norm.width)
+        check_vector(name, vector, norm.width)
     if norm.weight is not None and norm.bias is not None and norm.weight.layout is not norm.bias.layout:
         raise Refusal(f"weight is {norm.weight.layout} and bias is {norm.bias.layout}; give both the same layout")
     if residual is None:
@@ -85,7 +85,7 @@ def _check_tiled(op: str, name: str, spec: TensorSpec) -> None:
         raise Refusal(f"{name} is {spec}, but {op} takes that only in tiles; use to_layout({name}, TILE_LAYOUT)")
 
 
-def _check_vector(name: str, vector: TensorSpec, width: int) -> None:
+def check_vector(name: str, vector: TensorSpec, width: int) -> None:
     shape, padded = (1, 1, *vector.shape), whole_tiles(width)
     if vector.layout is Layout.TILE:
         suits = width <= shape[-1] <= padded and shape[-2] <= TILE_SIZE
@@ -107,7 +107,7 @@ def check_config(norm: Norm, config: NormConfig | None) -> None:
             f"program_config is a {type(config).__name__}, but input_tensor is in {norm.x.memory_config}; "
             f"pass a {wanted}"
         )
-    if config.use_welford and not norm.is_centred:
+    if config.use_welford and not norm.op.startswith("layer_norm"):
         raise Refusal(f"program_config has use_welford=True, which {norm.op} does not support; set it to False")
 
 
@@ -158,7 +158,7 @@ def stats_spec(x: TensorSpec, dtype: DataType, asked: MemoryConfig | None, width
     memory, shards = result_memory(x, asked), x.memory_config.shard_spec
     if shards is not None:
         first = shards.grid.bounding_box().start
-        one = ShardSpec(rectangle(1, 1, (first.x, first.y)), (TILE_SIZE, TILE_SIZE), shards.orientation)
+        one = ShardSpec(rectangle(1, 1, (first.x, first.y)), (TILE_SIZE, width), shards.orientation)
         dtype, memory = DataType.BFLOAT16, memory._with_shards(one)
     elif memory.is_sharded():
         raise Refusal(f"memory_config is {memory}, but an interleaved input gives interleaved statistics; leave it out")

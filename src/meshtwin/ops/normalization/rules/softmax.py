@@ -5,7 +5,16 @@ from __future__ import annotations
 import math
 
 from meshtwin.rules.reductions import check_dtype
-from meshtwin.spec import TILE_SIZE, Chip, DataType, Layout, Refusal, SoftmaxShardedMultiCoreProgramConfig, TensorSpec
+from meshtwin.spec import (
+    TILE_SIZE,
+    Chip,
+    DataType,
+    Layout,
+    Refusal,
+    ShardOrientation,
+    SoftmaxShardedMultiCoreProgramConfig,
+    TensorSpec,
+)
 from meshtwin.spec.dtypes import TILE_BYTES, ceil_div, tiles
 
 _DTYPES = DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32
@@ -61,6 +70,43 @@ def check_mask(x: TensorSpec, mask: TensorSpec | None, scale: float | None, take
         raise Refusal(f"{shapes}, but every head shares one mask; give it 1 in the middle dims, or add it beforehand")
     if height not in (1, TILE_SIZE) and not (takes_full and height == own_height):
         raise Refusal(f"{shapes}; give the mask 1 or 32 rows. Only scale_mask_softmax_in_place takes one for each row")
+
+
+def check_mask_of_shards(x: TensorSpec, mask: TensorSpec, causal: bool) -> None:
+    """The kinds that only a sharded config takes."""
+    check_dtype("softmax", mask, (*_DTYPES, DataType.BFLOAT4_B), "mask")
+    if mask.memory_config.is_sharded():
+        if (mask.padded_shape, mask.layout, mask.memory_config) != (x.padded_shape, x.layout, x.memory_config):
+            raise Refusal(f"mask is {mask} and input_tensor is {x}; give a sharded mask the input's shape and shards")
+        if not causal:
+            raise NotImplementedError("a sharded mask without is_causal_mask is not implemented; interleave it")
+        return
+    wanted = [(1, *x.shape)[min(len(x.shape), 1)], 1, tiles((1, *x.shape)[-1]), TILE_SIZE]
+    if list(mask.shape) != wanted or len(x.shape) != 4 or causal:
+        raise Refusal(
+            f"mask is {list(mask.shape)} and row-major, for {list(x.shape)}; give it in tiles, or for 4 dims and "
+            f"without is_causal_mask, as {wanted}"
+        )
+
+
+def check_cyclic_mask(x: TensorSpec, mask: TensorSpec, scale: float | None, has_config: bool) -> None:
+    shards, width = x.memory_config.shard_spec, (1, *x.padded_shape)[-1]
+    check_dtype("softmax", mask, (*_DTYPES, DataType.BFLOAT4_B), "mask")
+    if not has_config or not shards or shards.orientation is not ShardOrientation.ROW_MAJOR or shards.shape[1] != width:
+        raise Refusal(
+            f"input_tensor is in {x.memory_config}; give ROW_MAJOR shards of whole rows and a sharded program_config, "
+            "or use scale_mask_softmax_in_place"
+        )
+    if scale is None:
+        raise Refusal("scale is None, but this op needs one with its mask; pass 1.0")
+    is_one = len(mask.shape) > 1 and math.prod(mask.shape[1:-2]) == 1 and 0 not in mask.shape
+    if (
+        mask.layout is not Layout.TILE
+        or mask.memory_config.is_sharded()
+        or not is_one
+        or mask.padded_shape[-1] != width
+    ):
+        raise Refusal(f"mask is {mask}; give interleaved tiles of [1, 1, H, {width}]")
 
 
 def is_long(

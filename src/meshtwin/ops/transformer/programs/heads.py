@@ -40,6 +40,12 @@ def split(_: int, places: Sequence[Stored], inputs: Sequence[Tiles], width: int,
     return [Write(q, heads(x.own, 0, q.shape[1])), Write(k, keys), Write(v, values)]
 
 
+def regions(_: int, places: Sequence[Stored], inputs: Sequence[Tiles]) -> list[Write]:
+    first, second = (each.shape[-1] for each in places)
+    heads = heads_of(inputs[0].own, 0, places[0].shape[1], first + second)
+    return [Write(places[0], heads.window(-1, 0, first)), Write(places[1], heads.window(-1, first, second))]
+
+
 def split_by_user(_: int, places: Sequence[Stored], inputs: Sequence[Tiles]) -> list[Write]:
     """A second input starts with the number of the first user."""
     x: Value = inputs[0].own.window(2, 0, places[0].shape[1])

@@ -103,6 +103,14 @@ def by_halves(
     return writes
 
 
+def halves_swapped(_: int, places: Sequence[Stored], inputs: Sequence[Tiles], chip: Chip) -> list[Write]:
+    """Only the half that changes its sign passes the register."""
+    half, format = whole_tiles(places[0].shape[-1]) // 2, places[0].array.format
+    first, second = (inputs[0].own.window(-1, start, half) for start in (0, half))
+    negative = pack(Kernel(chip).fmul(chop(second, 8), -1.0), format)
+    return [Write(places[0].window(-1, 0, half), negative), Write(places[0].window(-1, half, half), first)]
+
+
 def _turned_in_one_tile(t: Kernel, x: Value, format: Format) -> Value:
     """Of bfloat16, this is what the matrix unit makes of a product with a signed permutation."""
     first_half, other = less(x.position(-1), PANEL // 2), swap(x, PANEL // 2)

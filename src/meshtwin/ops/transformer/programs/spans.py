@@ -41,7 +41,10 @@ class Seen(NamedTuple):
 
     @staticmethod
     def at(problem: Decode, asked: Value) -> Seen:
-        position, (shortest, longest) = larger(smaller(asked, problem.keys - 1), 0), problem.chunk_range
+        position, (shortest, longest) = larger(smaller(asked, problem.length - 1), 0), problem.chunk_range
+        if problem.small_page:
+            page, row = divided(position, problem.small_page, problem.length)
+            position = page * TILE_SIZE + row
         bits = constant(shortest.bit_length() - 1)
         for power in range(shortest.bit_length() - 1, longest.bit_length() - 1):
             bits -= less((1 << power) - 1, position)

@@ -46,6 +46,15 @@ def split(
     return HeadSplit([x.spec.replace(shape=shape, memory_config=memory) for shape in (q, k, v)], width)
 
 
+def regions(x: Named, heads: int, first: int, asked: MemoryConfig | None) -> list[TensorSpec]:
+    (whole, *_), width = split(x, None, heads, 0, False, asked)
+    if width % TILE_SIZE or first % TILE_SIZE or not 0 < first < width:
+        raise Refusal(
+            f"split_head_dim is {first}, and the heads of {x.name} are {width} wide; make both parts whole tiles"
+        )
+    return [whole.replace(shape=[*whole.shape[:3], each]) for each in (first, width - first)]
+
+
 def split_by_user(
     x: Named, heads: int, kv_heads: int, overlap: bool, asked: MemoryConfig | None, device: CoreCoord, users: int | None
 ) -> HeadSplit:

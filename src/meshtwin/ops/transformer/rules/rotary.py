@@ -10,6 +10,7 @@ from meshtwin.rules.operands import (
     ANY_FLOAT,
     Named,
     check_disjoint,
+    check_dtype,
     check_form,
     check_interleaved,
     check_tiles,
@@ -146,17 +147,50 @@ def _check_one_tile_each(x: Named, cos: Named) -> None:
         raise Refusal(f"{cos.name} is {list(cos.shape)}; give it a row for each of the {heads} heads of {x.name}")
 
 
+def _check_halves(x: Named, cos: Named, sin: Named) -> None:
+    check_tiles(sin, ", ".join(map(str, cos.shape)), [cos.dtype])
+    if (width := x.spec.padded_shape[-1]) != TILE_SIZE and width % (2 * TILE_SIZE):
+        raise Refusal(f"the heads of {x.name} are {x.shape[-1]} wide; use {TILE_SIZE} or a multiple of {2 * TILE_SIZE}")
+    if whole_tiles(cos.shape[-1]) != width:
+        raise Refusal(f"{cos.name} is {cos.shape[-1]} wide and {x.name} is {x.shape[-1]}; make them equal")
+
+
+def turned_result(x: Named, asked: MemoryConfig | None) -> TensorSpec:
+    check_interleaved(x)
+    check_dtype(x, ANY_FLOAT)
+    if x.layout is not Layout.TILE or len(x.shape) < 2 or 0 in x.shape or x.spec.padded_shape[-1] % (2 * TILE_SIZE):
+        raise Refusal(f"{x.name} is {x.spec}; give tiles of matrices, whose width is a multiple of {2 * TILE_SIZE}")
+    if asked is not None and asked.is_sharded():
+        raise Refusal(f"memory_config is {asked}; give an interleaved one, and shard the result afterwards")
+    return x.spec.replace(memory_config=asked or x.memory_config)
+
+
+def halves_by_user(x: Named, cos: Named, sin: Named, asked: MemoryConfig | None) -> tuple[TensorSpec, list[str]]:
+    """With the hazards."""
+    check_tiles(x, "1, B, H, D", ANY_FLOAT)
+    check_tiles(cos, f"1, {x.shape[1]}, S, D", ANY_FLOAT)
+    _check_halves(x, cos, sin)
+    result = llama_result(x, asked)
+
+    def homes(each: Named) -> object:
+        shards = height_shards(each)
+        cores = cores_in_order(shards.grid, shards.orientation)
+        return [cores[user * each.spec.padded_shape[2] // shards.shape[0]] for user in range(x.shape[1])]
+
+    hazard = (
+        f"each core rotates its own shard of {x.name} with its own shards of the tables, into its own shard of the "
+        "result, so the chip returns garbage; here it does not. Give all of them the same users on the same cores"
+    )
+    return result, [] if homes(x) == homes(cos) == homes(sin) and _places(result) == _places(x.spec) else [hazard]
+
+
 def halves_result(
     x: Named, cos: Named, sin: Named, token: int | None, asked: MemoryConfig | None, machine: Machine
 ) -> TensorSpec:
     check_tiles(x, "B, H, S, D" if token is None else "1, H, S, D", ANY_FLOAT)
     check_tiles(cos, "1, 1, S, D", ANY_FLOAT)
-    check_tiles(sin, ", ".join(map(str, cos.shape)), [cos.dtype])
+    _check_halves(x, cos, sin)
     height, width = matrix(x.spec)
-    if width != TILE_SIZE and width % (2 * TILE_SIZE):
-        raise Refusal(f"the heads of {x.name} are {x.shape[-1]} wide; use {TILE_SIZE} or a multiple of {2 * TILE_SIZE}")
-    if whole_tiles(cos.shape[-1]) != width:
-        raise Refusal(f"{cos.name} is {cos.shape[-1]} wide and {x.name} is {x.shape[-1]}; make them equal")
     if cos.shape[2] < (needed := x.shape[2] if token is None else token + 1):
         reason = f"{x.name} is {list(x.shape)}" if token is None else f"token_index is {token}"
         raise Refusal(f"{cos.name} has {cos.shape[2]} rows and {reason}; give the tables at least {needed}")

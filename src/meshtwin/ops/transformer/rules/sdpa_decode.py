@@ -139,7 +139,7 @@ class Decode:
             check_copies("page_table_tensor", table, DataType.UINT16, rows=self.q.shape[1])
         else:
             check_indices("page_table_tensor", table, rank=2)
-        paged_keys(self.k, table)
+        paged_keys(self.padded_k, table)
 
     def _check_users(self) -> None:
         q, users, positions = self.q.shape, self.users, self.positions
@@ -217,7 +217,22 @@ class Decode:
 
     @cached_property
     def keys(self) -> int:
-        return paged_keys(self.k, self.table) if self.table else self.k.shape[2]
+        """With the padding of small pages."""
+        return paged_keys(self.padded_k, self.table) if self.table else self.k.shape[2]
+
+    @property
+    def small_page(self) -> int:
+        """The rows of a page, if it is less than a tile, or else 0. The chip pads such a page, and masks that."""
+        return self.k.shape[2] if self.table and self.k.shape[2] < TILE_SIZE else 0
+
+    @property
+    def padded_k(self) -> TensorSpec:
+        return self.k.replace(shape=[*self.k.shape[:2], TILE_SIZE, self.k.shape[3]]) if self.small_page else self.k
+
+    @property
+    def length(self) -> int:
+        """The positions that a user has."""
+        return self.keys // TILE_SIZE * self.small_page or self.keys
 
     @property
     def half_tiles(self) -> bool:
@@ -284,6 +299,11 @@ class Decode:
                 f"attn_mask has {self.mask.shape[3]} columns, but the chip reads one for each key that the page table "
                 f"reaches, and returns garbage. Give it {self.keys}"
             )
+        if self.small_page and self.window:
+            yield (
+                f"pages of {self.small_page} rows are padded to {TILE_SIZE}, and sliding_window_size counts the "
+                f"padding too, as on the chip. Use pages of a multiple of {TILE_SIZE} rows"
+            )
         if self.share_cache and q[1] > 1:
             yield f"share_cache returns only one of the {q[1]} users, with values that no rule gives; repeat the cache"
         if shards := self.q.memory_config.shard_spec:
@@ -321,7 +341,9 @@ class Decode:
             "Q": 2 * r * d * q_bytes,
             "K and V": 2 * c * (d * TILE_BYTES[self.k.dtype] + out * TILE_BYTES[self.v.dtype]),
             "scores": r * c * t,
-            "masks": r * c * ((TILE_BYTES[self.mask.dtype] if self.mask else t) + t * bool(self.window)),
+            "masks": r
+            * c
+            * ((TILE_BYTES[self.mask.dtype] if self.mask else t) + t * (bool(self.window) + bool(self.small_page))),
             "running sums": t * (4 * r * out + 11 * r + 2) + whole,
             "other cores' sums": t * (self.cores - 1) * r * (out + 2),
             "sink": r * t * bool(self.sink),
