@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import galaxy
+import model_folders
 import offline
 import shrunk
 import unit_tests
@@ -111,6 +112,9 @@ class Runner:
         script = ["--machine", "galaxy", HERE / "galaxy_model.py"]
         return [self.run("galaxy_model", script, self.work, **galaxy.prepare(self.work, self.tt_metal))]
 
+    def folders(self):
+        return model_folders.rows(self.tt_metal)
+
     def unit(self, count, seed, only):
         functions, rows = unit_tests.sample(self.tt_metal, count, seed, only), []
         for machine in sorted({each.machine for each in functions}):
@@ -153,7 +157,7 @@ class Runner:
 
 
 def main():
-    suites = ["llama", "tutorials", "examples", "galaxy", "unit", *PYTEST]
+    suites = ["llama", "tutorials", "examples", "galaxy", "folders", "unit", *PYTEST]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tt_metal", type=Path, help="a checkout of tt-metal")
     parser.add_argument("ttnn_models", type=Path, help="a checkout of yieldthought/ttnn_models")
