@@ -1,12 +1,9 @@
 """Replays the recordings from Tenstorrent's stack."""
 
 import csv
-import math
 import re
-from functools import partial
 from importlib import import_module
 
-import numpy as np
 import pytest
 
 import meshtwin as ttnn
@@ -19,13 +16,6 @@ harness = import_module("harness")
 CONFORMANCE = ROOT / "conformance"
 RECORDINGS, BLACKHOLE = CONFORMANCE / "recordings", CONFORMANCE / "recordings_blackhole"
 GROUPS = {path.name: import_module(f"cases.{path.name}") for path in sorted(RECORDINGS.iterdir()) if path.is_dir()}
-
-# These recordings are not reproduced. Every other is, so a case that is mended must leave its list.
-# These differ and warn. Each has what the warning says of its result, and the relative error up to which that is true.
-WARNED = {
-    "audit/unsafe-gather-bf8": ("garbage", math.inf),
-}
-NOT_IMPLEMENTED = []
 
 # A group or a case with one of these in its name has a real model's size, which only `cpu` replays in seconds.
 LARGE = ["llama", "smollm", "mamba"]
@@ -44,11 +34,7 @@ def on_a_mesh(groups):
 
 
 def cases_of(group, keyword="", skip=(), recordings=RECORDINGS):
-    return harness.selected(recordings / group, keyword, [*skip, *not_reproduced([group])])
-
-
-def not_reproduced(groups):
-    return [case for group, case in (each.split("/") for each in (*WARNED, *NOT_IMPLEMENTED)) if group in groups]
+    return harness.selected(recordings / group, keyword, skip)
 
 
 def replay(backend, folder, cases):
@@ -68,27 +54,6 @@ def replay(backend, folder, cases):
 def test_group(open_mesh, backend, group):
     """`open_mesh` restores the fabric afterwards."""
     replay(backend, RECORDINGS / group, cases_of(group, skip=() if backend == "cpu" else [*LARGE, EXHAUSTIVE]))
-
-
-def program_of(name, open_mesh):
-    group, case = name.split("/")
-    return partial(dict(GROUPS[group].cases(0))[case], open_mesh(*GROUPS[group].MESH))
-
-
-@pytest.mark.parametrize("name", WARNED)
-def test_what_differs_has_a_true_warning(open_mesh, name):
-    words, most = WARNED[name]
-    with pytest.warns((ttnn.UnverifiedWarning, ttnn.HazardWarning), match=words):
-        results = program_of(name, open_mesh)()
-    ours, theirs = harness.kept(harness.values(results["out"])), np.load(RECORDINGS / f"{name}.npz")["out"]
-    assert not np.array_equal(ours, theirs)
-    assert most == math.inf or np.linalg.norm(ours - theirs) <= most * np.linalg.norm(theirs)
-
-
-@pytest.mark.parametrize("name", NOT_IMPLEMENTED)
-def test_what_is_not_implemented_says_so(open_mesh, name):
-    with pytest.raises((NotImplementedError, AttributeError), match="not implemented"):
-        program_of(name, open_mesh)()
 
 
 def blackhole_selections():
@@ -112,7 +77,6 @@ def test_blackhole(open_mesh, backend, folder, cases):
 
 def replay_in_a_process(options, groups, keyword="", skip=(), recordings=RECORDINGS, **env):
     """Through `meshtwin run`, as a user does. Ranks and Triton's interpreter are chosen when a process starts."""
-    skip = [*skip, *not_reproduced(groups)]
     selection = [f"--recordings={recordings}", f"-k={keyword}", *(f"--skip={text}" for text in skip)]
     output = output_of(meshtwin("run", *options, CONFORMANCE / "harness.py", "check", *groups, *selection, env=env))
     count = sum(len(cases_of(name, keyword, skip, recordings)) for name in groups)

@@ -34,6 +34,7 @@ from meshtwin.spec.cores import CoreRangeSet as CoreRangeSet
 from meshtwin.host.placement import MeshToTensor as CppMeshToTensor
 from meshtwin.host.placement import TensorToMesh as CppTensorToMesh
 from meshtwin.compat.system import CreateDevice as CreateDevice
+from meshtwin.compat import DEVICE_STORAGE_TYPE as DEVICE_STORAGE_TYPE
 from meshtwin.spec import DRAM_MEMORY_CONFIG as DRAM_MEMORY_CONFIG
 from meshtwin.spec.enums import DataType as DataType
 from meshtwin.runtime.mesh import MeshDevice as Device
@@ -320,6 +321,7 @@ __all__ = [
     "CppMeshToTensor",
     "CppTensorToMesh",
     "CreateDevice",
+    "DEVICE_STORAGE_TYPE",
     "DRAM_MEMORY_CONFIG",
     "DataType",
     "Device",

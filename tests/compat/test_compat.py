@@ -357,3 +357,12 @@ def test_readers_of_the_vendors_profiler_fail_only_when_they_are_called(tmp_path
     )
     done = meshtwin("run", script)
     assert done.stdout == "imported\n" and "run_device_profiler is not implemented" in done.stderr
+
+
+def test_reports_list_buffers_and_the_pages_in_l1(chip):
+    reports, l1 = ttnn._ttnn.reports, ttnn.L1_MEMORY_CONFIG
+    tiles, rows = put(chip, torch.ones(64, 32)), put(chip, torch.ones(3, 20), memory=l1, layout=ttnn.ROW_MAJOR_LAYOUT)
+    assert {each.address for each in reports.get_buffers([chip])} == {tiles.buffer_address(), rows.buffer_address()}
+    assert [(each.page_index, each.page_size) for each in reports.get_buffer_pages(chip)] == [(0, 40), (1, 40), (2, 40)]
+    rows.deallocate()
+    assert reports.get_buffer_pages(chip) == []

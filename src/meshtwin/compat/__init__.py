@@ -33,13 +33,16 @@ from meshtwin.compat.system import (
 from meshtwin.host.device import close_device, get_num_devices
 from meshtwin.ops.prefetcher.prefetcher import create_global_circular_buffer, dram_prefetcher
 from meshtwin.runtime.weight_queue import GlobalCircularBuffer
+from meshtwin.spec import StorageType
 
+DEVICE_STORAGE_TYPE = StorageType.DEVICE
 CloseDevice, GetNumAvailableDevices, GetNumPCIeDevices = close_device, get_num_devices, get_num_pcie_devices
 
 __all__ = [
     "CONFIG",
     "CONFIG_OVERRIDES",
     "CONFIG_PATH",
+    "DEVICE_STORAGE_TYPE",
     "CloseDevice",
     "Config",
     "CreateDevice",

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from meshtwin.compat import (
+    buffers,
     dot_access,
     golden,
     graph,
@@ -112,11 +113,12 @@ SPACES = {
     "_ttnn.operations.ccl": "Topology",
     "_ttnn.operations.experimental": "",
     "_ttnn.operations.experimental.ccl_experimental": "GlobalSemaphoreArg",
+    "_ttnn.reports": "get_buffers get_buffer_pages BufferInfo BufferPageInfo",
     "_ttnn.tensor": f"{_TENSOR} dump_tensor_flatbuffer load_tensor_flatbuffer",
     "_ttnn.types": "Shape CoreGrid QueueId",
 }
 
-_OWN = {"graph": [graph, queries], "tracer": [tracer]}  # which each have a `visualize`
+_OWN = {"_ttnn.reports": [buffers], "graph": [graph, queries], "tracer": [tracer]}  # two have a `visualize`
 
 
 class _Space(ModuleType):

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
+from meshtwin.compat.buffers import pages
 from meshtwin.host.device import open_meshes
 from meshtwin.runtime.allocator import Allocator, Held
 from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.runtime.observers import Observer, OpRun
 from meshtwin.runtime.settings import current_backend, wait_for
-from meshtwin.spec import BufferType, Layout, TensorSpec
-from meshtwin.spec.dtypes import TILE_BYTES, TILE_SIZE
+from meshtwin.spec import BufferType, TensorSpec
 
 Node = dict[str, Any]
 Graph = list[Node]
@@ -140,13 +140,6 @@ def _now() -> int:
     return time.perf_counter_ns()
 
 
-def _bytes(spec: TensorSpec) -> int:
-    count = math.prod(spec.padded_shape)
-    if spec.layout is Layout.TILE:
-        return count // math.prod(spec.tile.tile_shape) * spec.tile.get_tile_size(spec.dtype)
-    return count * TILE_BYTES[spec.dtype] // TILE_SIZE**2
-
-
 def _buffer(watch: _Watch, address: int, held: Held) -> dict[str, Any]:
     in_each_bank, purpose, _ = held
     return {
@@ -155,7 +148,7 @@ def _buffer(watch: _Watch, address: int, held: Held) -> dict[str, Any]:
         "device_id": watch.mesh_id,
         "layout": purpose.memory_config.memory_layout.name if isinstance(purpose, TensorSpec) else "HEIGHT_SHARDED",
         "max_size_per_bank": in_each_bank,
-        "size": _bytes(purpose) if isinstance(purpose, TensorSpec) else in_each_bank,
+        "size": math.prod(pages(purpose)) if isinstance(purpose, TensorSpec) else in_each_bank,
         "type": "DRAM" if watch.kind is BufferType.DRAM else "L1",
     }
 
@@ -168,7 +161,7 @@ def _tensor(buffer: Buffer, spec: TensorSpec, mesh: MeshDevice, number: int) -> 
         "dtype": f"DataType::{spec.dtype.name}",
         "layout": f"Layout::{spec.layout.name}",
         "memory_config": str(spec.memory_config),
-        "size": _bytes(spec),
+        "size": math.prod(pages(spec)),
         "storage_type": "DEVICE",
         "buffer_type": spec.memory_config.buffer_type.value,
         "device_id": mesh.id(),

@@ -12,7 +12,6 @@ from meshtwin.backends.program import Affine
 from meshtwin.ops._define.builder import Builder, Finding, call_of
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.programs.conversions import wrapped
-from meshtwin.programs.kernel import pack
 from meshtwin.programs.lowering import InTurn, Write
 from meshtwin.programs.moves import along, through_register, with_dim_at
 from meshtwin.programs.values import Value, within
@@ -68,6 +67,11 @@ def gather(
     if sparse_grad:
         raise Refusal("TTNN's gather takes no sparse_grad; leave it out")
     dim, given = _check_index(x, index, dim), destination("out", out, x, common_devices(*reads))
+    if x.dtype in BLOCK_FLOATS:
+        raise Refusal(
+            f"input is {x.dtype}, from which the chip gathers garbage: it takes exponents for values, and leaves part "
+            "of each tile unwritten. Typecast input to bfloat16 first"
+        )
     check_dtype(index, (DataType.UINT32, DataType.UINT16))
     if index.layout is not x.layout:
         raise Refusal(f"index is {index.layout} and input is {x.layout}; give them one layout with to_layout")
@@ -88,12 +92,8 @@ def gather(
     picked = along(values, dim, places)
     if dim < len(x.shape) - 1:  # TTNN transposes
         picked = through_register(picked, x.format)
-    builder.run(Write(builder.results[0], pack(picked, x.format) if x.format.block_bits else picked))
-    garbage = (
-        f"gather of {x.dtype} gives garbage on the chip, which moves its bytes without their exponents. Here it gives "
-        "the values that were meant; typecast input to bfloat16 first"
-    )
-    return call_of("gather", reads, [spec], builder.launches, [out], hazards=[garbage] * (x.dtype in BLOCK_FLOATS))
+    builder.run(Write(builder.results[0], picked))
+    return call_of("gather", reads, [spec], builder.launches, [out])
 
 
 def _ideal(x: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor, reduce: str = "") -> torch.Tensor:

@@ -9,5 +9,6 @@ from . import fabric as fabric
 from . import global_semaphore as global_semaphore
 from . import multi_device as multi_device
 from . import operations as operations
+from . import reports as reports
 from . import tensor as tensor
 from . import types as types
