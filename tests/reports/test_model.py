@@ -11,8 +11,10 @@ import transformers
 from torch import nn
 
 import meshtwin as ttnn
+from checkpoints import tiny
 from helpers import ROOT, parts, put, python, read
-from meshtwin.reports.model import spool
+from meshtwin.models import load_on_mesh
+from meshtwin.reports.model import matching, spool
 from ports import linear, mlp_stack, norm, port_of_gpt2, port_of_stack, reduced
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
@@ -387,3 +389,14 @@ def test_under_pytest_a_sound_test_does_not_answer_for_a_wrong_one(tmp_path):
     assert "The port stops following Sequential at 1.down" in done.stdout and found["module"] == "1.down"
     assert found["line"] in [each["line"] for each in found["lines"]]
     assert "counted 4 times" in (tmp_path / "r.html").read_text(encoding="utf-8")
+
+
+def test_the_loaders_trials_are_not_searched_for(monkeypatch, tmp_path):
+    followed, follow, model = [], matching.Matcher.follow, tiny().eval()
+    monkeypatch.setattr(matching.Matcher, "follow", lambda *args: followed.append(args[1]) or follow(*args))
+    model.save_pretrained(tmp_path)
+    tokens = torch.arange(3, 11)[None]
+    with ttnn.compare() as comparison, load_on_mesh(tmp_path, "1x1", context=64) as port:
+        port(tokens), model(tokens)
+    assert [run.calls[0].kinds for run in followed] == [("LlamaForCausalLM",)]
+    assert comparison.divergence is None and comparison.reference.matched

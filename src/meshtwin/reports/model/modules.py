@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -133,7 +134,7 @@ class ModuleWatcher:
         floats = [each for each in inputs if each.is_floating_point()][:_MOST_TENSORS]
         if self._run is None:
             lineages = [trail.lineage for each in floats[:1] if (trail := self.host.trail(each))]
-            if any(each.is_computed and not each.model for each in lineages):
+            if _is_called_by_our_models() or any(each.is_computed and not each.model for each in lineages):
                 self._fallback_depth = len(self._open) - 1
                 return None
             if self.records.is_full and self.records.runs and self._port_has_run:
@@ -193,6 +194,13 @@ class ModuleWatcher:
         else:
             trail.lineage = trail.lineage._replace(model=trail.lineage.model | {number})
         return number
+
+
+def _is_called_by_our_models() -> bool:
+    """The loader tries modules on values of its own, which would be looked for all over the port, in vain."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next((each for each in names if each != __name__ and not each.startswith("torch.")), "")
+    return caller.startswith("meshtwin.models.")
 
 
 def _tensors(argument: Any, depth: int = 3) -> list[torch.Tensor]:
