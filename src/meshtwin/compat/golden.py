@@ -21,6 +21,8 @@ from meshtwin.spec import Refusal, UnaryOpType, UnaryWithParam
 from meshtwin.spec.value import shown
 
 _INFINITE_OUTSIDE_THEIR_DOMAIN = "acos", "asin", "acosh"  # in bfloat16, as TTNN's goldens and its packer have it
+# TTNN's goldens of the other in-place ops leave their first operand alone.
+_OVERWRITING = "eq_", "ne_", "lt_", "le_", "gt_", "ge_", "logical_and_", "logical_or_", "logical_xor_", "logical_not_"
 
 
 def label_ops(package: Mapping[str, Any]) -> None:
@@ -44,7 +46,7 @@ def _golden(name: str, declaration: Declaration) -> Callable[..., Any]:
         result = ideal(*args, **kwargs)
         return result.masked_fill(result.isnan(), torch.inf) if result.dtype is torch.bfloat16 else result
 
-    if name.endswith("_") and ".eltwise." in declaration.module:
+    if name in _OVERWRITING:
         return in_place
     return packed if name in _INFINITE_OUTSIDE_THEIR_DOMAIN else ideal
 

@@ -34,7 +34,8 @@ def elementwise_spec(
     destination: TensorSpec | None = None,
 ) -> TensorSpec:
     """The result follows the first operand, but for the shards of a later one."""
-    dtype, memory = requested("output_tensor", destination, dtype, memory_config)
+    asked = memory_config if destination is None else None  # TTNN's elementwise ops then ignore it
+    dtype, memory = requested("output_tensor", destination, dtype, asked)
     dtype = dtype or operands[0].dtype
     if len({tuple(itertools.dropwhile(lambda size: size == 1, x.shape[:-_BROADCAST_DIMS])) for x in operands}) > 1:
         shapes = " and ".join(str(list(each.shape)) for each in operands)
@@ -48,6 +49,11 @@ def elementwise_spec(
         return result
     check_destination("output_tensor", destination, result)
     return destination
+
+
+def any_size(*specs: TensorSpec) -> tuple[object, ...]:
+    """What an elementwise program is built for. It learns its tensors' shapes only when it is launched."""
+    return tuple((each.dtype, each.layout, each.memory_config) for each in specs)
 
 
 def _memory(asked: MemoryConfig | None, operands: Sequence[TensorSpec], result: TensorSpec) -> MemoryConfig:

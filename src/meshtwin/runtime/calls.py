@@ -93,6 +93,7 @@ class Call:
     misplaces: bool = False  # its result lies in whole shards, and not where its shape says
     reads_values: bool = True  # if not, its operands lend only their specs
     variant: object = None  # the arguments that choose between kernels for the same specs
+    built_for: object = None  # what tells its program from others of the op, if that serves several specs
     resolved: dict[tuple[Any, ...], Resolved] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -115,7 +116,7 @@ class Call:
     def program(self) -> int:
         """What TTNN's program cache would tell this call from others by."""
         specs = *(each.spec for each in self.reads), *(each.spec for each in self.outputs)
-        return hash((self.op, str(self.facts.config), self.variant, *specs))
+        return hash((self.op, str(self.facts.config), self.variant, self.built_for or specs))
 
     @cached_property
     def family(self) -> object:

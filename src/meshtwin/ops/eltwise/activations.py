@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +17,11 @@ from meshtwin.programs.conversions import wrapped
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value
 from meshtwin.programs.words import fit
-from meshtwin.rules.eltwise import elementwise_spec
+from meshtwin.rules.eltwise import any_size, elementwise_spec
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.guesses import LastBits
 from meshtwin.runtime.operands import Operand, destination
-from meshtwin.spec import DataType, GeluVariant, Refusal, SigmoidMode, UnaryOpType, UnaryWithParam
+from meshtwin.spec import DataType, GeluVariant, Layout, Refusal, SigmoidMode, UnaryOpType, UnaryWithParam
 from meshtwin.spec.dtypes import INTEGERS
 
 Formula = Callable[..., Value]  # (kernel, register, its own parameters) to the register
@@ -178,13 +179,14 @@ def activation_call(x: Operand, activation: UnaryWithParam, into: Operand | None
 def _unary_call(
     function: Function, x: Operand, memory_config: Any, output_tensor: Any, sub_core_grids: Any, **parameters: Any
 ) -> Call:
-    return elementwise(
-        function.name, x, lambda t, v: function(t, v, x.dtype, **parameters), memory_config, output_tensor
-    )
+    formula = partial(function, dtype=x.dtype, **parameters)
+    return elementwise(function.name, x, formula, memory_config, output_tensor, (sub_core_grids, *parameters.values()))
 
 
-def elementwise(name: str, x: Operand, formula: Formula, memory_config: Any, into: Operand | None) -> Call:
-    """The call that applies a formula to each value."""
+def elementwise(
+    name: str, x: Operand, formula: Formula, memory_config: Any, into: Operand | None, compiled_in: object = None
+) -> Call:
+    """The call that applies a formula to each value. Each value of `compiled_in` has a program of its own."""
     spec = elementwise_spec((x.spec,), None, memory_config, destination("output_tensor", into, x, x.devices))
     if spec.dtype is not x.dtype and not INTEGERS.isdisjoint((spec.dtype, x.dtype)):
         raise Refusal(f"output_tensor is {spec.dtype} and the input is {x.dtype}; give them the same dtype")
@@ -196,7 +198,8 @@ def elementwise(name: str, x: Operand, formula: Formula, memory_config: Any, int
         is_widened = t.fp32_dest and x.dtype is not DataType.FLOAT32  # by the matrix unit, which knows no NaN
         return pack(formula(t, fit(value) if is_widened else value), format_of(spec.dtype))
 
-    return programmed(name, [x], spec, result, into, t, cost=costs.unary)
+    built = any_size(x.spec, spec), x.layout is Layout.ROW_MAJOR and x.shape, compiled_in
+    return programmed(name, [x], spec, result, into, t, cost=costs.unary, built_for=built)
 
 
 def _kind(parameter: inspect.Parameter) -> Any:

@@ -12,7 +12,7 @@ from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, WHOLE_BLOCK
 from meshtwin.ops.data_movement.conversion import typecast
 from meshtwin.ops.eltwise import programs as binary
 from meshtwin.ops.eltwise.activations import elementwise
-from meshtwin.ops.eltwise.operands import ACTIVATIONS, Arithmetic, Side, binary_call, is_fraction, tensors_of
+from meshtwin.ops.eltwise.operands import ACTIVATIONS, Arithmetic, Side, binary_call, is_fraction, tensors_of, widened
 from meshtwin.ops.eltwise.programs import Pair, Relation
 from meshtwin.ops.eltwise.unary import floor
 from meshtwin.programs import functions, words
@@ -205,7 +205,7 @@ remainder = op(
     example(_SIGNED._replace(high=-0.1, dtype=DataType.BFLOAT16), Like((80,), -2, -0.5, DataType.BFLOAT16)),
     example(_INTEGERS, -7),
     example(_INTEGERS._replace(low=0, dtype=DataType.UINT32), 7),
-    ideal=torch.remainder,
+    ideal=lambda a, b: widened(torch.remainder, a, b),
     verified="audit",
     name="remainder",
     doc="What is left of a after dividing it by b. It has the divisor's sign.",

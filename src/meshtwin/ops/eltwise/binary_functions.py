@@ -17,7 +17,7 @@ from meshtwin.ops.eltwise import programs as binary
 from meshtwin.ops.eltwise.activations import applying, unrecorded_in_float32
 from meshtwin.ops.eltwise.binary import FULL_OPTIONS, check_accurate_sum, second_operand
 from meshtwin.ops.eltwise.float32 import COARSE_ONE, coarse_exponential
-from meshtwin.ops.eltwise.operands import FLOATS, Arithmetic, binary_call
+from meshtwin.ops.eltwise.operands import FLOATS, Arithmetic, binary_call, widened
 from meshtwin.ops.eltwise.programs import Pair
 from meshtwin.ops.eltwise.trigonometry import ATAN_HEAD, RIGHT_ANGLE
 from meshtwin.ops.eltwise.vector_unit import (
@@ -256,7 +256,7 @@ def _with_alpha(name: str, sign: int, word: str) -> None:
 
     op(
         example(_X, _X, 0.5),
-        ideal=lambda a, b, alpha: a + sign * alpha * b,
+        ideal=lambda a, b, alpha: torch.add(a, b, alpha=sign * alpha),
         verified="binary",
         name=name,
         doc=f"a {word} `alpha` * b. The product is chopped to b's precision first.",
@@ -285,7 +285,7 @@ def bias_gelu(
 @op(
     example(_X, 0.75),
     example(Like(low=-99, high=99, dtype=DataType.INT32), Like(low=1, high=9, dtype=DataType.INT32)),
-    ideal=lambda a, b=None, scalar=None: torch.fmod(a, scalar if b is None else b),
+    ideal=lambda a, b=None, scalar=None: widened(torch.fmod, a, scalar if b is None else b),
     verified="binary",
     options=[OUTPUT[0], *FULL_OPTIONS[-2:]],
 )

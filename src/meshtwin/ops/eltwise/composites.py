@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -214,7 +215,7 @@ def prelu(
 
 
 def _ideal_polyval(x: torch.Tensor, coeffs: Sequence[float]) -> torch.Tensor:
-    return sum((each * x**power for power, each in enumerate(reversed(coeffs))), torch.zeros_like(x))
+    return reduce(lambda total, each: total * x + each, coeffs, torch.zeros_like(x))
 
 
 @op(example(_X, [0.5, -1.0, 2.0]), ideal=_ideal_polyval, verified="binary")

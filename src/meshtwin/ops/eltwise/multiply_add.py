@@ -22,6 +22,7 @@ from meshtwin.ops.eltwise.operands import (
     most_cores_first,
     result_spec,
     tensors_of,
+    widened,
 )
 from meshtwin.ops.eltwise.ternary import in_registers, where
 from meshtwin.ops.eltwise.unary import sign
@@ -93,7 +94,7 @@ def _to_even(t: Kernel, y: Value) -> Value:
 @op(
     example(_X, _X, Like((70,)), value=0.5),
     example(*[Like(low=-99, high=99, dtype=DataType.INT32)] * 3, value=3),
-    ideal=lambda a, b, c, value=1: a + value * b * c,
+    ideal=lambda a, b, c, value=1: widened(lambda x: x + value * b.to(x.dtype) * c, a),
     verified="ternary",
     options=OUTPUT,
     guesses=["mixed dtypes"],
@@ -123,7 +124,7 @@ def addcmul(input_a: Operand, input_b: Operand, input_c: Operand, *, value: floa
 
 @op(
     example(Like(WHOLE_BLOCKS), Like(WHOLE_BLOCKS), Like(WHOLE_BLOCKS, low=0.5), value=0.5),
-    ideal=lambda a, b, c, value=1: a + value * b / c,
+    ideal=lambda a, b, c, value=1: widened(lambda x: x + value * b.to(x.dtype) / c, a),
     verified="ternary",
     options=OUTPUT,
     guesses=["mixed dtypes"],
@@ -148,7 +149,7 @@ def addcdiv(input_a: Operand, input_b: Operand, input_c: Operand, *, value: floa
 
 @op(
     example(_X, _X, Like(low=0, high=1)),
-    ideal=lambda start, end, weight: start + weight * (end - start),
+    ideal=lambda start, end, weight: widened(lambda x: x + weight * (end - x), start),
     verified="ternary",
     options=OUTPUT,
     guesses=["mixed dtypes"],
@@ -200,7 +201,7 @@ def _mac_operands(b: Any = None, c: Any = None, **named: Any) -> list[Any]:
 
 def _ideal_mac(a: Any, input_tensor_b: Any = None, input_tensor_c: Any = None, **named: Any) -> torch.Tensor:
     b, c = _mac_operands(input_tensor_b, input_tensor_c, **named)
-    return a * b + c
+    return widened(lambda x: x * b + c, a)
 
 
 @op(

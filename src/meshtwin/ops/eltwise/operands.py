@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
+
 from meshtwin.backends.formats import Format, format_of
 from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import keyword
@@ -18,7 +20,7 @@ from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value, constant
 from meshtwin.programs.words import bfloat16_bits, fit
 from meshtwin.rules.activations import Activation, binary_activation_of
-from meshtwin.rules.eltwise import elementwise_spec
+from meshtwin.rules.eltwise import any_size, elementwise_spec
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, common_devices, destination
@@ -52,6 +54,11 @@ def tensors_of(op: str, sides: Sequence[Side]) -> list[Operand]:
     if not (tensors := [each for each in sides if isinstance(each, Operand)]):
         raise TypeError(f"{op} of two numbers makes no tensor; pass a Tensor as one of the operands")
     return tensors
+
+
+def widened(function: Callable[..., torch.Tensor], x: torch.Tensor, *others: Any) -> torch.Tensor:
+    """For ideals. PyTorch would round scalars and steps to bfloat16, where the chip keeps float32."""
+    return function(x.float(), *others).to(x.dtype) if x.dtype is torch.bfloat16 else function(x, *others)
 
 
 def is_fraction(value: Side) -> bool:
@@ -167,7 +174,12 @@ def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: st
     hazards = far_broadcasts(how.name, tensors)
     activations = [each.op_type.name for listed in (after, *before) for each in listed]
     cost = partial(costs.binary, _takes_matrix_unit(how.name, tensors, fast), activations)
-    return programmed(how.name, tensors, spec, result, options["output_tensor"], t, hazards=hazards, cost=cost)
+    repeats = [[size == 1 for size in (1, 1, *each.shape)[-2:]] for each in tensors]
+    within_tiles = tuple(tuple(own and not all(sides) for own in sides) for sides in zip(*repeats, strict=True))
+    built = any_size(*(each.spec for each in tensors), spec), within_tiles, options.get("sub_core_grids"), *activations
+    return programmed(
+        how.name, tensors, spec, result, options["output_tensor"], t, hazards=hazards, cost=cost, built_for=built
+    )
 
 
 def _takes_matrix_unit(name: str, tensors: Sequence[Operand], fast: bool) -> bool:
