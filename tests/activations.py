@@ -11,6 +11,7 @@ PARAMETERS = {
     **dict.fromkeys(_WITH_A_NUMBER.split(), (0.75,)),
     **dict.fromkeys([*_ON_BITS, "POWER_ITERATIVE", "POLYGAMMA"], (3,)),
     **dict.fromkeys(["THRESHOLD", "CLAMP_TSS"], (0.25, 0.5)),
+    "TYPECAST": (ttnn.float32.value, ttnn.bfloat16.value),
 }
 OF_INTEGERS = [ttnn.UnaryOpType[name] for name in [*_ON_BITS, "BITWISE_NOT"]]
 OF_FLOATS = [each for each in ttnn.UnaryOpType if each not in OF_INTEGERS and each.name != "LGAMMA"]  # any float dtype

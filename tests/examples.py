@@ -12,6 +12,7 @@ INTEGERS = ttnn.int32, ttnn.uint32, ttnn.uint16, ttnn.uint8
 DEVICES = 4  # of the ring that examples are written for
 # Their examples need chips of 7 x 10 cores, so they have tests of their own.
 ON_LLAMAS_GRID = ["experimental.all_gather_concat", "experimental.llama_all_gather_matmul_async"]
+ON_BLACKHOLE = ["situ_glu", "softcap"]  # Likewise, since Wormhole has no kernel for them.
 
 
 def declarations(any_ring=False):
@@ -20,7 +21,7 @@ def declarations(any_ring=False):
     Ops whose examples need another ring than the usual one come only with `any_ring`.
     """
     named = {name: each for name, each in DECLARED.items() if name.rpartition(".")[2] == each.function.__name__}
-    usual = {name: each for name, each in sorted(named.items()) if name not in ON_LLAMAS_GRID}
+    usual = {name: each for name, each in sorted(named.items()) if name not in ON_LLAMAS_GRID + ON_BLACKHOLE}
     return {name: each for name, each in usual.items() if any_ring or each.devices is None}
 
 

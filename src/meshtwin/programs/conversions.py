@@ -32,6 +32,8 @@ def typecast(x: Value, source: DataType, target: DataType) -> Value:
     if target in INTEGERS:
         return _between_integers(x, source, target) if source in INTEGERS else _to_integers(x, target)
     format = format_of(target)
+    if source in INTEGERS and format.block_bits:
+        return typecast(typecast(x, source, DataType.BFLOAT16), DataType.BFLOAT16, target)
     if source in INTEGERS:
         return pack(integer_to_float(x, source, nearest=target is DataType.FLOAT32), format)
     if format is Format.BF8:

@@ -54,7 +54,7 @@ def wide_quotient(a: Value, b: Value) -> Value:
     (a_zero, a_endless), (b_zero, b_endless) = ((equal(x & EXPONENT, 0), equal(x & EXPONENT, EXPONENT)) for x in (a, b))
     undefined = is_nan(a) | is_nan(b) | a_zero & b_zero | a_endless & b_endless
     defined = select(a_endless | b_zero, with_sign_of(a ^ b, INFINITY), select(a_zero | b_endless, 0, finite))
-    return select(undefined, NAN, defined)
+    return select(undefined, with_sign_of(select(is_nan(b), b, a ^ b), NAN), defined)
 
 
 def exponential(t: Kernel, x: Value) -> Value:
@@ -134,7 +134,7 @@ def wide_tensor_power(a: Value, b: Value) -> Value:
 
 def _exponent_of_two(a: Value, b: Value, intercept: float, slope: float) -> tuple[Value, Value]:
     """b * log2 |a|, and what its rounding lost. A reciprocal on the way starts from the given line."""
-    m = significand(a & MAGNITUDE)
+    m = significand(select(is_nan(a), a, a & MAGNITUDE))  # the instruction leaves a NaN its sign
     is_high = ~less(m, 2**0.5)
     m, octaves = select(is_high, doubled(m, -1), m), to_float(exponent_field(a) - BIAS - is_high)
     below = plus(m, 1.0)

@@ -60,6 +60,7 @@ class Chip:
     ends_column_sums_in_pairs: bool  # the vector unit's last four sums down a column; or else in turn
     fp32_dest_cache_updates_round_once: bool  # into bfloat8_b, as typecast does
     norms_take_whole_columns: bool  # width shards in COL_MAJOR order, on a grid as high as the chip's
+    soft_caps: bool  # whether TTNN has a kernel of softcap for it
     unrecorded: frozenset[Topic]  # these run by Wormhole's rule, as guesses
     rates: Rates
 
@@ -104,6 +105,7 @@ WORMHOLE = Chip(
     ends_column_sums_in_pairs=True,
     fp32_dest_cache_updates_round_once=False,
     norms_take_whole_columns=True,
+    soft_caps=False,
     unrecorded=frozenset(),
     rates=WORMHOLE_RATES,
 )
@@ -131,6 +133,7 @@ BLACKHOLE = Chip(
     ends_column_sums_in_pairs=False,
     fp32_dest_cache_updates_round_once=True,
     norms_take_whole_columns=False,
+    soft_caps=True,
     unrecorded=frozenset(Topic),
     rates=BLACKHOLE_RATES,
 )

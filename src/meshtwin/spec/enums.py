@@ -290,6 +290,7 @@ class UnaryOpType(_Choice):
     LGAMMA = 115
     DIGAMMA = 116
     POLYGAMMA = 117
+    TYPECAST = 73
 
 
 class BinaryOpType(_Choice):

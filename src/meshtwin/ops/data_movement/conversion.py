@@ -17,7 +17,6 @@ from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.calls import Padding, rearranged, whole
 from meshtwin.ops.data_movement.rules import costs
 from meshtwin.ops.eltwise.costs import unary
-from meshtwin.ops.eltwise.operands import NARROW_INTEGERS
 from meshtwin.programs import conversions
 from meshtwin.rules.destination import check_destination, requested, side_by_side
 from meshtwin.rules.eltwise import elementwise_spec
@@ -119,8 +118,7 @@ def converted_on_host(op: str, x: Operand, spec: TensorSpec, pad_value: float = 
     example(Like(high=99), DataType.INT32),
     example(Like(low=0, high=999, dtype=DataType.UINT32), DataType.FLOAT32),
     ideal=_ideal_cast,
-    verified="formats, vector",
-    guesses=["integers to block floats", "to or from `uint16` or `uint8`"],
+    verified="formats, vector, eltwise_dtypes",
 )
 def typecast(
     input_tensor: AnyOperand,
@@ -169,13 +167,8 @@ def typecast(
             f"typecast cannot go from {x.memory_config} to {spec.memory_config}, which has another memory layout; "
             "move the result with to_memory_config"
         )
-    is_guess = not NARROW_INTEGERS.isdisjoint((x.dtype, wanted)) or (x.dtype in INTEGERS and wanted in BLOCK_FLOATS)
-    is_widened = x.dtype is DataType.UINT16 and wanted in (DataType.INT32, DataType.UINT32)
-    guesses = [f"from {x.dtype} to {wanted}"] if is_guess and wanted is not x.dtype and not is_widened else []
     writes = whole(lambda value: conversions.typecast(value, x.dtype, wanted))
-    return rearranged(
-        "typecast", [x], spec, writes, output_tensor, padding=Padding.CARRIED, guesses=guesses, cost=unary
-    )
+    return rearranged("typecast", [x], spec, writes, output_tensor, padding=Padding.CARRIED, cost=unary)
 
 
 @op(example(_X, L1_MEMORY_CONFIG, DataType.BFLOAT8_B), ideal=unchanged, verified="formats")

@@ -19,7 +19,6 @@ from meshtwin.programs.values import Value
 from meshtwin.programs.words import fit
 from meshtwin.rules.eltwise import any_size, elementwise_spec
 from meshtwin.runtime.calls import Call
-from meshtwin.runtime.guesses import LastBits
 from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import DataType, GeluVariant, Layout, Refusal, SigmoidMode, UnaryOpType, UnaryWithParam
 from meshtwin.spec.dtypes import INTEGERS
@@ -56,8 +55,6 @@ class Function(NamedTuple):
             return how.signed(x, **parameters)
         if how is None or how.unsigned is None or dtype is DataType.INT32 or dtype in how.refused:
             raise Refusal(f"the input is {dtype}, which {self.name} does not take; convert it with typecast")
-        if dtype is not DataType.UINT32:
-            t.guess(f"{dtype}")
         return wrapped(how.unsigned(x, **parameters), dtype)
 
 
@@ -141,12 +138,6 @@ def _registered(
     return function, meaning
 
 
-def unrecorded_in_float32(t: Kernel) -> None:
-    """For a kernel of which float32 operands have a form of their own, which has only been read."""
-    if t.fp32_dest:
-        t.guess(LastBits("float32"))
-
-
 def also_activation(kind: UnaryOpType, same_as: UnaryWithParam) -> None:
     _ACTIVATIONS[kind] = lambda t, x, dtype: activated(t, [same_as], x, dtype)
     _IDEALS[kind] = lambda x: ideal_activated([same_as], x)
@@ -191,7 +182,7 @@ def elementwise(
     if spec.dtype is not x.dtype and not INTEGERS.isdisjoint((spec.dtype, x.dtype)):
         raise Refusal(f"output_tensor is {spec.dtype} and the input is {x.dtype}; give them the same dtype")
     t = Kernel(x.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in (x.dtype, spec.dtype))
-    if spec.dtype is not x.dtype:
+    if spec.dtype is not x.dtype and spec.dtype is not DataType.FLOAT32:
         t.guess("an output_tensor of another dtype")
 
     def result(value: Value) -> Value:

@@ -12,7 +12,17 @@ from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, WHOLE_BLOCK
 from meshtwin.ops.data_movement.conversion import typecast
 from meshtwin.ops.eltwise import programs as binary
 from meshtwin.ops.eltwise.activations import elementwise
-from meshtwin.ops.eltwise.operands import ACTIVATIONS, Arithmetic, Side, binary_call, is_fraction, tensors_of, widened
+from meshtwin.ops.eltwise.operands import (
+    ACTIVATIONS,
+    FLOATS,
+    NOT_NARROW,
+    Arithmetic,
+    Side,
+    binary_call,
+    is_fraction,
+    tensors_of,
+    widened,
+)
 from meshtwin.ops.eltwise.programs import Pair, Relation
 from meshtwin.ops.eltwise.unary import floor
 from meshtwin.programs import functions, words
@@ -143,27 +153,30 @@ def _divide(
 ) -> Call:
     a, b = _as_floats(input_tensor_a, second_operand("divide", input_tensor_b, value, "value"))
     _check_rounding(rounding_mode)
+    if isinstance(a, float) or isinstance(b, float):
+        a, b = (for_float_scalars(each) if isinstance(each, Operand) else each for each in (a, b))
+    first, taken = tensors_of("divide", (a, b))[0], FLOATS | {DataType.INT32}
     if rounding_mode is None:
         into = options["output_tensor"]
         dtype = into.dtype if isinstance(into, Operand) else options.get("dtype")
-        of_integers = isinstance(a, Operand) and a.dtype is DataType.INT32 and not isinstance(b, float)
+        of_integers = first.dtype is DataType.INT32
         if of_integers and dtype not in (None, DataType.FLOAT32):
             raise Refusal(f"a quotient of int32 is float32, not {dtype}; ask for that, or give a rounding_mode")
-        return binary_call(Arithmetic("divide", binary.divide, None), a, b, fast_and_approximate_mode, **options)
+        how = Arithmetic("divide", binary.true_quotient if of_integers else binary.divide, None, dtypes=taken)
+        return binary_call(how, a, b, fast_and_approximate_mode, **options)
 
     def floats(t: Kernel, x: Pair) -> Value:
-        return binary.whole_part(pack(binary.divide(t, x), t.format), -(rounding_mode == "floor"))
+        return binary.whole_part(
+            pack(binary.divide(t, x), first.format if first.format.block_bits else t.format),
+            -(rounding_mode == "floor"),
+        )
 
-    def integers(x: Value, y: Value, dtype: DataType) -> Value:
-        if dtype is DataType.INT32:
-            return binary.integer_quotient(x, y, rounding_mode == "floor")
-        return binary.unsigned_quotient(x, y)
+    def integers(x: Value, y: Value, _: DataType) -> Value:
+        return binary.integer_quotient(x, y, rounding_mode == "floor")
 
-    first = tensors_of("divide", (a, b))[0]
     fast = fast_and_approximate_mode and first.dtype is not DataType.BFLOAT16
-    is_recorded = first.dtype in (DataType.BFLOAT16, DataType.FLOAT32, DataType.INT32) and not options["activations"]
-    how = Arithmetic("divide", floats, integers, takes_fractions=True)
-    guess = "" if is_recorded else "a rounding_mode, with activations, block floats or unsigned integers"
+    how = Arithmetic("divide", floats, integers, dtypes=taken)
+    guess = "a rounding_mode, with activations" if options["activations"] else ""
     return binary_call(how, a, b, fast, guess=guess, **options)
 
 
@@ -175,17 +188,19 @@ divide = op(
     ideal=lambda a, b=None, value=None, rounding_mode=None: torch.div(
         a, value if b is None else b, rounding_mode=rounding_mode
     ),
-    verified="vector",
+    verified="vector, eltwise_dtypes",
     aliases=["div"],
     name="divide",
     doc="Divides a by b. Integers give float32, unless there is a `rounding_mode`.",
     options=FULL_OPTIONS,
-    guesses=["a `rounding_mode` with activations, block floats or unsigned integers"],
+    guesses=["a `rounding_mode` with activations"],
 )(_divide)
 
 
 def _remainder(input_tensor_a: Operand, input_tensor_b: Operand | float, **options: Any) -> Call:
     a, b = input_tensor_a, input_tensor_b
+    if a.dtype is DataType.UINT32 and isinstance(b, float):
+        raise Refusal(f"input_tensor_a is {a.dtype} and the divisor is the float {b}; give an int, or use typecast")
     is_plain = (
         not any(options[each.name] for each in (*ACTIVATIONS, FULL_OPTIONS[0])) and options["sub_device_id"] is None
     )
@@ -196,8 +211,8 @@ def _remainder(input_tensor_a: Operand, input_tensor_b: Operand | float, **optio
             return binary.scalar_remainder(t, x.a, b)
         return binary.remainder(t, x)
 
-    how = Arithmetic("remainder", floats, binary.integer_remainder, scalars_whole=True, takes_fractions=True)
-    return binary_call(how, a, b, **options)
+    how = Arithmetic("remainder", floats, binary.integer_remainder, mixes=False, scalars_whole=True)
+    return binary_call(how._replace(takes_fractions=True, dtypes=NOT_NARROW), a, b, **options)
 
 
 remainder = op(
@@ -206,7 +221,7 @@ remainder = op(
     example(_INTEGERS, -7),
     example(_INTEGERS._replace(low=0, dtype=DataType.UINT32), 7),
     ideal=lambda a, b: widened(torch.remainder, a, b),
-    verified="audit",
+    verified="audit, eltwise_dtypes",
     name="remainder",
     doc="What is left of a after dividing it by b. It has the divisor's sign.",
     options=FULL_OPTIONS,
@@ -253,11 +268,11 @@ def floor_div(
 
 
 def _logical(name: str, which: str, join: Callable[[Value, Value], Value]) -> Callable[..., Any]:
-    how = Arithmetic(
-        name,
-        lambda t, x: join(~words.is_zero(x.a), ~words.is_zero(x.b)) & words.ONE,
-        lambda a, b, _: join(~equal(a, 0), ~equal(b, 0)) & 1,
-    )
+    def floats(t: Kernel, x: Pair) -> Value:
+        a, b = (x.a, x.b) if x.formats[0] is x.formats[1] else (words.flush(x.a), words.flush(x.b))
+        return join(~words.is_zero(a), ~words.is_zero(b)) & words.ONE
+
+    how = Arithmetic(name, floats, lambda a, b, _: join(~equal(a, 0), ~equal(b, 0)) & 1)
 
     def rule(input_tensor_a: Operand, input_tensor_b: Operand | float, **options: Any) -> Call:
         a, b = input_tensor_a, input_tensor_b
@@ -269,7 +284,7 @@ def _logical(name: str, which: str, join: Callable[[Value, Value], Value]) -> Ca
         example(_X, _X),
         example(few, few),
         ideal=lambda a, b: ideal(a, torch.as_tensor(b)),
-        verified=None,
+        verified="eltwise_dtypes",
         name=name,
         doc=f"1 where {which} of a and b is not zero, and 0 elsewhere, in the first operand's dtype.",
         options=FULL_OPTIONS,
@@ -281,6 +296,11 @@ logical_or = _logical("logical_or", "at least one", Value.__or__)
 logical_xor = _logical("logical_xor", "exactly one", Value.__xor__)
 
 
+def _unpacked(x: Side) -> Side:
+    """No kernel compares bytes."""
+    return typecast(x, DataType.UINT16) if isinstance(x, Operand) and x.dtype is DataType.UINT8 else x
+
+
 def _comparison(name: str, holds: Callable[[Relation], Value]) -> Callable[..., Any]:
     how = Arithmetic(
         name,
@@ -290,16 +310,16 @@ def _comparison(name: str, holds: Callable[[Relation], Value]) -> Callable[..., 
 
     def rule(input_tensor_a: Operand, input_tensor_b: Operand | float, **options: Any) -> Call:
         a, b = input_tensor_a, input_tensor_b
-        return binary_call(how, a, b, **options)
+        return binary_call(how, _unpacked(a), _unpacked(b), **options)
 
     few = Like(low=0, high=3, dtype=DataType.UINT32)
     return op(
         *_EXAMPLES[:3],
         example(few, few),
         ideal=getattr(torch, name),
-        verified="vector",
+        verified="vector, eltwise_dtypes",
         name=name,
-        doc=f"1 where a is {RELATIONS[name]} b, and 0 elsewhere, in the first operand's dtype.",
+        doc=f"1 where a is {RELATIONS[name]} b, and 0 elsewhere, in the first operand's dtype. uint8 gives uint16.",
         options=FULL_OPTIONS,
     )(rule)
 
@@ -316,7 +336,9 @@ def _extreme(name: str, floats: Callable[[Value, Value], Value], takes_lower: bo
     def integers(a: Value, b: Value, dtype: DataType) -> Value:
         return select(binary.compare_integers(a, b, dtype).below, *((a, b) if takes_lower else (b, a)))
 
-    how = Arithmetic(name, lambda t, x: t.store(floats(x.a, x.b)), integers, mixes=False, scalars_whole=True)
+    how = Arithmetic(
+        name, lambda t, x: t.store(floats(x.a, x.b)), integers, mixes=False, scalars_whole=True, dtypes=NOT_NARROW
+    )
 
     def rule(
         input_tensor_a: Operand,
@@ -334,7 +356,7 @@ def _extreme(name: str, floats: Callable[[Value, Value], Value], takes_lower: bo
     return op(
         *_EXAMPLES,
         ideal=ideal,
-        verified="vector",
+        verified="vector, eltwise_dtypes",
         name=name,
         doc=f"The {'smaller' if takes_lower else 'larger'} of a and b. A scalar is chopped to the tensor's precision.",
         options=BASIC_OPTIONS,
@@ -369,7 +391,7 @@ def _pow(input_tensor: Operand | float, exponent: Operand | float, **options: An
             "exponent that is whole and not negative; convert it with typecast"
         )
     how = how._replace(integers=lambda n, *_: binary.integer_power(n, whole))
-    return binary_call(how, base, power, guess="integers", **options)
+    return binary_call(how, base, power, **options)
 
 
 pow = op(
@@ -379,9 +401,8 @@ pow = op(
     example(2, _X),
     example(_INTEGERS, 3),
     ideal=torch.pow,
-    verified="vector",
+    verified="vector, eltwise_dtypes",
     name="pow",
     doc="The base to the power of `exponent`. Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm.",
     options=BASIC_OPTIONS,
-    guesses=["integers"],
 )(_pow)

@@ -14,7 +14,7 @@ from meshtwin.backends.formats import Format
 from meshtwin.ops._define.declaration import OUTPUT, WHOLE_BLOCKS, Example, Like, example, op
 from meshtwin.ops.data_movement.conversion import typecast
 from meshtwin.ops.eltwise import programs as binary
-from meshtwin.ops.eltwise.activations import applying, unrecorded_in_float32
+from meshtwin.ops.eltwise.activations import applying
 from meshtwin.ops.eltwise.binary import FULL_OPTIONS, check_accurate_sum, second_operand
 from meshtwin.ops.eltwise.float32 import COARSE_ONE, coarse_exponential
 from meshtwin.ops.eltwise.operands import FLOATS, Arithmetic, binary_call, widened
@@ -69,7 +69,6 @@ _ATAN2 = {
 }
 _LOG1P_OF_UNIT = hexadecimal("-1.3402cep-4 1.074d5ap-2 -1.f48448p-2")
 _XLOGY = [0.10968964, -0.72910421, 2.1126323, -1.49277612]
-_NOT_BYTES = FLOATS | {DataType.INT32, DataType.UINT32, DataType.UINT16}
 
 
 def _declared(
@@ -79,7 +78,6 @@ def _declared(
     first: Example,
     error: float = 0.0,
     options: Sequence[Parameter] = FULL_OPTIONS,
-    guesses: Sequence[str] = (),
 ) -> Callable[..., Any]:
     """With all of the usual keywords, an op takes a scalar too. The others take two tensors."""
 
@@ -92,9 +90,8 @@ def _declared(
     return op(
         first,
         ideal=lambda a, b: ideal(a, torch.as_tensor(b, dtype=None if torch.is_tensor(b) else a.dtype)),
-        verified="binary",
+        verified="binary, eltwise_dtypes",
         error=error,
-        guesses=guesses,
         name=how.name,
         doc=doc,
         options=options,
@@ -108,7 +105,6 @@ def _of_floats(name: str, floats: Callable[[Kernel, Pair], Value]) -> Arithmetic
 def _atan2(t: Kernel, pair: Pair) -> Value:
     """From the angle in the first half of a quadrant."""
     y, x = pair.a, pair.b
-    unrecorded_in_float32(t)
     short, long = smaller(x & MAGNITUDE, y & MAGNITUDE), larger(x & MAGNITUDE, y & MAGNITUDE)
     slope = times(short, refined_reciprocal(long, 1 + t.fp32_dest))
     square = times(slope, slope)
@@ -151,7 +147,6 @@ def _xlogy(t: Kernel, x: Pair) -> Value:
 
 
 def _nextafter(t: Kernel, x: Pair) -> Value:
-    unrecorded_in_float32(t)
     place = 1 if x.both(Format.F32) else 1 << 16
     rises, falls = is_below(x.a, x.b), is_over(x.a, x.b)
     y = x.a + select(falls, select(is_over(x.a, 0), -place, place), rises & select(x.a & SIGN, -place, place))
@@ -165,7 +160,6 @@ atan2 = _declared(
     "The angle of the point whose height is a and whose width is b, in radians.",
     example(_X, _X),
     options=OUTPUT[:1],
-    guesses=["float32"],
 )
 hypot = _declared(
     _of_floats("hypot", _hypot),
@@ -181,7 +175,6 @@ nextafter = _declared(
     example(_X, _X),
     0.003,
     OUTPUT[:1],
-    guesses=["float32"],
 )
 ldexp = _declared(_of_floats("ldexp", _ldexp), lambda a, b: a * 2.0**b, "a * 2^b, for any b.", example(_X, _X))
 logaddexp = _declared(
@@ -208,7 +201,6 @@ squared_difference = _declared(
         "squared_difference",
         lambda t, x: applying(t, Type.SQUARE, binary.subtract(t, x)),
         lambda a, b, _: (a - b) * (a - b),
-        dtypes=_NOT_BYTES,
     ),
     lambda a, b: (a - b) ** 2,
     "The square of a - b.",
@@ -220,7 +212,7 @@ squared_difference = _declared(
     example(_X, _X),
     example(_X, 0.5),
     ideal=lambda a, b=None, input_b=None: (input_b if b is None else b) - a,
-    verified="binary",
+    verified="binary, eltwise_dtypes",
     options=FULL_OPTIONS,
 )
 def rsub(
@@ -237,7 +229,7 @@ def rsub(
         flipped = negated(x.a) if x.both(Format.F32) or not x.fast else pack(negated(x.a), x.formats[0])
         return binary.add(t, x._replace(a=flipped))
 
-    how = Arithmetic("rsub", floats, lambda a, b, _: b - a, dtypes=_NOT_BYTES)
+    how = Arithmetic("rsub", floats, lambda a, b, _: b - a)
     b = second_operand("rsub", input_tensor_b, input_b, "input_b")
     return check_accurate_sum(
         binary_call(how, input_tensor_a, b, fast_and_approximate_mode, **options), "rsub", fast_and_approximate_mode
@@ -257,7 +249,7 @@ def _with_alpha(name: str, sign: int, word: str) -> None:
     op(
         example(_X, _X, 0.5),
         ideal=lambda a, b, alpha: torch.add(a, b, alpha=sign * alpha),
-        verified="binary",
+        verified="binary, eltwise_dtypes",
         name=name,
         doc=f"a {word} `alpha` * b. The product is chopped to b's precision first.",
         options=OUTPUT,
@@ -268,7 +260,7 @@ _with_alpha("addalpha", 1, "+")
 _with_alpha("subalpha", -1, "-")
 
 
-@op(example(_X, _X), ideal=lambda a, b: F.gelu(a + b), verified="binary", options=FULL_OPTIONS)
+@op(example(_X, _X), ideal=lambda a, b: F.gelu(a + b), verified="binary, eltwise_dtypes", options=FULL_OPTIONS)
 def bias_gelu(
     input_tensor_a: Operand, input_tensor_b: Operand | float, *, fast_and_approximate_mode: bool = False, **options: Any
 ) -> Call:
@@ -286,7 +278,7 @@ def bias_gelu(
     example(_X, 0.75),
     example(Like(low=-99, high=99, dtype=DataType.INT32), Like(low=1, high=9, dtype=DataType.INT32)),
     ideal=lambda a, b=None, scalar=None: widened(torch.fmod, a, scalar if b is None else b),
-    verified="binary",
+    verified="binary, eltwise_dtypes",
     options=[OUTPUT[0], *FULL_OPTIONS[-2:]],
 )
 def fmod(
@@ -310,7 +302,7 @@ def fmod(
     return binary_call(how, input_tensor_a, b, output_tensor=None, **options)
 
 
-@op(example(_X, _X, rtol=0.5, atol=2**-20), ideal=torch.isclose, verified="binary")
+@op(example(_X, _X, rtol=0.5, atol=2**-20), ideal=torch.isclose, verified="binary, eltwise_dtypes")
 def isclose(
     input_tensor_a: Operand,
     input_tensor_b: Operand,

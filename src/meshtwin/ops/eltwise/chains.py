@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,13 +22,14 @@ from meshtwin.ops.eltwise.activations import (
     only_activation,
     unary,
 )
-from meshtwin.ops.eltwise.operands import result_spec, whole_number
+from meshtwin.ops.eltwise.operands import FLOATS, WIDE, in_register, result_spec, whole_number
 from meshtwin.ops.eltwise.vector_unit import between, chopped, is_below, is_over, minus, rounded
-from meshtwin.programs import functions, words
+from meshtwin.programs import conversions, functions, words
 from meshtwin.programs.kernel import Kernel
-from meshtwin.programs.values import Value, constant, equal, larger, less, select, smaller
+from meshtwin.programs.values import Value, constant, equal, larger, less, select, smaller, swap
 from meshtwin.programs.words import ONE, SIGN, even8, is_nan, is_zero, plus, times
 from meshtwin.rules.activations import Activation, binary_activation_of
+from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand
 from meshtwin.spec import DataType, Refusal, UnaryWithParam
@@ -37,7 +37,7 @@ from meshtwin.spec import UnaryOpType as Type
 from meshtwin.spec.dtypes import INTEGERS
 
 _OPTIONS = *OUTPUT, SUB_CORE_GRIDS
-_NARROW = DataType.UINT16, DataType.UINT8
+_NARROW, _BYTES = (DataType.UINT16, DataType.UINT8), (DataType.UINT8,)
 # What bitcast can take each dtype for. A bfloat16 is the top half of its word, and a uint16 the bottom half.
 _TORCH = {
     DataType.BFLOAT16: torch.bfloat16,
@@ -137,7 +137,7 @@ def _relation(name: str, floats: Callable[..., Value], integers: Callable[[Value
         return integers(n, constant(0)) & 1
 
     unsigned = of_integers if name in ("EQ", "NE") else None
-    only_activation(lambda x: ideal(x, 0), Type[f"{name}Z"], Integers(of_integers, unsigned))(with_zero)
+    only_activation(lambda x: ideal(x, 0), Type[f"{name}Z"], Integers(of_integers, unsigned, _BYTES))(with_zero)
 
 
 _relation("EQ", equal, equal)
@@ -152,7 +152,7 @@ def _is_nought(n: Value) -> Value:
     return equal(n, 0) & 1
 
 
-@only_activation(torch.logical_not, Type.LOGICAL_NOT_UNARY, Integers(_is_nought, _is_nought))
+@only_activation(torch.logical_not, Type.LOGICAL_NOT_UNARY, Integers(_is_nought, _is_nought, _BYTES))
 def _logical_not(t: Kernel, x: Value) -> Value:
     return equal(x, 0) & ONE
 
@@ -178,13 +178,32 @@ def identity(t: Kernel, x: Value) -> Value:
 _FILLED = Integers(
     lambda n, fill_value: n & 0 | _whole(fill_value),
     lambda n, fill_value: n & 0 | _whole(fill_value, DataType.UINT32),
-    [DataType.UINT8],
+    _BYTES,
 )
 
 
 @only_activation(torch.full_like, Type.FILL, _FILLED)
 def _fill(t: Kernel, x: Value, fill_value: float) -> Value:
     return t.store(x & 0 | float(fill_value))
+
+
+def _dtype_numbered(number: float) -> DataType:
+    if (dtype := next((each for each in INTEGERS | FLOATS if each.value == number), None)) is None:
+        raise Refusal(f"the activation TYPECAST is given {number:g}; give it the `value` of two dtypes, from and to")
+    return dtype
+
+
+def _ideal_cast(x: torch.Tensor, source: float, target: float) -> torch.Tensor:
+    return x.trunc() if x.is_floating_point() and _dtype_numbered(target) in INTEGERS else x
+
+
+@only_activation(_ideal_cast, Type.TYPECAST)
+def _cast(t: Kernel, x: Value, source: float, target: float) -> Value:
+    """Within a kernel, where the register goes on holding floats."""
+    dtypes = _dtype_numbered(source), _dtype_numbered(target)
+    if not INTEGERS.isdisjoint(dtypes):
+        raise NotImplementedError("meshtwin has TYPECAST of integers only at the end of a unary_chain; use typecast")
+    return even8(x) if dtypes == (DataType.FLOAT32, DataType.BFLOAT16) else x
 
 
 def _chain_of(ops_chain: Sequence[Activation]) -> list[UnaryWithParam]:
@@ -196,11 +215,13 @@ def _chain_of(ops_chain: Sequence[Activation]) -> list[UnaryWithParam]:
 @op(
     example(Like(), [UnaryWithParam(Type.RELU), UnaryWithParam(Type.MUL_UNARY_SFPU, 2.0)]),
     ideal=lambda x, ops_chain: ideal_activated(_chain_of(ops_chain), x),
-    verified="unary",
+    verified="unary, eltwise_dtypes",
     options=_OPTIONS,
+    guesses=["a `TYPECAST` of block floats, `uint16` or `uint8`"],
 )
 def unary_chain(input_tensor: Operand, ops_chain: Sequence[Activation], **options: Any) -> Call:
-    """Several activations in turn. Between them the values stay in the register, and are not packed.
+    """Several activations in turn. Between them the values stay in the register, and are not packed. A last
+    `TYPECAST` sets the result's dtype.
 
     Example:
         >>> x = ttnn.from_torch(torch.tensor([-1.0, 3.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
@@ -208,9 +229,41 @@ def unary_chain(input_tensor: Operand, ops_chain: Sequence[Activation], **option
         >>> ttnn.to_torch(ttnn.unary_chain(x, steps)).tolist()
         [1.0, -2.0]
     """
-    formula = partial(activated, activations=_chain_of(ops_chain), dtype=input_tensor.dtype)
+    x, steps, into = input_tensor, _chain_of(ops_chain), options["output_tensor"]
+    if steps[-1].op_type is not Type.TYPECAST or len(steps[-1].params) != 2:
+        return elementwise(
+            "unary_chain", x, lambda t, v: activated(t, steps, v, x.dtype), options["memory_config"], into, tuple(steps)
+        )
+    source, target = map(_dtype_numbered, steps[-1].params)
+    if source is not x.dtype and not INTEGERS.isdisjoint((source, x.dtype)):
+        raise Refusal(f"TYPECAST is from {source}, but input_tensor is {x.dtype}; give it that dtype's value first")
+    spec = result_spec([x], target, options)
+    t = Kernel(x.mesh_spec.machine.chip, fp32_dest=not WIDE.isdisjoint((x.dtype, target)))
+    if any(each not in WIDE and each is not DataType.BFLOAT16 for each in (x.dtype, target)):
+        t.guess("a TYPECAST of block floats or of narrow integers")
+
+    def result(value: Value) -> Value:
+        register = activated(t, steps[:-1], in_register(t, x, value, spec), x.dtype)
+        return register if target is source in WIDE else conversions.typecast(register, source, target)
+
+    return programmed("unary_chain", [x], spec, result, into, t, cost=costs.unary)
+
+
+def _ideal_rotation(x: torch.Tensor) -> torch.Tensor:
+    pairs = torch.nn.functional.pad(x, (0, x.shape[-1] % 2)).unflatten(-1, (-1, 2))
+    return torch.stack((-pairs[..., 1], pairs[..., 0]), -1).flatten(-2)[..., : x.shape[-1]]
+
+
+@op(example(Like()), ideal=_ideal_rotation, verified="quantization", options=_OPTIONS)
+def alt_complex_rotate90(input_tensor: Operand, **options: Any) -> Call:
+    """Each pair (a, b) of neighbours in the last dim becomes (-b, a), as a complex number does when multiplied by i."""
+    check_dtype("alt_complex_rotate90", input_tensor.spec, [each for each in DataType if each in FLOATS])
+
+    def formula(t: Kernel, x: Value) -> Value:
+        return t.store(swap(x, 1) ^ (x.position(-1) + 1) << 31)
+
     return elementwise(
-        "unary_chain", input_tensor, lambda t, x: formula(t, x=x), options["memory_config"], options["output_tensor"]
+        "alt_complex_rotate90", input_tensor, formula, options["memory_config"], options["output_tensor"]
     )
 
 

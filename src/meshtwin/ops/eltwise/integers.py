@@ -56,8 +56,9 @@ def _arithmetic_right(n: Value, count: Value) -> Value:
     return (n ^ less(n, 0)) >> count ^ less(n, 0)
 
 
-def _right(n: Value, count: Value, _: DataType) -> Value:
-    return select(within(count, 32), _arithmetic_right(n, count), 0)
+def _right(n: Value, count: Value, dtype: DataType) -> Value:
+    shifted = _right_by_scalar(n, count, dtype)
+    return select(within(count, 32), shifted, 0) if dtype is DataType.INT32 else shifted
 
 
 def _right_by_scalar(n: Value, count: Value, dtype: DataType) -> Value:
@@ -94,7 +95,7 @@ def _bitwise(
         example(_ANY, _COUNTS),
         example(_ANY, 5),
         ideal=lambda a, b=None, input_b=None: ideal(a, input_b if b is None else b),
-        verified="binary",
+        verified="binary, eltwise_dtypes",
         name=name,
         doc=doc,
         options=FULL_OPTIONS[1:],
@@ -118,7 +119,7 @@ _bitwise(
     Type.RIGHT_SHIFT,
     operator.rshift,
     _right,
-    "a, shifted right by b places, with copies of its top bit. Past 31, a tensor gives 0, and a scalar acts as 31.",
+    "a, shifted right by b places, keeping its sign. A count past 31 acts as 31, but a tensor of int32 gives 0.",
     _right_by_scalar,
 )
 
@@ -128,7 +129,7 @@ def _ideal_logical_right_shift(a: torch.Tensor, b: Any) -> torch.Tensor:
     return torch.where((a.long() < 0) & (shifted >= 2**31), shifted - 2**32, shifted).to(a.dtype)
 
 
-@op(example(_ANY, _COUNTS), ideal=_ideal_logical_right_shift, verified=None, options=FULL_OPTIONS)
+@op(example(_ANY, _COUNTS), ideal=_ideal_logical_right_shift, verified="eltwise_dtypes", options=FULL_OPTIONS)
 def logical_right_shift(input_tensor_a: Operand, input_tensor_b: Operand | float, **options: Any) -> Call:
     """a, shifted right by b places, with zeros. A count that is not from 0 to 31 gives 0."""
     how = Arithmetic("logical_right_shift", _no_floats, _logical_right, dtypes=_WORDS)
@@ -153,14 +154,14 @@ def _common_multiple(a: Value, b: Value, _: DataType) -> Value:
     return unsigned_quotient(signed_like(a, a), _common_divisor(a, b)) * signed_like(b, b)
 
 
-@op(example(_ANY, _ANY), ideal=torch.gcd, verified=None, options=BASIC_OPTIONS)
+@op(example(_ANY, _ANY), ideal=torch.gcd, verified="eltwise_dtypes", options=BASIC_OPTIONS)
 def gcd(input_tensor_a: Operand, input_tensor_b: Operand, **options: Any) -> Call:
     """The greatest common divisor of two tensors of int32."""
     how = Arithmetic("gcd", _no_floats, lambda a, b, _: _common_divisor(a, b), dtypes=[DataType.INT32])
     return binary_call(how, input_tensor_a, input_tensor_b, **options)
 
 
-@op(example(_ANY, _ANY), ideal=torch.lcm, verified=None, options=BASIC_OPTIONS, guesses=["any input"])
+@op(example(_ANY, _ANY), ideal=torch.lcm, verified="eltwise_dtypes", options=BASIC_OPTIONS, guesses=["any input"])
 def lcm(input_tensor_a: Operand, input_tensor_b: Operand, **options: Any) -> Call:
     """The least common multiple of two tensors of int32. The chip's is right only for sizes below 32,768."""
     how = Arithmetic("lcm", _no_floats, _common_multiple, dtypes=[DataType.INT32])

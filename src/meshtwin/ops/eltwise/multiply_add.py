@@ -38,7 +38,7 @@ from meshtwin.runtime.operands import Operand
 from meshtwin.spec import DataType, Layout, Refusal
 from meshtwin.spec.dtypes import INTEGERS
 
-_X = Like()
+_X, _MIXED = Like(), "block floats or integers beside another dtype"
 _SINE = {
     True: hexadecimal("1.5dc908p-19 -1.9f70fp-13 1.110edap-7 -1.55554cp-3"),
     False: hexadecimal("-1.8b10a4p-13 1.10c2a2p-7 -1.5554a4p-3"),
@@ -57,7 +57,7 @@ def _call(name: str, sides: list[Side], formula: Callable[..., Value], options: 
     spec = result_spec(most_cores_first(tensors), first.dtype if into is None else None, options)
     dtypes = {spec.dtype, *(each.dtype for each in tensors)}
     t = Kernel(first.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in dtypes)
-    if len(dtypes) > 1:
+    if len(dtypes) > 1 and not dtypes <= {DataType.BFLOAT16, DataType.FLOAT32}:
         t.guess("mixed dtypes")
 
     height, width = (1, 1, *spec.shape)[-2:]
@@ -95,9 +95,9 @@ def _to_even(t: Kernel, y: Value) -> Value:
     example(_X, _X, Like((70,)), value=0.5),
     example(*[Like(low=-99, high=99, dtype=DataType.INT32)] * 3, value=3),
     ideal=lambda a, b, c, value=1: widened(lambda x: x + value * b.to(x.dtype) * c, a),
-    verified="ternary",
+    verified="ternary, eltwise_dtypes",
     options=OUTPUT,
-    guesses=["mixed dtypes"],
+    guesses=[_MIXED],
 )
 def addcmul(input_a: Operand, input_b: Operand, input_c: Operand, *, value: float = 1.0, **options: Any) -> Any:
     """a + `value` * b * c.
@@ -125,9 +125,9 @@ def addcmul(input_a: Operand, input_b: Operand, input_c: Operand, *, value: floa
 @op(
     example(Like(WHOLE_BLOCKS), Like(WHOLE_BLOCKS), Like(WHOLE_BLOCKS, low=0.5), value=0.5),
     ideal=lambda a, b, c, value=1: widened(lambda x: x + value * b.to(x.dtype) / c, a),
-    verified="ternary",
+    verified="ternary, eltwise_dtypes",
     options=OUTPUT,
-    guesses=["mixed dtypes"],
+    guesses=[_MIXED],
 )
 def addcdiv(input_a: Operand, input_b: Operand, input_c: Operand, *, value: float = 1.0, **options: Any) -> Any:
     """a + `value` * b / c."""
@@ -150,9 +150,9 @@ def addcdiv(input_a: Operand, input_b: Operand, input_c: Operand, *, value: floa
 @op(
     example(_X, _X, Like(low=0, high=1)),
     ideal=lambda start, end, weight: widened(lambda x: x + weight * (end - x), start),
-    verified="ternary",
+    verified="ternary, eltwise_dtypes",
     options=OUTPUT,
-    guesses=["mixed dtypes"],
+    guesses=[_MIXED],
 )
 def lerp(input: Operand, end: Operand, weight: Operand | float, **options: Any) -> Any:
     """The point that lies `weight` of the way from `input` to `end`."""
@@ -207,9 +207,9 @@ def _ideal_mac(a: Any, input_tensor_b: Any = None, input_tensor_c: Any = None, *
 @op(
     example(_X, _X, _X),
     ideal=_ideal_mac,
-    verified="ternary",
+    verified="ternary, eltwise_dtypes",
     options=[*OUTPUT, SUB_CORE_GRIDS],
-    guesses=["mixed dtypes"],
+    guesses=[_MIXED],
 )
 def mac(
     input_tensor_a: Operand,
@@ -229,9 +229,9 @@ def mac(
 @op(
     example(Like(WHOLE_BLOCKS), Like((80,), 0.5, 2), Like((80,), 0.5, 2)),
     ideal=lambda x, alpha, beta: x + torch.sin(alpha * x) ** 2 / beta,
-    verified="ternary",
+    verified="ternary, eltwise_dtypes",
     options=OUTPUT,
-    guesses=["mixed dtypes"],
+    guesses=[_MIXED],
 )
 def snake_beta(input_tensor: Operand, alpha: Operand, beta: Operand, **options: Any) -> Call:
     """x + sin(`alpha` * x)^2 / `beta`. Those two have x's shape, or one value for each of its columns."""

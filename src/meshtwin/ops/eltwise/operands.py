@@ -17,8 +17,8 @@ from meshtwin.ops.eltwise.activations import activated
 from meshtwin.ops.eltwise.programs import Pair
 from meshtwin.programs import conversions
 from meshtwin.programs.kernel import Kernel, pack
-from meshtwin.programs.values import Value, constant
-from meshtwin.programs.words import bfloat16_bits, fit
+from meshtwin.programs.values import Value, constant, select
+from meshtwin.programs.words import bfloat16_bits, fit, to_float
 from meshtwin.rules.activations import Activation, binary_activation_of
 from meshtwin.rules.eltwise import any_size, elementwise_spec
 from meshtwin.rules.reductions import check_dtype
@@ -28,10 +28,11 @@ from meshtwin.spec import DataType, Layout, Refusal, TensorSpec, UnaryWithParam
 from meshtwin.spec.dtypes import INTEGERS, integer_range
 
 Side: TypeAlias = Operand | int | float
-NARROW_INTEGERS = frozenset([DataType.UINT16, DataType.UINT8])  # no rule covers their arithmetic
+WIDE = frozenset([DataType.FLOAT32, DataType.INT32, DataType.UINT32])  # these need the 32-bit register
 FLOATS = frozenset([DataType.BFLOAT16, DataType.FLOAT32, DataType.BFLOAT8_B, DataType.BFLOAT4_B])
+NOT_NARROW = FLOATS | WIDE
+NOT_BYTES = NOT_NARROW | {DataType.UINT16}
 _ON_MATRIX_UNIT = "squared_difference", "hypot", "ldexp", "bias_gelu"
-_RECORDED_IN_UINT16 = "add", "subtract", "mul", "lt", "bitwise_xor", "bitwise_left_shift"
 ACTIVATIONS = [
     keyword(name, Sequence[Activation] | None, ())
     for name in ("activations", "input_tensor_a_activations", "input_tensor_b_activations")
@@ -47,7 +48,7 @@ class Arithmetic(NamedTuple):
     mixes: bool = True  # whether it takes two float dtypes
     scalars_whole: bool = False  # whether a scalar keeps its float32 bits, where others round it to bfloat16
     takes_fractions: bool = False  # whether integers and a float give float32, where others refuse them
-    dtypes: Collection[DataType] | None = None  # those that it takes, if not all
+    dtypes: Collection[DataType] = NOT_BYTES  # those that it takes
 
 
 def tensors_of(op: str, sides: Sequence[Side]) -> list[Operand]:
@@ -66,8 +67,8 @@ def is_fraction(value: Side) -> bool:
 
 
 def makes_floats(value: Side | None, dtype: DataType) -> bool:
-    """Whether a product with this scalar, say, is of floats. Beside 32-bit integers, even a whole float does that."""
-    return isinstance(value, float) and (dtype in (DataType.INT32, DataType.UINT32) or not value.is_integer())
+    """Whether a product with this scalar, say, is of floats. Even a whole float does that, but only of 32 bits."""
+    return isinstance(value, float) and dtype in WIDE
 
 
 def whole_number(value: Any, dtype: DataType) -> Value:
@@ -87,6 +88,14 @@ def check_same_dtype(op: str, tensors: Sequence[Operand]) -> None:
                 f"{tensors[0].name} is {tensors[0].dtype} and {each.name} is {each.dtype}, which {op} cannot mix; "
                 "convert one with typecast"
             )
+
+
+def check_takes_destination(op: str, tensors: Sequence[Operand], into: Operand | None) -> None:
+    if into is not None and all(each.layout is Layout.ROW_MAJOR for each in tensors):
+        raise Refusal(
+            f"{tensors[0].name} is {tensors[0].layout}, with which {op} writes to no existing tensor; "
+            "take a new result, or convert the operands with to_layout"
+        )
 
 
 def result_spec(tensors: Sequence[Operand], dtype: DataType | None, options: dict[str, Any]) -> TensorSpec:
@@ -121,35 +130,30 @@ def in_register(t: Kernel, x: Operand, value: Value, result: TensorSpec) -> Valu
 def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: str = "", **options: Any) -> Call:
     tensors = tensors_of(how.name, (a, b))
     first, asked = tensors[0], options.get("dtype")
-    if how.dtypes is not None:
-        check_dtype(how.name, first.spec, [each for each in DataType if each in how.dtypes])
+    check_dtype(how.name, first.spec, [each for each in DataType if each in how.dtypes])
     if not how.mixes or any(each.dtype in INTEGERS for each in tensors):
         check_same_dtype(how.name, tensors)
-    if options["output_tensor"] is not None and all(each.layout is Layout.ROW_MAJOR for each in tensors):
-        raise Refusal(
-            f"{first.name} is {first.layout}, with which {how.name} writes to no existing tensor; "
-            "take a new result, or convert the operands with to_layout"
-        )
+    check_takes_destination(how.name, tensors, options["output_tensor"])
     fraction = how.takes_fractions and (makes_floats(a, first.dtype) or makes_floats(b, first.dtype))
     promoted = first.dtype in INTEGERS and (how.integers is None or fraction)
     dtype = DataType.FLOAT32 if promoted else first.dtype  # of the arithmetic, if that is on integers
     spec = result_spec(tensors, dtype if asked is None and options["output_tensor"] is None else asked, options)
-    t = Kernel(first.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in (dtype, tensors[-1].dtype, spec.dtype))
+    t = Kernel(first.mesh_spec.machine.chip, fp32_dest=not WIDE.isdisjoint((dtype, tensors[-1].dtype, spec.dtype)))
     after, *before = (
         [binary_activation_of(each.name, x) for x in options.get(each.name) or ()] for each in ACTIVATIONS
     )
-    is_mixed = t.fp32_dest and any(each.dtype is not DataType.FLOAT32 for each in tensors)
-    if is_mixed and any(each.op_type.name != "RELU" for listed in (after, *before) for each in listed):
-        t.guess("activations on the 32-bit register, with an operand that is not float32")
-    if dtype is DataType.UINT8 or (dtype is DataType.UINT16 and how.name not in _RECORDED_IN_UINT16):
-        t.guess(f"{dtype}")
-    if promoted or guess:
-        t.guess(guess or "integers that are taken as float32")
+    is_mixed = t.fp32_dest and any(each.dtype not in WIDE for each in tensors)
+    if is_mixed and any(each.op_type.name != "RELU" for listed in before for each in listed):
+        t.guess("activations of the operands on the 32-bit register, where one is not float32")
+    if guess:
+        t.guess(guess)
     scalar_format = Format.F32 if dtype is DataType.FLOAT32 else Format.BF16
 
     def read(each: Side, value: Value | None, activations: list[UnaryWithParam]) -> tuple[Value, Format]:
         if not isinstance(each, Operand) or value is None:
             value, format = _scalar(each, dtype, how.scalars_whole), scalar_format
+        elif promoted and not fraction:  # the kernel reads a sign and a size, so the least int32 is 0
+            value, format = select(value << 1, to_float(value), 0), Format.F32
         elif promoted:
             value, format = conversions.integer_to_float(value, each.dtype), Format.F32
         else:
@@ -195,7 +199,10 @@ def finished(t: Kernel, register: Value, held: DataType, wanted: DataType) -> Va
     """The register in the result's dtype."""
     if held is wanted or INTEGERS.isdisjoint((held, wanted)):
         return pack(register, format_of(wanted))
-    t.guess(f"a result of {wanted} from {held}")
+    if DataType.UINT8 in (held, wanted) or (held is DataType.UINT16 and wanted in WIDE):
+        t.guess(f"a result of {wanted} from {held}")
+    if format_of(wanted).block_bits:  # unlike typecast's, this packer rounds twice
+        return pack(conversions.typecast(register, held, DataType.BFLOAT16), format_of(wanted))
     return conversions.typecast(register, held, wanted)
 
 

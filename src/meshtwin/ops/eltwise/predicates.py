@@ -12,13 +12,14 @@ from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import OUTPUT, SUB_CORE_GRIDS, Like, example, op
 from meshtwin.ops.eltwise import binary, costs
 from meshtwin.ops.eltwise.activations import Integers, activated, elementwise, ideal_activated, unary
+from meshtwin.ops.eltwise.operands import NOT_NARROW
 from meshtwin.ops.eltwise.programs import Pair, multiply
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value, equal, less, select
 from meshtwin.programs.words import INFINITY, MAGNITUDE, ONE, SIGN, is_nan
 from meshtwin.rules.eltwise import elementwise_spec
+from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call
-from meshtwin.runtime.guesses import LastBits
 from meshtwin.runtime.operands import Operand
 from meshtwin.spec import TILE_SIZE, DataType, Layout, MemoryConfig, Refusal, UnaryWithParam
 from meshtwin.spec import UnaryOpType as Type
@@ -91,14 +92,13 @@ def logical_not_(input_tensor: Operand, *, memory_config: MemoryConfig | None = 
 def _triangle(name: str, side: str, inside: Callable[[Value, int], Value]) -> None:
     def rule(input_tensor: Operand, *, diagonal: int = 0, memory_config: MemoryConfig | None = None) -> Call:
         x, offset = input_tensor, integer("diagonal", diagonal, -MAX_SIZE + 1, MAX_SIZE - 1)
+        check_dtype(name, x.spec, [each for each in DataType if each in NOT_NARROW])
         if x.layout is not Layout.TILE and any(size % TILE_SIZE for size in (1, 1, *x.shape)[-2:]):
             raise Refusal(
                 f"input_tensor is {x.spec}, but in rows, {name} takes only matrices of whole tiles; use "
                 "to_layout(input_tensor, TILE_LAYOUT)"
             )
         t = Kernel(x.mesh_spec.machine.chip, fp32_dest=x.dtype is DataType.FLOAT32)
-        if x.format.block_bits:
-            t.guess(LastBits(x.dtype))
 
         def result(value: Value) -> Value:
             mask = inside(value.position(-1) - (value.position(-2) if x.shape[1:] else 0), offset)
@@ -118,7 +118,7 @@ def _triangle(name: str, side: str, inside: Callable[[Value, int], Value]) -> No
 
     examples = example(Like()), example(Like(), diagonal=-2)
     doc = f"Keeps what lies on and {side} each matrix's `diagonal`, and zeroes the rest, by a `mul`."
-    op(*examples, ideal=getattr(torch, name), verified="audit", guesses=["block floats"], name=name, doc=doc)(rule)
+    op(*examples, ideal=getattr(torch, name), verified="audit, eltwise_dtypes", name=name, doc=doc)(rule)
 
 
 _triangle("tril", "below", lambda above, diagonal: ~less(diagonal, above))

@@ -24,7 +24,7 @@ from meshtwin.programs import functions
 from meshtwin.programs.conversions import integer_to_float
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.reciprocals import bfloat16_reciprocal, refined_reciprocal
-from meshtwin.programs.values import Value, constant, equal, less, select
+from meshtwin.programs.values import Value, constant, equal, less, select, within
 from meshtwin.programs.words import (
     INFINITY,
     MAGNITUDE,
@@ -45,7 +45,7 @@ from meshtwin.programs.words import (
     to_integer,
     with_sign_of,
 )
-from meshtwin.spec import DataType
+from meshtwin.spec import DataType, Topic
 
 
 class Pair(NamedTuple):
@@ -106,16 +106,27 @@ def compare_integers(a: Value, b: Value, dtype: DataType) -> Relation:
 
 
 def integer_quotient(a: Value, b: Value, floor: bool) -> Value:
-    """Of int32, exactly: two estimates in float32 come within one of it. A divisor of 0 gives 0."""
+    """Of int32, exactly: two estimates in float32 come within one of it. A divisor of 0 gives what the chip's does."""
     top, bottom = signed_like(a, a), signed_like(b, b)
     divisor = integer_to_float(bottom, DataType.UINT32)
     quotient = to_integer(functions.wide_quotient(integer_to_float(top, DataType.UINT32), divisor))
     quotient += to_integer(functions.wide_quotient(to_float(top - quotient * bottom), divisor))
     quotient += less(top - quotient * bottom, 0)
     quotient -= ~less(top - quotient * bottom ^ SIGN, bottom ^ SIGN)
+    by_zero = select(top >> 1, 65536, 3) - (within(top - 1, 2) & 2048) - (less(top, 0) & 2)
+    quotient = select(b, quotient, by_zero)
     if floor:
         quotient -= less(a ^ b, 0) & ~equal(quotient * bottom, top)
-    return select(b, signed_like(a ^ b, quotient), 0)
+    return signed_like(a ^ b, quotient)
+
+
+def true_quotient(t: Kernel, x: Pair) -> Value:
+    """Of int32 that have been made floats: a product with the reciprocal, mended once."""
+    t.recorded_on_wormhole(Topic.FUNCTIONS)
+    inverse = refined_reciprocal(x.b, 2)
+    estimate = times(x.a, inverse)
+    mended = select(is_zero(x.b), estimate, mad(minus(x.a, times(estimate, x.b)), inverse, estimate))
+    return select(equal(x.a, x.b) & ~equal(x.a, 0), 1.0, flush(mended))
 
 
 def unsigned_quotient(a: Value, b: Value) -> Value:
@@ -165,7 +176,7 @@ def scalar_over(t: Kernel, value: float, x: Value, rounding_mode: str | None) ->
 def scalar_remainder(t: Kernel, x: Value, divisor: float) -> Value:
     """Of the sizes, by the divisor's reciprocal; then turned to the divisor's side. It is chopped to the register."""
     size = abs(float(divisor))
-    rest = mad(whole_part(times(x & MAGNITUDE, float32_reciprocal(size))), -size, x & MAGNITUDE)
+    rest = minus(x & MAGNITUDE, times(whole_part(times(x & MAGNITUDE, float32_reciprocal(size))), size))
     rest = select(less(x, 0) & ~is_zero(rest), plus(negated(rest), size), rest)
     rest = select(rest, plus(rest, -size), 0) | SIGN if divisor < 0 else rest & MAGNITUDE
     for _ in range(10):  # as often as the chip tries

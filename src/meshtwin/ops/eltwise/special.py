@@ -11,7 +11,7 @@ import torch
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.eltwise import float32
 from meshtwin.ops.eltwise import programs as binary
-from meshtwin.ops.eltwise.activations import unary, unrecorded_in_float32
+from meshtwin.ops.eltwise.activations import unary
 from meshtwin.ops.eltwise.binary import add, subtract
 from meshtwin.ops.eltwise.vector_unit import (
     ROOT_SEED,
@@ -173,12 +173,9 @@ def _stirling(z: Value, logarithm: Value, series: Sequence[float]) -> Value:
     return mad(inverse, polynomial(times(inverse, inverse), *series), main)
 
 
-@unary(
-    torch.lgamma, Type.LGAMMA, domain=(0.1, 9), verified="unary", error=0.003, dtypes=_UNBLOCKED, guesses=["float32"]
-)
+@unary(torch.lgamma, Type.LGAMMA, domain=(0.1, 9), verified="unary, eltwise_dtypes", error=0.003, dtypes=_UNBLOCKED)
 def lgamma(t: Kernel, x: Value) -> Value:
     """The logarithm of the gamma function's size, by Stirling's series. Below 0.5 it is reflected."""
-    unrecorded_in_float32(t)
     is_reflected = is_below(x, 0.5)
     z = select(is_reflected, minus(1.0, x), x)
     fraction = t.store(minus(x, truncated(x)))
@@ -198,13 +195,7 @@ def lgamma(t: Kernel, x: Value) -> Value:
     return rounded(t, select(equal(x & MAGNITUDE, INFINITY), INFINITY, y) if t.fp32_dest else y)
 
 
-@op(
-    example(Like(low=4, high=9)),
-    ideal=lambda x: torch.mvlgamma(x, 4),
-    verified="unary",
-    error=0.005,
-    guesses=["float32"],
-)
+@op(example(Like(low=4, high=9)), ideal=lambda x: torch.mvlgamma(x, 4), verified="unary, eltwise_dtypes", error=0.005)
 def multigammaln(input_tensor: Operand, *, memory_config: MemoryConfig | None = None) -> Operand:
     """The logarithm of the multivariate gamma function of 4 dimensions, as a sum of four `lgamma`."""
     where = {"memory_config": memory_config}
@@ -277,10 +268,9 @@ def _ideal_logit(x: torch.Tensor, eps: float | None = None) -> torch.Tensor:
     return torch.logit(x if eps is None or eps < 0 else x.clamp(min(eps, 1 - eps), max(eps, 1 - eps)))
 
 
-@unary(_ideal_logit, Type.LOGIT, domain=(0.05, 0.95), verified="unary", error=0.003, guesses=["float32"])
+@unary(_ideal_logit, Type.LOGIT, domain=(0.05, 0.95), verified="unary, eltwise_dtypes", error=0.003)
 def logit(t: Kernel, x: Value, *, eps: float | None = None) -> Value:
     """log(x / (1 - x)). With `eps`, x is first held that far from 0 and from 1."""
-    unrecorded_in_float32(t)
     if eps is not None and eps >= 0:
         if not t.fp32_dest and eps <= 0.5:
             eps = _in_bfloat16(eps)

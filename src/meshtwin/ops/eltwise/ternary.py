@@ -12,7 +12,8 @@ from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.conversion import typecast
 from meshtwin.ops.eltwise import costs
 from meshtwin.ops.eltwise.operands import (
-    NARROW_INTEGERS,
+    NOT_NARROW,
+    WIDE,
     Side,
     check_same_dtype,
     far_broadcasts,
@@ -56,8 +57,8 @@ def in_registers(
     example(_X, Like((70,)), 0.5),
     example(_BITS, 1.5, -2.0),
     ideal=lambda predicate, true_value, false_value: torch.where(predicate != 0, true_value, false_value),
-    verified="vector",
-    guesses=["mixed dtypes", "`uint16` or `uint8`"],
+    verified="vector, eltwise_dtypes",
+    guesses=["an `output_tensor` of another dtype", "`uint8`, or `uint16` beside another dtype"],
 )
 def where(
     predicate: Operand,
@@ -78,7 +79,7 @@ def where(
         output_tensor: A tensor to write the result into.
 
     Returns:
-        A tensor of the values' dtype, or if both are numbers, of the predicate's.
+        A tensor of the values' dtype, or if both are numbers, of the predicate's; integers then give float32.
 
     Example:
         >>> x = ttnn.from_torch(torch.tensor([-1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
@@ -96,9 +97,12 @@ def where(
             "to_layout(predicate, TILE_LAYOUT)"
         )
     dtype = tensors[1].dtype if len(tensors) > 1 else condition.dtype
-    if len(tensors) == 1 and dtype in INTEGERS and any(isinstance(each, float) for each in sides):
+    if len(tensors) == 1 and dtype in INTEGERS:
         dtype = DataType.FLOAT32
-    if len(tensors) == 2 or any(each.dtype in INTEGERS for each in tensors[1:]):
+    if len(tensors) < 3:
+        check_dtype("where", tensors[-1].spec, [each for each in DataType if each in NOT_NARROW])
+    is_cast = condition.dtype in INTEGERS and dtype not in INTEGERS  # TTNN converts such a predicate
+    if (len(tensors) == 2 and not is_cast) or any(each.dtype in INTEGERS for each in tensors[1:]):
         check_same_dtype("where", tensors[-2:])
     ranked = tensors[::-1] if len(tensors) == 2 else most_cores_first(tensors)
     if (
@@ -111,11 +115,12 @@ def where(
     options = {"memory_config": memory_config, "output_tensor": output_tensor, "sub_core_grids": sub_core_grids}
     spec = result_spec(ranked, dtype if output_tensor is None else None, options)
     dtypes = {spec.dtype, *(each.dtype for each in tensors)}
-    t = Kernel(condition.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in dtypes)
-    if len(dtypes) > 1:
-        t.guess("mixed dtypes")
-    if dtype in NARROW_INTEGERS:
-        t.guess(f"{dtype}")
+    held = {spec.dtype, dtype} if len(tensors) == 2 else dtypes
+    t = Kernel(condition.mesh_spec.machine.chip, fp32_dest=not WIDE.isdisjoint(held))
+    if spec.dtype is not dtype:
+        t.guess("an output_tensor of another dtype")
+    if DataType.UINT8 in dtypes or (DataType.UINT16 in dtypes and len(dtypes) > 1):
+        t.guess("uint8, or uint16 beside another dtype")
     hazards = far_broadcasts("where", tensors)
     if len(tensors) == 3 and any(each.layout is not Layout.TILE for each in tensors):
         hazards.append(
@@ -125,7 +130,7 @@ def where(
 
     def result(*stored: Value) -> Value:
         chosen = select(*in_registers(t, sides, stored, dtype, spec))
-        return finished(t, chosen if dtype in INTEGERS else t.store(chosen), dtype, spec.dtype)
+        return finished(t, chosen if dtype in INTEGERS or dtype in WIDE else t.store(chosen), dtype, spec.dtype)
 
     return programmed("where", tensors, spec, result, output_tensor, t, hazards=hazards, cost=costs.unary)
 
@@ -141,8 +146,7 @@ def _is_at_most(t: Kernel, a: Value, b: Value, format: Format) -> Value:
     example(_X, Like(high=0), Like((70,), low=0)),
     example(Like(low=-9, high=9, dtype=DataType.INT32), -2, 3),
     ideal=torch.clamp,
-    verified="vector",
-    guesses=["`uint16` or `uint8`"],
+    verified="vector, eltwise_dtypes",
 )
 def clamp(
     input_tensor: Operand,
@@ -160,13 +164,13 @@ def clamp(
         raise Refusal("clamp has neither min nor max; give at least one")
     if 1 < len(tensors) <= len(bounds):
         raise TypeError("clamp takes two numbers or two tensors as min and max, not one of each")
+    taken = NOT_NARROW if len(tensors) > 1 else NOT_NARROW - {DataType.UINT32}
+    check_dtype("clamp", x.spec, [each for each in DataType if each in taken])
     check_same_dtype("clamp", tensors)
     dtype = DataType.FLOAT32 if x.dtype in INTEGERS and any(makes_floats(each, x.dtype) for each in bounds) else x.dtype
     options = {"memory_config": memory_config, "output_tensor": output_tensor}
     spec = result_spec(tensors, dtype if output_tensor is None else None, options)
     t = Kernel(x.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in (dtype, spec.dtype))
-    if x.dtype in NARROW_INTEGERS:
-        t.guess(f"{x.dtype}")
     widest = (-(largest := torch.finfo(torch.float32).max), largest)
     ends: Any = (integer_range(dtype)[0], integer_range(dtype)[-1]) if dtype in INTEGERS else widest
     sides = [x, ends[0] if min is None else bounds[0], ends[1] if max is None else bounds[-1]]
@@ -188,7 +192,7 @@ def clamp(
     return programmed("clamp", tensors, spec, result, output_tensor, t, cost=costs.unary)
 
 
-@op(example(_X, -1.0, 0.5), ideal=torch.clip, verified="vector, binary", guesses=["`uint16` or `uint8`"])
+@op(example(_X, -1.0, 0.5), ideal=torch.clip, verified="vector, binary")
 def clip(
     input_tensor: Operand,
     min: Operand | float | None = None,

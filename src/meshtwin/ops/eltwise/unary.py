@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from meshtwin.ops.eltwise import float32, vector_unit
-from meshtwin.ops.eltwise.activations import Integers, also_activation, unary, unrecorded_in_float32
+from meshtwin.ops.eltwise.activations import Integers, also_activation, unary
 from meshtwin.ops.eltwise.programs import float32_reciprocal, whole_part
 from meshtwin.ops.eltwise.vector_unit import chopped, is_below, is_over, minus, rounded, truncated
 from meshtwin.programs import functions
@@ -75,10 +75,9 @@ def hardsigmoid(t: Kernel, x: Value) -> Value:
     return _by_register(t, "hardsigmoid", _wide_hardsigmoid, x)
 
 
-@unary(F.hardswish, Type.HARDSWISH, guesses=["float32"])
+@unary(F.hardswish, Type.HARDSWISH, verified="vector, eltwise_dtypes")
 def hardswish(t: Kernel, x: Value) -> Value:
     """x * hardsigmoid(x)."""
-    unrecorded_in_float32(t)
     return _by_register(t, "hardswish", lambda x: times(_wide_hardsigmoid(x), x), x)
 
 
@@ -299,11 +298,9 @@ def gelu(
 also_activation(Type.GELU_TANH, UnaryWithParam(Type.GELU, False, GeluVariant.Tanh.value))
 
 
-@unary(F.softplus, Type.SOFTPLUS, error=1e-5, guesses=["a `beta` of 0"])
+@unary(F.softplus, Type.SOFTPLUS, error=1e-5)
 def softplus(t: Kernel, x: Value, *, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """log(1 + exp(`beta` * x)) / `beta`, or x where `beta` * x is above `threshold`."""
-    if beta == 0:
-        t.guess("a beta of 0, by which it divides")
     if (beta, threshold) == (1, 20) and not t.fp32_dest:
         return t.measured("softplus", x)
     t.recorded_on_wormhole(Topic.FUNCTIONS)
