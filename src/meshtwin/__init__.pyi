@@ -445,6 +445,7 @@ __all__ = [
     "all_to_all_dispatch",
     "allocate_tensor_on_device",
     "allocate_tensor_on_host",
+    "alt_complex_rotate90",
     "arange",
     "argmax",
     "as_tensor",
@@ -511,6 +512,7 @@ __all__ = [
     "cumsum",
     "deallocate",
     "deg2rad",
+    "dequantize",
     "determine_expected_group_norm_dram_grid_size",
     "determine_expected_group_norm_sharded_config_and_grid_size",
     "digamma",
@@ -733,6 +735,7 @@ __all__ = [
     "prepare_grid_sample_grid",
     "prod",
     "profile",
+    "quantize",
     "rad2deg",
     "rand",
     "randn",
@@ -751,6 +754,7 @@ __all__ = [
     "repeat",
     "repeat_interleave",
     "replicate_tensor_to_mesh_mapper",
+    "requantize",
     "reset_global_semaphore_value",
     "reshape",
     "reshape_on_device",
@@ -785,8 +789,10 @@ __all__ = [
     "silu",
     "sin",
     "sinh",
+    "situ_glu",
     "slice",
     "snake_beta",
+    "softcap",
     "softmax",
     "softmax_in_place",
     "softplus",
@@ -1004,7 +1010,7 @@ def addcdiv(
 ) -> Tensor:
     """a + `value` * b / c.
 
-    Its bits are a guess, with a warning, for: mixed dtypes.
+    Its bits are a guess, with a warning, for: block floats or integers beside another dtype.
     """
 
 def addcmul(
@@ -1025,7 +1031,7 @@ def addcmul(
         >>> ttnn.to_torch(ttnn.addcmul(x, x, x, value=0.5)).tolist()
         [1.5, 4.0]
 
-    Its bits are a guess, with a warning, for: mixed dtypes.
+    Its bits are a guess, with a warning, for: block floats or integers beside another dtype.
     """
 
 def addmm(
@@ -1203,6 +1209,17 @@ def all_to_all_dispatch(
         The tokens of the whole line, and their experts, which every device gets.
     """
 
+def alt_complex_rotate90(
+    input_tensor: Tensor,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Each pair (a, b) of neighbours in the last dim becomes (-b, a), as a complex number does when multiplied by i."""
+
 def argmax(
     input_tensor: Tensor,
     dim: int | None = None,
@@ -1299,10 +1316,7 @@ def atan2(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The angle of the point whose height is a and whose width is b, in radians.
-
-    Its bits are a guess, with a warning, for: float32.
-    """
+    """The angle of the point whose height is a and whose width is b, in radians."""
 
 def atanh(
     input_tensor: Tensor,
@@ -1378,8 +1392,7 @@ def bcast(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """`add`, `sub` or `mul` with the first row (`H`), column (`W`) or value (`HW`) of each matrix of `input_b`.
-
-    Its bits are a guess, with a warning, for: every call.
+    Float32 is chopped to bfloat16 first.
     """
 
 def bernoulli(
@@ -1521,7 +1534,7 @@ def bitwise_right_shift(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """a, shifted right by b places, with copies of its top bit. Past 31, a tensor gives 0, and a scalar acts as 31."""
+    """a, shifted right by b places, keeping its sign. A count past 31 acts as 31, but a tensor of int32 gives 0."""
 
 def bitwise_xor(
     input_tensor_a: Tensor,
@@ -1594,10 +1607,7 @@ def clamp(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Each value, held between `min` and `max`. Scalar bounds are chopped to the tensor's precision.
-
-    Its bits are a guess, with a warning, for: `uint16` or `uint8`.
-    """
+    """Each value, held between `min` and `max`. Scalar bounds are chopped to the tensor's precision."""
 
 def clamped_silu_glu(
     gate: Tensor,
@@ -1621,10 +1631,7 @@ def clip(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """`clamp`, whose scalar bounds are floats, so that it makes float32 of int32.
-
-    Its bits are a guess, with a warning, for: `uint16` or `uint8`.
-    """
+    """`clamp`, whose scalar bounds are floats, so that it makes float32 of int32."""
 
 def clone(
     input: Tensor,
@@ -1860,6 +1867,20 @@ def deg2rad(
 ) -> Tensor:
     """Degrees as radians. The product is chopped to the tensor's precision."""
 
+def dequantize(
+    input_tensor: Tensor,
+    scale: Tensor | float,
+    zero_point: Tensor | int,
+    *,
+    axis: int | None = None,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """(x - `zero_point`) * `scale`, of int32 or uint8, as bfloat16 or float32."""
+
 def digamma(
     input_tensor: Tensor,
     *,
@@ -1902,8 +1923,7 @@ def divide(
 ) -> Tensor:
     """Divides a by b. Integers give float32, unless there is a `rounding_mode`.
 
-    Its bits are a guess, with a warning, for: a `rounding_mode` with activations, block floats or unsigned
-    integers.
+    Its bits are a guess, with a warning, for: a `rounding_mode` with activations.
     """
 
 def divide_(
@@ -1999,7 +2019,7 @@ def eq(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 where a is equal to b, and 0 elsewhere, in the first operand's dtype."""
+    """1 where a is equal to b, and 0 elsewhere, in the first operand's dtype. uint8 gives uint16."""
 
 def eq_(
     input_a: Tensor,
@@ -2381,7 +2401,7 @@ def ge(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 where a is at least b, and 0 elsewhere, in the first operand's dtype."""
+    """1 where a is at least b, and 0 elsewhere, in the first operand's dtype. uint8 gives uint16."""
 
 def ge_(
     input_a: Tensor,
@@ -2550,7 +2570,7 @@ def gt(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 where a is above b, and 0 elsewhere, in the first operand's dtype."""
+    """1 where a is above b, and 0 elsewhere, in the first operand's dtype. uint8 gives uint16."""
 
 def gt_(
     input_a: Tensor,
@@ -2620,10 +2640,7 @@ def hardswish(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """x * hardsigmoid(x).
-
-    Its bits are a guess, with a warning, for: float32.
-    """
+    """x * hardsigmoid(x)."""
 
 def hardtanh(
     input_tensor: Tensor,
@@ -2992,7 +3009,7 @@ def le(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 where a is at most b, and 0 elsewhere, in the first operand's dtype."""
+    """1 where a is at most b, and 0 elsewhere, in the first operand's dtype. uint8 gives uint16."""
 
 def le_(
     input_a: Tensor,
@@ -3032,7 +3049,7 @@ def lerp(
 ) -> Tensor:
     """The point that lies `weight` of the way from `input` to `end`.
 
-    Its bits are a guess, with a warning, for: mixed dtypes.
+    Its bits are a guess, with a warning, for: block floats or integers beside another dtype.
     """
 
 def lez(
@@ -3055,10 +3072,7 @@ def lgamma(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The logarithm of the gamma function's size, by Stirling's series. Below 0.5 it is reflected.
-
-    Its bits are a guess, with a warning, for: float32.
-    """
+    """The logarithm of the gamma function's size, by Stirling's series. Below 0.5 it is reflected."""
 
 def linear(
     input_tensor_a: Tensor,
@@ -3372,10 +3386,7 @@ def logit(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """log(x / (1 - x)). With `eps`, x is first held that far from 0 and from 1.
-
-    Its bits are a guess, with a warning, for: float32.
-    """
+    """log(x / (1 - x)). With `eps`, x is first held that far from 0 and from 1."""
 
 def lt(
     input_tensor_a: Tensor,
@@ -3392,7 +3403,7 @@ def lt(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 where a is below b, and 0 elsewhere, in the first operand's dtype."""
+    """1 where a is below b, and 0 elsewhere, in the first operand's dtype. uint8 gives uint16."""
 
 def lt_(
     input_a: Tensor,
@@ -3435,7 +3446,7 @@ def mac(
 ) -> Tensor:
     """a * b + c, rounded once. b and c may be numbers, which are chopped to the tensor's precision.
 
-    Its bits are a guess, with a warning, for: mixed dtypes.
+    Its bits are a guess, with a warning, for: block floats or integers beside another dtype.
     """
 
 def matmul(
@@ -3853,10 +3864,7 @@ def multigammaln(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The logarithm of the multivariate gamma function of 4 dimensions, as a sum of four `lgamma`.
-
-    Its bits are a guess, with a warning, for: float32.
-    """
+    """The logarithm of the multivariate gamma function of 4 dimensions, as a sum of four `lgamma`."""
 
 def narrow(
     input_tensor: Tensor,
@@ -3888,7 +3896,7 @@ def ne(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """1 where a is other than b, and 0 elsewhere, in the first operand's dtype."""
+    """1 where a is other than b, and 0 elsewhere, in the first operand's dtype. uint8 gives uint16."""
 
 def ne_(
     input_a: Tensor,
@@ -3923,10 +3931,7 @@ def nextafter(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The next value of a's dtype, towards b. Denormals count as 0, so no step leaves 0.
-
-    Its bits are a guess, with a warning, for: float32.
-    """
+    """The next value of a's dtype, towards b. Denormals count as 0, so no step leaves 0."""
 
 def nez(
     input_tensor: Tensor,
@@ -4143,10 +4148,7 @@ def pow(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The base to the power of `exponent`. Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm.
-
-    Its bits are a guess, with a warning, for: integers.
-    """
+    """The base to the power of `exponent`. Of floats, powers but the scalars 1, 2 and 3 go by way of a logarithm."""
 
 def prelu(
     input_tensor_a: Tensor,
@@ -4180,6 +4182,27 @@ def prod(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """The product along `dim`, or of all values, in tiles. With an `output_tensor`, `dims` lists batch dims."""
+
+def quantize(
+    input_tensor: Tensor,
+    scale: Tensor | float,
+    zero_point: Tensor | int,
+    *,
+    axis: int | None = None,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """x / `scale` + `zero_point`, as int32. If `zero_point` is a number, that is rounded and held within 127 of 0;
+    if it is a tensor, it just loses its fraction. With an `axis`, each of its indices has a `scale` of its own.
+
+    Example:
+        >>> x = ttnn.from_torch(torch.tensor([-1.0, 0.4, 99.0]), ttnn.float32, layout=ttnn.TILE_LAYOUT, device=device)
+        >>> ttnn.to_torch(ttnn.quantize(x, 0.25, 10)).tolist()
+        [6, 12, 127]
+    """
 
 def rad2deg(
     input_tensor: Tensor,
@@ -4367,6 +4390,22 @@ def repeat_interleave(
 
     Its bits are a guess, with a warning, for: bfloat16 tiles that go by way of rows.
     """
+
+def requantize(
+    input_tensor: Tensor,
+    in_scale: Tensor | float,
+    in_zero_point: Tensor | int,
+    out_scale: Tensor | float,
+    out_zero_point: Tensor | int,
+    *,
+    axis: int | None = None,
+    dtype: DataType | None = None,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`dequantize` and then `quantize`. Four numbers, or four tensors with an `axis`, spare it the bfloat16 between."""
 
 def reshape(
     input_tensor: Tensor,
@@ -4849,6 +4888,23 @@ def sinh(
 ) -> Tensor:
     """The hyperbolic sine of each value."""
 
+def situ_glu(
+    gate: Tensor,
+    up: Tensor,
+    beta1: float,
+    beta2: float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    sub_device_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """softcap(`gate`, `beta1`) * sigmoid(`gate`) * softcap(`up`, `beta2`). As in TTNN, it runs only on Blackhole.
+
+    Its bits are a guess, with a warning, for: any input.
+    """
+
 def slice(
     input_tensor: Tensor,
     slice_start: Sequence[int] | Tensor | None = None,
@@ -4902,7 +4958,22 @@ def snake_beta(
 ) -> Tensor:
     """x + sin(`alpha` * x)^2 / `beta`. Those two have x's shape, or one value for each of its columns.
 
-    Its bits are a guess, with a warning, for: mixed dtypes.
+    Its bits are a guess, with a warning, for: block floats or integers beside another dtype.
+    """
+
+def softcap(
+    input_tensor: Tensor,
+    beta: float,
+    *,
+    memory_config: MemoryConfig | None = None,
+    output_tensor: Tensor | None = None,
+    sub_core_grids: CoreRangeSet | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """`beta` * tanh(x / `beta`). As in TTNN, it runs only on Blackhole.
+
+    Its bits are a guess, with a warning, for: any input.
     """
 
 def softmax(
@@ -4963,10 +5034,7 @@ def softplus(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """log(1 + exp(`beta` * x)) / `beta`, or x where `beta` * x is above `threshold`.
-
-    Its bits are a guess, with a warning, for: a `beta` of 0.
-    """
+    """log(1 + exp(`beta` * x)) / `beta`, or x where `beta` * x is above `threshold`."""
 
 def softshrink(
     input_tensor: Tensor,
@@ -5530,10 +5598,7 @@ def tril(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Keeps what lies on and below each matrix's `diagonal`, and zeroes the rest, by a `mul`.
-
-    Its bits are a guess, with a warning, for: block floats.
-    """
+    """Keeps what lies on and below each matrix's `diagonal`, and zeroes the rest, by a `mul`."""
 
 def triu(
     input_tensor: Tensor,
@@ -5543,10 +5608,7 @@ def triu(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Keeps what lies on and above each matrix's `diagonal`, and zeroes the rest, by a `mul`.
-
-    Its bits are a guess, with a warning, for: block floats.
-    """
+    """Keeps what lies on and above each matrix's `diagonal`, and zeroes the rest, by a `mul`."""
 
 def trunc(
     input_tensor: Tensor,
@@ -5587,8 +5649,6 @@ def typecast(
         >>> x = ttnn.from_torch(torch.tensor([[1.75, -2.5]]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.typecast(x, ttnn.int32)).tolist()
         [[1, -2]]
-
-    Its bits are a guess, with a warning, for: integers to block floats; to or from `uint16` or `uint8`.
     """
 
 def unary_chain(
@@ -5601,13 +5661,16 @@ def unary_chain(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Several activations in turn. Between them the values stay in the register, and are not packed.
+    """Several activations in turn. Between them the values stay in the register, and are not packed. A last
+    `TYPECAST` sets the result's dtype.
 
     Example:
         >>> x = ttnn.from_torch(torch.tensor([-1.0, 3.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> steps = [ttnn.UnaryWithParam(ttnn.UnaryOpType.RELU), ttnn.UnaryWithParam(ttnn.UnaryOpType.RSUB, 1)]
         >>> ttnn.to_torch(ttnn.unary_chain(x, steps)).tolist()
         [1.0, -2.0]
+
+    Its bits are a guess, with a warning, for: a `TYPECAST` of block floats, `uint16` or `uint8`.
     """
 
 def unsqueeze(
@@ -5747,14 +5810,15 @@ def where(
         output_tensor: A tensor to write the result into.
 
     Returns:
-        A tensor of the values' dtype, or if both are numbers, of the predicate's.
+        A tensor of the values' dtype, or if both are numbers, of the predicate's; integers then give float32.
 
     Example:
         >>> x = ttnn.from_torch(torch.tensor([-1.0, 2.0]), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
         >>> ttnn.to_torch(ttnn.where(ttnn.gtz(x), x, 0.5)).tolist()
         [0.5, 2.0]
 
-    Its bits are a guess, with a warning, for: mixed dtypes; `uint16` or `uint8`.
+    Its bits are a guess, with a warning, for: an `output_tensor` of another dtype; `uint8`, or `uint16` beside
+    another dtype.
     """
 
 def xielu(

@@ -35,22 +35,22 @@ class AttachedMethods:
         """
 
     def __eq__(self, other: object, /) -> Tensor:  # type: ignore[override]
-        """1 where a is equal to b, and 0 elsewhere, in the first operand's dtype."""
+        """1 where a is equal to b, and 0 elsewhere, in the first operand's dtype. uint8 gives uint16."""
 
     def __ge__(self, other: Tensor | float, /) -> Tensor:
-        """1 where a is at least b, and 0 elsewhere, in the first operand's dtype."""
+        """1 where a is at least b, and 0 elsewhere, in the first operand's dtype. uint8 gives uint16."""
 
     def __getitem__(self, index: Any, /) -> Tensor:
         """`x[index]`, with integers, slices and one ellipsis. An integer removes its dim."""
 
     def __gt__(self, other: Tensor | float, /) -> Tensor:
-        """1 where a is above b, and 0 elsewhere, in the first operand's dtype."""
+        """1 where a is above b, and 0 elsewhere, in the first operand's dtype. uint8 gives uint16."""
 
     def __le__(self, other: Tensor | float, /) -> Tensor:
-        """1 where a is at most b, and 0 elsewhere, in the first operand's dtype."""
+        """1 where a is at most b, and 0 elsewhere, in the first operand's dtype. uint8 gives uint16."""
 
     def __lt__(self, other: Tensor | float, /) -> Tensor:
-        """1 where a is below b, and 0 elsewhere, in the first operand's dtype."""
+        """1 where a is below b, and 0 elsewhere, in the first operand's dtype. uint8 gives uint16."""
 
     def __matmul__(self, other: Tensor, /) -> Tensor:
         """The matrix product a @ b on each device, written into `optional_output_tensor` if there is one.
@@ -106,7 +106,7 @@ class AttachedMethods:
         """
 
     def __ne__(self, other: object, /) -> Tensor:  # type: ignore[override]
-        """1 where a is other than b, and 0 elsewhere, in the first operand's dtype."""
+        """1 where a is other than b, and 0 elsewhere, in the first operand's dtype. uint8 gives uint16."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Tensor:
         """From PyTorch or NumPy, from a flat list and a shape, or as a view of another tensor."""
@@ -174,8 +174,7 @@ class AttachedMethods:
     def __rtruediv__(self, other: Tensor | float, /) -> Tensor:
         """Divides a by b. Integers give float32, unless there is a `rounding_mode`.
 
-        Its bits are a guess, with a warning, for: a `rounding_mode` with activations, block floats or unsigned
-        integers.
+        Its bits are a guess, with a warning, for: a `rounding_mode` with activations.
         """
 
     def __sub__(self, other: Tensor | float, /) -> Tensor:
@@ -201,8 +200,7 @@ class AttachedMethods:
     def __truediv__(self, other: Tensor | float, /) -> Tensor:
         """Divides a by b. Integers give float32, unless there is a `rounding_mode`.
 
-        Its bits are a guess, with a warning, for: a `rounding_mode` with activations, block floats or unsigned
-        integers.
+        Its bits are a guess, with a warning, for: a `rounding_mode` with activations.
         """
 
     def cpu(

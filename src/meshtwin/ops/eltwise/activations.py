@@ -170,7 +170,7 @@ def activation_call(x: Operand, activation: UnaryWithParam, into: Operand | None
 def _unary_call(
     function: Function, x: Operand, memory_config: Any, output_tensor: Any, sub_core_grids: Any, **parameters: Any
 ) -> Call:
-    formula = partial(function, dtype=x.dtype, **parameters)
+    formula = partial(function.__call__, dtype=x.dtype, **parameters)
     return elementwise(function.name, x, formula, memory_config, output_tensor, (sub_core_grids, *parameters.values()))
 
 
