@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import meshtwin as ttnn
 from helpers import ROW_MAJOR, compute, put, read
 
 SILU = [ttnn.UnaryOpType.SILU]
+fast_tanh = partial(ttnn.tanh, fast_and_approximate_mode=True)
 
 
 @pytest.fixture(autouse=True)
@@ -30,8 +32,8 @@ def test_each_guess_warns_once_at_the_callers_line(operands):
     with warnings.catch_warnings(record=True) as caught:
         warnings.resetwarnings()
         line = inspect.currentframe().f_lineno + 1
-        ttnn.exp(x, output_tensor=wide), ttnn.tanh(x, fast_and_approximate_mode=True), ttnn.lgamma(wide)
-        ttnn.lgamma(wide), ttnn.lgamma(wide[:3])
+        ttnn.exp(wide, output_tensor=x), fast_tanh(x), ttnn.moreh_norm(wide, 2.0, dim=1)
+        fast_tanh(x), fast_tanh(x[:3])
     assert [(x.category, x.filename, x.lineno) for x in caught] == [(ttnn.UnverifiedWarning, __file__, line)] * 3
     effects = ["not only in rounding", "several percent", "last bits"]
     assert all(words in str(each.message) for words, each in zip(effects, caught, strict=True))
@@ -40,41 +42,31 @@ def test_each_guess_warns_once_at_the_callers_line(operands):
 def test_an_error_is_raised_for_a_guess_that_has_warned_before(operands):
     with warnings.catch_warnings(record=True):
         warnings.resetwarnings()
-        ttnn.lgamma(operands[1])
+        fast_tanh(operands[0])
     with pytest.raises(ttnn.UnverifiedWarning):
-        ttnn.lgamma(operands[1])
+        fast_tanh(operands[0])
 
 
 def test_as_an_error_it_is_raised_every_time_and_nothing_is_written(operands):
-    x, wide, _ = operands
-    into, tied = wide * 0, put(x.device(), torch.zeros(2, 1024))
+    x = operands[0]
+    into, tied = x * 0, put(x.device(), torch.zeros(2, 1024))
     places = ttnn.topk(tied, 40, stable=True)
     before = [read(each) for each in (into, *places)]
     for _ in range(2):
         with pytest.raises(ttnn.UnverifiedWarning):
-            ttnn.lgamma(wide, output_tensor=into)
+            fast_tanh(x, output_tensor=into)
         with pytest.raises(ttnn.UnverifiedWarning, match=r"equal values.*indices may be others"):
             ttnn.topk(tied, 40, output_tensor=places)
     assert all(map(torch.equal, before, map(read, (into, *places))))
 
 
 GUESSES = [
-    lambda x, wide, n: ttnn.hardswish(wide),
     lambda x, wide, n: ttnn.tanh(x, fast_and_approximate_mode=True),
-    lambda x, wide, n: ttnn.atan2(wide, wide),
-    lambda x, wide, n: ttnn.exp(x, output_tensor=wide),
+    lambda x, wide, n: ttnn.exp(wide, output_tensor=x),
     lambda x, wide, n: ttnn.divide(x, x, rounding_mode="floor", activations=SILU),
     lambda x, wide, n: ttnn.lcm(n, n),
-    lambda x, wide, n: n / n,
-    lambda x, wide, n: ttnn.pow(n, 2),
-    lambda x, wide, n: ttnn.clamp(put(x.device(), torch.ones(2, 2), ttnn.uint16), 0, 1),
-    lambda x, wide, n: ttnn.where(put(x.device(), torch.ones(2, 2), ttnn.uint16), 0, 1),
     lambda x, wide, n: ttnn.max(wide, 0, fast_and_approximate_mode=True),
     lambda x, wide, n: ttnn.min(wide, 0, compute_kernel_config=compute()),
-    lambda x, wide, n: ttnn.add(x, x, dtype=ttnn.float32, activations=SILU),
-    lambda x, wide, n: ttnn.where(x, x, wide),
-    lambda x, wide, n: ttnn.typecast(n, ttnn.uint16),
-    lambda x, wide, n: ttnn.typecast(x, ttnn.uint8),
     lambda x, wide, n: ttnn.pad(n, [(0, 1)], -1),
     lambda x, wide, n: ttnn.pad(n.to(ROW_MAJOR), [(0, 1)], 0.5),
     lambda x, wide, n: ttnn.fill_implicit_tile_padding(n[:5], 2**24 + 1),
@@ -86,8 +78,6 @@ GUESSES = [
     lambda x, wide, n: ttnn.sum(n, scalar=2.0),
     lambda x, wide, n: ttnn.sum(ttnn.to_layout(x, ROW_MAJOR)),
     lambda x, wide, n: ttnn.max(x, 0, scalar=2.0),
-    lambda x, wide, n: ttnn.softmax(put(x.device(), torch.ones(2048, 2)), 0),
-    lambda x, wide, n: ttnn.matmul(wide, wide, activation="hardswish"),
     lambda x, wide, n: ttnn.matmul(x, x, compute_kernel_config=ttnn.WormholeComputeKernelConfig()),
 ]
 
@@ -117,5 +107,7 @@ def test_what_is_verified_does_not_warn(operands):
         ttnn.full_like(n, 7),
         ttnn.repeat_interleave(x.cpu().reshape([2, 32, 64]).to(x.device()), 2, 0),
     )
+    ttnn.hardswish(wide), ttnn.atan2(wide, wide), n / n, ttnn.pow(n, 2), ttnn.where(x, x, wide), ttnn.lgamma(wide)
+    ttnn.typecast(n, ttnn.uint16), ttnn.typecast(x, ttnn.uint8), ttnn.add(x, x, dtype=ttnn.float32, activations=SILU)
     ttnn.gelu(wide), ttnn.silu(wide), 2 / x, ttnn.softmax(x, 0), ttnn.topk(x * 0), ttnn.sort(x * 0), ttnn.sum(n)
     ttnn.softmax(wide), ttnn.matmul(x, x, activation="silu", compute_kernel_config=compute())

@@ -145,17 +145,22 @@ def test_integer_arithmetic(chip, name, dtype):
     op, meaning = getattr(ttnn, name), {"maximum": max, "minimum": min}.get(name) or getattr(operator, name)
     a, b = hard_integers(dtype, 1), hard_integers(dtype, 2)
     x, y = put_integers(chip, a, dtype), put_integers(chip, b, dtype)
-    assert op(x, y).dtype is dtype
+    if (dtype is ttnn.uint8 and name not in COMPARISONS) or (dtype is ttnn.uint16 and name.endswith("imum")):
+        with pytest.raises(ttnn.Refusal, match=dtype.name):
+            op(x, y)
+        return
+    assert op(x, y).dtype is (ttnn.uint16 if dtype is ttnn.uint8 else dtype)
     assert integers(op(x, y)) == [wrapped(meaning(*pair), dtype) for pair in zip(a, b, strict=True)]
     for scalar in (3, *[3.0] * (name != "mul"), RANGES[dtype][0], RANGES[dtype][-1]):  # a product would be float32
         assert integers(op(x, scalar)) == [wrapped(meaning(n, int(scalar)), dtype) for n in a]
     with pytest.raises(ttnn.Refusal, match="a whole number from"):
-        op(x, RANGES[dtype][-1] + 1)
+        op(x, RANGES[op(x, y).dtype][-1] + 1)
 
 
-@pytest.mark.parametrize("dtype", RANGES, ids=str)
 @pytest.mark.parametrize("mode", ["floor", "trunc"])
-def test_integer_division(chip, mode, dtype):
+def test_integer_division(chip, mode):
+    """The recordings hold the refusal of unsigned integers."""
+    dtype = ttnn.int32
     a, b = hard_integers(dtype, 1), [n or 5 for n in hard_integers(dtype, 2)]
     result = ttnn.divide(put_integers(chip, a, dtype), put_integers(chip, b, dtype), rounding_mode=mode)
     quotients = [m // n if mode == "floor" or (m < 0) == (n < 0) else -(-m // n) for m, n in zip(a, b, strict=True)]

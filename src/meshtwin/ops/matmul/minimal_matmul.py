@@ -93,7 +93,7 @@ def minimal_matmul(
 
 
 @op(
-    example(Like(), Like((70, 192)), bias_tensor=Like((192,))),
+    example(Like(), Like((70, 192)), bias_tensor=Like((192,)), config=_SMALL_BLOCKS),
     ideal=lambda a, b, chunks=3, dim=-1, bias_tensor=0: _ideal(a, b, bias_tensor).chunk(chunks, dim),
     verified="matmul_composite",
     error=0.01,
