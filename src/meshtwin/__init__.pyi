@@ -2166,11 +2166,7 @@ def fill_cache(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """Writes whole tiles of one user in place, so the input's padding rows overwrite the cache too.
-
-    Its bits are a guess, with a warning, for: a float32 input into a narrower cache, with `fp32_dest_acc_en`;
-    row-major float32.
-    """
+    """Writes whole tiles of one user in place, so the input's padding rows overwrite the cache too."""
 
 def fill_implicit_tile_padding(
     input_tensor: Tensor,
@@ -2900,7 +2896,7 @@ def layer_norm(
 
     Its bits are a guess, with a warning, for: a negative `epsilon`; a tensor without dims; streamed rows with a
     residual, in float32; rows that stream only because the result is in L1; `use_welford` for interleaved rows,
-    unless they are float32 and at most 2048 wide; a row-major input that is float32 or streamed.
+    unless they are float32 and at most 2048 wide; a row-major input that is streamed.
     """
 
 def layer_norm_post_all_gather(
@@ -2920,8 +2916,8 @@ def layer_norm_post_all_gather(
     """The second half of a `layer_norm` across chips. `stats` is the first's result, gathered along the last dim.
     Without `use_welford`, the variance is the mean square less the squared mean.
 
-    Its bits are a guess, with a warning, for: rows that are not whole tiles; a negative `epsilon`; `stats` with
-    fewer rows than the input; interleaved float32, unless the whole width is a power of two.
+    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a negative `epsilon`;
+    `stats` with fewer rows than the input.
     """
 
 def layer_norm_pre_all_gather(
@@ -2941,8 +2937,8 @@ def layer_norm_pre_all_gather(
     With `use_welford` they are its mean and its variance. For a sharded input they are its mean and its mean square,
     and a residual is added to the input in place.
 
-    Its bits are a guess, with a warning, for: float32; `fast_and_approximate_mode`; rows that are not whole
-    tiles.
+    Its bits are a guess, with a warning, for: float32 shards; `fast_and_approximate_mode` with `use_welford`;
+    sharded rows that are not whole tiles.
     """
 
 def lcm(
@@ -4522,7 +4518,7 @@ def rms_norm_post_all_gather(
     """The second half of an `rms_norm` across chips. `stats` is the first's result, gathered along the last dim.
 
     Its bits are a guess, with a warning, for: `use_2d_core_grid`; a negative `epsilon`; `stats` with fewer rows
-    than the input; interleaved float32, unless the whole width is a power of two.
+    than the input.
     """
 
 def rms_norm_pre_all_gather(
@@ -4541,8 +4537,7 @@ def rms_norm_pre_all_gather(
     """The first half of an `rms_norm` across chips: column 0 has the sum of each row's squares. For a sharded input
     it has their mean, and a residual is added to the input in place.
 
-    Its bits are a guess, with a warning, for: `use_2d_core_grid`; float32; `fast_and_approximate_mode`;
-    interleaved rows that are not whole tiles.
+    Its bits are a guess, with a warning, for: `use_2d_core_grid`; float32 shards.
     """
 
 def roll(
@@ -4698,8 +4693,8 @@ def scale_mask_softmax(
     """The softmax of x * `scale` + `mask` along the last dim. As in TTNN, `scale` must be exactly a float32. The
     mask's first row serves all, unless `is_causal_mask`.
 
-    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a causal mask without a row
-    for each of the input's.
+    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a mask for long rows that
+    are not whole tiles; a causal mask without a row for each of the input's.
     """
 
 def scale_mask_softmax_in_place(
@@ -4717,8 +4712,8 @@ def scale_mask_softmax_in_place(
     """`scale_mask_softmax`, written into the input. It also takes a mask with a row for each of the input's. With a
     sharded config, a causal mask may be sharded as the input is, and another may be row-major [B, 1, W / 32, 32].
 
-    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a causal mask without a row
-    for each of the input's.
+    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a mask for long rows that
+    are not whole tiles; a causal mask without a row for each of the input's.
     """
 
 def scatter(
@@ -5003,8 +4998,8 @@ def softmax(
         >>> ttnn.to_torch(ttnn.softmax(x, dim=-1)).tolist()
         [[0.5, 0.5]]
 
-    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a causal mask without a row
-    for each of the input's.
+    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a mask for long rows that
+    are not whole tiles; a causal mask without a row for each of the input's.
     """
 
 def softmax_in_place(
@@ -5019,8 +5014,8 @@ def softmax_in_place(
 ) -> Tensor:
     """`softmax` along the last of 4 dims, written into the input. A sharded config defaults to the 16-bit register.
 
-    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a causal mask without a row
-    for each of the input's.
+    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a mask for long rows that
+    are not whole tiles; a causal mask without a row for each of the input's.
     """
 
 def softplus(
@@ -5725,9 +5720,6 @@ def update_cache(
 ) -> Tensor:
     """Writes one position of every user in place, from a [1, H, B, D]. It rounds as the packer does, not as
     `typecast`.
-
-    Its bits are a guess, with a warning, for: a float32 input into a narrower cache, with `fp32_dest_acc_en`;
-    row-major float32.
     """
 
 def upsample(

@@ -1106,7 +1106,7 @@ def nlp_concat_heads(
 ) -> Tensor:
     """Puts the heads of a [B, H, S, D] side by side, as [B, 1, S, H * D].
 
-    Its bits are a guess, with a warning, for: heads that are not whole tiles; a sharded input.
+    Its bits are a guess, with a warning, for: heads that are not whole tiles.
     """
 
 def nlp_concat_heads_boltz(
@@ -1159,8 +1159,9 @@ def nlp_create_qkv_heads(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Splits an interleaved projection [B, 1, S, W] into (q, k, v), each [B, heads, S, D]. By default k is transposed,
-    and so packed again. With `num_kv_heads=0`, k and v are empty.
+    """Splits a projection [B, 1, S, W] into (q, k, v), each [B, heads, S, D]. By default k is transposed, and so packed
+    again. With `num_kv_heads=0`, k and v are empty, and with `kv_tied`, v has k's columns. In shards, each core holds a
+    key head's queries, key and value, and the results have one head on each core.
 
     Its bits are a guess, with a warning, for: heads that are not whole tiles.
     """
@@ -1271,10 +1272,8 @@ def paged_fill_cache(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Writes one user's prompt into a paged cache, in place: `fill_cache` from position 0, through the user's pages. A
-    page numbered -1 is skipped.
-
-    Its bits are a guess, with a warning, for: a float32 input into a narrower cache, with `fp32_dest_acc_en`;
-    row-major float32; a `batch_idx_tensor`.
+    page numbered -1 is skipped. `batch_idx_tensor` names a user for each of the input's. With `cache_position_modulo`,
+    only so many of the last rows stay, which end with the page that `valid_seq_len_tensor` reaches.
     """
 
 def paged_fused_update_cache(
@@ -1298,8 +1297,7 @@ def paged_fused_update_cache(
     The inputs may both be row-major, as [1, B, 8, 128]. The positions and the page table may be in HEIGHT shards in
     L1, with a whole copy on each of the inputs' cores: int32 of [cores, B], and uint16 of [cores * B, pages of each].
 
-    Its bits are a guess, with a warning, for: a float32 input into a narrower cache, with `fp32_dest_acc_en`;
-    row-major float32.
+    Its bits are a guess, with a warning, for: row-major float32.
     """
 
 def paged_update_cache(
@@ -1327,6 +1325,7 @@ def paged_update_cache(
         input_tensor: [1, B, H, D], in HEIGHT shards with one user on each core.
         update_idxs: Each user's position, for a plain cache.
         update_idxs_tensor: The same as int32 rows in DRAM, where -1 skips the user.
+        share_cache: Whether all users write into a plain cache of one user, in turn.
         page_table: Int32 rows of [B, pages of each].
         mesh_coords: The only devices that write, if not all.
         cache_position_modulo: The position, a multiple of a page's rows, at which a user's pages start again.
@@ -1341,9 +1340,6 @@ def paged_update_cache(
         >>> cache = ttnn.experimental.paged_update_cache(cache, row, update_idxs=[2])
         >>> ttnn.to_torch(cache)[0, 0, :4, 0].tolist()
         [0.0, 0.0, 1.0, 0.0]
-
-    Its bits are a guess, with a warning, for: a float32 input into a narrower cache, with `fp32_dest_acc_en`;
-    row-major float32.
     """
 
 def prefix_scan(

@@ -340,6 +340,9 @@ def scaled_dot_product_attention(
         program_config: The cores, and the sizes of the chunks.
         compute_kernel_config: The fidelity, HiFi2 by default, and the register's width.
         attention_sink: Tiles of [1, heads, 1, 1]: one more score for each head, without a value. It is scaled too.
+        cu_window_seqlens: Int32 or uint32 rows of [0, ..., keys]. A row sees only the keys between the same two.
+        windowed_q_token_offset: Among those, the position of Q's first row, a multiple of 32.
+        windowed_q_token_offset_tensor: The same as one integer on each device.
 
     Returns:
         A tensor of Q's shape and dtype, in DRAM by default.
@@ -350,8 +353,8 @@ def scaled_dot_product_attention(
         >>> list(ttnn.transformer.scaled_dot_product_attention(q, k, v).shape)
         [1, 4, 64, 32]
 
-    Its bits are a guess, with a warning, for: a `scale` that is not positive; `dst_full_sync_en`; `max_k_splits`,
-    `matmul_math_fidelity` or `segmented_accumulation`.
+    Its bits are a guess, with a warning, for: a `scale` that is not positive; `dst_full_sync_en`; rows outside
+    `cu_window_seqlens`; `max_k_splits`, `matmul_math_fidelity` or `segmented_accumulation`.
     """
 
 def scaled_dot_product_attention_decode(

@@ -177,11 +177,18 @@ def test_a_view_with_hidden_rows_sees_the_write(chip):
     assert read(view).any(-1).nonzero().tolist() == [[0, 0, 39]]
 
 
+def test_a_page_of_16_rows_loses_the_next_16_positions(chip):
+    cache, where = put(chip, torch.zeros(4, 1, 16, 32)), {"page_table": indices(chip, [[3, 1], [0, 2]])}
+    with pytest.warns(ttnn.HazardWarning, match="counts 32 positions to a page"):
+        rows = per_user(chip, torch.ones(1, 2, 1, 32))
+        ops.paged_update_cache(cache, rows, update_idxs_tensor=indices(chip, [20, 33]), **where)
+    assert read(cache).any(-1).nonzero().tolist() == [[2, 0, 1]]
+
+
 def test_float32_rows_are_chopped(chip):
     cache, x = put(chip, torch.zeros(1, 1, 32, 32)), put(chip, torch.full((1, 1, 1, 32), 1 + 2**-8), ttnn.float32)
     ttnn.update_cache(cache, x, 0)
-    with pytest.warns(ttnn.UnverifiedWarning, match="fp32_dest_acc_en"):
-        ttnn.update_cache(cache, x, 1, compute_kernel_config=compute(wide=True))
+    ttnn.update_cache(cache, x, 1, compute_kernel_config=compute(wide=True))
     assert read(cache)[0, 0, :2, 0].tolist() == [1, 1 + 2**-7]
 
 

@@ -187,6 +187,9 @@ def test_a_bias_without_a_weight_is_dropped(chip):
 
 FIVE_CORES = ((0, 0), (2, 0)), ((0, 1), (1, 1))
 HAZARDS = {
+    "pass fast_and_approximate_mode": lambda m: pre(
+        randn(m, 1, 1, 32, 32, dtype=ttnn.float32), compute_kernel_config=WIDE
+    ),
     "Use a full rectangle": lambda m: ttnn.rms_norm(randn(m, 64, 160, memory=sharded([64, 32], *FIVE_CORES))),
     "reshard with to_memory_config": lambda m: ttnn.rms_norm(
         on_four_cores(m), memory_config=width_sharded([32, 128], 2)
@@ -220,13 +223,8 @@ GUESSES = {
         x := randn(m, 1, 16384, dtype=ttnn.float32), residual_input_tensor=x
     ),
     "use_welford": lambda m: ttnn.layer_norm(x := randn(m, 32, 32), program_config=WELFORD, recip_tensor=x),
-    "row-major": lambda m: ttnn.layer_norm(randn(m, 2, 32, dtype=ttnn.float32, layout=ROW_MAJOR)),
-    "float32 input, or": lambda m: pre(randn(m, 1, 1, 32, 32, dtype=ttnn.float32), compute_kernel_config=WIDE),
-    "padding the chip may count": lambda m: pre(randn(m, 1, 1, 32, 50)),
+    "row-major": lambda m: ttnn.layer_norm(randn(m, 2, 16384, layout=ROW_MAJOR)),
     "use_2d_core_grid": lambda m: pre(randn(m, 1, 1, 32, 32), use_2d_core_grid=True),
-    "power of two": lambda m: post(
-        randn(m, 1, 1, 32, 96, dtype=ttnn.float32), randn(m, 1, 1, 32, 32), compute_kernel_config=WIDE
-    ),
     "fewer rows": lambda m: post(randn(m, 1, 1, 32, 32), randn(m, 1, 1, 1, 32)),
 }
 

@@ -200,13 +200,22 @@ def test_only_query_heads(chip, transposed):
     assert (list(k.shape), list(v.shape)) == ([2, 0, 64, 40] if transposed else [2, 0, 40, 64], [2, 0, 40, 64])
 
 
-def test_sharded_heads_are_joined_on_their_cores(chip, monkeypatch):
-    monkeypatch.setattr("meshtwin.runtime.guesses._admitted", set())
+def test_shards_are_split_by_key_head_and_must_lie_on_the_first_cores(chip):
+    values, options = small_integers(1, 1, 32, 256), {"num_heads": 4, "num_kv_heads": 2, "transpose_k_heads": False}
+    column = ttnn.create_sharded_memory_config(values.shape, ttnn.CoreGrid(x=1, y=2), ttnn.ShardStrategy.WIDTH)
+    x = put(chip, values, memory=column)
+    with pytest.warns(ttnn.HazardWarning, match="the chip reads it on"):
+        results = ops.nlp_create_qkv_heads(x, memory_config=ttnn.L1_HEIGHT_SHARDED_MEMORY_CONFIG, **options)
+    heads = values.view(1, 32, 8, 32).transpose(1, 2)
+    for result, taken in zip(results, ([0, 1, 4, 5], [2, 6], [3, 7]), strict=True):
+        assert torch.equal(read(result), heads[:, taken])
+
+
+def test_sharded_heads_are_joined_on_their_cores(chip):
     x, grid = torch.randn(1, 4, 32, 32).bfloat16(), ttnn.CoreGrid(x=2, y=1)
     heads = ttnn.create_sharded_memory_config(x.shape, grid, ttnn.ShardStrategy.HEIGHT)
     sharded = put(chip, x, ttnn.bfloat16, memory=heads)
-    with pytest.warns(ttnn.UnverifiedWarning, match="a sharded input"):
-        joined = ttnn.experimental.nlp_concat_heads(sharded, memory_config=ttnn.L1_WIDTH_SHARDED_MEMORY_CONFIG)
+    joined = ttnn.experimental.nlp_concat_heads(sharded, memory_config=ttnn.L1_WIDTH_SHARDED_MEMORY_CONFIG)
     assert joined.memory_config() == ttnn.create_sharded_memory_config((32, 128), grid, ttnn.ShardStrategy.WIDTH)
     assert torch.equal(ttnn.to_torch(joined)[:, 0], x.transpose(1, 2).flatten(2))
     with pytest.raises(ttnn.Refusal, match="WIDTH or BLOCK"):

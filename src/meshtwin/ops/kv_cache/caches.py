@@ -11,18 +11,18 @@ from meshtwin.ops._define import arguments
 from meshtwin.ops._define.declaration import Like, Rows, example, op
 from meshtwin.ops._define.examples import indices, per_user
 from meshtwin.ops.kv_cache import rules
-from meshtwin.ops.kv_cache.cache_writes import SKIP, Update, cache_call
+from meshtwin.ops.kv_cache.cache_writes import SKIP, Fill, Update, cache_call
 from meshtwin.rules.index_copies import missing_copies
 from meshtwin.rules.operands import check_disjoint, height_shards
 from meshtwin.rules.shard_cores import cores_in_order
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, present
-from meshtwin.spec import TILE_SIZE, DataType, MeshCoordinate, Refusal, WormholeComputeKernelConfig
-from meshtwin.spec.dtypes import tiles
+from meshtwin.spec import DataType, MeshCoordinate, Refusal, WormholeComputeKernelConfig
+from meshtwin.spec.dtypes import ceil_div, whole_tiles
 from meshtwin.spec.value import integer, integers
 
 _CACHE, _PAGES = Like((3, 2, 64, 64), dtype=DataType.BFLOAT16), Like((5, 2, 64, 64), dtype=DataType.BFLOAT8_B)
-_EXPERIMENTAL: dict[str, Any] = {"verified": "heads", "within": "experimental"}
+_EXPERIMENTAL: dict[str, Any] = {"verified": "heads, heads_more", "within": "experimental"}
 
 
 def _rows(cache: torch.Tensor, blocks: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -30,43 +30,64 @@ def _rows(cache: torch.Tensor, blocks: torch.Tensor, rows: torch.Tensor) -> torc
     return ((blocks * cache.shape[1] + torch.arange(cache.shape[1])[:, None]) * cache.shape[2] + rows).flatten()
 
 
-def _filled(cache: torch.Tensor, x: torch.Tensor, pages: torch.Tensor, start: int = 0) -> Rows:
-    count, height = x.shape[2], cache.shape[2]
-    positions = start + torch.arange(tiles(count) * TILE_SIZE)
-    blocks, rows = pages[positions // height], positions % height
-    own, padding = ((blocks != SKIP) & each for each in (positions < start + count, positions >= start + count))
-    values = x[0][:, own[:count]].flatten(0, 1)
-    return Rows(cache, _rows(cache, blocks[own], rows[own]), values, _rows(cache, blocks[padding], rows[padding]))
+def _filled(cache: torch.Tensor, x: torch.Tensor, pages: torch.Tensor, positions: torch.Tensor) -> Rows:
+    """`pages` has a row for each of the input's users, and `positions` an entry for each of its padded rows."""
+    height, page = cache.shape[2], whole_tiles(cache.shape[2])
+    blocks, rows = pages[:, positions // page], positions % page
+    is_written, is_own = (blocks != SKIP) & (positions != SKIP) & (rows < height), torch.arange(len(rows)) < x.shape[2]
+    own, padding = (
+        torch.cat([_rows(cache, user[taken], rows[taken]) for user, taken in zip(blocks, chosen, strict=True)])
+        for chosen in (is_written & is_own, is_written & ~is_own)
+    )
+    values = torch.cat([user[:, taken[: x.shape[2]]].flatten(0, 1) for user, taken in zip(x, is_written, strict=True)])
+    return Rows(cache, own, values, padding)
+
+
+def _ideal_fill(cache: torch.Tensor, x: torch.Tensor, user: int, update_idx: int = 0) -> Rows:
+    return _filled(cache, x, torch.tensor([[user]]), update_idx + torch.arange(whole_tiles(x.shape[2])))
 
 
 def _ideal_paged_fill(
-    cache: torch.Tensor, x: torch.Tensor, pages: Any, batch_idx: int, batch_idx_tensor: Any = None
+    cache: torch.Tensor,
+    x: torch.Tensor,
+    pages: torch.Tensor,
+    batch_idx: int = 0,
+    batch_idx_tensor: Any = None,
+    cache_position_modulo: int | None = None,
+    valid_seq_len_tensor: Any = None,
 ) -> Rows:
-    return _filled(cache, x, pages[batch_idx if batch_idx_tensor is None else batch_idx_tensor.flatten()[0]].long())
-
-
-_GUESSES = ("a float32 input into a narrower cache, with `fp32_dest_acc_en`", "row-major float32")
+    users = [batch_idx] if batch_idx_tensor is None else batch_idx_tensor.flatten().long()
+    positions, page = torch.arange(end := whole_tiles(x.shape[2])), whole_tiles(cache.shape[2])
+    if valid_seq_len_tensor is not None and (length := int(valid_seq_len_tensor)) > 0:
+        end = min(ceil_div(length, page) * page, end)
+    if modulo := cache_position_modulo:
+        positions = torch.where((end - modulo <= positions) & (positions < end), positions % modulo, SKIP)
+    return _filled(cache, x, pages.long()[users], positions)
 
 
 @op(
     example(Like((3, 2, 96, 64)), Like((1, 2, 32, 64)), 1, update_idx=32),
-    ideal=lambda cache, x, user, update_idx=0: _filled(cache, x, torch.tensor([user]), update_idx),
+    ideal=_ideal_fill,
     verified="heads",
-    guesses=_GUESSES,
 )
 def fill_cache(cache_tensor: Operand, input_tensor: Operand, batch_idx: int, *, update_idx: int = 0) -> Call:
     """Writes whole tiles of one user in place, so the input's padding rows overwrite the cache too."""
     cache, x = cache_tensor, input_tensor
     user, start = integer("batch_idx", batch_idx), integer("update_idx", update_idx)
     rules.check_fill(cache, x, user, start)
-    return cache_call("fill_cache", [(cache, x)], None, [user, start])
+    return cache_call("fill_cache", [(cache, x)], Fill(), [user, start])
 
 
 @op(
     example(Like((5, 2, 64, 64)), Like((1, 2, 64, 64)), indices(3, 1, below=5), batch_idx=2),
+    example(
+        *(Like((5, 2, 64, 64)), Like((1, 2, 200, 64)), indices(3, 1, below=5)),
+        batch_idx_tensor=indices(1, below=3),
+        cache_position_modulo=64,
+        valid_seq_len_tensor=indices(1, below=200),
+    ),
     ideal=_ideal_paged_fill,
     **_EXPERIMENTAL,
-    guesses=[*_GUESSES, "a `batch_idx_tensor`"],
 )
 def paged_fill_cache(
     cache_tensor: Operand,
@@ -82,22 +103,18 @@ def paged_fill_cache(
     valid_seq_len_tensor: Operand | None = None,
 ) -> Call:
     """Writes one user's prompt into a paged cache, in place: `fill_cache` from position 0, through the user's pages. A
-    page numbered -1 is skipped."""
-    cache, x = cache_tensor, input_tensor
-    user = integer("batch_idx", batch_idx)
-    arguments.not_implemented(
-        block_size=block_size,
-        cache_position_modulo=cache_position_modulo,
-        valid_seq_len_tensor=valid_seq_len_tensor,
-    )
-    rules.check_paged_fill(cache, x, page_table)
+    page numbered -1 is skipped. `batch_idx_tensor` names a user for each of the input's. With `cache_position_modulo`,
+    only so many of the last rows stay, which end with the page that `valid_seq_len_tensor` reaches."""
+    cache, x, length = cache_tensor, input_tensor, valid_seq_len_tensor
+    user, modulo = integer("batch_idx", batch_idx), cache_position_modulo
+    arguments.not_implemented(block_size=block_size)
+    rules.check_paged_fill(cache, x, page_table, batch_idx_tensor, modulo)
     if batch_idx_tensor is None:
         rules.check_user("batch_idx", user, page_table)
-    else:
-        rules.check_user_tensor(batch_idx_tensor)
-    guesses = [] if batch_idx_tensor is None else ["a batch_idx_tensor"]
-    where = batch_idx_tensor or [user, 0], page_table
-    return cache_call("paged_fill_cache", [(cache, x)], None, *where, guesses, only=mesh_coords)
+    if length is not None:
+        rules.check_length(length, modulo)
+    fill, where = Fill(modulo, length is not None), batch_idx_tensor or [user, 0]
+    return cache_call("paged_fill_cache", [(cache, x)], fill, where, page_table, length, only=mesh_coords)
 
 
 def _updated(
@@ -107,13 +124,18 @@ def _updated(
     update_idxs_tensor: Any = None,
     page_table: Any = None,
     cache_position_modulo: int | None = None,
+    share_cache: bool | None = None,
 ) -> Rows:
     positions = update_idxs if update_idxs_tensor is None else update_idxs_tensor.flatten().tolist()
     if cache_position_modulo:
         positions = [at if at == SKIP else at % cache_position_modulo for at in positions]
-    (_, heads, height, width), users = cache.shape, [n for n, at in enumerate(positions[: x.shape[1]]) if at != SKIP]
-    blocks = [(n if page_table is None else int(page_table[n, positions[n] // height]), positions[n]) for n in users]
-    rows = [(block * heads + head) * height + at % height for block, at in blocks for head in range(heads)]
+    (_, heads, height, width), page = cache.shape, whole_tiles(cache.shape[2])
+    users = [n for n, at in enumerate(positions[: x.shape[1]]) if at != SKIP and at % page < height]
+    if share_cache:
+        users = sorted({positions[n]: n for n in users}.values())
+    blocks = [n * (not share_cache) if page_table is None else int(page_table[n, positions[n] // page]) for n in users]
+    places = zip(blocks, users, strict=True)
+    rows = [(block * heads + head) * height + positions[n] % page for block, n in places for head in range(heads)]
     values = x[0, :, :heads] if len(users) == x.shape[1] else x[0, users, :heads]
     return Rows(cache, torch.tensor(rows, dtype=torch.int64), values.reshape(-1, width))
 
@@ -123,8 +145,7 @@ def _updated(
     ideal=lambda cache, x, position, batch_offset=0: _updated(
         cache, x.transpose(1, 2)[:, batch_offset:], [position] * len(cache)
     ),
-    verified="heads",
-    guesses=_GUESSES,
+    verified="heads, heads_more",
 )
 def update_cache(
     cache: Operand,
@@ -147,9 +168,9 @@ def update_cache(
 @op(
     example(_CACHE, per_user(3, 2, 64), update_idxs_tensor=indices(3, below=64)),
     example(_PAGES, per_user(1, 2, 64), update_idxs_tensor=indices(1, below=192), page_table=indices(1, 3, below=5)),
+    example(Like((1, 2, 64, 64)), per_user(3, 2, 64), update_idxs=[40, 7, 40], share_cache=True),
     ideal=_updated,
     **_EXPERIMENTAL,
-    guesses=_GUESSES,
 )
 def paged_update_cache(
     cache_tensor: Operand,
@@ -174,6 +195,7 @@ def paged_update_cache(
         input_tensor: [1, B, H, D], in HEIGHT shards with one user on each core.
         update_idxs: Each user's position, for a plain cache.
         update_idxs_tensor: The same as int32 rows in DRAM, where -1 skips the user.
+        share_cache: Whether all users write into a plain cache of one user, in turn.
         page_table: Int32 rows of [B, pages of each].
         mesh_coords: The only devices that write, if not all.
         cache_position_modulo: The position, a multiple of a page's rows, at which a user's pages start again.
@@ -190,8 +212,8 @@ def paged_update_cache(
         [0.0, 0.0, 1.0, 0.0]
     """
     pair = cache_tensor, input_tensor
-    arguments.not_implemented(share_cache=share_cache, block_size=block_size, num_kv_heads=num_kv_heads)
-    where = update_idxs, update_idxs_tensor, page_table, batch_offset
+    arguments.not_implemented(block_size=block_size, num_kv_heads=num_kv_heads)
+    where = update_idxs, update_idxs_tensor, page_table, batch_offset, bool(share_cache)
     return _per_user("paged_update_cache", [pair], *where, compute_kernel_config, mesh_coords, cache_position_modulo)
 
 
@@ -202,7 +224,7 @@ def paged_update_cache(
     ideal=lambda k_cache, k, v_cache, v, **where: [_updated(k_cache, k, **where), _updated(v_cache, v, **where)],
     **_EXPERIMENTAL,
     returns=tuple[Operand, Operand],
-    guesses=_GUESSES,
+    guesses=["row-major float32"],
 )
 def paged_fused_update_cache(
     cache_tensor1: Operand,
@@ -227,9 +249,8 @@ def paged_fused_update_cache(
         (cache_tensor1, input_tensor1),
         (cache_tensor2, input_tensor2),
     ]
-    arguments.not_implemented(share_cache=share_cache)
     check_disjoint(input_tensor1, input_tensor2)
-    where = update_idxs, update_idxs_tensor, page_table, batch_offset
+    where = update_idxs, update_idxs_tensor, page_table, batch_offset, bool(share_cache)
     return _per_user("paged_fused_update_cache", pairs, *where, compute_kernel_config, mesh_coords)
 
 
@@ -240,6 +261,7 @@ def _per_user(
     tensor: Operand | None,
     page_table: Operand | None,
     batch_offset: int,
+    is_shared: bool,
     config: WormholeComputeKernelConfig | None,
     only: Set[MeshCoordinate] | None,
     modulo: int | None = None,
@@ -249,13 +271,13 @@ def _per_user(
         raise Refusal(f"batch_offset is {batch_offset}, which {op} does not take; leave it out")
     fused = pairs[0][1].layout if len(pairs) > 1 else None
     for cache, x in pairs:
-        rules.check_paged_update(cache, x, page_table, modulo, fused)
+        rules.check_paged_update(cache, x, page_table, modulo, is_shared, fused)
         rules.check_positions(listed, tensor, page_table, x.shape[1], may_be_sharded=fused is not None)
         for position in listed:
             rules.check_position("update_idxs", position, cache.shape[2])
     cores = [core for _, x in pairs for core in cores_in_order(height_shards(x).grid)]
     hazards = [each for x in present(tensor, page_table) for each in missing_copies(x.name, x.spec, cores)]
-    update = Update(1, pairs[0][1].shape[1], 0, _has_fp32_dest(config), modulo)
+    update = Update(1, pairs[0][1].shape[1], 0, _has_fp32_dest(config), modulo, is_shared)
     return cache_call(op, pairs, update, tensor or listed, page_table, hazards=hazards, only=only)
 
 

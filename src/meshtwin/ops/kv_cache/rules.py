@@ -45,21 +45,58 @@ def check_update(cache: Named, x: Named, offset: int) -> None:
         raise Refusal(f"batch_offset is {offset}; with {users} users, use at most {max(TILE_SIZE - users, 0)}")
 
 
-def check_paged_fill(cache: Named, x: Named, pages: Named) -> None:
+def check_paged_fill(cache: Named, x: Named, pages: Named, users: Named | None, modulo: int | None) -> None:
     _check_cache(cache, pages)
-    check_tiles(x, "1, H, S, D", [cache.dtype])
+    check_tiles(x, "1, H, S, D" if users is None else "B, H, S, D", [cache.dtype])
     check_interleaved(x)
     (_, heads, rows, width), (_, own_heads, page, own_width) = x.spec.padded_shape, cache.spec.padded_shape
     if heads != own_heads and heads * width == own_heads * own_width:
         raise NotImplementedError(f"{x.name} with other heads than {cache.name} is not implemented; reshape it")
     _check_heads(cache, x)
-    if rows > pages.shape[1] * page:
+    if users is not None:
+        check_integers(users, DataType.INT32, DataType.UINT32)
+        if math.prod(users.shape) != x.shape[0] or (1, *users.shape)[-1] != x.shape[0]:
+            raise Refusal(
+                f"{users.name} is {list(users.shape)}; give it one row of {x.shape[0]}, as {x.name} has users"
+            )
+    if modulo is not None:
+        _check_modulo(modulo, cache, pages.shape[1])
+    elif rows > pages.shape[1] * page:
         raise Refusal(
             f"{x.name} pads to {rows} rows, and {pages.name} gives a user {pages.shape[1]} pages of {page}; give more"
         )
 
 
-def check_paged_update(cache: Named, x: Named, pages: Named | None, modulo: int | None, fused: Layout | None) -> None:
+def check_length(length: Named, modulo: int | None) -> None:
+    if modulo is None:
+        raise Refusal(f"{length.name} needs a cache_position_modulo; give one, or slice the input")
+    check_integers(length, DataType.INT32, DataType.UINT32)
+    if math.prod(length.shape) != 1 or length.memory_config.buffer_type is not BufferType.DRAM:
+        raise Refusal(f"{length.name} is {length.spec}; give it one integer, in DRAM")
+
+
+def _check_modulo(modulo: int, cache: Named, most_pages: int) -> None:
+    page = cache.spec.padded_shape[2]
+    if modulo % page or not 0 < modulo <= page * most_pages:
+        raise Refusal(
+            f"cache_position_modulo is {modulo}; it needs a page_table, and must be a whole number of pages of "
+            f"{page} that both the table and {cache.name} have room for"
+        )
+
+
+def ragged_pages(cache: Named, pages: Named | None) -> list[str]:
+    rows, padded = cache.shape[2], cache.spec.padded_shape[2]
+    if pages is None or rows == padded:
+        return []
+    return [
+        f"the pages of {cache.name} have {rows} rows, but the chip counts {padded} positions to a page, and those "
+        f"that fall in the padding are lost. Use pages of a multiple of {TILE_SIZE} rows"
+    ]
+
+
+def check_paged_update(
+    cache: Named, x: Named, pages: Named | None, modulo: int | None, is_shared: bool, fused: Layout | None
+) -> None:
     """`fused` is the layout of the fused op's inputs. Only that op takes rows, and sharded indices."""
     is_sharded = fused is not None and pages is not None and pages.memory_config.is_sharded()
     _check_cache(cache, pages, is_sharded)
@@ -71,15 +108,12 @@ def check_paged_update(cache: Named, x: Named, pages: Named | None, modulo: int 
         raise Refusal(f"{x.name} is {list(x.shape)}; give it the heads of {cache.name}, {list(cache.shape)}")
     if pages is not None and is_sharded:
         check_copies(pages.name, pages.spec, DataType.UINT16, users)
-    if (owner := pages or cache).shape[0] != users * copies(owner.spec):
+    if is_shared and (pages is not None or cache.shape[0] != 1):
+        raise Refusal(f"share_cache takes a [1, H, S, D] without a page_table, and {cache.name} is {list(cache.shape)}")
+    if not is_shared and (owner := pages or cache).shape[0] != users * copies(owner.spec):
         raise Refusal(f"{owner.name} is {list(owner.shape)}; give its dim 0 the {users} users of {x.name}")
     if modulo is not None:
-        page, most = cache.shape[2], 0 if pages is None else min(pages.shape[1], cache.shape[0])
-        if modulo % page or not 0 < modulo <= page * most:
-            raise Refusal(
-                f"cache_position_modulo is {modulo}; it needs a page_table, and must be a whole number of pages of "
-                f"{page} that both the table and {cache.name} have room for"
-            )
+        _check_modulo(modulo, cache, 0 if pages is None else min(pages.shape[1], cache.shape[0]))
     elif pages is not None and pages.shape[1] > cache.shape[0]:
         raise Refusal(f"{pages.name} gives a user {pages.shape[1]} pages; use at most the cache's {cache.shape[0]}")
 
@@ -101,12 +135,6 @@ def check_positions(
             raise Refusal(f"{tensor.name} is in {tensor.memory_config}; move it to DRAM")
     if (shape or [1]) != [users]:  # a tensor of rank 0 serves one user
         raise Refusal(f"{name} gives positions of the shape {shape}; give one position to each of the {users} users")
-
-
-def check_user_tensor(x: Named) -> None:
-    check_integers(x, DataType.INT32, DataType.UINT32)
-    if math.prod(x.shape) != 1:
-        raise Refusal(f"{x.name} is {list(x.shape)}; give it one user")
 
 
 def check_user(name: str, user: int, of: Named) -> None:
@@ -154,8 +182,6 @@ def _check_cache(cache: Named, pages: Named | None, has_copies: bool = False) ->
         check_integers(pages, DataType.INT32)
     if len(pages.shape) != 2:
         raise Refusal(f"{pages.name} is {list(pages.shape)}; give it the shape [users, pages of each]")
-    if cache.shape[2] % TILE_SIZE:
-        raise NotImplementedError(f"pages of {cache.shape[2]} rows are not implemented; use a multiple of {TILE_SIZE}")
 
 
 def _check_plain(cache: Named, x: Named) -> None:

@@ -25,7 +25,7 @@ from meshtwin.programs.words import bfloat16_bits
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand
-from meshtwin.spec import TILE_SIZE, DataType, MemoryConfig, TensorSpec, WormholeComputeKernelConfig
+from meshtwin.spec import TILE_SIZE, DataType, MemoryConfig, TensorSpec, Topic, WormholeComputeKernelConfig
 from meshtwin.spec.dtypes import tiles
 from meshtwin.spec.norm_configs import LayerNormShardedMultiCoreProgramConfig, NormConfig
 
@@ -62,14 +62,9 @@ def _ideal_result(
     example(_X),
     example(_X, residual_input_tensor=_X),
     ideal=_ideal_statistics,
-    verified="norms",
+    verified="norms, heads_more",
     error=_ERROR,
-    guesses=[
-        "`use_2d_core_grid`",
-        "float32",
-        "`fast_and_approximate_mode`",
-        "interleaved rows that are not whole tiles",
-    ],
+    guesses=["`use_2d_core_grid`", "float32 shards"],
 )
 def rms_norm_pre_all_gather(
     input_tensor: Operand,
@@ -92,22 +87,20 @@ def rms_norm_pre_all_gather(
     _check(call, program_config, use_2d_core_grid)
     spec = stats_spec(x.spec, dtype, memory_config)
     check_dtype(name, spec, (*ACTIVATIONS, DataType.BFLOAT4_B), "dtype")
-    if fast or x.dtype is DataType.FLOAT32:
-        t.guess("a float32 input, or fast_and_approximate_mode")
+    exact = sums_on_vector_unit(call, fast)
 
     def stored(statistic: Value) -> Value:
         return packed(statistic, format_of(spec.dtype)).resized(TILE_SIZE)
 
     if shared is None:
-        if call.norm.width % TILE_SIZE:
-            t.guess("rows that are not whole tiles, whose padding the chip may count")
 
         def total(*tensors: Stored) -> Value:
-            residual, exact = call.value("residual_input_tensor", tensors), x.dtype is DataType.FLOAT32 and not fast
+            residual = call.value("residual_input_tensor", tensors)
             return stored(program.sum_of_squares(t, program.read(t, tensors[0]), residual, on_vector_unit=exact))
 
         needs = call.buffers(buffers.first_half(call.norm, spec, t.chip, t.fp32_dest), NARROWER)
-        return programmed(name, call.reads, spec, total, t=t, buffers=needs, cost=costs.norm, facts=call.facts)
+        facts: dict[str, Any] = {"hazards": call.hazards, "buffers": needs, "facts": call.facts, "cost": costs.norm}
+        return programmed(name, call.reads, spec, total, t=t, **facts)
 
     def mean(rows: Stored) -> Value:
         values = program.read(t, rows)
@@ -116,6 +109,21 @@ def rms_norm_pre_all_gather(
     if residual_input_tensor is None:
         return programmed(name, call.reads, spec, mean, t=t, cost=costs.norm)
     return adding_in_place(call, spec, mean)
+
+
+def sums_on_vector_unit(call: NormCall, fast: bool) -> bool:
+    """Whether a first half does, which leaves a stray sum in its statistics."""
+    if call.x.dtype is not DataType.FLOAT32:
+        return False
+    if call.shared is not None:
+        call.t.guess("float32 shards")
+    elif not fast:
+        call.t.recorded_on_wormhole(Topic.FLOAT32_STATISTICS)
+        call.hazards.append(
+            f"{call.norm.op} of float32 leaves a part of each sum in column 16 too, as on the chip. The second half "
+            "adds that in, so the mean square is about 3% too large; pass fast_and_approximate_mode=True"
+        )
+    return call.shared is None and not fast
 
 
 def adding_in_place(call: NormCall, spec: TensorSpec, statistic: Callable[[Stored], Value]) -> Call:
@@ -140,13 +148,12 @@ def adding_in_place(call: NormCall, spec: TensorSpec, statistic: Callable[[Store
     example(_X, _STATS),
     example(_X, _STATS, weight=_ROW, bias=_ROW),
     ideal=_ideal_result,
-    verified="norms",
+    verified="norms, heads_more",
     error=_ERROR,
     guesses=[
         "`use_2d_core_grid`",
         "a negative `epsilon`",
         "`stats` with fewer rows than the input",
-        "interleaved float32, unless the whole width is a power of two",
     ],
 )
 def rms_norm_post_all_gather(
@@ -214,7 +221,7 @@ def interleaved_factor(call: NormCall, chips: int) -> int:
     short, long = bfloat16_bits(exact, nearest=False), bits_of(exact) & _ELEVEN_BITS
     if call.x.dtype is not DataType.FLOAT32 or short == long:
         return short
-    call.t.guess("a float32 input, whose whole width is not a power of two")
+    call.t.recorded_on_wormhole(Topic.FLOAT32_STATISTICS)
     return long
 
 

@@ -14,7 +14,13 @@ from meshtwin.backends.formats import format_of
 from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.normalization.call import NormCall, ideal_finish
-from meshtwin.ops.normalization.distributed import NARROWER, adding_in_place, check_stats_of_shards, interleaved_factor
+from meshtwin.ops.normalization.distributed import (
+    NARROWER,
+    adding_in_place,
+    check_stats_of_shards,
+    interleaved_factor,
+    sums_on_vector_unit,
+)
 from meshtwin.ops.normalization.programs import norms as program
 from meshtwin.ops.normalization.programs import welford
 from meshtwin.ops.normalization.programs.sharded_mean import sharded_mean
@@ -33,7 +39,7 @@ from meshtwin.spec.norm_configs import LayerNormShardedMultiCoreProgramConfig, N
 _PAIR = 2 * TILE_SIZE
 _X, _ROW, _STATS = Like((1, 2, 33, 96)), Like((1, 96), dtype=DataType.BFLOAT16), Like((1, 2, 33, 128), 0.5, 1.0)
 _RESULTS = *ACTIVATIONS, DataType.BFLOAT4_B
-_RAGGED = "rows that are not whole tiles"
+_RAGGED = "sharded rows that are not whole tiles"
 
 
 def _kind(config: Any) -> str:
@@ -87,18 +93,18 @@ def _checked(name: str, x: Operand, config: NormConfig | None, compute: Any, **o
         call.t.guesses += call.t.chip.guesses(Topic.SHARDED_LAYER_NORM)
     if _kind(config) == "moments":
         call.t.recorded_on_wormhole(Topic.FUNCTIONS)
-    elif call.norm.width % TILE_SIZE:
+    elif call.shared is not None and call.norm.width % TILE_SIZE:
         call.t.guess(f"{_RAGGED}, whose padding the chip may count")
     return call
 
 
 @op(
-    example(_X),
-    example(_X, residual_input_tensor=_X),
+    example(Like(_X.shape, dtype=DataType.BFLOAT16)),
+    example(_X, residual_input_tensor=_X, fast_and_approximate_mode=True),
     ideal=ideal_statistics,
-    verified="field_second, norm_halves, norms_more",
+    verified="field_second, norm_halves, norms_more, heads_more",
     error=0.01,
-    guesses=["float32", "`fast_and_approximate_mode`", _RAGGED],
+    guesses=["float32 shards", "`fast_and_approximate_mode` with `use_welford`", _RAGGED],
 )
 def layer_norm_pre_all_gather(
     input_tensor: Operand,
@@ -118,12 +124,12 @@ def layer_norm_pre_all_gather(
     call = _checked(name, x, program_config, compute_kernel_config, residual_input_tensor=residual_input_tensor)
     t, shared, spec = call.t, call.shared, stats_spec(x.spec, dtype, memory_config, _PAIR)
     check_dtype(name, spec, _RESULTS, "dtype")
-    by_welford, on_vector_unit = _kind(program_config) == "moments", x.dtype is DataType.FLOAT32
+    by_welford, fast = _kind(program_config) == "moments", fast_and_approximate_mode
     if by_welford and recip_tensor is None:
         raise Refusal("program_config has use_welford=True, but recip_tensor is None; pass one, or turn that off")
-    if fast_and_approximate_mode or (on_vector_unit and not by_welford):
-        t.guess("a float32 input, or fast_and_approximate_mode")
-    on_vector_unit &= not fast_and_approximate_mode
+    if by_welford and fast:
+        t.guess("fast_and_approximate_mode with use_welford")
+    on_vector_unit = x.dtype is DataType.FLOAT32 and not fast if by_welford else sums_on_vector_unit(call, fast)
 
     def statistics(*tensors: Stored) -> Value:
         rows = program.read(t, tensors[0])
@@ -143,20 +149,20 @@ def layer_norm_pre_all_gather(
             return adding_in_place(call, spec, statistics)
         return programmed(name, call.reads, spec, statistics, t=t, cost=costs.norm)
     needs = call.buffers(buffers.first_half(call.norm, spec, t.chip, t.fp32_dest), NARROWER)
-    return programmed(name, call.reads, spec, statistics, t=t, buffers=needs, cost=costs.norm, facts=call.facts)
+    facts: dict[str, Any] = {"hazards": call.hazards, "buffers": needs, "facts": call.facts, "cost": costs.norm}
+    return programmed(name, call.reads, spec, statistics, t=t, **facts)
 
 
 @op(
     example(_X, _STATS),
     example(_X, _STATS, weight=_ROW, bias=_ROW),
     ideal=_ideal_result,
-    verified="norm_halves, norms_more",
+    verified="norm_halves, norms_more, heads_more",
     error=0.01,
     guesses=[
         _RAGGED,
         "a negative `epsilon`",
         "`stats` with fewer rows than the input",
-        "interleaved float32, unless the whole width is a power of two",
     ],
 )
 def layer_norm_post_all_gather(

@@ -18,7 +18,7 @@ from meshtwin.ops.normalization.rules import buffers, costs
 from meshtwin.ops.normalization.rules.shards import Sharing
 from meshtwin.programs.kernel import pack
 from meshtwin.programs.values import Stored, Value, keep
-from meshtwin.programs.words import plus
+from meshtwin.programs.words import cut, plus
 from meshtwin.rules.memory import bank_bytes
 from meshtwin.runtime.calls import Buffers, Call
 from meshtwin.runtime.guesses import LastBits
@@ -108,12 +108,12 @@ def rms_norm(
 @op(
     *_EXAMPLES,
     ideal=partial(ideal_norm, centred=True),
-    verified="norms, norms_more",
+    verified="norms, norms_more, heads_more",
     error=_ERROR,
     guesses=[
         *_GUESSES,
         "`use_welford` for interleaved rows, unless they are float32 and at most 2048 wide",
-        "a row-major input that is float32 or streamed",
+        "a row-major input that is streamed",
     ],
 )
 def layer_norm(
@@ -202,13 +202,18 @@ def normalised(
     else:
         mean, needs = partial(sharded_mean, t, shared), _sharded_buffers(call, spec, shared)
 
+    is_untilized = norm.x.layout is Layout.ROW_MAJOR and norm.x.dtype is DataType.FLOAT32  # through the matrix unit
+    if is_untilized and not t.fp32_dest:
+        raise Refusal(f"input_tensor is rows of {norm.x.dtype}, which need fp32_dest_acc_en; set it, or use tiles")
+
     def result(*tensors: Stored) -> Value:
         given = t, program.read(t, tensors[0]), call.value("residual_input_tensor", tensors), norm.is_centred
         if shared is not None and norm.is_centred and norm.width % TILE_SIZE:
             rows = centred_and_masked(t, shared, *given[1:3])
         else:
             rows = program.streamed(*given) if needs is None else program.resident(*given, mean)
-        return call.finished(rows, epsilon, tensors, spec, activation=activation)
+        y = call.finished(rows, epsilon, tensors, spec, activation=activation)
+        return cut(y) if is_untilized else y
 
     return _call(call, spec, result, needs)
 
@@ -231,8 +236,8 @@ def _resident_buffers(call: NormCall, spec: TensorSpec, free_l1: int) -> Buffers
         t.guess("streamed rows with a residual, in float32")
     if streams and norm.is_centred:
         t.guesses += t.chip.guesses(Topic.STREAMED_LAYER_NORM)
-    if norm.x.layout is Layout.ROW_MAJOR and (streams or is_float32):
-        t.guess("a row-major input that is streamed, or in float32")
+    if streams and norm.x.layout is Layout.ROW_MAJOR:
+        t.guess("a row-major input that is streamed")
     return None if streams else call.buffers(size, "give weight and bias in TILE_LAYOUT, so that rows can be streamed")
 
 

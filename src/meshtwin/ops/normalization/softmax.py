@@ -61,6 +61,7 @@ def _masked_ideal(x: torch.Tensor, scale: Any = None, mask: Any = None, is_causa
 
 _GUESSES = (
     "sharded rows that are not whole tiles",
+    "a mask for long rows that are not whole tiles",
     "a causal mask without a row for each of the input's",
 )
 
@@ -116,7 +117,13 @@ def softmax_in_place(
     return _softmax("softmax_in_place", input_tensor, compute_kernel_config, numeric_stable, **options)
 
 
-@op(example(_X, 0.5, _ROW), ideal=_masked_ideal, verified="reductions, softmax_masks", error=FAST_EXP, guesses=_GUESSES)
+@op(
+    example(_X, 0.5, _ROW),
+    ideal=_masked_ideal,
+    verified="reductions, softmax_masks, heads_more",
+    error=FAST_EXP,
+    guesses=_GUESSES,
+)
 def scale_mask_softmax(
     input_tensor: Operand,
     scale: float | None = None,
@@ -241,6 +248,8 @@ def _softmax(
         check_blocks(in_place, x.spec)
         if shape[-1] % TILE_SIZE:
             t.guess("a sharded program_config for rows that are not whole tiles, whose padding the chip counts")
+    if long and mask is not None and shape[-1] % TILE_SIZE:
+        t.guess("a mask for long rows that are not whole tiles")
     if is_general or is_sharded:
         t.recorded_on_wormhole(Topic.OTHER_SOFTMAXES)
     by_tile = is_general and dim >= len(shape) - 2 and not fits_general_kernel(chip, x.spec, dim, t.fp32_dest)

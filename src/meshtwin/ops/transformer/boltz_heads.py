@@ -64,6 +64,8 @@ def nlp_create_qkv_heads_boltz(
     output_tensors: Sequence[Operand | None] | None = None,
 ) -> tuple[Operand, ...]:
     """`nlp_create_qkv_heads` of a [1, S, S, W], into [heads, S, S, D]. As on the chip, a transposed k is scrambled."""
+    if input.memory_config.is_sharded():
+        raise NotImplementedError("a sharded input is not implemented; interleave it with to_memory_config")
     rows = [_pairs_as_rows(each, "1, S, S, W") for each in (input, input_kv) if each is not None]
     options: dict[str, Any] = {"transpose_k_heads": transpose_k_heads, "memory_config": memory_config}
     parts, side = nlp_create_qkv_heads(*rows, num_heads=num_heads, num_kv_heads=num_kv_heads, **options), input.shape[1]

@@ -17,7 +17,7 @@ from meshtwin.runtime.operands import Operand
 from meshtwin.spec import TILE_SIZE, MemoryConfig, Refusal, SoftmaxDefaultProgramConfig
 from meshtwin.spec.value import integer
 
-_FACTS: dict[str, Any] = {"verified": None, "within": "transformer"}
+_FACTS: dict[str, Any] = {"verified": "heads_more", "within": "transformer"}
 _SCORES, _MASK = Like((2, 2, 64, 70)), Like((2, 1, 1, 70))
 _FALCON = 4672, 71, 1  # its width, heads and key heads
 _DEFAULT = SoftmaxDefaultProgramConfig()

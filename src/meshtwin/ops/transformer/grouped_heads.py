@@ -191,7 +191,7 @@ def create_qkv_heads_from_separate_tensors(
     ),
     ideal=lambda x, grid, num_heads=16: split_ideal(x, num_heads=num_heads),
     returns=tuple[Operand, Operand, Operand],
-    verified=None,
+    verified="heads_more",
     within="experimental",
 )
 def split_query_key_value_and_split_heads(
@@ -209,6 +209,12 @@ def split_query_key_value_and_split_heads(
     if not x.memory_config.is_sharded():
         if x.shape[0] not in range(7, 10):
             raise Refusal(f"input_tensor has a batch of {x.shape[0]}, not 7 to 9; use the op in ttnn.transformer")
+        across, grid = x.spec.padded_shape[2] // TILE_SIZE, x.mesh_spec.machine.grid
+        if across > grid.x or x.shape[0] > grid.y:
+            raise Refusal(
+                f"input_tensor is {list(x.shape)}, which takes {across}x{x.shape[0]} cores, and the device has "
+                f"{grid.x}x{grid.y}; use the op in ttnn.transformer"
+            )
         return tuple(
             nlp_create_qkv_heads(x, num_heads=heads, memory_config=memory_config, output_tensors=output_tensors)
         )

@@ -19,12 +19,14 @@ from meshtwin.ops.transformer.rules import heads as rules
 from meshtwin.ops.transformer.tiled import Recipe, tiled
 from meshtwin.programs.moves import Tiles
 from meshtwin.programs.values import within
+from meshtwin.rules.memory import HEIGHT, WIDTH
+from meshtwin.rules.shard_cores import on_cores
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, present
-from meshtwin.spec import TILE_SIZE, CoreRangeSet, HazardWarning, MemoryConfig, Refusal, TensorSpec
+from meshtwin.spec import TILE_SIZE, BufferType, CoreRangeSet, HazardWarning, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.value import integer
 
-_FACTS: dict[str, Any] = {"verified": "heads", "within": "experimental"}
+_FACTS: dict[str, Any] = {"verified": "heads, heads_more", "within": "experimental"}
 
 
 def split_ideal(
@@ -36,10 +38,34 @@ def split_ideal(
     return [q, k.mT if transpose_k_heads else k, v]
 
 
+def _ideal_split(
+    *inputs: torch.Tensor,
+    num_heads: int,
+    num_kv_heads: int | None = None,
+    transpose_k_heads: bool = True,
+    kv_tied: bool = False,
+    input_spec: TensorSpec | None = None,
+) -> list[torch.Tensor]:
+    kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+    groups = kv_heads if input_spec and input_spec.memory_config.is_sharded() else 1
+    counts = [each // groups for each in (num_heads, kv_heads, 0 if kv_tied else kv_heads)]
+    columns = torch.cat([x[:, 0].unflatten(-1, (groups, -1)) for x in inputs], -1)
+    q, k, v = (x.flatten(2, 3).transpose(1, 2) for x in columns.unflatten(-1, (sum(counts), -1)).split(counts, 3))
+    return [q, k.mT if transpose_k_heads else k, k if kv_tied else v]
+
+
 @op(
     example(Like((2, 1, 40, 256)), num_heads=2, num_kv_heads=1),
+    example(Like((1, 1, 5, 128)), num_heads=2, kv_tied=True),
+    example(
+        Like((1, 1, 5, 128), memory_config=on_cores(WIDTH, [(0, 0)], TILE_SIZE, 128)),
+        num_heads=2,
+        num_kv_heads=1,
+        transpose_k_heads=False,
+        memory_config=MemoryConfig(HEIGHT, BufferType.L1),
+    ),
     example(Like((1, 1, 33, 128)), Like((1, 1, 33, 64)), num_heads=4, num_kv_heads=1, transpose_k_heads=False),
-    ideal=split_ideal,
+    ideal=_ideal_split,
     **_FACTS,
     returns=tuple[Operand, Operand, Operand],
     guesses=["heads that are not whole tiles"],
@@ -55,24 +81,20 @@ def nlp_create_qkv_heads(
     memory_config: MemoryConfig | None = None,
     output_tensors: Sequence[Operand | None] | None = None,
 ) -> Call:
-    """Splits an interleaved projection [B, 1, S, W] into (q, k, v), each [B, heads, S, D]. By default k is transposed,
-    and so packed again. With `num_kv_heads=0`, k and v are empty."""
+    """Splits a projection [B, 1, S, W] into (q, k, v), each [B, heads, S, D]. By default k is transposed, and so packed
+    again. With `num_kv_heads=0`, k and v are empty, and with `kv_tied`, v has k's columns. In shards, each core holds a
+    key head's queries, key and value, and the results have one head on each core."""
     x, kv, transposed, reads = input, input_kv, transpose_k_heads, present(input, input_kv)
-    arguments.not_implemented(kv_tied=kv_tied)
-    specs, width = rules.split(
-        x, kv, *head_counts(num_heads, num_kv_heads, int(kv is not None)), transposed, memory_config
-    )
+    counts = head_counts(num_heads, num_kv_heads, int(kv is not None))
+    specs, width = rules.split(x, kv, *counts, transposed, kv_tied, memory_config, x.mesh_spec.machine.grid)
     shows = bool(x.format.block_bits and x.shape[2] % BLOCK)
-    recipe = Recipe((programs.split, width, transposed), carried=len(reads), shows_padding=shows)
-    return tiled(
-        "nlp_create_qkv_heads",
-        reads,
-        specs,
-        recipe,
-        into=three_places(output_tensors),
-        cost=costs.split_heads,
-        **_ragged_heads(x, width),
-    )
+    if x.memory_config.is_sharded():
+        recipe = Recipe((programs.split_shards, kv_tied), carried=len(reads))
+        facts: dict[str, Any] = {"hazards": rules.stray_groups(x, specs[1])}
+    else:
+        recipe = Recipe((programs.split, width, transposed, kv_tied), carried=len(reads), shows_padding=shows)
+        facts = {"cost": costs.split_heads, **_ragged_heads(x, width)}
+    return tiled("nlp_create_qkv_heads", reads, specs, recipe, into=three_places(output_tensors), **facts)
 
 
 def _ideal_regions(x: torch.Tensor, num_heads: int, split_head_dim: int) -> Sequence[torch.Tensor]:
@@ -91,7 +113,7 @@ def nlp_create_q_heads_split(
 ) -> Call:
     """The heads of a [B, 1, S, W] in two parts: the first `split_head_dim` columns of each, and the others."""
     heads, first = integer("num_heads", num_heads, low=1), integer("split_head_dim", split_head_dim)
-    specs = rules.regions(input, heads, first, memory_config)
+    specs = rules.regions(input, heads, first, memory_config, input.mesh_spec.machine.grid)
     return tiled("nlp_create_q_heads_split", [input], specs, Recipe((programs.regions,), carried=1))
 
 
@@ -158,15 +180,13 @@ def _check_offset(builder: Builder, inputs: Sequence[Tiles], most: int) -> Seque
     example(Like((2, 3, 40, 64))),
     ideal=lambda x: x.transpose(1, 2).flatten(2)[:, None],
     **_FACTS,
-    guesses=["heads that are not whole tiles", "a sharded input"],
+    guesses=["heads that are not whole tiles"],
 )
 def nlp_concat_heads(input_tensor: Operand, *, memory_config: MemoryConfig | None = None) -> Call:
     """Puts the heads of a [B, H, S, D] side by side, as [B, 1, S, H * D]."""
     x = input_tensor
     spec = rules.joined(x, memory_config)
     facts = _ragged_heads(x, x.shape[-1]) if x.shape[1] > 1 else {}
-    if x.memory_config.is_sharded():
-        facts["guesses"] = ["a sharded input"]
     return tiled(
         "nlp_concat_heads", [x], [spec], Recipe((programs.joined,), carried=1), cost=costs.joined_heads, **facts
     )
@@ -175,7 +195,8 @@ def nlp_concat_heads(input_tensor: Operand, *, memory_config: MemoryConfig | Non
 @op(
     example(per_user(4, 6, 64), num_heads=5),
     ideal=lambda x, num_heads: F.pad(x[:, :, :num_heads].flatten(2), (0, 0, 0, TILE_SIZE - x.shape[1]))[None],
-    **_FACTS,
+    verified="heads",
+    within="experimental",
     guesses=["an `output_tensor` with rows to spare"],
 )
 def nlp_concat_heads_decode(

@@ -107,6 +107,8 @@ def nlp_create_qkv_heads_segformer(
     other two; new ones hold zeros here."""
     given = _three_or_none(output_tensors)
     _check_tiles("nlp_create_qkv_heads_segformer", input)
+    if input.memory_config.is_sharded():
+        raise NotImplementedError("a sharded input is not implemented; interleave it with to_memory_config")
     whole = reshape(input, input.spec.padded_shape)
     heads, *_ = nlp_create_qkv_heads(
         whole, num_heads=whole.shape[3] // TILE_SIZE, num_kv_heads=0, memory_config=memory_config

@@ -24,9 +24,19 @@ def prefill(
     sliding_window_size: int | None = None,
     output_concat_heads: bool = False,
     attention_sink: torch.Tensor | None = None,
+    cu_window_seqlens: torch.Tensor | None = None,
+    windowed_q_token_offset: int = 0,
+    windowed_q_token_offset_tensor: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    back = start + torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
+    if cu_window_seqlens is not None:
+        first = windowed_q_token_offset_tensor
+        start = windowed_q_token_offset if first is None else int(first)
+    rows, keys = start + torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
+    back = rows - keys
     visible = back >= 0 if is_causal else torch.ones_like(back, dtype=torch.bool)
+    if cu_window_seqlens is not None:
+        own, others = (torch.bucketize(each, cu_window_seqlens.long(), right=True) for each in (rows, keys))
+        visible &= own == others
     if window := sliding_window_size:
         visible &= back < window if is_causal else back.abs() <= window // 2
     mask = visible if attn_mask is None else attn_mask[..., : k.shape[2]].masked_fill(~visible, -torch.inf)

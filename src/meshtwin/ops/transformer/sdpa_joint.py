@@ -20,7 +20,8 @@ from meshtwin.ops.transformer.rules.sdpa_joint import joined
 from meshtwin.ops.transformer.rules.sdpa_prefill import Prefill
 from meshtwin.ops.transformer.sdpa_common import Settings, buffers, tasks_of
 from meshtwin.ops.transformer.sdpa_kernel import Attend
-from meshtwin.ops.transformer.sdpa_prefill import check_exact, finishing
+from meshtwin.ops.transformer.sdpa_prefill import check_exact
+from meshtwin.ops.transformer.sdpa_tasks import finishing
 from meshtwin.programs.lowering import Write
 from meshtwin.programs.values import Stored, constant, less, select
 from meshtwin.runtime.calls import Call

@@ -7,40 +7,31 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 
-from meshtwin.backends.attention import AttentionOperands
-from meshtwin.backends.formats import PANEL, format_of
-from meshtwin.backends.program import Program
-from meshtwin.backends.protocol import every
+from meshtwin.backends.formats import PANEL
 from meshtwin.ops._define import arguments
-from meshtwin.ops._define.builder import Builder, Finding, call_of, ref
+from meshtwin.ops._define.builder import Builder, Finding, call_of
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.transformer import sdpa_ideals as ideals
 from meshtwin.ops.transformer.programs.attention import Attention, scaled_mask
 from meshtwin.ops.transformer.programs.spans import is_bad_start, of_prefill, start_taken
 from meshtwin.ops.transformer.rules import costs
-from meshtwin.ops.transformer.rules.sdpa_common import check_indices, cores_of
+from meshtwin.ops.transformer.rules.sdpa_common import check_indices
 from meshtwin.ops.transformer.rules.sdpa_prefill import Prefill
 from meshtwin.ops.transformer.sdpa_common import (
     Settings,
     buffers,
     missing_pages,
-    sink_by_table,
-    states_by_table,
-    tasks_of,
-    widened_values,
 )
-from meshtwin.ops.transformer.sdpa_kernel import Attend
-from meshtwin.programs.kernel import pack
-from meshtwin.programs.lowering import Write, lower
-from meshtwin.programs.values import ZERO, Array, Stored, Value, keep
+from meshtwin.ops.transformer.sdpa_tasks import attend
+from meshtwin.ops.transformer.sdpa_windows import windowed
+from meshtwin.programs.lowering import Write
+from meshtwin.programs.values import ZERO, keep
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.facts import Facts
 from meshtwin.runtime.operands import Operand, present, spec_of
 from meshtwin.spec import (
-    DRAM_MEMORY_CONFIG,
     DataType,
     HazardWarning,
     Layout,
@@ -51,7 +42,7 @@ from meshtwin.spec import (
     TensorSpec,
     WormholeComputeKernelConfig,
 )
-from meshtwin.spec.dtypes import ceil_div, tiles
+from meshtwin.spec.dtypes import tiles
 from meshtwin.spec.value import integer, number
 
 _Q, _KV = (Like((2, heads, 40, 32), -1, 1, DataType.BFLOAT16) for heads in (4, 2))
@@ -63,11 +54,12 @@ _Q, _KV = (Like((2, heads, 40, 32), -1, 1, DataType.BFLOAT16) for heads in (4, 2
     example(_Q, _KV, _KV, attention_sink=Like((1, 4, 1, 1), 0, 20, DataType.BFLOAT16)),
     ideal=ideals.prefill,
     error=ideals.ERROR,
-    verified="attention",
+    verified="attention, heads_more",
     within="transformer",
     guesses=[
         "a `scale` that is not positive",
         "`dst_full_sync_en`",
+        "rows outside `cu_window_seqlens`",
         "`max_k_splits`, `matmul_math_fidelity` or `segmented_accumulation`",
     ],
 )
@@ -104,6 +96,9 @@ def scaled_dot_product_attention(
         program_config: The cores, and the sizes of the chunks.
         compute_kernel_config: The fidelity, HiFi2 by default, and the register's width.
         attention_sink: Tiles of [1, heads, 1, 1]: one more score for each head, without a value. It is scaled too.
+        cu_window_seqlens: Int32 or uint32 rows of [0, ..., keys]. A row sees only the keys between the same two.
+        windowed_q_token_offset: Among those, the position of Q's first row, a multiple of 32.
+        windowed_q_token_offset_tensor: The same as one integer on each device.
 
     Returns:
         A tensor of Q's shape and dtype, in DRAM by default.
@@ -114,14 +109,15 @@ def scaled_dot_product_attention(
         >>> list(ttnn.transformer.scaled_dot_product_attention(q, k, v).shape)
         [1, 4, 64, 32]
     """
-    arguments.not_implemented(
-        cu_window_seqlens=cu_window_seqlens,
-        windowed_q_token_offset=bool(integer("windowed_q_token_offset", windowed_q_token_offset)),
-        windowed_q_token_offset_tensor=windowed_q_token_offset_tensor,
-        attn_mask_block_map=attn_mask_block_map,
-    )
+    arguments.not_implemented(attn_mask_block_map=attn_mask_block_map)
     tensors = input_tensor_q, input_tensor_k, input_tensor_v
     given = Settings(tensors, scale, sliding_window_size, program_config, compute_kernel_config, attention_sink)
+    offset = integer("windowed_q_token_offset", windowed_q_token_offset)
+    if cu_window_seqlens is not None:
+        if attn_mask is not None:
+            raise Refusal("attn_mask is given with cu_window_seqlens; put the windows into the mask, or leave it out")
+        first = windowed_q_token_offset_tensor
+        return windowed(given, is_causal, memory_config, output_concat_heads, cu_window_seqlens, offset, first)
     return prefill("scaled_dot_product_attention", given, is_causal, memory_config, output_concat_heads, attn_mask)
 
 
@@ -196,14 +192,11 @@ def prefill(
     if table and (wrong := problem.start_problem("chunk_start_idx" if starts is None else "the earliest start", start)):
         raise Refusal(wrong)
     reads = present(given.q, given.k, given.v, mask, table, given.sink, starts)
-    users, heads, rows, width = problem.result_shape
-    shape = [users, 1, rows, heads * width] if joins_heads else problem.result_shape
-    spec = given.q.spec.replace(shape=shape, memory_config=memory or DRAM_MEMORY_CONFIG)
+    spec = problem.result(memory, joins_heads)
     builder = _launches(
         problem, tuple(each.spec for each in reads), spec, given.arithmetic(decode=False), starts is None
     )
     needs = buffers(problem.circular_buffers(), given.machine, "Use a smaller q_chunk_size or k_chunk_size")
-    cores = min(users * heads * ceil_div(rows, problem.chunk_sizes[0]), cores_of(given.config, given.machine))
     return call_of(
         op,
         reads,
@@ -212,7 +205,7 @@ def prefill(
         t=given.t,
         cost=partial(costs.prefill, problem, start),
         positions=starts,
-        facts=Facts(cores, config=given.config),
+        facts=Facts(problem.cores, config=given.config),
         hazards=[*problem.hazards()],
         buffers=needs._replace(doubt=problem.doubtful_bytes()),
     )
@@ -243,63 +236,8 @@ def _launches(
             )
         )
     builder.run(Write(spans, of_prefill(problem, spans, start)), findings=findings)
-    attend(builder, problem, how, builder.inputs[0], spans, table, mask, sink)
-    return builder
-
-
-def attend(
-    builder: Builder,
-    problem: Prefill,
-    how: Attention,
-    q: Stored,
-    spans: Stored,
-    table: Stored | None,
-    mask: Stored | None = None,
-    sink: Stored | None = None,
-) -> None:
-    """A task for each user, head and row of tiles of `q`, in that order. K and V are the builder's inputs 1 and 2."""
-    (users, heads, rows, _), (_, kv_heads, page_rows, _), (result,) = q.shape, problem.k.shape, builder.results
-    user, head, tile = np.indices((users, heads, tiles(rows)), sparse=True)
-    count, each = mask.shape[:2] if mask else (1, 1)
-    tasks = tasks_of(
-        user=user,
-        head=head // (heads // kv_heads),
-        span=tile,
-        q_row=(user * heads + head) * rows + tile * PANEL,
-        mask_row=(user % count * each + head % each) * rows + tile * PANEL,
-    )
     if mask and how.scale != 1:
         given, mask = mask, builder.scratch(mask.shape, mask.array.format)
         builder.run(Write(mask, scaled_mask(how.chip, given, mask.array.format, how.scale)))
-    operands = AttentionOperands(
-        *(each and ref(each) for each in (q, builder.inputs[1], widened_values(builder), mask, spans, table))
-    )
-    pages, finish = (
-        (kv_heads, page_rows, table.shape[1] if table else 1),
-        finishing(how, problem, result.shape != problem.result_shape, sink and sink_by_table(sink, len(tasks))),
-    )
-    out, chunk = ref(result), problem.chunk_tiles[1]
-    builder.launches.append(
-        Attend(how, operands, out, tasks, PANEL, pages, chunk, finish, every(len(tasks)), ref(sink) if sink else None)
-    )
-
-
-def finishing(how: Attention, problem: Prefill, joins_heads: bool, sink: Stored | None) -> Program:
-    """From the states to the result. A head's last task may have fewer rows than the others."""
-    users, heads, rows, width = shape = problem.result_shape
-    format, scores = format_of(problem.q.dtype), sink and sink.split(2, 1, 1)
-    place: Value = Stored(Array(shape, format, 1))
-    if joins_heads:
-        joined = Stored(Array((users, rows, heads * width), format, 1))
-        place = joined.view(shape, lambda i: (i[0], i[2], i[1].times(width).plus(i[3])))
-    count, writes = tiles(rows), []
-    for first, tasks, height in ((0, rows // PANEL, PANEL), (rows // PANEL, 1, rows % PANEL)):
-        if tasks and height:
-            state = states_by_table(
-                (users, heads, tasks, height, width),
-                problem.q.shape[-1],
-                lambda i, first=first: i[0].times(heads).plus(i[1]).times(count).plus(i[2]).plus(first),  # type: ignore[misc]
-            )
-            part = place.window(2, first * PANEL, tasks * height).split(2, tasks, height)
-            writes.append(Write(part, pack(how.result(state, scores), format)))
-    return lower(writes, 2 + bool(sink), how.chip)
+    attend(builder, problem, how, builder.inputs[0], spans, table, mask, sink)
+    return builder

@@ -18,7 +18,7 @@ from meshtwin.ops.transformer.rules import costs
 from meshtwin.ops.transformer.rules.sdpa_common import cores_of
 from meshtwin.ops.transformer.rules.sdpa_ring import RingPrefill
 from meshtwin.ops.transformer.sdpa_common import Settings, buffers, missing_pages
-from meshtwin.ops.transformer.sdpa_prefill import attend
+from meshtwin.ops.transformer.sdpa_tasks import attend
 from meshtwin.programs.lowering import Write
 from meshtwin.programs.values import ZERO, Value, constant, indexed, less, select
 from meshtwin.rules.costs import Work

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.backends.program import LANE, Affine
 from meshtwin.programs.kernel import Kernel
-from meshtwin.programs.reductions import row_sum, tree_sum
-from meshtwin.programs.values import ZERO, Index, Stored, Value, Word, equal, fold, keep, select
+from meshtwin.programs.reductions import over_panels, row_sum, tree_sum
+from meshtwin.programs.values import ZERO, Index, Stored, Value, Word, equal, fold, keep, less, select
 from meshtwin.programs.words import INFINITY, NAN, SIGN, bfloat16_bits, chop, even8, mad, near, negated, plus, times
 from meshtwin.spec.dtypes import whole_tiles
 
@@ -112,25 +112,32 @@ def streamed(t: Kernel, x: Value, residual: Value | None, centred: bool) -> Norm
     return Normalised(x, mean_on_one_core(t, times(x, x) if t.fp32_dest else even8(times(x, x))))
 
 
+def _on_vector_unit(x: Value) -> Value:
+    """A tile with the sum in column 0. The packer spares column 16 too, which has that lane's sum over the tiles."""
+    lanes = keep(over_panels(x, 0, 0, plus))
+    column = lanes.position(-1)
+    return select(equal(column, 0), tree_sum(lanes, -1).resized(PANEL), lanes & equal(column, PANEL // 2))
+
+
 def sum_of_squares(t: Kernel, x: Value, residual: Value | None, on_vector_unit: bool) -> Value:
     if on_vector_unit:
         x = x if residual is None else plus(x, residual)
-        return tree_sum(times(x, x), -1)
+        return _on_vector_unit(times(x, x))
     x = x if residual is None else t.fadd(x, residual)
     return row_sum(t, t.fmul(x, x))
 
 
 def sum_of_values(t: Kernel, x: Value, residual: Value | None, on_vector_unit: bool) -> Value:
     if on_vector_unit:
-        return tree_sum(x if residual is None else plus(x, residual), -1)
+        return _on_vector_unit(x if residual is None else plus(x, residual))
     return row_sum(t, x if residual is None else t.fadd(x, residual))
 
 
 def two_tiles(first: Value, second: Value) -> Value:
-    """Each is one column, which starts a tile of zeros."""
-    first, second = (keep(each).expand((*each.shape[:-1], 2 * PANEL)) for each in (first, second))
-    column = first.position(-1)
-    return select(equal(column, 0), first, select(equal(column, PANEL), second, 0))
+    """Each starts a tile of zeros."""
+    first, second = (keep(each.padded(-1, 0).resized(PANEL)) for each in (first, second))
+    both = first.resized(2 * PANEL)
+    return select(less(both.position(-1), PANEL), both, second.window(-1, -PANEL, 2 * PANEL))
 
 
 def centred_by(t: Kernel, x: Value, stats: Value, factor: Word, squares: int = 0) -> Normalised:

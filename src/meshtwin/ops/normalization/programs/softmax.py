@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from meshtwin.backends.formats import PANEL, Format
+from meshtwin.ops.normalization.programs.norms import read
 from meshtwin.programs import functions
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.reciprocals import full_reciprocal, reciprocal
@@ -21,11 +22,15 @@ def softmax(
     t: Kernel, scores: Stored, mask: Value | None, scale: float, between: Format, stable: bool, long: bool
 ) -> Value:
     """The register before the last pack. Intermediates are stored in `between`."""
-    x: Value = scores
-    is_float32 = scores.array.format is Format.F32
+    x, is_float32 = read(t, scores), scores.array.format is Format.F32
     stored = mask is not None or x.shape[-1] % PANEL != 0
     if mask is not None:
-        x = t.fadd(pack(t.fmul(x, bfloat16_bits(scale, nearest=False)), between), mask)
+        x = t.fmul(x, bfloat16_bits(scale, nearest=False))
+        if x.shape[-1] % PANEL and not long:
+            # To hide its padding, the last tile goes back to the matrix unit, in the input's format.
+            again = t.fadd(x if is_float32 else chop8(x), 0)
+            x = select(less(x.position(-1), x.shape[-1] // PANEL * PANEL), x, again)
+        x = t.fadd(pack(x, between), mask)
     x = x.padded(-1, SIGN | INFINITY)
     if stable:
         x = keep(pack(x, between), between) if stored else x

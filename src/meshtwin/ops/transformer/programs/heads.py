@@ -23,7 +23,9 @@ def heads_of(x: Value, first: int, count: int, width: int) -> Value:
     return x.view(shape, lambda i: (i[0], ZERO, i[2], i[1].plus(first).times(width).plus(i[3])))
 
 
-def split(_: int, places: Sequence[Stored], inputs: Sequence[Tiles], width: int, transposed: bool) -> list[Write]:
+def split(
+    _: int, places: Sequence[Stored], inputs: Sequence[Tiles], width: int, transposed: bool, tied: bool
+) -> list[Write]:
     """The kernel counts a head in whole tiles, rounded down, and leaves the rest of it unwritten."""
     (q, k, v), x, kv, taken = places, inputs[0], inputs[-1], width // PANEL * PANEL
     first_k = q.shape[1] if len(inputs) == 1 else 0
@@ -36,8 +38,22 @@ def split(_: int, places: Sequence[Stored], inputs: Sequence[Tiles], width: int,
     if transposed:
         format = k.array.format
         keys = pack(through_register(keys.permute([0, 1, 3, 2]).resized(k.shape[-1]), format), format)
-    values = heads(kv.own, first_k + k.shape[1], v.shape[1])
+    values = heads(kv.own, first_k if tied else first_k + k.shape[1], v.shape[1])
     return [Write(q, heads(x.own, 0, q.shape[1])), Write(k, keys), Write(v, values)]
+
+
+def split_shards(_: int, places: Sequence[Stored], inputs: Sequence[Tiles], tied: bool) -> list[Write]:
+    """The columns go by key head: its queries, its key, its value."""
+    (q, k, v), (_, groups, _, width) = places, places[1].shape
+    first_k = q.shape[1] // groups if len(inputs) == 1 else 0
+
+    def part(place: Stored, x: Value, first: int) -> Write:
+        heads, count = x.shape[-1] // width, place.shape[1] // groups
+        by_group = heads_of(x, 0, heads, width).split(1, groups, heads // groups)
+        return Write(place.split(1, groups, count), by_group.window(2, first, count))
+
+    kv = inputs[-1].own
+    return [part(q, inputs[0].own, 0), part(k, kv, first_k), part(v, kv, first_k if tied else first_k + 1)]
 
 
 def regions(_: int, places: Sequence[Stored], inputs: Sequence[Tiles]) -> list[Write]:

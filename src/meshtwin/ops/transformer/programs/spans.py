@@ -5,13 +5,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from meshtwin.backends.attention import SPAN
 from meshtwin.backends.formats import PANEL
+from meshtwin.backends.program import Affine
 from meshtwin.ops.transformer.rules.sdpa_decode import IDLE, Decode
 from meshtwin.ops.transformer.rules.sdpa_prefill import Prefill
-from meshtwin.programs.values import Value, Word, constant, divided, equal, larger, less, select, smaller, within
+from meshtwin.ops.transformer.rules.sdpa_windows import Windowed
+from meshtwin.programs.values import (
+    ZERO,
+    Value,
+    Word,
+    constant,
+    divided,
+    equal,
+    fold,
+    larger,
+    less,
+    select,
+    smaller,
+    within,
+)
 from meshtwin.spec import TILE_SIZE
 from meshtwin.spec.dtypes import tiles, whole_tiles
 from meshtwin.spec.limits import MAX_SIZE
@@ -132,5 +148,46 @@ def of_prefill(problem: Prefill, place: Value, start: Value) -> Value:
         else whole_tiles(problem.k.shape[2])
         if problem.mask
         else keys,
+        keys=keys,
+    )
+
+
+def window_around(bounds: Value, position: Value) -> tuple[Value, Value]:
+    """The first key of each position's window, and the one after its last. Outside the windows there are none."""
+    count, shape = bounds.shape[0], position.shape
+
+    def bound(number: Affine) -> Value:
+        return bounds.view(shape, lambda _: (number,))
+
+    def nearest(start: Value, nearer: Callable[[Value, Value], Value]) -> Value:
+        return fold(count, start, shape, lambda best, number: nearer(best, bound(number)))
+
+    return (
+        nearest(bound(ZERO), lambda low, at: select(less(position, at), low, larger(low, at))),
+        nearest(bound(Affine(count - 1)), lambda high, at: select(less(position, at), smaller(high, at), high)),
+    )
+
+
+def of_windows(problem: Windowed, place: Value, bounds: Value, offset: Value) -> Value:
+    """`[rows of tiles, lanes]`. A chunk of Q meets the whole chunks of K that its rows' windows touch."""
+    (q, k), length, keys, size = problem.chunk_tiles, problem.q.shape[2], problem.k.shape[2], problem.chunk_sizes[1]
+    number = place.position(0)
+    in_chunk = divided(number, q, tiles(length))[1]
+    top = offset + (number - in_chunk) * PANEL
+    bottom = offset + smaller(number - in_chunk + q, tiles(length)) * PANEL
+    low, high = window_around(bounds, top)[0], window_around(bounds, bottom - 1)[1]
+    high = smaller(high, bottom) if problem.hides_later_keys else high
+    first, last = (divided(larger(smaller(each, keys - 1), 0), size, keys)[0] for each in (low, high - 1))
+    return _spans(
+        place,
+        rows=smaller(length - number * PANEL, PANEL),
+        first=smaller(first, last) * k,
+        end=(last + 1) * k,
+        chunk=k,
+        piece=less(in_chunk, problem.leading_tiles) & (0 if problem.fp32_dest else problem.piece_tiles),
+        resumed=0,
+        lowest=-PANEL,
+        highest=keys,
+        limit=keys,
         keys=keys,
     )

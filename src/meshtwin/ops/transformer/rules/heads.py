@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from meshtwin.rules.memory import HEIGHT, WIDTH
-from meshtwin.rules.operands import NO_BF4, PLAIN_FLOATS, Named, check_tiles, per_user_shards
+from meshtwin.rules.operands import NO_BF4, PLAIN_FLOATS, Named, check_interleaved, check_tiles, per_user_shards
 from meshtwin.rules.shard_cores import Core, cores_in_order, on_cores
 from meshtwin.spec import (
     TILE_SIZE,
@@ -17,6 +17,7 @@ from meshtwin.spec import (
     ShardOrientation,
     ShardSpec,
     TensorSpec,
+    num_cores_to_corerangeset,
 )
 from meshtwin.spec.cores import rectangle
 from meshtwin.spec.dtypes import whole_tiles
@@ -30,24 +31,89 @@ class HeadSplit(NamedTuple):
 
 
 def split(
-    x: Named, kv: Named | None, heads: int, kv_heads: int, transposed: bool, asked: MemoryConfig | None
+    x: Named,
+    kv: Named | None,
+    heads: int,
+    kv_heads: int,
+    transposed: bool,
+    tied: bool,
+    asked: MemoryConfig | None,
+    device: CoreCoord,
 ) -> HeadSplit:
     check_tiles(x, "B, 1, S, W", NO_BF4)
-    batch, _, rows, _ = x.shape
-    width = _head_width(x, x.spec.padded_shape[-1], heads + 2 * kv_heads if kv is None else heads)
+    (batch, _, rows, _), columns, sections = x.shape, x.spec.padded_shape[-1], 1 if tied else 2
+    width = _head_width(x, columns, heads + sections * kv_heads if kv is None else heads)
+    if tied and kv is None and columns % (heads + 2 * kv_heads) == 0:
+        raise Refusal(
+            f"the {columns} columns of {x.name} make heads with kv_tied and without, which TTNN takes for a mistake; "
+            "give the keys in input_kv"
+        )
     if kv is not None:
         check_tiles(kv, f"{batch}, 1, {rows}, W", [x.dtype])
-        if (other := _head_width(kv, kv.spec.padded_shape[-1], 2 * kv_heads)) != width:
+        if (other := _head_width(kv, kv.spec.padded_shape[-1], sections * kv_heads)) != width:
             raise Refusal(f"the heads of {kv.name} are {other} wide and those of {x.name} {width}; make them equal")
-        _interleaved_result(kv, asked)
-    memory, whole = _interleaved_result(x, asked), whole_tiles(width)
+        if kv.memory_config.is_sharded() != x.memory_config.is_sharded():
+            raise Refusal(
+                f"{x.name} is in {x.memory_config} and {kv.name} in {kv.memory_config}; shard both or neither"
+            )
+    whole = whole_tiles(width)
     q, v = ([batch, count, rows, whole] for count in (heads, kv_heads))
     k = [batch, kv_heads, whole, rows] if transposed else v
-    return HeadSplit([x.spec.replace(shape=shape, memory_config=memory) for shape in (q, k, v)], width)
+    if x.memory_config.is_sharded():
+        _check_groups(x, kv, heads, kv_heads, transposed)
+        memories = [_a_head_each(each[1], width, asked or x.memory_config, device) for each in (q, k, v)]
+    else:
+        memories = [_interleaved_result(x, asked)] * 3
+    pairs = zip((q, k, v), memories, strict=True)
+    return HeadSplit([x.spec.replace(shape=shape, memory_config=memory) for shape, memory in pairs], width)
 
 
-def regions(x: Named, heads: int, first: int, asked: MemoryConfig | None) -> list[TensorSpec]:
-    (whole, *_), width = split(x, None, heads, 0, False, asked)
+def _check_groups(x: Named, kv: Named | None, heads: int, kv_heads: int, transposed: bool) -> None:
+    """Each core holds one key head, with its queries and its value."""
+    if transposed:
+        raise Refusal(f"{x.name} is sharded, so its keys cannot be transposed; pass transpose_k_heads=False")
+    if not kv_heads or heads % kv_heads:
+        raise Refusal(f"{x.name} is sharded, and num_kv_heads is {kv_heads}; make it divide num_heads, {heads}")
+    first = x.memory_config.shard_spec
+    for each in (x,) if kv is None else (x, kv):
+        shards, (batch, _, rows, columns) = each.memory_config.shard_spec, each.spec.padded_shape
+        if batch * rows > TILE_SIZE:
+            raise Refusal(f"{each.name} is {list(each.shape)} in shards; give it one tile of rows, or interleave it")
+        shape = [TILE_SIZE, columns // kv_heads]
+        if not (first and shards and shards.num_cores() == kv_heads and shards.grid == first.grid) or (
+            (list(shards.shape), shards.orientation) != (shape, ShardOrientation.ROW_MAJOR)
+        ):
+            raise Refusal(
+                f"{each.name} is in {each.memory_config}; give it ROW_MAJOR shards of {shape} on the first {kv_heads} "
+                "cores, one for each key head"
+            )
+
+
+def _a_head_each(heads: int, width: int, asked: MemoryConfig, device: CoreCoord) -> MemoryConfig:
+    """Only the kind of `asked` counts."""
+    if not asked.is_sharded() or asked.memory_layout is WIDTH:
+        raise Refusal(f"the input is sharded, so memory_config must be HEIGHT sharded, and not {asked}")
+    if width % TILE_SIZE:
+        raise Refusal(f"the input is sharded, and its heads are {width} wide; pad each to a multiple of {TILE_SIZE}")
+    _first(cores_in_order(rectangle(*device._xy)), heads, "the device")
+    grid = num_cores_to_corerangeset(heads, device, row_wise=True)
+    return asked._with_shards(ShardSpec(grid, (TILE_SIZE, width), ShardOrientation.ROW_MAJOR))
+
+
+def stray_groups(x: Named, keys: TensorSpec) -> list[str]:
+    """The chip reads a sharded input on the cores of the keys, wherever it lies."""
+    own, read = x.memory_config.shard_spec, keys.memory_config.shard_spec
+    if own is None or read is None or cores_in_order(own.grid) == cores_in_order(read.grid):
+        return []
+    return [
+        f"{x.name} is on {own.grid}, but the chip reads it on {read.grid}, so its result is garbage; here it is not. "
+        "Shard it on those cores"
+    ]
+
+
+def regions(x: Named, heads: int, first: int, asked: MemoryConfig | None, device: CoreCoord) -> list[TensorSpec]:
+    check_interleaved(x)
+    (whole, *_), width = split(x, None, heads, 0, False, False, asked, device)
     if width % TILE_SIZE or first % TILE_SIZE or not 0 < first < width:
         raise Refusal(
             f"split_head_dim is {first}, and the heads of {x.name} are {width} wide; make both parts whole tiles"
@@ -161,8 +227,6 @@ def _first(cores: list[Core], count: int, where: str) -> list[Core]:
 
 
 def _interleaved_result(x: Named, asked: MemoryConfig | None) -> MemoryConfig:
-    if x.memory_config.is_sharded():
-        raise NotImplementedError(f"a sharded {x.name} is not implemented; interleave it with to_memory_config")
     if asked is not None and asked.is_sharded():
         raise Refusal(f"{x.name} is interleaved and memory_config is {asked}; shard the result with to_memory_config")
     return asked or x.memory_config

@@ -15,7 +15,18 @@ from meshtwin.ops.transformer.rules.sdpa_common import (
     paged_keys,
     row_bytes,
 )
-from meshtwin.spec import TILE_SIZE, BufferType, DataType, Machine, Refusal, SDPAProgramConfig, TensorSpec, Topic
+from meshtwin.spec import (
+    DRAM_MEMORY_CONFIG,
+    TILE_SIZE,
+    BufferType,
+    DataType,
+    Machine,
+    MemoryConfig,
+    Refusal,
+    SDPAProgramConfig,
+    TensorSpec,
+    Topic,
+)
 from meshtwin.spec.dtypes import TILE_BYTES, ceil_div, tiles, whole_tiles
 
 _SUBBLOCKS = (
@@ -87,6 +98,16 @@ class Prefill:
     def result_shape(self) -> tuple[int, ...]:
         """Before any heads are joined."""
         return *self.q.shape[:-1], self.latent_width or self.q.shape[-1]
+
+    def result(self, memory: MemoryConfig | None, joins_heads: bool) -> TensorSpec:
+        users, heads, rows, width = self.result_shape
+        shape = [users, 1, rows, heads * width] if joins_heads else self.result_shape
+        return self.q.replace(shape=shape, memory_config=memory or DRAM_MEMORY_CONFIG)
+
+    @property
+    def cores(self) -> int:
+        users, heads, rows, _ = self.q.shape
+        return min(users * heads * ceil_div(rows, self.chunk_sizes[0]), cores_of(self.config, self.machine))
 
     @property
     def chunk_sizes(self) -> tuple[int, int]:

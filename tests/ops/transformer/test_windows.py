@@ -1,0 +1,39 @@
+"""Attention within windows, beyond what the recordings show."""
+
+import pytest
+import torch
+
+import meshtwin as ttnn
+from decoding import indices
+from helpers import error, parts, put, read
+from meshtwin.ops.transformer.sdpa_ideals import prefill as ideal
+
+attend = ttnn.transformer.scaled_dot_product_attention
+BOUNDS = [0, 5, 70, 70, 128]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_each_device_takes_its_own_rows(open_mesh, causal):
+    mesh, (q, k, v) = open_mesh(1, 4), torch.randn(3, 1, 2, 128, 32).bfloat16().float()
+    options = {"is_causal": causal, "cu_window_seqlens": indices(mesh, BOUNDS)}
+    keys, offsets = (put(mesh, k), put(mesh, v)), indices(mesh, [0, 32, 64, 96], dim=0)
+    whole = parts(attend(put(mesh, q), *keys, **options))[0]
+    shared = attend(put(mesh, q, dim=2), *keys, windowed_q_token_offset_tensor=offsets, **options)
+    assert torch.equal(torch.cat(list(parts(shared)), 2), whole)
+    assert error(whole, ideal(q, k, v, is_causal=causal, cu_window_seqlens=torch.tensor(BOUNDS))) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("bounds", "offset", "category", "message"),
+    [
+        ([0, 50, 40, 64], 0, ttnn.HazardWarning, r"cu_window_seqlens\[2\] is 40"),
+        ([0, 64], 48, ttnn.HazardWarning, "windowed_q_token_offset_tensor is 48"),
+        ([0, 50], 32, ttnn.UnverifiedWarning, "row 50, which no window holds"),
+    ],
+)
+def test_what_the_chip_does_not_check_warns(chip, monkeypatch, bounds, offset, category, message):
+    monkeypatch.setattr("meshtwin.runtime.guesses._admitted", set())
+    q, k = (put(chip, torch.randn(1, 1, rows, 32)) for rows in (32, 64))
+    where = {"cu_window_seqlens": indices(chip, bounds), "windowed_q_token_offset_tensor": indices(chip, [offset])}
+    with pytest.warns(category, match=message):
+        assert read(attend(q, k, k, is_causal=False, **where)).isfinite().all()
