@@ -3529,8 +3529,8 @@ def max(
         >>> ttnn.to_torch(ttnn.max(x, dim=-1)).tolist()
         [2.0]
 
-    Its bits are a guess, with a warning, for: `uint32`; a `scalar`; float32 in the fast mode or on the 16-bit
-    register.
+    Its bits are a guess, with a warning, for: `uint32`, or integers with a `scalar`; `bfloat8_b` over several
+    dims with a `scalar`.
     """
 
 def max_pool2d(
@@ -3627,9 +3627,7 @@ def mean(
         >>> ttnn.to_torch(ttnn.mean(x, dim=-1)).tolist()
         [1.5]
 
-    Its bits are a guess, with a warning, for: `uint32`; a row-major input that is tall, or float32 but along the
-    last dim, or reduced over several dims; tall columns on the 16-bit register; an outer sum of float32 in the
-    fast mode; all of a single tile that is not bfloat16.
+    Its bits are a guess, with a warning, for: `uint32`, or integers with a `scalar`.
     """
 
 def mesh_partition(
@@ -3675,8 +3673,8 @@ def min(
         >>> ttnn.to_torch(ttnn.min(x, dim=-1)).tolist()
         [1.0]
 
-    Its bits are a guess, with a warning, for: `uint32`; a `scalar`; float32 in the fast mode or on the 16-bit
-    register.
+    Its bits are a guess, with a warning, for: `uint32`, or integers with a `scalar`; `bfloat8_b` over several
+    dims with a `scalar`.
     """
 
 def minimum(
@@ -5224,10 +5222,7 @@ def std(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The square root of `var`.
-
-    Its bits are a guess, with a warning, for: every call.
-    """
+    """The square root of `var`."""
 
 def std_hw(
     input_tensor: Tensor,
@@ -5333,9 +5328,7 @@ def sum(
         >>> ttnn.to_torch(ttnn.sum(x, dim=-1)).tolist()
         [3.0]
 
-    Its bits are a guess, with a warning, for: `uint32`; a row-major input that is tall, or float32 but along the
-    last dim, or reduced over several dims; tall columns on the 16-bit register; an outer sum of float32 in the
-    fast mode; all of a single tile that is not bfloat16.
+    Its bits are a guess, with a warning, for: `uint32`, or integers with a `scalar`.
     """
 
 def swiglu(
@@ -5758,10 +5751,7 @@ def var(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The variance along `dim`, or of all. With `correction` it divides by one less.
-
-    Its bits are a guess, with a warning, for: every call.
-    """
+    """The variance along `dim`, or of all. With `correction` it divides by one less."""
 
 def var_hw(
     input_tensor: Tensor,

@@ -62,6 +62,7 @@ __all__ = [
     "dit_rms_norm_unary_fused",
     "dropout",
     "fast_reduce_nc",
+    "fast_reduce_nc_split",
     "group_attn_matmul",
     "hc_sum_reduce",
     "indexed_fused_update_cache",
@@ -779,9 +780,19 @@ def fast_reduce_nc(
 ) -> Tensor:
     """Sums tiles along batch dims, which stay with size 1; the result includes the tiles' padding. By default it
     adds in the 16-bit register.
-
-    Its bits are a guess, with a warning, for: float32.
     """
+
+def fast_reduce_nc_split(
+    input: Tensor,
+    *,
+    dim: int,
+    split_output_width: int,
+    memory_config: MemoryConfig | None = ...,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> list[Tensor]:
+    """`fast_reduce_nc` along dim 0 or 1 of four. It returns the first `split_output_width` columns, and the rest."""
 
 def group_attn_matmul(
     input_tensor_a: Tensor,

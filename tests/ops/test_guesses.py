@@ -65,8 +65,6 @@ GUESSES = [
     lambda x, wide, n: ttnn.exp(wide, output_tensor=x),
     lambda x, wide, n: ttnn.divide(x, x, rounding_mode="floor", activations=SILU),
     lambda x, wide, n: ttnn.lcm(n, n),
-    lambda x, wide, n: ttnn.max(wide, 0, fast_and_approximate_mode=True),
-    lambda x, wide, n: ttnn.min(wide, 0, compute_kernel_config=compute()),
     lambda x, wide, n: ttnn.pad(n, [(0, 1)], -1),
     lambda x, wide, n: ttnn.pad(n.to(ROW_MAJOR), [(0, 1)], 0.5),
     lambda x, wide, n: ttnn.fill_implicit_tile_padding(n[:5], 2**24 + 1),
@@ -76,8 +74,7 @@ GUESSES = [
     lambda x, wide, n: ttnn.repeat_interleave(x, 2, 0),
     lambda x, wide, n: ttnn.repeat_interleave(x.reshape([1, 1, 1, 64, 64]), 2, 0),
     lambda x, wide, n: ttnn.sum(n, scalar=2.0),
-    lambda x, wide, n: ttnn.sum(ttnn.to_layout(x, ROW_MAJOR)),
-    lambda x, wide, n: ttnn.max(x, 0, scalar=2.0),
+    lambda x, wide, n: ttnn.max(ttnn.typecast(x, ttnn.bfloat8_b), scalar=2.0),
     lambda x, wide, n: ttnn.matmul(x, x, compute_kernel_config=ttnn.WormholeComputeKernelConfig()),
 ]
 

@@ -34,7 +34,7 @@ def test_refused(ones, shape, layout, dtype, call, remedy):
         call(ones(*shape, dtype=dtype, layout=layout))
 
 
-@pytest.mark.parametrize(("dims", "layout"), [(0, ROWS), ([0, 1], ROWS), ([1, 3], ROWS), (None, ROWS), ([2, 3], TILE)])
+@pytest.mark.parametrize(("dims", "layout"), [(0, ROWS), ([0, 1], ROWS), ([1, 2], ROWS), (None, ROWS), ([2, 3], TILE)])
 def test_the_layout_of_a_mean_of_rows(ones, dims, layout):
     mean = ttnn.mean(ones(2, 3, 33, 70, layout=ROWS), dims)
     assert mean.layout is layout and (ttnn.to_torch(mean).float() - 1).abs().max() < 0.05

@@ -5,7 +5,7 @@ See section 4 of docs/spec/vector.md.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.backends.program import ROWS_PER_STEP, Affine
@@ -69,9 +69,14 @@ def tree_sum(x: Value, dim: int) -> Value:
             v = plus(v, swap(v, bit))
         return v.resized(1)
     sums = keep(over_runs(x, dim, PANEL, 0, 0, plus, PANEL)) if tiles(x.shape[dim]) > 1 else x.padded(dim, 0)
+    return tree_of_rows([sums.window(dim, row) for row in range(PANEL)])
+
+
+def tree_of_rows(rows: Sequence[Value]) -> Value:
+    """The sum of a tile's 32 rows."""
 
     def quarter(first: int) -> Value:
-        c = [sums.window(dim, first + 4 * index) for index in range(4)]
+        c = rows[first::4]
         return plus(c[0], plus(c[1], plus(c[2], c[3])))
 
     v0, v1, v2, v3 = (plus(quarter(j), quarter(j + 16)) for j in range(4))

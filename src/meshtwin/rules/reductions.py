@@ -42,6 +42,18 @@ def reduced_shape(shape: Sizes, dims: Sequence[int], keepdim: bool) -> list[int]
     return [1 if dim in dims else size for dim, size in enumerate(shape) if keepdim or dim not in dims]
 
 
+def adds_matrices(op: str, x: TensorSpec, dims: Sequence[int], scalar: float) -> bool:
+    """Whether outer dims are reduced first, by adding whole tiles."""
+    is_plain_sum = op == "sum" and scalar == 1 and x.dtype in (DataType.BFLOAT16, DataType.BFLOAT8_B)
+    return is_plain_sum and dims[0] < len(x.shape) - 2
+
+
+def reads_rows(op: str, x: TensorSpec, dims: Sequence[int], scalar: float) -> bool:
+    """Whether a row-major input is reduced as it lies. Any other is made tiles first."""
+    has_kernel = op in ("sum", "mean") and x.layout is Layout.ROW_MAJOR and x.dtype not in INTEGERS
+    return has_kernel and list(dims) != [len(x.shape) - 2, len(x.shape) - 1] and not adds_matrices(op, x, dims, scalar)
+
+
 def reduction_spec(
     op: str,
     x: TensorSpec,
@@ -49,17 +61,15 @@ def reduction_spec(
     keepdim: bool,
     fast: bool,
     memory: MemoryConfig | None,
-    layout: Layout | None,
+    layout: Layout,
 ) -> TensorSpec:
     check_dtype(op, x, [each for each in _REDUCIBLE if op != "mean" or each not in INTEGERS])
-    adds, rank = op in ("sum", "mean"), len(x.shape)
-    if not adds and any(x.shape[dim] == 0 for dim in dims if rank):
+    rank = len(x.shape)
+    if op in ("max", "min") and any(x.shape[dim] == 0 for dim in dims if rank):
         raise Refusal(f"input_tensor is {list(x.shape)}, and an empty dim has no {op}; reduce over another dim")
     if op == "min" and fast and x.dtype is DataType.FLOAT32:
         raise Refusal("min of float32 has no fast_and_approximate_mode; leave it out")
     _check_fillable(op, x)
-    keeps_layout = {"sum": len(dims) == 1 and dims[0] >= rank - 2, "mean": sorted(dims) != [rank - 2, rank - 1]}
-    layout = layout or (x.layout if keeps_layout.get(op) else Layout.TILE)
     result = TensorSpec(reduced_shape(x.shape, dims, keepdim), x.dtype, layout)
     memory = memory or x.memory_config
     if memory.is_sharded() and (memory.shard_spec is None or memory == x.memory_config):

@@ -26,6 +26,7 @@ class Topic(Enum):
     FLOAT32_STATISTICS = "float32 rows that are split over chips"
     FP32_DEST_CACHE_UPDATES = "a bfloat8_b cache with fp32_dest_acc_en"
     FUNCTIONS = "a function that no table holds"
+    VARIANCES = "a variance"
     TIES = "the order of equal values"
     OTHER_SOFTMAXES = "a sharded program_config, another dim than the last, or more than 4 dims"
     EXPERTS = "attention sinks, latent attention and the sums over experts"

@@ -36,13 +36,39 @@ def test_odd_shapes(chip, name, dtype, layout):
             ttnn.mean(put(chip, torch.ones(2, 2), dtype))
         return
     for shape in SHAPES:
+        if dtype is ttnn.bfloat8_b and name in ("max", "min"):  # which lose the values of a block that is not full
+            shape = (*shape[:-2], *(size + -size % 16 for size in (1, 1, *shape)[-2:]))
         values = small_integers(*shape or (1,)).view(shape) + (4 if name in ("mean", "min") else -4 * (name == "max"))
         x = put(chip, values, dtype, layout=layout)
         for dim, keepdim in itertools.product(choices_of_dims(len(shape)), (False, True)):
             expected = MEANINGS[name](values, tuple(range(len(shape))) if dim is None else dim, keepdim)
-            result = getattr(ttnn, name)(x, dim, keepdim)
+            try:
+                result = getattr(ttnn, name)(x, dim, keepdim)
+            except ttnn.Refusal as refusal:
+                assert (name, layout) == ("mean", ROW_MAJOR) and 1 < len(dim) < len(shape), refusal
+                assert len(shape) - 1 in [each % len(shape) for each in dim] and "returns zeros" in str(refusal)
+                continue
             assert result.shape == list(expected.shape) and result.dtype is dtype, (shape, dim, keepdim)
             assert torch.allclose(read(result), expected, 0.04 * (name == "mean"), 0), (shape, dim, keepdim)
+
+
+@pytest.mark.parametrize(("name", "shape", "side"), [("max", (2, 3, 5), "5 columns"), ("min", (32,), "1 rows")])
+def test_an_extreme_loses_a_block_that_is_not_full(chip, name, shape, side):
+    with pytest.warns(ttnn.HazardWarning, match=f"last {side}"):
+        result = getattr(ttnn, name)(put(chip, torch.ones(shape), ttnn.bfloat8_b), -1)
+    assert not read(result).any()
+
+
+@pytest.mark.parametrize("name", ["var", "std"])
+def test_variances_of_odd_shapes(chip, name):
+    for shape in filter(None, SHAPES):
+        values = small_integers(*shape)
+        x = put(chip, values, ttnn.float32)
+        for dim in choices_of_dims(len(shape)):
+            expected = getattr(torch, name)(values, dim, correction=0)
+            result = getattr(ttnn, name)(x, dim, correction=False)
+            assert result.shape == list(expected.shape), (shape, dim)
+            assert torch.allclose(read(result), expected, 1e-4, 1e-6), (shape, dim)
 
 
 @pytest.mark.parametrize("dtype", [ttnn.bfloat16, ttnn.float32], ids=str)

@@ -1,9 +1,8 @@
-"""var, std and moreh_norm, put together from other ops. The chip has a kernel for each."""
+"""moreh_norm, put together from other ops. The chip has a kernel for it."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from meshtwin.runtime.guesses import LastBits, admit
 from meshtwin.runtime.tensor import Tensor
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
-    CoreRangeSet,
     DataType,
     Layout,
     MemoryConfig,
@@ -38,40 +36,6 @@ def _wide(name: str, x: Tensor, dtypes: Sequence[DataType] = _FLOATS) -> Tensor:
 def _finished(name: str, result: Tensor, x: Tensor, memory: MemoryConfig | None) -> Tensor:
     admit(name, [LastBits("its steps, which are in float32 here")])
     return to_memory_config(typecast(result, x.dtype), memory or x.memory_config())
-
-
-def _spread(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Callable[..., Any]:
-    def rule(
-        input_tensor: Tensor,
-        dim: int | Sequence[int] | None = None,
-        keepdim: bool = False,
-        *,
-        memory_config: MemoryConfig | None = None,
-        compute_kernel_config: WormholeComputeKernelConfig | None = None,
-        scalar: float = 1.0,
-        correction: bool = True,
-        sub_core_grids: CoreRangeSet | None = None,
-    ) -> Tensor:
-        x = _wide("input_tensor", input_tensor, (*_FLOATS, DataType.BFLOAT8_B))
-        means = reductions.mean(x, dim, True)
-        if (count := math.prod(x.shape) // max(math.prod(means.shape), 1) - correction) < 1:
-            raise Refusal(f"dim {dim} of {list(x.shape)} has too few values; give more, or correction=False")
-        centred = binary.subtract(x, means)
-        result = binary.mul(reductions.sum(binary.mul(centred, centred), dim, keepdim), scalar**2 / count)
-        return _finished(name, unary.sqrt(result) if name == "std" else result, input_tensor, memory_config)
-
-    def exact(
-        x: torch.Tensor, dim: Any = None, keepdim: bool = False, scalar: float = 1, correction: bool = True
-    ) -> Any:
-        return ideal(x * scalar, dim, keepdim=keepdim, correction=int(correction))
-
-    rule.__name__, rule.__doc__ = name, doc
-    examples = example(Like(), -1), example(Like(), 1, True, correction=False)
-    return op(*examples, ideal=exact, error=0.02, **_FACTS)(rule)
-
-
-var = _spread("var", torch.var, "The variance along `dim`, or of all. With `correction` it divides by one less.")
-std = _spread("std", torch.std, "The square root of `var`.")
 
 
 def _ideal_norm(x: torch.Tensor, p: float, dim: Any = None, keepdim: bool = False) -> Any:

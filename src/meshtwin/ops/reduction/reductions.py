@@ -17,20 +17,23 @@ from meshtwin.ops.reduction import programs as totals
 from meshtwin.programs.conversions import integer_to_float, typecast
 from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.lowering import Write
-from meshtwin.programs.reductions import over_runs, packed
+from meshtwin.programs.reductions import packed
 from meshtwin.programs.values import Value, keep
 from meshtwin.programs.words import times
 from meshtwin.rules.destination import check_destination
-from meshtwin.rules.reductions import check_dtype, reduced_dims, reduction_spec
+from meshtwin.rules.reductions import adds_matrices, check_dtype, reads_rows, reduced_dims, reduction_spec
 from meshtwin.runtime.calls import Call
+from meshtwin.runtime.guesses import LastBits
 from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import (
     DRAM_MEMORY_CONFIG,
+    TILE_SIZE,
     CoreRangeSet,
     DataType,
     Layout,
     MemoryConfig,
     Refusal,
+    TensorSpec,
     WormholeComputeKernelConfig,
 )
 from meshtwin.spec.value import integers
@@ -43,16 +46,11 @@ _OPTIONS = (
     SUB_CORE_GRIDS,
     keyword("fast_and_approximate_mode", bool, False),
 )
-_X = Like((2, 3, 33, 70), low=-1)
-_EXAMPLES = example(_X, -1), example(_X, 2, True), example(_X, [0, 1]), example(_X), example(Like((700, 40), low=-1), 0)
-_SUM_GUESSES = (
-    "`uint32`",
-    "a row-major input that is tall, or float32 but along the last dim, or reduced over several dims",
-    "tall columns on the 16-bit register",
-    "an outer sum of float32 in the fast mode",
-    "all of a single tile that is not bfloat16",
-)
-_EXTREME_GUESSES = "`uint32`", "a `scalar`", "float32 in the fast mode or on the 16-bit register"
+_BLOCK = 16  # values that share an exponent
+_X, _TALL = Like((2, 3, 33, 70), low=-1), Like((700, 40), low=-1)
+_WHOLE_BLOCKS = Like((2, 3, 48, 80), low=-1)
+_SUM_GUESSES = ("`uint32`, or integers with a `scalar`",)
+_EXTREME_GUESSES = *_SUM_GUESSES, "`bfloat8_b` over several dims with a `scalar`"
 
 
 def _reduction(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Callable[..., Any]:
@@ -66,11 +64,20 @@ def _reduction(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Calla
     ) -> torch.Tensor:
         return ideal(x * scalar, tuple(range(x.ndim)) if dim is None or dim == [] else dim, keepdim)
 
+    x, tall = (_X, _TALL) if name in ("sum", "mean") else (_WHOLE_BLOCKS, _WHOLE_BLOCKS)
+    examples = example(x, -1), example(x, 2, True), example(x, [0, 1]), example(x), example(tall, 0)
     whole = [] if name == "mean" else [example(Like(low=-99, high=99, dtype=DataType.INT32), [1, 2])]
     options = *_OPTIONS, *[keyword("output_layout", Layout)] * (name in ("sum", "mean"))
     guesses = _SUM_GUESSES if name in ("sum", "mean") else _EXTREME_GUESSES
     return op(
-        *_EXAMPLES, *whole, ideal=meaning, verified="reductions", guesses=guesses, name=name, doc=doc, options=options
+        *examples,
+        *whole,
+        ideal=meaning,
+        verified="reductions, reductions_more",
+        guesses=guesses,
+        name=name,
+        doc=doc,
+        options=options,
     )(rule)
 
 
@@ -89,9 +96,17 @@ def _reduce(
 ) -> Call:
     fast = fast_and_approximate_mode
     dims, machine, format = reduced_dims(dim, x.shape), x.mesh_spec.machine, x.format
-    spec = reduction_spec(name, x.spec, dims, keepdim, fast, memory_config, output_layout)
+    by_rows = reads_rows(name, x.spec, dims, scalar)
+    layout = output_layout or (Layout.ROW_MAJOR if by_rows else Layout.TILE)
+    spec = reduction_spec(name, x.spec, dims, keepdim, fast, memory_config, layout)
+    if by_rows and totals.keeps_float32(format, len(x.shape), dims) and dims[-1] == len(x.shape) - 1:
+        raise Refusal(
+            f"input_tensor is {x.spec} and dim is {dims}, for which TTNN's {name} returns zeros; use "
+            "to_layout(input_tensor, TILE_LAYOUT), or reduce one dim at a time"
+        )
     t = configured(Kernel(machine.chip, True, machine.chip.accurate_fidelity), compute_kernel_config)
-
+    cores = machine.cores if sub_core_grids is None else sub_core_grids.num_cores()
+    how = totals.Summation(t, format, cores, fast, by_rows, name == "mean", adds_matrices(name, x.spec, dims, scalar))
     smallest = (name == "min") != (scalar < 0)
 
     def total(value: Value) -> Value:
@@ -107,15 +122,10 @@ def _reduce(
             with np.errstate(all="ignore"):
                 count = np.float32(math.prod(value.shape[each] for each in dims) if name == "mean" else 1)
                 factor = float(np.float32(scalar) / count)
-            cores = machine.cores if sub_core_grids is None else sub_core_grids.num_cores()
-            how = totals.Summation(t, format, cores, fast, x.layout is Layout.ROW_MAJOR, name == "mean")
             return how.over(value, dims, factor)
-        best = totals.extreme(t, value, dims, format, smallest, exact=t.fp32_dest and not fast)
-        if format is Format.F32 and (fast or not t.fp32_dest):
-            t.guess("float32 in the fast mode, or on the 16-bit register")
-        if scalar != 1:
-            t.guess("a scalar")
-        return best if scalar == 1 else packed(times(best, scalar), format)
+        if format.block_bits and len(dims) > 1 and scalar != 1:
+            t.guess(LastBits("bfloat8_b over several dims with a scalar"))
+        return totals.extreme(t, value, dims, format, smallest, t.fp32_dest and not fast, scalar)
 
     def result(value: Value) -> Value:
         value = total(value)
@@ -123,7 +133,25 @@ def _reduce(
             return packed(keep(value, format).reshape(spec.shape), format)
         return totals.without(value, () if keepdim else dims) if x.shape else value
 
-    return programmed(name, [x], spec, result, None, t, cost=costs.reduction)
+    hazards = _lost_to_padding(name, x, dims, smallest) if name in ("max", "min") and format.block_bits else []
+    if by_rows and how.by_tree and dims[-1] == len(x.shape) - 1 and x.shape[-1] > totals.ROW_MAJOR_RUN:
+        hazards.append(
+            f"{name} of row-major float32 with {x.shape[-1]} columns counts some of them several times, as on TTNN, "
+            f"since they are more than {totals.ROW_MAJOR_RUN}. Use to_layout(input_tensor, TILE_LAYOUT)"
+        )
+    return programmed(name, [x], spec, result, None, t, cost=costs.reduction, hazards=hazards)
+
+
+def _lost_to_padding(name: str, x: Operand, dims: Sequence[int], smallest: bool) -> list[str]:
+    """An extreme fills the padding with infinities, and a block that holds one keeps no other value."""
+    height, width = (1, 1, *x.shape)[-2:]
+    sides = {"columns": width, "rows": height if smallest and dims[-1] == len(x.shape) - 1 else 0}
+    return [
+        f"{name} of {x.dtype} {list(x.shape)} is wrong in its last {size % _BLOCK} {side}, as on TTNN: they share an "
+        f"exponent with the infinities in the padding. Use typecast to bfloat16, or a multiple of {_BLOCK} {side}"
+        for side, size in sides.items()
+        if size % _BLOCK
+    ]
 
 
 _DOC = """{}
@@ -156,10 +184,9 @@ min = _reduction("min", torch.amin, _DOC.format("The smallest value over `dim`."
     example(Like((3, 4, 64, 32), low=-1), dims=[1]),
     example(Like((3, 4, 64, 32), low=-1), dims=[0, 1]),
     ideal=lambda x, dims: x.sum(dims, keepdim=True),
-    verified="audit, galaxy_chip",
+    verified="audit, galaxy_chip, reductions_more",
     within="experimental",
     error=0.005,
-    guesses=["float32"],
 )
 def fast_reduce_nc(
     input: Operand,
@@ -172,22 +199,64 @@ def fast_reduce_nc(
 ) -> Call:
     """Sums tiles along batch dims, which stay with size 1; the result includes the tiles' padding. By default it
     adds in the 16-bit register."""
-    x = input
-    check_dtype("fast_reduce_nc", x.spec, (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32))
-    order = sorted(set(integers("dims", dims)), reverse=True)
-    if x.layout is not Layout.TILE or not order or order[0] >= len(x.shape) - 2:
-        raise Refusal(f"dims is {list(dims)} for {x.spec}, but fast_reduce_nc takes batch dims of tiles; use sum")
-    shape = [1 if dim in order else size for dim, size in enumerate(x.spec.padded_shape)]
-    spec = x.spec.replace(shape=shape, memory_config=memory_config)
+    x, order = input, sorted(set(integers("dims", dims)), reverse=True)
+    spec = _batch_sum_spec("fast_reduce_nc", x, order, memory_config)
     if (given := destination("output", output, x, x.devices)) is not None:
         check_destination("output", given, spec := spec.replace(memory_config=given.memory_config))
-    t = configured(Kernel(x.mesh_spec.machine.chip, x.dtype is DataType.FLOAT32), compute_kernel_config)
-    if x.dtype is DataType.FLOAT32:
-        t.guess("float32")
-    builder = Builder.of([x], spec)
-    value = builder.tiles(builder.inputs[0]).rows(0, shape[-2]).resized(shape[-1])
-    for dim in order:
-        value = packed(over_runs(value, dim, 1, 0, 0, t.accumulate), x.format)
-        value = value if dim == order[-1] else keep(value, x.format)
-    builder.run(Write(builder.results[0], value), shows_padding=True)
-    return call_of("fast_reduce_nc", [x], [spec], builder.launches, [output], t, cost=costs.reduction)
+    return _batch_sum("fast_reduce_nc", x, order, [spec], [output], compute_kernel_config)
+
+
+@op(
+    example(Like((3, 4, 32, 96), low=-1), dim=1, split_output_width=32),
+    ideal=lambda x, dim, split_output_width: x.sum(dim, keepdim=True).tensor_split([split_output_width], -1),
+    verified="reductions_more",
+    within="experimental",
+    error=0.01,
+    returns=list[Operand],
+)
+def fast_reduce_nc_split(
+    input: Operand,
+    *,
+    dim: int,
+    split_output_width: int,
+    memory_config: MemoryConfig | None = DRAM_MEMORY_CONFIG,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+) -> Call:
+    """`fast_reduce_nc` along dim 0 or 1 of four. It returns the first `split_output_width` columns, and the rest."""
+    x, name, first = input, "fast_reduce_nc_split", split_output_width
+    if len(x.shape) != 4 or dim not in (0, 1):
+        raise Refusal(f"dim is {dim} for {list(x.shape)}, but {name} takes dim 0 or 1 of four; use sum and split")
+    if not 0 < first < (width := x.shape[-1]) or first % TILE_SIZE or width % TILE_SIZE:
+        raise Refusal(f"split_output_width is {first} of {width} columns; leave whole tiles on both sides")
+    whole = _batch_sum_spec(name, x, [dim], memory_config)
+    specs = [whole.replace(shape=(*whole.shape[:-1], each)) for each in (first, width - first)]
+    return _batch_sum(name, x, [dim], specs, [], compute_kernel_config)
+
+
+def _batch_sum_spec(name: str, x: Operand, dims: Sequence[int], memory: MemoryConfig | None) -> TensorSpec:
+    check_dtype(name, x.spec, (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32))
+    if x.layout is not Layout.TILE or not dims or dims[0] >= len(x.shape) - 2:
+        raise Refusal(f"dims is {sorted(dims)} for {x.spec}, but {name} takes batch dims of tiles; use sum")
+    shape = [1 if dim in dims else size for dim, size in enumerate(x.spec.padded_shape)]
+    return x.spec.replace(shape=shape, memory_config=memory)
+
+
+def _batch_sum(
+    name: str,
+    x: Operand,
+    dims: Sequence[int],
+    specs: Sequence[TensorSpec],
+    into: Sequence[Operand | None],
+    config: WormholeComputeKernelConfig | None,
+) -> Call:
+    """The results share out the columns."""
+    t, builder = configured(Kernel(x.mesh_spec.machine.chip), config), Builder.of([x], *specs)
+    height, width = x.spec.padded_shape[-2:]
+    value = builder.tiles(builder.inputs[0]).rows(0, height).resized(width)
+    for dim in dims:
+        value = packed(totals.matrices_added(t, value, dim), x.format)
+        value = value if dim == dims[-1] else keep(value, x.format)
+    starts = 0, specs[0].shape[-1]
+    parts = [Write(to, value.window(-1, at, to.shape[-1])) for to, at in zip(builder.results, starts, strict=False)]
+    builder.run(*parts, shows_padding=True)
+    return call_of(name, [x], specs, builder.launches, into, t, cost=costs.reduction)
