@@ -2894,9 +2894,9 @@ def layer_norm(
         >>> ttnn.to_torch(ttnn.layer_norm(x, epsilon=1e-5)).tolist()
         [[-1.0, 1.0]]
 
-    Its bits are a guess, with a warning, for: a negative `epsilon`; a tensor without dims; streamed rows with a
-    residual, in float32; rows that stream only because the result is in L1; `use_welford` for interleaved rows,
-    unless they are float32 and at most 2048 wide; a row-major input that is streamed.
+    Its bits are a guess, with a warning, for: an `epsilon` that is NaN; a tensor without dims; rows that stream
+    only because the result is in L1; `use_welford` for interleaved rows, unless they are float32 and at most 2048
+    wide; a row-major input that is streamed, with a residual or in float32.
     """
 
 def layer_norm_post_all_gather(
@@ -2916,8 +2916,7 @@ def layer_norm_post_all_gather(
     """The second half of a `layer_norm` across chips. `stats` is the first's result, gathered along the last dim.
     Without `use_welford`, the variance is the mean square less the squared mean.
 
-    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a negative `epsilon`;
-    `stats` with fewer rows than the input.
+    Its bits are a guess, with a warning, for: an `epsilon` that is NaN; `stats` with fewer rows than the input.
     """
 
 def layer_norm_pre_all_gather(
@@ -2937,8 +2936,7 @@ def layer_norm_pre_all_gather(
     With `use_welford` they are its mean and its variance. For a sharded input they are its mean and its mean square,
     and a residual is added to the input in place.
 
-    Its bits are a guess, with a warning, for: float32 shards; `fast_and_approximate_mode` with `use_welford`;
-    sharded rows that are not whole tiles.
+    Its bits are a guess, with a warning, for: `fast_and_approximate_mode` with `use_welford`.
     """
 
 def lcm(
@@ -4494,8 +4492,8 @@ def rms_norm(
         >>> ttnn.to_torch(ttnn.rms_norm(x, epsilon=1e-5)).tolist()
         [[1.0, -1.0]]
 
-    Its bits are a guess, with a warning, for: a negative `epsilon`; a tensor without dims; streamed rows with a
-    residual, in float32; rows that stream only because the result is in L1.
+    Its bits are a guess, with a warning, for: an `epsilon` that is NaN; a tensor without dims; rows that stream
+    only because the result is in L1.
     """
 
 def rms_norm_post_all_gather(
@@ -4515,8 +4513,8 @@ def rms_norm_post_all_gather(
 ) -> Tensor:
     """The second half of an `rms_norm` across chips. `stats` is the first's result, gathered along the last dim.
 
-    Its bits are a guess, with a warning, for: `use_2d_core_grid`; a negative `epsilon`; `stats` with fewer rows
-    than the input.
+    Its bits are a guess, with a warning, for: `use_2d_core_grid`; an `epsilon` that is NaN; `stats` with fewer
+    rows than the input.
     """
 
 def rms_norm_pre_all_gather(
@@ -4535,7 +4533,7 @@ def rms_norm_pre_all_gather(
     """The first half of an `rms_norm` across chips: column 0 has the sum of each row's squares. For a sharded input
     it has their mean, and a residual is added to the input in place.
 
-    Its bits are a guess, with a warning, for: `use_2d_core_grid`; float32 shards.
+    Its bits are a guess, with a warning, for: `use_2d_core_grid`.
     """
 
 def roll(
@@ -4691,8 +4689,7 @@ def scale_mask_softmax(
     """The softmax of x * `scale` + `mask` along the last dim. As in TTNN, `scale` must be exactly a float32. The
     mask's first row serves all, unless `is_causal_mask`.
 
-    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a mask for long rows that
-    are not whole tiles; a causal mask without a row for each of the input's.
+    Its bits are a guess, with a warning, for: a causal mask without a row for each of the input's.
     """
 
 def scale_mask_softmax_in_place(
@@ -4710,8 +4707,7 @@ def scale_mask_softmax_in_place(
     """`scale_mask_softmax`, written into the input. It also takes a mask with a row for each of the input's. With a
     sharded config, a causal mask may be sharded as the input is, and another may be row-major [B, 1, W / 32, 32].
 
-    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a mask for long rows that
-    are not whole tiles; a causal mask without a row for each of the input's.
+    Its bits are a guess, with a warning, for: a causal mask without a row for each of the input's.
     """
 
 def scatter(
@@ -4996,8 +4992,7 @@ def softmax(
         >>> ttnn.to_torch(ttnn.softmax(x, dim=-1)).tolist()
         [[0.5, 0.5]]
 
-    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a mask for long rows that
-    are not whole tiles; a causal mask without a row for each of the input's.
+    Its bits are a guess, with a warning, for: a causal mask without a row for each of the input's.
     """
 
 def softmax_in_place(
@@ -5012,8 +5007,7 @@ def softmax_in_place(
 ) -> Tensor:
     """`softmax` along the last of 4 dims, written into the input. A sharded config defaults to the 16-bit register.
 
-    Its bits are a guess, with a warning, for: sharded rows that are not whole tiles; a mask for long rows that
-    are not whole tiles; a causal mask without a row for each of the input's.
+    Its bits are a guess, with a warning, for: a causal mask without a row for each of the input's.
     """
 
 def softplus(

@@ -187,6 +187,12 @@ def test_a_bias_without_a_weight_is_dropped(chip):
 
 FIVE_CORES = ((0, 0), (2, 0)), ((0, 1), (1, 1))
 HAZARDS = {
+    "hide the padding with a mask": lambda m: ttnn.softmax_in_place(
+        randn(m, 1, 1, 32, 20, memory=sharded([32, 32], ((0, 0), (0, 0)), kind="HEIGHT")),
+        program_config=ttnn.SoftmaxShardedMultiCoreProgramConfig(
+            compute_with_storage_grid_size=(1, 1), subblock_w=1, block_h=1, block_w=1
+        ),
+    ),
     "pass fast_and_approximate_mode": lambda m: pre(
         randn(m, 1, 1, 32, 32, dtype=ttnn.float32), compute_kernel_config=WIDE
     ),
@@ -217,13 +223,10 @@ def test_one_tile_row_needs_no_rectangle(chip):
 
 WELFORD = ttnn.LayerNormDefaultProgramConfig(use_welford=True)
 GUESSES = {
-    "negative": lambda m: ttnn.rms_norm(randn(m, 32, 32), epsilon=-1e-3),
+    "NaN": lambda m: ttnn.rms_norm(randn(m, 32, 32), epsilon=float("nan")),
     "without dims": lambda m: ttnn.rms_norm(randn(m)),
-    "streamed rows with a residual": lambda m: ttnn.rms_norm(
-        x := randn(m, 1, 16384, dtype=ttnn.float32), residual_input_tensor=x
-    ),
     "use_welford": lambda m: ttnn.layer_norm(x := randn(m, 32, 32), program_config=WELFORD, recip_tensor=x),
-    "row-major": lambda m: ttnn.layer_norm(randn(m, 2, 16384, layout=ROW_MAJOR)),
+    "row-major": lambda m: ttnn.layer_norm(randn(m, 2, 16384, dtype=ttnn.float32, layout=ROW_MAJOR)),
     "use_2d_core_grid": lambda m: pre(randn(m, 1, 1, 32, 32), use_2d_core_grid=True),
     "fewer rows": lambda m: post(randn(m, 1, 1, 32, 32), randn(m, 1, 1, 1, 32)),
 }

@@ -79,8 +79,8 @@ class NormCall:
         return own
 
     def epsilon(self, epsilon: float) -> float:
-        if not epsilon >= 0:
-            self.t.guess("an epsilon that is negative or NaN")
+        if math.isnan(epsilon):
+            self.t.guess("an epsilon that is NaN")
         return epsilon
 
     def value(self, name: str, tensors: Sequence[Stored]) -> Value | None:

@@ -62,9 +62,9 @@ def _ideal_result(
     example(_X),
     example(_X, residual_input_tensor=_X),
     ideal=_ideal_statistics,
-    verified="norms, heads_more",
+    verified="norms, heads_more, norms_rare",
     error=_ERROR,
-    guesses=["`use_2d_core_grid`", "float32 shards"],
+    guesses=["`use_2d_core_grid`"],
 )
 def rms_norm_pre_all_gather(
     input_tensor: Operand,
@@ -115,15 +115,13 @@ def sums_on_vector_unit(call: NormCall, fast: bool) -> bool:
     """Whether a first half does, which leaves a stray sum in its statistics."""
     if call.x.dtype is not DataType.FLOAT32:
         return False
-    if call.shared is not None:
-        call.t.guess("float32 shards")
-    elif not fast:
-        call.t.recorded_on_wormhole(Topic.FLOAT32_STATISTICS)
+    call.t.recorded_on_wormhole(Topic.FLOAT32_STATISTICS)
+    if on_vector_unit := call.shared is None and not fast:
         call.hazards.append(
             f"{call.norm.op} of float32 leaves a part of each sum in column 16 too, as on the chip. The second half "
             "adds that in, so the mean square is about 3% too large; pass fast_and_approximate_mode=True"
         )
-    return call.shared is None and not fast
+    return on_vector_unit
 
 
 def adding_in_place(call: NormCall, spec: TensorSpec, statistic: Callable[[Stored], Value]) -> Call:
@@ -148,11 +146,11 @@ def adding_in_place(call: NormCall, spec: TensorSpec, statistic: Callable[[Store
     example(_X, _STATS),
     example(_X, _STATS, weight=_ROW, bias=_ROW),
     ideal=_ideal_result,
-    verified="norms, heads_more",
+    verified="norms, heads_more, norms_rare",
     error=_ERROR,
     guesses=[
         "`use_2d_core_grid`",
-        "a negative `epsilon`",
+        "an `epsilon` that is NaN",
         "`stats` with fewer rows than the input",
     ],
 )

@@ -39,7 +39,6 @@ from meshtwin.spec.norm_configs import LayerNormShardedMultiCoreProgramConfig, N
 _PAIR = 2 * TILE_SIZE
 _X, _ROW, _STATS = Like((1, 2, 33, 96)), Like((1, 96), dtype=DataType.BFLOAT16), Like((1, 2, 33, 128), 0.5, 1.0)
 _RESULTS = *ACTIVATIONS, DataType.BFLOAT4_B
-_RAGGED = "sharded rows that are not whole tiles"
 
 
 def _kind(config: Any) -> str:
@@ -93,8 +92,6 @@ def _checked(name: str, x: Operand, config: NormConfig | None, compute: Any, **o
         call.t.guesses += call.t.chip.guesses(Topic.SHARDED_LAYER_NORM)
     if _kind(config) == "moments":
         call.t.recorded_on_wormhole(Topic.FUNCTIONS)
-    elif call.shared is not None and call.norm.width % TILE_SIZE:
-        call.t.guess(f"{_RAGGED}, whose padding the chip may count")
     return call
 
 
@@ -102,9 +99,9 @@ def _checked(name: str, x: Operand, config: NormConfig | None, compute: Any, **o
     example(Like(_X.shape, dtype=DataType.BFLOAT16)),
     example(_X, residual_input_tensor=_X, fast_and_approximate_mode=True),
     ideal=ideal_statistics,
-    verified="field_second, norm_halves, norms_more, heads_more",
+    verified="field_second, norm_halves, norms_more, heads_more, norms_rare",
     error=0.01,
-    guesses=["float32 shards", "`fast_and_approximate_mode` with `use_welford`", _RAGGED],
+    guesses=["`fast_and_approximate_mode` with `use_welford`"],
 )
 def layer_norm_pre_all_gather(
     input_tensor: Operand,
@@ -157,11 +154,10 @@ def layer_norm_pre_all_gather(
     example(_X, _STATS),
     example(_X, _STATS, weight=_ROW, bias=_ROW),
     ideal=_ideal_result,
-    verified="norm_halves, norms_more, heads_more",
+    verified="norm_halves, norms_more, heads_more, norms_rare",
     error=0.01,
     guesses=[
-        _RAGGED,
-        "a negative `epsilon`",
+        "an `epsilon` that is NaN",
         "`stats` with fewer rows than the input",
     ],
 )

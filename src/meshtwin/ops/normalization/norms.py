@@ -59,14 +59,13 @@ def ideal_norm(
 
 
 _GUESSES = (
-    "a negative `epsilon`",
+    "an `epsilon` that is NaN",
     "a tensor without dims",
-    "streamed rows with a residual, in float32",
     "rows that stream only because the result is in L1",
 )
 
 
-@op(*_EXAMPLES, ideal=partial(ideal_norm, centred=False), verified="norms", error=_ERROR, guesses=_GUESSES)
+@op(*_EXAMPLES, ideal=partial(ideal_norm, centred=False), verified="norms, norms_rare", error=_ERROR, guesses=_GUESSES)
 def rms_norm(
     input_tensor: Operand,
     *,
@@ -108,12 +107,12 @@ def rms_norm(
 @op(
     *_EXAMPLES,
     ideal=partial(ideal_norm, centred=True),
-    verified="norms, norms_more, heads_more",
+    verified="norms, norms_more, heads_more, norms_rare",
     error=_ERROR,
     guesses=[
         *_GUESSES,
         "`use_welford` for interleaved rows, unless they are float32 and at most 2048 wide",
-        "a row-major input that is streamed",
+        "a row-major input that is streamed, with a residual or in float32",
     ],
 )
 def layer_norm(
@@ -206,12 +205,14 @@ def normalised(
     if is_untilized and not t.fp32_dest:
         raise Refusal(f"input_tensor is rows of {norm.x.dtype}, which need fp32_dest_acc_en; set it, or use tiles")
 
+    bits = 11 if norm.residual is not None and norm.residual.dtype is DataType.FLOAT32 else 8
+
     def result(*tensors: Stored) -> Value:
         given = t, program.read(t, tensors[0]), call.value("residual_input_tensor", tensors), norm.is_centred
         if shared is not None and norm.is_centred and norm.width % TILE_SIZE:
             rows = centred_and_masked(t, shared, *given[1:3])
         else:
-            rows = program.streamed(*given) if needs is None else program.resident(*given, mean)
+            rows = program.streamed(*given, bits) if needs is None else program.resident(*given, mean)
         y = call.finished(rows, epsilon, tensors, spec, activation=activation)
         return cut(y) if is_untilized else y
 
@@ -232,12 +233,10 @@ def _resident_buffers(call: NormCall, spec: TensorSpec, free_l1: int) -> Buffers
     if streams != buffers.streams(norm, size, free_l1):
         t.guess("rows that are streamed only if the result takes the lowest place in L1")
     is_float32 = any(each is not None and each.dtype is DataType.FLOAT32 for each in (norm.x, norm.residual))
-    if streams and is_float32 and norm.residual is not None:
-        t.guess("streamed rows with a residual, in float32")
-    if streams and norm.is_centred:
-        t.guesses += t.chip.guesses(Topic.STREAMED_LAYER_NORM)
-    if streams and norm.x.layout is Layout.ROW_MAJOR:
-        t.guess("a row-major input that is streamed")
+    if streams and (norm.is_centred or (is_float32 and norm.residual is not None)):
+        t.recorded_on_wormhole(Topic.STREAMED_LAYER_NORM)
+    if streams and norm.x.layout is Layout.ROW_MAJOR and (is_float32 or norm.residual is not None):
+        t.guess("a row-major input that is streamed, with a residual or in float32")
     return None if streams else call.buffers(size, "give weight and bias in TILE_LAYOUT, so that rows can be streamed")
 
 

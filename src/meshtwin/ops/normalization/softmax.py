@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from meshtwin.ops._define.builder import configured, cores_for, programmed
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.normalization.programs import softmax as program
 from meshtwin.ops.normalization.rules import costs
+from meshtwin.ops.normalization.rules.buffers import overflow
 from meshtwin.ops.normalization.rules.softmax import (
     check_blocks,
     check_cyclic_mask,
@@ -21,6 +23,7 @@ from meshtwin.ops.normalization.rules.softmax import (
     check_softmax,
     fits_general_kernel,
     is_long,
+    long_buffers,
 )
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Stored, Value
@@ -28,7 +31,7 @@ from meshtwin.rules.dims import dim_of
 from meshtwin.rules.eltwise import elementwise_spec
 from meshtwin.rules.memory import HEIGHT
 from meshtwin.rules.shard_cores import on_cores
-from meshtwin.runtime.calls import Call
+from meshtwin.runtime.calls import Buffers, Call
 from meshtwin.runtime.facts import Facts
 from meshtwin.runtime.operands import Operand, spec_of
 from meshtwin.spec import (
@@ -59,11 +62,7 @@ def _masked_ideal(x: torch.Tensor, scale: Any = None, mask: Any = None, is_causa
     return torch.softmax(x * (1 if scale is None else scale) + hidden, -1)
 
 
-_GUESSES = (
-    "sharded rows that are not whole tiles",
-    "a mask for long rows that are not whole tiles",
-    "a causal mask without a row for each of the input's",
-)
+_GUESSES = ("a causal mask without a row for each of the input's",)
 
 
 @op(
@@ -120,7 +119,7 @@ def softmax_in_place(
 @op(
     example(_X, 0.5, _ROW),
     ideal=_masked_ideal,
-    verified="reductions, softmax_masks, heads_more",
+    verified="reductions, softmax_masks, heads_more, norms_rare",
     error=FAST_EXP,
     guesses=_GUESSES,
 )
@@ -145,7 +144,7 @@ def scale_mask_softmax(
     example(_X, 0.5, _ROW),
     example(_X, 0.25, Like((2, 1, 64, 70)), is_causal_mask=True),
     ideal=_masked_ideal,
-    verified="reductions, softmax_masks",
+    verified="reductions, softmax_masks, norms_rare",
     error=FAST_EXP,
     guesses=_GUESSES,
 )
@@ -244,12 +243,18 @@ def _softmax(
         DataType.FLOAT32 if t.fp32_dest and (compute is not None or x.dtype is DataType.FLOAT32) else DataType.BFLOAT16
     )
     long = not is_sharded and is_long(chip, x.spec, spec_of(mask), between, t.fp32_dest, stable)
+    hazards = []
     if isinstance(in_place, SoftmaxShardedMultiCoreProgramConfig):
         check_blocks(in_place, x.spec)
         if shape[-1] % TILE_SIZE:
-            t.guess("a sharded program_config for rows that are not whole tiles, whose padding the chip counts")
-    if long and mask is not None and shape[-1] % TILE_SIZE:
-        t.guess("a mask for long rows that are not whole tiles")
+            hazards.append(
+                f"the rows of input_tensor are {shape[-1]} wide, and with a sharded program_config their padding takes "
+                "a share of the sum, as on the chip. Leave program_config out, or hide the padding with a mask"
+            )
+    needs = None
+    if long and not is_general:
+        size = long_buffers(chip, x.spec, spec_of(mask), between, t.fp32_dest, stable)
+        needs = Buffers(size, partial(overflow, name, chip, size, "use bfloat16"))
     if is_general or is_sharded:
         t.recorded_on_wormhole(Topic.OTHER_SOFTMAXES)
     by_tile = is_general and dim >= len(shape) - 2 and not fits_general_kernel(chip, x.spec, dim, t.fp32_dest)
@@ -270,7 +275,9 @@ def _softmax(
                 hidden = given.window(-2, 0, scores.shape[-2] if by_row else 1)
             while 2 < len(hidden.shape) < len(shape):  # its first dim is the input's first, whatever its rank
                 hidden = hidden.split(0, hidden.shape[0], 1)
-        return pack(program.softmax(t, scores, hidden, factor, format_of(between), stable, long), x.format)
+        return pack(
+            program.softmax(t, scores, hidden, factor, format_of(between), stable, long, not is_sharded), x.format
+        )
 
     return programmed(
         name,
@@ -281,5 +288,7 @@ def _softmax(
         t,
         cost=costs.softmax,
         variant=dim,
+        hazards=hazards,
+        buffers=needs,
         facts=Facts(cores_for(x, spec, tiles(math.prod(x.spec.padded_shape[:-1])))),
     )

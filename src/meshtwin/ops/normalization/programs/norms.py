@@ -101,14 +101,14 @@ def resident(t: Kernel, x: Value, residual: Value | None, centred: bool, mean: M
     return Normalised(x, mean(t.fmul(x, x)))
 
 
-def streamed(t: Kernel, x: Value, residual: Value | None, centred: bool) -> Normalised:
-    """It adds the residual later, and squares on the vector unit."""
+def streamed(t: Kernel, x: Value, residual: Value | None, centred: bool, bits: int) -> Normalised:
+    """It adds the residual later, to so many `bits` of x, and squares on the vector unit."""
     if centred:
         total = row_sum(t, x) if residual is None else row_sum(t, residual, start=row_sum(t, x))
         x = less_mean(t, x, _divided(t, total, x.shape[-1]))
     else:
         x = chop(x, 11)
-    x = x if residual is None else t.fadd(chop(x, 8), residual)
+    x = x if residual is None else t.fadd(chop(x, bits), residual)
     return Normalised(x, mean_on_one_core(t, times(x, x) if t.fp32_dest else even8(times(x, x))))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from meshtwin.backends.formats import PANEL, Format
 from meshtwin.ops.normalization.programs.norms import read
+from meshtwin.ops.normalization.rules.softmax import LONG_RUN
 from meshtwin.programs import functions
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.reciprocals import full_reciprocal, reciprocal
@@ -15,22 +16,26 @@ from meshtwin.programs.values import NOWHERE, Stored, Value, constant, divided, 
 from meshtwin.programs.words import INFINITY, SIGN, bfloat16_bits, chop8, cut, negated, plus
 from meshtwin.spec.dtypes import whole_tiles
 
-_LONG_RUN = 80 * PANEL  # values of a long row that have a sum of their own
-
 
 def softmax(
-    t: Kernel, scores: Stored, mask: Value | None, scale: float, between: Format, stable: bool, long: bool
+    t: Kernel,
+    scores: Stored,
+    mask: Value | None,
+    scale: float,
+    between: Format,
+    stable: bool,
+    long: bool,
+    hides_padding: bool = True,
 ) -> Value:
     """The register before the last pack. Intermediates are stored in `between`."""
     x, is_float32 = read(t, scores), scores.array.format is Format.F32
+    if not hides_padding:
+        x, mask = x.resized(width := whole_tiles(x.shape[-1])), mask and mask.resized(width)
     stored = mask is not None or x.shape[-1] % PANEL != 0
     if mask is not None:
         x = t.fmul(x, bfloat16_bits(scale, nearest=False))
-        if x.shape[-1] % PANEL and not long:
-            # To hide its padding, the last tile goes back to the matrix unit, in the input's format.
-            again = t.fadd(x if is_float32 else chop8(x), 0)
-            x = select(less(x.position(-1), x.shape[-1] // PANEL * PANEL), x, again)
-        x = t.fadd(pack(x, between), mask)
+        x = t.fadd(pack(x if long else _last_tile_again(t, x, is_float32), between), mask)
+        x = _last_tile_again(t, x, False) if long else x
     x = x.padded(-1, SIGN | INFINITY)
     if stable:
         x = keep(pack(x, between), between) if stored else x
@@ -39,7 +44,14 @@ def softmax(
         x = t.store(cut(x))
     powers = keep(pack(t.store(functions.exponential(t, x)), between), between)
     total = _long_sum(t, powers) if long else row_sum(t, powers.resized(-(-x.shape[-1] // PANEL) * PANEL))
-    return t.fmul(powers, t.store(full_reciprocal(total) if t.fp32_dest else reciprocal(t, total)))
+    inverse = t.store(full_reciprocal(total) if t.fp32_dest else reciprocal(t, total))
+    return t.fmul(powers, inverse).resized(scores.shape[-1])
+
+
+def _last_tile_again(t: Kernel, x: Value, as_float32: bool) -> Value:
+    """To hide its padding, a last tile goes from the register back to the matrix unit, which shortens it."""
+    whole, rest = divmod(x.shape[-1], PANEL)
+    return select(less(x.position(-1), whole * PANEL), x, t.fadd(x if as_float32 else chop8(x), 0)) if rest else x
 
 
 def general_softmax(t: Kernel, x: Value, dim: int, by_tile: bool) -> Value:
@@ -73,4 +85,4 @@ def joined_rows(mask: Stored, shape: Sequence[int]) -> Value:
 
 
 def _long_sum(t: Kernel, x: Value) -> Value:
-    return over_runs(x, -1, _LONG_RUN, 0, 0, lambda total, run: cut(t.store(plus(row_sum(t, run), total))))
+    return over_runs(x, -1, LONG_RUN * PANEL, 0, 0, lambda total, run: cut(t.store(plus(row_sum(t, run), total))))

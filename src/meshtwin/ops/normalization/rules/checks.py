@@ -62,7 +62,8 @@ def check_operands(norm: Norm) -> None:
     for name, vector in norm.vectors.items():
         check_dtype(op, vector, _ANY_FLOAT, name)
         check_vector(name, vector, norm.width)
-    if norm.weight is not None and norm.bias is not None and norm.weight.layout is not norm.bias.layout:
+    takes_either = norm.stats is not None and not norm.is_sharded
+    if norm.weight and norm.bias and norm.weight.layout is not norm.bias.layout and not takes_either:
         raise Refusal(f"weight is {norm.weight.layout} and bias is {norm.bias.layout}; give both the same layout")
     if residual is None:
         return

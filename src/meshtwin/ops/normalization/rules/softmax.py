@@ -19,6 +19,7 @@ from meshtwin.spec.dtypes import TILE_BYTES, ceil_div, tiles
 
 _DTYPES = DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32
 _GENERAL_L1 = 512 * 1024
+LONG_RUN = 80  # tiles of a long row that have a sum of their own
 _SHARE_OF_L1 = 0.9  # that a row's buffers may take before it counts as long
 
 
@@ -122,3 +123,12 @@ def is_long(
     if mask is not None:
         needed += (count + block) * stored + count * TILE_BYTES[mask.dtype] + TILE_BYTES[DataType.BFLOAT16]
     return needed > int(_SHARE_OF_L1 * chip.l1_size)
+
+
+def long_buffers(
+    chip: Chip, x: TensorSpec, mask: TensorSpec | None, between: DataType, fp32_dest: bool, stable: bool
+) -> int:
+    """The bytes that the kernel for long rows takes."""
+    own, stored = TILE_BYTES[x.dtype], TILE_BYTES[between]
+    column = own + 2 * stored + (0 if mask is None else stored + TILE_BYTES[mask.dtype])
+    return LONG_RUN * column + 2 * chip.register_tiles(fp32_dest) * own + (7 + stable) * stored
