@@ -103,8 +103,15 @@ def _cores(pool: Pool, scheme: TensorMemoryLayout, given: Layout, is_automatic: 
     return Cores.counted(scheme, down, common_divisor(most_across, *counts), pool.machine.grid)
 
 
-def _buffer_bytes(pool: Pool, cores: Cores, rows: int) -> int:
-    """Of the circular buffers, for so many output pixels on each core."""
+def _table_bytes(pool: Pool, rows: int) -> int:
+    """Of the reader's table, which has a word for its length and one for each row of the output that a core touches."""
+    width, pixels = pool.window.output[1], pool.window.output_pixels
+    touched = [(min(first + rows, pixels) - 1) // width - first // width + 1 for first in range(0, pixels, rows)]
+    return fill(4 * (1 + max(touched)), pool.machine.chip.dram_alignment)
+
+
+def _buffer_bytes(pool: Pool, cores: Cores, rows: int, table: int | None = None) -> int:
+    """Of the circular buffers, for so many output pixels on each core. TTNN plans without knowing the `table`."""
     taps, width = pool.window.taps, ceil_div(pool.channels, cores.across * TILE_SIZE)
     at_once = 1 if pool.returns_indices else 4 if pool.is_average and pool.is_large(cores.across) else 8
     depth = taps if taps <= _FACE and not pool.returns_indices else TILE_SIZE
@@ -112,7 +119,7 @@ def _buffer_bytes(pool: Pool, cores: Cores, rows: int) -> int:
     varies = pool.is_average and pool.divisor is None and pool.counted is not None
     size += 2 * _TILE * varies + width * _TILE * (pool.layout is Layout.TILE)
     size += _TILE + (6 + 2 * pool.is_large(cores.across)) * TILE_BYTES[pool.index_dtype] if pool.returns_indices else 0
-    return size + 6 * rows * (1 + varies) * pool.tables_in_dram
+    return size + ((table or 6 * rows) + 6 * rows * varies) * pool.tables_in_dram
 
 
 def _estimate(pool: Pool, cores: Cores) -> int:
@@ -154,7 +161,8 @@ def _in_l1(pool: Pool, x: TensorSpec, scheme: TensorMemoryLayout | None) -> Plac
     takes_tiles = pool.layout is Layout.TILE or (own > _FACE and 0 < own % TILE_SIZE < _FACE)
     result = TensorSpec((1, 1, pool.window.output_pixels, pool.channels), pool.dtype, pool.layout)
     result = in_shards(result, cores.holding(rows, fill(own, TILE_SIZE if takes_tiles else _FACE)))
-    return Placing(pool, image, halo_spec(image, pool.window, rows), result, cores, _buffer_bytes(pool, cores, rows))
+    buffers = _buffer_bytes(pool, cores, rows, _table_bytes(pool, rows))
+    return Placing(pool, image, halo_spec(image, pool.window, rows), result, cores, buffers)
 
 
 def takes_strips(pool: Pool, x: TensorSpec, slices: Op2DSliceConfig | None) -> bool:
@@ -176,7 +184,10 @@ def placing(
     def need(strip: Window, _: bool) -> int:
         each = in_l1(strip)
         image, halo, result = (bank_bytes(spec, pool.machine) for spec in (each.image, each.halo, each.result))
-        return halo + max(image, each.buffer_bytes + 2 * result)  # TTNN counts the result twice
+        rows = fill(ceil_div(strip.output_pixels, each.cores.down), pool.row_unit)
+        return halo + max(
+            image, _buffer_bytes(each.pool, each.cores, rows) + 2 * result
+        )  # TTNN counts the result twice
 
     if free_l1 is None or len(strips := strips_of(pool.window, slices, pool.layout, need, free_l1)) == 1:
         return _in_l1(pool, x, scheme)
