@@ -366,3 +366,17 @@ def test_reports_list_buffers_and_the_pages_in_l1(chip):
     assert [(each.page_index, each.page_size) for each in reports.get_buffer_pages(chip)] == [(0, 40), (1, 40), (2, 40)]
     rows.deallocate()
     assert reports.get_buffer_pages(chip) == []
+
+
+def test_all_buffers_are_freed_at_once(chip):
+    kept = [put(chip, torch.ones(32, 32), memory=each) for each in (ttnn.DRAM_MEMORY_CONFIG, ttnn.L1_MEMORY_CONFIG)]
+    address = kept[0].buffer_address()
+    ttnn.device.DeallocateBuffers(chip)
+    assert not any(each.is_allocated() for each in kept)
+    assert put(chip, torch.ones(32, 32)).buffer_address() == address
+
+
+def test_the_cores_beside_the_banks_are_the_simulators():
+    with ttnn.machine("n150"), ttnn.manage_device(0) as card:
+        cores = ttnn.device.get_optimal_dram_bank_to_logical_worker_assignment(card, ttnn.NOC.NOC_0)
+    assert " ".join(f"{each.x}-{each.y}" for each in cores) == "3-7 0-0 0-4 0-5 4-0 7-3 4-1 4-7 4-6 4-2 4-4 4-5"

@@ -1,4 +1,4 @@
-"""`ttnn._ttnn.reports`: the tensors that a mesh's memories hold now."""
+"""The tensors that a mesh's memories hold now: `ttnn._ttnn.reports`, and freeing them all."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from meshtwin.runtime.buffer import Buffer
 from meshtwin.runtime.mesh import MeshDevice, open_mesh
+from meshtwin.runtime.source import user_line
 from meshtwin.spec import BufferType, Layout, TensorMemoryLayout, TensorSpec
 from meshtwin.spec.dtypes import TILE_BYTES, TILE_SIZE, ceil_div
 
@@ -46,6 +48,14 @@ def get_buffer_pages(device: Meshes) -> list[BufferPageInfo]:
             count, size = pages(spec)
             found += [BufferPageInfo(info.device_id, info.address, at, size, info.buffer_type) for at in range(count)]
     return found
+
+
+def DeallocateBuffers(device: MeshDevice) -> None:
+    """Free every tensor on a mesh. TTNN lets them be used afterwards, with whatever lies there; we refuse that."""
+    for memory in open_mesh("device", device).memories.values():
+        for each in memory.owners():
+            if isinstance(each, Buffer):
+                each.free(user_line())
 
 
 def pages(spec: TensorSpec) -> tuple[int, int]:

@@ -51,7 +51,10 @@ SPACES = {
     "core": "divup roundup create_sharded_memory_config num_cores_to_corerangeset is_tensor_storage_on_device",
     "database": "SQLITE_CONNECTION DEVICE_IDS_IN_DATABASE",
     "decorators": "get_golden_function get_fallback_function",
-    "device": f"{_DEVICE} is_wormhole_b0 is_blackhole is_grayskull manage_device init_device_compute_kernel_config",
+    "device": f"""
+        {_DEVICE} is_wormhole_b0 is_blackhole is_grayskull manage_device init_device_compute_kernel_config
+        DeallocateBuffers get_optimal_dram_bank_to_logical_worker_assignment
+    """,
     "distributed": _DISTRIBUTED,
     "distributed.distributed": _DISTRIBUTED,
     "dot_access": "DotAccessDict make_dot_access_dict",
@@ -146,6 +149,7 @@ def lay_out(package: dict[str, Any]) -> None:
     json_forms.attach()
     renamed = {
         "BlackholeComputeKernelConfig": package["WormholeComputeKernelConfig"],
+        "DeallocateBuffers": buffers.DeallocateBuffers,
         "GlobalSemaphoreArg": package["global_semaphore"],
         "MemoryView": MemoryView,
         "divup": ceil_div,

@@ -14,10 +14,10 @@ from meshtwin.host.device import (
     open_mesh_device,
     system_shape,
 )
-from meshtwin.runtime.mesh import MeshDevice
+from meshtwin.runtime.mesh import MeshDevice, open_mesh
 from meshtwin.runtime.semaphore import GlobalSemaphore
 from meshtwin.runtime.settings import product_of
-from meshtwin.spec import Arch, DispatchCoreConfig, MeshShape
+from meshtwin.spec import NOC, Arch, CoreCoord, DispatchCoreConfig, MeshShape
 from meshtwin.spec.enums import ClusterType
 from meshtwin.spec.value import instance, integer
 from meshtwin.text import columns
@@ -120,6 +120,11 @@ def get_global_semaphore_address(global_semaphore: GlobalSemaphore) -> int:
 def is_trace_capture_active(device: MeshDevice) -> bool:
     """Whether the mesh is between `begin_trace_capture` and `end_trace_capture`."""
     return instance("device", device, MeshDevice).capture is not None
+
+
+def get_optimal_dram_bank_to_logical_worker_assignment(device: MeshDevice, noc: NOC) -> list[CoreCoord]:
+    """The core beside each DRAM bank."""
+    return open_mesh("device", device).get_optimal_dram_bank_to_logical_worker_assignment(noc)
 
 
 def CreateDevice(
