@@ -82,10 +82,12 @@ def test_tiles_join_rows(chip, width, layout):
     assert joined.layout is layout and torch.equal(ttnn.to_torch(joined), torch.cat([one, other], 1))
 
 
-def test_a_gather_of_block_floats_is_refused(chip):
+def test_a_gather_of_block_floats_warns_or_is_refused(chip):
     x, index = put(chip, torch.ones(32, 64), ttnn.bfloat8_b), put(chip, torch.zeros(32, 4), ttnn.uint32)
-    with pytest.raises(ttnn.Refusal, match="garbage"):
-        ttnn.gather(x, 1, index)
+    with pytest.warns(ttnn.HazardWarning, match="garbage"):
+        assert ttnn.to_torch(ttnn.gather(x, 1, index)).eq(1).all()
+    with pytest.raises(ttnn.Refusal, match="what L1 held"):
+        ttnn.gather(x, 1, put(chip, torch.zeros(29, 17), ttnn.uint32))
 
 
 def test_nine_dims(chip):

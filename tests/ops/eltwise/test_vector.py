@@ -277,3 +277,11 @@ def test_where_follows_one_operands_memory(chip):
         ((sharded, plain, plain), sharded),
     ]:
         assert ttnn.where(*operands).memory_config() == model.memory_config()
+
+
+@pytest.mark.parametrize("op", [ttnn.relu, lambda x, **options: ttnn.mul(x, 1.0, **options)])
+def test_rows_that_are_cut_anew_are_a_hazard(chip, op):
+    x = put(chip, torch.rand(32, 256), layout=ttnn.ROW_MAJOR_LAYOUT)
+    assert torch.equal(read(op(x, memory_config=ttnn.L1_HEIGHT_SHARDED_MEMORY_CONFIG)), read(x))
+    with pytest.warns(ttnn.HazardWarning, match="parts of 256 values and writes them in parts of 32"):
+        op(x, memory_config=ttnn.L1_BLOCK_SHARDED_MEMORY_CONFIG)

@@ -129,7 +129,7 @@ def _filled_like(tensor: Operand, number: float, memory_config: MemoryConfig | N
     if (wanted := destination(name, into, tensor, tensor.devices)) is not None:
         _, memory = requested(name, wanted, None, memory_config)
         check_destination(name, wanted, tensor.spec.replace(memory_config=memory))
-    spec = elementwise_spec((tensor.spec,), None, memory_config, wanted)
+    spec = elementwise_spec((tensor.spec,), None, memory_config, wanted, tensor.mesh_spec.machine.grid)
     format = tensor.format
     word = constant(dense.word_of(number, spec.dtype)) if format.is_32_bit else pack(chop8(constant(number)), format)
     guesses = unsure_filler(number, spec.dtype)

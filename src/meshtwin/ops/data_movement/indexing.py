@@ -12,6 +12,7 @@ from meshtwin.backends.program import Affine
 from meshtwin.ops._define.builder import Builder, Finding, call_of
 from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.programs.conversions import wrapped
+from meshtwin.programs.kernel import pack
 from meshtwin.programs.lowering import InTurn, Write
 from meshtwin.programs.moves import along, through_register, with_dim_at
 from meshtwin.programs.values import Value, within
@@ -21,7 +22,7 @@ from meshtwin.rules.dims import dim_of
 from meshtwin.rules.operands import check_dtype
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, common_devices, destination
-from meshtwin.spec import CoreRangeSet, DataType, HazardWarning, Layout, MemoryConfig, Refusal
+from meshtwin.spec import TILE_SIZE, CoreRangeSet, DataType, HazardWarning, Layout, MemoryConfig, Refusal
 from meshtwin.spec.dtypes import BLOCK_FLOATS, INTEGERS
 
 _LONGEST_TILED = 256  # along the dim, of a scatter's tiled 32-bit integers
@@ -67,11 +68,7 @@ def gather(
     if sparse_grad:
         raise Refusal("TTNN's gather takes no sparse_grad; leave it out")
     dim, given = _check_index(x, index, dim), destination("out", out, x, common_devices(*reads))
-    if x.dtype in BLOCK_FLOATS:
-        raise Refusal(
-            f"input is {x.dtype}, from which the chip gathers garbage: it takes exponents for values, and leaves part "
-            "of each tile unwritten. Typecast input to bfloat16 first"
-        )
+    hazards = _garbage_of_block_floats(x, index, dim)
     check_dtype(index, (DataType.UINT32, DataType.UINT16))
     if index.layout is not x.layout:
         raise Refusal(f"index is {index.layout} and input is {x.layout}; give them one layout with to_layout")
@@ -92,8 +89,19 @@ def gather(
     picked = along(values, dim, places)
     if dim < len(x.shape) - 1:  # TTNN transposes
         picked = through_register(picked, x.format)
-    builder.run(Write(builder.results[0], picked))
-    return call_of("gather", reads, [spec], builder.launches, [out])
+    builder.run(Write(builder.results[0], pack(picked, x.format) if x.format.block_bits else picked))
+    return call_of("gather", reads, [spec], builder.launches, [out], hazards=hazards)
+
+
+def _garbage_of_block_floats(x: Operand, index: Operand, dim: int) -> list[str]:
+    """The kernel takes a tile for 1,024 bytes, and so never writes its last 64: the right half of the last 4 rows."""
+    if x.dtype not in BLOCK_FLOATS:
+        return []
+    fault, remedy = f"input is {x.dtype}, from which the chip gathers garbage", "typecast input to bfloat16 first"
+    rows = (1, *index.shape)[-1 if dim == len(x.shape) - 2 else -2]
+    if rows > TILE_SIZE - 4 and index.shape[dim] > TILE_SIZE // 2:
+        raise Refusal(f"{fault}, and a result of {list(index.shape)} would even show what L1 held before; {remedy}")
+    return [f"{fault}. Here it gives the values that were meant; {remedy}"]
 
 
 def _ideal(x: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor, reduce: str = "") -> torch.Tensor:

@@ -17,7 +17,7 @@ from meshtwin.programs.conversions import wrapped
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value
 from meshtwin.programs.words import fit
-from meshtwin.rules.eltwise import any_size, elementwise_spec
+from meshtwin.rules.eltwise import any_size, elementwise_spec, recut_rows
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import DataType, GeluVariant, Layout, Refusal, SigmoidMode, UnaryOpType, UnaryWithParam
@@ -178,7 +178,8 @@ def elementwise(
     name: str, x: Operand, formula: Formula, memory_config: Any, into: Operand | None, compiled_in: object = None
 ) -> Call:
     """The call that applies a formula to each value. Each value of `compiled_in` has a program of its own."""
-    spec = elementwise_spec((x.spec,), None, memory_config, destination("output_tensor", into, x, x.devices))
+    wanted = destination("output_tensor", into, x, x.devices)
+    spec = elementwise_spec((x.spec,), None, memory_config, wanted, x.mesh_spec.machine.grid)
     if spec.dtype is not x.dtype and not INTEGERS.isdisjoint((spec.dtype, x.dtype)):
         raise Refusal(f"output_tensor is {spec.dtype} and the input is {x.dtype}; give them the same dtype")
     t = Kernel(x.mesh_spec.machine.chip, fp32_dest=DataType.FLOAT32 in (x.dtype, spec.dtype))
@@ -190,7 +191,8 @@ def elementwise(
         return pack(formula(t, fit(value) if is_widened else value), format_of(spec.dtype))
 
     built = any_size(x.spec, spec), x.layout is Layout.ROW_MAJOR and x.shape, compiled_in
-    return programmed(name, [x], spec, result, into, t, cost=costs.unary, built_for=built)
+    hazards = recut_rows(name, x.spec, spec)
+    return programmed(name, [x], spec, result, into, t, hazards=hazards, cost=costs.unary, built_for=built)
 
 
 def _kind(parameter: inspect.Parameter) -> Any:

@@ -20,11 +20,11 @@ from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value, constant, select
 from meshtwin.programs.words import bfloat16_bits, fit, to_float
 from meshtwin.rules.activations import Activation, binary_activation_of
-from meshtwin.rules.eltwise import any_size, elementwise_spec
+from meshtwin.rules.eltwise import any_size, elementwise_spec, recut_rows
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, common_devices, destination
-from meshtwin.spec import DataType, Layout, Refusal, TensorSpec, UnaryWithParam
+from meshtwin.spec import TILE_SIZE, DataType, Layout, Refusal, TensorSpec, UnaryWithParam
 from meshtwin.spec.dtypes import INTEGERS, integer_range
 
 Side: TypeAlias = Operand | int | float
@@ -100,12 +100,23 @@ def check_takes_destination(op: str, tensors: Sequence[Operand], into: Operand |
 
 def result_spec(tensors: Sequence[Operand], dtype: DataType | None, options: dict[str, Any]) -> TensorSpec:
     into = destination("output_tensor", options["output_tensor"], tensors[0], common_devices(*tensors))
-    return elementwise_spec(tuple(each.spec for each in tensors), dtype, options["memory_config"], into)
+    grid = tensors[0].mesh_spec.machine.grid
+    return elementwise_spec(tuple(each.spec for each in tensors), dtype, options["memory_config"], into, grid)
 
 
 def most_cores_first(tensors: Sequence[Operand]) -> list[Operand]:
     """A ternary kernel's result takes the shards of the operand that has the most cores."""
     return sorted(tensors, key=lambda x: -shards.num_cores() if (shards := x.memory_config.shard_spec) else 0)
+
+
+def _check_shards_tilize(op: str, tensors: Sequence[Operand]) -> None:
+    for each in tensors:
+        shards = each.spec.memory_config.shard_spec
+        if each.layout is Layout.ROW_MAJOR and shards and any(size % TILE_SIZE for size in shards.shape):
+            raise Refusal(
+                f"{each.name} is row-major in shards of {list(shards.shape)}, which {op} tilizes where they lie; "
+                "give it shards of whole tiles, or interleave it"
+            )
 
 
 def far_broadcasts(op: str, tensors: Sequence[Operand]) -> list[str]:
@@ -134,6 +145,7 @@ def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: st
     if not how.mixes or any(each.dtype in INTEGERS for each in tensors):
         check_same_dtype(how.name, tensors)
     check_takes_destination(how.name, tensors, options["output_tensor"])
+    _check_shards_tilize(how.name, tensors)
     fraction = how.takes_fractions and (makes_floats(a, first.dtype) or makes_floats(b, first.dtype))
     promoted = first.dtype in INTEGERS and (how.integers is None or fraction)
     dtype = DataType.FLOAT32 if promoted else first.dtype  # of the arithmetic, if that is on integers
@@ -176,6 +188,8 @@ def binary_call(how: Arithmetic, a: Side, b: Side, fast: bool = False, guess: st
         return finished(t, activated(t, after, register, dtype), dtype, spec.dtype)
 
     hazards = far_broadcasts(how.name, tensors)
+    if not any(each.spec.memory_config.is_sharded() for each in tensors):  # TTNN tilizes sharded rows first
+        hazards += recut_rows(how.name, spec.replace(memory_config=first.spec.memory_config), spec)
     activations = [each.op_type.name for listed in (after, *before) for each in listed]
     cost = partial(costs.binary, _takes_matrix_unit(how.name, tensors, fast), activations)
     repeats = [[size == 1 for size in (1, 1, *each.shape)[-2:]] for each in tensors]

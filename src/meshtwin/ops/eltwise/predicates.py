@@ -109,7 +109,9 @@ def _triangle(name: str, side: str, inside: Callable[[Value, int], Value]) -> No
         return programmed(
             name,
             [x],
-            elementwise_spec((x.spec.replace(layout=Layout.TILE),), None, memory_config),
+            elementwise_spec(
+                (x.spec.replace(layout=Layout.TILE),), None, memory_config, None, x.mesh_spec.machine.grid
+            ),
             result,
             None,
             t,
