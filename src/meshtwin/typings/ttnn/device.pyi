@@ -35,6 +35,8 @@ from meshtwin.compat.system import is_blackhole as is_blackhole
 from meshtwin.compat.system import is_grayskull as is_grayskull
 from meshtwin import manage_device as manage_device
 from meshtwin import init_device_compute_kernel_config as init_device_compute_kernel_config
+from meshtwin.compat.buffers import DeallocateBuffers as DeallocateBuffers
+from meshtwin.compat.system import get_optimal_dram_bank_to_logical_worker_assignment as get_optimal_dram_bank_to_logical_worker_assignment
 
 __all__ = [
     "Arch",
@@ -43,6 +45,7 @@ __all__ = [
     "CreateDevice",
     "DEFAULT_L1_SMALL_SIZE",
     "DEFAULT_TRACE_REGION_SIZE",
+    "DeallocateBuffers",
     "Device",
     "DisableMemoryReports",
     "DispatchCoreAxis",
@@ -63,6 +66,7 @@ __all__ = [
     "get_l1_alignment",
     "get_max_worker_l1_unreserved_size",
     "get_memory_view",
+    "get_optimal_dram_bank_to_logical_worker_assignment",
     "init_device_compute_kernel_config",
     "is_blackhole",
     "is_grayskull",
