@@ -181,6 +181,8 @@ def main():
             rows = runner.tests(name, PYTEST[name]) if name in PYTEST else getattr(runner, name)()
         counts = Counter(row.get("outcome") for row in rows)
         pool = "".join(f" (sampled from {r['eligible']} of {r['collected']})" for r in rows if "collected" in r)
+        if helped := sum(row.get("outcome") == "passed" and row.get("helped", False) for row in rows):
+            pool += f" ({helped} pass only without `use_legacy`)"
         print(
             f"{name}: {', '.join(f'{counts[each]} {each}' for each in ('passed', 'failed', 'skipped'))}{pool}",
             flush=True,

@@ -4,6 +4,8 @@ Functions are drawn from the source text, so one whose file cannot be imported i
 """
 
 import ast
+import faulthandler
+import functools
 import json
 import random
 import re
@@ -17,6 +19,7 @@ SECONDS = 120  # A case that takes longer fails.
 _TRIES = 12  # A case that skips itself gives its place to the next, so many times.
 
 _decided: set[str] = set()
+_helped: list[str] = []  # the ops that the running test has given `use_legacy`
 
 
 class Function(NamedTuple):
@@ -48,6 +51,24 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.unit_tests = json.loads(config.getoption("--unit-tests").read_text())
+    import ttnn
+
+    for name in ttnn.__all__:
+        if hasattr(op := getattr(ttnn, name), "rule") and ".eltwise." in op.__module__:
+            setattr(ttnn, name, _without_use_legacy(op))
+
+
+def _without_use_legacy(op):
+    """It chose between two kernels. TTNN 0.81.1 has only the newer, and refuses the keyword, as meshtwin does."""
+
+    @functools.wraps(op)
+    def call(*args, **kwargs):
+        if "use_legacy" in kwargs:
+            _helped.append(op.__name__)
+            del kwargs["use_legacy"]
+        return op(*args, **kwargs)
+
+    return call
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -80,6 +101,8 @@ def pytest_runtest_setup(item):
     if _function(item) in _decided:
         pytest.skip("another case of this function has run")
     _write(item.config, test=_function(item), case=item.nodeid, outcome="failed", cause="the process died")
+    _helped.clear()
+    faulthandler.dump_traceback_later(2 * SECONDS, exit=True, file=2)  # pytest's timeout waits for a native call
 
 
 @pytest.hookimpl(wrapper=True)
@@ -90,7 +113,7 @@ def pytest_runtest_makereport(item, call):
             _decided.add(_function(item))
         cause = "" if call.excinfo is None else " ".join(call.excinfo.exconly().split())[:400]
         row = {"case": item.nodeid, "outcome": report.outcome, "cause": cause, "seconds": round(report.duration, 1)}
-        _write(item.config, test=_function(item), **row)
+        _write(item.config, test=_function(item), helped=bool(_helped), **row)
     return report
 
 
@@ -98,6 +121,7 @@ def pytest_runtest_logfinish():
     """A test that fails in a capture would leave it open, and under `NO_DISPATCH` all later tests would get zeros."""
     import ttnn
 
+    faulthandler.cancel_dump_traceback_later()
     while ttnn.graph.is_graph_capture_active():
         ttnn.graph.end_graph_capture()
 
