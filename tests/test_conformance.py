@@ -167,3 +167,11 @@ def test_default_configs(chip, galaxy):
         # On one core, the sweep could not tell wide from tall.
         assert family in (("1d_wide", "1d_tall") if row["family"] == "1d_single_core" else (row["family"],)), row
         assert sizes == [row[key] for key in (*CHOICES, "circular_buffer_bytes")], row
+
+
+def test_the_manual_counts_every_group():
+    page = (ROOT / "docs/explanation/verification.md").read_text()
+    counts = {name: len(cases_of(name)) for name in GROUPS}
+    assert sorted(re.findall(r"`(\w+)` (\d+)(?=,| \|)", page)) == [(name, str(counts[name])) for name in sorted(counts)]
+    total = f"{sum(counts.values()):,} pass"
+    assert total in page and total in (ROOT / "README.md").read_text()

@@ -5356,7 +5356,8 @@ def tanh(
     queue_id: QueueId | int | None = None,
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
-    """The hyperbolic tangent of each value. The fast mode is made of six straight lines.
+    """The hyperbolic tangent of each value. The fast mode is made of six straight lines, by an instruction that the
+    simulator lacks.
 
     Its bits are a guess, with a warning, for: `fast_and_approximate_mode`.
     """

@@ -157,7 +157,8 @@ def mish(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Val
 
 @unary(torch.tanh, Type.TANH, guesses=["`fast_and_approximate_mode`"])
 def tanh(t: Kernel, x: Value, *, fast_and_approximate_mode: bool = False) -> Value:
-    """The hyperbolic tangent of each value. The fast mode is made of six straight lines."""
+    """The hyperbolic tangent of each value. The fast mode is made of six straight lines, by an instruction that the
+    simulator lacks."""
     if not fast_and_approximate_mode:
         return _by_register(t, "tanh", float32.tanh, x)
     t.guess(Percent("fast_and_approximate_mode"))
