@@ -473,6 +473,7 @@ __all__ = [
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
+    "broadcast",
     "cbrt",
     "ceil",
     "celu",
@@ -1552,6 +1553,25 @@ def bitwise_xor(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """The bits in which two integers differ."""
+
+def broadcast(
+    input_tensor: Tensor,
+    sender_coord: MeshCoordinate,
+    *,
+    num_links: int | None = None,
+    memory_config: MemoryConfig | None = None,
+    topology: Topology = Topology.Linear,
+    cluster_axis: int | None = None,
+    subdevice_id: SubDeviceId | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Gives every device of a line the part of the one at `sender_coord`. Here any other line of the mesh gets the
+    part of its own device at that place.
+
+    Its bits are a guess, with a warning, for: a mesh of several lines, where the chip's lines without the sender
+    may hang.
+    """
 
 def cbrt(
     input_tensor: Tensor,

@@ -59,6 +59,7 @@ __all__ = [
     "deepseek_moe_reduce_scatter",
     "dit_layernorm_post_allgather",
     "dit_layernorm_pre_allgather",
+    "dit_minimal_matmul_addcmul_fused",
     "dit_rms_norm_unary_fused",
     "dropout",
     "fast_reduce_nc",
@@ -76,6 +77,7 @@ __all__ = [
     "minimal_matmul",
     "minimal_matmul_split",
     "minimal_matmul_strided_reduce_scatter_async",
+    "neighbor_pad_async",
     "nlp_concat_heads",
     "nlp_concat_heads_boltz",
     "nlp_concat_heads_decode",
@@ -100,6 +102,7 @@ __all__ = [
     "rotary_embedding_llama",
     "rotary_embedding_llama_fused_qk",
     "rotate_half",
+    "slice_reshard_async",
     "slice_write",
     "split_query_key_value_and_split_heads",
     "strided_all_gather_minimal_matmul_async",
@@ -730,6 +733,29 @@ def dit_layernorm_pre_allgather(
     `create_layer_norm_reciprocals` gives.
     """
 
+def dit_minimal_matmul_addcmul_fused(
+    matmul_input_tensor: Tensor,
+    matmul_weight_tensor: Tensor,
+    scalar: float,
+    addcmul_input_tensor1: Tensor,
+    addcmul_input_tensor2: Tensor,
+    bias_tensor: Tensor | None = None,
+    *,
+    config: MinimalMatmulConfig | None = None,
+    memory_config: MemoryConfig | None = None,
+    dtype: DataType | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """residual + scalar * (a @ b + bias) * gate, with `minimal_matmul`'s product. The residual,
+    `addcmul_input_tensor1`, has the product's shape and the weights' dtype. The gate is one row, or has that shape;
+    one of at most 32 rows is taken for its first, as on the chip, with a warning.
+
+    Its bits are a guess, with a warning, for: a batch of products, with a residual or a whole gate of another
+    batch.
+    """
+
 def dit_rms_norm_unary_fused(
     input_tensor: Tensor,
     epsilon: float = 1e-05,
@@ -1106,6 +1132,34 @@ def minimal_matmul_strided_reduce_scatter_async(
     of inputs, the addcmul and a product in L1, with `mm_window_blocks`, are not implemented.
 
     Its bits are a guess, with a warning, for: any input.
+    """
+
+def neighbor_pad_async(
+    input_tensor: Tensor,
+    dim: Sequence[int],
+    padding_left: Sequence[int],
+    padding_right: Sequence[int],
+    padding_mode: str,
+    cluster_axis: Sequence[int],
+    neighbor_semaphore: Sequence[global_semaphore],
+    barrier_semaphore: Sequence[global_semaphore],
+    *,
+    num_links: Sequence[int] | None = None,
+    memory_config: MemoryConfig | None = None,
+    topology: Topology | None = Topology.Linear,
+    persistent_output_buffer: Tensor | None = None,
+    logical_h: int = 0,
+    t_front_pad: int = 0,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Pads one or two dims of row-major parts with the edges of the neighbours along each `cluster_axis`. At the ends
+    of a line, even of a ring, `padding_mode` gives "zeros" or "replicate". `logical_h` clears each part's own slices
+    from that place in the whole first dim on, and `t_front_pad` puts zeros at the start of the dim before it. The
+    search for races does not follow its semaphores.
+
+    Its bits are a guess, with a warning, for: `logical_h`; two dims that are not the two before the last, or that
+    share a cluster_axis; `t_front_pad` on a dim that follows one longer than 1.
     """
 
 def nlp_concat_heads(
@@ -1498,6 +1552,28 @@ def rotate_half(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Minus the second half of each row, and then the first. On the chip, it works only for bfloat16."""
+
+def slice_reshard_async(
+    input_tensor: Tensor,
+    dim: int,
+    output_dim_offset: int,
+    output_dim_shape: int,
+    cluster_axis: int,
+    final_semaphore: global_semaphore,
+    barrier_semaphore: global_semaphore,
+    *,
+    num_links: int | None = 1,
+    memory_config: MemoryConfig | None = None,
+    topology: Topology | None = Topology.Linear,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> Tensor:
+    """Of a line's row-major parts, joined along `dim`, which must be 0, shares out `output_dim_shape` slices from
+    `output_dim_offset` on. Those past the end are zeros. The search for races does not follow its semaphores.
+
+    Its bits are a guess, with a warning, for: a tensor that does not have 4 dims; a slice that moves further than
+    between neighbours, for which the chip may hang.
+    """
 
 def slice_write(
     input_tensor: Tensor,

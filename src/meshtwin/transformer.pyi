@@ -5,14 +5,19 @@ from typing import Any
 from collections.abc import Sequence
 from typing import overload
 
+from meshtwin.spec.cores import CoreCoord
 from meshtwin.spec.memory import MemoryConfig
+from meshtwin.runtime.mesh import MeshDevice
 from meshtwin.spec.configs import PagedCacheGeometryOverride
 from meshtwin.spec.device import QueueId
 from meshtwin.spec.configs import SDPAProgramConfig
 from meshtwin.spec.configs import SoftmaxDefaultProgramConfig
 from meshtwin.spec.configs import SoftmaxShardedMultiCoreProgramConfig
+from meshtwin.spec.device import SubDeviceId
 from meshtwin.runtime.tensor import Tensor
+from meshtwin.spec.enums import Topology
 from meshtwin.spec.configs import WormholeComputeKernelConfig
+from meshtwin.runtime.semaphore import GlobalSemaphore as global_semaphore
 
 __all__ = [
     "attention_softmax",
@@ -26,6 +31,7 @@ __all__ = [
     "paged_flash_multi_latent_attention_decode",
     "paged_scaled_dot_product_attention_decode",
     "ring_distributed_scaled_dot_product_attention",
+    "ring_joint_scaled_dot_product_attention",
     "scaled_dot_product_attention",
     "scaled_dot_product_attention_decode",
     "split_query_key_value_and_split_heads",
@@ -303,6 +309,57 @@ def ring_distributed_scaled_dot_product_attention(
         [1, 1, 64, 32]
 
     Its bits are a guess, with a warning, for: what `scaled_dot_product_attention` warns for.
+    """
+
+def ring_joint_scaled_dot_product_attention(
+    input_tensor_q: Tensor,
+    input_tensor_k: Tensor,
+    input_tensor_v: Tensor,
+    joint_tensor_q: Tensor | None = None,
+    joint_tensor_k: Tensor | None = None,
+    joint_tensor_v: Tensor | None = None,
+    *,
+    persistent_output_buffer_k: Tensor,
+    persistent_output_buffer_v: Tensor,
+    joint_strategy: str,
+    logical_n: int | Tensor,
+    logical_l: int | Tensor = 0,
+    program_config: SDPAProgramConfig,
+    scale: float | None = None,
+    compute_kernel_config: WormholeComputeKernelConfig | None = None,
+    dim: int,
+    multi_device_global_semaphore: Sequence[global_semaphore],
+    num_links: int,
+    cluster_axis: int,
+    mesh_device: MeshDevice,
+    topology: Topology,
+    subdevice_id: SubDeviceId | None = None,
+    ccl_core_grid_offset: CoreCoord | Sequence[int],
+    use_column_major_ccl: bool = False,
+    is_causal: bool = False,
+    is_balanced: bool = False,
+    is_cross: bool = False,
+    kv_cache_batch_idx: int | None = None,
+    kv_actual_isl: int | None = None,
+    attention_sink: Tensor | None = None,
+    sliding_window_size: int | None = None,
+    circular_kv_cache: bool = False,
+    persistent_output_buffer_joint_k: Tensor | None = None,
+    persistent_output_buffer_joint_v: Tensor | None = None,
+    slot_id: Tensor | None = None,
+    kv_actual_isl_tensor: Tensor | None = None,
+    kv_cache_num_layers: int | None = None,
+    kv_cache_layer_idx: int | None = None,
+    kv_valid_end_tensor: Tensor | None = None,
+    queue_id: QueueId | int | None = None,
+    cq_id: QueueId | int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`joint_scaled_dot_product_attention`, where the first sequence's rows are split along `cluster_axis`, and only
+    its first `logical_n` keys count. It returns the rows of each sequence in bfloat16, and a scratch tensor, which
+    holds zeros here. The persistent buffers are checked but not written, and the search for races does not follow its
+    semaphores. Lengths in tensors, a split joint sequence and the keywords from `is_causal` on are not implemented.
+
+    Its bits are a guess, with a warning, for: any input.
     """
 
 def scaled_dot_product_attention(

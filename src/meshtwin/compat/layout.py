@@ -22,7 +22,7 @@ from meshtwin.compat import (
 )
 from meshtwin.compat.graph import queries
 from meshtwin.host.device import MemoryView
-from meshtwin.host.group_norm_inputs import dram_group_norm_virtual_columns
+from meshtwin.host.group_norm_inputs import dram_group_norm_virtual_columns, find_max_tile_span
 from meshtwin.ops._define.placeholders import stand_in, ttnn_names
 from meshtwin.ops.kv_cache import older_names
 from meshtwin.spec import enums
@@ -90,6 +90,7 @@ SPACES = {
         LayerNormDefaultProgramConfig LayerNormShardedMultiCoreProgramConfig SoftmaxDefaultProgramConfig
         SoftmaxShardedMultiCoreProgramConfig create_group_norm_input_mask create_group_norm_weight_bias_rm
         dram_group_norm_virtual_columns dram_group_norm_params_from_torch get_group_norm_cores_across_channel
+        find_max_tile_span
     """,
     "operations.pool": """
         golden_maxpool2d golden_avg_pool2d golden_global_avg_pool2d golden_adaptive_avg_pool2d
@@ -154,6 +155,7 @@ def lay_out(package: dict[str, Any]) -> None:
         "MemoryView": MemoryView,
         "divup": ceil_div,
         "dram_group_norm_virtual_columns": dram_group_norm_virtual_columns,
+        "find_max_tile_span": find_max_tile_span,
         "norm": package["moreh_norm"],
         "roundup": roundup,
         "dump_tensor_flatbuffer": package["dump_tensor"],

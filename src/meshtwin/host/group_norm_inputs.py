@@ -173,3 +173,10 @@ def dram_group_norm_params_from_torch(
     if not flag("return_mask", return_mask):
         return parameters
     return parameters, to_device(create_group_norm_input_mask(channels, groups_per_device, cores, dtype), mesh)
+
+
+def find_max_tile_span(W: int, group_size: int, tile_width: int) -> int:
+    """The most tiles that any group touches, when groups of `group_size` lie side by side across `W` channels."""
+    positive(group_size=group_size, tile_width=tile_width)
+    starts = range(0, integer("W", W), group_size)
+    return max((ceil_div(start % tile_width + group_size, tile_width) for start in starts), default=0)

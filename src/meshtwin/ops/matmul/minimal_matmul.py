@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,8 @@ from meshtwin.ops.matmul.rules import costs, minimal
 from meshtwin.ops.matmul.rules.request import Compute, or_default
 from meshtwin.programs.kernel import FIDELITY_PHASES
 from meshtwin.programs.lowering import Write
-from meshtwin.programs.values import Stored, constant
+from meshtwin.programs.values import Stored, Value, constant
+from meshtwin.programs.words import chop8, cut
 from meshtwin.rules.activations import Activation, binary_activation_of
 from meshtwin.rules.placement import propagate
 from meshtwin.runtime.calls import Buffers, Call
@@ -52,7 +54,7 @@ def _ideal(a: torch.Tensor, b: torch.Tensor, bias_tensor: Any = 0) -> torch.Tens
     example(Like(dtype=DataType.BFLOAT16), Like((70, 40), dtype=DataType.BFLOAT8_B)),
     example(Like(), Like((70, 100)), bias_tensor=Like((100,)), config=_SMALL_BLOCKS),
     ideal=_ideal,
-    verified="matmul_variants",
+    verified="matmul_variants, matmul_gated",
     error=0.01,  # HiFi2 is the default even for float32
     within="experimental",
     guesses=["the fused activations that `matmul` warns for", "a `GELU` without a parameter"],
@@ -161,7 +163,7 @@ class MinimalProduct:
     ) -> None:
         machine, specs = b.mesh_spec.machine, (a, b.spec, spec_of(bias))
         self.guesses: list[str] = []
-        compute = or_default(Compute.of(compute_kernel_config), minimal.DEFAULT_COMPUTE, self.guesses)
+        self.compute = compute = or_default(Compute.of(compute_kernel_config), minimal.DEFAULT_COMPUTE, self.guesses)
         self.result = result = minimal.output_spec(*specs, dtype, memory_config, machine)
         self.blocks = blocks = minimal.checked_blocks(config, compute, machine)
         sizes, fused = (
@@ -180,26 +182,49 @@ class MinimalProduct:
         )
         self.facts = Facts(blocks.grid.x * blocks.grid.y, compute.fidelity, compute.fp32_dest, config=blocks)
         self.cost = partial(costs.minimal, blocks, (config.subblock_h, config.subblock_w) if config else (2, 2), fused)
-        self.buffers = Buffers(sum(sizes.values()), partial(minimal.overflow, sizes, blocks, machine))
+        self._sizes, self._machine, self._has_bias = sizes, machine, bias is not None
+        self.buffers = self.buffers_with({})
+
+    def buffers_with(self, more: dict[str, int]) -> Buffers:
+        """Of a kernel that also holds so many bytes of other things."""
+        sizes = self._sizes | more
+        return Buffers(sum(sizes.values()), partial(minimal.overflow, sizes, self.blocks, self._machine))
 
     def bias(self, builder: Builder) -> Stored:
         """The builder's third input, or zeros."""
-        if builder.inputs[2:]:
+        if self._has_bias:
             return builder.inputs[2]
         builder.run(Write(zeros := builder.scratch((1, self.result.shape[-1]), Format.BF16), constant(0)))
         return zeros
 
-    def multiplies(self, builder: Builder, transposes: bool | None = None) -> list[Multiply]:
-        """Into the builder's first result: one for the columns that take K first to last, and one for the others."""
-        arrays = [*map(ref, (builder.results[0], *builder.inputs[:2], self.bias(builder)))]
+    def multiplies(
+        self, builder: Builder, transposes: bool | None = None, into: Stored | None = None
+    ) -> list[Multiply]:
+        """One for the columns that take K first to last, and one for the others. By default, into the first result."""
+        into = builder.results[0] if into is None else into
+        plan = replace(self.plan, formats=self.plan.formats._replace(out=into.array.format))
+        arrays = [ref(into), *(ref(self._unpacked(builder, x)) for x in (*builder.inputs[:2], self.bias(builder)))]
         order, launches = every(ceil_div(tiles(self.plan.k), self.plan.block_tiles)), []
         backwards = minimal.runs_backwards(self.result, self.blocks, transposes)
         for step in (1, -1):
             if len(panels := np.flatnonzero(np.equal(backwards, step < 0)).astype(np.int32)):
                 launches.append(
-                    Multiply(self.plan, arrays[0], arrays[1], arrays[2], arrays[3], order=order[::step], panels=panels)
+                    Multiply(plan, arrays[0], arrays[1], arrays[2], arrays[3], order=order[::step], panels=panels)
                 )
         return launches
+
+    def _unpacked(self, builder: Builder, x: Stored) -> Stored:
+        if x.array.format is not Format.F32 or self.compute.fp32_dest:
+            return x
+        builder.run(Write(chopped := builder.scratch(x.shape, Format.F32), unpacked(x, x.array.format, False)))
+        return chopped
+
+
+def unpacked(x: Value, format: Format, fp32_dest: bool) -> Value:
+    """An operand, as this kernel reads it. Beside the 16-bit register, a float32 is chopped to a bfloat16."""
+    if format is not Format.F32:
+        return x
+    return cut(x) if fp32_dest else chop8(x)
 
 
 def _activation(given: Activation | None, guesses: list[str]) -> UnaryWithParam | None:

@@ -200,3 +200,10 @@ def _check_summable(x: TensorSpec) -> None:
 
 def _in_whole_tiles(piece: TensorSpec, dim: int) -> bool:
     return piece.layout is Layout.TILE and (dim < len(piece.shape) - 2 or piece.shape[dim] % TILE_SIZE == 0)
+
+
+def check_interleaved_rows(op: str, x: TensorSpec) -> None:
+    if x.layout is not Layout.ROW_MAJOR:
+        raise Refusal(f"input_tensor is {x.layout}, but {op} moves rows; use to_layout(input_tensor, ROW_MAJOR_LAYOUT)")
+    if x.memory_config.is_sharded():
+        raise Refusal(f"input_tensor is in {x.memory_config}, but {op} takes no shards; interleave it first")

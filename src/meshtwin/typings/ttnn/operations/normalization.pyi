@@ -10,6 +10,7 @@ from meshtwin import create_group_norm_weight_bias_rm as create_group_norm_weigh
 from meshtwin.host.group_norm_inputs import dram_group_norm_virtual_columns as dram_group_norm_virtual_columns
 from meshtwin import dram_group_norm_params_from_torch as dram_group_norm_params_from_torch
 from meshtwin import get_group_norm_cores_across_channel as get_group_norm_cores_across_channel
+from meshtwin.host.group_norm_inputs import find_max_tile_span as find_max_tile_span
 
 __all__ = [
     "LayerNormDefaultProgramConfig",
@@ -20,5 +21,6 @@ __all__ = [
     "create_group_norm_weight_bias_rm",
     "dram_group_norm_params_from_torch",
     "dram_group_norm_virtual_columns",
+    "find_max_tile_span",
     "get_group_norm_cores_across_channel",
 ]
