@@ -25,7 +25,7 @@ from meshtwin.programs.reductions import (
     tree_sum,
     with_size,
 )
-from meshtwin.programs.values import Value, Word, equal, keep, larger, select
+from meshtwin.programs.values import ZERO, Value, Word, equal, keep, larger, select
 from meshtwin.programs.words import (
     INFINITY,
     SIGN,
@@ -158,12 +158,15 @@ def extreme(
             return best if factor == 1 else t.store(times(best, factor))
 
         if smallest and format.block_bits:
-            x = _least_of_rows(x, scaled) if is_last(x, dim) else scaled(negated(_packing_each_tile(negated(x), dim)))
+            if is_last(x, dim):
+                x = _least_of_rows(x, scaled, keeps_blocks=len(dims) > 1)
+            else:
+                x = scaled(negated(_packing_each_tile(negated(x), dim)))
         else:
             x = negated(reductions.largest(negated(x), dim)) if smallest else reductions.largest(x, dim)
             x = scaled(flush(x) if exact else cut(x) if t.fp32_dest else chop8(x))
         x = packed(x, format) if dim == dims[0] else keep(packed(x, format), format)
-    return x
+    return x.resized(1).padded(-1, 0) if is_last(x, dims[-1]) and x.shape[-1] > 1 else x
 
 
 def _packing_each_tile(x: Value, dim: int) -> Value:
@@ -173,8 +176,11 @@ def _packing_each_tile(x: Value, dim: int) -> Value:
     return over_runs(x, dim, PANEL, _LOWEST, _LOWEST, add_tile)
 
 
-def _least_of_rows(x: Value, scaled: Callable[[Value], Value]) -> Value:
-    """Of block floats. The running results of 16 rows are packed as one block, which lies in the first of them."""
+def _least_of_rows(x: Value, scaled: Callable[[Value], Value], keeps_blocks: bool) -> Value:
+    """Of block floats. The running results of 16 rows are packed as one block, which lies in the first of them.
+
+    A later stage finds the rest of that block in the padding. With `keeps_blocks`, the result has its 16 columns.
+    """
     *batch, height, width = (1, *x.shape)
     turned = negated(keep(x, Format.BF8).reshape((math.prod(batch), height, width)).permute((0, 2, 1)))
 
@@ -186,8 +192,15 @@ def _least_of_rows(x: Value, scaled: Callable[[Value], Value]) -> Value:
 
     best = keep(over_runs(turned, 1, PANEL, _LOWEST, _LOWEST, add_tile))
     is_first = equal(best.position(2) & (ROWS_PER_STEP - 1), 0)
-    least = select(is_first, shared(scaled(negated(shared(best)))), scaled(negated(best)))
-    return keep(least).reshape(with_size(x.shape, -1, 1))
+    blocks = shared(scaled(negated(shared(best))))
+    least = keep(select(is_first, blocks, scaled(negated(best))))
+    if not keeps_blocks:
+        return least.reshape(with_size(x.shape, -1, 1))
+    shape = best.shape[0], height, ROWS_PER_STEP
+    own = least.view(shape, lambda i: (i[0], ZERO, i[1]))
+    later = keep(blocks.padded(-1, 0, height + ROWS_PER_STEP)).view(shape, lambda i: (i[0], ZERO, i[1].plus(i[2])))
+    rows = select(own.position(2), select(own.position(1) & (ROWS_PER_STEP - 1), 0, later), own)
+    return keep(rows).reshape(with_size(x.shape, -1, ROWS_PER_STEP))
 
 
 def of_integers(x: Value, dims: Sequence[int], kind: str, signed: bool) -> Value:

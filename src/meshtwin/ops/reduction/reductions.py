@@ -73,7 +73,7 @@ def _reduction(name: str, ideal: Callable[..., torch.Tensor], doc: str) -> Calla
         *examples,
         *whole,
         ideal=meaning,
-        verified="reductions, reductions_more",
+        verified="reductions, reductions_more" + ", reductions_blocks" * (name in ("max", "min")),
         guesses=guesses,
         name=name,
         doc=doc,
