@@ -1,11 +1,16 @@
 """Attention within windows, beyond what the recordings show."""
 
+import tracemalloc
+from functools import partial
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 import meshtwin as ttnn
 from decoding import indices
 from helpers import error, parts, put, read
+from meshtwin.ops.transformer import sdpa_windows
 from meshtwin.ops.transformer.sdpa_ideals import prefill as ideal
 
 attend = ttnn.transformer.scaled_dot_product_attention
@@ -21,6 +26,41 @@ def test_each_device_takes_its_own_rows(open_mesh, causal):
     shared = attend(put(mesh, q, dim=2), *keys, windowed_q_token_offset_tensor=offsets, **options)
     assert torch.equal(torch.cat(list(parts(shared)), 2), whole)
     assert error(whole, ideal(q, k, v, is_causal=causal, cu_window_seqlens=torch.tensor(BOUNDS))) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("backend", "options"),
+    [("cpu", {"is_causal": False}), ("reference", {"output_concat_heads": True})],
+)
+def test_bands_of_rows_change_no_bit(open_mesh, monkeypatch, backend, options):
+    with ttnn.backend(backend):
+        mesh = open_mesh(1, 2, trace_region_size=1 << 20)
+        q, k, v = (put(mesh, each, dim=0) for each in torch.randn(3, 4, 2, 150, 32))
+        windows = indices(mesh, [0, 5, 70, 150, 0, 64, 100, 150], dim=0)
+        call = partial(attend, q, k, v, cu_window_seqlens=windows, **options)
+        whole = torch.stack(parts(call()))
+        monkeypatch.setattr(sdpa_windows, "_MASK_VALUES", 64 * 150)
+        monkeypatch.setattr(sdpa_windows, "attend", bands := Mock(wraps=sdpa_windows.attend))
+        # Another place for the result makes it a call that is not prepared yet.
+        memory = ttnn.L1_MEMORY_CONFIG
+        assert torch.equal(torch.stack(parts(call(memory_config=memory))), whole)
+        assert bands.call_count == 3
+        trace = ttnn.begin_trace_capture(mesh)
+        traced = call(memory_config=memory)
+        ttnn.end_trace_capture(mesh, trace)
+        for _ in range(2):
+            ttnn.execute_trace(mesh, trace)
+        assert torch.equal(torch.stack(parts(traced)), whole)
+
+
+def test_a_long_sequence_has_no_square_mask(chip):
+    x, bounds = put(chip, torch.randn(1, 1, 16384, 32)), indices(chip, list(range(0, 16385, 64)))
+    tracemalloc.start()
+    try:
+        attend(x, x, x, is_causal=False, cu_window_seqlens=bounds)
+        assert tracemalloc.get_traced_memory()[1] < 16384**2 // 2
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

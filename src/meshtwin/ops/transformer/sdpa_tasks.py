@@ -33,39 +33,45 @@ def attend(
     table: Stored | None,
     mask: Stored | None = None,
     sink: Stored | None = None,
+    band: range | None = None,
 ) -> None:
-    """A task for each user, head and row of tiles of `q`, in that order. K and V are the builder's inputs 1 and 2."""
+    """A task for each user, head and row of tiles of `q`, in that order. K and V are the builder's inputs 1 and 2.
+
+    With a `band` that starts a tile, it takes only those rows, and the mask starts with the first of them.
+    """
     (users, heads, rows, _), (_, kv_heads, page_rows, _), (result,) = q.shape, problem.k.shape, builder.results
-    user, head, tile = np.indices((users, heads, tiles(rows)), sparse=True)
+    band = band or range(rows)
+    user, head, tile = np.indices((users, heads, tiles(len(band))), sparse=True)
     count, each = mask.shape[:2] if mask else (1, 1)
     tasks = tasks_of(
         user=user,
         head=head // (heads // kv_heads),
-        span=tile,
-        q_row=(user * heads + head) * rows + tile * PANEL,
+        span=band.start // PANEL + tile,
+        q_row=(user * heads + head) * rows + band.start + tile * PANEL,
         mask_row=(user % count * each + head % each) * rows + tile * PANEL,
     )
     operands = AttentionOperands(
         *(each and ref(each) for each in (q, builder.inputs[1], widened_values(builder), mask, spans, table))
     )
-    pages, finish = (
-        (kv_heads, page_rows, table.shape[1] if table else 1),
-        finishing(how, problem, result.shape != problem.result_shape, sink and sink_by_table(sink, len(tasks))),
-    )
+    pages, joins_heads = (kv_heads, page_rows, table.shape[1] if table else 1), result.shape != problem.result_shape
+    finish = finishing(how, problem, joins_heads, sink and sink_by_table(sink, len(tasks)), band)
     out, chunk = ref(result), problem.chunk_tiles[1]
     builder.launches.append(
         Attend(how, operands, out, tasks, PANEL, pages, chunk, finish, every(len(tasks)), ref(sink) if sink else None)
     )
 
 
-def finishing(how: Attention, problem: Prefill, joins_heads: bool, sink: Stored | None) -> Program:
-    """From the states to the result. A head's last task may have fewer rows than the others."""
+def finishing(
+    how: Attention, problem: Prefill, joins_heads: bool, sink: Stored | None, band: range | None = None
+) -> Program:
+    """From the states to the result, or a band of it. A head's last task may have fewer rows than the others."""
     users, heads, rows, width = shape = problem.result_shape
     format, scores = format_of(problem.q.dtype), sink and sink.split(2, 1, 1)
     place: Value = Stored(Array(shape, format, 1))
     if joins_heads:
         joined = Stored(Array((users, rows, heads * width), format, 1))
         place = joined.view(shape, lambda i: (i[0], i[2], i[1].times(width).plus(i[3])))
+    start, rows = (band.start, len(band)) if band else (0, rows)
     count, writes = tiles(rows), []
     for first, tasks, height in ((0, rows // PANEL, PANEL), (rows // PANEL, 1, rows % PANEL)):
         if tasks and height:
@@ -74,6 +80,6 @@ def finishing(how: Attention, problem: Prefill, joins_heads: bool, sink: Stored 
                 problem.q.shape[-1],
                 lambda i, first=first: i[0].times(heads).plus(i[1]).times(count).plus(i[2]).plus(first),  # type: ignore[misc]
             )
-            part = place.window(2, first * PANEL, tasks * height).split(2, tasks, height)
+            part = place.window(2, start + first * PANEL, tasks * height).split(2, tasks, height)
             writes.append(Write(part, pack(how.result(state, scores), format)))
     return lower(writes, 2 + bool(sink), how.chip)

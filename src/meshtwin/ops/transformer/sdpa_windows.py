@@ -23,6 +23,7 @@ from meshtwin.spec import TILE_SIZE, HazardWarning, MemoryConfig, TensorSpec, To
 from meshtwin.spec.dtypes import tiles
 
 _OP = "scaled_dot_product_attention"
+_MASK_VALUES = 16 << 20  # of one band of rows. A whole mask would grow with the square of the sequence
 
 
 def windowed(
@@ -62,15 +63,15 @@ def _launches(problem: Windowed, reads: Sequence[TensorSpec], result: TensorSpec
         _descending(bounds),
         Finding(is_outside, position, "row {value}, which no window holds", UnverifiedWarning, _OP),
     ]
-    spans, mask = builder.scratch((tiles(rows), PANEL)), builder.scratch((1, 1, rows, keys), Format.BF16)
-    end = keep(select(is_outside, low, smaller(high, position + 1) if problem.hides_later_keys else high))
-    column = mask.position(-1)
-    builder.run(
-        Write(spans, of_windows(problem, spans, bounds, offset)),
-        Write(mask, select(less(column, upright(low)) | ~less(column, upright(end)), HIDDEN, 0)),
-        findings=findings,
-    )
-    attend(builder, problem, how, q, spans, None, mask)
+    spans, step = builder.scratch((tiles(rows), PANEL)), min(max(_MASK_VALUES // keys // PANEL, 1) * PANEL, rows)
+    builder.run(Write(spans, of_windows(problem, spans, bounds, offset)), findings=findings)
+    mask = builder.scratch((1, 1, step, keys), Format.BF16)
+    end = select(is_outside, low, smaller(high, position + 1) if problem.hides_later_keys else high)
+    for start in range(0, rows, step):
+        band, column = range(start, min(start + step, rows)), mask.position(-1)
+        first, last = (upright(keep(each.window(1, start, step))) for each in (low, end))
+        builder.run(Write(mask, select(less(column, first) | ~less(column, last), HIDDEN, 0)))
+        attend(builder, problem, how, q, spans, None, mask, band=band)
     return builder
 
 
