@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from meshtwin.rules.memory import HEIGHT
@@ -36,6 +36,11 @@ def check_layout(x: Named, layout: Layout) -> None:
         raise Refusal(f"{x.name} is {x.layout}; convert it with to_layout({x.name}, {layout.name}_LAYOUT)")
 
 
+def check_not_empty(name: str, shape: Sequence[int]) -> None:
+    if 0 in shape:
+        raise Refusal(f"{name} is {list(shape)}, and the op takes no empty tensor; give each dim a size of 1 or more")
+
+
 def check_tiles(x: Named, form: str, dtypes: Collection[DataType]) -> None:
     check_form(x, form, dtypes, Layout.TILE)
 
@@ -45,12 +50,11 @@ def check_form(x: Named, form: str, dtypes: Collection[DataType], layout: Layout
     check_dtype(x, dtypes)
     check_layout(x, layout)
     dims = form.split(", ")
-    if (
-        len(x.shape) != len(dims)
-        or 0 in x.shape
-        or any(dim.isdigit() and int(dim) != size for dim, size in zip(dims, x.shape, strict=True))
+    if len(x.shape) != len(dims) or any(
+        dim.isdigit() and int(dim) != size for dim, size in zip(dims, x.shape, strict=True)
     ):
         raise Refusal(f"{x.name} is {list(x.shape)}; give it the shape [{form}]")
+    check_not_empty(x.name, x.shape)
 
 
 def check_interleaved(x: Named) -> None:

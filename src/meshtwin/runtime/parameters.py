@@ -163,7 +163,8 @@ def _one_of(name: str, value: Any, kinds: Sequence[Any]) -> Any:
         except TypeError:
             if len(kinds) == 1 or (kind is Operand and type(value).__name__ in ("Tensor", "ndarray")):
                 raise
-    raise TypeError(f"{name} must be a {' or a '.join(map(_in_words, kinds))}, not {shown(value)}")
+    choices = " or ".join(f"{'an' if each[0] in 'aeioAEIO' else 'a'} {each}" for each in map(_in_words, kinds))
+    raise TypeError(f"{name} must be {choices}, not {shown(value)}")
 
 
 def _in_words(kind: Any) -> str:

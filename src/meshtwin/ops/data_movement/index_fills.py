@@ -47,7 +47,7 @@ def index_fill(
     input: Operand, dim: int, index: Operand, value: int | float, *, memory_config: MemoryConfig | None = None
 ) -> Call:
     """A copy of rows with `value` at the places of `dim` that `index` names. An index outside the dim is skipped."""
-    x, dim = input, integer("dim", dim, high=len(input.shape) - 1)
+    x, dim = input, dim_of("dim", integer("dim", dim), input.shape)
     check_layout(x, Layout.ROW_MAJOR)
     check_dtype(x, (DataType.BFLOAT16, DataType.FLOAT32, DataType.INT32))
     check_form(index, "N", [DataType.UINT32], Layout.ROW_MAJOR)

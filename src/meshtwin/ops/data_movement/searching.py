@@ -116,8 +116,8 @@ def isin(
     """A uint32 of all ones for each of `elements` that is among `test_elements`, and else 0. Bfloat16 is
     compared by its bits."""
     x, tests = reads = elements, test_elements
-    check_dtype(tests, [x.dtype])
     check_dtype(x, (DataType.INT32, DataType.UINT32, DataType.BFLOAT16, DataType.FLOAT32))
+    check_dtype(tests, [x.dtype])
     for each in reads:
         check_interleaved(each)
     spec = x.spec.replace(dtype=DataType.UINT32)

@@ -61,7 +61,7 @@ def bcast(
     """`add`, `sub` or `mul` with the first row (`H`), column (`W`) or value (`HW`) of each matrix of `input_b`.
     Float32 is chopped to bfloat16 first."""
     for each in (input_a, input_b):
-        check_dtype("bcast", each.spec, [dtype for dtype in DataType if dtype in FLOATS])
+        check_dtype("bcast", each.spec, [dtype for dtype in DataType if dtype in FLOATS], each.name)
     a, b = (x if x.layout is Layout.TILE else to_layout(x, Layout.TILE) for x in (input_a, input_b))
     _check_shapes(a, b, dim)
     keeps_shards = memory_config is not None and memory_config.is_sharded() and a.memory_config.is_sharded()

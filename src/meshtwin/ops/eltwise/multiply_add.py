@@ -109,7 +109,7 @@ def addcmul(input_a: Operand, input_b: Operand, input_c: Operand, *, value: floa
     """
     tensors, place = [input_a, input_b, input_c], {"memory_config": options["memory_config"]}
     taken = DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32, DataType.INT32, DataType.UINT32
-    check_dtype("addcmul", input_a.spec, taken)
+    check_dtype("addcmul", input_a.spec, taken, "input_a")
     check_same_dtype("addcmul", tensors)
     if _repeats_blocks(tensors):
         return _written(add(input_a, mul(mul(input_b, value, **place), input_c, **place), **place), options)
@@ -133,7 +133,7 @@ def addcdiv(input_a: Operand, input_b: Operand, input_c: Operand, *, value: floa
     """a + `value` * b / c."""
     tensors, place = [input_a, input_b, input_c], {"memory_config": options["memory_config"]}
     for each in tensors:
-        check_dtype("addcdiv", each.spec, [dtype for dtype in DataType if dtype in FLOATS])
+        check_dtype("addcdiv", each.spec, [dtype for dtype in DataType if dtype in FLOATS], each.name)
     if any(each.format.block_bits for each in tensors):
         result = add(input_a, divide(mul(input_b, value, **place), input_c, **place), **place)
         if result.dtype is not DataType.FLOAT32:
@@ -157,8 +157,9 @@ def addcdiv(input_a: Operand, input_b: Operand, input_c: Operand, *, value: floa
 def lerp(input: Operand, end: Operand, weight: Operand | float, **options: Any) -> Any:
     """The point that lies `weight` of the way from `input` to `end`."""
     tensors, place = tensors_of("lerp", [input, end, weight]), {"memory_config": options["memory_config"]}
+    taken = [dtype for dtype in DataType if dtype in FLOATS or dtype is DataType.INT32]
     for each in tensors:
-        check_dtype("lerp", each.spec, [dtype for dtype in DataType if dtype in FLOATS or dtype is DataType.INT32])
+        check_dtype("lerp", each.spec, taken, each.name)
     if _repeats_blocks(tensors) or any(each.dtype is DataType.INT32 for each in tensors):
         check_same_dtype("lerp", tensors)
         return _written(add(input, mul(subtract(end, input, **place), weight, **place), **place), options)

@@ -8,11 +8,13 @@ from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.conversion import typecast
 from meshtwin.ops.eltwise.binary import add, mul
 from meshtwin.ops.matmul.matmul import matmul
+from meshtwin.rules.operands import check_layout
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.operands import Operand
 from meshtwin.spec import (
     CoreGrid,
     DataType,
+    Layout,
     MemoryConfig,
     ProgramConfig,
     Refusal,
@@ -57,7 +59,9 @@ def addmm(
     if alpha == 0:
         raise Refusal("alpha is 0, which addmm refuses; for beta * input_tensor alone, use multiply")
     for each in (mat1_tensor, mat2_tensor, input_tensor)[: 3 if beta else 2]:
-        check_dtype("addmm", each.spec, _DTYPES)
+        check_dtype("addmm", each.spec, _DTYPES, each.name)
+    for each in mat1_tensor, mat2_tensor:
+        check_layout(each, Layout.TILE)
     # TTNN reads a dim that a tensor lacks as 1.
     wanted = (*mat1_tensor.shape, 1)[0], (*mat2_tensor.shape, 1, 1)[1]
     if beta and (*input_tensor.shape, 1, 1)[:2] != wanted:

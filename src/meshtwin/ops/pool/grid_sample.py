@@ -15,6 +15,7 @@ from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.values import ZERO, Stored, Value, select
 from meshtwin.programs.words import chop, is_above, is_zero, negated, plus, times, to_float, to_integer
 from meshtwin.rules.memory import HEIGHT
+from meshtwin.rules.operands import check_not_empty
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand
@@ -150,7 +151,8 @@ def _check(x: Operand, grid: Operand, size: int, is_prepared: bool) -> None:
     check_dtype("grid_sample", x.spec, _FLOATS)
     check_dtype("grid_sample", grid.spec, _FLOATS[: 2 - is_prepared], "grid")
     for name, each in (("input_tensor", x), ("grid", grid)):
-        if len(each.shape) != 4 or 0 in each.shape or each.layout is not Layout.ROW_MAJOR:
+        check_not_empty(name, each.shape)
+        if len(each.shape) != 4 or each.layout is not Layout.ROW_MAJOR:
             raise Refusal(f"{name} is {each.spec}; give 4 dims in ROW_MAJOR_LAYOUT")
         _check_memory(name, each.memory_config)
     if grid.shape[0] != x.shape[0] or grid.shape[3] % size:

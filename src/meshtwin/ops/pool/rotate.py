@@ -16,6 +16,7 @@ from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.values import Value, bits_of, constant, entry
 from meshtwin.programs.words import bfloat16_bits
 from meshtwin.rules.memory import HEIGHT
+from meshtwin.rules.operands import check_not_empty
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand
@@ -114,7 +115,8 @@ def rotate(
 
 def _check(x: Operand, angle: float, center: Sequence[float] | None, expand: bool, mode: str) -> None:
     check_dtype("rotate", x.spec, (DataType.BFLOAT16, DataType.FLOAT32))
-    if len(x.shape) != 4 or 0 in x.shape or x.layout is not Layout.ROW_MAJOR:
+    check_not_empty("input_tensor", x.shape)
+    if len(x.shape) != 4 or x.layout is not Layout.ROW_MAJOR:
         raise Refusal(f"input_tensor is {x.spec}; give images of [N, H, W, C] in ROW_MAJOR_LAYOUT")
     if x.memory_config.is_sharded() and x.memory_config.memory_layout is not HEIGHT:
         raise Refusal(f"input_tensor lies in {x.memory_config}; rotate needs it interleaved or sharded by HEIGHT")

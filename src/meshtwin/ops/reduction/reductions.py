@@ -234,7 +234,7 @@ def fast_reduce_nc_split(
 
 
 def _batch_sum_spec(name: str, x: Operand, dims: Sequence[int], memory: MemoryConfig | None) -> TensorSpec:
-    check_dtype(name, x.spec, (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32))
+    check_dtype(name, x.spec, (DataType.BFLOAT16, DataType.BFLOAT8_B, DataType.FLOAT32), x.name)
     if x.layout is not Layout.TILE or not dims or dims[0] >= len(x.shape) - 2:
         raise Refusal(f"dims is {sorted(dims)} for {x.spec}, but {name} takes batch dims of tiles; use sum")
     shape = [1 if dim in dims else size for dim, size in enumerate(x.spec.padded_shape)]

@@ -18,6 +18,7 @@ from meshtwin.programs.reductions import column_sum
 from meshtwin.programs.values import Index
 from meshtwin.programs.words import near
 from meshtwin.rules.memory import WIDTH
+from meshtwin.rules.operands import check_not_empty
 from meshtwin.rules.reductions import check_dtype, check_interleaved_tiles
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand
@@ -50,7 +51,8 @@ _SHARED: dict[str, Any] = {
 
 
 def _check_rows(name: str, x: Operand) -> None:
-    if len(x.shape) != 4 or x.shape[:2] != (1, 1) or 0 in x.shape or x.layout is not Layout.TILE:
+    check_not_empty(name, x.shape)
+    if len(x.shape) != 4 or x.shape[:2] != (1, 1) or x.layout is not Layout.TILE:
         raise Refusal(f"{name} is {x.spec}; give tiles of [1, 1, rows, columns]")
 
 

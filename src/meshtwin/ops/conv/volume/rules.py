@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from meshtwin.rules.memory import room_for_buffers
+from meshtwin.rules.operands import check_not_empty
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.spec import TILE_SIZE, Chip, Conv3dConfig, CoreCoord, DataType, Layout, Refusal, TensorSpec
 from meshtwin.spec.cores import core_coord
@@ -63,7 +64,8 @@ class Volume(Record):
 
 def volume_of(x: TensorSpec, kernel: Sides, stride: Sides, padding: Sides, dilation: Sides) -> Volume:
     check_dtype("conv3d", x, (DataType.BFLOAT16, DataType.FLOAT32))
-    if len(x.shape) != 5 or 0 in x.shape or x.layout is not Layout.ROW_MAJOR:
+    check_not_empty("input_tensor", x.shape)
+    if len(x.shape) != 5 or x.layout is not Layout.ROW_MAJOR:
         raise Refusal(f"input_tensor is {x}; give [N, D, H, W, C] in ROW_MAJOR_LAYOUT")
     volume = Volume(x.shape[0], x.shape[1:4], kernel, stride, padding, dilation)
     if min(volume.output) < 1:

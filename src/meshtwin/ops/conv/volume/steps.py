@@ -20,6 +20,7 @@ from meshtwin.ops.conv.volume.product import convolve
 from meshtwin.ops.conv.weights import Filters, arranged
 from meshtwin.ops.data_movement.layouts import to_layout
 from meshtwin.programs.kernel import Kernel
+from meshtwin.rules.operands import check_not_empty
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Buffers, Call
 from meshtwin.runtime.mesh import MeshDevice
@@ -60,7 +61,8 @@ class _Filters(Filters):
 
 
 def _filters(shape: Sequence[int], groups: int, block: int, alignment: int) -> _Filters:
-    if len(shape) != 5 or 0 in shape or shape[0] % integer("groups", groups, low=1):
+    check_not_empty("weight_tensor", shape)
+    if len(shape) != 5 or shape[0] % integer("groups", groups, low=1):
         raise Refusal(f"weight_tensor is {list(shape)}; give [filters, channels / groups, D, H, W] in {groups} groups")
     block = rules.channel_block(block, math.prod(shape[2:]))
     filters = _Filters(tuple(shape), groups, block=block, alignment=integer("alignment", alignment, low=1))
@@ -202,16 +204,12 @@ def conv3d(
         raise Refusal(f"groups is {groups}; give one that divides the {channels} channels and the {filters} filters")
     shape = volume.batch, *volume.output, filters
     spec = TensorSpec(shape, dtype, Layout.ROW_MAJOR, memory_config or DRAM_MEMORY_CONFIG)
-    spec, blocks = (
-        spec.padded_to((*shape[:4], whole_tiles(filters))),
-        rules.blocks_of(volume, channels, filters, config, mesh.machine.grid),
-    )
+    spec = spec.padded_to((*shape[:4], whole_tiles(filters)))
+    blocks = rules.blocks_of(volume, channels, filters, config, mesh.machine.grid)
     if config.enable_fp32_operand_split != (weight_lo_tensor is not None):
         raise Refusal("weight_lo_tensor and the config's enable_fp32_operand_split go together; give both or neither")
-    w, rest = (
-        prepared("weight_tensor", weight_tensor),
-        None if weight_lo_tensor is None else prepared("weight_lo_tensor", weight_lo_tensor),
-    )
+    w = prepared("weight_tensor", weight_tensor)
+    rest = None if weight_lo_tensor is None else prepared("weight_lo_tensor", weight_lo_tensor)
     return _convolution(
         input_tensor, w, rest, bias_tensor, spec, blocks, padding_mode == "replicate", compute_kernel_config
     )
@@ -234,7 +232,7 @@ def _convolution(
     for name, each in zip(("weight_tensor", "weight_lo_tensor"), weights, strict=False):
         rules.check_matrix(name, each.spec, (blocks.depth * blocks.count, filters), x.dtype)
     if bias_tensor is not None:
-        rules.check_matrix("bias_tensor", bias_tensor.spec, ((1, *bias_tensor.shape)[-2], filters), x.dtype)
+        rules.check_matrix("bias_tensor", bias_tensor.spec, (max((1, 1, *bias_tensor.shape)[-2], 1), filters), x.dtype)
     blocks.check_register(t.fp32_dest)
     if splits and not (t.fp32_dest and x.dtype is DataType.FLOAT32):
         raise Refusal("enable_fp32_operand_split needs float32 operands and fp32_dest_acc_en; give both")

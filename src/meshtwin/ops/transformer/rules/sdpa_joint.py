@@ -19,7 +19,9 @@ def joined(
     users, heads, _, width = q.shape
     for own, k, v in first, second:
         for x in own, k, v:
-            rows = (*(own if x is own else k).shape, 0, 0, 0)[2]
+            if len(x.shape) != 4:
+                raise Refusal(f"{x.name} is {list(x.shape)}; give it the shape [{users}, {heads}, S, {width}]")
+            rows = (own if x is own else k).shape[2]
             if (x.shape, x.dtype, x.layout) != ((users, heads, rows, width), q.dtype, Layout.TILE):
                 raise Refusal(f"{x.name} is {x.spec}; give tiles of {q.dtype}, as {[users, heads, rows, width]}")
             if x.memory_config.buffer_type is not BufferType.DRAM:
