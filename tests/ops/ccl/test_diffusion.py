@@ -76,6 +76,15 @@ def test_broadcast_gives_the_senders_part_to_all(open_mesh):
     assert torch.equal(torch.cat(parts(out)), values[5].expand_as(values))
 
 
+def test_broadcast_on_the_start_of_a_row(open_mesh):
+    mesh, values = open_mesh(2, 4), small_integers(3, 1, 40, 40)
+    config = ttnn.MeshMapperConfig([ttnn.PlacementReplicate(), ttnn.PlacementShard(0)], ttnn.MeshShape(1, 3))
+    x = ttnn.from_torch(values, ttnn.bfloat16, device=mesh, mesh_mapper=ttnn.create_mesh_mapper(mesh, config))
+    assert torch.equal(torch.cat(parts(ttnn.broadcast(x, ttnn.MeshCoordinate(0, 2)))), values[2].expand_as(values))
+    with pytest.raises(ttnn.Refusal, match="wait for ever"):
+        ttnn.broadcast(x, ttnn.MeshCoordinate(0, 3))
+
+
 def ring_attention(mesh, image, prompt, length, dtype=ttnn.bfloat16, **options):
     own = [spread(mesh, x, (1, 2), TILE, dtype) for x in image]
     joint = [spread(mesh, x, (1, None), TILE, dtype) for x in prompt]
