@@ -333,3 +333,21 @@ def test_minimal_matmul_warns_of_a_bare_gelu(chip):
     minimal_matmul(a, a, fused_activation=ttnn.UnaryWithParam(gelu, 1.0))
     with pytest.raises(ttnn.UnverifiedWarning, match="GELU without a parameter"):
         minimal_matmul(a, a, fused_activation=gelu)
+
+
+def test_matrices_in_pairs_from_a_column_of_blocks(chip):
+    a, b = small_integers(1, 1, 256, 128), small_integers(1, 1, 128, 64)
+    blocks = ttnn.create_sharded_memory_config((256, 128), ttnn.CoreGrid(y=4, x=1), ttnn.ShardStrategy.BLOCK)
+    config = ttnn.MatmulMultiCoreReuseProgramConfig(
+        compute_with_storage_grid_size=(1, 4),
+        in0_block_w=4,
+        out_subblock_h=1,
+        out_subblock_w=2,
+        per_core_M=2,
+        per_core_N=2,
+    )
+    options = {"program_config": config, "dtype": F32, "compute_kernel_config": compute("HiFi4", True)}
+    out = ttnn.matmul(
+        put(chip, a, memory=blocks), put(chip, b), memory_config=ttnn.L1_BLOCK_SHARDED_MEMORY_CONFIG, **options
+    )
+    assert torch.equal(read(out), a.float() @ b.float())

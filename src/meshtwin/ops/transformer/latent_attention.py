@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from meshtwin.ops._define.declaration import Like, example, keyword, op
 from meshtwin.ops._define.examples import indices
+from meshtwin.ops.data_movement.joining import repeat
+from meshtwin.ops.data_movement.reshaping import reshape
 from meshtwin.ops.transformer import sdpa_ideals as ideals
 from meshtwin.ops.transformer.sdpa_common import Settings
 from meshtwin.ops.transformer.sdpa_decode import decode, listed_positions
@@ -30,7 +33,7 @@ _DECODE = (
     keyword("sliding_window_size", int),
     *_PREFILL,
 )
-_ABOUT: dict[str, Any] = {"error": ideals.ERROR, "verified": "experts_attention", "within": "transformer"}
+_ABOUT: dict[str, Any] = {"error": ideals.ERROR, "verified": "experts_attention, latent_heads", "within": "transformer"}
 _ROWS, _KEYS, _VALUES, _TOKENS, _PAGES = (
     Like(shape, -1, 1, DataType.BFLOAT16)
     for shape in ((2, 2, 64, 64), (2, 1, 64, 64), (2, 1, 64, 32), (1, 2, 6, 64), (4, 1, 32, 64))
@@ -51,13 +54,30 @@ def _prefill(q: Operand, k: Operand, v: Operand | None, width: int, options: dic
 
 def _prefill_with_values(
     input_tensor_q: Operand, input_tensor_k: Operand, input_tensor_v: Operand, **options: Any
-) -> Call:
-    return _prefill(input_tensor_q, input_tensor_k, input_tensor_v, (1, *input_tensor_v.shape)[-1], options)
+) -> Any:
+    q, k, v = input_tensor_q, input_tensor_k, input_tensor_v
+    if all(len(each.shape) == 4 and 0 not in each.shape for each in (q, k, v)) and k.shape[1] != v.shape[1]:
+        if q.shape[1] % (heads := math.lcm(k.shape[1], v.shape[1])):
+            raise Refusal(
+                f"input_tensor_q has {q.shape[1]} heads, input_tensor_k {k.shape[1]} and input_tensor_v {v.shape[1]}; "
+                "make the first a multiple of both others"
+            )
+        return flash_mla_prefill(q, _with_heads(k, heads), _with_heads(v, heads), **options)
+    return _prefill(q, k, v, (1, *v.shape)[-1], options)
+
+
+def _with_heads(x: Operand, heads: int) -> Operand:
+    """Each head, repeated where it stands."""
+    if x.shape[1] == heads:
+        return x
+    apart = reshape(x, [x.shape[0] * x.shape[1], 1, *x.shape[2:]])
+    return reshape(repeat(apart, [1, heads // x.shape[1], 1, 1]), [x.shape[0], heads, *x.shape[2:]])
 
 
 @op(
     example(_ROWS, _KEYS, 32),
     example(_ROWS, _KEYS, _VALUES, is_causal=False),
+    example(_ROWS, _KEYS, Like((2, 2, 64, 32), -1, 1, DataType.BFLOAT16)),
     ideal=ideals.latent_prefill,
     options=_PREFILL,
     overloads=[_prefill_with_values],
@@ -66,7 +86,8 @@ def _prefill_with_values(
 )
 def flash_mla_prefill(input_tensor_q: Operand, input_tensor_k: Operand, head_dim_v: int, **options: Any) -> Call:
     """Latent attention over a whole prompt. V is the first `head_dim_v` columns of K, or a tensor in that argument's
-    place, and the result has its width."""
+    place, and the result has its width. If that tensor has other heads than K, meshtwin repeats heads in copies of
+    the two, for which TTNN needs no memory."""
     return _prefill(input_tensor_q, input_tensor_k, None, head_dim_v, options)
 
 

@@ -84,16 +84,20 @@ class Blocking:
         down, across = self.shares(problem)
         return min(down * across, self.grid.x * self.grid.y)
 
+    def shard_order(self, problem: Problem) -> ShardOrientation:
+        """That of the output's shards, which A's must have too."""
+        return self.order
+
     def output_cores(self, problem: Problem) -> CoreRangeSet:
-        down, across = self.shares(problem)
-        return num_cores_to_corerangeset(down * across, self.usable_grid(problem), row_wise=True)
+        (down, across), by_rows = self.shares(problem), self.shard_order(problem) is ShardOrientation.ROW_MAJOR
+        return num_cores_to_corerangeset(down * across, self.usable_grid(problem), by_rows)
 
     def output_memory(self, problem: Problem) -> MemoryConfig:
         """A sharded output has the shards that the blocking makes, whichever were asked for."""
         if problem.out_memory.interleaved:
             return problem.out_memory
         shape = [size * step for size, step in zip(self.per_core, problem.tile.tile_shape, strict=True)]
-        return problem.out_memory._with_shards(ShardSpec(self.output_cores(problem), shape, self.order))
+        return problem.out_memory._with_shards(ShardSpec(self.output_cores(problem), shape, self.shard_order(problem)))
 
     def usable_grid(self, problem: Problem) -> CoreCoord:
         return self.grid
@@ -115,7 +119,7 @@ class Blocking:
         """Bytes per core, by what they hold. A shard in L1 serves as the buffer, where a core needs only its own."""
         p, (height, width), partial = problem, self.block, problem.partial_tile(self)
         a_tiles, b_tiles = self.operand_tiles(p)
-        a_in_place = p.a_memory.memory_layout is HEIGHT
+        a_in_place = p.a_memory.memory_layout is HEIGHT or (self.whole_matrices and p.a_memory.is_sharded())
         if a_in_place:
             a_tiles, a_in_place = height * p.depth, not (self.cuts_height_shards and p.depth > self.in0_block_w)
         sharded = p.out_memory.is_sharded()

@@ -17,12 +17,12 @@ from meshtwin.spec import (
     ShardSpec,
 )
 from meshtwin.spec.bank_workers import bank_workers
-from meshtwin.spec.dtypes import ceil_div
+from meshtwin.spec.dtypes import FLOATS, ceil_div
 
 
 class ByBank(Blocking):
     sharded_as, config_type = HEIGHT, MatmulMultiCoreReuseMultiCastBatchedDRAMShardedProgramConfig
-    transposes_first = True
+    transposes_first, short_tiles_with = True, FLOATS
 
     def __str__(self) -> str:
         return f"by DRAM bank in0_block_w={self.in0_block_w} per_core={self.per_core[0]}x{self.per_core[1]}"

@@ -128,6 +128,13 @@ class Reuse(Blocking):
     def output_bound(self, problem: Problem) -> CoreCoord | None:
         return problem.machine.grid
 
+    def takes_a(self, layout: spec.TensorMemoryLayout, shards: ShardSpec) -> bool:
+        return layout is not WIDTH
+
+    def shard_order(self, problem: Problem) -> ShardOrientation:
+        shards = problem.a_memory.shard_spec or problem.b_memory.shard_spec
+        return ShardOrientation.COL_MAJOR if shards is None else shards.orientation
+
     def guesses(self, problem: Problem) -> list[str]:
         return problem.machine.chip.guesses(Topic.OTHER_MATMULS)
 

@@ -33,11 +33,11 @@ def _check_a(problem: Problem, blocking: Blocking, shards: ShardSpec) -> None:
     height, width = problem.a_tiles(shards)
     if height != blocking.per_core[0]:
         raise Refusal(f"{what}, so per_core_M must be {height}, its shards' height, not {blocking.per_core[0]}")
-    if layout is HEIGHT and not blocking.cuts_height_shards and k != problem.depth:
+    if (layout is HEIGHT or blocking.whole_matrices) and not blocking.cuts_height_shards and k != problem.depth:
         raise Refusal(f"{what}, so this kind of config needs all of K as in0_block_w, {problem.depth}, not {k}")
     if need := blocking.need_of_block_w(width):
         raise Refusal(f"{what}, so in0_block_w {need}")
-    if shards.orientation is not blocking.order:
+    if shards.orientation is not blocking.shard_order(problem):
         raise Refusal(f"{what}, but this config needs {blocking.order.name}: COL_MAJOR goes with transpose_mcast")
     if problem.out_memory.is_sharded() and problem.out_memory.memory_layout is not layout:
         raise Refusal(f"{what}, so memory_config must be {layout.name} or interleaved, not {problem.out_memory}")
@@ -48,7 +48,8 @@ def _check_output(problem: Problem, blocking: Blocking) -> None:
     what = f"memory_config is {memory}"
     if memory.buffer_type is not BufferType.L1:
         raise Refusal(f"{what}, but a matmul shards its output only in L1; use L1, or interleaved memory")
-    if memory.memory_layout is not wanted and not _is_line_of_blocks(memory, blocking):
+    follows_a = blocking.whole_matrices and memory.memory_layout is problem.a_memory.memory_layout
+    if memory.memory_layout is not wanted and not follows_a and not _is_line_of_blocks(memory, blocking):
         raise Refusal(f"{what}, but this kind of config makes {wanted.name} shards; use that, or interleaved memory")
     if (
         memory.shard_spec is not None
