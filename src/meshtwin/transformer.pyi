@@ -139,7 +139,8 @@ def flash_mla_prefill(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Latent attention over a whole prompt. V is the first `head_dim_v` columns of K, or a tensor in that argument's
-    place, and the result has its width.
+    place, and the result has its width. If that tensor has other heads than K, meshtwin repeats heads in copies of
+    the two, for which TTNN needs no memory.
 
     Its bits are a guess, with a warning, for: what `scaled_dot_product_attention` warns for; a `head_dim_v` that
     is not whole tiles.
@@ -160,7 +161,8 @@ def flash_mla_prefill(
     cq_id: QueueId | int | None = None,
 ) -> Tensor:
     """Latent attention over a whole prompt. V is the first `head_dim_v` columns of K, or a tensor in that argument's
-    place, and the result has its width.
+    place, and the result has its width. If that tensor has other heads than K, meshtwin repeats heads in copies of
+    the two, for which TTNN needs no memory.
 
     Its bits are a guess, with a warning, for: what `scaled_dot_product_attention` warns for; a `head_dim_v` that
     is not whole tiles.
