@@ -53,6 +53,23 @@ def test_bands_of_rows_change_no_bit(open_mesh, monkeypatch, backend, options):
         assert torch.equal(torch.stack(parts(traced)), whole)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cu_window_seqlens": torch.tensor(BOUNDS)},
+        {"sliding_window_size": 20, "attention_sink": torch.tensor([1.0, -2.0]).view(1, 2, 1, 1)},
+        {"is_causal": False, "attn_mask": torch.arange(128.0 * 128).view(1, 1, 128, 128) % 7},
+    ],
+)
+def test_the_ideal_takes_bands_too(monkeypatch, options):
+    q, k, v = torch.randn(3, 1, 2, 128, 32)
+    whole, functional = ideal(q, k, v, **options), torch.nn.functional
+    monkeypatch.setattr("meshtwin.ops.transformer.sdpa_ideals._MASK_VALUES", 50 * 128)
+    bands = Mock(wraps=functional.scaled_dot_product_attention)
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", bands)
+    assert torch.allclose(ideal(q, k, v, **options), whole, atol=1e-5) and bands.call_count == 3
+
+
 def test_a_long_sequence_has_no_square_mask(chip):
     x, bounds = put(chip, torch.randn(1, 1, 16384, 32)), indices(chip, list(range(0, 16385, 64)))
     tracemalloc.start()

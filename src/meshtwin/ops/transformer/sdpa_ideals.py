@@ -10,6 +10,7 @@ import torch
 from meshtwin.spec.dtypes import ceil_div
 
 ERROR = 0.03  # of the fast exponential
+_MASK_VALUES = 4 << 20  # of one band of rows. A whole mask would grow with the square of the sequence
 
 
 def prefill(
@@ -31,21 +32,27 @@ def prefill(
     if cu_window_seqlens is not None:
         first = windowed_q_token_offset_tensor
         start = windowed_q_token_offset if first is None else int(first)
-    rows, keys = start + torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
-    back = rows - keys
-    visible = back >= 0 if is_causal else torch.ones_like(back, dtype=torch.bool)
-    if cu_window_seqlens is not None:
-        own, others = (torch.bucketize(each, cu_window_seqlens.long(), right=True) for each in (rows, keys))
-        visible &= own == others
-    if window := sliding_window_size:
-        visible &= back < window if is_causal else back.abs() <= window // 2
-    mask = visible if attn_mask is None else attn_mask[..., : k.shape[2]].masked_fill(~visible, -torch.inf)
+    length, keys = q.shape[2], torch.arange(k.shape[2])
     if attention_sink is not None:  # a key and a value of zeros, whose score comes from the mask
-        mask = mask if attn_mask is not None else q.new_zeros(()).masked_fill(~visible, -torch.inf)
-        sink = attention_sink * (q.shape[-1] ** -0.5 if scale is None else scale)
-        mask = torch.cat([each.expand(*q.shape[:3], -1).to(q.dtype) for each in (mask, sink)], -1)
+        attention_sink = attention_sink * (q.shape[-1] ** -0.5 if scale is None else scale)
         k, v = (torch.nn.functional.pad(each, (0, 0, 0, 1)) for each in (k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+
+    def attended(band: slice) -> torch.Tensor:
+        own, rows = q[:, :, band], start + torch.arange(length)[band, None]
+        back = rows - keys
+        visible = back >= 0 if is_causal else torch.ones_like(back, dtype=torch.bool)
+        if cu_window_seqlens is not None:
+            visible &= torch.eq(*(torch.bucketize(each, cu_window_seqlens.long(), right=True) for each in (rows, keys)))
+        if window := sliding_window_size:
+            visible &= back < window if is_causal else back.abs() <= window // 2
+        mask = visible if attn_mask is None else attn_mask[..., band, : len(keys)].masked_fill(~visible, -torch.inf)
+        if attention_sink is not None:
+            mask = mask if attn_mask is not None else q.new_zeros(()).masked_fill(~visible, -torch.inf)
+            mask = torch.cat([each.expand(*own.shape[:3], -1).to(q.dtype) for each in (mask, attention_sink)], -1)
+        return torch.nn.functional.scaled_dot_product_attention(own, k, v, mask, scale=scale, enable_gqa=True)
+
+    step = max(_MASK_VALUES // len(keys), 1)
+    out = torch.cat([attended(slice(at, at + step)) for at in range(0, length, step)], 2)
     return out.transpose(1, 2).flatten(2)[:, None] if output_concat_heads else out
 
 
