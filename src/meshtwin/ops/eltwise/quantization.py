@@ -21,6 +21,7 @@ from meshtwin.ops.eltwise.unary import reciprocal
 from meshtwin.programs.kernel import Kernel, pack
 from meshtwin.programs.values import Value, constant
 from meshtwin.programs.words import mad, nearest_integer, plus, signed_like, times, to_float
+from meshtwin.rules.operands import PLAIN_FLOATS
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand
@@ -28,7 +29,7 @@ from meshtwin.spec import DataType, Refusal, Topic
 from meshtwin.spec.dtypes import BLOCK_FLOATS
 
 _OPTIONS = keyword("dtype", DataType), *OUTPUT
-_QUANTIZED, _PLAIN_FLOATS = (DataType.INT32, DataType.UINT8), (DataType.BFLOAT16, DataType.FLOAT32)
+_QUANTIZED = DataType.INT32, DataType.UINT8
 _LEVELS = Like(low=-99, high=99, dtype=DataType.INT32)
 _SCALES, _ZEROS = Like((70,), 0.25, 0.25, DataType.FLOAT32), Like((70,), -9, 9, DataType.INT32)
 
@@ -70,7 +71,7 @@ def _spread(name: str, x: Operand, scale: Any, zero_point: Any, axis: int | None
             raise Refusal(f"{each.name} is {list(each.shape)}; for axis {axis}, give a vector of {x.shape[axis]}")
         return reshape(each, [size if dim == axis % rank else 1 for dim, size in enumerate(x.shape)])
 
-    return spread(scale, _PLAIN_FLOATS), spread(zero_point, [DataType.INT32])
+    return spread(scale, PLAIN_FLOATS), spread(zero_point, [DataType.INT32])
 
 
 def _cast(x: Any, dtype: DataType) -> Any:
@@ -164,7 +165,7 @@ def dequantize(
     """(x - `zero_point`) * `scale`, of int32 or uint8, as bfloat16 or float32."""
     x = input_tensor
     check_dtype("dequantize", x.spec, _QUANTIZED)
-    dtype = _result_dtype("dequantize", _PLAIN_FLOATS, options)
+    dtype = _result_dtype("dequantize", PLAIN_FLOATS, options)
     scale, zero = _spread("dequantize", x, scale, zero_point, axis)
     scale = _cast(scale, DataType.FLOAT32)
     if isinstance(zero, Operand):

@@ -8,7 +8,7 @@ from meshtwin.ops._define.declaration import Like, example, op
 from meshtwin.ops.data_movement.conversion import typecast
 from meshtwin.ops.eltwise.binary import add, mul
 from meshtwin.ops.matmul.matmul import matmul
-from meshtwin.rules.operands import check_layout
+from meshtwin.rules.operands import NO_BF4, check_layout
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.operands import Operand
 from meshtwin.spec import (
@@ -22,7 +22,6 @@ from meshtwin.spec import (
     WormholeComputeKernelConfig,
 )
 
-_DTYPES = DataType.BFLOAT16, DataType.FLOAT32, DataType.BFLOAT8_B
 _OPERANDS = Like((33, 40)), Like((33, 70)), Like((70, 40))
 
 
@@ -59,7 +58,7 @@ def addmm(
     if alpha == 0:
         raise Refusal("alpha is 0, which addmm refuses; for beta * input_tensor alone, use multiply")
     for each in (mat1_tensor, mat2_tensor, input_tensor)[: 3 if beta else 2]:
-        check_dtype("addmm", each.spec, _DTYPES, each.name)
+        check_dtype("addmm", each.spec, NO_BF4, each.name)
     for each in mat1_tensor, mat2_tensor:
         check_layout(each, Layout.TILE)
     # TTNN reads a dim that a tensor lacks as 1.

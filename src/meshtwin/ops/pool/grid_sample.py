@@ -15,7 +15,7 @@ from meshtwin.programs.kernel import Kernel
 from meshtwin.programs.values import ZERO, Stored, Value, select
 from meshtwin.programs.words import chop, is_above, is_zero, negated, plus, times, to_float, to_integer
 from meshtwin.rules.memory import HEIGHT
-from meshtwin.rules.operands import check_not_empty
+from meshtwin.rules.operands import PLAIN_FLOATS, check_not_empty
 from meshtwin.rules.reductions import check_dtype
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand
@@ -32,8 +32,6 @@ from meshtwin.spec import (
 )
 from meshtwin.spec.cores import num_cores_to_corerangeset
 from meshtwin.spec.dtypes import ceil_div
-
-_FLOATS = DataType.BFLOAT16, DataType.FLOAT32
 
 
 def point_size(mode: str, is_prepared: bool) -> int:
@@ -148,8 +146,8 @@ def _between(coordinate: Value, size: int, align_corners: bool) -> tuple[Value, 
 
 
 def _check(x: Operand, grid: Operand, size: int, is_prepared: bool) -> None:
-    check_dtype("grid_sample", x.spec, _FLOATS)
-    check_dtype("grid_sample", grid.spec, _FLOATS[: 2 - is_prepared], "grid")
+    check_dtype("grid_sample", x.spec, PLAIN_FLOATS)
+    check_dtype("grid_sample", grid.spec, PLAIN_FLOATS[: 2 - is_prepared], "grid")
     for name, each in (("input_tensor", x), ("grid", grid)):
         check_not_empty(name, each.shape)
         if len(each.shape) != 4 or each.layout is not Layout.ROW_MAJOR:

@@ -20,13 +20,12 @@ from meshtwin.programs.values import ZERO, Stored, Value, constant, equal, fold,
 from meshtwin.programs.words import chop8, cut, even8, times
 from meshtwin.rules.destination import check_destination
 from meshtwin.rules.dims import dim_of
+from meshtwin.rules.operands import ANY_FLOAT, NO_BF4
 from meshtwin.rules.reductions import check_dtype, reduced_shape
 from meshtwin.runtime.calls import Call
 from meshtwin.runtime.operands import Operand, destination
 from meshtwin.spec import DataType, Layout, MathFidelity, MemoryConfig, Refusal, TensorSpec
 from meshtwin.spec.dtypes import tiles
-
-_DTYPES = DataType.BFLOAT16, DataType.FLOAT32, DataType.BFLOAT8_B
 
 
 def _ideal(x: torch.Tensor, dim: int | None = None, keepdim: bool = False, dims: Sequence[int] | None = None) -> Any:
@@ -43,7 +42,7 @@ def _into(
     x = input_tensor
     if not dims:
         return _product(x, None, False, memory_config)
-    _check(x, _DTYPES)
+    _check(x, NO_BF4)
     if len(x.shape) != 4 or x.layout is not Layout.TILE or not set(dims) <= {0, 1}:
         raise Refusal(f"dims is {list(dims)} for {x.spec}; give 0, 1 or both for tiles of 4 dims, or use dim")
     order, given = sorted(set(dims), reverse=True), destination("output_tensor", output_tensor, x, x.devices)
@@ -86,7 +85,7 @@ def _kernel(x: Operand, is_of_all: bool = False) -> Kernel:
 
 
 def _product(x: Operand, dim: int | None, keepdim: bool, memory: MemoryConfig | None) -> Call:
-    _check(x, _DTYPES if dim is not None else (*_DTYPES, DataType.BFLOAT4_B))
+    _check(x, NO_BF4 if dim is not None else ANY_FLOAT)
     rank, format = len(x.shape), x.format
     dims = list(range(rank)) if dim is None else [dim_of("dim", dim, x.shape or (1,))]
     layout, t = Layout.TILE if rank else x.layout, _kernel(x, len(dims) == rank)

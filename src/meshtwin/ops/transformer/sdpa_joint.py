@@ -104,10 +104,8 @@ def _launch(builder: Builder, problem: Prefill, how: Attention, start: int) -> N
         builder.run(Write(mask, select(less(column, start) & ~less(column, own_keys), HIDDEN, 0)))
     user, head, tile = np.indices((users, heads, tiles(rows)), sparse=True)
     tasks = tasks_of(user=user, head=head, span=tile, q_row=(user * heads + head) * rows + tile * PANEL)
-    operands, out = (
-        AttentionOperands(*(x and ref(x) for x in (q, k, v, mask, spans, None))),
-        builder.scratch(q.shape, q.array.format),
-    )
+    operands = AttentionOperands(*(x and ref(x) for x in (q, k, v, mask, spans, None)))
+    out = builder.scratch(q.shape, q.array.format)
     finish, chunk = finishing(how, problem, False, None), problem.chunk_tiles[1]
     builder.launches.append(
         Attend(how, operands, ref(out), tasks, PANEL, (heads, keys, 1), chunk, finish, every(len(tasks)), None)

@@ -79,11 +79,8 @@ def convolve(
     read: Part = chop8 if format is Format.F32 and not t.fp32_dest else lambda x: x
     parts: list[Part] = [even8, even8, _rest] if len(weights) > 1 else [read]
     partial, k = Format.F32 if t.fp32_dest and blocks.count > 1 else format, len(parts) * depth
-    builder.run(
-        Write(
-            image := builder.scratch((volume.batch, *volume.padded, x.shape[4]), format), _padded(x, volume, replicates)
-        )
-    )
+    image = builder.scratch((volume.batch, *volume.padded, x.shape[4]), format)
+    builder.run(Write(image, _padded(x, volume, replicates)))
     matrices = [builder.scratch((k, filters), format) for _ in range(blocks.count)]
     for block, matrix in enumerate(matrices):
         rows = [read(each).window(0, block * blocks.depth, depth) for each in (*weights, weights[0])[: len(parts)]]
