@@ -12,6 +12,7 @@ from meshtwin.backends.formats import PANEL, Format
 from meshtwin.backends.program import ROWS_PER_STEP, Affine
 from meshtwin.ops._define.builder import programmed
 from meshtwin.ops._define.declaration import Like, example, op
+from meshtwin.ops.data_movement.rules.movement import KERNEL_RANK
 from meshtwin.ops.reduction.programs import without
 from meshtwin.programs.kernel import Kernel, pack, share
 from meshtwin.programs.moves import with_dim_at
@@ -62,7 +63,7 @@ def _into(
     example(Like((2, 3, 5, 40), 0.5, 1.5), 1),
     example(Like((2, 40, 3), 0.5, 1.5), -1, True),
     ideal=_ideal,
-    verified="scans",
+    verified="scans, products_blocks",
     overloads=[_into],
     error=0.02,
 )
@@ -88,6 +89,11 @@ def _product(x: Operand, dim: int | None, keepdim: bool, memory: MemoryConfig | 
     _check(x, NO_BF4 if dim is not None else ANY_FLOAT)
     rank, format = len(x.shape), x.format
     dims = list(range(rank)) if dim is None else [dim_of("dim", dim, x.shape or (1,))]
+    if format.block_bits and rank > KERNEL_RANK and dim is not None and dims[0] >= rank - 2:
+        raise Refusal(
+            f"input_tensor is {x.spec} and dim is {dim}, for which TTNN's prod returns garbage; reshape it to "
+            f"{KERNEL_RANK} dims, or typecast it to bfloat16"
+        )
     layout, t = Layout.TILE if rank else x.layout, _kernel(x, len(dims) == rank)
     spec = TensorSpec(reduced_shape(x.shape, dims, keepdim), x.dtype, layout, memory or x.memory_config)
 
@@ -102,8 +108,9 @@ def _product(x: Operand, dim: int | None, keepdim: bool, memory: MemoryConfig | 
             products = _with_ones(_along(t, _with_ones(value, format), dims[0], format), format)
             return without(products, () if keepdim else dims)
         # The dim is moved out of the tiles and back, so block floats meet other neighbours on the way.
-        turned = keep(packed(with_dim_at(value, dims[0], 0), format), format)
-        products = keep(packed(_along(t, turned, 0, format), format), format)
+        filled = keep(_with_ones(value, format), format) if format.block_bits else value
+        turned = keep(_with_ones(with_dim_at(filled, dims[0], 0), format), format)
+        products = keep(_with_ones(_along(t, turned, 0, format), format), format)
         return packed(products.reshape(spec.shape), format)
 
     return programmed("prod", [x], spec, result, None, t)
