@@ -351,3 +351,12 @@ def test_matrices_in_pairs_from_a_column_of_blocks(chip):
         put(chip, a, memory=blocks), put(chip, b), memory_config=ttnn.L1_BLOCK_SHARDED_MEMORY_CONFIG, **options
     )
     assert torch.equal(read(out), a.float() @ b.float())
+
+
+def test_core_grid_takes_sharded_matrices_in_pairs(chip):
+    a, b, grid = small_integers(1, 8, 32, 128), small_integers(1, 8, 128, 32), ttnn.CoreGrid(y=1, x=4)
+    rows = ttnn.create_sharded_memory_config((256, 128), grid, ttnn.ShardStrategy.HEIGHT)
+    options = {"core_grid": grid, "dtype": F32, "compute_kernel_config": compute("HiFi4", True)}
+    with pytest.warns(ttnn.UnverifiedWarning, match="core_grid and a sharded"):
+        out = ttnn.matmul(put(chip, a, memory=rows), put(chip, b), **options)
+    assert torch.equal(read(out), a.float() @ b.float())

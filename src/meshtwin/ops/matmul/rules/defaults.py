@@ -116,6 +116,10 @@ class _Chooser:
                     f"input_tensor_a has one matrix and input_tensor_b {p.b_batch}, which core_grid cannot share out; "
                     "leave it out"
                 )
+            if (shards := p.a_memory.shard_spec) is not None:
+                m, k = p.a_tiles(shards)
+                share = m, p.columns
+                return Reuse(grid, k, share, share, self._subblock(share, _SWAPPED), fuse_batch=True)
             if not self._fits(whole, 1):
                 self._guess("for core_grid and a batch of matrices that are too large for one core")
                 return self.interleaved(grid)
