@@ -354,7 +354,7 @@ def test_matrices_in_pairs_from_a_column_of_blocks(chip):
 
 
 def test_core_grid_takes_sharded_matrices_in_pairs(chip):
-    a, b, grid = small_integers(1, 8, 32, 128), small_integers(1, 8, 128, 32), ttnn.CoreGrid(y=1, x=4)
+    a, b, grid = small_integers(1, 4, 64, 128), small_integers(1, 4, 128, 32), ttnn.CoreGrid(y=1, x=4)
     rows = ttnn.create_sharded_memory_config((256, 128), grid, ttnn.ShardStrategy.HEIGHT)
     options = {"core_grid": grid, "dtype": F32, "compute_kernel_config": compute("HiFi4", True)}
     with pytest.warns(ttnn.UnverifiedWarning, match="core_grid and a sharded"):
