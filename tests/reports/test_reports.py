@@ -76,18 +76,18 @@ def test_only_what_is_near_is_suggested(name, near):
 
 SOURCE = """\
 import ttnn as tt
-from ttnn.experimental import conv3d, all_gather_async as gather
+from ttnn.experimental import bluestein_fft, all_gather_async as gather
 from ttnn.model_preprocessing import preprocess_model
 import ttnn.nowhere
 raise SystemExit("é ttnn.in_a_string")
 tt.conv9d(tt.conv9d(gather)).ttnn.other
-tt.sampling(tt.MathFidelity.HiFi9, tt.MathFidelity.LoFi.name, tt.device.is_wormhole_b0(), conv3d)
+tt.sampling(tt.MathFidelity.HiFi9, tt.MathFidelity.LoFi.name, tt.device.is_wormhole_b0(), bluestein_fft)
 """
 MISSING = {
     "ttnn.conv9d": (2, 6),
     "ttnn.nowhere": (1, 4),
     "ttnn.MathFidelity.HiFi9": (1, 7),
-    "ttnn.experimental.conv3d": (1, 7),
+    "ttnn.experimental.bluestein_fft": (1, 7),
 }
 
 

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::meshtwin.UnverifiedWarning")
 def test_numbers_that_python_calls_equal(chip):
     n, x = put(chip, torch.ones(2, 2), ttnn.int32), put(chip, torch.ones(2, 2), ttnn.float32)
     for _ in range(2):
-        assert [ttnn.where(n, each, 0).dtype for each in (1, 1.0, np.int64(1), np.float32(1))] == [
+        assert [ttnn.mul(n, each).dtype for each in (1, 1.0, np.int64(1), np.float32(1))] == [
             ttnn.int32,
             ttnn.float32,
         ] * 2
