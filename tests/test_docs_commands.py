@@ -22,7 +22,7 @@ NOT_RUN = {
     "is how these tests are installed and run": r"^(make (demo|lint|test)|pip install|pytest tests/)",
     "needs a GPU": r"^(make gpu|meshtwin run --backend cuda|python -m meshtwin.backends.cuda|MESHTWIN_CUDA)",
     "needs Tenstorrent's package": r"harness.py record|MESHTWIN_TARGET=ttnn|conformance/layers.py",
-    "needs a checkout of tt-metal, and is a suite of conformance/outside": r"^cd tt-metal|-m pytest models/",
+    "needs a checkout of tt-metal, as conformance/outside does": r"^cd tt-metal|-m pytest (models|tests/ttnn)/",
     "replays the recordings, as test_conformance.py does": r"harness.py check",
     "only shows the form of a command": r"\[ARGS\]|package\.module",
 }
