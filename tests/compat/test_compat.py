@@ -380,3 +380,7 @@ def test_the_cores_beside_the_banks_are_the_simulators():
     with ttnn.machine("n150"), ttnn.manage_device(0) as card:
         cores = ttnn.device.get_optimal_dram_bank_to_logical_worker_assignment(card, ttnn.NOC.NOC_0)
     assert " ".join(f"{each.x}-{each.y}" for each in cores) == "3-7 0-0 0-4 0-5 4-0 7-3 4-1 4-7 4-6 4-2 4-4 4-5"
+
+
+def test_the_golden_quotient_takes_its_rounding_mode_by_position():
+    assert ttnn.get_golden_function(ttnn.div)(torch.tensor([7.0]), torch.tensor([2.5]), "trunc").tolist() == [2.0]

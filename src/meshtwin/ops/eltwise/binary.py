@@ -185,7 +185,7 @@ divide = op(
     example(_X, 3),
     example(3, _POSITIVE),
     example(_INTEGERS, Like(low=1, high=9, dtype=DataType.INT32), rounding_mode="floor"),
-    ideal=lambda a, b=None, value=None, rounding_mode=None: torch.div(
+    ideal=lambda a, b=None, rounding_mode=None, value=None: torch.div(
         a, value if b is None else b, rounding_mode=rounding_mode
     ),
     verified="vector, eltwise_dtypes",
