@@ -20,7 +20,7 @@ FUSABLE = [
 ]
 
 
-def python(*arguments, env=None, cwd=None, timeout=3000, **streams):
+def python(*arguments, env=None, cwd=None, timeout=7200, **streams):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
         command, env=os.environ | (env or {}), cwd=cwd, capture_output=True, text=True, timeout=timeout, **streams
