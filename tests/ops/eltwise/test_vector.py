@@ -157,9 +157,16 @@ def test_integer_arithmetic(chip, name, dtype):
         op(x, RANGES[op(x, y).dtype][-1] + 1)
 
 
+@pytest.mark.parametrize("dtype", [ttnn.uint32, ttnn.uint16, ttnn.uint8], ids=str)
+@pytest.mark.parametrize("mode", ["floor", "trunc"])
+def test_unsigned_division_is_refused(chip, mode, dtype):
+    x = put_integers(chip, hard_integers(dtype, 1), dtype)
+    with pytest.raises(ttnn.Refusal, match=dtype.name):
+        ttnn.divide(x, x, rounding_mode=mode)
+
+
 @pytest.mark.parametrize("mode", ["floor", "trunc"])
 def test_integer_division(chip, mode):
-    """The recordings hold the refusal of unsigned integers."""
     dtype = ttnn.int32
     a, b = hard_integers(dtype, 1), [n or 5 for n in hard_integers(dtype, 2)]
     result = ttnn.divide(put_integers(chip, a, dtype), put_integers(chip, b, dtype), rounding_mode=mode)
