@@ -62,11 +62,13 @@ def any_size(*specs: TensorSpec) -> tuple[object, ...]:
 
 def recut_rows(op: str, x: TensorSpec, result: TensorSpec) -> list[str]:
     """A hazard. The kernels copy page to page, and a page of a row-major tensor is as wide as its shards."""
+    if Layout.TILE in (x.layout, result.layout):
+        return []
     read, written = (
         min(shards.shape[1], matrix(each)[1]) if (shards := each.memory_config.shard_spec) else matrix(each)[1]
         for each in (x, result)
     )
-    if x.layout is Layout.TILE or result.layout is Layout.TILE or read == written:
+    if read == written:
         return []
     return [
         f"{op} reads rows in parts of {read} values and writes them in parts of {written}, of which the chip makes "
